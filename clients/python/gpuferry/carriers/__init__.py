@@ -1,0 +1,1 @@
+"""The two ways in which a client's messages reach the daemon."""

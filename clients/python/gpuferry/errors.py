@@ -1,0 +1,83 @@
+"""The errors of the API, one gRPC status code each."""
+
+from typing import ClassVar
+
+from gpuferry.v1 import ferry_pb2 as pb
+
+
+class Error(Exception):
+    """Base of every gpuferry error."""
+
+    code: ClassVar[int] = 2
+
+    def __init__(self, message: str, outcome_unknown: bool = False) -> None:
+        super().__init__(message)
+        #: Contact was lost at a moment when the transfer may already have succeeded.
+        self.outcome_unknown = outcome_unknown
+
+
+class Cancelled(Error):
+    """The transfer was cancelled, or one that it came after failed."""
+
+    code = 1
+
+
+class InvalidRequest(Error):
+    """An argument is wrong. Nothing was written."""
+
+    code = 3
+
+
+class DeadlineExceeded(Error):
+    """The transfer did not finish within its timeout."""
+
+    code = 4
+
+
+class NotFound(Error):
+    """The region is closed, or never existed on this run of the daemon."""
+
+    code = 5
+
+
+class AccessDenied(Error):
+    """The token lacks the right, has been revoked or has expired."""
+
+    code = 7
+
+
+class LimitExceeded(Error):
+    """A limit or one of the client's budgets would be passed."""
+
+    code = 8
+
+
+class Unsupported(Error):
+    """The request makes sense, but not with this memory, carrier or machine."""
+
+    code = 12
+
+
+class DeviceError(Error):
+    """The GPU or its driver failed."""
+
+    code = 13
+
+
+class Unavailable(Error):
+    """The daemon cannot be reached, or the client has ended."""
+
+    code = 14
+
+
+_BY_CODE = {kind.code: kind for kind in Error.__subclasses__()}
+
+
+def encode(error: Error) -> pb.Error:
+    # Messages quote users' text, and gRPC carries them in a header of limited size.
+    message = str(error)[:2000]
+    return pb.Error(code=error.code, message=message, outcome_unknown=error.outcome_unknown)
+
+
+def decode(error: pb.Error) -> Error:
+    return _BY_CODE.get(error.code, Error)(error.message, error.outcome_unknown)

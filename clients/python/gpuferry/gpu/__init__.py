@@ -1,0 +1,1 @@
+"""The GPU driver, as the client and the daemon both use it."""

@@ -1,0 +1,1 @@
+"""Generated protobuf messages. `make generate` rewrites them from `protos/`."""
