@@ -81,3 +81,8 @@ def encode(error: Error) -> pb.Error:
 
 def decode(error: pb.Error) -> Error:
     return _BY_CODE.get(error.code, Error)(error.message, error.outcome_unknown)
+
+
+def again(error: Error) -> Error:
+    """A copy to raise. A stored error, raised itself, would collect every caller's frames."""
+    return type(error)(str(error), error.outcome_unknown)

@@ -66,5 +66,7 @@ def checked_form(dtype: str, shape: Sequence[int], strides: Sequence[int] = ()) 
     size = dtypes.itemsize(dtype)
     form = form_of(dtype, shape, tuple(strides) or row_major(shape, size))
     if max(math.prod(n for n in shape if n) * size, form.high - form.low) >= MAX_BYTES:
-        raise InvalidRequest(f"shape: {shape} with strides {form.strides} is larger than any memory")
+        raise InvalidRequest(
+            f"shape: {shape} with strides {form.strides} is larger than any memory"
+        )
     return form

@@ -31,7 +31,7 @@ class FrameSocket:
         self.descriptors: list[int] = []
         #: Bytes that the socket has not accepted yet.
         self.unsent = 0
-        self._max_frame = max_frame
+        self.max_frame = max_frame
         self._inbox = memoryview(bytearray(4096))
         self._filled = 0
         self._outbox: deque[tuple[bytes | memoryview, list[int]]] = deque()
@@ -54,9 +54,9 @@ class FrameSocket:
         filled, at, frames, needed = self._filled + count, 0, [], 0
         while filled - at >= 4:
             (length,) = _LENGTH.unpack_from(inbox, at)
-            if length > self._max_frame:
+            if length > self.max_frame:
                 raise LimitExceeded(
-                    f"a message of {length} bytes exceeds max_message_bytes ({self._max_frame})"
+                    f"a message of {length} bytes exceeds max_message_bytes ({self.max_frame})"
                 )
             if at + 4 + length > filled:
                 needed = 4 + length

@@ -1099,6 +1099,7 @@ class StatusResponse(google.protobuf.message.Message):
     MAPPINGS_FIELD_NUMBER: builtins.int
     METRICS_URL_FIELD_NUMBER: builtins.int
     API_ADDRESS_FIELD_NUMBER: builtins.int
+    PID_FIELD_NUMBER: builtins.int
     version: builtins.str
     """The daemon's release."""
     no_gpu_reason: builtins.str
@@ -1109,6 +1110,8 @@ class StatusResponse(google.protobuf.message.Message):
     """Where Prometheus can scrape it. Empty if nowhere."""
     api_address: builtins.str
     """HOST:PORT for clients over TCP. Empty if off."""
+    pid: builtins.int
+    """Its process id, in its own namespace."""
     @property
     def gpus(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GpuStatus]:
         """Its GPUs."""
@@ -1127,7 +1130,8 @@ class StatusResponse(google.protobuf.message.Message):
         mappings: builtins.int = ...,
         metrics_url: builtins.str = ...,
         api_address: builtins.str = ...,
+        pid: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["api_address", b"api_address", "clients", b"clients", "gpus", b"gpus", "mappings", b"mappings", "metrics_url", b"metrics_url", "no_gpu_reason", b"no_gpu_reason", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["api_address", b"api_address", "clients", b"clients", "gpus", b"gpus", "mappings", b"mappings", "metrics_url", b"metrics_url", "no_gpu_reason", b"no_gpu_reason", "pid", b"pid", "version", b"version"]) -> None: ...
 
 global___StatusResponse = StatusResponse

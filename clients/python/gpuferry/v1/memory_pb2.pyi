@@ -23,12 +23,15 @@ class Part(google.protobuf.message.Message):
     SHAPE_FIELD_NUMBER: builtins.int
     STRIDES_FIELD_NUMBER: builtins.int
     DEVICE_FIELD_NUMBER: builtins.int
+    GPU_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Empty unless the region was made from a dictionary. Unique within the region."""
     dtype: builtins.str
     """The element type as NumPy or PyTorch spells it, such as "uint8" or "bfloat16"."""
     device: builtins.str
-    """"cpu", or a GPU's UUID as nvidia-smi prints it. Set by the daemon."""
+    """"cpu", or a GPU as the part's owner counts them, such as "cuda:0". Only a label."""
+    gpu: builtins.str
+    """The UUID of its GPU as nvidia-smi prints it, or empty. Set by the daemon."""
     @property
     def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Elements along each dimension; none for a scalar."""
@@ -45,8 +48,9 @@ class Part(google.protobuf.message.Message):
         shape: collections.abc.Iterable[builtins.int] | None = ...,
         strides: collections.abc.Iterable[builtins.int] | None = ...,
         device: builtins.str = ...,
+        gpu: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["device", b"device", "dtype", b"dtype", "name", b"name", "shape", b"shape", "strides", b"strides"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["device", b"device", "dtype", b"dtype", "gpu", b"gpu", "name", b"name", "shape", b"shape", "strides", b"strides"]) -> None: ...
 
 global___Part = Part
 

@@ -1,0 +1,43 @@
+"""Move bytes between processes' GPU and host memory through the node's gpuferry daemon."""
+
+from gpuferry import aio
+from gpuferry.blocking import Client, Region, RemoteRegion, Transfer, connect
+from gpuferry.embedding import Embedded, embedded
+from gpuferry.errors import (
+    AccessDenied,
+    Cancelled,
+    DeadlineExceeded,
+    DeviceError,
+    Error,
+    InvalidRequest,
+    LimitExceeded,
+    NotFound,
+    Unavailable,
+    Unsupported,
+)
+from gpuferry.selection import Part, Selection
+from gpuferry.transfers import Receipt
+
+__all__ = [
+    "AccessDenied",
+    "Cancelled",
+    "Client",
+    "DeadlineExceeded",
+    "DeviceError",
+    "Embedded",
+    "Error",
+    "InvalidRequest",
+    "LimitExceeded",
+    "NotFound",
+    "Part",
+    "Receipt",
+    "Region",
+    "RemoteRegion",
+    "Selection",
+    "Transfer",
+    "Unavailable",
+    "Unsupported",
+    "aio",
+    "connect",
+    "embedded",
+]

@@ -1,0 +1,243 @@
+"""The client for asyncio. It mirrors the blocking one: calls that wait are coroutines."""
+
+import asyncio
+import math
+import os
+import threading
+from collections.abc import Coroutine, Generator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Self, Unpack
+
+from gpuferry.protocol import Pending
+from gpuferry.regions import OtherRegion, OwnRegion, opening
+from gpuferry.session import Session, seconds
+from gpuferry.transfers import Options, Receipt, Side, TransferBase
+from gpuferry.v1 import ferry_pb2 as pb
+from gpuferry.v1.local_pb2 import Request
+
+if TYPE_CHECKING:
+    import grpc
+
+__all__ = ["Client", "Region", "RemoteRegion", "Transfer", "connect"]
+
+
+def connect(
+    target: str | os.PathLike[str] | None = None,
+    timeout: float = 10,
+    *,
+    credentials: "grpc.ChannelCredentials | None" = None,
+) -> "_Connecting":
+    """Like `gpuferry.connect`. Await it, or use it in `async with`."""
+
+    async def attach() -> Client:
+        session = await asyncio.to_thread(_LoopSession, target, timeout, credentials)
+        session.join_loop()
+        return Client(session)
+
+    return _Connecting(attach())
+
+
+class _Connecting(Coroutine[Any, Any, "Client"]):
+    def __init__(self, attaching: Coroutine[Any, Any, "Client"]) -> None:
+        self._attaching = attaching
+
+    def __await__(self) -> Generator[Any, Any, "Client"]:
+        return self._attaching.__await__()
+
+    def send(self, value: Any) -> Any:
+        return self._attaching.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._attaching.throw(*error)
+
+    def close(self) -> None:
+        self._attaching.close()
+
+    async def __aenter__(self) -> "Client":
+        self._client = await self._attaching
+        return self._client
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._client.close()
+
+
+class _LoopSession(Session):
+    def join_loop(self) -> None:
+        self.loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
+        self._fd = self.connection.carrier.fileno()
+        self.loop.add_reader(self._fd, self._pump)
+
+    def leave_loop(self) -> None:
+        if self._fd >= 0:
+            self.loop.remove_reader(self._fd)
+            self.loop.remove_writer(self._fd)
+            self._fd = -1
+
+    def _pump(self) -> None:
+        with self.connection.lock:
+            self.connection.pump()
+        if self.connection.protocol.lost:
+            self.leave_loop()
+        elif not self.keep_sending():
+            self.loop.remove_writer(self._fd)
+
+    def keep_sending(self) -> bool:
+        if backed_up := self._fd >= 0 and self.connection.carrier.backed_up():
+            self.loop.add_writer(self._fd, self._pump)
+        return backed_up
+
+    async def ended(self, pending: Pending, timeout: float) -> bool:
+        if pending.ended or not timeout:
+            return pending.ended
+        event = asyncio.Event()
+
+        def wake() -> None:
+            if threading.get_ident() == self._thread:
+                event.set()
+            else:
+                with suppress(RuntimeError):  # The loop has closed.
+                    self.loop.call_soon_threadsafe(event.set)
+
+        with self.connection.lock:
+            pending.on_end(wake)
+        self.keep_sending()
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(timeout if timeout < math.inf else None):
+                    await event.wait()
+        finally:
+            with self.connection.lock:
+                pending.endings = tuple(e for e in pending.endings if e is not wake)
+        return pending.ended
+
+    async def answer(self, asked: Request | Pending) -> bytes:
+        pending = self.call(asked) if isinstance(asked, Request) else asked
+        if not await self.ended(pending, self.timeout):
+            raise self.late()
+        result: bytes = pending.unwrap()
+        return result
+
+
+class Transfer(TransferBase):
+    """Awaiting it is `wait()`. Cancelling the awaiting task does not cancel the transfer."""
+
+    _session: _LoopSession
+
+    async def wait(self, timeout: float | None = None) -> Receipt:
+        if not (await self._session.ended(self, seconds(timeout, "timeout")) or self.done()):
+            raise TimeoutError(f"the transfer has not ended in {timeout:g} s")
+        return self._receipt()
+
+    def __await__(self) -> Generator[Any, None, Receipt]:
+        return self.wait().__await__()
+
+
+class Region(OwnRegion):
+    session: _LoopSession
+
+    async def share(self, read: bool = True, write: bool = False, ttl: float | None = None) -> str:
+        answer = await self.session.answer(self._share(read, write, ttl))
+        return pb.ShareResponse.FromString(answer).token
+
+    async def revoke(self, token: str) -> None:
+        await self.session.answer(self._revoke(token))
+
+    async def receive(self, timeout: float | None = None) -> bytes:
+        session = self.session
+        deadline = session.loop.time() + seconds(timeout, "timeout")
+        while True:
+            with session.connection as protocol:
+                session.connection.pump()
+                payload, change = protocol.take(self._inbox), self._inbox.change
+            if payload is not None:
+                return payload
+            if not await session.ended(change, max(0, deadline - session.loop.time())):
+                raise TimeoutError(f"no notification in {timeout:g} s")
+
+    async def read(self, part: str | int = 0, offset: int = 0, length: int | None = None) -> bytes:
+        answers = [await self.session.answer(read) for read in self._reads(part, offset, length)]
+        return b"".join(pb.ReadResponse.FromString(answer).data for answer in answers)
+
+    async def write(self, data: Any, part: str | int = 0, offset: int = 0) -> None:
+        for request in self._writes(data, part, offset):
+            await self.session.answer(request)
+
+    async def close(self) -> None:
+        await self.session.answer(self.session.close_region(self._inbox))
+        self._block = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+class RemoteRegion(OtherRegion):
+    session: _LoopSession
+
+    async def notify(self, payload: bytes) -> None:
+        await self.session.answer(self._notify(payload))
+
+
+class Client:
+    """Belongs to the loop that connected it."""
+
+    def __init__(self, session: _LoopSession) -> None:
+        self._session = session
+
+    async def register(self, arrays: Any) -> Region:
+        return Region(self._session, await asyncio.to_thread(self._session.register, arrays))
+
+    async def allocate(self, shape: Any, dtype: Any = "uint8", device: Any = "cpu") -> Region:
+        registered = await asyncio.to_thread(self._session.allocate, shape, dtype, device)
+        return Region(self._session, registered)
+
+    async def open(self, token: str) -> RemoteRegion:
+        return RemoteRegion(self._session, token, await self._session.answer(opening(token)))
+
+    def put(self, source: Side, destination: Side, **options: Unpack[Options]) -> Transfer:
+        """Never waits: past the limit on transfers in flight, this one queues in the client."""
+        return self._sent(Transfer(self._session, True, source, destination, options), options)
+
+    def get(self, source: Side, destination: Side, **options: Unpack[Options]) -> Transfer:
+        return self._sent(Transfer(self._session, False, source, destination, options), options)
+
+    def _sent(self, transfer: Transfer, options: Options) -> Transfer:
+        session = self._session
+        session.keep_sending()
+        if transfer.number in session.connection.protocol.queued:
+            limit = seconds(options.get("timeout", 60), "timeout")
+            if limit < math.inf:
+                session.loop.call_later(limit, self._expire, transfer)
+        return transfer
+
+    def _expire(self, transfer: Transfer) -> None:
+        with self._session.connection as protocol:
+            protocol.expire(transfer)
+
+    async def flush(self, timeout: float | None = None) -> None:
+        session = self._session
+        deadline = session.loop.time() + seconds(timeout, "timeout")
+        with session.connection as protocol:
+            running = list(protocol.transfers.values())
+        for transfer in running:
+            if not await session.ended(transfer, max(0, deadline - session.loop.time())):
+                raise TimeoutError(f"some transfers have not ended in {timeout:g} s")
+
+    async def status(self) -> pb.StatusResponse:
+        answer = await self._session.answer(Request(status=pb.StatusRequest()))
+        return pb.StatusResponse.FromString(answer)
+
+    async def close(self) -> None:
+        detaching = self._session.detach()
+        if detaching and not await self._session.ended(detaching, self._session.timeout):
+            raise self._session.late()
+        self._session.leave_loop()
+        self._session.hang_up()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

@@ -1,0 +1,110 @@
+"""Find the address, form and stream of any framework's array, importing none of them."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuferry import dlpack, dtypes
+from gpuferry.errors import Error, InvalidRequest, Unsupported
+from gpuferry.forms import Form, checked_form
+from gpuferry.gpu import driver
+
+
+class Array(NamedTuple):
+    address: int
+    form: Form
+    #: Its GPU as this process counts, or None for host memory.
+    gpu: int | None
+    #: The package whose current stream orders work on it, or the stream itself.
+    framework: str | int
+    #: Whatever keeps the memory alive.
+    owner: object
+
+
+def describe_all(arrays: Any) -> tuple[list[str], list[Array]]:
+    """Names ("" for none) and descriptions of an array, a list of them or a dict of them."""
+    if isinstance(arrays, Mapping):
+        names, values = list(arrays), list(arrays.values())
+        for name in names:
+            if not isinstance(name, str) or not name:
+                raise InvalidRequest(f"arrays: keys must be non-empty strings, not {name!r}")
+    else:
+        values = list(arrays) if isinstance(arrays, list | tuple) else [arrays]
+        names = [""] * len(values)
+    described = []
+    for position, (name, value) in enumerate(zip(names, values, strict=True)):
+        try:
+            described.append(_describe(value))
+        except Error as error:
+            raise type(error)(f"part {name or position!r}: {error}") from None
+    return names, described
+
+
+def _describe(value: Any) -> Array:
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor):
+        return _from_torch(value, torch)
+    if isinstance(value, np.ndarray):
+        form = checked_form(dtypes.name_of(value.dtype), value.shape, value.strides)
+        return Array(value.ctypes.data, form, None, "", value)
+    if hasattr(value, "__dlpack__"):
+        return _from_dlpack(value)
+    if hasattr(value, "__cuda_array_interface__"):
+        return _from_interface(value)
+    try:
+        return _describe(np.asarray(memoryview(value)))
+    except TypeError:
+        raise InvalidRequest(f"a {type(value).__name__} is not an array") from None
+
+
+def _from_torch(tensor: Any, torch: Any) -> Array:
+    # Read directly: DLPack refuses parameters, and tensors on any GPU but the current one.
+    plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    if not plain or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        raise Unsupported(f"only dense tensors hold their bytes plainly; this is {tensor.type()}")
+    if tensor.device.type not in ("cpu", "cuda"):
+        raise Unsupported(f"memory on {tensor.device} cannot be served")
+    if tensor.is_conj() or tensor.is_neg():
+        raise Unsupported("its bytes are not its values; pass resolve_conj().resolve_neg()")
+    strides = [stride * tensor.element_size() for stride in tensor.stride()]
+    form = checked_form(dtypes.name_of(tensor.dtype), tensor.shape, strides)
+    gpu = tensor.device.index if tensor.is_cuda else None
+    # The storage too, since assigning to `.data` would let go of it.
+    return Array(tensor.data_ptr(), form, gpu, "torch", (tensor, tensor.untyped_storage()))
+
+
+def _from_dlpack(value: Any) -> Array:
+    framework = "jax" if hasattr(value, "block_until_ready") else _package(value)
+    if framework == "jax":
+        value.block_until_ready()  # Its arrays never change, so this is the only wait needed.
+    try:
+        capsule = value.__dlpack__()
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise Unsupported(f"it cannot be exported: {error}") from None
+    tensor = dlpack.tensor_in(capsule)
+    kind = dtypes.Dtype(tensor.code, tensor.bits * tensor.lanes // 8)
+    names = [name for name, dtype in dtypes.DTYPES.items() if dtype == kind]
+    if not names:
+        raise Unsupported(f"DLPack type {tensor.code} of {tensor.bits} bits cannot be served")
+    on_gpu = tensor.device_type in (dlpack.CUDA, dlpack.CUDA_MANAGED)
+    if not on_gpu and tensor.device_type not in (dlpack.CPU, dlpack.CUDA_HOST):
+        raise Unsupported(f"memory on DLPack device type {tensor.device_type} cannot be served")
+    steps = tensor.strides[: tensor.ndim] if tensor.strides else []
+    form = checked_form(names[0], tensor.shape[: tensor.ndim], [s * kind.itemsize for s in steps])
+    address = (tensor.data or 0) + tensor.byte_offset
+    return Array(address, form, tensor.device_id if on_gpu else None, framework, (value, capsule))
+
+
+def _from_interface(value: Any) -> Array:
+    interface = value.__cuda_array_interface__
+    dtype = dtypes.name_of(interface["typestr"])
+    form = checked_form(dtype, interface["shape"], interface.get("strides") or ())
+    address = interface["data"][0]
+    gpu = driver.load().gpu_of(address) if form.nbytes else None
+    return Array(address, form, gpu, interface.get("stream") or _package(value), value)
+
+
+def _package(value: object) -> str:
+    return type(value).__module__.partition(".")[0]

@@ -1,0 +1,165 @@
+"""The client whose calls block."""
+
+import os
+from typing import TYPE_CHECKING, Any, Self, Unpack
+
+from gpuferry.regions import OtherRegion, OwnRegion, opening
+from gpuferry.session import Session, seconds
+from gpuferry.transfers import Options, Receipt, Side, TransferBase
+from gpuferry.v1 import ferry_pb2 as pb
+from gpuferry.v1.local_pb2 import Request
+
+if TYPE_CHECKING:
+    import grpc
+
+
+def connect(
+    target: str | os.PathLike[str] | None = None,
+    timeout: float = 10,
+    *,
+    credentials: "grpc.ChannelCredentials | None" = None,
+) -> "Client":
+    """Attach to a daemon.
+
+    `target` is its run directory (by default `$GPUFERRY_RUN_DIR`, then `/run/gpuferry`), or
+    `grpc+unix:///path` or `grpc://host:port`, for which `credentials` sets up TLS. `timeout`
+    bounds the wait for the daemon to appear, and later for its answers to calls.
+    """
+    return Client(Session(target, timeout, credentials))
+
+
+class Transfer(TransferBase):
+    """A put or get that has been started."""
+
+    def wait(self, timeout: float | None = None) -> Receipt:
+        """The receipt, or the transfer's error. `TimeoutError` means not yet, and stops nothing."""
+        if not self.ended:
+            limit = None if timeout is None else seconds(timeout, "timeout")
+            if not self._session.connection.wait_for(self, limit):
+                raise TimeoutError(f"the transfer has not ended in {timeout:g} s")
+        return self._receipt()
+
+
+class Region(OwnRegion):
+    """Memory of the caller's own that the daemon can reach."""
+
+    def share(self, read: bool = True, write: bool = False, ttl: float | None = None) -> str:
+        """A new token, which lets any holder get from the region, put to it, or both."""
+        return pb.ShareResponse.FromString(self.session.ask(self._share(read, write, ttl))).token
+
+    def revoke(self, token: str) -> None:
+        """End a token. On return, nobody reaches the region through it."""
+        self.session.ask(self._revoke(token))
+
+    def receive(self, timeout: float | None = None) -> bytes:
+        """The next notification."""
+        connection, payload = self.session.connection, None
+
+        def take() -> bool:
+            nonlocal payload
+            payload = connection.protocol.take(self._inbox)
+            return payload is not None
+
+        connection.wait_until(take, seconds(timeout, "timeout"))
+        if payload is None:
+            raise TimeoutError(f"no notification in {timeout:g} s")
+        return payload
+
+    def read(self, part: str | int = 0, offset: int = 0, length: int | None = None) -> bytes:
+        """Bytes of a contiguous part, through the daemon. Does not wait for any stream."""
+        answers = map(self.session.ask, self._reads(part, offset, length))
+        return b"".join(pb.ReadResponse.FromString(answer).data for answer in answers)
+
+    def write(self, data: Any, part: str | int = 0, offset: int = 0) -> None:
+        """The reverse of `read`."""
+        for request in self._writes(data, part, offset):
+            self.session.ask(request)
+
+    def close(self) -> None:
+        """End the region, its tokens and their transfers. On return, its memory is quiet."""
+        self.session.finish(self.session.close_region(self._inbox))
+        self._block = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class RemoteRegion(OtherRegion):
+    """Somebody's region, reached through a token. It holds nothing, so it needs no closing."""
+
+    def notify(self, payload: bytes) -> None:
+        """Send the owner a notification, with no bytes."""
+        self.session.ask(self._notify(payload))
+
+
+class Client:
+    """A connection to a daemon, safe to use from many threads. Make one with `connect`."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def register(self, arrays: Any) -> Region:
+        """A region over an array, a list of arrays or a dict of them, with no copy."""
+        return Region(self._session, self._session.register(arrays))
+
+    def allocate(self, shape: Any, dtype: Any = "uint8", device: Any = "cpu") -> Region:
+        """A region of new, zeroed memory. View it with `numpy.asarray` or `torch.from_dlpack`."""
+        return Region(self._session, self._session.allocate(shape, dtype, device))
+
+    def open(self, token: str) -> RemoteRegion:
+        """The region behind a token."""
+        return RemoteRegion(self._session, token, self._session.ask(opening(token)))
+
+    def put(self, source: Side, destination: Side, **options: Unpack[Options]) -> Transfer:
+        """Start copying from the caller's own memory."""
+        return self._sent(Transfer(self._session, True, source, destination, options), options)
+
+    def get(self, source: Side, destination: Side, **options: Unpack[Options]) -> Transfer:
+        """Start copying into the caller's own memory."""
+        return self._sent(Transfer(self._session, False, source, destination, options), options)
+
+    def _sent(self, transfer: Transfer, options: Options) -> Transfer:
+        """See the request out of the door, since the caller may not call again for a while."""
+        connection = self._session.connection
+        queued, backed_up = connection.protocol.queued, connection.carrier.backed_up
+        if queued or backed_up():
+            limit = options.get("timeout", 60)
+            if not connection.wait_until(lambda: transfer.number not in queued, limit):
+                with connection as protocol:
+                    protocol.expire(transfer)
+            connection.wait_until(lambda: not backed_up(), self._session.timeout)
+        return transfer
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Wait until every transfer started so far has ended. Each one's `wait` says how."""
+        connection = self._session.connection
+        with connection as protocol:
+            running = list(protocol.transfers.values())[::-1]
+
+        def ended() -> bool:
+            while running and running[-1].ended:
+                running.pop()
+            return not running
+
+        if not connection.wait_until(ended, seconds(timeout, "timeout")):
+            raise TimeoutError(f"some transfers have not ended in {timeout:g} s")
+
+    def status(self) -> pb.StatusResponse:
+        """The daemon's GPUs, clients and addresses."""
+        return pb.StatusResponse.FromString(self._session.ask(Request(status=pb.StatusRequest())))
+
+    def close(self) -> None:
+        """Cancel this client's transfers and close its regions. On return, its memory is quiet."""
+        detaching = self._session.detach()
+        if detaching and not self._session.connection.wait_for(detaching, self._session.timeout):
+            raise self._session.late()
+        self._session.hang_up()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,28 @@
+"""What a connection needs from a carrier."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from gpuferry.v1.local_pb2 import Request, Response
+
+
+class Carrier(Protocol):
+    """Never waits for a living daemon. Calls take effect there in the order of sending."""
+
+    passes_descriptors: bool
+    #: The daemon is on this machine, so it can open handles.
+    nearby: bool
+
+    def fileno(self) -> int:
+        """Readable when `receive` has something."""
+
+    def backed_up(self) -> bool:
+        """Whether `receive` should also be called when the descriptor becomes writable."""
+
+    def send(self, request: Request, descriptors: Sequence[int]) -> None: ...
+    def receive(self) -> list[Response]:
+        """What has arrived. The loss of the daemon arrives as a farewell."""
+
+    def close(self) -> None: ...
+    def abandon(self) -> None:
+        """Let go of a connection inherited by fork, without a word to the daemon."""

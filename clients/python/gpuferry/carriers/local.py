@@ -1,0 +1,78 @@
+"""The local socket."""
+
+import select
+import socket
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from gpuferry import errors
+from gpuferry.errors import AccessDenied, LimitExceeded, Unavailable
+from gpuferry.framing import FrameSocket
+from gpuferry.v1.ferry_pb2 import AttachResponse
+from gpuferry.v1.local_pb2 import Request, Response
+
+_EXIT_MILLISECONDS = 2000
+
+
+class LocalCarrier:
+    passes_descriptors = nearby = True
+
+    def __init__(self, run_dir: Path, timeout: float) -> None:
+        self._frames = FrameSocket(_dial(run_dir / "local.sock", timeout), max_frame=1 << 31)
+        self.fileno = self._frames.sock.fileno
+
+    def backed_up(self) -> bool:
+        return bool(self._frames.unsent)
+
+    def send(self, request: Request, descriptors: Sequence[int]) -> None:
+        try:  # noqa: SIM105 (a context manager would cost a microsecond on the hottest path)
+            self._frames.write(request.SerializeToString(), descriptors)
+        except ConnectionError:
+            pass  # Reading finds the same loss, after whatever the daemon still had to say.
+
+    def receive(self) -> list[Response]:
+        frames = self._frames
+        try:
+            arrived = frames.read()
+            if frames.unsent and not arrived:
+                frames.flush()
+        except (OSError, LimitExceeded) as error:
+            # The pidfd from attach: a killed daemon's GPU work has stopped once it is readable.
+            exited = select.poll()
+            for descriptor in frames.descriptors[:1]:
+                exited.register(descriptor, select.POLLIN)
+                exited.poll(_EXIT_MILLISECONDS)
+            lost = errors.encode(Unavailable(f"lost the daemon: {error}"))
+            return [Response(news=AttachResponse(farewell=lost))]
+        return list(map(Response.FromString, arrived))
+
+    def close(self) -> None:
+        self._frames.close()
+
+    abandon = close
+
+
+def _dial(path: Path, timeout: float) -> socket.socket:
+    """Keeps trying, since a container may start before the node's daemon."""
+    deadline, pause = time.monotonic() + timeout, 0.005
+    while True:
+        sock = socket.socket(socket.AF_UNIX)
+        sock.setblocking(False)
+        try:
+            sock.connect(str(path))
+            return sock
+        except OSError as error:
+            sock.close()
+            if isinstance(error, PermissionError):
+                raise AccessDenied(
+                    f"no permission for {path}; see the daemon's socket_mode"
+                ) from None
+            passing = isinstance(error, FileNotFoundError | ConnectionError | BlockingIOError)
+            if not passing or time.monotonic() + pause > deadline:
+                raise Unavailable(
+                    f"no daemon at {path} ({error.strerror or error}); start gpuferryd, "
+                    "or name its run directory in connect() or GPUFERRY_RUN_DIR"
+                ) from None
+        time.sleep(pause)
+        pause = min(2 * pause, 0.1)

@@ -1,0 +1,128 @@
+"""Turn arrays into handles that the daemon can map."""
+
+import os
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+
+from gpuferry.arrays import Array
+from gpuferry.blocks import Block, host_blocks
+from gpuferry.errors import Error, InvalidRequest, Unsupported
+from gpuferry.gpu import driver as drivers
+from gpuferry.gpu.driver import Allocation
+from gpuferry.v1 import ferry_pb2, memory_pb2
+
+
+class Export:
+    def __init__(self, names: Sequence[str], arrays: Sequence[Array]) -> None:
+        self.request = ferry_pb2.RegisterRequest()
+        #: Each opens one descriptor of the bundle. They are called a few at a time, since a
+        #: model can have more chunks than a process may have open files.
+        self.descriptors: list[Callable[[], int]] = []
+        self._memories: dict[int, int] = {}
+        self._chunks: dict[int, tuple[int, Allocation]] = {}
+        chunked: list[tuple[memory_pb2.Placement, Array]] = []
+        for position, (name, array) in enumerate(zip(names, arrays, strict=True)):
+            placement, form = self.request.placements.add(), array.form
+            device = "cpu" if array.gpu is None else f"cuda:{array.gpu}"
+            placement.part.CopyFrom(
+                memory_pb2.Part(
+                    name=name,
+                    dtype=form.dtype,
+                    shape=form.shape,
+                    strides=form.strides,
+                    device=device,
+                )
+            )
+            try:
+                if form.nbytes and not self._place(placement, array):
+                    chunked.append((placement, array))
+            except Error as error:
+                raise type(error)(f"part {name or position!r}: {error}") from None
+        starts = self._join_chunks()
+        for placement, array in chunked:
+            start = starts[bisect_right(starts, array.address) - 1]
+            placement.memory, placement.offset = self._memories[start], array.address - start
+
+    @cached_property
+    def _blocks(self) -> list[Block]:
+        return host_blocks()
+
+    def _add_memory(self, start: int) -> memory_pb2.Memory:
+        self._memories[start] = len(self.request.memories)
+        return self.request.memories.add()
+
+    def _place(self, placement: memory_pb2.Placement, array: Array) -> bool:
+        """False for chunked memory, which is placed once all chunks are known."""
+        low, high = array.address + array.form.low, array.address + array.form.high
+        if array.gpu is None:
+            start = self._host_memory(low)
+        else:
+            driver = drivers.load()
+            with drivers.on_gpu(driver, array.gpu):
+                allocation = self._allocation(low)
+                if allocation.kind == "vmm":
+                    self._note_chunks(array.gpu, allocation, high)
+                    return False
+                start = allocation.address
+                if start not in self._memories:
+                    handle, memory = driver.export_ipc(start), self._add_memory(start)
+                    memory.gpu, memory.cuda_ipc = driver.gpus[array.gpu].uuid, handle
+        placement.memory, placement.offset = self._memories[start], array.address - start
+        return True
+
+    def _host_memory(self, address: int) -> int:
+        at = bisect_right(self._blocks, address, key=lambda block: block.address) - 1
+        if at < 0 or address >= self._blocks[at].address + self._blocks[at].size:
+            raise Unsupported(
+                "this host memory has no handle that the daemon could map; "
+                "keep the data in memory from Client.allocate"
+            )
+        block = self._blocks[at]
+        if block.address not in self._memories:
+            self._add_memory(block.address).memfd = len(self.descriptors)
+            self.descriptors.append(partial(os.dup, block.descriptor))
+        return block.address
+
+    @staticmethod
+    def _allocation(address: int) -> Allocation:
+        try:
+            allocation = drivers.load().allocation(address)
+        except drivers.DriverError as error:
+            if error.sticky:
+                raise
+            raise InvalidRequest(f"no GPU memory is mapped at {address:#x}: {error}") from None
+        if allocation.kind == "private":
+            raise Unsupported(
+                "this GPU memory (cudaMallocAsync, managed, or made without an exportable handle) "
+                "cannot be mapped by the daemon; use another allocator, or Client.allocate"
+            )
+        return allocation
+
+    def _note_chunks(self, gpu: int, chunk: Allocation, high: int) -> None:
+        while True:
+            self._chunks[chunk.address] = gpu, chunk
+            if chunk.address + chunk.size >= high:
+                return
+            chunk = self._allocation(chunk.address + chunk.size)
+
+    def _join_chunks(self) -> list[int]:
+        """Make one memory of each run of neighbouring chunks. Returns where they begin."""
+        starts: list[int] = []
+        next_in_run = None
+        for address, (gpu, chunk) in sorted(self._chunks.items()):
+            if (gpu, address) != next_in_run:
+                starts.append(address)
+                memory = self._add_memory(address)
+                memory.gpu, memory.cuda_vmm.address = drivers.load().gpus[gpu].uuid, address
+            memory.cuda_vmm.chunks.add(
+                descriptor=len(self.descriptors), size=chunk.size, id=chunk.id
+            )
+            self.descriptors.append(partial(_export_chunk, gpu, address))
+            next_in_run = gpu, address + chunk.size
+        return starts
+
+
+def _export_chunk(gpu: int, address: int) -> int:
+    with drivers.on_gpu(drivers.load(), gpu):
+        return drivers.load().export_chunk(address)

@@ -1,0 +1,202 @@
+"""The client's side of the conversation with a daemon. Does no I/O and never waits."""
+
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gpuferry import errors
+from gpuferry.errors import Cancelled, DeadlineExceeded, Error, LimitExceeded, NotFound
+from gpuferry.v1 import ferry_pb2 as pb
+from gpuferry.v1.local_pb2 import Request, Response
+
+
+class Pending:
+    """A call or a transfer that the daemon has yet to answer."""
+
+    number = 0
+    ended = False
+    result: Any = None
+    error: Error | None = None
+    endings: tuple[Callable[[], None], ...] = ()
+
+    def end(self, result: Any, error: Error | None) -> None:
+        self.result, self.error, self.ended = result, error, True
+        for ending in self.endings:
+            ending()
+
+    def on_end(self, ending: Callable[[], None]) -> None:
+        if self.ended:
+            ending()
+        else:
+            self.endings += (ending,)
+
+    def unwrap(self) -> Any:
+        if self.error:
+            raise errors.again(self.error)
+        return self.result
+
+
+class Inbox:
+    """A region's unread notifications."""
+
+    def __init__(self, region: int) -> None:
+        self.region = region
+        self.payloads: deque[bytes] = deque()
+        self.closed: Error | None = None
+        #: Ends, and is replaced, whenever there is something new to see.
+        self.change = Pending()
+
+    def changed(self) -> None:
+        change, self.change = self.change, Pending()
+        change.end(None, None)
+
+
+class _Queued:
+    """A transfer that waits for room, with the requests that must follow it."""
+
+    def __init__(self, request: Request, message: pb.Transfer, after: Sequence[Pending]) -> None:
+        self.requests, self.message, self.after = [request], message, after
+        self.since = time.monotonic()
+
+
+class Protocol:
+    def __init__(self, send: Callable[[Request, Sequence[int]], None]) -> None:
+        self._send = send
+        self._numbers = itertools.count(1)
+        self._calls: dict[int, Pending] = {}
+        #: Submitted and not ended, whether sent or queued.
+        self.transfers: dict[int, Pending] = {}
+        self.queued: dict[int, _Queued] = {}
+        self.inboxes: dict[int, Inbox] = {}
+        self.max_in_flight, self.max_message_bytes = 1, 4096
+        #: Why the client has ended.
+        self.lost: Error | None = None
+
+    def call(self, request: Request, descriptors: Sequence[int] = ()) -> Pending:
+        """The result is the serialized response."""
+        if self.lost:
+            raise errors.again(self.lost)
+        pending = Pending()
+        pending.number = request.id = next(self._numbers)
+        self.check_size(request)
+        self._calls[pending.number] = pending
+        self._send(request, descriptors)
+        return pending
+
+    def check_size(self, request: Request) -> None:
+        # A transfer still gains an id and a few signals after this check.
+        if (size := request.ByteSize()) + 1024 > self.max_message_bytes:
+            raise LimitExceeded(
+                f"a request of {size} bytes exceeds max_message_bytes ({self.max_message_bytes})"
+            )
+
+    def submit(
+        self, transfer: Pending, request: Request, message: pb.Transfer, after: Sequence[Pending]
+    ) -> None:
+        """`message` is the transfer inside `request`. The result is its outcome."""
+        if self.lost:
+            raise errors.again(self.lost)
+        transfer.number = message.id = next(self._numbers)
+        self.transfers[transfer.number] = transfer
+        if after or len(self.transfers) > self.max_in_flight or self.queued:
+            self.queued[transfer.number] = _Queued(request, message, after)
+            self._advance()
+        else:
+            self._send(request, ())
+
+    def follow(self, transfer: Pending, request: Request) -> None:
+        """Send a request about a transfer, but not ahead of it."""
+        if transfer.number in self.queued:
+            self.queued[transfer.number].requests.append(request)
+        elif not transfer.ended:
+            self._send(request, ())
+
+    def cancel(self, transfer: Pending) -> None:
+        if not self.withdraw(transfer, Cancelled("the transfer was cancelled")):
+            self.follow(transfer, Request(cancel=pb.CancelRequest(id=transfer.number)))
+
+    def expire(self, transfer: Pending) -> None:
+        self.withdraw(transfer, DeadlineExceeded("timeout: passed while waiting for its turn"))
+
+    def withdraw(self, transfer: Pending, error: Error) -> bool:
+        """End a transfer here, if it has not been sent."""
+        if self.queued.pop(transfer.number, None) is None:
+            return False
+        self.transfers.pop(transfer.number).end(None, error)
+        return True
+
+    def _advance(self) -> None:
+        while self.queued and len(self.transfers) - len(self.queued) < self.max_in_flight:
+            number, queued = next(iter(self.queued.items()))
+            transfer, message = self.transfers[number], queued.message
+            # Ended ones are judged here, because the daemon forgets old outcomes.
+            if failure := next((earlier.error for earlier in queued.after if earlier.error), None):
+                self.withdraw(transfer, Cancelled(f"after: an earlier transfer failed: {failure}"))
+                continue
+            message.after.extend({earlier.number for earlier in queued.after if not earlier.ended})
+            waited = time.monotonic() - queued.since
+            if waited > 0.001:
+                message.timeout = (message.timeout or 60) - waited
+                if message.timeout <= 0:
+                    self.expire(transfer)
+                    continue
+            del self.queued[number]
+            for request in queued.requests:
+                self._send(request, ())
+
+    def take(self, inbox: Inbox) -> bytes | None:
+        """The next notification, if there is one."""
+        if not inbox.payloads:
+            if inbox.closed:
+                raise errors.again(inbox.closed)
+            return None
+        if not inbox.closed:
+            self._send(Request(acknowledge=pb.AcknowledgeRequest(region=inbox.region, count=1)), ())
+        return inbox.payloads.popleft()
+
+    def close_inbox(self, inbox: Inbox) -> None:
+        self.inboxes.pop(inbox.region, None)
+        inbox.closed = NotFound("the region has been closed")
+        inbox.changed()
+
+    def feed(self, response: Response) -> None:
+        if number := response.id:
+            if call := self._calls.pop(number, None):
+                failed = response.HasField("error")
+                call.end(response.result, errors.decode(response.error) if failed else None)
+            return
+        news = response.news
+        for note in news.notifications[:]:
+            if inbox := self.inboxes.get(note.region):
+                inbox.payloads.append(note.payload)
+                inbox.changed()
+        for outcome in news.outcomes[:]:
+            if transfer := self.transfers.pop(outcome.id, None):
+                failed = outcome.HasField("error")
+                transfer.end(outcome, errors.decode(outcome.error) if failed else None)
+        if news.HasField("farewell"):
+            self.lose(errors.decode(news.farewell))
+        elif self.queued:
+            self._advance()
+
+    def lose(self, error: Error) -> None:
+        """End everything. The daemon must no longer be touching our memory."""
+        if self.lost:
+            return
+        self.lost = error
+        while self.transfers:
+            number, transfer = self.transfers.popitem()
+            sent = self.queued.pop(number, None) is None
+            transfer.end(None, type(error)(str(error), outcome_unknown=sent))
+        while self._calls:
+            self._calls.popitem()[1].end(None, error)
+        for inbox in self.inboxes.values():
+            inbox.closed = error
+            inbox.changed()
+
+    def forget_endings(self) -> None:
+        changes = [inbox.change for inbox in self.inboxes.values()]
+        for pending in *self.transfers.values(), *self._calls.values(), *changes:
+            pending.endings = ()

@@ -1,0 +1,133 @@
+"""Regions, apart from how their calls wait."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from gpuferry import dtypes, streams
+from gpuferry.blocks import Block
+from gpuferry.errors import InvalidRequest, Unsupported
+from gpuferry.forms import Form, form_of
+from gpuferry.selection import Part, Selectable
+from gpuferry.session import Registered, Session, seconds
+from gpuferry.v1 import ferry_pb2 as pb
+from gpuferry.v1.local_pb2 import Request
+
+_CHUNK = 2 << 20
+
+
+class RegionBase(Selectable):
+    origins: tuple[streams.Origin, ...] = ()
+
+    def __init__(self, session: Session, parts: tuple[Part, ...]) -> None:
+        super().__init__(parts)
+        self.session = session
+
+    def __repr__(self) -> str:
+        sizes = (math.prod(part.shape) * dtypes.itemsize(part.dtype) for part in self.parts)
+        return f"<{type(self).__name__}: {len(self.parts)} parts, {sum(sizes)} bytes>"
+
+
+class OwnRegion(RegionBase):
+    def __init__(self, session: Session, registered: Registered) -> None:
+        super().__init__(session, registered.parts)
+        self._inbox, self._block = registered.inbox, registered.block
+        self.number, self.origins = registered.inbox.region, registered.origins
+
+    def _viewed(self) -> tuple[Block, Form]:
+        if self._block is None:
+            raise Unsupported(
+                "only an open region that this process allocated can be viewed; over gRPC the "
+                "daemon holds host memory, so use the region's read() and write()"
+            )
+        (part,) = self.parts
+        return self._block, form_of(part.dtype, part.shape, part.strides)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        block, form = self._viewed()
+        return np.array(block.numpy(form), dtype, copy=copy)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: object = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        block, form = self._viewed()
+        if copy or (dl_device and tuple(dl_device) != block.dlpack_device()):
+            raise BufferError("a region is only ever viewed, on its own device")
+        return block.capsule(form, max_version)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._viewed()[0].dlpack_device()
+
+    def _share(self, read: bool, write: bool, ttl: float | None) -> Request:
+        life = seconds(ttl, "ttl")
+        share = pb.ShareRequest(region=self.number, read=bool(read), write=bool(write), ttl=life)
+        return Request(share=share)
+
+    def _revoke(self, token: str) -> Request:
+        return Request(revoke=pb.RevokeRequest(region=self.number, token=checked_token(token)))
+
+    def _reads(self, part: str | int, offset: int, length: int | None) -> Iterator[Request]:
+        position = self._position(part)
+        offset, end = self._range(position, offset, length)
+        for at in range(offset, end, _CHUNK):
+            size = min(_CHUNK, end - at)
+            yield Request(
+                read=pb.ReadRequest(region=self.number, part=position, offset=at, length=size)
+            )
+
+    def _writes(self, data: Any, part: str | int, offset: int) -> Iterator[Request]:
+        position, view = self._position(part), memoryview(as_bytes(data, "data"))
+        self._range(position, offset, len(view))
+        for at in range(0, len(view), _CHUNK):
+            chunk = view[at : at + _CHUNK].tobytes()
+            write = pb.WriteRequest(
+                region=self.number, part=position, offset=offset + at, data=chunk
+            )
+            yield Request(write=write)
+
+    def _range(self, position: int, offset: int, length: int | None) -> tuple[int, int]:
+        """Checked here too, since the daemon sees only one chunk at a time."""
+        part = self.parts[position]
+        size = form_of(part.dtype, part.shape, part.strides).nbytes
+        end = size if length is None else offset + length
+        if not 0 <= offset <= end <= size:
+            raise InvalidRequest(f"offset {offset} and length {length} are outside {size} bytes")
+        return offset, end
+
+
+class OtherRegion(RegionBase):
+    def __init__(self, session: Session, token: str, answer: bytes) -> None:
+        super().__init__(session, tuple(map(Part.decode, pb.OpenResponse.FromString(answer).parts)))
+        self.token = checked_token(token)
+
+    def _notify(self, payload: bytes) -> Request:
+        return Request(
+            notify=pb.NotifyRequest(token=self.token, payload=as_bytes(payload, "payload"))
+        )
+
+
+def opening(token: str) -> Request:
+    return Request(open=pb.OpenRequest(token=checked_token(token)))
+
+
+def checked_token(token: str) -> str:
+    if not isinstance(token, str):
+        raise InvalidRequest(f"token: must be a str, not {type(token).__name__}")
+    if not token.isascii():
+        raise InvalidRequest("token: not a gpuferry token")
+    return token.strip()  # It may have come through a file or a pipe.
+
+
+def as_bytes(value: Any, what: str) -> bytes:
+    try:
+        return value if type(value) is bytes else memoryview(value).tobytes()
+    except (TypeError, ValueError):
+        raise InvalidRequest(f"{what}: must be bytes, not {type(value).__name__}") from None

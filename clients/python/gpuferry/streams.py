@@ -1,0 +1,75 @@
+"""Order transfers after the caller's GPU streams, and streams after transfers."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+from gpuferry import signals
+from gpuferry.errors import InvalidRequest
+from gpuferry.gpu import driver as drivers
+from gpuferry.signals import Signal
+
+#: A GPU's ordinal, and the framework that works on an array there (or the array's own stream).
+Origin: TypeAlias = tuple[int, str | int]
+#: A GPU's ordinal and a stream's handle.
+Stream: TypeAlias = tuple[int, int]
+
+
+def current(origins: Iterable[Origin]) -> list[Stream]:
+    streams = []
+    for gpu, framework in origins:
+        if framework == "torch":
+            # Triton calls this too: the public form builds an object, which takes ten times longer.
+            streams.append((gpu, sys.modules["torch"]._C._cuda_getCurrentRawStream(gpu)))
+        elif framework == "cupy":
+            streams.append((gpu, sys.modules["cupy"].cuda.get_current_stream(gpu).ptr))
+        elif isinstance(framework, int):
+            streams.append((gpu, framework))
+        elif framework != "jax":
+            # Any framework may have viewed this memory.
+            torch = sys.modules.get("torch")
+            users = ["torch"] if torch and torch.cuda.is_initialized() else []
+            users += ["cupy"] if "cupy" in sys.modules else []
+            streams += set(current((gpu, user) for user in users)) or [(gpu, 0)]
+    return streams
+
+
+def named(stream: Any, origins: Iterable[Origin]) -> Stream:
+    """A stream that the caller gave: a framework's object, or a raw handle."""
+    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if not isinstance(handle, int) and hasattr(stream, "__cuda_stream__"):
+        handle = stream.__cuda_stream__()[1]
+    if type(handle) is not int or handle < 0:
+        raise InvalidRequest(f"stream: a {type(stream).__name__} is not a CUDA stream")
+    gpu = getattr(stream, "device_index", getattr(stream, "device_id", -1))
+    return (gpu if gpu >= 0 else next((gpu for gpu, _ in origins), 0)), handle
+
+
+def after(streams: Iterable[Stream], wait: bool = True) -> list[Signal]:
+    """Signals that the busy ones give once the work queued on them so far is done."""
+    driver, pending = drivers.load(), []
+    for gpu, stream in streams:
+        previous = driver.enter(gpu)
+        try:
+            _refuse_capture(driver, stream)  # First, since a query would spoil the capture.
+            if wait and not driver.stream_idle(stream):
+                page = signals.page()
+                base, signal = page.address_on(gpu), page.issue()
+                driver.write_word(stream, base + 8 * signal.slot, signal.value)
+                pending.append(signal)
+        finally:
+            driver.leave(previous)
+    return pending
+
+
+def hold(stream: Stream, signal: Signal) -> None:
+    """Keep later work on a stream from starting until a signal is given."""
+    driver, (gpu, handle) = drivers.load(), stream
+    with drivers.on_gpu(driver, gpu):
+        _refuse_capture(driver, handle)
+        driver.await_word(handle, signals.page().address_on(gpu) + 8 * signal.slot, signal.value)
+
+
+def _refuse_capture(driver: drivers.Driver, stream: int) -> None:
+    if driver.stream_capturing(stream):
+        raise InvalidRequest("stream: it is capturing a graph, and a replay would not repeat this")

@@ -1,0 +1,139 @@
+"""Transfers, apart from how they are waited for."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
+
+from gpuferry import signals, streams
+from gpuferry.errors import InvalidRequest
+from gpuferry.protocol import Pending
+from gpuferry.regions import RegionBase, as_bytes
+from gpuferry.selection import Selection
+from gpuferry.session import Session, seconds
+from gpuferry.v1 import ferry_pb2 as pb
+from gpuferry.v1.local_pb2 import Request
+
+Side: TypeAlias = Selection | Sequence[Selection]
+
+_PRIORITIES = {"high": pb.PRIORITY_HIGH, "normal": pb.PRIORITY_UNSPECIFIED, "low": pb.PRIORITY_LOW}
+
+
+class Receipt(NamedTuple):
+    """How a successful transfer went."""
+
+    nbytes: int
+    #: In the daemon, from arrival to end.
+    seconds: float
+    transport: str
+    #: Whether bytes bounced through the daemon's host memory.
+    staged: bool
+    #: Why each faster path was not used; empty on the fastest.
+    reason: str
+    #: What moved the bytes: "copy", "kernel", "gather", "memcpy" or "staging", joined by "+".
+    path: str
+
+
+class Options(TypedDict, total=False):
+    """The keywords of `put` and `get`."""
+
+    notify: bytes | None
+    timeout: float | None
+    after: "Iterable[TransferBase] | None"
+    stream: Any
+    priority: Literal["high", "normal", "low"]
+    transport: Literal["local", "rdma", "tcp"] | None
+    direct: bool
+
+
+class TransferBase(Pending):
+    def __init__(
+        self, session: Session, putting: bool, source: Side, destination: Side, options: Options
+    ) -> None:
+        """Starts the transfer."""
+        self._session = session
+        request = Request()
+        message = request.put.transfer if putting else request.get.transfer
+        origins = self._write(source, message.sources, "source")
+        others = self._write(destination, message.destinations, "destination")
+        self._origins = tuple({*origins, *others}) if others and others != origins else origins
+        after, stream = (), None
+        if options:
+            after, stream = self._write_options(options, message), options.get("stream")
+        connection = session.connection
+        connection.protocol.check_size(request)
+
+        ready: Sequence[signals.Signal] = ()
+        if stream is not None and stream is not False:
+            ready = streams.after([streams.named(stream, self._origins)])
+        elif self._origins and not connection.protocol.lost:
+            ready = streams.after(streams.current(self._origins), wait=stream is None)
+        held = ready and not connection.carrier.passes_descriptors
+        if held:
+            message.held = True
+        else:
+            for slot, value in ready:
+                message.ready.add(slot=slot, value=value)
+        with connection as protocol:
+            protocol.submit(self, request, message, after)
+        if held:
+            session.steward.start_after(self, list(ready))
+
+    def _write(self, side: Side, messages: Any, what: str) -> tuple[streams.Origin, ...]:
+        if not isinstance(side, Selection):
+            if not isinstance(side, list | tuple) or not all(
+                isinstance(s, Selection) for s in side
+            ):
+                raise InvalidRequest(
+                    f"{what}: must be a region, a selection or a list of them, not a "
+                    f"{type(side).__name__}; register an array first"
+                )
+            return tuple({origin for one in side for origin in self._write(one, messages, what)})
+        region: RegionBase = side.region  # type: ignore[assignment]
+        if region.session is not self._session and not region.token:
+            raise InvalidRequest(f"{what}: it is another client's region; open a token for it")
+        side.encode(messages.add())
+        return region.origins
+
+    def _write_options(self, options: Options, message: pb.Transfer) -> "Sequence[TransferBase]":
+        if unknown := options.keys() - Options.__optional_keys__:
+            raise TypeError(f"put() and get() have no keyword {unknown.pop()!r}")
+        if (notify := options.get("notify")) is not None:
+            message.notify = as_bytes(notify, "notify")
+        if "timeout" in options:
+            message.timeout = seconds(options["timeout"], "timeout")
+        if (priority := options.get("priority", "normal")) != "normal":
+            if priority not in list(_PRIORITIES):
+                raise InvalidRequest(f"priority: {priority!r} is not 'high', 'normal' or 'low'")
+            message.priority = _PRIORITIES[priority]
+        if transport := options.get("transport"):
+            message.transport = str(transport)
+        message.direct = bool(options.get("direct"))
+        given = options.get("after") or ()
+        after = list(given) if isinstance(given, Iterable) else [given]
+        if not all(isinstance(t, TransferBase) and t._session is self._session for t in after):
+            raise InvalidRequest("after: must be a list of this client's transfers")
+        return after
+
+    def done(self) -> bool:
+        """Whether it has ended, in any way. Asks nobody."""
+        if not self.ended:
+            connection = self._session.connection
+            with connection.lock:
+                connection.pump()
+        return self.ended
+
+    def cancel(self) -> None:
+        """Ask it to stop. Only `wait` marks the end, and it may still succeed."""
+        with self._session.connection as protocol:
+            protocol.cancel(self)
+
+    def wait_on(self, stream: Any) -> None:
+        """Hold a GPU stream, not the CPU, until this ends. Only `wait` says if it succeeded."""
+        named, signal = streams.named(stream, self._origins), signals.page().issue()
+        try:
+            streams.hold(named, signal)
+        finally:
+            self._session.steward.signal_end(self, signal)
+
+    def _receipt(self) -> Receipt:
+        it: pb.Outcome = self.unwrap()
+        return Receipt(it.nbytes, it.seconds, it.transport, it.staged, it.reason, it.path)

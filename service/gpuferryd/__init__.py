@@ -1,0 +1,1 @@
+"""The gpuferry daemon."""

@@ -1,0 +1,15 @@
+"""The `gpuferryd` command."""
+
+import os
+
+
+def main() -> None:
+    # NumPy's BLAS would start a thread per core at import, and the daemon never uses it.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    from gpuferryd.main import run
+
+    run()
+
+
+if __name__ == "__main__":
+    main()

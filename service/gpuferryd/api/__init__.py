@@ -1,0 +1,1 @@
+"""Everything inbound: decode, call the core, encode."""

@@ -1,0 +1,168 @@
+"""The gRPC servers: FerryService over the dispatch table, with health and reflection."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any, TypeAlias
+
+import grpc
+from google.protobuf import message_factory
+from google.protobuf.message import DecodeError, Message
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from gpuferry.errors import AccessDenied, InvalidRequest, LimitExceeded, Unavailable
+from gpuferry.v1 import ferry_pb2 as pb
+from gpuferry.v1 import local_pb2
+from gpuferryd.api.dispatch import Dispatch, Result
+from gpuferryd.core.clients import Client
+from gpuferryd.core.transfers import as_error
+
+Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+
+SERVICE = pb.DESCRIPTOR.services_by_name["FerryService"]
+_HEADER = "gpuferry-client"
+_STATUS = {code.value[0]: code for code in grpc.StatusCode}
+
+
+class GrpcServer:
+    def __init__(self, dispatch: Dispatch, on_this_machine: bool) -> None:
+        self._dispatch, self._node = dispatch, dispatch.node
+        self._on_this_machine = on_this_machine
+        options = [
+            ("grpc.max_receive_message_length", self._node.settings.max_message_bytes),
+            ("grpc.so_reuseport", 0),  # A second daemon must fail to bind, not share the port.
+        ]
+        if not on_this_machine:  # A machine that dies closes no socket.
+            options += [("grpc.keepalive_time_ms", 10_000), ("grpc.keepalive_timeout_ms", 10_000)]
+        self._server = grpc.aio.server(options=options)
+        handlers = {method.name: self._handler(method) for method in SERVICE.methods}
+        self._server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)]
+        )
+        self._health = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        names = SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME
+        reflection.enable_server_reflection(names, self._server)
+
+    def bind(self, address: str, credentials: grpc.ServerCredentials | None = None) -> int:
+        """Returns the port. Raises OSError."""
+        try:
+            if credentials:
+                return self._server.add_secure_port(address, credentials)
+            return self._server.add_insecure_port(address)
+        except RuntimeError:
+            raise OSError(f"cannot listen on {address}") from None
+
+    async def start(self) -> None:
+        for service in "", SERVICE.full_name:
+            await self._health.set(service, health_pb2.HealthCheckResponse.SERVING)
+        await self._server.start()
+
+    async def fail_health(self) -> None:
+        await self._health.enter_graceful_shutdown()
+
+    async def close(self) -> None:
+        await self._server.stop(grace=0.5)
+
+    def _handler(self, method: Any) -> "grpc.RpcMethodHandler[Any, Any]":
+        # Requests are decoded here and not by gRPC, so that garbage gets one of our errors.
+        request, response = map(
+            message_factory.GetMessageClass, (method.input_type, method.output_type)
+        )
+        encode = response.SerializeToString
+        if method.client_streaming:
+            return grpc.stream_unary_rpc_method_handler(self._write, None, encode)
+        if method.server_streaming:
+            stream = self._attach if method.name == "Attach" else self._read
+            return grpc.unary_stream_rpc_method_handler(stream, None, encode)
+        unary = partial(self._unary, method.name.lower(), request, response)
+        return grpc.unary_unary_rpc_method_handler(unary, None, encode)
+
+    async def _unary(
+        self, name: str, kind: type[Message], empty: type[Message], data: bytes, context: Context
+    ) -> Message:
+        async with _reporting(context):
+            return await self._call(name, _decode(kind, data), context) or empty()
+
+    async def _call(self, name: str, request: Message, context: Context) -> Any:
+        method = self._dispatch.methods[name]
+        if name == "status":
+            return method(None, request)  # type: ignore[arg-type]
+        client = self._client(context)
+        with client.budgets.calls.held():
+            result = method(client, request)
+            answer: Result = (
+                result if result is None or isinstance(result, Message) else await result
+            )
+            return answer
+
+    def _client(self, context: Context) -> Client:
+        secret = dict(tuple(context.invocation_metadata() or ())).get(_HEADER)
+        if not isinstance(secret, str):
+            raise InvalidRequest(f"the header {_HEADER} is missing; Attach gives its value")
+        client = self._node.clients.get(secret)
+        if client is None:
+            raise Unavailable("this client has ended, or the daemon has restarted")
+        if client.on_this_machine != self._on_this_machine:
+            raise AccessDenied("a client must call through the listener that it attached to")
+        return client
+
+    async def _attach(self, data: bytes, context: Context) -> AsyncIterator[pb.AttachResponse]:
+        node, outbox = self._node, asyncio.Queue[pb.AttachResponse]()
+
+        def send(response: local_pb2.Response) -> None:
+            outbox.put_nowait(response.news)
+            # Notifications have their own budget, and outcomes are limited by their number here.
+            if outbox.qsize() > node.settings.client_calls + client.budgets.unread_bytes.used:
+                reason = LimitExceeded("the client does not read its attach stream")
+                node.poller.loop.call_soon(node.detach, client, reason)
+
+        async with _reporting(context):
+            client = node.attach(_decode(pb.AttachRequest, data), send)
+        client.on_this_machine = self._on_this_machine
+        context.add_done_callback(
+            lambda _: node.detach(client, Unavailable("the client has disconnected"))  # type: ignore[arg-type]
+        )
+        news = self._dispatch.welcome(client)
+        while not news.HasField("farewell"):
+            yield news
+            news = await outbox.get()
+        yield news
+
+    async def _read(self, data: bytes, context: Context) -> AsyncIterator[pb.ReadResponse]:
+        async with _reporting(context):
+            request = _decode(pb.ReadRequest, data)
+        while True:
+            async with _reporting(context):
+                chunk: pb.ReadResponse = await self._call("read", request, context)
+            yield chunk
+            if not chunk.remaining:
+                return
+            request.offset += len(chunk.data)
+            request.length = chunk.remaining
+
+    async def _write(self, chunks: AsyncIterator[bytes], context: Context) -> pb.WriteResponse:
+        total = pb.WriteResponse()
+        async for data in chunks:
+            async with _reporting(context):
+                written = await self._call("write", _decode(pb.WriteRequest, data), context)
+            total.nbytes += written.nbytes
+        return total
+
+
+def _decode(kind: type[Message], data: bytes) -> Any:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise InvalidRequest(f"the request is not a {kind.DESCRIPTOR.full_name}") from None
+
+
+@asynccontextmanager
+async def _reporting(context: Context) -> AsyncIterator[None]:
+    try:
+        yield
+    except Exception as problem:
+        error = as_error(problem)
+        await context.abort(_STATUS[error.code], str(error)[:600])

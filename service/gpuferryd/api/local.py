@@ -1,0 +1,234 @@
+"""The local socket: the same messages as gRPC, with descriptors and a far shorter round trip."""
+
+import asyncio
+import logging
+import os
+import socket
+from collections.abc import Awaitable
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
+
+from google.protobuf.message import DecodeError, Message
+
+from gpuferry import errors
+from gpuferry.errors import Error, InvalidRequest, LimitExceeded, Unavailable, Unsupported
+from gpuferry.framing import MAX_DESCRIPTORS, FrameSocket
+from gpuferry.v1 import ferry_pb2
+from gpuferry.v1 import local_pb2 as pb
+from gpuferryd.api.dispatch import Dispatch, Result
+from gpuferryd.core.clients import Client
+from gpuferryd.core.transfers import as_error
+
+log = logging.getLogger(__name__)
+
+_ATTACH_SECONDS = 10
+_ATTACH_BYTES = 4096
+# A client with this much unread is not listened to until it reads.
+_UNSENT_BYTES = 8 << 20
+
+
+class LocalServer:
+    def __init__(self, dispatch: Dispatch, path: Path) -> None:
+        self._dispatch, self._loop = dispatch, asyncio.get_running_loop()
+        self._connections: set[_Connection] = set()
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.setblocking(False)
+        self._listener.bind(str(path))
+
+    def start(self) -> None:
+        self._listener.listen(1024)
+        self._loop.add_reader(self._listener.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        try:
+            sock, _ = self._listener.accept()
+        except BlockingIOError:
+            return
+        except OSError as error:
+            # Out of descriptors, the listener would stay readable and we would spin.
+            log.warning("cannot accept a client: %s", error)
+            self._loop.remove_reader(self._listener.fileno())
+            self._loop.call_later(0.5, self.start)
+            return
+        if len(self._connections) >= 2 * self._dispatch.node.settings.max_clients:
+            sock.close()
+        else:
+            _Connection(sock, self._dispatch, self._connections)
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._listener.fileno())
+        self._listener.close()
+        for connection in list(self._connections):
+            connection.close()
+
+
+class _Connection:
+    def __init__(
+        self, sock: socket.socket, dispatch: Dispatch, everyone: "set[_Connection]"
+    ) -> None:
+        self._dispatch, self._methods, self._node = dispatch, dispatch.methods, dispatch.node
+        self._loop, self._poller = asyncio.get_running_loop(), dispatch.node.poller
+        self._frames = FrameSocket(sock, _ATTACH_BYTES)
+        self._fd = sock.fileno()
+        self._client: Client | None = None
+        self._calls: set[asyncio.Future[Result]] = set()
+        self._ended = self._closed = False
+        self._everyone = everyone
+        everyone.add(self)
+        self._deadline = self._loop.call_later(_ATTACH_SECONDS, self.close)
+        self._loop.add_reader(self._fd, self._readable)
+
+    def _readable(self) -> None:
+        try:
+            for frame in self._frames.read():
+                self._serve(pb.Request.FromString(frame))
+            if len(self._frames.descriptors) > MAX_DESCRIPTORS:
+                raise LimitExceeded("descriptors were sent without a deposit")
+        except OSError:
+            self._end(Unavailable("the client has disconnected"))
+        except DecodeError:
+            self._end(InvalidRequest("a frame is not a gpuferry.v1.Request"))
+        except Error as error:
+            self._end(error)
+        if self._client:
+            self._client.flush()
+            self._poller.stay_awake()
+
+    def _serve(self, request: pb.Request) -> None:
+        name, client = request.WhichOneof("call"), self._client
+        if client is None:
+            self._attach(request)
+            return
+        try:
+            if name == "put":  # Spares the commonest call two look-ups.
+                result: Result | Awaitable[Result] = self._node.transfers.submit(
+                    client, request.put.transfer, True
+                )
+            elif name in self._methods:
+                result = self._methods[name](client, getattr(request, name))
+            elif name == "deposit":
+                result = self._deposit(client, request.deposit)
+            else:
+                raise Unsupported("this daemon has no such call")
+            if result is not None and not isinstance(result, Message):
+                self._answer_later(client, request.id, result)
+                return
+        except Exception as error:
+            self._answer(request.id, as_error(error))
+        else:
+            if number := request.id:
+                self._answer(number, result)
+
+    def _attach(self, request: pb.Request) -> None:
+        if not request.HasField("attach"):
+            raise InvalidRequest("the first call must be attach")
+        self._client = self._node.attach(request.attach, self._tell)
+        self._deadline.cancel()
+        self._frames.max_frame = self._node.settings.max_message_bytes
+        welcome = self._dispatch.welcome(self._client).SerializeToString()
+        with ExitStack() as stack:
+            # A dying daemon's socket may close before its GPU work stops; its pidfd fires after.
+            descriptors = []
+            with suppress(OSError):
+                descriptors.append(os.pidfd_open(os.getpid()))
+                stack.callback(os.close, descriptors[0])
+            self._send(pb.Response(id=request.id, result=welcome), descriptors)
+
+    def _deposit(self, client: Client, request: pb.DepositRequest) -> Result:
+        arrived = self._frames.descriptors
+        if request.count > len(arrived):
+            raise InvalidRequest(f"deposit: {request.count} descriptors named, {len(arrived)} sent")
+        descriptors, arrived[:] = arrived[: request.count], arrived[request.count :]
+        client.deposit(request.bundle, descriptors)
+        if request.discard:
+            with ExitStack() as stack:
+                client.withdraw(request.bundle, stack)
+        return pb.Done()
+
+    def _answer_later(self, client: Client, number: int, result: Awaitable[Result]) -> None:
+        call = asyncio.ensure_future(result)
+        try:
+            client.budgets.calls.take()
+        except LimitExceeded as error:
+            # The call has begun and its answer cannot be kept, so this client cannot go on.
+            call.cancel()
+            self._end(error)
+            return
+        self._calls.add(call)
+        call.add_done_callback(partial(self._answered, client, number))
+
+    def _answered(self, client: Client, number: int, call: "asyncio.Future[Result]") -> None:
+        self._calls.discard(call)
+        client.budgets.calls.give()
+        if not call.cancelled():
+            error = call.exception()
+            self._answer(number, as_error(error) if isinstance(error, Exception) else call.result())
+
+    def _answer(self, number: int, result: Result | Error) -> None:
+        if not number:
+            return
+        if self._client:
+            self._client.flush()  # Outcomes that the call waited for come before its answer.
+        if isinstance(result, Error):
+            self._send(pb.Response(id=number, error=errors.encode(result)))
+        else:
+            self._send(pb.Response(id=number, result=result.SerializeToString() if result else b""))
+
+    def _tell(self, news: pb.Response) -> None:
+        self._send(news)
+        if self._client and self._client.released:
+            self._ended = True
+            self._loop.remove_reader(self._fd)
+            # Later, so that the answer to a detach and whatever is unsent can still leave.
+            self._deadline = self._loop.call_later(1 if self._frames.unsent else 0.01, self.close)
+
+    def _send(self, response: pb.Response, descriptors: list[int] | None = None) -> None:
+        if self._closed:
+            return
+        frames = self._frames
+        try:
+            frames.write(response.SerializeToString(), descriptors or ())
+        except OSError:
+            self._broken()
+            return
+        if frames.unsent:
+            self._loop.add_writer(self._fd, self._writable)
+            if frames.unsent > _UNSENT_BYTES:
+                self._loop.remove_reader(self._fd)
+
+    def _writable(self) -> None:
+        try:
+            self._frames.flush()
+        except OSError:
+            self._broken()
+            return
+        if not self._frames.unsent:
+            self._loop.remove_writer(self._fd)
+            if not self._ended:
+                self._loop.add_reader(self._fd, self._readable)
+
+    def _broken(self) -> None:
+        self.close()
+        # Not now: our caller may be in the middle of ending one of this client's transfers.
+        self._loop.call_soon(self._end, Unavailable("the client has disconnected"))
+
+    def _end(self, reason: Error) -> None:
+        """Stop listening. The socket stays open until the client's memory is quiet."""
+        self._ended = True
+        if not self._closed:
+            self._loop.remove_reader(self._fd)
+        if self._client:
+            self._node.detach(self._client, reason)
+        else:
+            self._send(pb.Response(news=ferry_pb2.AttachResponse(farewell=errors.encode(reason))))
+            self.close()
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._deadline.cancel()
+            self._loop.remove_reader(self._fd)
+            self._loop.remove_writer(self._fd)
+            self._frames.close()
+            self._everyone.discard(self)

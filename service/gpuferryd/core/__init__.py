@@ -1,0 +1,1 @@
+"""Clients, regions, tokens, plans and scheduling. Knows no driver and no gRPC."""

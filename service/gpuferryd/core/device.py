@@ -1,0 +1,89 @@
+"""What the core and the transports need from a device."""
+
+import asyncio
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
+from typing import Protocol, TypeAlias
+
+from gpuferry.errors import Error
+from gpuferry.v1 import ferry_pb2, memory_pb2
+from gpuferryd.core.layout import Cut, Run
+from gpuferryd.core.scheduling import Pool
+from gpuferryd.core.transfer import Transfer
+
+#: The most that passes through one staging buffer, on the host or on a GPU.
+STAGING_WINDOW = 16 << 20
+
+Done: TypeAlias = Callable[[Error | None], None]
+
+
+class Mapping:
+    """Memory in the daemon's address space. Its size is the real one, never a client's claim."""
+
+    def __init__(self, device: "Device", address: int, size: int, chunked: bool = False) -> None:
+        self.device, self.address, self.size = device, address, size
+        #: Virtual-memory-managed, so other GPUs need their own grant.
+        self.chunked = chunked
+        #: Undoes the mapping and whatever was added to it. Blocks.
+        self.undo = ExitStack()
+        #: Attempts to open it to other devices. Each ends in "" or the reason for its failure.
+        self.admissions: dict[Hashable, asyncio.Future[str]] = {}
+
+
+class Device(Protocol):
+    #: "cpu", or the GPU's UUID.
+    name: str
+
+    def cache_key(self, memory: memory_pb2.Memory, descriptors: Sequence[int]) -> Hashable | None:
+        """Equal for the same memory of one client. None if it must not be shared."""
+
+    async def map(self, memory: memory_pb2.Memory, descriptors: Sequence[int]) -> Mapping: ...
+    async def allocate(self, size: int) -> Mapping: ...
+    async def copy(self, transfer: Transfer, source: Cut, destination: Cut) -> None:
+        """Copy within memory that this device reaches. Once it ends in any way, all is quiet."""
+
+
+class Host(Device, Protocol):
+    threads: int
+
+
+class Gpu(Device, Protocol):
+    #: Buffers of `STAGING_WINDOW` bytes that other GPUs copy into.
+    inboxes: "Pool[Buffer]"
+    #: Its kernels can reach pinned host memory.
+    reaches_host: bool
+
+    def status(self) -> ferry_pb2.GpuStatus: ...
+    def start_copy(self, destination: int, source: int, size: int, done: Done) -> bool:
+        """Start one copy without waiting for a turn, or return False."""
+
+    def admitted(self, mapping: Mapping) -> bool:
+        """Whether `admit` has already succeeded."""
+
+    async def admit(self, mapping: Mapping) -> str:
+        """Open another device's memory to this GPU's copy engine. Returns why not, or ""."""
+
+    async def idle(self) -> bool:
+        """Whether no other process is using the GPU's multiprocessors."""
+
+    async def copy_across(self, transfer: Transfer, source: Cut, destination: Cut) -> None:
+        """`copy`, with one side in pinned host memory."""
+
+    async def send(self, transfer: Transfer, source: Cut, runs: Sequence[Run]) -> bool:
+        """Copy out to admitted memory by copy engine. Returns whether a kernel gathered first."""
+
+    async def fetch(self, transfer: Transfer, runs: Sequence[Run], destination: Cut) -> bool:
+        """The reverse of `send`."""
+
+
+class Buffer:
+    """Staging memory, made on first use."""
+
+    def __init__(self, device: Device, size: int) -> None:
+        self._device, self._size = device, size
+        self._mapping: Mapping | None = None
+
+    async def mapping(self) -> Mapping:
+        if self._mapping is None:
+            self._mapping = await self._device.allocate(self._size)
+        return self._mapping

@@ -1,0 +1,168 @@
+"""Where each byte of one side of a transfer lies.
+
+A side is a sequence of bytes cut into rows, and each row into pieces of one length. Piece `j` of
+row `r` is at `addresses[r] + offsets[firsts[r] + j]`. Rows share their offsets, so 64 tensors
+under 8,192 indices take 64 rows and 8,192 offsets, not half a million entries.
+"""
+
+from functools import cached_property
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Int64: TypeAlias = NDArray[np.int64]
+
+#: The most 64-bit words that `Cut.write_table` writes.
+TABLE_WORDS = 1 << 18
+#: A cut of at most this many pieces always fits in a table.
+TABLE_PIECES = TABLE_WORDS // 4 - 1
+
+
+class Run(NamedTuple):
+    address: int
+    size: int
+
+
+class Layout:
+    def __init__(
+        self, addresses: Int64, lengths: Int64, counts: Int64, firsts: Int64, offsets: Int64
+    ) -> None:
+        """No row may be empty: the kernel depends on it."""
+        self.addresses, self.lengths, self.counts = addresses, lengths, counts
+        self.firsts, self.offsets = firsts, offsets
+        #: Where each row begins in the sequence, and where the last one ends.
+        self.starts = running_total(lengths * counts)
+        self.nbytes = int(self.starts[-1])
+        self.words = 4 * len(addresses) + 1 + len(offsets)
+
+    @classmethod
+    def of(cls, address: int, size: int) -> "Layout":
+        """One piece."""
+        return cls(*np.array([[address], [size], [1], [0], [0]]))
+
+    @cached_property
+    def before(self) -> Int64:
+        """The number of pieces before each row, and their total."""
+        return running_total(self.counts)
+
+    @cached_property
+    def pieces(self) -> int:
+        return int(self.before[-1])
+
+    def locate(self, position: int) -> tuple[int, int]:
+        """The row of a byte, and its piece within that row."""
+        row = int(self.starts.searchsorted(position, "right")) - 1 if len(self.counts) > 1 else 0
+        return row, (position - self.starts.item(row)) // self.lengths.item(row)
+
+    def reach(self, begin: int, pieces: int) -> int:
+        """How far a cut from `begin` may go if it is to have at most so many pieces."""
+        if self.pieces <= pieces:
+            return self.nbytes
+        row, piece = self.locate(begin)
+        last = self.before.item(row) + piece + pieces
+        if last >= self.pieces:
+            return self.nbytes
+        row = int(self.before.searchsorted(last, "right")) - 1
+        return self.starts.item(row) + (last - self.before.item(row)) * self.lengths.item(row)
+
+    def cut(self, begin: int, end: int) -> "Cut":
+        (row, piece), last = self.locate(begin), self.locate(end - 1)
+        if last != (row, piece):
+            return _Scattered(self, begin, end, (row, piece), last)
+        skip = begin - self.starts.item(row) - piece * self.lengths.item(row)
+        offset = self.offsets.item(self.firsts.item(row) + piece)
+        return Cut(self.addresses.item(row) + offset + skip, end - begin)
+
+
+class Cut:
+    """One side of one window. This base class is the contiguous kind."""
+
+    pieces = 1
+
+    def __init__(self, address: int, size: int) -> None:
+        self.address, self.size = address, size
+
+    def expand(self) -> tuple[Int64, Int64]:
+        """Each piece's address, and the edges between pieces from 0 to `size`."""
+        return np.array([self.address]), np.array([0, self.size])
+
+    def runs(self) -> list[Run]:
+        """The pieces, with neighbours merged."""
+        return [Run(self.address, self.size)]
+
+    def write_table(self, out: Int64) -> tuple[int, int, int]:
+        """Write what the kernel needs. Returns words written, rows, and the first position."""
+        return 0, 0, 0
+
+
+class _Scattered(Cut):
+    def __init__(
+        self, layout: Layout, begin: int, end: int, first: tuple[int, int], last: tuple[int, int]
+    ) -> None:
+        super().__init__(0, end - begin)
+        self._layout, self._begin = layout, begin
+        self._rows = slice(first[0], last[0] + 1)
+        self._one_row = first[0] == last[0]
+        self._first, self._last = first[1], last[1]
+        self.pieces = last[1] + 1 - first[1]
+        if not self._one_row:
+            self.pieces += layout.before.item(last[0]) - layout.before.item(first[0])
+
+    def _row_offsets(self) -> Int64:
+        first = self._layout.firsts.item(self._rows.start)
+        return self._layout.offsets[first + self._first : first + self._last + 1]
+
+    def expand(self) -> tuple[Int64, Int64]:
+        layout, rows = self._layout, self._rows
+        piece = np.arange(self._first, self._first + self.pieces + 1)
+        if self._one_row:
+            addresses = self._row_offsets() + layout.addresses.item(rows.start)
+            edges = piece * layout.lengths.item(rows.start)
+            edges += layout.starts.item(rows.start) - self._begin
+        else:
+            counts = layout.counts[rows].copy()
+            counts[-1] = self._last + 2  # One more, for the closing edge.
+            counts[0] -= self._first
+            row = np.arange(rows.start, rows.stop).repeat(counts)
+            piece -= layout.before[row] - layout.before.item(rows.start)
+            edges = layout.starts[row] + piece * layout.lengths[row] - self._begin
+            row, piece = row[:-1], piece[:-1]
+            addresses = layout.addresses[row] + layout.offsets[layout.firsts[row] + piece]
+        addresses[0] -= edges[0]
+        edges[0], edges[-1] = 0, self.size
+        return addresses, edges
+
+    def runs(self) -> list[Run]:
+        addresses, edges = self.expand()
+        shifts = addresses - edges[:-1]
+        heads = np.flatnonzero(np.concatenate(([True], shifts[1:] != shifts[:-1])))
+        sizes = np.diff(edges[heads], append=self.size)
+        return list(map(Run, addresses[heads].tolist(), sizes.tolist()))
+
+    def write_table(self, out: Int64) -> tuple[int, int, int]:
+        layout, rows, begin = self._layout, self._rows, self._begin
+        count = rows.stop - rows.start
+        columns: tuple[Int64 | tuple[int, ...], ...]
+        if self._one_row:
+            length = layout.lengths.item(rows.start)
+            start = layout.starts.item(rows.start) + self._first * length
+            address = layout.addresses.item(rows.start)
+            columns = (start, start + self.pieces * length, address, length, 0), self._row_offsets()
+        elif 4 * count + 1 + len(layout.offsets) <= TABLE_WORDS:
+            starts = layout.starts[rows.start : rows.stop + 1]
+            firsts = layout.firsts[rows]
+            columns = starts, layout.addresses[rows], layout.lengths[rows], firsts, layout.offsets
+        else:
+            addresses, edges = self.expand()
+            count, begin = self.pieces, 0
+            columns = edges, addresses, np.diff(edges), np.zeros(count + 1, np.int64)
+        words = sum(map(len, columns))
+        np.concatenate(columns, out=out[:words])
+        return words, count, begin
+
+
+def running_total(values: Int64) -> Int64:
+    totals = np.zeros(len(values) + 1, np.int64)
+    np.add.accumulate(values, out=totals[1:])
+    return totals

@@ -1,0 +1,91 @@
+"""The daemon's state as a whole: its clients, from attach to the release of all they held."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Callable
+
+from gpuferry.errors import Error, InvalidRequest, LimitExceeded, NotFound, Unavailable
+from gpuferry.forms import MAX_BYTES
+from gpuferry.v1 import ferry_pb2 as pb
+from gpuferry.v1 import local_pb2
+from gpuferryd.core.clients import Client
+from gpuferryd.core.polling import Poller
+from gpuferryd.core.registry import Registry
+from gpuferryd.core.transfers import Transfers
+from gpuferryd.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+class Node:
+    def __init__(
+        self, settings: Settings, poller: Poller, registry: Registry, transfers: Transfers
+    ) -> None:
+        self.settings, self.poller = settings, poller
+        self.registry, self.transfers = registry, transfers
+        #: By secret.
+        self.clients: dict[str, Client] = {}
+        self._numbers = itertools.count(1)
+
+    def attach(
+        self, request: pb.AttachRequest, send: Callable[[local_pb2.Response], None]
+    ) -> Client:
+        if self.transfers.refusal:
+            raise Unavailable(str(self.transfers.refusal))
+        if len(self.clients) >= self.settings.max_clients:
+            raise LimitExceeded(f"the daemon has max_clients ({self.settings.max_clients}) clients")
+        if len(request.name) > 256 or len(request.process) > 32:
+            raise InvalidRequest(
+                "attach: name has at most 256 characters, process at most 32 bytes"
+            )
+        number = next(self._numbers)
+        client = Client(number, request, self._alias(request), send, self.settings, self.poller)
+        self.clients[client.secret] = client
+        log.info("client %d attached: %r", number, request.name)
+        return client
+
+    def _alias(self, request: pb.AttachRequest) -> int:
+        for client in self.clients.values():
+            if request.process and client.process == request.process:
+                return client.alias
+        taken = {client.alias for client in self.clients.values()}
+        return next(a for a in itertools.count(MAX_BYTES, MAX_BYTES) if a not in taken)
+
+    def detach(self, client: Client, reason: Error) -> "asyncio.Task[None]":
+        """Stop everything of a client's now. The task ends when all of it is released."""
+        if client.ending is None:
+            client.farewell = reason
+            for transfer in client.transfers.values():
+                transfer.stop(reason)
+            # Others learn only that the region has gone, unless the whole daemon is going.
+            gone = self.transfers.refusal or NotFound("token: its region's owner has gone")
+            for number in list(client.regions):
+                self.registry.close(client, number, gone)
+            client.drop_bundles()
+            client.ending = asyncio.create_task(self._release(client, reason))
+        return client.ending
+
+    async def _release(self, client: Client, reason: Error) -> None:
+        while client.transfers:
+            await next(iter(client.transfers.values())).ended()
+        await asyncio.gather(*client.closing.values())
+        client.held.close()
+        await self.registry.mappings.sweep()
+        del self.clients[client.secret]
+        client.say_farewell(reason)
+        log.info("client %d ended: %s", client.number, reason)
+
+    async def drain(self, seconds: float) -> None:
+        """Refuse new work and give running transfers some time."""
+        self.transfers.refusal = Unavailable("the daemon is shutting down")
+        running = [t.ended() for client in self.clients.values() for t in client.transfers.values()]
+        if running:
+            await asyncio.wait(running, timeout=seconds)
+
+    async def close(self, reason: Error) -> None:
+        self.transfers.refusal = reason
+        for client in self.clients.values():
+            for transfer in client.transfers.values():
+                transfer.stop(reason)
+        await asyncio.gather(*[self.detach(client, reason) for client in self.clients.values()])

@@ -1,0 +1,26 @@
+"""Refuse a transfer that would write a byte twice, or write one that it reads."""
+
+import numpy as np
+
+from gpuferry.errors import InvalidRequest
+from gpuferryd.core.effort import Effort
+from gpuferryd.core.sides import Extents
+
+
+def check_overlap(source: Extents, destination: Extents, tangled: bool, effort: Effort) -> None:
+    # Whole views rarely interleave, and then no piece has to be looked at.
+    if not tangled and not _clash(source, destination):
+        return
+    if clash := _clash(source.exact(effort), destination.exact(effort)):
+        raise InvalidRequest(f"destination: overlaps {clash}")
+
+
+def _clash(source: Extents, destination: Extents) -> str:
+    # Ranges are disjoint exactly when their beginnings and ends, sorted apart, alternate.
+    lows, highs = np.sort(destination.lows), np.sort(destination.highs)
+    if (lows[1:] < highs[:-1]).any():
+        return "itself, so some byte would be written twice"
+    if source.highs.max() <= lows[0] or source.lows.min() >= highs[-1]:
+        return ""
+    begun, ended = lows.searchsorted(source.highs), highs.searchsorted(source.lows, "right")
+    return "the source" if (begun > ended).any() else ""

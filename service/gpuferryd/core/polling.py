@@ -1,0 +1,74 @@
+"""Spin briefly after work, then sleep: the loop's way of waiting for what has no descriptor."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from concurrent.futures import Executor
+from time import perf_counter
+from typing import Protocol, TypeVar
+
+T = TypeVar("T")
+
+
+class Pollable(Protocol):
+    def poll(self) -> bool:
+        """Resolve what has finished. Returns whether anything is still pending."""
+
+    def arm(self) -> None:
+        """Arrange for `Poller.look` to be called when something may have finished."""
+
+
+class Poller:
+    def __init__(self, spin_seconds: float) -> None:
+        self.loop = asyncio.get_running_loop()
+        self._spin = spin_seconds
+        self._until = 0.0
+        self._scheduled = False
+        self._threads = 0
+        self._sources: dict[Pollable, None] = {}
+        self._deferred: list[Callable[[], None]] = []
+
+    def watch(self, source: Pollable) -> None:
+        self._sources[source] = None
+        self.stay_awake()
+
+    def stay_awake(self) -> None:
+        self._until = perf_counter() + self._spin
+        if not self._scheduled:
+            self.look()
+
+    def look(self) -> None:
+        """Make one more pass, without spinning for it."""
+        if not self._scheduled:
+            self._scheduled = True
+            self.loop.call_soon(self._pass)
+
+    def defer(self, callback: Callable[[], None]) -> None:
+        """Call back at the end of the next pass, so that many results leave in one write."""
+        self._deferred.append(callback)
+        self.look()
+
+    async def in_thread(self, work: Callable[[], T], executor: Executor | None = None) -> T:
+        # A spinning loop would keep the GIL from the thread, so it stops spinning meanwhile.
+        self._threads += 1
+        try:
+            return await self.loop.run_in_executor(executor, work)
+        finally:
+            self._threads -= 1
+
+    def _pass(self) -> None:
+        try:
+            for source in tuple(self._sources):
+                if not source.poll():
+                    del self._sources[source]
+            if not self._deferred:
+                os.sched_yield()  # The client that we wait for may share this core.
+            while self._deferred:
+                self._deferred.pop()()
+        finally:
+            if not self._threads and perf_counter() < self._until:
+                self.loop.call_soon(self._pass)
+            else:
+                self._scheduled = False
+                for source in tuple(self._sources):
+                    source.arm()

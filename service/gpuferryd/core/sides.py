@@ -1,0 +1,200 @@
+"""Collect the selected parts and spans of one side of a transfer into a layout."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from gpuferry.errors import InvalidRequest, LimitExceeded
+from gpuferry.forms import MAX_BYTES
+from gpuferryd.core.device import Device, Mapping
+from gpuferryd.core.effort import Effort
+from gpuferryd.core.layout import Int64, Layout, running_total
+from gpuferryd.core.regions import Part
+from gpuferryd.core.views import Integers, View
+
+_ZERO = np.zeros(1, np.int64)
+
+
+class Pattern:
+    """A view as rows of equal pieces, wherever its part lies. Counts first and expands later."""
+
+    #: Its position in its side's list of patterns, once it is in use.
+    number = -1
+
+    def __init__(self, view: View, order: Sequence[int]) -> None:
+        """`order` lists the view's dimensions from the slowest-moving to the fastest."""
+        form = view.form
+        self.view, self.nbytes, self.length = view, form.nbytes, form.itemsize
+        self._axes = [axis for axis in order if form.shape[axis] > 1]
+        while self._axes and self._axes[-1] != view.axis:
+            if form.strides[self._axes[-1]] != self.length:
+                break
+            self.length *= form.shape[self._axes.pop()]
+        self.pieces = self.nbytes // self.length
+        self.low, self.high = view.offset + form.low, view.offset + form.high
+        if view.positions is not None:
+            stride, last = form.strides[view.axis], form.shape[view.axis] - 1
+            lowest, highest = view.positions.least * stride, (view.positions.most - last) * stride
+            self.low += lowest if stride > 0 else highest
+            self.high += highest if stride > 0 else lowest
+
+    def expand(self, effort: Effort) -> tuple[Int64, Int64]:
+        """Offsets of the rows, and of the pieces in a row, split so as to keep both short."""
+        if not self._axes:
+            return _ZERO, _ZERO
+        sizes = [self.view.form.shape[axis] for axis in self._axes]
+        words, split = min(
+            (8 * math.prod(sizes[:at]) + math.prod(sizes[at:]), at) for at in range(len(sizes))
+        )
+        effort.spend(10_000 + 2 * words)
+        return self._offsets(self._axes[:split]), self._offsets(self._axes[split:])
+
+    def _offsets(self, axes: list[int]) -> Int64:
+        view, offsets = self.view, _ZERO
+        for axis in axes:
+            indexed = view.positions if axis == view.axis else None
+            steps = indexed.values if indexed else np.arange(view.form.shape[axis])
+            steps = np.multiply(steps, view.form.strides[axis], dtype=np.int64)
+            offsets = steps if offsets is _ZERO else np.add.outer(offsets, steps).ravel()
+        return offsets
+
+
+class Side:
+    def __init__(self, name: str, max_pieces: int, effort: Effort) -> None:
+        self._name, self._max_pieces, self._effort = name, max_pieces, effort
+        self.nbytes = self.pieces = 0
+        self.mappings: set[Mapping] = set()
+        #: Each position in the sequence at which the device changes.
+        self.devices: list[tuple[int, Device]] = []
+        #: Some view may overlap itself, which its extent cannot show.
+        self.tangled = False
+        self._device: Device | None = None
+        self._patterns: list[Pattern] = []
+        # Views are kept as (address, alias, pattern) triples; spans as tables of rows.
+        self._batches: list[list[int] | Int64] = []
+        self._triples: list[int] | None = None
+
+    def add(self, part: Part, pattern: Pattern) -> None:
+        if pattern.number < 0:
+            pattern.number = len(self._patterns)
+            self._patterns.append(pattern)
+        if self._triples is None:
+            self._triples = []
+            self._batches.append(self._triples)
+        self._triples += (part.address, part.alias, pattern.number)
+        mapping = part.mapping
+        assert mapping is not None
+        self.mappings.add(mapping)
+        if mapping.device is not self._device:
+            self._device = mapping.device
+            self.devices.append((self.nbytes, mapping.device))
+        self.nbytes += pattern.nbytes
+        self.pieces += pattern.pieces
+
+    def add_spans(
+        self, parts: Sequence[Part], which: Integers, offsets: Integers, lengths: Integers
+    ) -> None:
+        """`which` gives each span's position in `parts`. All three arrays are equally long."""
+        self._effort.spend(60 * len(which) + 500 * len(parts))
+        facts = np.array([(part.address, part.alias, part.form.nbytes) for part in parts])
+        addresses, aliases, sizes = facts.T[:, which]
+        # Compared one by one first, so that the sum cannot overflow.
+        outside = (offsets < 0) | (lengths < 0) | (offsets > sizes) | (lengths > sizes - offsets)
+        if outside.any():
+            bad = int(outside.argmax())
+            raise InvalidRequest(
+                f"{self._name}: span {bad} (offset {offsets[bad]}, length {lengths[bad]}) "
+                f"is outside its part of {sizes[bad]} bytes"
+            )
+        if lengths.sum(dtype=np.float64) >= MAX_BYTES:
+            raise LimitExceeded(f"{self._name}: the spans are larger than any memory")
+        rows = np.stack((addresses + offsets, aliases + offsets, lengths))
+        if not lengths.all():
+            rows, which = rows[:, lengths > 0], which[lengths > 0]
+        if len(which):
+            self._note_devices(parts, which, rows[2])
+            self._batches.append(rows)
+            self._triples = None
+            self.nbytes += int(rows[2].sum())
+            self.pieces += len(which)
+
+    def _note_devices(self, parts: Sequence[Part], which: Integers, lengths: Int64) -> None:
+        mappings = [part.mapping for part in parts if part.mapping]
+        self.mappings.update(mappings)
+        devices = list(dict.fromkeys(mapping.device for mapping in mappings))
+        changes = [(0, 0)]
+        if len(devices) > 1:
+            numbers = np.array([devices.index(p.mapping.device) if p.mapping else 0 for p in parts])
+            heads = np.flatnonzero(np.diff(numbers[which], prepend=-1))
+            self._effort.spend(500 * len(heads))
+            starts = running_total(lengths)[heads].tolist()
+            changes = list(zip(starts, numbers[which[heads]].tolist(), strict=True))
+        for start, number in changes:
+            if devices[number] is not self._device:
+                self._device = devices[number]
+                self.devices.append((self.nbytes + start, devices[number]))
+
+    def check_size(self) -> None:
+        if self.pieces > self._max_pieces:
+            raise LimitExceeded(
+                f"{self._name}: {self.pieces} pieces exceed max_pieces ({self._max_pieces})"
+            )
+        if self.nbytes >= MAX_BYTES:
+            raise LimitExceeded(f"{self._name}: {self.nbytes} bytes are more than any memory holds")
+
+    def finish(self) -> "Extents":
+        expanded = [pattern.expand(self._effort) for pattern in self._patterns]
+        # The offsets begin with a zero, which every row of one piece can share.
+        offsets, facts, row_first, first = [_ZERO], [], 0, 1
+        for pattern, (rows, columns) in zip(self._patterns, expanded, strict=True):
+            place = pattern.view.offset, pattern.low, pattern.high
+            facts.append((pattern.length, len(columns), first, len(rows), row_first, *place))
+            offsets.append(columns)
+            row_first, first = row_first + len(rows), first + len(columns)
+        row_offsets = np.concatenate([_ZERO[:0], *(rows for rows, _ in expanded)])
+        table = np.array(facts, np.int64).T
+        made = [
+            self._view_rows(batch, table, row_offsets)
+            if isinstance(batch, list)
+            else self._span_rows(batch)
+            for batch in self._batches
+        ]
+        whole = made[0] if len(made) == 1 else list(map(np.concatenate, zip(*made, strict=True)))
+        addresses, aliases, lengths, counts, firsts, lows, highs = whole
+        layout = Layout(addresses, lengths, counts, firsts, np.concatenate(offsets))
+        return Extents(layout, aliases, lows, highs)
+
+    def _view_rows(self, triples: list[int], table: Int64, row_offsets: Int64) -> list[Int64]:
+        address, alias, number = np.array(triples, np.int64).reshape(-1, 3).T
+        facts = table[:, number]
+        lows, highs = alias + facts[6], alias + facts[7]
+        moved = facts[5]
+        if len(row_offsets) > table.shape[1]:
+            before = running_total(facts[3])
+            self._effort.spend(40 * int(before[-1]))
+            view = np.arange(len(number)).repeat(facts[3])
+            facts, address, alias = facts[:, view], address[view], alias[view]
+            moved = facts[5] + row_offsets[facts[4] + np.arange(len(view)) - before[view]]
+        return [address + moved, alias + moved, facts[0], facts[1], facts[2], lows, highs]
+
+    @staticmethod
+    def _span_rows(rows: Int64) -> list[Int64]:
+        addresses, aliases, lengths = rows
+        ones, zeros = np.ones_like(lengths), np.zeros_like(lengths)
+        return [addresses, aliases, lengths, ones, zeros, aliases, aliases + lengths]
+
+
+class Extents:
+    """A layout, with the alias range that each of its views and spans stays within."""
+
+    def __init__(self, layout: Layout, aliases: Int64, lows: Int64, highs: Int64) -> None:
+        self.layout, self._aliases, self.lows, self.highs = layout, aliases, lows, highs
+
+    def exact(self, effort: Effort) -> "Extents":
+        """The same with one range for each piece."""
+        old = self.layout
+        effort.spend(60 * old.pieces)
+        aliased = Layout(self._aliases, old.lengths, old.counts, old.firsts, old.offsets)
+        lows, edges = aliased.cut(0, old.nbytes).expand()
+        return Extents(old, self._aliases, lows, lows + np.diff(edges))

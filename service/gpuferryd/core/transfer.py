@@ -1,0 +1,106 @@
+"""A running transfer, as the code that moves its bytes sees it."""
+
+import asyncio
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+from gpuferry.errors import Error, again
+from gpuferry.v1 import ferry_pb2 as pb
+
+T = TypeVar("T")
+
+#: Shares of a device, indexed by `Priority`.
+WEIGHTS = {pb.PRIORITY_UNSPECIFIED: 4, pb.PRIORITY_HIGH: 16, pb.PRIORITY_LOW: 1}
+
+
+class Route(NamedTuple):
+    """How bytes went, and why not faster."""
+
+    transport: str
+    path: str
+    staged: bool = False
+    reason: str = ""
+
+    def joined(self, other: "Route") -> "Route":
+        paths = dict.fromkeys([*self.path.split("+"), other.path])
+        reasons = dict.fromkeys(filter(None, [*self.reason.split("; "), *other.reason.split("; ")]))
+        return Route(
+            self.transport, "+".join(paths), self.staged or other.staged, "; ".join(reasons)
+        )
+
+
+class Outcome(NamedTuple):
+    error: pb.Error | None
+    nbytes: int
+    seconds: float
+    route: Route
+
+
+class Flow:
+    """The transfers of one client at one priority, which share one turn."""
+
+    def __init__(self, weight: int) -> None:
+        self.weight = weight
+
+
+class Transfer:
+    """Its task is never cancelled, since hardware cannot be: it is stopped between windows."""
+
+    # Class-level defaults keep a small transfer cheap to make.
+    priority: "pb.Priority.ValueType" = pb.PRIORITY_UNSPECIFIED
+    direct = False
+    nbytes = 0
+    route: Route | None = None
+    failure: Error | None = None
+    #: Resolved by Start, for a held transfer.
+    started: "asyncio.Future[None] | None" = None
+    endings: tuple[Callable[[Outcome], None], ...] = ()
+    _waits: "set[asyncio.Future[object]] | None" = None
+
+    def __init__(self, flows: dict["pb.Priority.ValueType", Flow]) -> None:
+        self._flows = flows
+
+    def flow(self) -> Flow:
+        return self._flows[self.priority]
+
+    def stop(self, error: Error) -> None:
+        if self.failure is None:
+            self.failure = error
+            for wait in self._waits or ():
+                if not wait.done():
+                    wait.set_exception(again(error))
+
+    def check(self) -> None:
+        if self.failure is not None:
+            raise again(self.failure)
+
+    async def unless_stopped(self, wait: "asyncio.Future[T]") -> T:
+        """Await a future that belongs to this transfer alone, and that no hardware depends on."""
+        if self.failure is not None and not wait.done():
+            wait.set_exception(again(self.failure))
+        if self._waits is None:
+            self._waits = set()
+        self._waits.add(wait)  # type: ignore[arg-type]
+        try:
+            return await wait
+        finally:
+            self._waits.discard(wait)
+
+    def took(self, route: Route) -> None:
+        if route is not self.route:
+            self.route = self.route.joined(route) if self.route else route
+
+    def ended(self) -> "asyncio.Future[Outcome]":
+        """A new future for the outcome."""
+        future: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+
+        def resolve(outcome: Outcome) -> None:
+            if not future.done():
+                future.set_result(outcome)
+
+        def forget(_: object) -> None:
+            self.endings = tuple(ending for ending in self.endings if ending is not resolve)
+
+        self.endings += (resolve,)
+        future.add_done_callback(forget)
+        return future

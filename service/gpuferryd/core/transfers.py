@@ -1,0 +1,300 @@
+"""A transfer's life: admit, check, wait for what it comes after, move, notify, end."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Awaitable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from time import perf_counter
+
+from gpuferry import errors
+from gpuferry.errors import (
+    AccessDenied,
+    Cancelled,
+    DeadlineExceeded,
+    Error,
+    InvalidRequest,
+    Unsupported,
+)
+from gpuferry.v1 import ferry_pb2 as pb
+from gpuferry.v1 import memory_pb2
+from gpuferryd.core.clients import Client
+from gpuferryd.core.effort import Effort, TooLong
+from gpuferryd.core.piece import one_piece
+from gpuferryd.core.plan import Plan, make_plan
+from gpuferryd.core.polling import Poller
+from gpuferryd.core.regions import Access
+from gpuferryd.core.tally import Tally
+from gpuferryd.core.tokens import Tokens
+from gpuferryd.core.transfer import WEIGHTS, Outcome, Route, Transfer
+from gpuferryd.core.transport import Transport
+from gpuferryd.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_DEFAULT_TIMEOUT = 60.0
+_TRANSPORTS = ("local", "rdma", "tcp")
+
+
+class _Job(Transfer):
+    """A transfer with what only this module needs to know."""
+
+    accesses: Sequence[Access] = ()
+    timeout = _DEFAULT_TIMEOUT
+    notice: tuple[Access, bytes] | None = None
+
+    def __init__(self, client: Client, number: int, tally: Tally) -> None:
+        self._flows = client.flows
+        self.client, self.number, self._tally = client, number, tally
+        self.began = perf_counter()
+
+    def end(self, error: Error | None) -> None:
+        """Call once, when the memory is quiet."""
+        seconds = perf_counter() - self.began
+        for access in self.accesses:
+            access.transfers.discard(self)
+        route = self.route or _NOTHING
+        if error is None:
+            outcome = Outcome(None, self.nbytes, seconds, route)
+            self._tally.count(route, self.nbytes, seconds)
+        else:
+            outcome = Outcome(errors.encode(error), 0, seconds, route)
+            self._tally.errors[error.code] += 1
+        if self.notice:
+            mailbox = self.notice[0].region.mailbox
+            (mailbox.release if error else mailbox.deliver)(*self.notice)
+        self.client.record(self.number, outcome)
+        for ending in self.endings:
+            ending(outcome)
+
+
+_NOTHING = Route("local", "none")
+
+
+class Transfers:
+    def __init__(
+        self, settings: Settings, poller: Poller, tokens: Tokens, transport: Transport
+    ) -> None:
+        self._settings, self._poller = settings, poller
+        self._tokens, self._transport = tokens, transport
+        self._max_in_flight = settings.max_in_flight
+        self._tasks: set[asyncio.Task[None]] = set()
+        self.tally = Tally()
+        #: Set while the daemon drains.
+        self.refusal: Error | None = None
+
+    def submit(self, client: Client, message: pb.Transfer, putting: bool) -> Awaitable[None] | None:
+        """Raises a refusal, or returns something that may yet. A refusal is an outcome too."""
+        number = message.id
+        if number in client.transfers or number in client.outcomes:
+            return self._repeat(client, number)
+        if not number:
+            raise InvalidRequest("id: must not be 0")
+        if len(client.transfers) >= self._max_in_flight:
+            return self._submit_later(client, message, putting)
+        job = client.transfers[number] = _Job(client, number, self.tally)
+        try:
+            return self._admit(job, message, putting)
+        except Exception as error:
+            job.end(as_error(error))
+            raise
+
+    @staticmethod
+    def _repeat(client: Client, number: int) -> None:
+        if number in client.outcomes and (error := client.outcomes[number].error):
+            raise errors.decode(error)
+
+    async def _submit_later(self, client: Client, message: pb.Transfer, putting: bool) -> None:
+        with client.budgets.queued_bytes.held(message.ByteSize()):
+            while len(client.transfers) >= self._max_in_flight:
+                client.crowd.append(room := self._poller.loop.create_future())
+                await room
+        if checking := self.submit(client, message, putting):
+            await checking
+
+    def _admit(self, job: _Job, message: pb.Transfer, putting: bool) -> Awaitable[None] | None:
+        client, sources, destinations = job.client, message.sources, message.destinations
+        if refusal := client.farewell or self.refusal:
+            raise errors.again(refusal)
+        if len(sources) == 1 == len(destinations):
+            source, destination = sources[0], destinations[0]
+            read = self._access(client, source, putting, writing=False)
+            written = self._access(client, destination, not putting, writing=True)
+            job.accesses = read, written
+            read.transfers.add(job)
+            written.transfers.add(job)
+            # Counting the fields is the cheapest way to learn that no option is set.
+            if len(message.ListFields()) == 3 or not self._read_options(job, message, putting):
+                piece = one_piece(read.region, source, written.region, destination)
+                if piece is not None:
+                    ours, read_at, theirs, write_at, job.nbytes = piece
+                    assert ours.mapping is not None
+                    assert theirs.mapping is not None
+                    if self._transport.start_piece(
+                        job, ours.mapping, read_at, theirs.mapping, write_at, job.end
+                    ):
+                        return None
+        else:
+            self._admit_lists(job, message, putting)
+            self._read_options(job, message, putting)
+        return self._start(job, message)
+
+    def _admit_lists(self, job: _Job, message: pb.Transfer, putting: bool) -> None:
+        sources, destinations, limit = (
+            message.sources,
+            message.destinations,
+            self._settings.max_parts,
+        )
+        if len(sources) != len(destinations):
+            raise InvalidRequest(f"{len(sources)} sources, but {len(destinations)} destinations")
+        if len(sources) > limit:
+            raise errors.LimitExceeded(f"{len(sources)} selections exceed max_parts ({limit})")
+        job.accesses = [
+            *(self._access(job.client, s, putting, writing=False) for s in sources),
+            *(self._access(job.client, s, not putting, writing=True) for s in destinations),
+        ]
+        for access in job.accesses:
+            access.transfers.add(job)
+
+    def _access(
+        self, client: Client, selection: memory_pb2.Selection, own: bool, writing: bool
+    ) -> Access:
+        token = selection.token
+        if not token:
+            return client.region(selection.region).own
+        if own:
+            side = "destination of a get" if writing else "source of a put"
+            raise InvalidRequest(f"the {side} must be the caller's own region, not a token")
+        access = self._tokens.find(token)
+        if not (access.write if writing else access.read):
+            side, right = ("destination", "write") if writing else ("source", "read")
+            raise AccessDenied(f"{side}: the token was shared without {right}=True")
+        return access
+
+    def _read_options(self, job: _Job, message: pb.Transfer, putting: bool) -> bool:
+        """Returns whether the transfer has to wait for something."""
+        if message.HasField("timeout"):
+            job.timeout = message.timeout
+            if not job.timeout > 0:
+                raise InvalidRequest(f"timeout: must be positive seconds, not {job.timeout}")
+        if message.priority not in WEIGHTS:
+            raise InvalidRequest(f"priority: {message.priority} is unknown")
+        job.priority, job.direct = message.priority, message.direct
+        if (wanted := message.transport) and wanted != self._transport.name:
+            if wanted not in _TRANSPORTS:
+                raise InvalidRequest(
+                    f"transport: {wanted!r} is not one of {', '.join(_TRANSPORTS)}"
+                )
+            raise Unsupported(f"transport: both sides are on this node, so {wanted} cannot be used")
+        if message.HasField("notify"):
+            half = len(job.accesses) // 2
+            others = job.accesses[half:] if putting else job.accesses[:half]
+            if len({access.region for access in others}) != 1:
+                raise InvalidRequest("notify: the other side must be exactly one region")
+            notice = others[0], message.notify
+            others[0].region.mailbox.reserve(*notice)
+            job.notice = notice
+        return bool(message.after or message.ready or message.held)
+
+    def _start(self, job: _Job, message: pb.Transfer) -> Awaitable[None] | None:
+        client, loop = job.client, self._poller.loop
+        selections = [*message.sources, *message.destinations]
+        selected = [(a.region, s) for a, s in zip(job.accesses, selections, strict=True)]
+        half = len(selected) // 2
+        planning = partial(make_plan, selected[:half], selected[half:], self._settings)
+        if max(len(message.after), len(message.ready)) > 2 * self._max_in_flight:
+            raise errors.LimitExceeded("after: names more than twice max_in_flight transfers")
+        ready = client.page().checked(message.ready) if message.ready else []
+        with ExitStack() as held:
+            earlier = [self._earlier(job, number, held) for number in set(message.after)]
+            checked: asyncio.Future[None] | None = None
+            plan: Plan | partial[Plan | None] | None
+            try:
+                plan = planning(Effort(on_loop=True))
+                held.enter_context(client.budgets.queued_bytes.held(plan.footprint if plan else 0))
+            except TooLong:
+                plan, checked = partial(planning, Effort(on_loop=False)), loop.create_future()
+                held.enter_context(client.budgets.queued_bytes.held(message.ByteSize()))
+            if message.held:
+                job.started = loop.create_future()
+            if job.timeout < math.inf:
+                held.callback(loop.call_later(job.timeout, self._expire, job).cancel)
+            task = loop.create_task(self._run(job, plan, checked, earlier, ready, held.pop_all()))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return checked
+
+    def _earlier(self, job: _Job, number: int, held: ExitStack) -> "asyncio.Future[Outcome]":
+        """Have `job` stop as soon as an earlier transfer fails, whatever else it waits for."""
+        if number == job.number:
+            raise InvalidRequest("after: a transfer cannot come after itself")
+        ended = self.ended(job.client, number)
+
+        def judge(_: object) -> None:
+            if not ended.cancelled() and not ended.exception() and (error := ended.result().error):
+                job.stop(Cancelled(f"after: an earlier transfer failed: {error.message}"))
+
+        if ended.done():
+            judge(None)
+        else:
+            ended.add_done_callback(judge)
+        held.callback(ended.cancel)
+        return ended
+
+    @staticmethod
+    def _expire(job: _Job) -> None:
+        job.stop(DeadlineExceeded(f"timeout: not finished after {job.timeout:g} s"))
+
+    async def _run(
+        self,
+        job: _Job,
+        plan: "Plan | partial[Plan | None] | None",
+        checked: "asyncio.Future[None] | None",
+        earlier: "list[asyncio.Future[Outcome]]",
+        ready: list[tuple[int, int]],
+        held: ExitStack,
+    ) -> None:
+        client, failure = job.client, None
+        try:
+            with held:
+                if isinstance(plan, partial):
+                    async with client.planning:
+                        job.check()
+                        plan = await self._poller.in_thread(plan)
+                    footprint = plan.footprint if plan else 0
+                    held.enter_context(client.budgets.queued_bytes.held(footprint))
+                    if checked and not checked.done():
+                        checked.set_result(None)
+                for ended in earlier:
+                    if error := (await job.unless_stopped(ended)).error:
+                        raise Cancelled(f"after: an earlier transfer failed: {error.message}")
+                if job.started:
+                    await job.unless_stopped(job.started)
+                for slot, value in ready:
+                    await job.unless_stopped(client.page().given(slot, value))
+                job.check()
+                if plan:
+                    job.nbytes = plan.source.nbytes
+                    await self._transport.run(job, plan)
+        except Exception as error:
+            failure = as_error(error)
+            if checked and not checked.done():
+                checked.set_exception(failure)
+        job.end(failure)
+        client.flush()
+
+    def ended(self, client: Client, number: int) -> "asyncio.Future[Outcome]":
+        if transfer := client.running(number):
+            return transfer.ended()
+        future: asyncio.Future[Outcome] = self._poller.loop.create_future()
+        future.set_result(client.outcomes[number])
+        return future
+
+
+def as_error(error: Exception) -> Error:
+    """Keeps a bug of ours from leaving its caller waiting."""
+    if isinstance(error, Error):
+        return error
+    log.error("internal error", exc_info=error)
+    return Error(f"internal error in the daemon: {error!r}")

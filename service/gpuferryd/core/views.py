@@ -1,0 +1,144 @@
+"""Apply an index to an array's form as PyTorch does, checking every position."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from types import EllipsisType
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpuferry.errors import InvalidRequest, LimitExceeded
+from gpuferry.forms import Form, form_of
+from gpuferry.v1 import memory_pb2 as pb
+from gpuferryd.core.effort import Effort
+
+Integers: TypeAlias = NDArray[np.signedinteger[Any]]
+
+
+def integers(message: pb.Integers, what: str, limit: int, effort: Effort) -> Integers:
+    narrow, wide, values = message.packed32, message.packed64, message.values
+    if len(narrow) % 4 or len(wide) % 8 or bool(narrow) + bool(wide) + bool(values) > 1:
+        raise InvalidRequest(f"{what}: needs exactly one field, holding whole integers")
+    count = len(narrow) // 4 + len(wide) // 8 + len(values)
+    if count > limit:
+        raise LimitExceeded(f"{what}: {count} entries exceed max_pieces ({limit})")
+    effort.spend(count * (100 if values else 8))
+    if values:
+        return np.fromiter(values, np.int64, count)
+    return np.frombuffer(wide, "<i8") if wide else np.frombuffer(narrow, "<i4")
+
+
+class Positions:
+    """An index array. What is learnt about it is kept, since it applies to many parts."""
+
+    def __init__(self, values: Integers) -> None:
+        self.values = values
+        self.least, self.most = (int(values.min()), int(values.max())) if len(values) else (0, -1)
+        self._wrapped: dict[int, Positions] = {}
+
+    def within(self, size: int, dimension: int) -> "Positions":
+        """The same positions in a dimension of this size, none of them negative."""
+        if self.least < -size or self.most >= size:
+            raise _out_of_range(self.most if self.most >= size else self.least, dimension, size)
+        if self.least >= 0:
+            return self
+        if size not in self._wrapped:
+            self._wrapped[size] = Positions(self.values.astype(np.int64) % size)
+        return self._wrapped[size]
+
+    @cached_property
+    def consecutive(self) -> bool:
+        ends = len(self.values) and self.values.item(-1) - self.values.item(0)
+        return len(self.values) < 2 or (
+            ends == self.most - self.least == len(self.values) - 1
+            and bool((np.diff(self.values) == 1).all())
+        )
+
+    @cached_property
+    def repeated(self) -> int | None:
+        """A position that occurs twice, if any does."""
+        ordered = np.sort(self.values)
+        twice = ordered[1:] == ordered[:-1]
+        return int(ordered[twice.argmax()]) if twice.any() else None
+
+
+Term: TypeAlias = int | slice | EllipsisType | Positions
+
+
+class View(NamedTuple):
+    """Part of an array: a strided form, one of whose dimensions may follow an index array."""
+
+    offset: int
+    form: Form
+    axis: int = -1
+    positions: Positions | None = None
+
+
+def slice_of(bounds: pb.Slice) -> slice:
+    step = bounds.step if bounds.HasField("step") else 1
+    if step < 1:
+        raise InvalidRequest(f"index: a slice's step must be positive, not {step}")
+    return slice(bounds.start, bounds.stop if bounds.HasField("stop") else None, step)
+
+
+def terms_of(index: Iterable[pb.Index], limit: int, effort: Effort) -> list[Term]:
+    terms: list[Term] = []
+    for term in index:
+        kind = term.WhichOneof("kind")
+        if kind == "at":
+            terms.append(term.at)
+        elif kind == "slice":
+            terms.append(slice_of(term.slice))
+        elif kind == "ellipsis" and ... not in terms:
+            terms.append(...)
+        elif kind == "array" and not any(isinstance(earlier, Positions) for earlier in terms):
+            terms.append(Positions(integers(term.array, "index", limit, effort)))
+        else:
+            raise InvalidRequest(
+                f"index: only one {kind} is allowed" if kind else "index: empty term"
+            )
+        if len(terms) > 64:
+            raise InvalidRequest("index: more terms than any part has dimensions")
+    return terms
+
+
+def view_of(form: Form, terms: list[Term]) -> View:
+    if not terms:
+        return View(0, form)
+    spare = len(form.shape) - len(terms) + (... in terms)
+    if spare < 0:
+        raise InvalidRequest(f"index: too many terms for a part of shape {form.shape}")
+    at = terms.index(...) if ... in terms else len(terms)
+    full = [*terms[:at], *[slice(None)] * spare, *terms[at + 1 :]]
+    offset, axis, positions = 0, -1, None
+    shape: list[int] = []
+    strides: list[int] = []
+    for dimension, (term, size, stride) in enumerate(
+        zip(full, form.shape, form.strides, strict=True)
+    ):
+        if isinstance(term, int):
+            if not -size <= term < size:
+                raise _out_of_range(term, dimension, size)
+            offset += term % size * stride
+            continue
+        if isinstance(term, Positions):
+            term = term.within(size, dimension)
+            if not term.consecutive:
+                axis, positions = len(shape), term
+                shape.append(len(term.values))
+                strides.append(stride)
+                continue
+            term = slice(term.least, term.most + 1)
+        assert isinstance(term, slice)
+        chosen = range(*term.indices(size))
+        offset += chosen.start * stride
+        shape.append(len(chosen))
+        strides.append(stride * chosen.step if len(chosen) > 1 else stride)
+    return View(offset, form_of(form.dtype, tuple(shape), tuple(strides)), axis, positions)
+
+
+def _out_of_range(position: int, dimension: int, size: int) -> InvalidRequest:
+    return InvalidRequest(
+        f"index: {position} is out of range for dimension {dimension} of size {size}"
+    )

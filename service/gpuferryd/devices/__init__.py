@@ -1,0 +1,1 @@
+"""Devices map memory, copy pieces and report completion."""

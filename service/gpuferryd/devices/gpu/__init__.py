@@ -1,0 +1,1 @@
+"""A GPU of any vendor, on top of the driver interface."""

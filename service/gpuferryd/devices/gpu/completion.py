@@ -1,0 +1,172 @@
+"""Turn a stream's progress into callbacks and futures on the loop."""
+
+import asyncio
+import os
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+from gpuferry.errors import DeviceError, Error
+from gpuferry.gpu.driver import Driver, DriverError, Event, Stream
+from gpuferryd.core.device import Done
+from gpuferryd.core.polling import Poller
+from gpuferryd.settings import Settings
+
+
+class Context:
+    """What the streams of one GPU share: its driver context, and a bounded pool of events."""
+
+    #: The context that is current on the loop's thread.
+    _current: "Context | None" = None
+
+    def __init__(
+        self,
+        driver: Driver,
+        ordinal: int,
+        settings: Settings,
+        poller: Poller,
+        on_lost: Callable[[DeviceError], None],
+    ) -> None:
+        self.driver, self.ordinal, self.poller = driver, ordinal, poller
+        self.max_poll, self._max_events = settings.max_poll, settings.max_events
+        self._on_lost = on_lost
+        self.events = 0
+        self.streams: list[Completions] = []
+        self._free: list[Event] = []
+        self._starved: dict[Completions, None] = {}
+
+    def use(self) -> None:
+        if Context._current is not self:
+            self.driver.enter(self.ordinal)
+            Context._current = self
+
+    def take_event(self, taker: "Completions") -> Event | None:
+        """None if all are in use; the taker is then told when one comes back."""
+        if self._free:
+            return self._free.pop()
+        if self.events < self._max_events:
+            event = self.driver.create_event()
+            self.events += 1
+            return event
+        self._starved[taker] = None
+        return None
+
+    def give_event(self, event: Event) -> None:
+        self._free.append(event)
+        while self._starved and self._free:
+            taker = next(iter(self._starved))
+            del self._starved[taker]
+            taker.mark()
+
+    def note(self, error: DriverError) -> None:
+        if error.sticky:
+            self.lose(error)
+
+    def lose(self, cause: DriverError) -> None:
+        error = DeviceError(f"GPU {self.ordinal} has failed: {cause}")
+        self._on_lost(error)
+        for stream in self.streams:
+            stream.fail(error)
+
+
+class Completions:
+    """A stream and its FIFO of events. One event stands for all work queued since the last."""
+
+    def __init__(self, context: Context, stream: Stream) -> None:
+        self._context, self._driver, self._poller = context, context.driver, context.poller
+        self.stream = stream
+        self._marks: deque[tuple[Event, list[Done]]] = deque()
+        self._unmarked: list[Done] = []
+        # The thread sleeps on one event at a time, which must not be recorded again meanwhile.
+        self._slept_on: Event | None = None
+        self._slept_on_is_done = False
+        self._orders: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._eventfd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self._poller.loop.add_reader(self._eventfd, self._woken)
+        threading.Thread(target=self._sleep, name="gpu-wake", daemon=True).start()
+        context.streams.append(self)
+
+    def when_done(self, done: Done) -> None:
+        """Call back once everything queued so far has finished."""
+        self._unmarked.append(done)
+        if not self._marks:
+            self.mark()
+
+    def finished(self) -> "asyncio.Future[None]":
+        future = self._poller.loop.create_future()
+
+        def resolve(error: Error | None) -> None:
+            if error:
+                future.set_exception(DeviceError(str(error)))
+            else:
+                future.set_result(None)
+
+        self.when_done(resolve)
+        return future
+
+    def mark(self) -> None:
+        if not self._unmarked:
+            return
+        context = self._context
+        try:
+            context.use()
+            event = context.take_event(self)
+            if event is not None:
+                self._driver.record(event, self.stream)
+                self._marks.append((event, self._unmarked))
+                self._unmarked = []
+                self._poller.watch(self)
+        except DriverError as error:
+            context.lose(error)  # With no event, nothing can show that the memory is quiet.
+
+    def poll(self) -> bool:
+        context, marks = self._context, self._marks
+        if self._unmarked:
+            self.mark()
+        for _ in range(context.max_poll):
+            try:
+                if not marks or not self._driver.event_done(marks[0][0]):
+                    break
+            except DriverError as error:
+                context.lose(error)
+                break
+            event, callbacks = marks.popleft()
+            if event is self._slept_on:
+                self._slept_on_is_done = True
+            else:
+                context.give_event(event)
+            self._poller.stay_awake()
+            for done in callbacks:
+                done(None)
+        return bool(marks)
+
+    def fail(self, error: Error) -> None:
+        callbacks = [done for _, batch in self._marks for done in batch] + self._unmarked
+        self._marks.clear()
+        self._unmarked = []
+        for done in callbacks:
+            done(error)
+
+    def arm(self) -> None:
+        # No wake-up can be lost: sleeping on an event that is already done returns at once.
+        if self._marks and self._slept_on is None:
+            self._slept_on = self._marks[0][0]
+            self._orders.put(self._slept_on)
+
+    def _sleep(self) -> None:
+        while True:
+            event = self._orders.get()
+            with suppress(DriverError):  # The loop meets the same error when it polls.
+                self._driver.enter(self._context.ordinal)
+                self._driver.sleep_until(event)
+            os.eventfd_write(self._eventfd, 1)
+
+    def _woken(self) -> None:
+        os.eventfd_read(self._eventfd)
+        event, self._slept_on = self._slept_on, None
+        if self._slept_on_is_done:
+            self._slept_on_is_done = False
+            self._context.give_event(event)
+        self._poller.look()

@@ -1,0 +1,282 @@
+"""One GPU: map its memory, open other memory to it, and run windows on its streams."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable, Hashable, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from importlib import resources
+from time import perf_counter
+from typing import TypeVar
+
+from gpuferry.errors import DeviceError, Error, InvalidRequest, LimitExceeded
+from gpuferry.forms import MAX_BYTES
+from gpuferry.gpu.driver import Driver, DriverError, GpuInfo, Stream, on_gpu
+from gpuferry.pages import map_pages
+from gpuferry.v1 import ferry_pb2, memory_pb2
+from gpuferryd.core.device import STAGING_WINDOW, Buffer, Done, Mapping
+from gpuferryd.core.layout import Cut, Run
+from gpuferryd.core.polling import Poller
+from gpuferryd.core.scheduling import Pool
+from gpuferryd.core.transfer import Transfer
+from gpuferryd.devices.gpu.completion import Completions, Context
+from gpuferryd.devices.gpu.lane import TABLE_BYTES, Lane, Launcher, paired
+from gpuferryd.settings import Settings
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+# Copies up to this size take no turn: they are over before a turn could be arranged.
+_SMALL = 256 << 10
+# Up to this many pieces, a copy each is quicker than a kernel and its tables.
+_FEW_PIECES = 4
+# An empty kernel takes some 10 us, or over 1 ms if another process has the time slice.
+_BUSY_LATENCY, _BUSY_MEMORY = 0.0005, 0.5
+
+
+class GpuDevice:
+    def __init__(
+        self,
+        driver: Driver,
+        info: GpuInfo,
+        settings: Settings,
+        poller: Poller,
+        on_lost: Callable[[DeviceError], None],
+    ) -> None:
+        self._driver, self._info, self._poller = driver, info, poller
+        self._cache = settings.mapping_cache
+        self.name, self.reaches_host = info.uuid, info.reaches_host
+        self._context = Context(driver, info.ordinal, settings, poller, on_lost)
+        self._lanes = Pool(Lane() for _ in range(settings.max_streams - 1))
+        self.inboxes = Pool(Buffer(self, STAGING_WINDOW) for _ in range(2))
+        self._starting = asyncio.Lock()
+        self._launcher: Launcher
+        self._express: Completions | None = None
+        self._busy_until = 0.0
+
+    def status(self) -> ferry_pb2.GpuStatus:
+        return ferry_pb2.GpuStatus(
+            uuid=self.name,
+            name=self._info.name,
+            active=self._express is not None,
+            streams=len(self._context.streams),
+            events=self._context.events,
+        )
+
+    def _within(self, call: Callable[..., T], *arguments: object) -> T:
+        with on_gpu(self._driver, self._info.ordinal):
+            return call(*arguments)
+
+    async def _blocking(self, call: Callable[..., T], *arguments: object) -> T:
+        try:
+            return await self._poller.in_thread(partial(self._within, call, *arguments))
+        except DriverError as error:
+            self._context.note(error)
+            raise
+
+    async def start(self) -> None:
+        """Make the context, which takes a good part of a second and some GPU memory."""
+        async with self._starting:
+            if self._express is None:
+                image = resources.files(__package__).joinpath("scatter.ptx").read_bytes()
+                kernel = await self._blocking(self._driver.load_kernel, image, "scatter")
+                self._launcher = Launcher(self._driver, self._info, kernel)
+                stream: Stream = await self._blocking(self._driver.create_stream, True)
+                self._express = Completions(self._context, stream)
+                log.info("made a context on %s", self.name)
+
+    def cache_key(self, memory: memory_pb2.Memory, descriptors: Sequence[int]) -> Hashable | None:
+        if not self._cache:
+            return None
+        return self.name, memory.cuda_ipc, *((c.id, c.size) for c in memory.cuda_vmm.chunks)
+
+    async def map(self, memory: memory_pb2.Memory, descriptors: Sequence[int]) -> Mapping:
+        await self.start()
+        driver, sizes = self._driver, [chunk.size for chunk in memory.cuda_vmm.chunks]
+        try:
+            if memory.HasField("cuda_ipc"):
+                mapping = Mapping(self, *await self._blocking(driver.open_ipc, memory.cuda_ipc))
+                mapping.undo.callback(self._within, driver.close_ipc, mapping.address)
+                return mapping
+            if not sizes or not all(sizes) or sum(sizes) >= MAX_BYTES:
+                raise InvalidRequest("memory: needs chunks, of sizes that a GPU can have")
+            address = await self._blocking(driver.map_chunks, descriptors, sizes)
+        except DriverError as error:
+            if error.sticky:
+                raise
+            raise InvalidRequest(f"memory: cannot be mapped on {self.name}: {error}") from None
+        mapping = Mapping(self, address, sum(sizes), chunked=True)
+        mapping.undo.callback(self._within, driver.unmap_chunks, address, sizes)
+        return mapping
+
+    async def allocate(self, size: int) -> Mapping:
+        await self.start()
+        mapping = Mapping(self, await self._reserve(size), size)
+        mapping.undo.callback(self._within, self._driver.free, mapping.address)
+        return mapping
+
+    async def _reserve(self, size: int) -> int:
+        try:
+            return await self._blocking(self._driver.allocate, size)
+        except DriverError as error:
+            if error.out_of_memory:
+                raise LimitExceeded(f"{self.name} has no room for {size} more bytes") from None
+            raise
+
+    def _admission(self, mapping: Mapping) -> Hashable:
+        # Host memory is pinned once, for all GPUs.
+        return self if isinstance(mapping.device, GpuDevice) else "pinned"
+
+    def admitted(self, mapping: Mapping) -> bool:
+        attempt = mapping.admissions.get(self._admission(mapping))
+        return attempt is not None and attempt.done() and not attempt.result()
+
+    async def admit(self, mapping: Mapping) -> str:
+        key = self._admission(mapping)
+        if key not in mapping.admissions:
+            mapping.admissions[key] = asyncio.create_task(self._admit(mapping))
+        return await mapping.admissions[key]
+
+    async def _admit(self, mapping: Mapping) -> str:
+        driver, owner, ordinal = self._driver, mapping.device, self._info.ordinal
+        try:
+            if not isinstance(owner, GpuDevice):
+                await self._blocking(driver.pin, mapping.address, mapping.size)
+                mapping.undo.callback(self._within, driver.unpin, mapping.address)
+            elif not driver.can_reach(ordinal, owner._info.ordinal):
+                return f"{self.name} has no peer access to {owner.name}"
+            elif mapping.chunked:
+                await self._blocking(driver.share_chunks, mapping.address, mapping.size, ordinal)
+            else:
+                await self._blocking(driver.enable_peer, owner._info.ordinal)
+        except DriverError as error:
+            log.warning("memory of %s cannot be opened to %s: %s", owner.name, self.name, error)
+            return f"memory of {owner.name} cannot be opened to {self.name}: {error}"
+        return ""
+
+    def start_copy(self, destination: int, source: int, size: int, done: Done) -> bool:
+        completions = self._express
+        if size > _SMALL:
+            lane = self._lanes.try_take()
+            if lane is None:
+                return False
+            completions, done = lane.completions, partial(self._free_lane, lane, done)
+            if completions is None:
+                self._lanes.give(lane)
+                return False
+        assert completions is not None
+        try:
+            self._context.use()
+            self._driver.copy(destination, source, size, completions.stream)
+        except DriverError as error:
+            self._context.note(error)
+            done(error)
+        else:
+            completions.when_done(done)
+        return True
+
+    def _free_lane(self, lane: Lane, done: Done, error: Error | None) -> None:
+        self._lanes.give(lane)
+        done(error)
+
+    async def idle(self) -> bool:
+        assert self._express is not None
+        if (began := perf_counter()) < self._busy_until:
+            return False
+        async with self._queueing(self._express):
+            self._launcher.probe(self._express.stream)
+        if perf_counter() - began > _BUSY_LATENCY:
+            self._busy_until = perf_counter() + _BUSY_MEMORY
+        return perf_counter() >= self._busy_until
+
+    @asynccontextmanager
+    async def _queueing(self, completions: Completions) -> AsyncIterator[None]:
+        """The body queues work without awaiting. However it ends, that work is then waited for."""
+        try:
+            self._context.use()
+            yield
+        except DriverError as error:
+            self._context.note(error)
+            raise
+        finally:
+            await completions.finished()
+
+    async def _window(
+        self,
+        transfer: Transfer,
+        size: int,
+        queue: Callable[[Lane, Stream], None],
+        tables: bool,
+        staging: bool = False,
+    ) -> None:
+        lane = await self._lanes.take(transfer, size)
+        try:
+            if lane.completions is None:
+                stream = await self._blocking(self._driver.create_stream, False)
+                lane.completions = Completions(self._context, stream)
+            if tables and not lane.host_tables:
+                lane.gpu_tables = lane.gpu_tables or await self._reserve(TABLE_BYTES)
+                lane.host_tables = await self._blocking(self._pinned, TABLE_BYTES)
+            if staging and not lane.staging:
+                lane.staging = await self._reserve(STAGING_WINDOW)
+            transfer.check()
+            async with self._queueing(lane.completions):
+                queue(lane, lane.completions.stream)
+        finally:
+            self._lanes.give(lane)
+
+    def _pinned(self, size: int) -> int:
+        address = map_pages(size)
+        self._driver.pin(address, size)
+        return address
+
+    def _copy_runs(self, sources: Sequence[Run], targets: Sequence[Run], stream: Stream) -> None:
+        for destination, source, size in paired(sources, targets):
+            self._driver.copy(destination, source, size, stream)
+
+    async def copy(self, transfer: Transfer, source: Cut, destination: Cut) -> None:
+        await self._copy(transfer, source, destination, across_pcie=False)
+
+    async def copy_across(self, transfer: Transfer, source: Cut, destination: Cut) -> None:
+        await self._copy(transfer, source, destination, across_pcie=True)
+
+    async def _copy(
+        self, transfer: Transfer, source: Cut, destination: Cut, across_pcie: bool
+    ) -> None:
+        scattered = source.pieces > 1 or destination.pieces > 1
+
+        def queue(lane: Lane, stream: Stream) -> None:
+            if scattered:
+                self._launcher.prepare(lane, source, destination, across_pcie)()
+            else:
+                self._driver.copy(destination.address, source.address, source.size, stream)
+
+        await self._window(transfer, source.size, queue, tables=scattered)
+
+    async def send(self, transfer: Transfer, source: Cut, runs: Sequence[Run]) -> bool:
+        gathered = source.pieces > _FEW_PIECES
+
+        def queue(lane: Lane, stream: Stream) -> None:
+            packed = Cut(lane.staging, source.size) if gathered else source
+            if gathered:
+                self._launcher.prepare(lane, source, packed)()
+            self._copy_runs(packed.runs(), runs, stream)
+
+        await self._window(transfer, source.size, queue, tables=gathered, staging=gathered)
+        return gathered
+
+    async def fetch(self, transfer: Transfer, runs: Sequence[Run], destination: Cut) -> bool:
+        scattered = destination.pieces > _FEW_PIECES
+
+        def queue(lane: Lane, stream: Stream) -> None:
+            if not scattered:
+                self._copy_runs(runs, destination.runs(), stream)
+                return
+            packed = Cut(lane.staging, destination.size)
+            # The tables go first, or they would queue behind other lanes' payloads.
+            launch = self._launcher.prepare(lane, packed, destination)
+            self._copy_runs(runs, packed.runs(), stream)
+            launch()
+
+        await self._window(transfer, destination.size, queue, tables=scattered, staging=scattered)
+        return scattered

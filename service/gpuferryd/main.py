@@ -1,0 +1,161 @@
+"""Wire the daemon together, run it, and shut it down."""
+
+import asyncio
+import gc
+import logging
+import os
+import resource
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from urllib.parse import quote
+
+import grpc
+import uvloop
+
+from gpuferry.errors import DeviceError, Error, Unavailable, Unsupported
+from gpuferry.gpu import driver as drivers
+from gpuferryd import settings as configuration
+from gpuferryd.api.dispatch import Dispatch
+from gpuferryd.api.grpc import GrpcServer
+from gpuferryd.api.local import LocalServer
+from gpuferryd.api.run_dir import claimed
+from gpuferryd.core.contents import Contents
+from gpuferryd.core.node import Node
+from gpuferryd.core.polling import Poller
+from gpuferryd.core.registry import Registry
+from gpuferryd.core.transfers import Transfers
+from gpuferryd.devices.gpu.device import GpuDevice
+from gpuferryd.devices.host import HostDevice
+from gpuferryd.settings import Settings, join_address, split_address
+from gpuferryd.telemetry.http import MetricsServer
+from gpuferryd.telemetry.metrics import NodeCollector
+from gpuferryd.transports.local import LocalTransport
+
+log = logging.getLogger(__name__)
+
+_CLOSE_SECONDS = 5
+# After a GPU is lost, probes get this long to see the failure before the process exits.
+_LINGER_SECONDS = 1
+
+
+def run() -> None:
+    try:
+        settings = configuration.load(sys.argv[1:])
+    except ValueError as error:
+        print(f"gpuferryd: {error}", file=sys.stderr)
+        sys.exit(2)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    for package in "gpuferry", "gpuferryd":
+        logging.getLogger(package).setLevel(settings.log_level.upper())
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # A long check on a thread would otherwise keep the loop waiting 5 ms at a time.
+    sys.setswitchinterval(0.0005)
+    try:
+        uvloop.run(_serve_and_exit(settings))
+    except (OSError, Error) as error:
+        sys.exit(f"gpuferryd: {error}")
+
+
+async def _serve_and_exit(settings: Settings) -> None:
+    status = await _serve(settings)
+    logging.shutdown()
+    os._exit(status)  # An orderly exit would wait for threads that may be stuck in a driver.
+
+
+async def _serve(settings: Settings) -> int:
+    loop = asyncio.get_running_loop()
+    stopping = asyncio.Event()
+    lost: list[DeviceError] = []
+
+    def on_lost(error: DeviceError) -> None:
+        if not lost:
+            log.critical("%s; exiting, since only a new process can use it again", error)
+            lost.append(error)
+            node.transfers.refusal = error
+            stopping.set()
+
+    async with AsyncExitStack() as stack:
+        sockets = stack.enter_context(claimed(settings.run_dir))
+        poller = Poller(settings.spin_seconds)
+        host = HostDevice(poller, configuration.host_threads(settings))
+        gpus, no_gpu = _find_gpus(settings, poller, on_lost)
+        registry = Registry(settings, poller, host, gpus, no_gpu)
+        transport = LocalTransport(settings, host)
+        transfers = Transfers(settings, poller, registry.tokens, transport)
+        node = Node(settings, poller, registry, transfers)
+        dispatch = Dispatch(node, Contents(host, transport))
+        if settings.eager_contexts:
+            await asyncio.gather(*(gpu.start() for gpu in gpus))
+
+        if settings.metrics:
+            dispatch.metrics_url = MetricsServer(
+                settings.metrics,
+                NodeCollector(node),
+                sick=lambda: str(lost[0]) if lost else "",
+                unready=lambda: str(transfers.refusal or ""),
+            ).url
+        # The sockets are born with their permissions, so nobody connects before a chmod.
+        umask = os.umask(0o777 & ~int(settings.socket_mode, 8))
+        local, servers = LocalServer(dispatch, sockets[0]), [GrpcServer(dispatch, True)]
+        servers[0].bind(f"unix:{quote(str(sockets[1]))}")
+        os.umask(umask)
+        if settings.api_listen:
+            servers.append(GrpcServer(dispatch, on_this_machine=False))
+            port = servers[1].bind(settings.api_listen, _credentials(settings))
+            dispatch.api_address = join_address(split_address(settings.api_listen)[0], port)
+        for server in servers:
+            await server.start()
+            stack.push_async_callback(server.close)
+        _stop_when_asked(settings, stopping)
+        local.start()
+        stack.callback(local.close)
+        log.info("serving %s", settings.run_dir)
+        gc.freeze()  # Spares every later collection a walk through the imported modules.
+
+        await stopping.wait()
+        for server in servers:
+            await server.fail_health()
+        if not lost:
+            await node.drain(settings.drain_timeout)
+        reason = lost[0] if lost else Unavailable("the daemon has shut down")
+        await asyncio.wait([loop.create_task(node.close(reason))], timeout=_CLOSE_SECONDS)
+        if lost:
+            await asyncio.sleep(_LINGER_SECONDS)
+    return os.EX_SOFTWARE if lost else os.EX_OK
+
+
+def _find_gpus(
+    settings: Settings, poller: Poller, on_lost: Callable[[DeviceError], None]
+) -> tuple[list[GpuDevice], str]:
+    try:
+        driver = drivers.load()
+    except Unsupported as error:
+        log.info("serving host memory only: %s", error)
+        return [], str(error)
+    for gpu in driver.gpus:
+        log.info("found %s (%s)", gpu.uuid, gpu.name)
+    return [GpuDevice(driver, gpu, settings, poller, on_lost) for gpu in driver.gpus], ""
+
+
+def _credentials(settings: Settings) -> grpc.ServerCredentials | None:
+    if not (settings.tls_key and settings.tls_cert and settings.tls_ca):
+        return None
+    identity = settings.tls_key.read_bytes(), settings.tls_cert.read_bytes()
+    return grpc.ssl_server_credentials([identity], settings.tls_ca.read_bytes(), True)
+
+
+def _stop_when_asked(settings: Settings, stopping: asyncio.Event) -> None:
+    loop = asyncio.get_running_loop()
+    for number in signal.SIGTERM, signal.SIGINT:
+        loop.add_signal_handler(number, stopping.set)
+
+    def check_stdin() -> None:
+        if not os.read(0, 4096):
+            loop.remove_reader(0)
+            stopping.set()
+
+    if settings.exit_with_stdin:
+        loop.add_reader(0, check_stdin)

@@ -1,0 +1,172 @@
+"""Every setting, declared once: its flag, variable, TOML key and line in the docs follow."""
+
+import difflib
+import ipaddress
+import os
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, FilePath, ValidationError, model_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
+
+MIB, GIB = 1 << 20, 1 << 30
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65535:
+        raise ValueError(f"{address!r} is not HOST:PORT")
+    return host.strip("[]"), int(port)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def is_loopback(address: str) -> bool:
+    host = split_address(address)[0]
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _address(text: str) -> str:
+    if text:
+        split_address(text)
+    return text
+
+
+Address = Annotated[str, AfterValidator(_address)]
+
+
+def _count(default: int, description: str, least: int = 1, most: int | None = None) -> Any:
+    return Field(default, ge=least, le=most, description=description)
+
+
+class Settings(BaseSettings):
+    """Move bytes between other processes' GPU and host memory."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="GPUFERRY_",
+        cli_prog_name="gpuferryd",
+        cli_kebab_case=True,
+        cli_implicit_flags=True,
+        cli_hide_none_type=True,
+        allow_inf_nan=False,
+        frozen=True,
+    )
+
+    config: FilePath | None = Field(
+        None, description="A TOML file of settings. Flags win over variables, and both over it."
+    )
+    run_dir: Path = Field(
+        Path("/run/gpuferry"), description="The directory for local.sock and grpc.sock."
+    )
+    socket_mode: str = Field(
+        "660", pattern="^0?[0-7]{3}$", description="The sockets' permissions, in octal."
+    )
+    metrics: Address = Field("", description="HOST:PORT for /metrics, /healthz and /readyz.")
+    api_listen: Address = Field("", description="HOST:PORT for gRPC clients over TCP.")
+    tls_cert: FilePath | None = Field(None, description="This daemon's certificate chain (PEM).")
+    tls_key: FilePath | None = Field(None, description="Its private key (PEM).")
+    tls_ca: FilePath | None = Field(None, description="The authorities that it trusts (PEM).")
+    insecure: bool = Field(False, description="Allow TCP off loopback without mutual TLS.")
+    drain_timeout: float = Field(
+        10, ge=0, description="Seconds that transfers get to finish after SIGTERM."
+    )
+    exit_with_stdin: bool = Field(False, description="Stop when standard input is closed.")
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        "info", description="With debug, every driver call is logged."
+    )
+
+    eager_contexts: bool = Field(False, description="Make every GPU's context at start-up.")
+    mapping_cache: bool = Field(
+        True, description="Share one mapping among regions in the same GPU allocation."
+    )
+    max_streams: int = _count(8, "Streams per GPU. One is kept for small copies.", least=2)
+    max_events: int = _count(64, "Events per GPU.")
+    max_poll: int = _count(16, "Event queries per stream in one pass of the loop.")
+    spin_seconds: float = Field(
+        0.001, ge=0, le=1, description="How long the loop polls after work before it sleeps."
+    )
+    host_threads: int = _count(
+        0, "Threads that copy host memory. 0: one per core, at most 12.", least=0
+    )
+    staging_bytes: int = _count(256 * MIB, "Pinned host memory for staging.", least=32 * MIB)
+    kernel_across_pcie: bool = Field(
+        True, description="While a GPU is idle, let a kernel reach scattered host memory itself."
+    )
+
+    max_pieces: int = _count(2_097_152, "Pieces on either side of one transfer.")
+    max_parts: int = _count(65_536, "Parts in one region.")
+    max_message_bytes: int = _count(128 * MIB, "The size of one request.", 4 * MIB, GIB)
+    max_notification_bytes: int = _count(65_536, "The size of one notification.", most=MIB)
+    max_unread: int = _count(65_536, "Unread notifications per token.")
+    max_in_flight: int = _count(4096, "A client's running transfers; its next one waits.")
+    max_clients: int = _count(1024, "Attached clients.", most=4096)
+
+    client_regions: int = _count(65_536, "A client's open regions.")
+    client_parts: int = _count(1_048_576, "Parts in all of a client's regions.")
+    client_mappings: int = _count(16_384, "Allocations mapped for a client.")
+    client_mapped_bytes: int = _count(4096 * GIB, "Memory mapped for a client.")
+    client_allocated_bytes: int = _count(16 * GIB, "Memory that the daemon allocates for a client.")
+    client_descriptors: int = _count(16_384, "Descriptors that a client has deposited.")
+    client_tokens: int = _count(262_144, "A client's live tokens.")
+    client_calls: int = _count(16_384, "A client's calls that wait in the daemon.")
+    client_queued_bytes: int = _count(GIB, "Memory for a client's requests and plans.")
+    client_unread_bytes: int = _count(256 * MIB, "A client's unread notifications.")
+
+    @model_validator(mode="after")
+    def _check_tls(self) -> Self:
+        files = (self.tls_cert, self.tls_key, self.tls_ca)
+        if any(files) and not all(files):
+            raise ValueError("mutual TLS needs all of tls_cert, tls_key and tls_ca")
+        if self.api_listen and not (is_loopback(self.api_listen) or any(files) or self.insecure):
+            raise ValueError("api_listen is off loopback: set up mutual TLS, or pass --insecure")
+        return self
+
+
+class _Given(Settings):
+    """Flags and variables alone, which may be incomplete until the file is added."""
+
+    __doc__ = Settings.__doc__
+
+    @model_validator(mode="after")
+    def _check_tls(self) -> Self:
+        return self
+
+
+def load(arguments: Sequence[str]) -> Settings:
+    """Raises ValueError with a message for the operator."""
+    try:
+        given = _Given(_cli_parse_args=list(arguments))
+        return Settings(**{**_read(given.config), **given.model_dump(exclude_unset=True)})
+    except SettingsError as error:
+        raise ValueError(str(error)) from None
+    except ValidationError as error:
+        raise ValueError("\n".join(map(_explain, error.errors()))) from None
+
+
+def _read(path: Path | None) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(path.read_text("utf-8-sig")) if path else {}
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{path}: cannot be read as TOML in UTF-8: {error}") from None
+    for key in table.keys() - Settings.model_fields.keys():
+        nearest = difflib.get_close_matches(key.lower(), Settings.model_fields, n=1, cutoff=0)
+        raise ValueError(f"{path}: {key!r} is not a setting; the nearest is {nearest[0]}")
+    return table
+
+
+def _explain(problem: Any) -> str:
+    message: str = problem["msg"].removeprefix("Value error, ")
+    return (
+        f"{problem['loc'][0]}: {message}, got {problem['input']!r}" if problem["loc"] else message
+    )
+
+
+def host_threads(settings: Settings) -> int:
+    return settings.host_threads or min(12, len(os.sched_getaffinity(0)))

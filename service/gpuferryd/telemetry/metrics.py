@@ -1,0 +1,63 @@
+"""The node's own counts, read out as Prometheus metrics when they are scraped."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from gpuferry.errors import Error
+from gpuferryd.core.node import Node
+from gpuferryd.core.tally import SECONDS_BUCKETS
+
+
+class NodeCollector(Collector):
+    """Must be collected on the loop's thread."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._transfers()
+        registry, clients = self._node.registry, self._node.clients.values()
+        for name, meaning, value in (
+            ("clients", "Attached clients.", len(clients)),
+            ("regions", "Open regions.", sum(len(c.regions) for c in clients)),
+            ("tokens", "Live tokens.", len(registry.tokens)),
+            ("transfers_in_flight", "Running transfers.", sum(len(c.transfers) for c in clients)),
+            ("mappings", "Mappings of clients' memory.", len(registry.mappings)),
+            ("gpus", "GPUs that the daemon can see.", len(registry.gpus)),
+        ):
+            yield GaugeMetricFamily(f"gpuferry_{name}", meaning, value)
+        lookups = CounterMetricFamily(
+            "gpuferry_mapping_lookups", "Look-ups in the mapping cache.", labels=["result"]
+        )
+        lookups.add_metric(["hit"], registry.mappings.hits)
+        lookups.add_metric(["miss"], registry.mappings.misses)
+        yield lookups
+
+    def _transfers(self) -> Iterator[Metric]:
+        tally, labels = self._node.transfers.tally, ["transport", "staged"]
+        count = CounterMetricFamily("gpuferry_transfers", "Successful transfers.", labels=labels)
+        moved = CounterMetricFamily("gpuferry_transfer_bytes", "Their bytes.", labels=labels)
+        took = HistogramMetricFamily(
+            "gpuferry_transfer_seconds", "Their time from arrival to end.", labels=labels
+        )
+        for (transport, staged), route in tally.routes.items():
+            values = [transport, str(staged).lower()]
+            count.add_metric(values, sum(route.buckets))
+            moved.add_metric(values, route.nbytes)
+            bounds = [*map(str, SECONDS_BUCKETS), "+Inf"]
+            buckets = list(zip(bounds, accumulate(route.buckets), strict=True))
+            took.add_metric(values, buckets, route.seconds)
+        failed = CounterMetricFamily(
+            "gpuferry_transfer_errors", "Refused and failed transfers.", labels=["error"]
+        )
+        for kind in Error, *Error.__subclasses__():
+            failed.add_metric([kind.__name__], tally.errors[kind.code])
+        yield from (count, moved, took, failed)

@@ -1,0 +1,1 @@
+"""Transports move a plan, window by window."""
