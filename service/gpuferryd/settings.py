@@ -142,7 +142,7 @@ class _Given(Settings):
 def load(arguments: Sequence[str]) -> Settings:
     """Raises ValueError with a message for the operator."""
     try:
-        given = _Given(_cli_parse_args=list(arguments))
+        given = _Given(_cli_parse_args=list(arguments))  # type: ignore[call-arg]
         return Settings(**{**_read(given.config), **given.model_dump(exclude_unset=True)})
     except SettingsError as error:
         raise ValueError(str(error)) from None

@@ -7,12 +7,15 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 
 from gpuferry.errors import InvalidRequest
+from gpuferry.forms import form_of
 from gpuferry.v1 import memory_pb2 as pb
 
 _MOST = (1 << 63) - 1
 
 _Term: TypeAlias = int | slice | pb.Integers | None  # None is the ellipsis.
 _Spans: TypeAlias = tuple[int | pb.Integers, int | pb.Integers, int | pb.Integers | None]
+# A part's position, an offset, a length, and the dtype and shape (None for a span).
+_Piece: TypeAlias = tuple[int, int, int, tuple[str, tuple[int, ...]] | None]
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Part:
 class Selection:
     """Bytes of a region, as a side of `put` or `get`. It holds its own copy of any index array."""
 
-    __slots__ = ("_index", "_part", "_spans", "region")
+    __slots__ = ("_index", "_part", "_spans", "piece", "region")
 
     def __init__(
         self,
@@ -46,7 +49,10 @@ class Selection:
         part: int | None = None,
         index: tuple[_Term, ...] = (),
         spans: _Spans | None = None,
+        piece: _Piece | None = None,
     ) -> None:
+        #: Set if this is plainly one contiguous piece, which then travels in a shorter form.
+        self.piece = piece
         self.region, self._part, self._index, self._spans = region, part, index, spans
 
     def encode(self, message: pb.Selection) -> None:
@@ -82,22 +88,62 @@ class Selection:
 class Indexable(Selection):
     """A selection of whole parts, which can be narrowed."""
 
-    __slots__ = ()
+    __slots__ = ("_row", "_rows")
     # Otherwise Python would iterate by indexing, for ever.
     __iter__: ClassVar[None] = None
 
+    def __init__(self, region: "Selectable", position: int | None) -> None:
+        super().__init__(region, position)
+        self._rows = 0
+        parts = region.parts
+        # A named part that is not picked out must still be paired by its name.
+        if position is not None or (len(parts) == 1 and not parts[0].name):
+            part = parts[position or 0]
+            form = form_of(part.dtype, part.shape, part.strides)
+            if form.contiguous and form.nbytes:
+                self.piece = position or 0, 0, form.nbytes, (form.dtype, form.shape)
+                self._rows = rows = form.shape[0] if form.shape else 0
+                self._row = position or 0, form.nbytes // max(rows, 1), (form.dtype, form.shape[1:])
+
     def __getitem__(self, index: Any) -> Selection:
         """Index each part as PyTorch does: ints, slices, `...` and at most one 1-D array."""
-        if type(index) is int and -_MOST <= index <= _MOST:
-            return Selection(self.region, self._part, (index,))
-        terms = index if isinstance(index, tuple) else (index,)
-        return Selection(self.region, self._part, tuple(map(_term, terms)))
+        if type(index) is int and 0 <= index < self._rows:
+            position, size, kind = self._row
+            piece = position, index * size, size, kind
+            return Selection(self.region, self._part, (index,), None, piece)
+        terms = tuple(map(_term, index if isinstance(index, tuple) else (index,)))
+        return Selection(self.region, self._part, terms, None, _narrowed(self.piece, terms))
 
     def spans(self, offsets: Any, lengths: Any, parts: Any = None) -> Selection:
         """Byte ranges of contiguous parts. Each argument is an array, or one int for all spans."""
-        which = None if parts is None else _integers(parts, "parts")
-        spans = _integers(offsets, "offsets"), _integers(lengths, "lengths"), which
-        return Selection(self.region, self._part, (), spans)
+        offset, length = _integers(offsets, "offsets"), _integers(lengths, "lengths")
+        which, piece = None if parts is None else _integers(parts, "parts"), None
+        if self.piece and which is None and isinstance(offset, int) and isinstance(length, int):
+            inside = 0 <= offset < offset + length <= self.piece[2]
+            piece = (self.piece[0], offset, length, None) if inside else None
+        return Selection(self.region, self._part, (), (offset, length, which), piece)
+
+
+def _narrowed(whole: _Piece | None, terms: tuple[_Term, ...]) -> _Piece | None:
+    """None for anything unusual or wrong: the daemon decides those, and words the errors."""
+    if whole is None or whole[3] is None or len(terms) > len(whole[3][1]):
+        return None
+    position, offset, size, (dtype, shape) = whole[0], 0, whole[2], whole[3]
+    for depth, term in enumerate(terms, start=1):
+        count, shape = shape[0], shape[1:]
+        size //= count
+        if isinstance(term, int) and -count <= term < count:
+            offset += term % count * size
+        elif isinstance(term, slice) and term.step == 1 and depth == len(terms):
+            start, stop, _ = term.indices(count)
+            offset, size, shape = (
+                offset + start * size,
+                (stop - start) * size,
+                (stop - start, *shape),
+            )
+        else:
+            return None
+    return (position, offset, size, (dtype, shape)) if size > 0 else None
 
 
 class Selectable(Indexable):
@@ -108,8 +154,8 @@ class Selectable(Indexable):
     token = ""
 
     def __init__(self, parts: tuple[Part, ...]) -> None:
-        super().__init__(self)
         self.parts = parts
+        super().__init__(self, None)
         self._positions = {part.name: at for at, part in enumerate(parts) if part.name}
 
     def part(self, key: str | int) -> Indexable:

@@ -45,6 +45,8 @@ class Options(TypedDict, total=False):
 
 
 class TransferBase(Pending):
+    _origins: tuple[streams.Origin, ...]
+
     def __init__(
         self, session: Session, putting: bool, source: Side, destination: Side, options: Options
     ) -> None:
@@ -52,14 +54,20 @@ class TransferBase(Pending):
         self._session = session
         request = Request()
         message = request.put.transfer if putting else request.get.transfer
-        origins = self._write(source, message.sources, "source")
-        others = self._write(destination, message.destinations, "destination")
-        self._origins = tuple({*origins, *others}) if others and others != origins else origins
-        after, stream = (), None
+        connection = session.connection
+        ours, theirs = (source, destination) if putting else (destination, source)
+        short = self._write_piece(ours, theirs, message)
+        if not short:
+            origins = self._write(source, message.sources, "source")
+            self._origins = tuple(
+                {*origins, *self._write(destination, message.destinations, "destination")}
+            )
+        after: Sequence[TransferBase] = ()
+        stream = None
         if options:
             after, stream = self._write_options(options, message), options.get("stream")
-        connection = session.connection
-        connection.protocol.check_size(request)
+        if options or not short:
+            connection.protocol.check_size(request)
 
         ready: Sequence[signals.Signal] = ()
         if stream is not None and stream is not False:
@@ -76,6 +84,32 @@ class TransferBase(Pending):
             protocol.submit(self, request, message, after)
         if held:
             session.steward.start_after(self, list(ready))
+
+    def _write_piece(self, ours: Any, theirs: Any, message: pb.Transfer) -> bool:
+        """Use the short form if both sides are one piece and plainly go together."""
+        try:
+            part, offset, length, kind = ours.piece
+            other_part, other_offset, other_length, other_kind = theirs.piece
+        except (AttributeError, TypeError):
+            return False
+        region, other, session = ours.region, theirs.region, self._session
+        if length != other_length or (kind != other_kind and kind and other_kind):
+            return False
+        if region.token or region.session is not session:
+            return False
+        if other.token:
+            piece = message.piece
+            piece.token, self._origins = other.token, region.origins
+        elif other.session is session:
+            piece = message.piece
+            piece.other_region, self._origins = other.number, (*{*region.origins, *other.origins},)
+        else:
+            return False
+        piece.region, piece.length = region.number, length
+        piece.offset, piece.other_offset = offset, other_offset
+        if part or other_part:
+            piece.part, piece.other_part = part, other_part
+        return True
 
     def _write(self, side: Side, messages: Any, what: str) -> tuple[streams.Origin, ...]:
         if not isinstance(side, Selection):

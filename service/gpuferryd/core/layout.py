@@ -6,7 +6,7 @@ under 8,192 indices take 64 rows and 8,192 offsets, not half a million entries.
 """
 
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -143,7 +143,7 @@ class _Scattered(Cut):
     def write_table(self, out: Int64) -> tuple[int, int, int]:
         layout, rows, begin = self._layout, self._rows, self._begin
         count = rows.stop - rows.start
-        columns: tuple[Int64 | tuple[int, ...], ...]
+        columns: tuple[Any, ...]
         if self._one_row:
             length = layout.lengths.item(rows.start)
             start = layout.starts.item(rows.start) + self._first * length
@@ -157,7 +157,7 @@ class _Scattered(Cut):
             addresses, edges = self.expand()
             count, begin = self.pieces, 0
             columns = edges, addresses, np.diff(edges), np.zeros(count + 1, np.int64)
-        words = sum(map(len, columns))
+        words = sum(len(column) for column in columns)
         np.concatenate(columns, out=out[:words])
         return words, count, begin
 

@@ -218,7 +218,7 @@ class _Planner:
             bad = which.min() if which.min() < 0 else which.max()
             raise InvalidRequest(f"{name} spans: no part {bad} among {len(parts)}")
         used = np.bincount(which) > 0
-        parts = [parts[position] for position in np.flatnonzero(used)]
+        parts = [parts[position] for position in np.flatnonzero(used).tolist()]
         for part in parts:
             if not part.form.contiguous:
                 raise InvalidRequest(f"{name} spans: {part} is not contiguous")

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from time import perf_counter
@@ -21,7 +21,7 @@ from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import memory_pb2
 from gpuferryd.core.clients import Client
 from gpuferryd.core.effort import Effort, TooLong
-from gpuferryd.core.piece import one_piece
+from gpuferryd.core.piece import checked_part, piece_plan
 from gpuferryd.core.plan import Plan, make_plan
 from gpuferryd.core.polling import Poller
 from gpuferryd.core.regions import Access
@@ -95,7 +95,11 @@ class Transfers:
             return self._submit_later(client, message, putting)
         job = client.transfers[number] = _Job(client, number, self.tally)
         try:
-            return self._admit(job, message, putting)
+            if refusal := client.farewell or self.refusal:
+                raise errors.again(refusal)
+            if message.HasField("piece"):
+                return self._admit_piece(job, message, putting)
+            return self._admit_lists(job, message, putting)
         except Exception as error:
             job.end(as_error(error))
             raise
@@ -113,59 +117,73 @@ class Transfers:
         if checking := self.submit(client, message, putting):
             await checking
 
-    def _admit(self, job: _Job, message: pb.Transfer, putting: bool) -> Awaitable[None] | None:
-        client, sources, destinations = job.client, message.sources, message.destinations
-        if refusal := client.farewell or self.refusal:
-            raise errors.again(refusal)
-        if len(sources) == 1 == len(destinations):
-            source, destination = sources[0], destinations[0]
-            read = self._access(client, source, putting, writing=False)
-            written = self._access(client, destination, not putting, writing=True)
-            job.accesses = read, written
-            read.transfers.add(job)
-            written.transfers.add(job)
-            # Counting the fields is the cheapest way to learn that no option is set.
-            if len(message.ListFields()) == 3 or not self._read_options(job, message, putting):
-                piece = one_piece(read.region, source, written.region, destination)
-                if piece is not None:
-                    ours, read_at, theirs, write_at, job.nbytes = piece
-                    assert ours.mapping is not None
-                    assert theirs.mapping is not None
-                    if self._transport.start_piece(
-                        job, ours.mapping, read_at, theirs.mapping, write_at, job.end
-                    ):
-                        return None
-        else:
-            self._admit_lists(job, message, putting)
-            self._read_options(job, message, putting)
-        return self._start(job, message)
-
-    def _admit_lists(self, job: _Job, message: pb.Transfer, putting: bool) -> None:
-        sources, destinations, limit = (
-            message.sources,
-            message.destinations,
-            self._settings.max_parts,
+    def _admit_piece(
+        self, job: _Job, message: pb.Transfer, putting: bool
+    ) -> Awaitable[None] | None:
+        client, piece = job.client, message.piece
+        size, offset, other_offset, token = (
+            piece.length,
+            piece.offset,
+            piece.other_offset,
+            piece.token,
         )
-        if len(sources) != len(destinations):
-            raise InvalidRequest(f"{len(sources)} sources, but {len(destinations)} destinations")
-        if len(sources) > limit:
-            raise errors.LimitExceeded(f"{len(sources)} selections exceed max_parts ({limit})")
+        own = client.region(piece.region).own
+        other = self._granted(token, putting) if token else client.region(piece.other_region).own
+        ours = checked_part(own.region, piece.part, offset, size)
+        theirs = checked_part(other.region, piece.other_part, other_offset, size)
+        if not size or ours.mapping is None or theirs.mapping is None:
+            raise InvalidRequest("piece: length must not be 0")
+        if abs(ours.alias + offset - theirs.alias - other_offset) < size:
+            raise InvalidRequest("destination: overlaps the source")
+        job.accesses, job.nbytes = (own, other) if putting else (other, own), size
+        own.transfers.add(job)
+        other.transfers.add(job)
+        here, there = ours.address + offset, theirs.address + other_offset
+        if putting:
+            ends = ours.mapping, here, theirs.mapping, there
+        else:
+            ends = theirs.mapping, there, ours.mapping, here
+        # Counting the fields is the cheapest way to learn that no option is set.
+        if len(message.ListFields()) > 2:
+            if message.sources or message.destinations:
+                raise InvalidRequest("piece: cannot be combined with selections")
+            if self._read_options(job, message, putting):
+                return self._start(job, message, lambda _: piece_plan(*ends, size))
+        if self._transport.start_piece(job, *ends, job.end):
+            return None
+        return self._start(job, message, lambda _: piece_plan(*ends, size))
+
+    def _admit_lists(
+        self, job: _Job, message: pb.Transfer, putting: bool
+    ) -> Awaitable[None] | None:
+        count, limit = len(message.sources), self._settings.max_parts
+        if count != len(message.destinations):
+            raise InvalidRequest(f"{count} sources, but {len(message.destinations)} destinations")
+        if count > limit:
+            raise errors.LimitExceeded(f"{count} selections exceed max_parts ({limit})")
+        selections = message.sources[:] + message.destinations[:]
         job.accesses = [
-            *(self._access(job.client, s, putting, writing=False) for s in sources),
-            *(self._access(job.client, s, not putting, writing=True) for s in destinations),
+            self._access(job.client, selection, putting, writing=number >= count)
+            for number, selection in enumerate(selections)
         ]
         for access in job.accesses:
             access.transfers.add(job)
+        self._read_options(job, message, putting)
+        selected = [(a.region, s) for a, s in zip(job.accesses, selections, strict=True)]
+        planning = partial(make_plan, selected[:count], selected[count:], self._settings)
+        return self._start(job, message, planning)
 
     def _access(
-        self, client: Client, selection: memory_pb2.Selection, own: bool, writing: bool
+        self, client: Client, selection: memory_pb2.Selection, putting: bool, writing: bool
     ) -> Access:
-        token = selection.token
-        if not token:
+        if not (token := selection.token):
             return client.region(selection.region).own
-        if own:
-            side = "destination of a get" if writing else "source of a put"
+        if putting != writing:
+            side = "source of a put" if putting else "destination of a get"
             raise InvalidRequest(f"the {side} must be the caller's own region, not a token")
+        return self._granted(token, writing)
+
+    def _granted(self, token: str, writing: bool) -> Access:
         access = self._tokens.find(token)
         if not (access.write if writing else access.read):
             side, right = ("destination", "write") if writing else ("source", "read")
@@ -197,12 +215,10 @@ class Transfers:
             job.notice = notice
         return bool(message.after or message.ready or message.held)
 
-    def _start(self, job: _Job, message: pb.Transfer) -> Awaitable[None] | None:
+    def _start(
+        self, job: _Job, message: pb.Transfer, planning: Callable[[Effort], Plan | None]
+    ) -> Awaitable[None] | None:
         client, loop = job.client, self._poller.loop
-        selections = [*message.sources, *message.destinations]
-        selected = [(a.region, s) for a, s in zip(job.accesses, selections, strict=True)]
-        half = len(selected) // 2
-        planning = partial(make_plan, selected[:half], selected[half:], self._settings)
         if max(len(message.after), len(message.ready)) > 2 * self._max_in_flight:
             raise errors.LimitExceeded("after: names more than twice max_in_flight transfers")
         ready = client.page().checked(message.ready) if message.ready else []

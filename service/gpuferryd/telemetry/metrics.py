@@ -58,6 +58,6 @@ class NodeCollector(Collector):
         failed = CounterMetricFamily(
             "gpuferry_transfer_errors", "Refused and failed transfers.", labels=["error"]
         )
-        for kind in Error, *Error.__subclasses__():
+        for kind in [Error, *Error.__subclasses__()]:
             failed.add_metric([kind.__name__], tally.errors[kind.code])
         yield from (count, moved, took, failed)

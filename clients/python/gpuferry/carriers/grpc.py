@@ -111,7 +111,7 @@ class GrpcCarrier:
             self._failed(request, call)
 
     def _failed(self, request: Request, failure: Any) -> None:
-        error = pb.Error(code=failure.code().value[0], message=failure.details())
+        error = _error(failure)
         if request.id:
             self._deliver(Response(id=request.id, error=error))
         elif number := request.put.transfer.id or request.get.transfer.id:
@@ -132,5 +132,9 @@ class GrpcCarrier:
         except grpc.RpcError as failure:
             error.message += f": {failure.details()}"
             if not self._header:
-                error = pb.Error(code=failure.code().value[0], message=failure.details())
+                error = _error(failure)
         self._deliver(Response(news=pb.AttachResponse(farewell=error)))
+
+
+def _error(failure: Any) -> pb.Error:
+    return pb.Error(code=failure.code().value[0], message=failure.details())

@@ -109,6 +109,7 @@ class Transfer(google.protobuf.message.Message):
     DIRECT_FIELD_NUMBER: builtins.int
     HELD_FIELD_NUMBER: builtins.int
     READY_FIELD_NUMBER: builtins.int
+    PIECE_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Chosen by the client, and not 0. Repeating a running or remembered id does
     nothing, so a retry is safe. The daemon remembers a client's last
@@ -142,6 +143,10 @@ class Transfer(google.protobuf.message.Message):
     def ready(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Signal]:
         """Do not begin before these are given. Local socket only."""
 
+    @property
+    def piece(self) -> gpuferry.v1.memory_pb2.Piece:
+        """Instead of sources and destinations."""
+
     def __init__(
         self,
         *,
@@ -156,9 +161,10 @@ class Transfer(google.protobuf.message.Message):
         direct: builtins.bool = ...,
         held: builtins.bool = ...,
         ready: collections.abc.Iterable[global___Signal] | None = ...,
+        piece: gpuferry.v1.memory_pb2.Piece | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_notify", b"_notify", "_timeout", b"_timeout", "notify", b"notify", "timeout", b"timeout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_notify", b"_notify", "_timeout", b"_timeout", "after", b"after", "destinations", b"destinations", "direct", b"direct", "held", b"held", "id", b"id", "notify", b"notify", "priority", b"priority", "ready", b"ready", "sources", b"sources", "timeout", b"timeout", "transport", b"transport"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_notify", b"_notify", "_timeout", b"_timeout", "notify", b"notify", "piece", b"piece", "timeout", b"timeout"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_notify", b"_notify", "_timeout", b"_timeout", "after", b"after", "destinations", b"destinations", "direct", b"direct", "held", b"held", "id", b"id", "notify", b"notify", "piece", b"piece", "priority", b"priority", "ready", b"ready", "sources", b"sources", "timeout", b"timeout", "transport", b"transport"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_notify", b"_notify"]) -> typing.Literal["notify"] | None: ...
     @typing.overload

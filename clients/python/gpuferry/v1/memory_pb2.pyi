@@ -340,3 +340,51 @@ class Integers(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["packed32", b"packed32", "packed64", b"packed64", "values", b"values"]) -> None: ...
 
 global___Integers = Integers
+
+@typing.final
+class Piece(google.protobuf.message.Message):
+    """One span on each side, in a flat form that takes a few microseconds less to decode."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LENGTH_FIELD_NUMBER: builtins.int
+    REGION_FIELD_NUMBER: builtins.int
+    PART_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
+    OTHER_REGION_FIELD_NUMBER: builtins.int
+    TOKEN_FIELD_NUMBER: builtins.int
+    OTHER_PART_FIELD_NUMBER: builtins.int
+    OTHER_OFFSET_FIELD_NUMBER: builtins.int
+    length: builtins.int
+    """Bytes to move; not 0."""
+    region: builtins.int
+    """The caller's own region: the source of a put, or the destination of a get."""
+    part: builtins.int
+    """The position of a contiguous part in it."""
+    offset: builtins.int
+    """Bytes from that part's first."""
+    other_region: builtins.int
+    """Another of the caller's own regions, or the same."""
+    token: builtins.str
+    """Anybody's region, by a token from Share."""
+    other_part: builtins.int
+    """The position of a contiguous part on the other side."""
+    other_offset: builtins.int
+    """Bytes from that part's first."""
+    def __init__(
+        self,
+        *,
+        length: builtins.int = ...,
+        region: builtins.int = ...,
+        part: builtins.int = ...,
+        offset: builtins.int = ...,
+        other_region: builtins.int = ...,
+        token: builtins.str = ...,
+        other_part: builtins.int = ...,
+        other_offset: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["other", b"other", "other_region", b"other_region", "token", b"token"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["length", b"length", "offset", b"offset", "other", b"other", "other_offset", b"other_offset", "other_part", b"other_part", "other_region", b"other_region", "part", b"part", "region", b"region", "token", b"token"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["other", b"other"]) -> typing.Literal["other_region", "token"] | None: ...
+
+global___Piece = Piece

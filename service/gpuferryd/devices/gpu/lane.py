@@ -40,7 +40,7 @@ class Launcher:
         """Queue the upload of the tables. The result queues the kernel."""
         assert lane.completions is not None
         stream = lane.completions.stream
-        tables: Int64 = np.frombuffer(_Tables.from_address(lane.host_tables), np.int64)
+        tables: Int64 = np.frombuffer(memoryview(_Tables.from_address(lane.host_tables)), np.int64)
         words: list[int] = []
         used = 0
         for cut in source, destination:

@@ -1,0 +1,18 @@
+"""`gpuferry bench`, with NIXL and Mooncake measured in the same run. Both must be installed."""
+
+import typer
+from mooncake_engine import Mooncake
+from nixl_engine import Nixl
+
+from gpuferry.bench.engine import Engine
+from gpuferry.bench.measure import Setup
+from gpuferry.cli.main import bench_command
+
+
+def peers(setup: Setup) -> list[Engine]:
+    # Within a node Mooncake has IPC for GPU memory, and only TCP for host memory.
+    return [Nixl(), Mooncake(tcp="cpu" in (setup.source, setup.destination))]
+
+
+if __name__ == "__main__":
+    typer.run(bench_command(peers))

@@ -1,0 +1,60 @@
+"""What is measured: gpuferry here, and its peers in the repository's `benchmarks/`."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import gpuferry
+from gpuferry.bench.tensors import Rows, Tensor
+
+
+class Engine(Protocol):
+    """Pickled into both processes before it is used."""
+
+    name: str
+
+    def start(self, sending: bool) -> None: ...
+    def register(self, tensors: Sequence[Tensor]) -> Any:
+        """Returns what the sender needs in order to reach these tensors."""
+
+    def connect(self, receiver: Any) -> None: ...
+    def mover(self, sources: Rows | None, destinations: Rows | None) -> Callable[[], str]:
+        """The call to time: it moves these rows, or all if None, waits, and names the path."""
+
+    def pipeline(self, pairs: Sequence[tuple[int, int]], depth: int) -> bool:
+        """Move single rows, `depth` at a time. False if the engine has no such mode."""
+
+
+class Ferry:
+    name = "gpuferry"
+
+    def __init__(self, sender: str | None, receiver: str | None) -> None:
+        self._targets = receiver, sender
+
+    def start(self, sending: bool) -> None:
+        self._client = gpuferry.connect(self._targets[sending])
+
+    def register(self, tensors: Sequence[Tensor]) -> str:
+        named = {f"tensor.{number}": tensor for number, tensor in enumerate(tensors)}
+        self._ours = self._client.register(named if len(tensors) > 1 else tensors[0])
+        return self._ours.share(write=True)
+
+    def connect(self, receiver: str) -> None:
+        self._theirs = self._client.open(receiver)
+
+    def mover(self, sources: Rows | None, destinations: Rows | None) -> Callable[[], str]:
+        put, ours, theirs = self._client.put, self._ours, self._theirs
+        if sources is None or destinations is None:
+            return lambda: put(ours, theirs).wait().path
+        source, destination = (int(r[0]) if len(r) == 1 else r for r in (sources, destinations))
+        return lambda: put(ours[source], theirs[destination]).wait().path
+
+    def pipeline(self, pairs: Sequence[tuple[int, int]], depth: int) -> bool:
+        running: deque[gpuferry.Transfer] = deque()
+        for source, destination in pairs:
+            if len(running) == depth:
+                running.popleft().wait()
+            running.append(self._client.put(self._ours[source], self._theirs[destination]))
+        for transfer in running:
+            transfer.wait()
+        return True

@@ -1,0 +1,173 @@
+"""Run one workload on one engine, between a sending and a receiving process."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpuferry.bench.engine import Engine
+from gpuferry.bench.process import Process
+from gpuferry.bench.tensors import Rows, Tensors, bare_copy_seconds
+from gpuferry.bench.workloads import Workload
+from gpuferry.errors import LimitExceeded
+
+IN_FLIGHT = 256
+_TIME_BUDGET, _FEWEST_REPEATS = 3.0, 3
+
+
+@dataclass(frozen=True)
+class Setup:
+    source: str
+    destination: str
+    #: Take neighbouring rows on a host side, as a packed offload buffer would.
+    packed_host: bool = False
+    #: Seconds between transfers.
+    pause: float = 0.0
+
+
+@dataclass(frozen=True)
+class Result:
+    workload: str
+    engine: str
+    nbytes: int
+    repeats: int
+    median_seconds: float
+    p90_seconds: float
+    register_seconds: float
+    path: str
+    #: With `IN_FLIGHT` transfers at once; for single rows only.
+    per_second: float | None
+    wrong_bytes: int
+
+
+class End:
+    """One of the two processes."""
+
+    def __init__(self, engine: Engine, workload: Workload, setup: Setup, sending: bool) -> None:
+        self._engine, self._workload, self._setup = engine, workload, setup
+        self.tensors = Tensors(workload, setup.source if sending else setup.destination)
+        if sending:
+            self.tensors.fill()
+        engine.start(sending)
+        self._random = np.random.default_rng(1)
+        self._origins = np.full(max(workload.rows), -1)
+
+    def register(self) -> tuple[Any, float]:
+        began = time.perf_counter()
+        return self._engine.register(self.tensors.all), time.perf_counter() - began
+
+    def connect(self, receiver: Any) -> None:
+        self._engine.connect(receiver)
+
+    def _draw(self, device: str, count: int) -> Rows:
+        rows = self._workload.rows[0]
+        if device == "cpu" and self._setup.packed_host:
+            return np.arange(count) + self._random.integers(rows - count + 1)
+        return self._random.choice(rows, count, replace=False)
+
+    def move(self, repeats: int, budget: float = _TIME_BUDGET) -> tuple[list[float], str, Rows]:
+        """Times, the last path, and the source row that each destination row should now hold."""
+        times: list[float] = []
+        picks, setup, path = self._workload.picks, self._setup, ""
+        deadline = time.monotonic() + budget
+        while len(times) < repeats and (
+            len(times) < _FEWEST_REPEATS or time.monotonic() < deadline
+        ):
+            if picks:
+                rows = self._draw(setup.source, picks), self._draw(setup.destination, picks)
+                move, self._origins[rows[1]] = self._engine.mover(*rows), rows[0]
+            else:
+                move, self._origins = self._engine.mover(None, None), np.arange(len(self._origins))
+            began = time.perf_counter()
+            path = move()
+            times.append(time.perf_counter() - began)
+            if setup.pause:
+                time.sleep(setup.pause)
+        return times, path, self._origins
+
+    def pipeline(self) -> tuple[float | None, Rows]:
+        count = self._workload.rows[0]
+        sources, destinations = self._random.permutation(count), self._random.permutation(count)
+        pairs = list(zip(sources.tolist(), destinations.tolist(), strict=True))
+        began = time.perf_counter()
+        if not self._engine.pipeline(pairs, IN_FLIGHT):
+            return None, self._origins
+        rate = count / (time.perf_counter() - began)
+        self._origins[destinations] = sources
+        return rate, self._origins
+
+    def wrong_bytes(self, origins: Rows) -> int:
+        return self.tensors.wrong_bytes(origins)
+
+    def clear(self) -> None:
+        self.tensors.fill(zeros=True)
+
+    def forget(self) -> None:
+        self._origins[:] = -1
+
+
+def connect(sender: Process, receiver: Process) -> float:
+    """Returns the time that the sender took to register."""
+    sender.begin("forget")  # Both set up their memory meanwhile.
+    reach, _ = receiver.call("register")
+    sender.finish()
+    seconds: float = sender.call("register")[1]
+    sender.call("connect", reach)
+    return seconds
+
+
+def measure(
+    engine: Engine, workload: Workload, setup: Setup, report: Callable[[str], None]
+) -> Result:
+    _check_memory(workload, setup)
+    with (
+        Process(End, engine, workload, setup, True) as sender,
+        Process(End, engine, workload, setup, False) as receiver,
+    ):
+        report("filling")
+        registering = connect(sender, receiver)
+        report("warming up")
+        sender.call("move", 1)
+        # Wiped, so that what is checked below was moved by the timed transfers.
+        receiver.call("clear")
+        sender.call("forget")
+        report("timing")
+        times, path, origins = sender.call("move", workload.repeats)
+        report("verifying")
+        wrong, rate = receiver.call("wrong_bytes", origins), None
+        if workload.picks == 1 and workload.name == "small":
+            rate, origins = sender.call("pipeline")
+            wrong += receiver.call("wrong_bytes", origins)
+    return Result(
+        workload=workload.name,
+        engine=engine.name,
+        nbytes=workload.nbytes,
+        repeats=len(times),
+        median_seconds=statistics.median(times),
+        p90_seconds=float(np.quantile(times, 0.9)),
+        register_seconds=registering,
+        path=path,
+        per_second=rate,
+        wrong_bytes=wrong,
+    )
+
+
+class _Bare:
+    seconds = staticmethod(bare_copy_seconds)
+
+
+def measure_bare(workload: Workload, setup: Setup) -> float:
+    _check_memory(workload, setup)
+    with Process(_Bare) as process:
+        seconds: float = process.call("seconds", workload.nbytes, (setup.source, setup.destination))
+    return seconds
+
+
+def _check_memory(workload: Workload, setup: Setup) -> None:
+    needed = workload.footprint * (setup.source, setup.destination).count("cpu")
+    if needed > 0.7 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise LimitExceeded(f"needs {needed / 1e9:.0f} GB of host memory; try --shrink")

@@ -1,0 +1,61 @@
+"""An object that lives in a process of its own, and is called through a pipe."""
+
+import multiprocessing
+import signal
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any, Self
+
+from gpuferry.errors import Error, Unavailable
+
+_CALL_SECONDS = 600
+
+
+class Process:
+    def __init__(self, make: Callable[..., object], *arguments: object) -> None:
+        context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork.
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, make, arguments), daemon=True)
+        self._process.start()
+        theirs.close()
+
+    def begin(self, method: str, *arguments: object) -> None:
+        self._pipe.send((method, arguments))
+
+    def finish(self) -> Any:
+        try:
+            if not self._pipe.poll(_CALL_SECONDS):
+                raise Unavailable(f"a worker process has not answered in {_CALL_SECONDS} s")
+            answer = self._pipe.recv()
+        except (EOFError, ConnectionError):
+            raise Unavailable("a worker process has died") from None
+        if isinstance(answer, Error):
+            raise answer
+        return answer
+
+    def call(self, method: str, *arguments: object) -> Any:
+        self.begin(method, *arguments)
+        return self.finish()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.kill()
+        self._process.join()
+        self._pipe.close()
+
+
+def _serve(pipe: Connection, make: Callable[..., object], arguments: tuple[object, ...]) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Our parent ends us.
+    served = None
+    while True:
+        try:
+            method, given = pipe.recv()
+        except EOFError:
+            return
+        try:
+            served = served or make(*arguments)
+            pipe.send(getattr(served, method)(*given))
+        except Error as error:
+            pipe.send(error)

@@ -1,0 +1,83 @@
+import atexit
+import os
+import shutil
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+import gpuferry
+from gpuferry.gpu import driver
+from tests import standin
+
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    [str(Path(__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+)
+try:
+    driver.load()
+except gpuferry.Unsupported:
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    os.environ["STANDIN_MEMORY"] = tempfile.mkdtemp(prefix="standin-")
+    atexit.register(shutil.rmtree, os.environ["STANDIN_MEMORY"])
+    standin.install()
+
+GPUS = [f"cuda:{gpu.ordinal}" for gpu in driver.load().gpus][:3]
+DEVICES = ["cpu", "cuda:0"]
+PAIRS = [(a, b) for a in DEVICES for b in DEVICES] + [("cuda:0", gpu) for gpu in GPUS[1:]]
+
+
+def pytest_report_header():
+    return f"GPUs: {', '.join(gpu.name for gpu in driver.load().gpus)}"
+
+
+@contextmanager
+def checked_daemon(**settings):
+    with gpuferry.embedded(**settings) as running:
+        yield running
+        assert "Traceback" not in running.log(), running.log()[-6000:]
+
+
+@pytest.fixture(scope="session")
+def shared_daemon():
+    with gpuferry.embedded() as running:
+        yield running
+
+
+@pytest.fixture
+def daemon(shared_daemon):
+    """One daemon serves most tests, so each also shows that the earlier ones did it no harm."""
+    seen = len(shared_daemon.log())
+    yield shared_daemon
+    assert "Traceback" not in shared_daemon.log()[seen:], shared_daemon.log()[seen:]
+
+
+@pytest.fixture(params=["local", "grpc"])
+def carrier(request):
+    return request.param
+
+
+def target(daemon, carrier):
+    return daemon.run_dir if carrier == "local" else f"grpc+unix://{daemon.run_dir}/grpc.sock"
+
+
+@pytest.fixture
+def ferry(daemon):
+    with daemon.connect() as client:
+        yield client
+
+
+@pytest.fixture
+def other(daemon):
+    with daemon.connect() as client:
+        yield client
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=PAIRS, ids="-to-".join)
+def devices(request):
+    return request.param

@@ -1,0 +1,127 @@
+"""Memory and streams for tests, on the real GPU if there is one and on the stand-in if not."""
+
+import gc
+import os
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from gpuferry import signals, streams
+from gpuferry.bench.tensors import copy
+from gpuferry.blocks import Block, gpu_named
+from gpuferry.forms import checked_form
+from gpuferry.gpu import driver as drivers
+
+STANDIN = "STANDIN_MEMORY" in os.environ
+standin_only = pytest.mark.skipif(not STANDIN, reason="injects faults through the stand-in")
+real_gpu_only = pytest.mark.skipif(STANDIN, reason="needs a real GPU")
+CHUNK = 2 << 20
+
+
+class View:
+    """An array on a GPU, as a framework that we have never heard of would present it."""
+
+    def __init__(self, memory, offset, shape, dtype, strides):
+        self.memory = memory
+        self.__cuda_array_interface__ = {
+            "version": 3,
+            "data": (memory.address + offset, False),
+            "shape": shape,
+            "strides": strides,
+            "typestr": np.dtype(dtype).str,
+        }
+
+
+class Memory:
+    """Shareable bytes that a test reads and writes behind the daemon's back."""
+
+    def __init__(self, size, device, seed=None):
+        self.size, self.gpu = size, gpu_named(device)
+        self.block = Block(size, self.gpu)
+        self.address = self.block.address
+        if seed is not None:
+            self.write(noise(size, seed))
+
+    @classmethod
+    def chunked(cls, chunks, seed=None):
+        """Virtual-memory-managed, as PyTorch's expandable segments are. Never freed."""
+        self, driver = cls(0, "cuda:0"), drivers.load()
+        with drivers.on_gpu(driver, 0):
+            make = driver.allocate_chunks if STANDIN else _cuda_chunks
+            self.size, self.address = chunks * CHUNK, make([CHUNK] * chunks)
+        self.write(np.zeros(self.size, np.uint8) if seed is None else noise(self.size, seed))
+        return self
+
+    def write(self, data, offset=0):
+        data = np.ascontiguousarray(data)
+        copy(self.address + offset, data.ctypes.data, data.nbytes, self.gpu)
+
+    def read(self, offset=0, size=None):
+        data = np.empty(self.size - offset if size is None else size, np.uint8)
+        copy(data.ctypes.data, self.address + offset, data.nbytes, self.gpu)
+        return data
+
+    def view(self, shape=None, dtype="uint8", offset=0, strides=None):
+        shape = (self.size - offset,) if shape is None else shape
+        if self.gpu is not None:
+            return View(self, offset, shape, dtype, strides)
+        whole = self.block.numpy(checked_form("uint8", [self.size]))
+        return np.ndarray(shape, dtype, whole, offset, strides)
+
+
+def _cuda_chunks(sizes):
+    from cuda.bindings import driver as cu
+
+    properties = cu.CUmemAllocationProp()
+    properties.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    kinds = cu.CUmemAllocationHandleType
+    properties.requestedHandleTypes = kinds.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+    call = drivers.load()._call
+    at = address = int(call(cu.cuMemAddressReserve, sum(sizes), 0, 0, 0)[1])
+    for size in sizes:
+        call(cu.cuMemMap, at, size, 0, call(cu.cuMemCreate, size, properties, 0)[1], 0)
+        at += size
+    drivers.load().share_chunks(address, sum(sizes), 0)
+    return address
+
+
+def noise(size, seed):
+    return np.random.default_rng(seed).integers(1, 256, size, dtype=np.uint8)
+
+
+def on_gpu(method, *arguments):
+    with drivers.on_gpu(drivers.load(), 0):
+        return getattr(drivers.load(), method)(*arguments)
+
+
+@contextmanager
+def busy_stream():
+    """A stream on which a very slow kernel seems to run, and the function that finishes it."""
+    stream, page = on_gpu("create_stream", False), signals.page()
+    signal = page.issue()
+    # Freeing GPU memory waits for every stream, so nothing may be collected meanwhile.
+    gc.collect()
+    gc.disable()
+    rescue = threading.Timer(30, page.give, [signal])
+    rescue.start()
+    streams.hold((0, int(stream)), signal)
+    try:
+        yield int(stream), lambda: page.give(signal)
+    finally:
+        page.give(signal)
+        rescue.cancel()
+        gc.enable()
+
+
+@contextmanager
+def fault(daemon, name):
+    flag = Path(os.environ["STANDIN_MEMORY"], f"{daemon.pid}.{name}")
+    flag.touch()
+    try:
+        yield
+    finally:
+        flag.unlink()

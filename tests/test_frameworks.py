@@ -1,0 +1,115 @@
+"""PyTorch, CuPy and JAX on a real GPU. Each test has a process, since allocators are set at import."""
+
+import numpy as np
+import pytest
+
+import gpuferry
+from tests.hardware import real_gpu_only
+from tests.processes import run_child
+
+pytestmark = real_gpu_only
+
+
+def torch_cache(run_dir):
+    import torch
+
+    with gpuferry.connect(run_dir) as ferry, gpuferry.connect(run_dir) as other:
+        shape, ids = (2, 512, 16, 8, 128), torch.randperm(512, device="cuda")
+        source = [torch.randn(shape, device="cuda", dtype=torch.bfloat16) for _ in range(4)]
+        destination = [torch.nn.Parameter(torch.zeros_like(layer)) for layer in source]
+        mine, owned = ferry.register(source), other.register(destination)
+        theirs = ferry.open(owned.share(write=True))
+        assert theirs.parts == owned.parts
+        assert theirs.parts[0].device == "cuda:0"
+        for stream in torch.cuda.default_stream(), torch.cuda.Stream():
+            torch.cuda.synchronize()
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(200_000_000)
+                for layer in source:
+                    layer.add_(1)
+                host_ids = torch.arange(512).flip(0)
+                transfer = ferry.put(mine[:, host_ids, :, 0:4], theirs[:, :, :, 4:8])
+                assert not transfer.done()
+            reader = torch.cuda.Stream()
+            transfer.wait_on(reader)
+            with torch.cuda.stream(reader):
+                for ours, others in zip(source, destination, strict=True):
+                    assert torch.equal(others[..., 4:8, :], ours.flip(1)[..., 0:4, :])
+                    assert not others[..., 0:4, :].any()
+        receipt = ferry.put(mine[:, ids], theirs).wait()
+        assert all(torch.equal(a[:, ids], b) for a, b in zip(source, destination, strict=True))
+        print(receipt.path)
+
+
+@pytest.mark.parametrize("allocator", ["expandable_segments:False", "expandable_segments:True"])
+def test_torch_put_straight_after_a_slow_kernel(daemon, allocator):
+    env = {"PYTORCH_CUDA_ALLOC_CONF": allocator}
+    assert run_child(torch_cache, daemon.run_dir, env=env) == "kernel"
+
+
+def torch_capture(run_dir):
+    import torch
+
+    with gpuferry.connect(run_dir) as ferry:
+        region = ferry.allocate((2, 4), "float8_e5m2", "cuda")
+        view, graph = torch.from_dlpack(region), torch.cuda.CUDAGraph()
+        assert (view.dtype, view.is_cuda) == (torch.float8_e5m2, True)
+        with torch.cuda.graph(graph):
+            view.view(torch.uint8)[0].add_(3)
+            for attempt in lambda: ferry.put(region[0], region[1]), lambda: ferry.register(view):
+                with pytest.raises(gpuferry.InvalidRequest, match="capturing"):
+                    attempt()
+        graph.replay()
+        ferry.put(region[0], region[1]).wait()
+        print(view.view(torch.uint8).sum().item())
+
+
+def test_calls_during_graph_capture_are_refused_and_spoil_nothing(daemon):
+    assert run_child(torch_capture, daemon.run_dir) == "24"
+
+
+def without_handles(run_dir):
+    import cupy
+    import torch
+
+    managed = cupy.ndarray(1024, "uint8", cupy.cuda.malloc_managed(1024))
+    with gpuferry.connect(run_dir) as ferry:
+        for array in torch.zeros(1 << 20, device="cuda"), managed:
+            with pytest.raises(gpuferry.Unsupported, match="cudaMallocAsync, managed"):
+                ferry.register(array)
+            print("refused")
+
+
+def test_stream_ordered_and_managed_memory_are_explained(daemon):
+    pytest.importorskip("cupy")
+    env = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
+    assert run_child(without_handles, daemon.run_dir, env=env).split() == ["refused"] * 2
+
+
+def jax_to_cupy(run_dir):
+    import cupy
+    import jax.numpy as jnp
+
+    source = jnp.arange(1 << 22, dtype=jnp.int32).reshape(1024, -1) * 3
+    middle, destination = cupy.zeros(source.shape, "int32"), cupy.zeros(source.shape, "int32")
+    slow = cupy.RawKernel(
+        'extern "C" __global__ void slow(int* x) {'
+        " for (long long t = clock64(); clock64() - t < 200000000;); x[0] = -1; }",
+        "slow",
+    )
+    with gpuferry.connect(run_dir) as ferry:
+        first, second, third = map(ferry.register, (source, middle, destination))
+        assert ferry.register(source.astype(jnp.bfloat16)).parts[0].dtype == "bfloat16"
+        ferry.put(first[cupy.arange(1024)[::-1].copy()], second).wait()
+        with cupy.cuda.Stream(non_blocking=True):
+            slow((1,), (1,), (middle,))
+            ferry.put(second, third).wait()
+        expected = np.asarray(source)[::-1].copy()
+        expected[0, 0] = -1
+        print(np.array_equal(destination.get(), expected))
+
+
+def test_jax_and_cupy(daemon):
+    pytest.importorskip("cupy")
+    env = {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.05"}
+    assert run_child(jax_to_cupy, daemon.run_dir, env=env) == "True"

@@ -1,0 +1,217 @@
+"""Registering memory, and the ways in which that has gone wrong elsewhere."""
+
+import gc
+import os
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+import gpuferry
+from gpuferry.gpu import driver as drivers
+from tests.conftest import GPUS, checked_daemon
+from tests.hardware import CHUNK, STANDIN, Memory, View, on_gpu, standin_only
+from tests.processes import metric, run_child
+
+
+def test_an_array_over_several_chunks_arrives_whole_by_the_fast_path(ferry, other):
+    source, destination = Memory.chunked(4, seed=1), Memory.chunked(5)
+    shape = 3, CHUNK + 1
+    mine = ferry.register(source.view(shape, offset=CHUNK - 3))
+    theirs = ferry.open(other.register(destination.view(shape, offset=CHUNK + 5)).share(write=True))
+    receipt = ferry.put(mine[[2, 0, 1]], theirs).wait()
+    expected = np.zeros(5 * CHUNK, np.uint8)
+    expected[CHUNK + 5 : 4 * CHUNK + 8] = source.read(CHUNK - 3).reshape(shape)[[2, 0, 1]].ravel()
+    assert np.array_equal(destination.read(), expected)
+    assert (receipt.path, receipt.staged) == ("kernel", False)
+
+
+def test_more_chunks_than_one_message_carries_descriptors(ferry):
+    memory, small = Memory.chunked(260), Memory(260, "cpu", seed=2)
+    ferry.put(ferry.register(small.view()), ferry.register(memory.view((260, CHUNK)))[:, -1]).wait()
+    assert [memory.read(n * CHUNK - 1, 1)[0] for n in range(1, 261)] == list(small.read())
+
+
+def test_overlap_is_seen_between_separate_mappings_of_the_same_chunks(ferry, other):
+    memory = Memory.chunked(3)
+    mine = ferry.register(memory.view((2 * CHUNK,)))
+    theirs = ferry.open(other.register(memory.view(offset=CHUNK)).share(write=True))
+    for length in 10, [5, 5]:
+        offsets = np.array([0, 5]) if length != 10 else 0
+        with pytest.raises(gpuferry.InvalidRequest, match="overlaps the source"):
+            ferry.put(mine.spans(CHUNK + offsets, length), theirs.spans(offsets + 1, length)).wait()
+    assert ferry.put(mine.spans(0, 10), theirs.spans(0, 10)).wait().nbytes == 10
+
+
+@pytest.mark.parametrize("cache", [True, False])
+def test_closing_one_of_two_arrays_in_an_allocation(cache):
+    with checked_daemon(mapping_cache=cache) as daemon, daemon.connect() as ferry:
+        for memory in Memory(CHUNK, "cuda:0"), Memory.chunked(1):
+            source = Memory(100, "cuda:0", seed=1)
+            mine, before = ferry.register(source.view()), ferry.status().mappings
+            first, second = (ferry.register(memory.view((100,), offset=at)) for at in (3, 1001))
+            assert ferry.status().mappings - before == (1 if cache else 2)
+            first.close()
+            ferry.put(mine, second).wait()
+            expected = np.zeros(CHUNK, np.uint8)
+            expected[1001:1101] = source.read()
+            assert np.array_equal(memory.read(), expected)
+        hits = metric(daemon, "gpuferry_mapping_lookups_total", result="hit")
+        assert (hits > 0) == cache
+
+
+def test_new_memory_at_an_old_address_is_not_taken_for_the_old(ferry, device):
+    destination = ferry.allocate(CHUNK)
+    for seed in range(5):
+        memory = Memory(CHUNK, device, seed)
+        with ferry.register(memory.view()) as region:
+            ferry.put(region, destination).wait()
+        assert np.array_equal(np.asarray(destination), memory.read())
+        del memory, region
+
+
+def test_thousands_of_rounds_leave_nothing_behind():
+    def usage():
+        gc.collect()
+        free = 0 if STANDIN else torch.cuda.mem_get_info()[0]
+        with open(f"/proc/{daemon.pid}/maps") as maps:
+            shared = [line for line in maps if line.split()[1].endswith("s")]
+        descriptors = psutil.Process(daemon.pid).num_fds(), psutil.Process().num_fds()
+        return len(shared), descriptors, ferry.status().mappings, free
+
+    def rounds(count):
+        for _ in range(count):
+            for memory in memories:
+                with ferry.register(memory.view((16,))) as region:
+                    ferry.put(region, ferry.open(sink.share(write=True, ttl=1))).wait()
+
+    with checked_daemon() as daemon, daemon.connect() as ferry:
+        memories = Memory(4096, "cpu"), Memory(CHUNK, "cuda:0"), Memory.chunked(1)
+        sink = ferry.allocate(16, device="cuda:0")
+        rounds(20)
+        before, size = usage(), psutil.Process(daemon.pid).memory_info().vms
+        rounds(700)
+        assert usage() == before
+        # A leak would be 1,400 chunks; a new thread's stack and arena are far less.
+        assert psutil.Process(daemon.pid).memory_info().vms - size < 300 * CHUNK
+
+
+def fill_first_gpu(run_dir):
+    with gpuferry.connect(run_dir) as ferry:
+        region = ferry.allocate(4, device="cuda:0")
+        region.write(b"here")
+        print(region.read().decode(), [gpu.active for gpu in ferry.status().gpus])
+
+
+@pytest.mark.skipif(len(GPUS) < 2, reason="needs two GPUs")
+def test_gpus_are_matched_by_uuid_not_by_number():
+    with checked_daemon() as daemon:
+        output = run_child(fill_first_gpu, daemon.run_dir, env={"CUDA_VISIBLE_DEVICES": "1"})
+    assert output.startswith("here [False, True")
+
+
+def test_a_gpu_that_the_daemon_cannot_see_is_named(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    with checked_daemon() as daemon, daemon.connect() as ferry:
+        with pytest.raises(gpuferry.NotFound, match=drivers.load().gpus[0].uuid):
+            ferry.allocate(4, device="cuda:0")
+        assert ferry.allocate(4).read() == bytes(4)
+
+
+@standin_only
+def test_gpu_memory_with_no_handle_is_explained(ferry):
+    memory = Memory(0, "cuda:0")
+    memory.address = on_gpu("allocate", 64, "private")
+    with pytest.raises(gpuferry.Unsupported, match="cudaMallocAsync"):
+        ferry.register(memory.view((64,)))
+
+
+@pytest.mark.parametrize(
+    ("array", "error", "cause"),
+    [
+        (np.ones(4), gpuferry.Unsupported, "Client.allocate"),
+        ({"w": torch.ones(4)}, gpuferry.Unsupported, "part 'w'.*Client.allocate"),
+        (bytearray(4), gpuferry.Unsupported, "no handle"),
+        (torch.ones(2).to_sparse(), gpuferry.Unsupported, "dense"),
+        (torch.ones(2, device="meta"), gpuferry.Unsupported, "meta"),
+        (torch.ones(2, dtype=torch.cfloat).conj(), gpuferry.Unsupported, "resolve_conj"),
+        (np.array(["a"]), gpuferry.InvalidRequest, "dtype"),
+        (np.ones(2, ">f4"), gpuferry.InvalidRequest, "dtype"),
+        ([np.ones(0), "text"], gpuferry.InvalidRequest, "part 1: a str is not an array"),
+        ({1: np.ones(0)}, gpuferry.InvalidRequest, "keys"),
+    ],
+)
+def test_what_cannot_be_registered_says_why(ferry, array, error, cause):
+    with pytest.raises(error, match=cause):
+        ferry.register(array)
+
+
+def test_an_array_that_claims_more_than_its_allocation(ferry):
+    memory = Memory(CHUNK, "cuda:0")
+    with pytest.raises(gpuferry.InvalidRequest, match=f"claims bytes 0 to {1 << 34}"):
+        ferry.register(View(memory, 0, (1 << 34,), "uint8", None))
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.bool, torch.int64, torch.complex128]
+)
+def test_torch_views_of_allocated_memory(ferry, dtype):
+    pools = [torch.from_dlpack(ferry.allocate((4, 6), dtype)) for _ in range(2)]
+    assert (pools[0].dtype, pools[0].shape) == (dtype, (4, 6))
+    pools[0].view(torch.uint8).random_(2)
+    sources, destinations = (
+        {"scalar": p[0, 0], "empty": p[:0], "turned": torch.nn.Parameter(p[1:], False).T}
+        for p in pools
+    )
+    mine = ferry.register(sources)
+    size, name = dtype.itemsize, str(dtype).removeprefix("torch.")
+    assert mine.parts[2] == gpuferry.Part("turned", name, (6, 3), (size, 6 * size), "cpu")
+    assert ferry.put(mine, ferry.register(destinations)).wait().nbytes == 19 * size
+    pools[0].view(torch.uint8)[0, size:] = 0
+    assert torch.equal(pools[0].view(torch.uint8), pools[1].view(torch.uint8))
+
+
+def test_offsets_past_four_gigabytes(ferry, device):
+    rows, width = 4100, 1 << 20
+    large, small = Memory(rows * width, device), Memory(64, device, seed=1)
+    mine, theirs = ferry.register(small.view((4, 16))), ferry.register(large.view((rows, width)))
+    ferry.put(mine[:2], theirs[[4099, 4097], 1:17]).wait()
+    ferry.put(mine[2], theirs[4098, -16:]).wait()
+    ferry.put(mine[3], theirs.spans([2**32 - 3, 2**32 + 5], 8)).wait()
+    places = 4099 * width + 1, 4097 * width + 1, 4099 * width - 16, 2**32 - 3
+    assert np.array_equal(np.concatenate([large.read(at, 16) for at in places]), small.read())
+    assert not large.read(0, 4 * width).any()
+
+
+def test_allocated_memory_outlives_its_region_and_is_freed_with_its_last_view(ferry):
+    def open_files():
+        gc.collect()
+        return len(os.listdir("/proc/self/fd"))
+
+    before = open_files()
+    with ferry.allocate(3, "float32") as region:
+        view = np.asarray(region)
+    view += 1
+    assert view.tolist() == [1, 1, 1]
+    assert open_files() == before + 1
+    del view
+    assert open_files() == before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "cause"),
+    [
+        (((2, -1),), gpuferry.InvalidRequest, "negative"),
+        ((1.5,), gpuferry.InvalidRequest, "shape"),
+        ((4, "float13"), gpuferry.InvalidRequest, "float13"),
+        ((4, "uint8", "tpu"), gpuferry.InvalidRequest, "tpu"),
+        ((4, "uint8", "cuda:99"), gpuferry.NotFound, "cuda:99"),
+        (((2**40, 2**40),), gpuferry.InvalidRequest, "larger than any memory"),
+        ((2**45,), gpuferry.LimitExceeded, "memory"),
+        ((2**45, "uint8", "cuda:0"), gpuferry.LimitExceeded, "no room"),
+    ],
+)
+def test_bad_allocations(ferry, arguments, error, cause):
+    with pytest.raises(error, match=cause):
+        ferry.allocate(*arguments)
