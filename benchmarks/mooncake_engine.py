@@ -8,6 +8,7 @@ import numpy as np
 
 from gpuferry.bench.tensors import Rows, Tensor
 from gpuferry.errors import Unavailable
+from gpuferry.gpu import driver
 
 _TCP = {
     "MC_FORCE_TCP": "1",
@@ -37,6 +38,8 @@ class Mooncake:
         _check(self._engine.initialize("127.0.0.1", "P2PHANDSHAKE", protocol, ""))
 
     def register(self, tensors: Sequence[Tensor]) -> Any:
+        if tensors[0].gpu is not None:
+            driver.load().enter(tensors[0].gpu)  # It expects a current context.
         self._tensors, self._ours = tensors, [tensor.address for tensor in tensors]
         _check(self._engine.batch_register_memory(self._ours, [t.nbytes for t in tensors]))
         return f"127.0.0.1:{self._engine.get_rpc_port()}", self._ours

@@ -197,7 +197,7 @@ def test_wait_on_holds_a_stream_until_success_or_failure(world):
             transfer = world.sender.put(world.mine, world.theirs, stream=stream)
             transfer.wait_on(int(held))
             time.sleep(0.02)
-            assert not on_gpu("stream_idle", held)
+            assert on_gpu("stream_state", 0, held) == "busy"
             transfer.cancel() if cancel else finish()
             on_gpu("synchronize", held)  # With no call to the client meanwhile.
         assert np.array_equal(contents(world.owned), world.data)

@@ -1,4 +1,4 @@
-"""PyTorch, CuPy and JAX on a real GPU. Each test has a process, since allocators are set at import."""
+"""PyTorch, CuPy and JAX on a real GPU. A process each, since allocators are set at import."""
 
 import numpy as np
 import pytest

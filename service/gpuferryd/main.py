@@ -1,6 +1,7 @@
 """Wire the daemon together, run it, and shut it down."""
 
 import asyncio
+import ctypes
 import gc
 import logging
 import os
@@ -53,10 +54,19 @@ def run() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     # A long check on a thread would otherwise keep the loop waiting 5 ms at a time.
     sys.setswitchinterval(0.0005)
+    _keep_freed_memory()
     try:
         uvloop.run(_serve_and_exit(settings))
     except (OSError, Error) as error:
         sys.exit(f"gpuferryd: {error}")
+
+
+def _keep_freed_memory() -> None:
+    """Plans and copies make many short-lived arrays, and faulting in new pages for each is slow."""
+    trim_threshold, mmap_threshold = -1, -3
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(mmap_threshold, 8 << 20)
+    mallopt(trim_threshold, 16 << 20)
 
 
 async def _serve_and_exit(settings: Settings) -> None:

@@ -19,7 +19,7 @@ from bisect import bisect_right
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gpuferry.gpu.driver import Allocation, DriverError, GpuInfo
+from gpuferry.gpu.driver import Allocation, DriverError, GpuInfo, on_gpu
 from gpuferry.pages import _libc, map_pages, unmap_pages
 
 MAP_FIXED = 0x10
@@ -232,11 +232,10 @@ class StandIn:
 
         stream.work.put(run)
 
-    def stream_idle(self, stream):
-        return not self.stream(stream).work.unfinished_tasks
-
-    def stream_capturing(self, stream):
-        return self.stream(stream).capturing
+    def stream_state(self, ordinal, stream):
+        with on_gpu(self, ordinal):
+            found = self.stream(stream)
+        return "capturing" if found.capturing else "busy" if found.work.unfinished_tasks else "idle"
 
     def synchronize(self, stream):
         self.stream(stream).work.join()

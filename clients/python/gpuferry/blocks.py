@@ -14,7 +14,7 @@ from gpuferry import dlpack, dtypes
 from gpuferry.errors import Error, InvalidRequest, LimitExceeded, NotFound, Unsupported
 from gpuferry.forms import Form
 from gpuferry.gpu import driver as drivers
-from gpuferry.pages import map_pages, unmap_pages
+from gpuferry.pages import fill_file, map_pages, unmap_pages
 
 _HOST_BLOCKS: "weakref.WeakValueDictionary[int, Block]" = weakref.WeakValueDictionary()
 
@@ -37,7 +37,7 @@ class Block:
         try:
             self.descriptor = os.memfd_create("gpuferry", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
             weakref.finalize(self, os.close, self.descriptor).atexit = False
-            os.posix_fallocate(self.descriptor, 0, self.size)
+            fill_file(self.descriptor, self.size)
             seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
             fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, seals)
             self.address = map_pages(self.size, self.descriptor)

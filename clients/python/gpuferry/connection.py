@@ -14,10 +14,11 @@ from types import TracebackType
 
 from gpuferry.carriers.carrier import Carrier
 from gpuferry.errors import Error, Unavailable
-from gpuferry.protocol import Pending, Protocol
+from gpuferry.protocol import Pending, Piece, Protocol
 
 # Sleeping and waking take longer than a small transfer does, so short waits poll.
 _SPIN_SECONDS = 0.001
+_YIELD_AFTER = 0.00006
 _LONGEST_SLEEP = 86_400
 
 # Also keeps registered arrays alive while a daemon may reach them, even if the client is dropped.
@@ -28,8 +29,8 @@ class Connection:
     """`with connection as protocol:` is the way to the protocol."""
 
     def __init__(self, carrier: Carrier) -> None:
-        self.carrier = carrier
-        self.protocol = Protocol(carrier.send)
+        self.carrier, self._fd = carrier, carrier.fileno()
+        self.protocol = Protocol(carrier.send, carrier.send_short)
         #: What must stay alive while the daemon can reach it, by region.
         self.kept: dict[int, object] = {}
         self.closed = False
@@ -63,17 +64,30 @@ class Connection:
             if len(responses) == 1:
                 break
 
+    def submit_short(self, transfer: Pending, putting: bool, piece: Piece, token: bytes) -> bool:
+        with self.lock:
+            sent = self.protocol.submit_short(transfer, putting, piece, token)
+            if self._polling and self.carrier.backed_up():
+                os.eventfd_write(self._wake, 1)
+        return sent
+
     def wait_for(self, pending: Pending, timeout: float | None) -> bool:
         """Whether it ended in time."""
-        began = perf_counter()
-        if self.carrier.passes_descriptors:  # The other carrier's threads need the GIL.
+        began, carrier = perf_counter(), self.carrier
+        if (
+            carrier.passes_descriptors and not self.closed
+        ):  # The other carrier's threads need the GIL.
             until = began + (_SPIN_SECONDS if timeout is None else min(timeout, _SPIN_SECONDS))
-            while perf_counter() < until:
-                with self.lock:
-                    self.pump()
+            poll = select.poll()
+            poll.register(self._fd, select.POLLIN)
+            while (now := perf_counter()) < until:
+                if poll.poll(0):
+                    with self.lock:
+                        self.pump()
+                elif now > began + _YIELD_AFTER:
+                    os.sched_yield()  # The daemon may be waiting for this core.
                 if pending.ended:
                     return True
-                os.sched_yield()  # The daemon may share this core.
         left = None if timeout is None else timeout - (perf_counter() - began)
         return self.wait_until(lambda: pending.ended, left)
 
@@ -96,7 +110,7 @@ class Connection:
     def _poll(self, seconds: float) -> None:
         poll = select.poll()
         writable = select.POLLOUT if self.carrier.backed_up() else 0
-        poll.register(self.carrier.fileno(), select.POLLIN | writable)
+        poll.register(self._fd, select.POLLIN | writable)
         poll.register(self._wake, select.POLLIN)
         self._polling = True
         self.lock.release()

@@ -39,12 +39,15 @@ class FrameSocket:
     def read(self) -> list[bytes]:
         """The frames that have become complete."""
         inbox = self._inbox
+        room = inbox[self._filled :] if self._filled else inbox
         try:
-            count, ancillary, flags, _ = self.sock.recvmsg_into(
-                (inbox[self._filled :],), _ANCILLARY, _CLOEXEC
-            )
+            count, ancillary, flags, _ = self.sock.recvmsg_into((room,), _ANCILLARY, _CLOEXEC)
         except BlockingIOError:
             return []
+        if room is inbox and 4 < count < 256 and not ancillary:
+            data = inbox[:count].tobytes()
+            if data[0] == count - 4 and data[1:4] == b"\0\0\0":  # The common case: one small frame.
+                return [data[4:]]
         for _, _, data in ancillary:
             self.descriptors.extend(array.array("i", data))
         if not count:
@@ -71,9 +74,8 @@ class FrameSocket:
             self._inbox[:rest] = inbox[at:filled]
         return frames
 
-    def write(self, frame: bytes, descriptors: Sequence[int] = ()) -> None:
-        """Send a frame, or queue it for `flush`. The caller keeps its descriptors."""
-        data = _LENGTH.pack(len(frame)) + frame
+    def write(self, data: bytes, descriptors: Sequence[int] = ()) -> None:
+        """Send whole frames, or queue them for `flush`. The caller keeps its descriptors."""
         if self.unsent or descriptors:
             self._outbox.append((data, [os.dup(fd) for fd in descriptors]))
             self.unsent += len(data)
@@ -108,6 +110,10 @@ class FrameSocket:
         while self._outbox:
             close_all(self._outbox.pop()[1])
         self.unsent = 0
+
+
+def framed(message: bytes) -> bytes:
+    return _LENGTH.pack(len(message)) + message
 
 
 def close_all(descriptors: list[int]) -> None:

@@ -1,23 +1,68 @@
-"""Map host memory by address. Unlike `mmap.mmap`, this keeps no descriptor open."""
+"""Map host memory by address, in huge pages where the kernel allows it.
+
+Shuffled copies in 4 KiB pages spend most of their time on address translation, in the CPU and in
+the GPU alike. Unlike `mmap.mmap`, this also keeps no descriptor open.
+"""
 
 import ctypes
 import mmap
 import os
 
+HUGE_PAGE = 2 << 20
+_MAP_FIXED, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 0x10, 23, 25
+
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+def _mmap(address: int, size: int, rights: int, flags: int, descriptor: int) -> int:
+    mapped: int = _libc.mmap(address, size, rights, flags, descriptor, 0)
+    if mapped == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return mapped
 
 
 def map_pages(size: int, descriptor: int = -1, populate: bool = True) -> int:
     """Map a file shared, or with no descriptor new private memory. Raises OSError."""
-    flags = mmap.MAP_SHARED if descriptor >= 0 else mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-    flags |= mmap.MAP_POPULATE if populate else 0
-    address: int = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
-    if address == -1:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    private = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    size += -size % mmap.PAGESIZE
+    # A huge page can only be mapped at a multiple of its size, so reserve more and trim.
+    room = _mmap(0, size + HUGE_PAGE, 0, private, -1)
+    address = room + -room % HUGE_PAGE
+    _libc.munmap(room, address - room)
+    _libc.munmap(address + size, room + HUGE_PAGE - address)
+    flags = _MAP_FIXED | (mmap.MAP_SHARED if descriptor >= 0 else private)
+    if populate and descriptor >= 0:
+        flags |= mmap.MAP_POPULATE
+    try:
+        _mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor)
+    except OSError:
+        _libc.munmap(address, size)
+        raise
+    # All advice here is for speed alone, so a kernel that refuses it is no error.
+    if descriptor < 0:
+        _libc.madvise(address, size, mmap.MADV_HUGEPAGE)
+    if populate and descriptor >= 0:
+        _libc.madvise(address, size - size % HUGE_PAGE, _MADV_COLLAPSE)
+    elif populate:
+        _libc.madvise(address, size, _MADV_POPULATE_WRITE)
     return address
+
+
+def fill_file(descriptor: int, size: int) -> None:
+    """Give a new memfd all of its pages. Raises OSError."""
+    os.ftruncate(descriptor, size)
+    address = map_pages(size, descriptor, populate=False)
+    # Collapsing works whatever shmem_enabled says, short of "deny", but needs a page to start from.
+    for offset in range(0, size - HUGE_PAGE + 1, HUGE_PAGE):
+        os.pwrite(descriptor, b"\0", offset)
+        if _libc.madvise(address + offset, HUGE_PAGE, _MADV_COLLAPSE):
+            break
+    unmap_pages(address, size)
+    os.posix_fallocate(descriptor, 0, size)
 
 
 def unmap_pages(address: int, size: int) -> None:

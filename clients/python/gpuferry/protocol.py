@@ -4,12 +4,18 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
-from gpuferry import errors
+from gpuferry import errors, short
 from gpuferry.errors import Cancelled, DeadlineExceeded, Error, LimitExceeded, NotFound
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Request, Response
+
+#: The numbers of a `pb.Piece`, in field order.
+Piece: TypeAlias = tuple[int, int, int, int, int, int, int]
+
+_pack, _unpack = short.REQUEST.pack, short.SUCCESS_BODY.unpack
+_SHORT = short.REQUEST_BODY.size
 
 
 class Pending:
@@ -62,8 +68,10 @@ class _Queued:
 
 
 class Protocol:
-    def __init__(self, send: Callable[[Request, Sequence[int]], None]) -> None:
-        self._send = send
+    def __init__(
+        self, send: Callable[[Request, Sequence[int]], None], send_short: Callable[[bytes], None]
+    ) -> None:
+        self._send, self._send_short = send, send_short
         self._numbers = itertools.count(1)
         self._calls: dict[int, Pending] = {}
         #: Submitted and not ended, whether sent or queued.
@@ -95,7 +103,7 @@ class Protocol:
     def submit(
         self, transfer: Pending, request: Request, message: pb.Transfer, after: Sequence[Pending]
     ) -> None:
-        """`message` is the transfer inside `request`. The result is its outcome."""
+        """`message` is the transfer inside `request`. The result is its receipt's fields."""
         if self.lost:
             raise errors.again(self.lost)
         transfer.number = message.id = next(self._numbers)
@@ -105,6 +113,15 @@ class Protocol:
             self._advance()
         else:
             self._send(request, ())
+
+    def submit_short(self, transfer: Pending, putting: bool, piece: Piece, token: bytes) -> bool:
+        """False if it cannot go at once."""
+        if self.lost or self.queued or len(self.transfers) >= self.max_in_flight:
+            return False
+        number = transfer.number = next(self._numbers)
+        self.transfers[number] = transfer
+        self._send_short(_pack(_SHORT + len(token), putting, number, *piece) + token)
+        return True
 
     def follow(self, transfer: Pending, request: Request) -> None:
         """Send a request about a transfer, but not ahead of it."""
@@ -161,7 +178,17 @@ class Protocol:
         inbox.closed = NotFound("the region has been closed")
         inbox.changed()
 
-    def feed(self, response: Response) -> None:
+    def feed(self, response: Response | bytes) -> None:
+        if isinstance(response, bytes):
+            if response[0]:
+                response = Response.FromString(response)
+            else:
+                path, number, nbytes, seconds = _unpack(response)
+                receipt = nbytes, seconds, "local", False, "", short.PATHS[path]
+                self.transfers.pop(number).end(receipt, None)
+                if self.queued:
+                    self._advance()
+                return
         if number := response.id:
             if call := self._calls.pop(number, None):
                 failed = response.HasField("error")
@@ -172,10 +199,10 @@ class Protocol:
             if inbox := self.inboxes.get(note.region):
                 inbox.payloads.append(note.payload)
                 inbox.changed()
-        for outcome in news.outcomes[:]:
-            if transfer := self.transfers.pop(outcome.id, None):
-                failed = outcome.HasField("error")
-                transfer.end(outcome, errors.decode(outcome.error) if failed else None)
+        for it in news.outcomes[:]:
+            if transfer := self.transfers.pop(it.id, None):
+                receipt = it.nbytes, it.seconds, it.transport, it.staged, it.reason, it.path
+                transfer.end(receipt, errors.decode(it.error) if it.HasField("error") else None)
         if news.HasField("farewell"):
             self.lose(errors.decode(news.farewell))
         elif self.queued:

@@ -107,6 +107,7 @@ class OtherRegion(RegionBase):
     def __init__(self, session: Session, token: str, answer: bytes) -> None:
         super().__init__(session, tuple(map(Part.decode, pb.OpenResponse.FromString(answer).parts)))
         self.token = checked_token(token)
+        self.token_bytes = self.token.encode()
 
     def _notify(self, payload: bytes) -> Request:
         return Request(

@@ -12,8 +12,16 @@ from gpuferry.v1 import memory_pb2 as pb
 
 _MOST = (1 << 63) - 1
 
-_Term: TypeAlias = int | slice | pb.Integers | None  # None is the ellipsis.
-_Spans: TypeAlias = tuple[int | pb.Integers, int | pb.Integers, int | pb.Integers | None]
+_PACKINGS = (
+    ("packed16", "<u2", 0, 1 << 16),
+    ("packed32", "<i4", -(1 << 31), 1 << 31),
+    ("packed64", "<i8", -(1 << 63), 1 << 63),
+)
+
+# A field of `pb.Integers`, and its bytes.
+_Packed: TypeAlias = tuple[str, bytes]
+_Term: TypeAlias = int | slice | _Packed | None  # None is the ellipsis.
+_Spans: TypeAlias = tuple[int | _Packed, int | _Packed, int | _Packed | None]
 # A part's position, an offset, a length, and the dtype and shape (None for a span).
 _Piece: TypeAlias = tuple[int, int, int, tuple[str, tuple[int, ...]] | None]
 
@@ -55,8 +63,10 @@ class Selection:
         self.piece = piece
         self.region, self._part, self._index, self._spans = region, part, index, spans
 
-    def encode(self, message: pb.Selection) -> None:
+    def encode(self, message: pb.Selection) -> int:
+        """Returns an upper bound on the bytes written."""
         region = self.region
+        size = 128 + len(region.token) + 64 * len(self._index)
         if region.token:
             message.token = region.token
         else:
@@ -73,8 +83,9 @@ class Selection:
                     bounds.stop = term.stop
                 if term.step != 1:
                     bounds.step = term.step
-            elif isinstance(term, pb.Integers):
-                message.index.add().array.CopyFrom(term)
+            elif isinstance(term, tuple):
+                setattr(message.index.add().array, *term)
+                size += len(term[1])
             else:
                 message.index.add().ellipsis = True
         if self._spans:
@@ -82,7 +93,9 @@ class Selection:
                 if isinstance(numbers, int):
                     getattr(message.spans, name).values.append(numbers)
                 elif numbers is not None:
-                    getattr(message.spans, name).CopyFrom(numbers)
+                    setattr(getattr(message.spans, name), *numbers)
+                    size += len(numbers[1])
+        return size
 
 
 class Indexable(Selection):
@@ -152,6 +165,7 @@ class Selectable(Indexable):
     #: One of these two names it to the daemon.
     number = 0
     token = ""
+    token_bytes = b""
 
     def __init__(self, parts: tuple[Part, ...]) -> None:
         self.parts = parts
@@ -186,7 +200,7 @@ def _term(term: Any) -> _Term:
     return slice(start, stop, step)
 
 
-def _integers(value: Any, what: str) -> int | pb.Integers:
+def _integers(value: Any, what: str) -> int | _Packed:
     if type(value) is int and -_MOST <= value <= _MOST:
         return value
     try:
@@ -199,9 +213,9 @@ def _integers(value: Any, what: str) -> int | pb.Integers:
     if array.ndim > 1:
         raise InvalidRequest(f"{what}: an array must be 1-D, not of shape {array.shape}")
     if not array.size:
-        return pb.Integers()
+        return "packed16", b""
     # PyTorch reads a uint8 tensor as a mask, so it must not pass for positions either.
-    if array.dtype.kind not in "iu" or str(getattr(value, "dtype", "")) == "torch.uint8":
+    if array.dtype.kind not in "iu" or (array.itemsize == 1 and "torch" in str(type(value))):
         kind = type(value).__name__ if array.dtype == object else array.dtype
         raise InvalidRequest(f"{what}: needs integers that fit 64 bits, not {kind} (nor a mask)")
     least, most = int(array.min()), int(array.max())
@@ -209,6 +223,6 @@ def _integers(value: Any, what: str) -> int | pb.Integers:
         raise InvalidRequest(f"{what}: {most} is out of range")
     if not array.ndim:
         return most
-    if least >= -(1 << 31) and most < 1 << 31:
-        return pb.Integers(packed32=array.astype("<i4", copy=False).tobytes())
-    return pb.Integers(packed64=array.astype("<i8", copy=False).tobytes())
+    # Every byte saved here is saved again at each of the copies on the way to the daemon.
+    field, dtype = next((f, d) for f, d, low, high in _PACKINGS if low <= least and most < high)
+    return field, array.astype(dtype, copy=False).tobytes()

@@ -14,6 +14,8 @@ Origin: TypeAlias = tuple[int, str | int]
 #: A GPU's ordinal and a stream's handle.
 Stream: TypeAlias = tuple[int, int]
 
+_CAPTURING = "stream: it is capturing a graph, and a replay would not repeat this call"
+
 
 def current(origins: Iterable[Origin]) -> list[Stream]:
     streams = []
@@ -49,27 +51,22 @@ def after(streams: Iterable[Stream], wait: bool = True) -> list[Signal]:
     """Signals that the busy ones give once the work queued on them so far is done."""
     driver, pending = drivers.load(), []
     for gpu, stream in streams:
-        previous = driver.enter(gpu)
-        try:
-            _refuse_capture(driver, stream)  # First, since a query would spoil the capture.
-            if wait and not driver.stream_idle(stream):
-                page = signals.page()
-                base, signal = page.address_on(gpu), page.issue()
+        state = driver.stream_state(gpu, stream)
+        if state == "capturing":
+            raise InvalidRequest(_CAPTURING)
+        if wait and state == "busy":
+            page = signals.page()
+            base, signal = page.address_on(gpu), page.issue()
+            with drivers.on_gpu(driver, gpu):
                 driver.write_word(stream, base + 8 * signal.slot, signal.value)
-                pending.append(signal)
-        finally:
-            driver.leave(previous)
+            pending.append(signal)
     return pending
 
 
 def hold(stream: Stream, signal: Signal) -> None:
     """Keep later work on a stream from starting until a signal is given."""
     driver, (gpu, handle) = drivers.load(), stream
+    if driver.stream_state(gpu, handle) == "capturing":
+        raise InvalidRequest(_CAPTURING)
     with drivers.on_gpu(driver, gpu):
-        _refuse_capture(driver, handle)
         driver.await_word(handle, signals.page().address_on(gpu) + 8 * signal.slot, signal.value)
-
-
-def _refuse_capture(driver: drivers.Driver, stream: int) -> None:
-    if driver.stream_capturing(stream):
-        raise InvalidRequest("stream: it is capturing a graph, and a replay would not repeat this")

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
 
-from gpuferry import signals, streams
+from gpuferry import short, signals, streams
 from gpuferry.errors import InvalidRequest
-from gpuferry.protocol import Pending
+from gpuferry.protocol import Pending, Piece
 from gpuferry.regions import RegionBase, as_bytes
 from gpuferry.selection import Selection
 from gpuferry.session import Session, seconds
@@ -51,29 +51,30 @@ class TransferBase(Pending):
         self, session: Session, putting: bool, source: Side, destination: Side, options: Options
     ) -> None:
         """Starts the transfer."""
-        self._session = session
+        self._session, connection = session, session.connection
+        ours, theirs = (source, destination) if putting else (destination, source)
+        piece, ready = self._as_piece(ours, theirs), None
+        if piece and connection.carrier.passes_descriptors and (not options or _unordered(options)):
+            ready = self._ready(options) if self._origins else ()
+            token: bytes = theirs.region.token_bytes  # type: ignore[union-attr]
+            if not ready and connection.submit_short(self, putting, piece, token):
+                return
+
         request = Request()
         message = request.put.transfer if putting else request.get.transfer
-        connection = session.connection
-        ours, theirs = (source, destination) if putting else (destination, source)
-        short = self._write_piece(ours, theirs, message)
-        if not short:
-            origins = self._write(source, message.sources, "source")
-            self._origins = tuple(
-                {*origins, *self._write(destination, message.destinations, "destination")}
-            )
-        after: Sequence[TransferBase] = ()
-        stream = None
-        if options:
-            after, stream = self._write_options(options, message), options.get("stream")
-        if options or not short:
+        if piece:
+            size = 0
+            short.write_piece(message.piece, piece, theirs.region.token)  # type: ignore[union-attr]
+        else:
+            self._origins = ()
+            size = self._write(source, message.sources, "source")
+            size += self._write(destination, message.destinations, "destination")
+        after = self._write_options(options, message) if options else ()
+        size += len(message.notify) + len(message.transport) + 16 * len(after)
+        if size > connection.protocol.max_message_bytes // 2:  # Measuring means serializing.
             connection.protocol.check_size(request)
-
-        ready: Sequence[signals.Signal] = ()
-        if stream is not None and stream is not False:
-            ready = streams.after([streams.named(stream, self._origins)])
-        elif self._origins and not connection.protocol.lost:
-            ready = streams.after(streams.current(self._origins), wait=stream is None)
+        if ready is None:
+            ready = self._ready(options)
         held = ready and not connection.carrier.passes_descriptors
         if held:
             message.held = True
@@ -85,47 +86,53 @@ class TransferBase(Pending):
         if held:
             session.steward.start_after(self, list(ready))
 
-    def _write_piece(self, ours: Any, theirs: Any, message: pb.Transfer) -> bool:
-        """Use the short form if both sides are one piece and plainly go together."""
+    def _ready(self, options: Options) -> Sequence[signals.Signal]:
+        """What the caller's streams will signal once their queued work is done."""
+        stream = options.get("stream")
+        if self._session.connection.closed:
+            return ()
+        if stream is not None and stream is not False:
+            return streams.after([streams.named(stream, self._origins)])
+        return (
+            streams.after(streams.current(self._origins), stream is None) if self._origins else ()
+        )
+
+    def _as_piece(self, ours: Any, theirs: Any) -> Piece | None:
+        """None unless both sides are one piece and plainly go together."""
         try:
             part, offset, length, kind = ours.piece
             other_part, other_offset, other_length, other_kind = theirs.piece
         except (AttributeError, TypeError):
-            return False
+            return None
         region, other, session = ours.region, theirs.region, self._session
         if length != other_length or (kind != other_kind and kind and other_kind):
-            return False
+            return None
         if region.token or region.session is not session:
-            return False
+            return None
         if other.token:
-            piece = message.piece
-            piece.token, self._origins = other.token, region.origins
+            self._origins = region.origins
         elif other.session is session:
-            piece = message.piece
-            piece.other_region, self._origins = other.number, (*{*region.origins, *other.origins},)
+            self._origins = (*{*region.origins, *other.origins},)
         else:
-            return False
-        piece.region, piece.length = region.number, length
-        piece.offset, piece.other_offset = offset, other_offset
-        if part or other_part:
-            piece.part, piece.other_part = part, other_part
-        return True
+            return None
+        return length, region.number, part, offset, other.number, other_part, other_offset
 
-    def _write(self, side: Side, messages: Any, what: str) -> tuple[streams.Origin, ...]:
-        if not isinstance(side, Selection):
-            if not isinstance(side, list | tuple) or not all(
-                isinstance(s, Selection) for s in side
-            ):
+    def _write(self, side: Side, messages: Any, what: str) -> int:
+        """Returns an upper bound on the bytes written."""
+        size = 0
+        for selection in side if isinstance(side, list | tuple) else [side]:
+            if not isinstance(selection, Selection):
                 raise InvalidRequest(
                     f"{what}: must be a region, a selection or a list of them, not a "
-                    f"{type(side).__name__}; register an array first"
+                    f"{type(selection).__name__}; register an array first"
                 )
-            return tuple({origin for one in side for origin in self._write(one, messages, what)})
-        region: RegionBase = side.region  # type: ignore[assignment]
-        if region.session is not self._session and not region.token:
-            raise InvalidRequest(f"{what}: it is another client's region; open a token for it")
-        side.encode(messages.add())
-        return region.origins
+            region: RegionBase = selection.region  # type: ignore[assignment]
+            if region.session is not self._session and not region.token:
+                raise InvalidRequest(f"{what}: it is another client's region; open a token for it")
+            size += selection.encode(messages.add())
+            if region.origins:
+                self._origins = (*{*self._origins, *region.origins},)
+        return size
 
     def _write_options(self, options: Options, message: pb.Transfer) -> "Sequence[TransferBase]":
         if unknown := options.keys() - Options.__optional_keys__:
@@ -169,5 +176,8 @@ class TransferBase(Pending):
             self._session.steward.signal_end(self, signal)
 
     def _receipt(self) -> Receipt:
-        it: pb.Outcome = self.unwrap()
-        return Receipt(it.nbytes, it.seconds, it.transport, it.staged, it.reason, it.path)
+        return tuple.__new__(Receipt, self.unwrap())
+
+
+def _unordered(options: Options) -> bool:
+    return len(options) == 1 and options.get("stream") is False

@@ -4,16 +4,17 @@ import asyncio
 import logging
 import os
 import socket
-from collections.abc import Awaitable
+import struct
+from collections.abc import Awaitable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
 from google.protobuf.message import DecodeError, Message
 
-from gpuferry import errors
+from gpuferry import errors, short
 from gpuferry.errors import Error, InvalidRequest, LimitExceeded, Unavailable, Unsupported
-from gpuferry.framing import MAX_DESCRIPTORS, FrameSocket
+from gpuferry.framing import MAX_DESCRIPTORS, FrameSocket, framed
 from gpuferry.v1 import ferry_pb2
 from gpuferry.v1 import local_pb2 as pb
 from gpuferryd.api.dispatch import Dispatch, Result
@@ -26,6 +27,7 @@ _ATTACH_SECONDS = 10
 _ATTACH_BYTES = 4096
 # A client with this much unread is not listened to until it reads.
 _UNSENT_BYTES = 8 << 20
+_unpack, _SHORT = short.REQUEST_BODY.unpack_from, short.REQUEST_BODY.size
 
 
 class LocalServer:
@@ -69,6 +71,7 @@ class _Connection:
     ) -> None:
         self._dispatch, self._methods, self._node = dispatch, dispatch.methods, dispatch.node
         self._loop, self._poller = asyncio.get_running_loop(), dispatch.node.poller
+        self._submit_short = dispatch.node.transfers.submit_short
         self._frames = FrameSocket(sock, _ATTACH_BYTES)
         self._fd = sock.fileno()
         self._client: Client | None = None
@@ -82,18 +85,27 @@ class _Connection:
     def _readable(self) -> None:
         try:
             for frame in self._frames.read():
-                self._serve(pb.Request.FromString(frame))
+                if frame[:1] != b"\0":
+                    self._serve(pb.Request.FromString(frame))
+                    continue
+                putting, number, *piece = _unpack(frame)
+                token = frame[_SHORT:].decode()
+                if not (
+                    self._client
+                    and self._submit_short(self._client, putting == 1, number, piece, token)
+                ):
+                    self._serve(_long_form(putting == 1, number, piece, token))
             if len(self._frames.descriptors) > MAX_DESCRIPTORS:
                 raise LimitExceeded("descriptors were sent without a deposit")
         except OSError:
             self._end(Unavailable("the client has disconnected"))
-        except DecodeError:
+        except (DecodeError, struct.error, UnicodeError):
             self._end(InvalidRequest("a frame is not a gpuferry.v1.Request"))
         except Error as error:
             self._end(error)
         if self._client:
+            self._poller.hurry()
             self._client.flush()
-            self._poller.stay_awake()
 
     def _serve(self, request: pb.Request) -> None:
         name, client = request.WhichOneof("call"), self._client
@@ -101,11 +113,7 @@ class _Connection:
             self._attach(request)
             return
         try:
-            if name == "put":  # Spares the commonest call two look-ups.
-                result: Result | Awaitable[Result] = self._node.transfers.submit(
-                    client, request.put.transfer, True
-                )
-            elif name in self._methods:
+            if name in self._methods:
                 result = self._methods[name](client, getattr(request, name))
             elif name == "deposit":
                 result = self._deposit(client, request.deposit)
@@ -124,6 +132,7 @@ class _Connection:
         if not request.HasField("attach"):
             raise InvalidRequest("the first call must be attach")
         self._client = self._node.attach(request.attach, self._tell)
+        self._client.send_short = self._send_framed
         self._deadline.cancel()
         self._frames.max_frame = self._node.settings.max_message_bytes
         welcome = self._dispatch.welcome(self._client).SerializeToString()
@@ -183,12 +192,15 @@ class _Connection:
             # Later, so that the answer to a detach and whatever is unsent can still leave.
             self._deadline = self._loop.call_later(1 if self._frames.unsent else 0.01, self.close)
 
-    def _send(self, response: pb.Response, descriptors: list[int] | None = None) -> None:
+    def _send(self, response: pb.Response, descriptors: Sequence[int] = ()) -> None:
+        self._send_framed(framed(response.SerializeToString()), descriptors)
+
+    def _send_framed(self, data: bytes, descriptors: Sequence[int] = ()) -> None:
         if self._closed:
             return
         frames = self._frames
         try:
-            frames.write(response.SerializeToString(), descriptors or ())
+            frames.write(data, descriptors)
         except OSError:
             self._broken()
             return
@@ -232,3 +244,11 @@ class _Connection:
             self._loop.remove_writer(self._fd)
             self._frames.close()
             self._everyone.discard(self)
+
+
+def _long_form(putting: bool, number: int, piece: Sequence[int], token: str) -> pb.Request:
+    request = pb.Request()
+    transfer = request.put.transfer if putting else request.get.transfer
+    transfer.id = number
+    short.write_piece(transfer.piece, piece, token)
+    return request

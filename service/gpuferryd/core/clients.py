@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from gpuferry import errors
+from gpuferry import errors, short
 from gpuferry.errors import Error, InvalidRequest, NotFound
 from gpuferry.framing import close_all
 from gpuferry.v1 import ferry_pb2 as pb
@@ -15,8 +15,11 @@ from gpuferryd.core.budgets import Budgets
 from gpuferryd.core.polling import Poller
 from gpuferryd.core.regions import Region
 from gpuferryd.core.signals import Signals
-from gpuferryd.core.transfer import WEIGHTS, Flow, Outcome, Transfer
+from gpuferryd.core.transfer import WEIGHTS, Flow, Outcome, Route, Transfer
 from gpuferryd.settings import Settings
+
+_pack, _SHORT = short.SUCCESS.pack, short.SUCCESS_BODY.size
+_SHORT_ROUTES = {Route("local", path): number for number, path in enumerate(short.PATHS)}
 
 
 class Client:
@@ -57,6 +60,9 @@ class Client:
         self._memory = 2 * settings.max_in_flight
         self._bundles: dict[int, list[int]] = {}
         self._news: local_pb2.Response | None = None
+        self._shorts: list[bytes] = []
+        #: Set by a carrier that takes short frames.
+        self.send_short: Callable[[bytes], None]
         self._add_outcome: Callable[..., pb.Outcome]
 
     def check_alive(self) -> None:
@@ -102,14 +108,28 @@ class Client:
             raise InvalidRequest("signal: this client has shared no signal page")
         return self.signals
 
-    def record(self, number: int, outcome: Outcome) -> None:
+    def tell_short(self, number: int, nbytes: int, seconds: float, route: Route) -> bool:
+        """Report a success in a short frame, if one can express it."""
+        path = _SHORT_ROUTES.get(route)
+        if path is None or not self.push:
+            return False
+        frame = _pack(_SHORT, path, number, nbytes, seconds)
+        if len(self.transfers) == 1 and not self._shorts:
+            self.send_short(frame)  # Nothing else can join it, so it does not wait for a flush.
+            return True
+        if not self._shorts:
+            self._poller.defer(self.flush)
+        self._shorts.append(frame)
+        return True
+
+    def record(self, number: int, outcome: Outcome, told: bool) -> None:
         """Note a transfer's end."""
         del self.transfers[number]
         self.outcomes[number] = outcome
         self._remembered.append(number)
         if len(self._remembered) > self._memory:
             del self.outcomes[self._remembered.popleft()]
-        if self.push:
+        if self.push and not told:
             if self._news is None:
                 self._open_news()
             write_outcome(self._add_outcome(), number, outcome)
@@ -135,6 +155,9 @@ class Client:
         return self._news.news
 
     def flush(self) -> None:
+        if self._shorts:
+            shorts, self._shorts = self._shorts, []
+            self.send_short(b"".join(shorts))
         if self._news is not None:
             news, self._news = self._news, None
             self._send(news)

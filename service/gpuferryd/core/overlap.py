@@ -16,6 +16,9 @@ def check_overlap(source: Extents, destination: Extents, tangled: bool, effort: 
 
 
 def _clash(source: Extents, destination: Extents) -> str:
+    if len(source.lows) == 1 == len(destination.lows):
+        apart = source.highs[0] <= destination.lows[0] or destination.highs[0] <= source.lows[0]
+        return "" if apart else "the source"
     # Ranges are disjoint exactly when their beginnings and ends, sorted apart, alternate.
     lows, highs = np.sort(destination.lows), np.sort(destination.highs)
     if (lows[1:] < highs[:-1]).any():

@@ -12,13 +12,13 @@ def checked_part(region: Region, position: int, offset: int, length: int) -> Par
     if position >= len(region.parts):
         raise InvalidRequest(f"part: no part {position} among {len(region.parts)}")
     part = region.parts[position]
-    if not part.form.contiguous:
+    if offset + length <= part.span:
+        return part
+    if part.span < 0:
         raise InvalidRequest(f"{part} is not contiguous")
-    if offset + length > part.form.nbytes:
-        raise InvalidRequest(
-            f"offset {offset} and length {length} are outside the {part.form.nbytes} bytes of {part}"
-        )
-    return part
+    raise InvalidRequest(
+        f"offset {offset} and length {length} are outside the {part.span} bytes of {part}"
+    )
 
 
 def piece_plan(

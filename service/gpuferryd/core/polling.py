@@ -9,6 +9,8 @@ from typing import Protocol, TypeVar
 
 T = TypeVar("T")
 
+_HURRY_SECONDS, _YIELD_AFTER = 0.00002, 0.00006
+
 
 class Pollable(Protocol):
     def poll(self) -> bool:
@@ -37,6 +39,17 @@ class Poller:
         if not self._scheduled:
             self.look()
 
+    def hurry(self) -> None:
+        """Poll at once for as long as a small copy takes: a turn of the loop would be a good part of it."""
+        if len(self._sources) == 1 and not self._threads:
+            (source,), until = self._sources, perf_counter() + min(self._spin, _HURRY_SECONDS)
+            while source.poll():
+                if perf_counter() > until:
+                    break
+            else:
+                del self._sources[source]
+        self.stay_awake()
+
     def look(self) -> None:
         """Make one more pass, without spinning for it."""
         if not self._scheduled:
@@ -61,7 +74,7 @@ class Poller:
             for source in tuple(self._sources):
                 if not source.poll():
                     del self._sources[source]
-            if not self._deferred:
+            if not self._deferred and perf_counter() > self._until - self._spin + _YIELD_AFTER:
                 os.sched_yield()  # The client that we wait for may share this core.
             while self._deferred:
                 self._deferred.pop()()

@@ -15,7 +15,7 @@ from gpuferryd.core.transfer import Transfer
 class Part:
     """An array whose every byte is known to lie inside its mapping. An empty one has none."""
 
-    __slots__ = ("address", "alias", "form", "label", "mapping", "name", "position")
+    __slots__ = ("address", "alias", "form", "label", "mapping", "name", "position", "span")
 
     def __init__(
         self,
@@ -27,6 +27,8 @@ class Part:
         base: int = 0,
     ) -> None:
         self.position, self.form, self.mapping = position, form, mapping
+        #: How far a span may reach: nowhere unless the part is contiguous.
+        self.span = form.nbytes if form.contiguous else -1
         self.name, self.label = described.name, described.device
         self.address = mapping.address + offset if mapping else 0
         #: Like the address, but equal for the same byte even if it is mapped twice.

@@ -54,8 +54,8 @@ class Pattern:
         view, offsets = self.view, _ZERO
         for axis in axes:
             indexed = view.positions if axis == view.axis else None
-            steps = indexed.values if indexed else np.arange(view.form.shape[axis])
-            steps = np.multiply(steps, view.form.strides[axis], dtype=np.int64)
+            steps = indexed.wide if indexed else np.arange(view.form.shape[axis])
+            steps = steps * view.form.strides[axis]
             offsets = steps if offsets is _ZERO else np.add.outer(offsets, steps).ravel()
         return offsets
 
@@ -99,6 +99,7 @@ class Side:
         self._effort.spend(60 * len(which) + 500 * len(parts))
         facts = np.array([(part.address, part.alias, part.form.nbytes) for part in parts])
         addresses, aliases, sizes = facts.T[:, which]
+        offsets, lengths = offsets.astype(np.int64), lengths.astype(np.int64)
         # Compared one by one first, so that the sum cannot overflow.
         outside = (offsets < 0) | (lengths < 0) | (offsets > sizes) | (lengths > sizes - offsets)
         if outside.any():
@@ -145,6 +146,8 @@ class Side:
 
     def finish(self) -> "Extents":
         expanded = [pattern.expand(self._effort) for pattern in self._patterns]
+        if len(self._batches) == 1 == len(expanded) and self._triples:
+            return self._one_pattern(self._triples, *expanded[0])
         # The offsets begin with a zero, which every row of one piece can share.
         offsets, facts, row_first, first = [_ZERO], [], 0, 1
         for pattern, (rows, columns) in zip(self._patterns, expanded, strict=True):
@@ -164,6 +167,16 @@ class Side:
         addresses, aliases, lengths, counts, firsts, lows, highs = whole
         layout = Layout(addresses, lengths, counts, firsts, np.concatenate(offsets))
         return Extents(layout, aliases, lows, highs)
+
+    def _one_pattern(self, triples: list[int], rows: Int64, columns: Int64) -> "Extents":
+        """A KV cache's usual case, in a third of the NumPy calls."""
+        (pattern,), count = self._patterns, len(rows) * len(triples) // 3
+        self._effort.spend(20 * count)
+        places = np.array((triples[0::3], triples[1::3]))
+        addresses, aliases = np.add.outer(places, rows + pattern.view.offset).reshape(2, count)
+        lengths, counts, firsts = np.array([[pattern.length], [len(columns)], [0]]).repeat(count, 1)
+        layout = Layout(addresses, lengths, counts, firsts, columns)
+        return Extents(layout, aliases, places[1] + pattern.low, places[1] + pattern.high)
 
     def _view_rows(self, triples: list[int], table: Int64, row_offsets: Int64) -> list[Int64]:
         address, alias, number = np.array(triples, np.int64).reshape(-1, 3).T

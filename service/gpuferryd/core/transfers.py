@@ -20,6 +20,7 @@ from gpuferry.errors import (
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import memory_pb2
 from gpuferryd.core.clients import Client
+from gpuferryd.core.device import Mapping
 from gpuferryd.core.effort import Effort, TooLong
 from gpuferryd.core.piece import checked_part, piece_plan
 from gpuferryd.core.plan import Plan, make_plan
@@ -42,6 +43,8 @@ class _Job(Transfer):
 
     accesses: Sequence[Access] = ()
     timeout = _DEFAULT_TIMEOUT
+    #: It came in a short frame, and may be answered in one.
+    short = False
     notice: tuple[Access, bytes] | None = None
 
     def __init__(self, client: Client, number: int, tally: Tally) -> None:
@@ -51,12 +54,16 @@ class _Job(Transfer):
 
     def end(self, error: Error | None) -> None:
         """Call once, when the memory is quiet."""
-        seconds = perf_counter() - self.began
+        seconds, client, route = perf_counter() - self.began, self.client, self.route or _NOTHING
+        told = (
+            self.short
+            and error is None
+            and client.tell_short(self.number, self.nbytes, seconds, route)
+        )
         for access in self.accesses:
             access.transfers.discard(self)
-        route = self.route or _NOTHING
         if error is None:
-            outcome = Outcome(None, self.nbytes, seconds, route)
+            outcome = tuple.__new__(Outcome, (None, self.nbytes, seconds, route))
             self._tally.count(route, self.nbytes, seconds)
         else:
             outcome = Outcome(errors.encode(error), 0, seconds, route)
@@ -64,12 +71,13 @@ class _Job(Transfer):
         if self.notice:
             mailbox = self.notice[0].region.mailbox
             (mailbox.release if error else mailbox.deliver)(*self.notice)
-        self.client.record(self.number, outcome)
+        client.record(self.number, outcome, told)
         for ending in self.endings:
             ending(outcome)
 
 
 _NOTHING = Route("local", "none")
+_NO_OPTIONS = pb.Transfer()
 
 
 class Transfers:
@@ -98,11 +106,37 @@ class Transfers:
             if refusal := client.farewell or self.refusal:
                 raise errors.again(refusal)
             if message.HasField("piece"):
-                return self._admit_piece(job, message, putting)
+                it = message.piece
+                if message.sources or message.destinations:
+                    raise InvalidRequest("piece: cannot be combined with selections")
+                ours = it.length, it.region, it.part, it.offset
+                piece = *ours, it.other_region, it.other_part, it.other_offset
+                return self._admit_piece(job, message, putting, piece, it.token)
             return self._admit_lists(job, message, putting)
         except Exception as error:
             job.end(as_error(error))
             raise
+
+    def submit_short(
+        self, client: Client, putting: bool, number: int, piece: Sequence[int], token: str
+    ) -> bool:
+        """`submit` for a short frame. False if anything but its outcome would need saying."""
+        transfers = client.transfers
+        if (
+            number in transfers
+            or number in client.outcomes
+            or len(transfers) >= self._max_in_flight
+        ):
+            return False
+        if client.farewell or self.refusal or not number:
+            return False
+        job = transfers[number] = _Job(client, number, self.tally)
+        job.short = True
+        try:
+            self._admit_piece(job, _NO_OPTIONS, putting, piece, token)
+        except Exception as error:
+            job.end(as_error(error))
+        return True
 
     @staticmethod
     def _repeat(client: Client, number: int) -> None:
@@ -118,19 +152,13 @@ class Transfers:
             await checking
 
     def _admit_piece(
-        self, job: _Job, message: pb.Transfer, putting: bool
+        self, job: _Job, message: pb.Transfer, putting: bool, piece: Sequence[int], token: str
     ) -> Awaitable[None] | None:
-        client, piece = job.client, message.piece
-        size, offset, other_offset, token = (
-            piece.length,
-            piece.offset,
-            piece.other_offset,
-            piece.token,
-        )
-        own = client.region(piece.region).own
-        other = self._granted(token, putting) if token else client.region(piece.other_region).own
-        ours = checked_part(own.region, piece.part, offset, size)
-        theirs = checked_part(other.region, piece.other_part, other_offset, size)
+        size, region, position, offset, other_region, other_position, other_offset = piece
+        own = job.client.region(region).own
+        other = self._granted(token, putting) if token else job.client.region(other_region).own
+        ours = checked_part(own.region, position, offset, size)
+        theirs = checked_part(other.region, other_position, other_offset, size)
         if not size or ours.mapping is None or theirs.mapping is None:
             raise InvalidRequest("piece: length must not be 0")
         if abs(ours.alias + offset - theirs.alias - other_offset) < size:
@@ -143,15 +171,10 @@ class Transfers:
             ends = ours.mapping, here, theirs.mapping, there
         else:
             ends = theirs.mapping, there, ours.mapping, here
-        # Counting the fields is the cheapest way to learn that no option is set.
-        if len(message.ListFields()) > 2:
-            if message.sources or message.destinations:
-                raise InvalidRequest("piece: cannot be combined with selections")
-            if self._read_options(job, message, putting):
-                return self._start(job, message, lambda _: piece_plan(*ends, size))
-        if self._transport.start_piece(job, *ends, job.end):
+        waits = message is not _NO_OPTIONS and self._read_options(job, message, putting)
+        if not waits and self._transport.start_piece(job, *ends, job.end):
             return None
-        return self._start(job, message, lambda _: piece_plan(*ends, size))
+        return self._start(job, message, partial(_piece_planner, ends, size))
 
     def _admit_lists(
         self, job: _Job, message: pb.Transfer, putting: bool
@@ -306,6 +329,10 @@ class Transfers:
         future: asyncio.Future[Outcome] = self._poller.loop.create_future()
         future.set_result(client.outcomes[number])
         return future
+
+
+def _piece_planner(ends: tuple[Mapping, int, Mapping, int], size: int, _: Effort) -> Plan:
+    return piece_plan(*ends, size)
 
 
 def as_error(error: Exception) -> Error:

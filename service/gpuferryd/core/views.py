@@ -13,20 +13,25 @@ from gpuferry.forms import Form, form_of
 from gpuferry.v1 import memory_pb2 as pb
 from gpuferryd.core.effort import Effort
 
-Integers: TypeAlias = NDArray[np.signedinteger[Any]]
+Integers: TypeAlias = NDArray[np.integer[Any]]
+
+_PACKINGS = {"packed16": np.dtype("<u2"), "packed32": np.dtype("<i4"), "packed64": np.dtype("<i8")}
 
 
 def integers(message: pb.Integers, what: str, limit: int, effort: Effort) -> Integers:
-    narrow, wide, values = message.packed32, message.packed64, message.values
-    if len(narrow) % 4 or len(wide) % 8 or bool(narrow) + bool(wide) + bool(values) > 1:
+    fields = message.ListFields()
+    if not fields:
+        return np.zeros(0, np.int64)
+    packing, content = _PACKINGS.get(fields[0][0].name), fields[0][1]
+    count, rest = divmod(len(content), packing.itemsize if packing is not None else 1)
+    if rest or len(fields) > 1:
         raise InvalidRequest(f"{what}: needs exactly one field, holding whole integers")
-    count = len(narrow) // 4 + len(wide) // 8 + len(values)
     if count > limit:
         raise LimitExceeded(f"{what}: {count} entries exceed max_pieces ({limit})")
-    effort.spend(count * (100 if values else 8))
-    if values:
-        return np.fromiter(values, np.int64, count)
-    return np.frombuffer(wide, "<i8") if wide else np.frombuffer(narrow, "<i4")
+    effort.spend(count * (100 if packing is None else 8))
+    if packing is None:
+        return np.fromiter(content, np.int64, count)
+    return np.frombuffer(content, packing)
 
 
 class Positions:
@@ -44,20 +49,29 @@ class Positions:
         if self.least >= 0:
             return self
         if size not in self._wrapped:
-            self._wrapped[size] = Positions(self.values.astype(np.int64) % size)
+            self._wrapped[size] = Positions(self.wide % size)
         return self._wrapped[size]
+
+    @cached_property
+    def wide(self) -> NDArray[np.int64]:
+        return self.values.astype(np.int64, copy=False)
 
     @cached_property
     def consecutive(self) -> bool:
         ends = len(self.values) and self.values.item(-1) - self.values.item(0)
         return len(self.values) < 2 or (
             ends == self.most - self.least == len(self.values) - 1
-            and bool((np.diff(self.values) == 1).all())
+            and bool((self.values[1:] > self.values[:-1]).all())
         )
 
     @cached_property
     def repeated(self) -> int | None:
         """A position that occurs twice, if any does."""
+        if self.most < 32 * len(self.values):  # Marking is quicker than sorting, unless sparse.
+            marks = np.zeros(self.most + 1, bool)
+            marks[self.wide] = True
+            if np.count_nonzero(marks) == len(self.values):
+                return None
         ordered = np.sort(self.values)
         twice = ordered[1:] == ordered[:-1]
         return int(ordered[twice.argmax()]) if twice.any() else None

@@ -72,6 +72,11 @@ def _copy_equal(
         return
     source, reads = _rows(reads, length)
     destination, writes = _rows(writes, length)
+    if packed_end:
+        rows, askew = np.divmod(reads, length)
+        if not askew.any():  # `take` needs no bounce, but only moves whole rows.
+            source[::length].take(rows, 0, destination[::length], "clip")
+            return
     if packed_source:
         destination[writes] = source[::length]
         return

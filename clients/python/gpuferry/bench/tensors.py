@@ -112,6 +112,10 @@ def bare_copy_seconds(size: int, devices: Sequence[str]) -> float:
         times = []
         for _ in range(9 if size > _CHUNK else 999):
             began = time.perf_counter()
-            copy(destination.address, source.address, size, gpu)
+            if gpu is None:
+                ctypes.memmove(destination.address, source.address, size)
+            else:
+                driver.copy(destination.address, source.address, size, 0)
+                driver.synchronize(0)
             times.append(time.perf_counter() - began)
     return statistics.median(times)

@@ -20,8 +20,11 @@ class Carrier(Protocol):
         """Whether `receive` should also be called when the descriptor becomes writable."""
 
     def send(self, request: Request, descriptors: Sequence[int]) -> None: ...
-    def receive(self) -> list[Response]:
-        """What has arrived. The loss of the daemon arrives as a farewell."""
+    def send_short(self, frame: bytes) -> None:
+        """Only a carrier that passes descriptors takes these."""
+
+    def receive(self) -> Sequence[Response | bytes]:
+        """What has arrived, perhaps still serialized. The loss of the daemon arrives as a farewell."""
 
     def close(self) -> None: ...
     def abandon(self) -> None:

@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 import grpc
 
-from gpuferry.errors import Unavailable
+from gpuferry.errors import Unavailable, Unsupported
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Request, Response
 
@@ -53,6 +53,9 @@ class GrpcCarrier:
 
     def send(self, request: Request, descriptors: Sequence[int]) -> None:
         self._outbox.put(request)
+
+    def send_short(self, frame: bytes) -> None:
+        raise Unsupported("gRPC has no short frames")
 
     def receive(self) -> list[Response]:
         with suppress(BlockingIOError):

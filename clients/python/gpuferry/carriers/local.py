@@ -4,11 +4,12 @@ import select
 import socket
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from gpuferry import errors
 from gpuferry.errors import AccessDenied, LimitExceeded, Unavailable
-from gpuferry.framing import FrameSocket
+from gpuferry.framing import FrameSocket, framed
 from gpuferry.v1.ferry_pb2 import AttachResponse
 from gpuferry.v1.local_pb2 import Request, Response
 
@@ -25,13 +26,19 @@ class LocalCarrier:
     def backed_up(self) -> bool:
         return bool(self._frames.unsent)
 
-    def send(self, request: Request, descriptors: Sequence[int]) -> None:
-        try:  # noqa: SIM105 (a context manager would cost a microsecond on the hottest path)
-            self._frames.write(request.SerializeToString(), descriptors)
-        except ConnectionError:
-            pass  # Reading finds the same loss, after whatever the daemon still had to say.
+    # A failure to send is dropped: reading finds the same loss, after the daemon's last words.
 
-    def receive(self) -> list[Response]:
+    def send(self, request: Request, descriptors: Sequence[int]) -> None:
+        with suppress(ConnectionError):
+            self._frames.write(framed(request.SerializeToString()), descriptors)
+
+    def send_short(self, frame: bytes) -> None:
+        try:
+            self._frames.write(frame)
+        except ConnectionError:
+            return
+
+    def receive(self) -> Sequence[Response | bytes]:
         frames = self._frames
         try:
             arrived = frames.read()
@@ -45,7 +52,7 @@ class LocalCarrier:
                 exited.poll(_EXIT_MILLISECONDS)
             lost = errors.encode(Unavailable(f"lost the daemon: {error}"))
             return [Response(news=AttachResponse(farewell=lost))]
-        return list(map(Response.FromString, arrived))
+        return arrived
 
     def close(self) -> None:
         self._frames.close()

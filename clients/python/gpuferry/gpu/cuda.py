@@ -10,7 +10,7 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from gpuferry.errors import Unsupported
-from gpuferry.gpu.driver import Allocation, DriverError, Event, GpuInfo, Kernel, Stream
+from gpuferry.gpu.driver import Allocation, DriverError, Event, GpuInfo, Kernel, Stream, StreamState
 
 log = logging.getLogger("gpuferry.driver")
 
@@ -209,12 +209,17 @@ class CudaDriver:
         flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
         return self._call(cu.cuStreamCreateWithPriority, flags, greatest if urgent else least)[1]
 
-    def stream_idle(self, stream: Stream) -> bool:
-        return not self._call(cu.cuStreamQuery, stream, expect=_NOT_READY)[0]
-
-    def stream_capturing(self, stream: Stream) -> bool:
-        status, capture = self._call(cu.cuStreamIsCapturing, stream, expect=_CAPTURE_IMPLICIT)
-        return bool(status or capture)
+    def stream_state(self, ordinal: int, stream: Stream) -> StreamState:
+        previous, call = self.enter(ordinal), self._call
+        try:
+            stream = cu.CUstream(int(stream))
+            status, capture = call(cu.cuStreamIsCapturing, stream, expect=_CAPTURE_IMPLICIT)
+            if status or capture:  # Asked first, since a query would spoil the capture.
+                return "capturing"
+            return "busy" if call(cu.cuStreamQuery, stream, expect=_NOT_READY)[0] else "idle"
+        finally:
+            if previous is not None:
+                self.leave(previous)
 
     def synchronize(self, stream: Stream) -> None:
         self._call(cu.cuStreamSynchronize, stream)

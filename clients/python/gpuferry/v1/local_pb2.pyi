@@ -4,6 +4,15 @@ isort:skip_file
 The envelope of the local socket. Each frame is a little-endian 32-bit
 length and then one Request or Response. Requests take effect in order, and
 the first is attach.
+
+A frame whose first byte is 0, which no protobuf message has, is a short
+form, in little-endian fields with no padding:
+- to the daemon, a Put or Get of a Piece with no options: u8 0, u8 1 for a
+  put or 0 for a get, u64 id, u64 length, u64 region, u32 part, u64 offset,
+  u64 other_region, u32 other_part, u64 other_offset, then the token, if any;
+- from it, in place of such a transfer's Outcome if that is a local success
+  with nothing to explain: u8 0, u8 0 for the path "copy" or 1 for "memcpy",
+  u64 id, u64 nbytes, f64 seconds.
 """
 
 import builtins

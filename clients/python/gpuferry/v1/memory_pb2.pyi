@@ -320,8 +320,11 @@ class Integers(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     VALUES_FIELD_NUMBER: builtins.int
+    PACKED16_FIELD_NUMBER: builtins.int
     PACKED32_FIELD_NUMBER: builtins.int
     PACKED64_FIELD_NUMBER: builtins.int
+    packed16: builtins.bytes
+    """Unsigned little-endian 16-bit integers, end to end."""
     packed32: builtins.bytes
     """Signed little-endian 32-bit integers, end to end."""
     packed64: builtins.bytes
@@ -334,10 +337,11 @@ class Integers(google.protobuf.message.Message):
         self,
         *,
         values: collections.abc.Iterable[builtins.int] | None = ...,
+        packed16: builtins.bytes = ...,
         packed32: builtins.bytes = ...,
         packed64: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["packed32", b"packed32", "packed64", b"packed64", "values", b"values"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["packed16", b"packed16", "packed32", b"packed32", "packed64", b"packed64", "values", b"values"]) -> None: ...
 
 global___Integers = Integers
 
