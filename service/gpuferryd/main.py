@@ -84,7 +84,7 @@ async def _serve(settings: Settings) -> int:
         if not lost:
             log.critical("%s; exiting, since only a new process can use it again", error)
             lost.append(error)
-            node.transfers.refusal = error
+            node.stop_transfers(error)
             stopping.set()
 
     async with AsyncExitStack() as stack:

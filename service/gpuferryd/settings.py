@@ -90,7 +90,7 @@ class Settings(BaseSettings):
     max_events: int = _count(64, "Events per GPU.")
     max_poll: int = _count(16, "Event queries per stream in one pass of the loop.")
     spin_seconds: float = Field(
-        0.001, ge=0, le=1, description="How long the loop polls after work before it sleeps."
+        0.002, ge=0, le=1, description="How long the loop polls after work before it sleeps."
     )
     host_threads: int = _count(
         0, "Threads that copy host memory. 0: one per core, at most 12.", least=0

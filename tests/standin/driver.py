@@ -251,7 +251,7 @@ class StandIn:
 
         self.enqueue(stream, wait)
 
-    def create_event(self):
+    def create_event(self, blocking):
         self.current()
         return Event()
 
@@ -298,8 +298,8 @@ class StandIn:
         def run(gpu):
             if self.fault("busy"):
                 time.sleep(0.005)
-            size, at = words[6], 0
-            read, write = (locator(*words[first : first + 3]) for first in (0, 3))
+            size, at = words[10], 0
+            read, write = locator(*words[:5]), locator(*words[5:10])
             while at < size:
                 (source, readable), (destination, writable) = read(at), write(at)
                 step = min(size - at, readable, writable)
@@ -311,11 +311,13 @@ class StandIn:
         self.enqueue(stream, run)
 
 
-def locator(table, rows, begin):
+def locator(table, rows, begin, width, scale):
     """Reads one side's parameters as scatter.cu documents them."""
     if not rows:
         return lambda at: (table + at, 1 << 62)
     words = ctypes.cast(table, ctypes.POINTER(ctypes.c_int64))
+    kind = {2: ctypes.c_uint16, 4: ctypes.c_int32, 8: ctypes.c_int64}[width]
+    offsets = ctypes.cast(table + 8 * (4 * rows + 1), ctypes.POINTER(kind))
     starts = words[: rows + 1]
     assert len(set(starts)) == len(starts), "an empty row"
 
@@ -323,6 +325,6 @@ def locator(table, rows, begin):
         row = bisect_right(starts, at + begin) - 1
         address, length, first = (words[n * rows + 1 + row] for n in (1, 2, 3))
         piece, skip = divmod(at + begin - starts[row], length)
-        return address + words[4 * rows + 1 + first + piece] + skip, length - skip
+        return address + scale * offsets[first + piece] + skip, length - skip
 
     return locate

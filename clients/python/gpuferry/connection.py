@@ -17,7 +17,7 @@ from gpuferry.errors import Error, Unavailable
 from gpuferry.protocol import Pending, Piece, Protocol
 
 # Sleeping and waking take longer than a small transfer does, so short waits poll.
-_SPIN_SECONDS = 0.001
+_SPIN_SECONDS = 0.002
 _YIELD_AFTER = 0.00006
 _LONGEST_SLEEP = 86_400
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from weakref import WeakValueDictionary
 
 from gpuferry import dtypes
@@ -27,6 +27,7 @@ class Form:
         self.low = sum(r for r in reaches if r < 0) if self.nbytes else 0
         self.high = sum(r for r in reaches if r > 0) + self.itemsize if self.nbytes else 0
 
+    @cached_property
     def may_alias(self) -> bool:
         """False only if no two elements share a byte."""
         reach = self.itemsize

@@ -16,6 +16,7 @@ _LENGTH = struct.Struct("<I")
 _BUFFER = 512 << 10
 _ANCILLARY = socket.CMSG_SPACE(253 * 4)
 _CLOEXEC, _TRUNCATED = int(socket.MSG_CMSG_CLOEXEC), int(socket.MSG_CTRUNC)
+_NOTHING: list[tuple[int, int, bytes]] = []
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 
 
@@ -32,6 +33,8 @@ class FrameSocket:
         #: Bytes that the socket has not accepted yet.
         self.unsent = 0
         self.max_frame = max_frame
+        #: Reading is quicker once none are expected.
+        self.takes_descriptors = True
         self._inbox = memoryview(bytearray(4096))
         self._filled = 0
         self._outbox: deque[tuple[bytes | memoryview, list[int]]] = deque()
@@ -41,13 +44,14 @@ class FrameSocket:
         inbox = self._inbox
         room = inbox[self._filled :] if self._filled else inbox
         try:
-            count, ancillary, flags, _ = self.sock.recvmsg_into((room,), _ANCILLARY, _CLOEXEC)
+            if self.takes_descriptors:
+                count, ancillary, flags, _ = self.sock.recvmsg_into((room,), _ANCILLARY, _CLOEXEC)
+            else:
+                count, ancillary, flags = self.sock.recv_into(room), _NOTHING, 0
         except BlockingIOError:
             return []
-        if room is inbox and 4 < count < 256 and not ancillary:
-            data = inbox[:count].tobytes()
-            if data[0] == count - 4 and data[1:4] == b"\0\0\0":  # The common case: one small frame.
-                return [data[4:]]
+        if room is inbox and not ancillary and count - 4 == _LENGTH.unpack_from(inbox)[0] < 256:
+            return [inbox[4:count].tobytes()]  # The common case: one small frame.
         for _, _, data in ancillary:
             self.descriptors.extend(array.array("i", data))
         if not count:

@@ -218,7 +218,10 @@ def _integers(value: Any, what: str) -> int | _Packed:
     if array.dtype.kind not in "iu" or (array.itemsize == 1 and "torch" in str(type(value))):
         kind = type(value).__name__ if array.dtype == object else array.dtype
         raise InvalidRequest(f"{what}: needs integers that fit 64 bits, not {kind} (nor a mask)")
-    least, most = int(array.min()), int(array.max())
+    # One pass shows both that none is negative and how many bits they need.
+    least, most = 0, int(np.bitwise_or.reduce(array, None))
+    if not 0 <= most < 1 << 31:
+        least, most = int(array.min()), int(array.max())
     if most > _MOST:
         raise InvalidRequest(f"{what}: {most} is out of range")
     if not array.ndim:

@@ -29,10 +29,12 @@ def current(origins: Iterable[Origin]) -> list[Stream]:
             streams.append((gpu, framework))
         elif framework != "jax":
             # Any framework may have viewed this memory.
-            torch = sys.modules.get("torch")
-            users = ["torch"] if torch and torch.cuda.is_initialized() else []
-            users += ["cupy"] if "cupy" in sys.modules else []
-            streams += set(current((gpu, user) for user in users)) or [(gpu, 0)]
+            torch, found = sys.modules.get("torch"), []
+            if torch and torch.cuda.is_initialized():
+                found += current([(gpu, "torch")])
+            if "cupy" in sys.modules:
+                found += current([(gpu, "cupy")])
+            streams += set(found) if found else [(gpu, 0)]
     return streams
 
 

@@ -57,13 +57,16 @@ class Gpu(Device, Protocol):
     def start_copy(self, destination: int, source: int, size: int, done: Done) -> bool:
         """Start one copy without waiting for a turn, or return False."""
 
+    def start_window(self, source: Cut, destination: Cut, done: Done) -> bool:
+        """The same for `copy`."""
+
     def admitted(self, mapping: Mapping) -> bool:
         """Whether `admit` has already succeeded."""
 
     async def admit(self, mapping: Mapping) -> str:
         """Open another device's memory to this GPU's copy engine. Returns why not, or ""."""
 
-    async def idle(self) -> bool:
+    def idle(self) -> bool:
         """Whether no other process is using the GPU's multiprocessors."""
 
     async def copy_across(self, transfer: Transfer, source: Cut, destination: Cut) -> None:

@@ -1,8 +1,8 @@
 """Where each byte of one side of a transfer lies.
 
 A side is a sequence of bytes cut into rows, and each row into pieces of one length. Piece `j` of
-row `r` is at `addresses[r] + offsets[firsts[r] + j]`. Rows share their offsets, so 64 tensors
-under 8,192 indices take 64 rows and 8,192 offsets, not half a million entries.
+row `r` is at `addresses[r] + scale * offsets[firsts[r] + j]`. Rows share their offsets, so 64
+tensors under 8,192 indices take 64 rows and those very indices, not half a million entries.
 """
 
 from functools import cached_property
@@ -12,6 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 Int64: TypeAlias = NDArray[np.int64]
+#: uint16, int32 or int64.
+Integers: TypeAlias = NDArray[np.integer[Any]]
+#: The number of rows, the first position, an offset's width and the scale; see scatter.cu.
+Table: TypeAlias = tuple[int, int, int, int]
 
 #: The most 64-bit words that `Cut.write_table` writes.
 TABLE_WORDS = 1 << 18
@@ -26,15 +30,21 @@ class Run(NamedTuple):
 
 class Layout:
     def __init__(
-        self, addresses: Int64, lengths: Int64, counts: Int64, firsts: Int64, offsets: Int64
+        self,
+        addresses: Int64,
+        lengths: Int64,
+        counts: Int64,
+        firsts: Int64,
+        offsets: Integers,
+        scale: int = 1,
     ) -> None:
         """No row may be empty: the kernel depends on it."""
         self.addresses, self.lengths, self.counts = addresses, lengths, counts
-        self.firsts, self.offsets = firsts, offsets
+        self.firsts, self.offsets, self.scale = firsts, offsets, scale
         #: Where each row begins in the sequence, and where the last one ends.
         self.starts = running_total(lengths * counts)
         self.nbytes = int(self.starts[-1])
-        self.words = 4 * len(addresses) + 1 + len(offsets)
+        self.words = 4 * len(addresses) + 2 + offsets.nbytes // 8
 
     @classmethod
     def of(cls, address: int, size: int) -> "Layout":
@@ -48,7 +58,7 @@ class Layout:
 
     @cached_property
     def pieces(self) -> int:
-        return int(self.before[-1])
+        return self.before.item(-1)
 
     def locate(self, position: int) -> tuple[int, int]:
         """The row of a byte, and its piece within that row."""
@@ -71,7 +81,7 @@ class Layout:
         if last != (row, piece):
             return _Scattered(self, begin, end, (row, piece), last)
         skip = begin - self.starts.item(row) - piece * self.lengths.item(row)
-        offset = self.offsets.item(self.firsts.item(row) + piece)
+        offset = self.scale * self.offsets.item(self.firsts.item(row) + piece)
         return Cut(self.addresses.item(row) + offset + skip, end - begin)
 
 
@@ -91,9 +101,9 @@ class Cut:
         """The pieces, with neighbours merged."""
         return [Run(self.address, self.size)]
 
-    def write_table(self, out: Int64) -> tuple[int, int, int]:
-        """Write what the kernel needs. Returns words written, rows, and the first position."""
-        return 0, 0, 0
+    def write_table(self, out: Int64) -> tuple[int, Table]:
+        """Write what the kernel needs. Returns how many words that took, and their meaning."""
+        return 0, (0, 0, 0, 0)
 
 
 class _Scattered(Cut):
@@ -109,7 +119,7 @@ class _Scattered(Cut):
         if not self._one_row:
             self.pieces += layout.before.item(last[0]) - layout.before.item(first[0])
 
-    def _row_offsets(self) -> Int64:
+    def _row_offsets(self) -> Integers:
         first = self._layout.firsts.item(self._rows.start)
         return self._layout.offsets[first + self._first : first + self._last + 1]
 
@@ -117,7 +127,8 @@ class _Scattered(Cut):
         layout, rows = self._layout, self._rows
         piece = np.arange(self._first, self._first + self.pieces + 1)
         if self._one_row:
-            addresses = self._row_offsets() + layout.addresses.item(rows.start)
+            addresses = np.multiply(self._row_offsets(), layout.scale, dtype=np.int64)
+            addresses += layout.addresses.item(rows.start)
             edges = piece * layout.lengths.item(rows.start)
             edges += layout.starts.item(rows.start) - self._begin
         else:
@@ -128,7 +139,8 @@ class _Scattered(Cut):
             piece -= layout.before[row] - layout.before.item(rows.start)
             edges = layout.starts[row] + piece * layout.lengths[row] - self._begin
             row, piece = row[:-1], piece[:-1]
-            addresses = layout.addresses[row] + layout.offsets[layout.firsts[row] + piece]
+            offsets = layout.offsets[layout.firsts[row] + piece]
+            addresses = layout.addresses[row] + np.multiply(offsets, layout.scale, dtype=np.int64)
         addresses[0] -= edges[0]
         edges[0], edges[-1] = 0, self.size
         return addresses, edges
@@ -140,26 +152,26 @@ class _Scattered(Cut):
         sizes = np.diff(edges[heads], append=self.size)
         return list(map(Run, addresses[heads].tolist(), sizes.tolist()))
 
-    def write_table(self, out: Int64) -> tuple[int, int, int]:
+    def write_table(self, out: Int64) -> tuple[int, Table]:
         layout, rows, begin = self._layout, self._rows, self._begin
-        count = rows.stop - rows.start
-        columns: tuple[Any, ...]
+        count, offsets = rows.stop - rows.start, layout.offsets
         if self._one_row:
             length = layout.lengths.item(rows.start)
             start = layout.starts.item(rows.start) + self._first * length
-            address = layout.addresses.item(rows.start)
-            columns = (start, start + self.pieces * length, address, length, 0), self._row_offsets()
-        elif 4 * count + 1 + len(layout.offsets) <= TABLE_WORDS:
+            address, offsets = layout.addresses.item(rows.start), self._row_offsets()
+            out[:5] = start, start + self.pieces * length, address, length, 0
+        elif 4 * count + 2 + offsets.nbytes // 8 <= TABLE_WORDS:
             starts = layout.starts[rows.start : rows.stop + 1]
-            firsts = layout.firsts[rows]
-            columns = starts, layout.addresses[rows], layout.lengths[rows], firsts, layout.offsets
+            columns = starts, layout.addresses[rows], layout.lengths[rows], layout.firsts[rows]
+            np.concatenate(columns, out=out[: 4 * count + 1])
         else:
             addresses, edges = self.expand()
-            count, begin = self.pieces, 0
-            columns = edges, addresses, np.diff(edges), np.zeros(count + 1, np.int64)
-        words = sum(len(column) for column in columns)
-        np.concatenate(columns, out=out[:words])
-        return words, count, begin
+            count, begin, offsets = self.pieces, 0, np.zeros(1, np.int64)
+            columns = edges, addresses, np.diff(edges), np.zeros(count, np.int64)
+            np.concatenate(columns, out=out[: 4 * count + 1])
+        words = 4 * count + 1
+        out[words:].view(offsets.dtype)[: len(offsets)] = offsets
+        return words - (-offsets.nbytes // 8), (count, begin, offsets.itemsize, layout.scale)
 
 
 def running_total(values: Int64) -> Int64:

@@ -83,9 +83,12 @@ class Node:
         if running:
             await asyncio.wait(running, timeout=seconds)
 
-    async def close(self, reason: Error) -> None:
+    def stop_transfers(self, reason: Error) -> None:
         self.transfers.refusal = reason
         for client in self.clients.values():
             for transfer in client.transfers.values():
                 transfer.stop(reason)
+
+    async def close(self, reason: Error) -> None:
+        self.stop_transfers(reason)
         await asyncio.gather(*[self.detach(client, reason) for client in self.clients.values()])

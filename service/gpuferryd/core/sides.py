@@ -9,9 +9,9 @@ from gpuferry.errors import InvalidRequest, LimitExceeded
 from gpuferry.forms import MAX_BYTES
 from gpuferryd.core.device import Device, Mapping
 from gpuferryd.core.effort import Effort
-from gpuferryd.core.layout import Int64, Layout, running_total
+from gpuferryd.core.layout import Int64, Integers, Layout, running_total
 from gpuferryd.core.regions import Part
-from gpuferryd.core.views import Integers, View
+from gpuferryd.core.views import View
 
 _ZERO = np.zeros(1, np.int64)
 
@@ -39,23 +39,28 @@ class Pattern:
             self.low += lowest if stride > 0 else highest
             self.high += highest if stride > 0 else lowest
 
-    def expand(self, effort: Effort) -> tuple[Int64, Int64]:
-        """Offsets of the rows, and of the pieces in a row, split so as to keep both short."""
+    def expand(self, effort: Effort) -> tuple[Int64, Integers, int]:
+        """Offsets of the rows, those of the pieces in a row, and the scale of the latter."""
+        view = self.view
         if not self._axes:
-            return _ZERO, _ZERO
-        sizes = [self.view.form.shape[axis] for axis in self._axes]
+            return _ZERO, _ZERO, 1
+        # Split the dimensions between rows and pieces so as to keep the tables small.
+        sizes = [view.form.shape[axis] for axis in self._axes]
         words, split = min(
             (8 * math.prod(sizes[:at]) + math.prod(sizes[at:]), at) for at in range(len(sizes))
         )
         effort.spend(10_000 + 2 * words)
-        return self._offsets(self._axes[:split]), self._offsets(self._axes[split:])
+        rows, columns = self._offsets(self._axes[:split]), self._axes[split:]
+        if view.positions and columns == [view.axis]:
+            return rows, view.positions.values, view.form.strides[view.axis]
+        return rows, self._offsets(columns), 1
 
     def _offsets(self, axes: list[int]) -> Int64:
         view, offsets = self.view, _ZERO
         for axis in axes:
             indexed = view.positions if axis == view.axis else None
-            steps = indexed.wide if indexed else np.arange(view.form.shape[axis])
-            steps = steps * view.form.strides[axis]
+            steps = indexed.values if indexed else np.arange(view.form.shape[axis])
+            steps = np.multiply(steps, view.form.strides[axis], dtype=np.int64)
             offsets = steps if offsets is _ZERO else np.add.outer(offsets, steps).ravel()
         return offsets
 
@@ -150,12 +155,12 @@ class Side:
             return self._one_pattern(self._triples, *expanded[0])
         # The offsets begin with a zero, which every row of one piece can share.
         offsets, facts, row_first, first = [_ZERO], [], 0, 1
-        for pattern, (rows, columns) in zip(self._patterns, expanded, strict=True):
+        for pattern, (rows, columns, scale) in zip(self._patterns, expanded, strict=True):
             place = pattern.view.offset, pattern.low, pattern.high
             facts.append((pattern.length, len(columns), first, len(rows), row_first, *place))
-            offsets.append(columns)
+            offsets.append(np.multiply(columns, scale, dtype=np.int64))
             row_first, first = row_first + len(rows), first + len(columns)
-        row_offsets = np.concatenate([_ZERO[:0], *(rows for rows, _ in expanded)])
+        row_offsets = np.concatenate([_ZERO[:0], *(rows for rows, _, _ in expanded)])
         table = np.array(facts, np.int64).T
         made = [
             self._view_rows(batch, table, row_offsets)
@@ -168,14 +173,16 @@ class Side:
         layout = Layout(addresses, lengths, counts, firsts, np.concatenate(offsets))
         return Extents(layout, aliases, lows, highs)
 
-    def _one_pattern(self, triples: list[int], rows: Int64, columns: Int64) -> "Extents":
+    def _one_pattern(
+        self, triples: list[int], rows: Int64, columns: Integers, scale: int
+    ) -> "Extents":
         """A KV cache's usual case, in a third of the NumPy calls."""
         (pattern,), count = self._patterns, len(rows) * len(triples) // 3
         self._effort.spend(20 * count)
         places = np.array((triples[0::3], triples[1::3]))
         addresses, aliases = np.add.outer(places, rows + pattern.view.offset).reshape(2, count)
         lengths, counts, firsts = np.array([[pattern.length], [len(columns)], [0]]).repeat(count, 1)
-        layout = Layout(addresses, lengths, counts, firsts, columns)
+        layout = Layout(addresses, lengths, counts, firsts, columns, scale)
         return Extents(layout, aliases, places[1] + pattern.low, places[1] + pattern.high)
 
     def _view_rows(self, triples: list[int], table: Int64, row_offsets: Int64) -> list[Int64]:
@@ -208,6 +215,6 @@ class Extents:
         """The same with one range for each piece."""
         old = self.layout
         effort.spend(60 * old.pieces)
-        aliased = Layout(self._aliases, old.lengths, old.counts, old.firsts, old.offsets)
+        aliased = Layout(self._aliases, old.lengths, old.counts, old.firsts, old.offsets, old.scale)
         lows, edges = aliased.cut(0, old.nbytes).expand()
         return Extents(old, self._aliases, lows, lows + np.diff(edges))

@@ -1,7 +1,7 @@
 """Counts of ended transfers: plain numbers, since a metrics library's locks cost too much here."""
 
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, defaultdict
 
 from gpuferryd.core.transfer import Route
 
@@ -18,14 +18,12 @@ class RouteTally:
 class Tally:
     def __init__(self) -> None:
         #: By transport, and by whether it staged.
-        self.routes: dict[tuple[str, bool], RouteTally] = {}
+        self.routes: defaultdict[tuple[str, bool], RouteTally] = defaultdict(RouteTally)
         #: By status code.
         self.errors: Counter[int] = Counter()
 
     def count(self, route: Route, nbytes: int, seconds: float) -> None:
-        tally = self.routes.get((route.transport, route.staged))
-        if tally is None:
-            tally = self.routes[route.transport, route.staged] = RouteTally()
+        tally = self.routes[route.transport, route.staged]
         tally.nbytes += nbytes
         tally.seconds += seconds
         tally.buckets[bisect_left(SECONDS_BUCKETS, seconds)] += 1

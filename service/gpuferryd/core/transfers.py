@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from time import perf_counter
@@ -20,10 +20,10 @@ from gpuferry.errors import (
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import memory_pb2
 from gpuferryd.core.clients import Client
-from gpuferryd.core.device import Mapping
 from gpuferryd.core.effort import Effort, TooLong
 from gpuferryd.core.piece import checked_part, piece_plan
-from gpuferryd.core.plan import Plan, make_plan
+from gpuferryd.core.plan import Plan
+from gpuferryd.core.planner import make_plan
 from gpuferryd.core.polling import Poller
 from gpuferryd.core.regions import Access
 from gpuferryd.core.tally import Tally
@@ -155,8 +155,9 @@ class Transfers:
         self, job: _Job, message: pb.Transfer, putting: bool, piece: Sequence[int], token: str
     ) -> Awaitable[None] | None:
         size, region, position, offset, other_region, other_position, other_offset = piece
-        own = job.client.region(region).own
-        other = self._granted(token, putting) if token else job.client.region(other_region).own
+        client = job.client
+        own = (client.regions.get(region) or client.region(region)).own
+        other = self._granted(token, putting) if token else client.region(other_region).own
         ours = checked_part(own.region, position, offset, size)
         theirs = checked_part(other.region, other_position, other_offset, size)
         if not size or ours.mapping is None or theirs.mapping is None:
@@ -174,7 +175,7 @@ class Transfers:
         waits = message is not _NO_OPTIONS and self._read_options(job, message, putting)
         if not waits and self._transport.start_piece(job, *ends, job.end):
             return None
-        return self._start(job, message, partial(_piece_planner, ends, size))
+        return self._start(job, message, piece_plan(*ends, size))
 
     def _admit_lists(
         self, job: _Job, message: pb.Transfer, putting: bool
@@ -191,10 +192,18 @@ class Transfers:
         ]
         for access in job.accesses:
             access.transfers.add(job)
-        self._read_options(job, message, putting)
+        waits = self._read_options(job, message, putting)
         selected = [(a.region, s) for a, s in zip(job.accesses, selections, strict=True)]
         planning = partial(make_plan, selected[:count], selected[count:], self._settings)
-        return self._start(job, message, planning)
+        try:
+            plan = planning(Effort(on_loop=True))
+        except TooLong:
+            return self._start(job, message, partial(planning, Effort(on_loop=False)))
+        if plan and not waits:
+            job.nbytes = plan.source.nbytes
+            if self._transport.start_plan(job, plan, job.end):
+                return None
+        return self._start(job, message, plan)
 
     def _access(
         self, client: Client, selection: memory_pb2.Selection, putting: bool, writing: bool
@@ -239,8 +248,9 @@ class Transfers:
         return bool(message.after or message.ready or message.held)
 
     def _start(
-        self, job: _Job, message: pb.Transfer, planning: Callable[[Effort], Plan | None]
+        self, job: _Job, message: pb.Transfer, plan: "Plan | partial[Plan | None] | None"
     ) -> Awaitable[None] | None:
+        """Go on in a task. `plan` may be a check that is too long for the loop."""
         client, loop = job.client, self._poller.loop
         if max(len(message.after), len(message.ready)) > 2 * self._max_in_flight:
             raise errors.LimitExceeded("after: names more than twice max_in_flight transfers")
@@ -248,13 +258,11 @@ class Transfers:
         with ExitStack() as held:
             earlier = [self._earlier(job, number, held) for number in set(message.after)]
             checked: asyncio.Future[None] | None = None
-            plan: Plan | partial[Plan | None] | None
-            try:
-                plan = planning(Effort(on_loop=True))
-                held.enter_context(client.budgets.queued_bytes.held(plan.footprint if plan else 0))
-            except TooLong:
-                plan, checked = partial(planning, Effort(on_loop=False)), loop.create_future()
+            if isinstance(plan, partial):
+                checked = loop.create_future()
                 held.enter_context(client.budgets.queued_bytes.held(message.ByteSize()))
+            elif plan:
+                held.enter_context(client.budgets.queued_bytes.held(plan.footprint))
             if message.held:
                 job.started = loop.create_future()
             if job.timeout < math.inf:
@@ -329,10 +337,6 @@ class Transfers:
         future: asyncio.Future[Outcome] = self._poller.loop.create_future()
         future.set_result(client.outcomes[number])
         return future
-
-
-def _piece_planner(ends: tuple[Mapping, int, Mapping, int], size: int, _: Effort) -> Plan:
-    return piece_plan(*ends, size)
 
 
 def as_error(error: Exception) -> Error:

@@ -8,7 +8,7 @@ from gpuferryd.core.transfer import Transfer
 
 
 class Transport(Protocol):
-    """Both calls record their routes on the transfer."""
+    """All calls record their routes on the transfer."""
 
     name: str
 
@@ -22,6 +22,9 @@ class Transport(Protocol):
         done: Done,
     ) -> bool:
         """Move `transfer.nbytes` contiguous bytes if that takes no waiting, or return False."""
+
+    def start_plan(self, transfer: Transfer, plan: Plan, done: Done) -> bool:
+        """The same for a plan."""
 
     async def run(self, transfer: Transfer, plan: Plan) -> None:
         """Move a plan. On return the bytes are visible; however it ends, the memory is quiet."""

@@ -3,17 +3,15 @@
 from collections.abc import Iterable
 from functools import cached_property
 from types import EllipsisType
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gpuferry.errors import InvalidRequest, LimitExceeded
 from gpuferry.forms import Form, form_of
 from gpuferry.v1 import memory_pb2 as pb
 from gpuferryd.core.effort import Effort
-
-Integers: TypeAlias = NDArray[np.integer[Any]]
+from gpuferryd.core.layout import Integers
 
 _PACKINGS = {"packed16": np.dtype("<u2"), "packed32": np.dtype("<i4"), "packed64": np.dtype("<i8")}
 
@@ -49,12 +47,8 @@ class Positions:
         if self.least >= 0:
             return self
         if size not in self._wrapped:
-            self._wrapped[size] = Positions(self.wide % size)
+            self._wrapped[size] = Positions(self.values.astype(np.int64) % size)
         return self._wrapped[size]
-
-    @cached_property
-    def wide(self) -> NDArray[np.int64]:
-        return self.values.astype(np.int64, copy=False)
 
     @cached_property
     def consecutive(self) -> bool:
@@ -67,11 +61,6 @@ class Positions:
     @cached_property
     def repeated(self) -> int | None:
         """A position that occurs twice, if any does."""
-        if self.most < 32 * len(self.values):  # Marking is quicker than sorting, unless sparse.
-            marks = np.zeros(self.most + 1, bool)
-            marks[self.wide] = True
-            if np.count_nonzero(marks) == len(self.values):
-                return None
         ordered = np.sort(self.values)
         twice = ordered[1:] == ordered[:-1]
         return int(ordered[twice.argmax()]) if twice.any() else None

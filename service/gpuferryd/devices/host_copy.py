@@ -13,8 +13,9 @@ from gpuferryd.core.layout import Cut, Int64
 
 # From here on a piece is worth a call of its own.
 _LARGE = 64 << 10
-# Scattered on both sides, pieces pass through a buffer that stays in the core's cache.
-_BOUNCE = 512 << 10
+# Scattered on both sides, pieces pass through a buffer: small enough to stay in a cache, and large
+# enough that threads seldom meet at the GIL.
+_BOUNCE = 2 << 20
 _FEW_LENGTHS = 8
 
 

@@ -3,33 +3,40 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
+from gpuferryd.core.layout import Cut
 from gpuferryd.core.plan import Windows
 from gpuferryd.core.transfer import Transfer
 from gpuferryd.core.transfers import as_error
 
 
 async def run_windows(
-    transfer: Transfer, windows: Windows, step: Callable[[], Awaitable[None]], width: int
+    transfer: Transfer,
+    windows: Windows,
+    move: Callable[[Cut, Cut], Awaitable[None]],
+    size: int,
+    width: int,
+    expanded: bool = True,
 ) -> None:
-    """Call `step`, which takes a window and moves it, until none is left or the transfer stops.
+    """Move windows of at most `size` bytes, `width` at a time, until done or stopped.
 
-    No step is ever abandoned, so the memory is quiet when this ends.
+    No window is ever abandoned, so the memory is quiet when this ends.
     """
-    skipped = False
+    unfinished = False
 
     async def work() -> None:
-        nonlocal skipped
+        nonlocal unfinished
         try:
-            while windows:
+            while windows.left:
                 transfer.check()
-                await step()
+                await move(*windows.take(size, expanded))
         except Exception as error:
-            skipped = True
+            unfinished = True
             transfer.stop(as_error(error))
 
-    others = [asyncio.create_task(work()) for _ in range(width - 1)]
+    helpers = min(width, -(-windows.left // size)) - 1
+    others = [asyncio.create_task(work()) for _ in range(helpers)]
     await work()
     for other in others:
         await other
-    if skipped:
+    if unfinished:
         transfer.check()

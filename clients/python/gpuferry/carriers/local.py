@@ -42,7 +42,9 @@ class LocalCarrier:
         frames = self._frames
         try:
             arrived = frames.read()
-            if frames.unsent and not arrived:
+            if arrived:
+                frames.takes_descriptors = False  # Only the first answer brings one.
+            elif frames.unsent:
                 frames.flush()
         except (OSError, LimitExceeded) as error:
             # The pidfd from attach: a killed daemon's GPU work has stopped once it is readable.

@@ -5,6 +5,7 @@ import logging
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import lru_cache
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -15,9 +16,12 @@ from gpuferry.gpu.driver import Allocation, DriverError, Event, GpuInfo, Kernel,
 log = logging.getLogger("gpuferry.driver")
 
 _OUT_OF_MEMORY, _NOT_READY, _PEER_ALREADY_ENABLED, _CAPTURE_IMPLICIT = 2, 600, 704, 906
+_SUCCESS = cu.CUresult.CUDA_SUCCESS
 _STICKY = frozenset({214, 226, 700, 702, 710, *range(714, 720), 721, 810})
 _POINTER, _DEVICE = cu.CUpointer_attribute, cu.CUdevice_attribute
 _DESCRIPTOR = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+
+_stream = lru_cache(maxsize=256)(cu.CUstream)
 
 
 class CudaDriver:
@@ -36,6 +40,8 @@ class CudaDriver:
     def _call(self, function: Callable[..., Any], *arguments: Any, expect: int = 0) -> Any:
         """Every driver call goes through here. `expect` is a status that is no failure."""
         result = function(*arguments)
+        if result[0] is _SUCCESS and not self._tracing:
+            return result
         status = result[0]
         if self._tracing:
             # An IPC handle opens its memory to whoever reads the log.
@@ -212,7 +218,7 @@ class CudaDriver:
     def stream_state(self, ordinal: int, stream: Stream) -> StreamState:
         previous, call = self.enter(ordinal), self._call
         try:
-            stream = cu.CUstream(int(stream))
+            stream = _stream(int(stream))
             status, capture = call(cu.cuStreamIsCapturing, stream, expect=_CAPTURE_IMPLICIT)
             if status or capture:  # Asked first, since a query would spoil the capture.
                 return "capturing"
@@ -232,8 +238,9 @@ class CudaDriver:
         at_least = cu.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_GEQ
         self._call(cu.cuStreamWaitValue64, stream, address, value, at_least)
 
-    def create_event(self) -> Event:
-        flags = cu.CUevent_flags.CU_EVENT_DISABLE_TIMING | cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC
+    def create_event(self, blocking: bool) -> Event:
+        flags = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        flags |= cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC if blocking else 0
         return self._call(cu.cuEventCreate, flags)[1]
 
     def record(self, event: Event, stream: Stream) -> None:

@@ -88,7 +88,9 @@ class Driver(Protocol):
     def await_word(self, stream: Stream, address: int, value: int) -> None:
         """Hold a stream until the 64-bit word at an address is at least `value`."""
 
-    def create_event(self) -> Event: ...
+    def create_event(self, blocking: bool) -> Event:
+        """Only a blocking one will do for `sleep_until`, but it takes some 5 us longer to fire."""
+
     def record(self, event: Event, stream: Stream) -> None: ...
     def event_done(self, event: Event) -> bool: ...
     def sleep_until(self, event: Event) -> None:

@@ -7,6 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from time import perf_counter
 
 from gpuferry.errors import DeviceError, Error
 from gpuferry.gpu.driver import Driver, DriverError, Event, Stream
@@ -47,7 +48,7 @@ class Context:
         if self._free:
             return self._free.pop()
         if self.events < self._max_events:
-            event = self.driver.create_event()
+            event = self.driver.create_event(blocking=False)
             self.events += 1
             return event
         self._starved[taker] = None
@@ -79,9 +80,8 @@ class Completions:
         self.stream = stream
         self._marks: deque[tuple[Event, list[Done]]] = deque()
         self._unmarked: list[Done] = []
-        # The thread sleeps on one event at a time, which must not be recorded again meanwhile.
-        self._slept_on: Event | None = None
-        self._slept_on_is_done = False
+        self._alarm: Event | None = None
+        self._armed = False
         self._orders: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._eventfd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         self._poller.loop.add_reader(self._eventfd, self._woken)
@@ -105,6 +105,14 @@ class Completions:
 
         self.when_done(resolve)
         return future
+
+    def answers_within(self, seconds: float) -> bool:
+        """Spin until all queued work is done, or the time is up."""
+        until = perf_counter() + seconds
+        while self._driver.stream_state(self._context.ordinal, self.stream) != "idle":
+            if perf_counter() > until:
+                return False
+        return True
 
     def mark(self) -> None:
         if not self._unmarked:
@@ -133,13 +141,10 @@ class Completions:
                 context.lose(error)
                 break
             event, callbacks = marks.popleft()
-            if event is self._slept_on:
-                self._slept_on_is_done = True
-            else:
-                context.give_event(event)
-            self._poller.stay_awake()
             for done in callbacks:
                 done(None)
+            context.give_event(event)
+            self._poller.stay_awake()
         return bool(marks)
 
     def fail(self, error: Error) -> None:
@@ -150,10 +155,19 @@ class Completions:
             done(error)
 
     def arm(self) -> None:
-        # No wake-up can be lost: sleeping on an event that is already done returns at once.
-        if self._marks and self._slept_on is None:
-            self._slept_on = self._marks[0][0]
-            self._orders.put(self._slept_on)
+        # No wake-up can be lost: on a stream that has just finished, the alarm fires at once.
+        if self._armed or not self._marks:
+            return
+        try:
+            self._context.use()
+            if self._alarm is None:
+                self._alarm = self._driver.create_event(blocking=True)
+            self._driver.record(self._alarm, self.stream)
+        except DriverError as error:
+            self._context.lose(error)
+        else:
+            self._armed = True
+            self._orders.put(self._alarm)
 
     def _sleep(self) -> None:
         while True:
@@ -165,8 +179,5 @@ class Completions:
 
     def _woken(self) -> None:
         os.eventfd_read(self._eventfd)
-        event, self._slept_on = self._slept_on, None
-        if self._slept_on_is_done:
-            self._slept_on_is_done = False
-            self._context.give_event(event)
+        self._armed = False
         self._poller.look()

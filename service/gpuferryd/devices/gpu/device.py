@@ -31,7 +31,7 @@ _SMALL = 256 << 10
 # Up to this many pieces, a copy each is quicker than a kernel and its tables.
 _FEW_PIECES = 4
 # An empty kernel takes some 10 us, or over 1 ms if another process has the time slice.
-_BUSY_LATENCY, _BUSY_MEMORY = 0.0005, 0.5
+_BUSY_LATENCY, _BUSY_MEMORY = 0.0002, 0.25
 
 
 class GpuDevice:
@@ -155,39 +155,59 @@ class GpuDevice:
         return ""
 
     def start_copy(self, destination: int, source: int, size: int, done: Done) -> bool:
-        completions = self._express
         if size > _SMALL:
-            lane = self._lanes.try_take()
-            if lane is None:
-                return False
-            completions, done = lane.completions, partial(self._free_lane, lane, done)
-            if completions is None:
-                self._lanes.give(lane)
-                return False
-        assert completions is not None
+            return self.start_window(Cut(source, size), Cut(destination, size), done)
+        express = self._express
+        assert express is not None
         try:
             self._context.use()
-            self._driver.copy(destination, source, size, completions.stream)
+            self._driver.copy(destination, source, size, express.stream)
         except DriverError as error:
             self._context.note(error)
             done(error)
         else:
-            completions.when_done(done)
+            express.when_done(done)
         return True
 
-    def _free_lane(self, lane: Lane, done: Done, error: Error | None) -> None:
-        self._lanes.give(lane)
-        done(error)
-
-    async def idle(self) -> bool:
-        assert self._express is not None
-        if (began := perf_counter()) < self._busy_until:
+    def start_window(self, source: Cut, destination: Cut, done: Done) -> bool:
+        lane = self._lanes.try_take()
+        if lane is None:
             return False
-        async with self._queueing(self._express):
+        if not lane.completions or (
+            source.pieces + destination.pieces > 2 and not lane.host_tables
+        ):
+            self._lanes.give(lane)
+            return False
+        failure = None
+        try:
+            self._context.use()
+            self._queue_copy(source, destination, False, lane, lane.completions.stream)
+        except DriverError as error:
+            self._context.note(error)
+            failure = error
+        lane.completions.when_done(partial(self._free_lane, lane, done, failure))
+        return True
+
+    def _free_lane(
+        self, lane: Lane, done: Done, failure: Error | None, error: Error | None
+    ) -> None:
+        self._lanes.give(lane)
+        done(failure or error)
+
+    def idle(self) -> bool:
+        assert self._express is not None
+        if perf_counter() < self._busy_until:
+            return False
+        try:
+            self._context.use()
             self._launcher.probe(self._express.stream)
-        if perf_counter() - began > _BUSY_LATENCY:
-            self._busy_until = perf_counter() + _BUSY_MEMORY
-        return perf_counter() >= self._busy_until
+            if self._express.answers_within(_BUSY_LATENCY):
+                return True
+        except DriverError as error:
+            self._context.note(error)
+            raise
+        self._busy_until = perf_counter() + _BUSY_MEMORY
+        return False
 
     @asynccontextmanager
     async def _queueing(self, completions: Completions) -> AsyncIterator[None]:
@@ -243,15 +263,16 @@ class GpuDevice:
     async def _copy(
         self, transfer: Transfer, source: Cut, destination: Cut, across_pcie: bool
     ) -> None:
-        scattered = source.pieces > 1 or destination.pieces > 1
+        queue = partial(self._queue_copy, source, destination, across_pcie)
+        await self._window(transfer, source.size, queue, source.pieces + destination.pieces > 2)
 
-        def queue(lane: Lane, stream: Stream) -> None:
-            if scattered:
-                self._launcher.prepare(lane, source, destination, across_pcie)()
-            else:
-                self._driver.copy(destination.address, source.address, source.size, stream)
-
-        await self._window(transfer, source.size, queue, tables=scattered)
+    def _queue_copy(
+        self, source: Cut, destination: Cut, across_pcie: bool, lane: Lane, stream: Stream
+    ) -> None:
+        if source.pieces + destination.pieces > 2:
+            self._launcher.prepare(lane, source, destination, across_pcie)()
+        else:
+            self._driver.copy(destination.address, source.address, source.size, stream)
 
     async def send(self, transfer: Transfer, source: Cut, runs: Sequence[Run]) -> bool:
         gathered = source.pieces > _FEW_PIECES

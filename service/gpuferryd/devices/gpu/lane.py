@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from gpuferryd.devices.gpu.completion import Completions
 TABLE_BYTES = 2 * 8 * TABLE_WORDS
 _WARPS_PER_BLOCK = 8
 # Enough warps to fill the link to the host, and few enough to leave most multiprocessors free.
-_BLOCKS_ACROSS_PCIE = 64
+_BLOCKS_ACROSS_PCIE = 16
 
 
 class Lane:
@@ -24,6 +25,11 @@ class Lane:
     gpu_tables = 0
     staging = 0
 
+    @cached_property
+    def tables(self) -> Int64:
+        memory = (ctypes.c_char * TABLE_BYTES).from_address(self.host_tables)
+        return np.frombuffer(memoryview(memory), np.int64)
+
 
 class Launcher:
     def __init__(self, driver: Driver, gpu: GpuInfo, kernel: Kernel) -> None:
@@ -32,7 +38,7 @@ class Launcher:
 
     def probe(self, stream: Stream) -> None:
         """Launch a kernel that does nothing."""
-        self._driver.launch(self._kernel, 1, (0, 0, 0, 0, 0, 0, 0, 1), stream)
+        self._driver.launch(self._kernel, 1, (*[0] * 11, 1), stream)
 
     def prepare(
         self, lane: Lane, source: Cut, destination: Cut, across_pcie: bool = False
@@ -40,26 +46,24 @@ class Launcher:
         """Queue the upload of the tables. The result queues the kernel."""
         assert lane.completions is not None
         stream = lane.completions.stream
-        tables: Int64 = np.frombuffer(memoryview(_Tables.from_address(lane.host_tables)), np.int64)
         words: list[int] = []
         used = 0
         for cut in source, destination:
-            written, rows, begin = cut.write_table(tables[used:])
-            words += (lane.gpu_tables + 8 * used if rows else cut.address, rows, begin)
+            written, table = cut.write_table(lane.tables[used:])
+            words += (lane.gpu_tables + 8 * used if written else cut.address, *table)
             used += written
         self._driver.copy(lane.gpu_tables, lane.host_tables, 8 * used, stream)
         # A tile is long enough to repay its table look-ups, and short enough to feed every warp.
         size = source.size
         mean_piece = size // max(source.pieces, destination.pieces)
         tile = min(16 << 10, max(1 << 10, size // self._warps), 8 * mean_piece)
+        if across_pcie:
+            tile = min(tile, 4 << 10)
         tile = 1 << (tile.bit_length() - 1)
         blocks = -(-size // (tile * _WARPS_PER_BLOCK))
         if across_pcie:
             blocks = min(blocks, _BLOCKS_ACROSS_PCIE)
         return lambda: self._driver.launch(self._kernel, blocks, (*words, size, tile), stream)
-
-
-_Tables = ctypes.c_char * TABLE_BYTES
 
 
 def paired(sources: Sequence[Run], destinations: Sequence[Run]) -> Iterator[tuple[int, int, int]]:

@@ -9,6 +9,8 @@ struct Side {
   const i64* table;  // starts[rows + 1], addresses[rows], lengths[rows], firsts[rows], offsets[]
   i64 rows;          // 0: contiguous memory, and `table` is the address of its first byte
   i64 begin;         // where the run starts in this layout
+  i64 width;         // bytes in each offset: 2 (unsigned), 4 or 8
+  i64 scale;         // bytes that one unit of an offset stands for
 };
 
 struct Place {
@@ -34,8 +36,12 @@ __device__ __forceinline__ Place locate(const Side& side, i64& row, i64 at) {
   const i64* columns = side.table + side.rows + 1;
   i64 within = at - side.table[row], length = columns[side.rows + row];
   i64 piece = within / length, skip = within - piece * length;
-  i64 offset = columns[3 * side.rows + columns[2 * side.rows + row] + piece];
-  return {(char*)(columns[row] + offset + skip), length - skip};
+  const i64* offsets = columns + 3 * side.rows;
+  piece += columns[2 * side.rows + row];
+  i64 offset = side.width == 2   ? ((const unsigned short*)offsets)[piece]
+               : side.width == 4 ? (i64)((const int*)offsets)[piece]
+                                 : offsets[piece];
+  return {(char*)(columns[row] + offset * side.scale + skip), length - skip};
 }
 
 // Both pointers must be equally far from a multiple of sizeof(Word).
@@ -57,12 +63,12 @@ __device__ __forceinline__ void move(char* to, const char* from, int size, int l
   if (tail + lane < size) to[tail + lane] = from[tail + lane];
 }
 
-extern "C" __global__ void __launch_bounds__(256) scatter(
-    const i64* source_table, i64 source_rows, i64 source_begin,
-    const i64* destination_table, i64 destination_rows, i64 destination_begin,
+extern "C" __global__ void __launch_bounds__(256, 4) scatter(
+    const i64* from_table, i64 from_rows, i64 from_begin, i64 from_width, i64 from_scale,
+    const i64* to_table, i64 to_rows, i64 to_begin, i64 to_width, i64 to_scale,
     i64 size, i64 tile) {
-  const Side source = {source_table, source_rows, source_begin};
-  const Side destination = {destination_table, destination_rows, destination_begin};
+  const Side source = {from_table, from_rows, from_begin, from_width, from_scale};
+  const Side destination = {to_table, to_rows, to_begin, to_width, to_scale};
   int lane = threadIdx.x % 32;
   i64 warp = ((i64)blockIdx.x * blockDim.x + threadIdx.x) / 32;
   i64 warps = (i64)gridDim.x * blockDim.x / 32;

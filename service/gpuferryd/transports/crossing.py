@@ -1,0 +1,126 @@
+"""Between a GPU and another device's memory: choose the path, and say why not a faster one."""
+
+from functools import partial
+from typing import cast
+
+from gpuferry.errors import DeviceError, Unsupported
+from gpuferryd.core.device import STAGING_WINDOW, Buffer, Device, Gpu, Host
+from gpuferryd.core.layout import Cut
+from gpuferryd.core.plan import Leg, Plan, Windows
+from gpuferryd.core.scheduling import Pool
+from gpuferryd.core.transfer import Route, Transfer
+from gpuferryd.settings import GIB, MIB, Settings
+from gpuferryd.transports.windows import run_windows
+
+COPY = Route("local", "copy")
+KERNEL = Route("local", "kernel")
+_GATHERED = Route("local", "gather")
+_SCATTERED = "the host side is in small pieces"
+
+# The copy engine needs a call per piece, which pays from about this size.
+_LARGE_PIECE, _FEW_PIECES, _MOST_CALLS = MIB // 2, 8, 256
+_KERNEL_WINDOW = 256 * MIB
+# An application that wakes up shares its GPU with our kernel for at most this much.
+_BETWEEN_PROBES = GIB
+
+
+class Crossing:
+    def __init__(
+        self, settings: Settings, host: Host, staging: Pool[Buffer], transfer: Transfer, plan: Plan
+    ) -> None:
+        self._settings, self._host, self._staging = settings, host, staging
+        self._transfer, self._plan = transfer, plan
+
+    async def open(self, source: Device, destination: Device) -> None:
+        """Raises `Unsupported` if the transfer must be direct and cannot be."""
+        plan, self._outward = self._plan, source is not self._host
+        # The GPU whose copy engine does the work, and the memory that it has to reach.
+        self._gpu = cast(Gpu, source if self._outward else destination)
+        self._far = destination if self._outward else source
+        layout = plan.destination if self._outward else plan.source
+        large = layout.pieces <= max(_FEW_PIECES, layout.nbytes // _LARGE_PIECE)
+        self._scattered = self._far is self._host and not large
+        #: Why staging is the only way, if it is.
+        self._closed = ""
+        for mapping in plan.destination_mappings if self._outward else plan.source_mappings:
+            if mapping.device is self._far and not self._closed:
+                self._closed = await self._gpu.admit(mapping)
+        if self._scattered and not (self._closed or self._gpu.reaches_host):
+            self._closed = f"{_SCATTERED}, and this GPU's kernels cannot reach it"
+        if self._closed and self._transfer.direct:
+            raise Unsupported(f"direct: the bytes would bounce through host memory: {self._closed}")
+
+    async def run(self, leg: Leg) -> None:
+        transfer, staged_width = self._transfer, self._settings.staging_bytes // STAGING_WINDOW
+        stretch = _BETWEEN_PROBES if self._scattered else leg.end - leg.begin
+        for begin in range(leg.begin, leg.end, stretch):
+            end = min(begin + stretch, leg.end)
+            windows = Windows(self._plan, leg._replace(begin=begin, end=end))
+            if reason := self._why_staged():
+                move = partial(self._staged, reason)
+                await run_windows(transfer, windows, move, STAGING_WINDOW, staged_width)
+            elif self._scattered:
+                await run_windows(transfer, windows, self._by_kernel, _KERNEL_WINDOW, 2, False)
+            else:
+                step = self._by_engine if self._far is self._host else self._to_peer
+                await run_windows(transfer, windows, step, STAGING_WINDOW, staged_width)
+
+    def _why_staged(self) -> str:
+        if self._closed or not self._scattered or self._transfer.direct:
+            return self._closed
+        if not self._settings.kernel_across_pcie:
+            return f"{_SCATTERED}, and kernel_across_pcie is off"
+        return "" if self._gpu.idle() else f"{_SCATTERED}, and another process is using the GPU"
+
+    async def _by_kernel(self, source: Cut, destination: Cut) -> None:
+        """A kernel reaches into host memory. It holds the GPU for as long as PCIe takes."""
+        await self._gpu.copy_across(self._transfer, source, destination)
+        self._transfer.took(KERNEL)
+
+    async def _by_engine(self, source: Cut, destination: Cut) -> None:
+        """Small pieces are packed on the GPU, and the copy engine crosses."""
+        transfer, far = self._transfer, destination if self._outward else source
+        if far.pieces > _MOST_CALLS:  # A fine stretch of a layout that is coarse on the whole.
+            if not transfer.direct:
+                return await self._staged(_SCATTERED, source, destination)
+            if self._gpu.reaches_host:
+                return await self._by_kernel(source, destination)
+        if self._outward:
+            packed = await self._gpu.send(transfer, source, destination.runs())
+        else:
+            packed = await self._gpu.fetch(transfer, source.runs(), destination)
+        transfer.took(_GATHERED if packed else COPY)
+
+    async def _to_peer(self, source: Cut, destination: Cut) -> None:
+        """Only the copy engine crosses between GPUs; kernels stay within their own memory."""
+        if destination.pieces <= _FEW_PIECES:
+            return await self._by_engine(source, destination)
+        transfer, far = self._transfer, cast(Gpu, self._far)
+        async with far.inboxes.lend(transfer, source.size) as inbox:
+            packed = await self._admitted(inbox, source.size)
+            await self._gpu.send(transfer, source, packed.runs())
+            await far.copy(transfer, packed, destination)
+        transfer.took(_GATHERED)
+
+    async def _staged(self, reason: str, source: Cut, destination: Cut) -> None:
+        """Through pinned memory of the daemon's own."""
+        transfer = self._transfer
+        async with self._staging.lend(transfer, source.size) as buffer:
+            packed = await self._admitted(buffer, source.size)
+            if not self._outward:
+                await self._host.copy(transfer, source, packed)
+                await self._gpu.fetch(transfer, packed.runs(), destination)
+            else:
+                await self._gpu.send(transfer, source, packed.runs())
+                if self._far is self._host:
+                    await self._host.copy(transfer, packed, destination)
+                else:
+                    await cast(Gpu, self._far).fetch(transfer, packed.runs(), destination)
+        transfer.took(Route("local", "staging", staged=True, reason=reason))
+
+    async def _admitted(self, buffer: Buffer, size: int) -> Cut:
+        mapping = await buffer.mapping()
+        if closed := await self._gpu.admit(mapping):
+            mapping.admissions.clear()  # The buffer outlives this transfer, so let others retry.
+            raise DeviceError(f"staging: {closed}")
+        return Cut(mapping.address, size)

@@ -1,0 +1,165 @@
+"""Streams, events, wake-ups, paths and driver faults."""
+
+import time
+import urllib.error
+import urllib.request
+
+import grpc
+import numpy as np
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+import gpuferry
+from gpuferry.gpu import driver as drivers
+from tests.conftest import checked_daemon, target
+from tests.hardware import Memory, fault, on_gpu, standin_only
+
+ROWS = np.random.default_rng(0).permutation(64)
+
+
+def shuffle(ferry, source, destination, into=ROWS[::-1], **options):
+    """Move 64 rows, and check them."""
+    memories = Memory(64 * 512, source, seed=1), Memory(64 * 512, destination)
+    mine, theirs = (ferry.register(memory.view((64, 512))) for memory in memories)
+    receipt = ferry.put(mine[ROWS], theirs[into], **options).wait(20)
+    sent, arrived = (memory.read().reshape(64, 512) for memory in memories)
+    assert np.array_equal(arrived[into], sent[ROWS])
+    return receipt
+
+
+def test_contexts_are_made_on_first_use_unless_asked_for():
+    with checked_daemon() as daemon, daemon.connect() as ferry:
+        shuffle(ferry, "cpu", "cpu")
+        assert not any(gpu.active or gpu.streams or gpu.events for gpu in ferry.status().gpus)
+        shuffle(ferry, "cuda:0", "cuda:0")
+        assert [gpu.active for gpu in ferry.status().gpus].count(True) == 1
+    with checked_daemon(eager_contexts=True) as daemon, daemon.connect() as ferry:
+        assert all(gpu.active for gpu in ferry.status().gpus)
+
+
+@pytest.mark.parametrize("spin", [0, 0.002])
+def test_the_smallest_pools_serve_many_transfers_asleep_or_spinning(spin):
+    settings = {"max_streams": 3, "max_events": 1, "max_poll": 1, "spin_seconds": spin}
+    with checked_daemon(**settings) as daemon, daemon.connect() as ferry:
+        memories = Memory(300 * 64, "cuda:0", seed=1), Memory(300 * 64, "cuda:0")
+        mine, theirs = (ferry.register(memory.view((100, 3, 64))) for memory in memories)
+        transfers = [ferry.put(mine[n, 1], theirs[n, 1]) for n in range(100)]
+        transfers += [ferry.put(mine[n, ::2], theirs[n, ::2]) for n in range(100)]
+        for n in range(100):
+            transfers.append(ferry.put(mine[n, 1], theirs[n, 1]))
+            transfers[-1].wait(20)
+        assert sum(transfer.wait(20).nbytes for transfer in transfers) == 400 * 64
+        assert np.array_equal(memories[0].read(), memories[1].read())
+        gpu = ferry.status().gpus[0]
+        assert (gpu.streams, gpu.events) == (3, 1)
+
+
+@standin_only
+def test_a_sleeping_loop_is_woken_by_slow_work(daemon, ferry):
+    with fault(daemon, "slow"):
+        assert shuffle(ferry, "cuda:0", "cuda:0").seconds > 0.02
+
+
+def test_receipts_name_the_path(ferry):
+    assert shuffle(ferry, "cpu", "cpu").path == "memcpy"
+    assert shuffle(ferry, "cuda:0", "cuda:0").path == "kernel"
+    assert shuffle(ferry, "cuda:0", "cpu", into=np.arange(64)).path == "gather"
+    for ends in ("cuda:0", "cpu"), ("cpu", "cuda:0"):
+        assert shuffle(ferry, *ends, direct=True)[3:] == (False, "", "kernel")
+
+
+def test_scattered_host_memory_can_be_kept_away_from_kernels():
+    with checked_daemon(kernel_across_pcie=False) as daemon, daemon.connect() as ferry:
+        for ends in ("cuda:0", "cpu"), ("cpu", "cuda:0"):
+            receipt = shuffle(ferry, *ends)
+            assert (receipt.path, receipt.staged) == ("staging", True)
+            assert "kernel_across_pcie is off" in receipt.reason
+
+
+@standin_only
+def test_a_busy_gpu_keeps_its_multiprocessors(daemon, ferry):
+    with fault(daemon, "busy"):
+        assert "another process is using the GPU" in shuffle(ferry, "cuda:0", "cpu").reason
+
+
+@standin_only
+def test_peers_copy_directly_and_other_gpus_stage(ferry):
+    assert shuffle(ferry, "cuda:0", "cuda:1", direct=True).path == "gather"
+    receipt = shuffle(ferry, "cuda:0", "cuda:2")
+    assert receipt.staged
+    assert "no peer access" in receipt.reason
+    with pytest.raises(gpuferry.Unsupported, match=r"direct: .*no peer access"):
+        shuffle(ferry, "cuda:0", "cuda:2", direct=True)
+    source, chunked = Memory(64, "cuda:1", seed=1), Memory.chunked(1)
+    ferry.put(
+        ferry.register(source.view()), ferry.register(chunked.view((64,))), direct=True
+    ).wait()
+    assert np.array_equal(chunked.read(0, 64), source.read())
+
+
+@standin_only
+def test_memory_that_cannot_be_pinned_is_staged_with_the_reason():
+    with checked_daemon(kernel_across_pcie=False) as daemon, daemon.connect() as ferry:
+        with fault(daemon, "pin"), pytest.raises(gpuferry.DeviceError, match="OPERATING_SYSTEM"):
+            shuffle(ferry, "cuda:0", "cpu")
+        shuffle(ferry, "cuda:0", "cpu")  # The daemon's own buffers get another try.
+        with fault(daemon, "pin"):
+            assert "cannot be opened" in shuffle(ferry, "cuda:0", "cpu", np.arange(64)).reason
+
+
+@standin_only
+def test_faults_that_are_not_sticky_fail_one_transfer():
+    with checked_daemon() as daemon, daemon.connect() as ferry:
+        region = ferry.allocate((4, 8), device="cuda:0")
+        with fault(daemon, "full"), pytest.raises(gpuferry.LimitExceeded, match="no room"):
+            shuffle(ferry, "cuda:0", "cuda:0")
+        for _ in range(2):
+            for sides in (region[0], region[1]), (region[::2], region[1::2]):
+                with fault(daemon, "reject"), pytest.raises(gpuferry.DeviceError):
+                    ferry.put(*sides).wait(20)
+            shuffle(ferry, "cuda:0", "cuda:0")
+
+
+@standin_only
+def test_a_sticky_error_fails_every_waiter_and_health_and_ends_the_daemon():
+    with checked_daemon() as daemon, daemon.connect() as ferry, daemon.connect() as other:
+        region, bystander = ferry.allocate((4, 8), device="cuda:0"), other.allocate(1)
+        with fault(daemon, "sticky"):
+            with fault(daemon, "stall"):
+                transfers = [ferry.put(region[0], region[1]), ferry.put(region[::2], region[1::2])]
+                transfers.append(ferry.put(region[0], region[1], after=transfers))
+                time.sleep(0.05)  # The loop is asleep when the context fails.
+            for wait in *(transfer.wait for transfer in transfers), bystander.receive:
+                with pytest.raises(gpuferry.DeviceError, match="ILLEGAL_ADDRESS"):
+                    wait(10)
+        with pytest.raises(urllib.error.HTTPError, match="503"):
+            urllib.request.urlopen(daemon.metrics_url.replace("metrics", "healthz"))
+        with grpc.insecure_channel(f"unix:{daemon.run_dir}/grpc.sock") as channel:
+            health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
+        assert health.status == health.NOT_SERVING
+        assert daemon._process.wait(10) == 70
+
+
+@standin_only
+def test_calls_during_capture_are_refused(ferry):
+    region, stream = ferry.allocate((2, 4), device="cuda:0"), on_gpu("create_stream", False)
+    transfer = ferry.put(region[0], region[1])
+    drivers.load().streams[stream].capturing = True
+    for call in (
+        lambda: ferry.put(region[0], region[1], stream=stream),
+        lambda: transfer.wait_on(stream),
+    ):
+        with pytest.raises(gpuferry.InvalidRequest, match="capturing"):
+            call()
+
+
+@standin_only
+def test_put_straight_after_a_slow_kernel_on_the_current_stream(daemon, carrier):
+    with gpuferry.connect(target(daemon, carrier)) as ferry:
+        source, destination = Memory(8, "cuda:0"), Memory(8, "cuda:0")
+        mine, theirs = ferry.register(source.view()), ferry.register(destination.view())
+        output = np.arange(8, dtype=np.uint8)
+        on_gpu("enqueue", 0, lambda _: time.sleep(0.1))
+        on_gpu("copy", source.address, output.ctypes.data, 8, 0)
+        ferry.put(mine, theirs).wait()
+        assert np.array_equal(destination.read(), output)
