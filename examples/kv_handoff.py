@@ -27,6 +27,7 @@ PROMPT = (
 
 
 def load_model(options: argparse.Namespace) -> Any:
+    torch.set_grad_enabled(False)
     if options.random_weights:
         torch.manual_seed(0)
         config = GPT2Config(n_layer=4, initializer_range=0.2)
@@ -85,7 +86,6 @@ class PagedCache:
         return cache
 
 
-@torch.no_grad()
 def decode_worker(options: argparse.Namespace, run_dir: str, length: int, pipe: Connection) -> None:
     model = load_model(options)
     with gpuferry.connect(run_dir) as ferry:
@@ -97,7 +97,6 @@ def decode_worker(options: argparse.Namespace, run_dir: str, length: int, pipe: 
         pipe.send(decode(model, paged.load(), first, options.tokens))
 
 
-@torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")

@@ -5,9 +5,9 @@ from gpuferryd.settings import Settings
 INTRODUCTION = """\
 # Settings
 
-Each setting of `gpuferryd` is a flag (`--max-streams 4`), a variable (`GPUFERRY_MAX_STREAMS=4`), a key
-in the TOML file (`max_streams = 4`) and a keyword of `gpuferry.embedded`. A switch is turned off with
-`--no-NAME`. A bad value, or an unknown flag or key, stops the start with status 2.
+Each setting of `gpuferryd` is a flag (`--max-streams 4`), a variable (`GPUFERRY_MAX_STREAMS=4`),
+a key in the TOML file (`max_streams = 4`) and a keyword of `gpuferry.embedded`. A switch is turned
+off with `--no-NAME`. A bad value, or an unknown flag or key, stops the start with status 2.
 
 Past a `max_` limit or a `client_` budget, a call fails with `LimitExceeded` and names the setting.
 

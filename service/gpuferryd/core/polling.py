@@ -40,7 +40,7 @@ class Poller:
             self.look()
 
     def hurry(self) -> None:
-        """Poll at once for as long as a small copy takes: a turn of the loop would be a good part of it."""
+        """Poll at once for as long as a small copy takes, which is only a few turns of the loop."""
         if len(self._sources) == 1 and not self._threads:
             (source,), until = self._sources, perf_counter() + min(self._spin, _HURRY_SECONDS)
             while source.poll():

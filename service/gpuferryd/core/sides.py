@@ -59,8 +59,8 @@ class Pattern:
         view, offsets = self.view, _ZERO
         for axis in axes:
             indexed = view.positions if axis == view.axis else None
-            steps = indexed.values if indexed else np.arange(view.form.shape[axis])
-            steps = np.multiply(steps, view.form.strides[axis], dtype=np.int64)
+            chosen = indexed.values if indexed else np.arange(view.form.shape[axis])
+            steps = np.multiply(chosen, view.form.strides[axis], dtype=np.int64)
             offsets = steps if offsets is _ZERO else np.add.outer(offsets, steps).ravel()
         return offsets
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from functools import cached_property
 from types import EllipsisType
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,7 +13,11 @@ from gpuferry.v1 import memory_pb2 as pb
 from gpuferryd.core.effort import Effort
 from gpuferryd.core.layout import Integers
 
-_PACKINGS = {"packed16": np.dtype("<u2"), "packed32": np.dtype("<i4"), "packed64": np.dtype("<i8")}
+_PACKINGS: dict[str, np.dtype[np.integer[Any]]] = {
+    "packed16": np.dtype("<u2"),
+    "packed32": np.dtype("<i4"),
+    "packed64": np.dtype("<i8"),
+}
 
 
 def integers(message: pb.Integers, what: str, limit: int, effort: Effort) -> Integers:

@@ -58,6 +58,7 @@ class NodeCollector(Collector):
         failed = CounterMetricFamily(
             "gpuferry_transfer_errors", "Refused and failed transfers.", labels=["error"]
         )
-        for kind in [Error, *Error.__subclasses__()]:
+        kinds: list[type[Error]] = [Error, *Error.__subclasses__()]
+        for kind in kinds:
             failed.add_metric([kind.__name__], tally.errors[kind.code])
         yield from (count, moved, took, failed)

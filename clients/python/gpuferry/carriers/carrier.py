@@ -24,7 +24,7 @@ class Carrier(Protocol):
         """Only a carrier that passes descriptors takes these."""
 
     def receive(self) -> Sequence[Response | bytes]:
-        """What has arrived, perhaps still serialized. The loss of the daemon arrives as a farewell."""
+        """What has arrived, perhaps still serialized. A lost daemon arrives as a farewell."""
 
     def close(self) -> None: ...
     def abandon(self) -> None:
