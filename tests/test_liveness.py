@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 import threading
 import time
 
@@ -14,7 +15,7 @@ import gpuferry
 from gpuferry import embedding
 from tests.conftest import checked_daemon, target
 from tests.hardware import Memory, busy_stream, fault, on_gpu, standin_only
-from tests.processes import child, eventually, run_child
+from tests.processes import child, eventually
 
 
 def victim(where, device, token, state):
@@ -220,32 +221,44 @@ def test_quiet_outranks_deadlines(daemon, ferry, other):
 CONTAINER = ["unshare", "--pid", "--ipc", "--net", "--mount-proc", "--fork", "--kill-child"]
 
 
-def contained(run_dir):
+def contained(run_dir, seed):
     import ctypes
     import subprocess
 
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64m", "shm", "/dev/shm"], check=True)
-    memories = [Memory(80 << 20, "cpu", 1), Memory(80 << 20, "cuda:0"), Memory.chunked(40)]
+    os.umask(0)
+    memories = [Memory(80 << 20, "cpu", seed), Memory(80 << 20, "cuda:0"), Memory.chunked(40)]
     gpuferry.connect(run_dir).close()  # So that nothing is left to import once we are nobody.
     if STANDIN:  # noqa: F821
-        subprocess.run(["chmod", "-R", "a+rwX", os.environ["STANDIN_MEMORY"]], check=True)
+        os.chmod(os.environ["STANDIN_MEMORY"], 0o777)
     os.setuid(65534)
     ctypes.CDLL(None).prctl(4, 0)  # PR_SET_DUMPABLE: nobody may trace us.
     with gpuferry.connect(run_dir) as ferry:
         host, whole, chunked = (ferry.register(memory.view()) for memory in memories)
+        print("registered")
+        input()
         ferry.put(whole, chunked, after=[ferry.put(host, whole)]).wait()
-        same = np.array_equal(memories[2].read(), memories[0].read())
+        same = all(np.array_equal(memory.read(), memories[0].read()) for memory in memories)
         print(same, os.getpid(), ferry.status().pid)
+        sys.stdin.read()
 
 
-def test_a_client_in_a_container_with_another_uid_and_the_daemons_pid(tmp_path):
+def test_twin_clients_in_containers_with_another_uid_and_the_daemons_pid():
     if subprocess.run([*CONTAINER, "true"], capture_output=True).returncode:
         pytest.skip("making namespaces needs root")
     run_dir = f"/tmp/gpuferry-container-{os.getpid()}"
     flags = [f"--run-dir={run_dir}", "--socket-mode=666"]
     with subprocess.Popen([*CONTAINER, *embedding.COMMAND, *flags]) as daemon:
         try:
-            assert run_child(contained, run_dir, prefix=CONTAINER) == "True 1 1"
+            with (
+                child(contained, run_dir, 1, prefix=[*CONTAINER, "setarch", "-R"]) as first,
+                child(contained, run_dir, 2, prefix=[*CONTAINER, "setarch", "-R"]) as second,
+            ):
+                # With no address randomization, the two differ in as little as processes can.
+                assert first.hear() == second.hear() == "registered"
+                for twin in first, second:
+                    twin.say()
+                    assert twin.hear() == "True 1 1"
         finally:
             daemon.kill()
             subprocess.run(["rm", "-r", run_dir], check=True)

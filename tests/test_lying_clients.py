@@ -1,6 +1,7 @@
 """A client may lie or talk nonsense. It is refused, and the daemon serves on."""
 
 import fcntl
+import itertools
 import os
 import struct
 
@@ -14,7 +15,8 @@ from gpuferry.framing import framed
 from gpuferry.gpu import driver as drivers
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Response
-from tests.hardware import CHUNK, Memory, on_gpu
+from tests.conftest import checked_daemon
+from tests.hardware import CHUNK, Memory, on_gpu, real_gpu_only
 from tests.processes import eventually
 from tests.raw import Raw, memfd
 
@@ -188,3 +190,20 @@ def test_a_client_that_never_reads_is_not_listened_to(daemon, ferry):
                 raw.send(open={"token": ""})
         assert ferry.allocate(1).read() == b"\0"
     eventually(lambda: len(ferry.status().clients) == 1)
+
+
+@real_gpu_only
+def test_a_doctored_ipc_handle_gives_no_reach_beyond_its_memory():
+    gpu, memory = drivers.load().gpus[0].uuid, Memory(CHUNK, "cuda:0")
+    handle = on_gpu("export_ipc", memory.address)
+    with checked_daemon() as daemon, Raw(daemon) as raw:
+        for word, value in itertools.product(range(2, 6), (CHUNK // 2, 64 * CHUNK)):
+            doctored = handle[: 8 * word] + struct.pack("<Q", value) + handle[8 * word + 8 :]
+            for size in CHUNK, 64 * CHUNK:
+                try:
+                    region = raw.register({"gpu": gpu, "cuda_ipc": doctored}, {"shape": [size]})
+                except gpuferry.InvalidRequest:
+                    continue
+                assert size == CHUNK, f"word {word} made the memory larger"
+                raw.call(write={"region": region, "offset": size - 1, "data": b"x"})
+                raw.call(close={"region": region})

@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import os
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -151,7 +152,7 @@ class CudaDriver:
         if len(handle) != cu.CU_IPC_HANDLE_SIZE:
             raise DriverError(f"an IPC handle has {cu.CU_IPC_HANDLE_SIZE} bytes, not {len(handle)}")
         native = cu.CUipcMemHandle()
-        ctypes.memmove(native.getPtr(), handle, len(handle))
+        ctypes.memmove(native.getPtr(), _not_ours(handle), len(handle))
         flags = cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
         address = int(self._call(cu.cuIpcOpenMemHandle, native, flags)[1])
         with ExitStack() as undo:
@@ -265,3 +266,14 @@ class CudaDriver:
         pointers = (ctypes.c_int64 * len(words))(*range(first, first + 8 * len(words), 8))
         parameters = ctypes.addressof(pointers)
         self._call(cu.cuLaunchKernel, kernel, blocks, 1, 1, 256, 1, 1, 0, stream, parameters, 0)
+
+
+def _not_ours(handle: bytes) -> bytes:
+    """The driver refuses a handle that bears our own pid, which a client in a container may share.
+
+    Where the pid lies is not documented: this is what driver 580 does. It only ever changes a
+    handle that would be refused.
+    """
+    if handle[8:16] != os.getpid().to_bytes(8, "little"):
+        return handle
+    return handle[:8] + (os.getpid() | 1 << 30).to_bytes(8, "little") + handle[16:]
