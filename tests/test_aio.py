@@ -93,3 +93,18 @@ def test_a_dead_daemon_ends_the_waits():
 
     with checked_daemon() as daemon:
         asyncio.run(main(daemon))
+
+
+def test_what_a_cancelled_call_made_is_closed(daemon):
+    async def main():
+        async with gpuferry.aio.connect(daemon.run_dir) as ferry:
+            for call in ferry.allocate(1 << 20), gpuferry.aio.connect(daemon.run_dir):
+                task = asyncio.create_task(call)
+                await asyncio.sleep(0)
+                task.cancel()
+            await asyncio.sleep(0.3)
+            async with asyncio.timeout(10):
+                while [client.regions for client in (await ferry.status()).clients] != [0]:
+                    await asyncio.sleep(0.01)
+
+    asyncio.run(main())

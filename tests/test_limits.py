@@ -8,6 +8,7 @@ import pytest
 import gpuferry
 from tests.conftest import checked_daemon, target
 from tests.hardware import Memory, busy_stream, fault, standin_only
+from tests.raw import Raw, memfd
 
 LIMITS = {
     "max_pieces": 100,
@@ -22,7 +23,7 @@ LIMITS = {
     "client_descriptors": 2,
     "client_mapped_bytes": 16 << 20,
     "client_allocated_bytes": 1 << 20,
-    "client_unread_bytes": 100_000,
+    "client_unread_bytes": 400_000,
 }
 
 
@@ -152,3 +153,35 @@ def test_priorities_and_clients_share_a_gpu_and_nobody_starves():
         assert b"l" in seen[1 : seen.rindex(b"h")]
         with daemon.connect() as other:
             assert b"o" in order((ferry, "normal", 20), (other, "normal", 1))[:4]
+
+
+def test_a_long_check_is_bounded_and_can_be_stopped():
+    with checked_daemon() as daemon, daemon.connect() as ferry:
+        views = [Memory(4096, "cpu").view((4096, 1)) for _ in range(2)]
+        mine, theirs = (ferry.register(list(view)) for view in views)
+        with pytest.raises(gpuferry.DeadlineExceeded):
+            ferry.put([mine] * 500, [theirs] * 500, timeout=0.01).wait()
+        with exceeding("max_pieces"):
+            ferry.put([mine] * 30_000, [theirs] * 30_000).wait()
+
+
+def test_waits_and_sparse_files_count_against_budgets():
+    limits = {"client_queued_bytes": 1 << 20, "client_allocated_bytes": 1 << 20}
+    with checked_daemon(**limits) as daemon, daemon.connect() as ferry:
+        region = ferry.allocate((2, 4))
+        with busy_stream() as (stream, _):
+            held = [ferry.put(region[0], region[1], stream=stream) for _ in range(40)]
+            with exceeding("client_queued_bytes"):
+                ferry.put(region[0], region[1], after=held).wait()
+        with Raw(daemon) as raw, memfd(2 << 20) as file, exceeding("client_allocated_bytes"):
+            raw.register({"memfd": 0}, {"shape": [1]}, 0, [file.fileno()])
+
+
+def test_unread_notifications_do_not_hold_up_their_owner(shared_daemon):
+    with shared_daemon.connect() as owner, shared_daemon.connect() as sender:
+        owned, sink = owner.allocate(1), sender.allocate(1)
+        back, remote = owner.open(sink.share(write=True)), sender.open(owned.share())
+        for _ in range(300):
+            remote.notify(bytes(1 << 16))
+        owner.put(owned, back, notify=b"heard")
+        assert sink.receive(10) == b"heard"

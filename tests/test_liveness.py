@@ -262,3 +262,18 @@ def test_twin_clients_in_containers_with_another_uid_and_the_daemons_pid():
         finally:
             daemon.kill()
             subprocess.run(["rm", "-r", run_dir], check=True)
+
+
+def test_an_interrupt_inside_a_message_ends_the_client_rather_than_hang_it(daemon, carrier):
+    def interrupt(_):
+        del protocol.feed
+        raise KeyboardInterrupt
+
+    with gpuferry.connect(target(daemon, carrier)) as ferry:
+        region, protocol = ferry.allocate((2, 4)), ferry._session.connection.protocol
+        transfer, protocol.feed = ferry.put(region[0], region[1]), interrupt
+        with pytest.raises(KeyboardInterrupt):
+            transfer.wait()
+        with pytest.raises(gpuferry.Error) as caught:
+            transfer.wait(10)
+        assert caught.value.outcome_unknown

@@ -176,7 +176,7 @@ def test_descriptors_do_not_pile_up(daemon, ferry):
     before = process.num_fds()
     with Raw(daemon) as raw, memfd(1) as file:
         raw.call([file.fileno()] * 200, deposit={"bundle": 1, "count": 200})
-        for _ in range(2):
+        for _ in range(3):
             raw.send([file.fileno()] * 200, status={})
         assert "without a deposit" in str(raw.farewell())
     eventually(lambda: process.num_fds() <= before)
@@ -207,3 +207,9 @@ def test_a_doctored_ipc_handle_gives_no_reach_beyond_its_memory():
                 assert size == CHUNK, f"word {word} made the memory larger"
                 raw.call(write={"region": region, "offset": size - 1, "data": b"x"})
                 raw.call(close={"region": region})
+
+
+def test_a_client_cannot_outlive_itself_by_depositing_its_socket(daemon):
+    with Raw(daemon) as raw:
+        raw.send([raw.sock.fileno()], deposit={"bundle": 1, "count": 1})
+        assert "socket is not memory" in str(raw.farewell())

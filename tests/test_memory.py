@@ -215,3 +215,20 @@ def test_allocated_memory_outlives_its_region_and_is_freed_with_its_last_view(fe
 def test_bad_allocations(ferry, arguments, error, cause):
     with pytest.raises(error, match=cause):
         ferry.allocate(*arguments)
+
+
+def test_arguments_of_the_wrong_kind(ferry):
+    region = ferry.allocate((2, 4))
+    for call in (
+        lambda: region.read(offset=1.5),
+        lambda: region.write(b"x", offset=None),
+        lambda: region.write(b"x", offset=8),
+        lambda: region.share(ttl="soon"),
+        lambda: region.receive(-1),
+        lambda: ferry.register({"\ud800": np.ones(0)}),
+        lambda: ferry.put(region[0], region[1], stream="default"),
+    ):
+        with pytest.raises(gpuferry.InvalidRequest):
+            call()
+    for timeout in np.float32(3), 10**400, None:
+        assert ferry.put(region[0], region[1], timeout=timeout).wait(timeout).nbytes == 4

@@ -117,7 +117,9 @@ class Settings(BaseSettings):
     client_tokens: int = _count(262_144, "A client's live tokens.")
     client_calls: int = _count(16_384, "A client's calls that wait in the daemon.")
     client_queued_bytes: int = _count(GIB, "Memory for a client's requests and plans.")
-    client_unread_bytes: int = _count(256 * MIB, "A client's unread notifications.")
+    client_unread_bytes: int = _count(
+        256 * MIB, "A client's unread notifications. One token may take a quarter."
+    )
 
     @model_validator(mode="after")
     def _check_tls(self) -> Self:

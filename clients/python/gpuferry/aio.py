@@ -4,13 +4,13 @@ import asyncio
 import math
 import os
 import threading
-from collections.abc import Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from gpuferry.protocol import Pending
 from gpuferry.regions import OtherRegion, OwnRegion, opening
-from gpuferry.session import Session, seconds
+from gpuferry.session import Registered, Session, seconds
 from gpuferry.transfers import Options, Receipt, Side, TransferBase
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Request
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     import grpc
 
 __all__ = ["Client", "Region", "RemoteRegion", "Transfer", "connect"]
+
+T = TypeVar("T")
 
 
 def connect(
@@ -30,11 +32,23 @@ def connect(
     """Like `gpuferry.connect`. Await it, or use it in `async with`."""
 
     async def attach() -> Client:
-        session = await asyncio.to_thread(_LoopSession, target, timeout, credentials)
+        session = await _in_thread(
+            lambda: _LoopSession(target, timeout, credentials), Session.hang_up
+        )
         session.join_loop()
         return Client(session)
 
     return _Connecting(attach())
+
+
+async def _in_thread(make: Callable[[], T], discard: Callable[[T], object]) -> T:
+    """A thread cannot be cancelled, so what it makes for a caller that has left is discarded."""
+    making = asyncio.get_running_loop().run_in_executor(None, make)
+    try:
+        return await asyncio.shield(making)
+    except asyncio.CancelledError:
+        making.add_done_callback(lambda _: making.exception() or discard(making.result()))
+        raise
 
 
 class _Connecting(Coroutine[Any, Any, "Client"]):
@@ -187,11 +201,14 @@ class Client:
         self._session = session
 
     async def register(self, arrays: Any) -> Region:
-        return Region(self._session, await asyncio.to_thread(self._session.register, arrays))
+        return await self._region(lambda: self._session.register(arrays))
 
     async def allocate(self, shape: Any, dtype: Any = "uint8", device: Any = "cpu") -> Region:
-        registered = await asyncio.to_thread(self._session.allocate, shape, dtype, device)
-        return Region(self._session, registered)
+        return await self._region(lambda: self._session.allocate(shape, dtype, device))
+
+    async def _region(self, make: Callable[[], Registered]) -> Region:
+        session = self._session
+        return Region(session, await _in_thread(make, lambda it: session.close_region(it.inbox)))
 
     async def open(self, token: str) -> RemoteRegion:
         return RemoteRegion(self._session, token, await self._session.answer(opening(token)))
@@ -230,9 +247,7 @@ class Client:
         return pb.StatusResponse.FromString(answer)
 
     async def close(self) -> None:
-        detaching = self._session.detach()
-        if detaching and not await self._session.ended(detaching, self._session.timeout):
-            raise self._session.late()
+        await self._session.answer(self._session.detach())
         self._session.leave_loop()
         self._session.hang_up()
 

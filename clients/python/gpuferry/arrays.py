@@ -1,5 +1,6 @@
 """Find the address, form and stream of any framework's array, importing none of them."""
 
+import re
 import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -28,7 +29,7 @@ def describe_all(arrays: Any) -> tuple[list[str], list[Array]]:
     if isinstance(arrays, Mapping):
         names, values = list(arrays), list(arrays.values())
         for name in names:
-            if not isinstance(name, str) or not name:
+            if not isinstance(name, str) or not name or re.search("[\ud800-\udfff]", name):
                 raise InvalidRequest(f"arrays: keys must be non-empty strings, not {name!r}")
     else:
         values = list(arrays) if isinstance(arrays, list | tuple) else [arrays]

@@ -153,9 +153,7 @@ class Client:
 
     def close(self) -> None:
         """Cancel this client's transfers and close its regions. On return, its memory is quiet."""
-        detaching = self._session.detach()
-        if detaching and not self._session.connection.wait_for(detaching, self._session.timeout):
-            raise self._session.late()
+        self._session.finish(self._session.detach())
         self._session.hang_up()
 
     def __enter__(self) -> Self:

@@ -48,6 +48,8 @@ class Connection:
         self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
     ) -> None:
         try:
+            if kind and not issubclass(kind, Error):
+                self.carrier.give_up()
             if self._polling:
                 os.eventfd_write(self._wake, 1)
         finally:
@@ -56,17 +58,26 @@ class Connection:
     def pump(self) -> None:
         """Take in what has arrived. The caller holds the lock."""
         protocol = self.protocol
-        while not protocol.lost and (responses := self.carrier.receive()):
-            for response in responses:
-                protocol.feed(response)
-            if self._polling:
-                os.eventfd_write(self._wake, 1)
-            if len(responses) == 1:
-                break
+        try:
+            while not protocol.lost and (responses := self.carrier.receive()):
+                for response in responses:
+                    protocol.feed(response)
+                if self._polling:
+                    os.eventfd_write(self._wake, 1)
+                if len(responses) == 1:
+                    break
+        except BaseException:
+            # Ctrl-C can land between reading an outcome and noting it. Better an end than a hang.
+            self.carrier.give_up()
+            raise
 
     def submit_short(self, transfer: Pending, putting: bool, piece: Piece, token: bytes) -> bool:
         with self.lock:
-            sent = self.protocol.submit_short(transfer, putting, piece, token)
+            try:
+                sent = self.protocol.submit_short(transfer, putting, piece, token)
+            except BaseException:
+                self.carrier.give_up()
+                raise
             if self._polling and self.carrier.backed_up():
                 os.eventfd_write(self._wake, 1)
         return sent

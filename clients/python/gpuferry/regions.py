@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -97,6 +98,8 @@ class OwnRegion(RegionBase):
         """Checked here too, since the daemon sees only one chunk at a time."""
         part = self.parts[position]
         size = form_of(part.dtype, part.shape, part.strides).nbytes
+        if not isinstance(offset, Integral) or not isinstance(length or 0, Integral):
+            raise InvalidRequest(f"offset {offset!r} and length {length!r} must be integers")
         end = size if length is None else offset + length
         if not 0 <= offset <= end <= size:
             raise InvalidRequest(f"offset {offset} and length {length} are outside {size} bytes")

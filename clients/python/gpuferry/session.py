@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import numbers
 import operator
 import os
 import secrets
@@ -50,8 +51,8 @@ class Session:
         credentials: "grpc.ChannelCredentials | None",
     ) -> None:
         """Blocks until attached."""
-        if not timeout > 0:
-            raise InvalidRequest(f"timeout: must be positive seconds, not {timeout}")
+        if not (timeout := seconds(timeout, "timeout")):
+            raise InvalidRequest("timeout: must not be 0")
         target = os.fspath(target or os.environ.get("GPUFERRY_RUN_DIR") or "/run/gpuferry")
         self.timeout = timeout
         self.connection = Connection(_carrier(target, timeout, credentials))
@@ -167,25 +168,35 @@ class Session:
         return inbox
 
     def close_region(self, inbox: Inbox) -> Pending:
-        """Ends once the region's memory is quiet, and never fails."""
+        """Succeeds once the region's memory is quiet."""
         closed = Pending()
 
-        def let_go() -> None:
-            self.connection.protocol.close_inbox(inbox)
+        def let_go(call: Pending) -> None:
+            if call.error and not protocol.lost:
+                closed.end(None, call.error)
+                return
+            protocol.close_inbox(inbox)
             # Freeing may wait for the GPU, so the caller does it, outside the lock.
             closed.end(self.connection.kept.pop(inbox.region, None), None)
 
         with self.connection as protocol:
             if protocol.lost:
-                let_go()
+                let_go(closed)
             else:
-                protocol.call(Request(close=pb.CloseRequest(region=inbox.region))).on_end(let_go)
+                call = protocol.call(Request(close=pb.CloseRequest(region=inbox.region)))
+                call.on_end(lambda: let_go(call))
         return closed
 
-    def detach(self) -> Pending | None:
-        """Ends, with an error or without, once all of the client's memory is quiet."""
+    def detach(self) -> Pending:
+        """Succeeds once all of the client's memory is quiet."""
+        gone = Pending()
         with self.connection as protocol:
-            return None if protocol.lost else protocol.call(Request(detach=pb.DetachRequest()))
+            if protocol.lost:
+                gone.end(None, None)
+            else:
+                call = protocol.call(Request(detach=pb.DetachRequest()))
+                call.on_end(lambda: gone.end(None, None if protocol.lost else call.error))
+        return gone
 
     def hang_up(self) -> None:
         self.connection.close(Unavailable("the client has been closed"))
@@ -206,6 +217,6 @@ def seconds(value: float | None, what: str) -> float:
     """None means for ever."""
     if value is None:
         return math.inf
-    if not isinstance(value, int | float) or not value >= 0:
+    if not isinstance(value, numbers.Real) or not value >= 0:
         raise InvalidRequest(f"{what}: {value!r} is not a number of seconds")
-    return value
+    return float(value) if value < 1e9 else math.inf

@@ -11,6 +11,8 @@ from gpuferry.errors import LimitExceeded
 from gpuferry.gpu import driver as drivers
 
 _SLOTS = 65_536
+# A slot rests for this many signals, since we and the daemon may both be giving its last one.
+_REST = 256
 
 
 class Signal(NamedTuple):
@@ -33,7 +35,8 @@ class Page:
         with self._lock:
             issued = self._issued
             # Looking at a few is enough to keep the page compact, until it is full.
-            for _ in range(len(issued) if len(issued) == _SLOTS else min(len(issued), 4)):
+            looks = len(issued) if len(issued) == _SLOTS else 4
+            for _ in range(looks if len(issued) >= _REST else 0):
                 old = issued.popleft()
                 reusable = self.given(old)
                 issued.append(Signal(old.slot, old.value + 1) if reusable else old)
@@ -49,7 +52,8 @@ class Page:
 
     def give(self, signal: Signal) -> None:
         with self._lock:
-            self._words[signal.slot] = max(self._words[signal.slot], signal.value)
+            if not self.given(signal):
+                self._words[signal.slot] = signal.value
 
     def address_on(self, gpu: int) -> int:
         if gpu not in self._addresses:

@@ -13,6 +13,7 @@ from google.protobuf.message import Message
 from gpuferry.errors import Cancelled, InvalidRequest, NotFound, Unavailable
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import local_pb2
+from gpuferryd.core.budgets import WAIT_BYTES
 from gpuferryd.core.clients import Client, write_outcome
 from gpuferryd.core.contents import Contents
 from gpuferryd.core.node import Node
@@ -131,10 +132,16 @@ class Dispatch:
         client.check_alive()
         page = client.page()
         (signal,) = page.checked([request.signal])
-        if request.id in client.transfers:
-            client.transfers[request.id].endings += (lambda _: page.give(*signal),)
-        else:
+        if request.id not in client.transfers:
             page.give(*signal)
+            return
+        client.budgets.queued_bytes.take(WAIT_BYTES)
+
+        def give(_: object) -> None:
+            page.give(*signal)
+            client.budgets.queued_bytes.give(WAIT_BYTES)
+
+        client.transfers[request.id].on_end(give)
 
     async def _wait(self, client: Client, request: pb.WaitRequest) -> Result:
         response, ended = pb.WaitResponse(), self._transfers.ended(client, request.id)

@@ -4,11 +4,13 @@ import asyncio
 import logging
 import os
 import socket
+import stat
 import struct
 from collections.abc import Awaitable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
+from time import perf_counter
 
 from google.protobuf.message import DecodeError, Message
 
@@ -23,6 +25,7 @@ from gpuferryd.core.transfers import as_error
 
 log = logging.getLogger(__name__)
 
+_TURN_SECONDS = 0.002
 _ATTACH_SECONDS = 10
 _ATTACH_BYTES = 4096
 # A client with this much unread is not listened to until it reads.
@@ -76,36 +79,56 @@ class _Connection:
         self._fd = sock.fileno()
         self._client: Client | None = None
         self._calls: set[asyncio.Future[Result]] = set()
-        self._ended = self._closed = False
+        #: Frames that have been read and not served, last first.
+        self._backlog: list[bytes] = []
+        self._ended = self._closed = self._deaf = False
         self._everyone = everyone
         everyone.add(self)
         self._deadline = self._loop.call_later(_ATTACH_SECONDS, self.close)
         self._loop.add_reader(self._fd, self._readable)
 
     def _readable(self) -> None:
+        frames, client = self._frames, self._client
         try:
-            for frame in self._frames.read():
+            if not self._backlog:
+                self._backlog = frames.read()
+                self._backlog.reverse()
+                if frames.descriptors:
+                    self._check_descriptors()
+            backlog, until = self._backlog, perf_counter() + _TURN_SECONDS
+            while backlog:
+                frame = backlog.pop()
                 if frame[:1] != b"\0":
                     self._serve(pb.Request.FromString(frame))
-                    continue
-                putting, number, *piece = _unpack(frame)
-                token = frame[_SHORT:].decode()
-                if not (
-                    self._client
-                    and self._submit_short(self._client, putting == 1, number, piece, token)
-                ):
-                    self._serve(_long_form(putting == 1, number, piece, token))
-            if len(self._frames.descriptors) > MAX_DESCRIPTORS:
-                raise LimitExceeded("descriptors were sent without a deposit")
+                else:
+                    putting, number, *piece = _unpack(frame)
+                    putting, token = putting == 1, frame[_SHORT:].decode()
+                    if not (client and self._submit_short(client, putting, number, piece, token)):
+                        self._serve(_long_form(putting, number, piece, token))
+                if backlog and (self._deaf or perf_counter() > until):
+                    self._loop.call_soon(self._resume)
+                    break
         except OSError:
             self._end(Unavailable("the client has disconnected"))
         except (DecodeError, struct.error, UnicodeError):
             self._end(InvalidRequest("a frame is not a gpuferry.v1.Request"))
         except Error as error:
             self._end(error)
-        if self._client:
+        if client:
             self._poller.hurry()
-            self._client.flush()
+            client.flush()
+
+    def _resume(self) -> None:
+        if self._backlog and not (self._deaf or self._ended or self._closed):
+            self._readable()
+
+    def _check_descriptors(self) -> None:
+        descriptors = self._frames.descriptors
+        if len(descriptors) > 2 * MAX_DESCRIPTORS:
+            raise LimitExceeded("descriptors were sent without a deposit")
+        # Holding a client's own socket, we would never see the client die.
+        if any(stat.S_ISSOCK(os.fstat(descriptor).st_mode) for descriptor in descriptors):
+            raise InvalidRequest("deposit: a socket is not memory")
 
     def _serve(self, request: pb.Request) -> None:
         name, client = request.WhichOneof("call"), self._client
@@ -206,7 +229,10 @@ class _Connection:
             return
         if frames.unsent:
             self._loop.add_writer(self._fd, self._writable)
-            if frames.unsent > _UNSENT_BYTES:
+            # Notifications are others' doing, and have a budget of their own.
+            notes = self._client.budgets.unread_bytes.used if self._client else 0
+            if frames.unsent > _UNSENT_BYTES + notes:
+                self._deaf = True
                 self._loop.remove_reader(self._fd)
 
     def _writable(self) -> None:
@@ -217,8 +243,10 @@ class _Connection:
             return
         if not self._frames.unsent:
             self._loop.remove_writer(self._fd)
-            if not self._ended:
+            if self._deaf and not self._ended:
+                self._deaf = False
                 self._loop.add_reader(self._fd, self._readable)
+                self._resume()
 
     def _broken(self) -> None:
         self.close()

@@ -6,6 +6,9 @@ from contextlib import contextmanager
 from gpuferry.errors import LimitExceeded
 from gpuferryd.settings import Settings
 
+#: What it costs, generously, to remember that one thing waits for another.
+WAIT_BYTES = 16 << 10
+
 
 class Budget:
     __slots__ = ("_limit", "_setting", "used")

@@ -14,6 +14,7 @@ from gpuferry.v1 import local_pb2
 from gpuferryd.core.budgets import Budgets
 from gpuferryd.core.polling import Poller
 from gpuferryd.core.regions import Region
+from gpuferryd.core.scheduling import Pool
 from gpuferryd.core.signals import Signals
 from gpuferryd.core.transfer import WEIGHTS, Flow, Outcome, Route, Transfer
 from gpuferryd.settings import Settings
@@ -48,7 +49,7 @@ class Client:
         #: Callers waiting for fewer than `max_in_flight` transfers.
         self.crowd: deque[asyncio.Future[None]] = deque()
         #: Held during a long check, so that one client takes one planning thread.
-        self.planning = asyncio.Lock()
+        self.planning = Pool([None])
         self.signals: Signals | None = None
         self.held = ExitStack()
         #: Why it has ended or is ending.

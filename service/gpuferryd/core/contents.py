@@ -65,5 +65,4 @@ class Contents:
                     yield transfer, await buffer.mapping()
         finally:
             access.transfers.discard(transfer)
-            for ending in transfer.endings:
-                ending(Outcome(None, size, 0.0, Route("local", "copy")))
+            transfer.announce(Outcome(None, size, 0.0, Route("local", "copy")))

@@ -24,6 +24,8 @@ class Mapping:
         self.device, self.address, self.size = device, address, size
         #: Virtual-memory-managed, so other GPUs need their own grant.
         self.chunked = chunked
+        #: Bytes with no page yet. The daemon is charged for those that it touches first.
+        self.absent = 0
         #: Undoes the mapping and whatever was added to it. Blocks.
         self.undo = ExitStack()
         #: Attempts to open it to other devices. Each ends in "" or the reason for its failure.

@@ -13,7 +13,7 @@ _OVERHEAD = 128
 
 
 class Sender:
-    unread = 0
+    unread = unread_bytes = 0
 
 
 class Mailbox:
@@ -35,11 +35,16 @@ class Mailbox:
             )
         if sender.unread >= count:
             raise LimitExceeded(f"notify: the owner has max_unread ({count}) unread notifications")
+        # So that one token's holder cannot shut out all the others.
+        if sender.unread_bytes + len(payload) > self._limits.client_unread_bytes // 4:
+            raise LimitExceeded("notify: this token has a quarter of client_unread_bytes unread")
         self._budget.take(len(payload) + _OVERHEAD)
+        sender.unread_bytes += len(payload)
         sender.unread += 1
 
     def release(self, sender: Sender, payload: bytes) -> None:
         self._budget.give(len(payload) + _OVERHEAD)
+        sender.unread_bytes -= len(payload)
         sender.unread -= 1
 
     def deliver(self, sender: Sender, payload: bytes) -> None:

@@ -68,6 +68,7 @@ class _Planner:
         self._terms: dict[tuple[bytes, ...], list[Term]] = {}
         self._patterns: dict[tuple[View, View], tuple[Pattern, Pattern]] = {}
         self._seen: set[object] = set()
+        self._parts = 0
 
     def add(self, source: Selected, destination: Selected) -> None:
         self._effort.spend(20_000)
@@ -80,12 +81,14 @@ class _Planner:
 
     def _add_arrays(self, source: Selected, destination: Selected) -> None:
         pairs = _pair_parts(source, destination)
-        self._effort.spend(2000 * len(pairs))
+        self._count_parts(len(pairs))
         terms = self._index("source", source[1]), self._index("destination", destination[1])
         known: dict[tuple[Form, Form], tuple[Pattern, Pattern]] = {}
         for ours, theirs in pairs:
             forms = ours.form, theirs.form
             if forms not in known:
+                self._source.check_size()
+                self._destination.check_size()
                 known[forms] = self._pair_patterns(ours, terms[0], theirs, terms[1])
             patterns = known[forms]
             identity = ours.alias, theirs.alias, patterns
@@ -93,6 +96,15 @@ class _Planner:
                 self._seen.add(identity)
                 self._source.add(ours, patterns[0])
                 self._destination.add(theirs, patterns[1])
+
+    def _count_parts(self, count: int) -> None:
+        """Empty and tied parts make no piece, but they take time to find that out."""
+        self._parts += count
+        if self._parts > self._limits.max_pieces:
+            raise LimitExceeded(
+                f"more parts are selected than max_pieces ({self._limits.max_pieces})"
+            )
+        self._effort.spend(2000 * count)
 
     def _pair_patterns(
         self, source: Part, source_terms: list[Term], destination: Part, terms: list[Term]
@@ -153,11 +165,12 @@ class _Planner:
         if selection.HasField("spans"):
             self._add_spans(name, side, parts, selection)
             return
-        self._effort.spend(1000 * len(parts))
+        self._count_parts(len(parts))
         terms = self._index(name, selection)
         known: dict[Form, Pattern] = {}
         for part in parts:
             if part.form not in known:
+                side.check_size()
                 self._effort.spend(10_000)
                 view = (
                     _view(name, part, terms) if side is self._source else self._written(part, terms)

@@ -95,6 +95,7 @@ class Registry:
             key = client.number, key  # Chunk ids are only the client's word.
         mapping = await self.mappings.acquire(key, partial(device.map, memory, own), held)
         held.enter_context(client.budgets.mapped_bytes.held(mapping.size))
+        held.enter_context(client.budgets.allocated_bytes.held(mapping.absent))
         if kind == "cuda_vmm":
             return mapping, client.alias + memory.cuda_vmm.address
         return mapping, mapping.address

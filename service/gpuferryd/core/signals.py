@@ -34,7 +34,8 @@ class Signals:
         return pairs
 
     def give(self, slot: int, value: int) -> None:
-        self._words[slot] = max(self._words[slot], value)
+        if self._words[slot] < value:
+            self._words[slot] = value
 
     def given(self, slot: int, value: int) -> "asyncio.Future[None]":
         future = self._poller.loop.create_future()

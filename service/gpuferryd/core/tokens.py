@@ -82,7 +82,7 @@ class Tokens:
         access.stop(error)
         for transfer in access.transfers:
             region.draining[token] = access
-            transfer.endings += (lambda _: self._drained(token, access),)
+            transfer.on_end(lambda _: self._drained(token, access))
 
     @staticmethod
     def _drained(token: str, access: Access) -> None:

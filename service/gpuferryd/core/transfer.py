@@ -54,7 +54,7 @@ class Transfer:
     failure: Error | None = None
     #: Resolved by Start, for a held transfer.
     started: "asyncio.Future[None] | None" = None
-    endings: tuple[Callable[[Outcome], None], ...] = ()
+    _endings: dict[Callable[[Outcome], None], None] | None = None
     _waits: "set[asyncio.Future[object]] | None" = None
 
     def __init__(self, flows: dict["pb.Priority.ValueType", Flow]) -> None:
@@ -98,9 +98,16 @@ class Transfer:
             if not future.done():
                 future.set_result(outcome)
 
-        def forget(_: object) -> None:
-            self.endings = tuple(ending for ending in self.endings if ending is not resolve)
-
-        self.endings += (resolve,)
-        future.add_done_callback(forget)
+        endings = self.on_end(resolve)
+        future.add_done_callback(lambda _: endings.pop(resolve, None))
         return future
+
+    def on_end(self, ending: Callable[[Outcome], None]) -> dict[Callable[[Outcome], None], None]:
+        if self._endings is None:
+            self._endings = {}
+        self._endings[ending] = None
+        return self._endings
+
+    def announce(self, outcome: Outcome) -> None:
+        for ending in tuple(self._endings or ()):
+            ending(outcome)

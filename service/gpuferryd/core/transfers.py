@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 from collections.abc import Awaitable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from time import perf_counter
@@ -19,6 +20,7 @@ from gpuferry.errors import (
 )
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import memory_pb2
+from gpuferryd.core.budgets import WAIT_BYTES
 from gpuferryd.core.clients import Client
 from gpuferryd.core.effort import Effort, TooLong
 from gpuferryd.core.piece import checked_part, piece_plan
@@ -72,8 +74,8 @@ class _Job(Transfer):
             mailbox = self.notice[0].region.mailbox
             (mailbox.release if error else mailbox.deliver)(*self.notice)
         client.record(self.number, outcome, told)
-        for ending in self.endings:
-            ending(outcome)
+        if self._endings:
+            self.announce(outcome)
 
 
 _NOTHING = Route("local", "none")
@@ -88,6 +90,7 @@ class Transfers:
         self._tokens, self._transport = tokens, transport
         self._max_in_flight = settings.max_in_flight
         self._tasks: set[asyncio.Task[None]] = set()
+        self._planners = ThreadPoolExecutor(2, thread_name_prefix="plan")
         self.tally = Tally()
         #: Set while the daemon drains.
         self.refusal: Error | None = None
@@ -196,9 +199,9 @@ class Transfers:
         selected = [(a.region, s) for a, s in zip(job.accesses, selections, strict=True)]
         planning = partial(make_plan, selected[:count], selected[count:], self._settings)
         try:
-            plan = planning(Effort(on_loop=True))
+            plan = planning(Effort())
         except TooLong:
-            return self._start(job, message, partial(planning, Effort(on_loop=False)))
+            return self._start(job, message, partial(planning, Effort(job.check)))
         if plan and not waits:
             job.nbytes = plan.source.nbytes
             if self._transport.start_plan(job, plan, job.end):
@@ -256,6 +259,8 @@ class Transfers:
             raise errors.LimitExceeded("after: names more than twice max_in_flight transfers")
         ready = client.page().checked(message.ready) if message.ready else []
         with ExitStack() as held:
+            waits = len(message.after) + len(ready)
+            held.enter_context(client.budgets.queued_bytes.held(WAIT_BYTES * waits))
             earlier = [self._earlier(job, number, held) for number in set(message.after)]
             checked: asyncio.Future[None] | None = None
             if isinstance(plan, partial):
@@ -306,9 +311,8 @@ class Transfers:
         try:
             with held:
                 if isinstance(plan, partial):
-                    async with client.planning:
-                        job.check()
-                        plan = await self._poller.in_thread(plan)
+                    async with client.planning.lend(job, 1):
+                        plan = await self._poller.in_thread(plan, self._planners)
                     footprint = plan.footprint if plan else 0
                     held.enter_context(client.budgets.queued_bytes.held(footprint))
                     if checked and not checked.done():

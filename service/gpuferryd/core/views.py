@@ -42,7 +42,7 @@ class Positions:
     def __init__(self, values: Integers) -> None:
         self.values = values
         self.least, self.most = (int(values.min()), int(values.max())) if len(values) else (0, -1)
-        self._wrapped: dict[int, Positions] = {}
+        self._wrapped: tuple[int, Positions] | None = None
 
     def within(self, size: int, dimension: int) -> "Positions":
         """The same positions in a dimension of this size, none of them negative."""
@@ -50,9 +50,9 @@ class Positions:
             raise _out_of_range(self.most if self.most >= size else self.least, dimension, size)
         if self.least >= 0:
             return self
-        if size not in self._wrapped:
-            self._wrapped[size] = Positions(self.values.astype(np.int64) % size)
-        return self._wrapped[size]
+        if self._wrapped is None or self._wrapped[0] != size:
+            self._wrapped = size, Positions(self.values.astype(np.int64) % size)
+        return self._wrapped[1]
 
     @cached_property
     def consecutive(self) -> bool:
@@ -142,7 +142,8 @@ def view_of(form: Form, terms: list[Term]) -> View:
         offset += chosen.start * stride
         shape.append(len(chosen))
         strides.append(stride * chosen.step if len(chosen) > 1 else stride)
-    return View(offset, form_of(form.dtype, tuple(shape), tuple(strides)), axis, positions)
+    form = form_of(form.dtype, tuple(shape), tuple(strides))
+    return View(offset, form, axis, positions) if form.nbytes else View(0, form)
 
 
 def _out_of_range(position: int, dimension: int, size: int) -> InvalidRequest:

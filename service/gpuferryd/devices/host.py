@@ -50,13 +50,15 @@ class HostDevice:
     async def map(self, memory: pb.Memory, descriptors: Sequence[int]) -> Mapping:
         status = os.fstat(descriptors[0])
         # Filling a sparse file would charge its pages to the daemon.
-        present = status.st_blocks * 512 >= status.st_size
+        absent = max(0, status.st_size - status.st_blocks * 512)
         try:
-            return await self._map(status.st_size, descriptors[0], present)
+            mapping = await self._map(status.st_size, descriptors[0], populate=not absent)
         except OSError as error:
             raise InvalidRequest(
                 f"memory: cannot map a memfd of {status.st_size} bytes: {error.strerror}"
             ) from None
+        mapping.absent = absent
+        return mapping
 
     async def allocate(self, size: int) -> Mapping:
         try:

@@ -26,6 +26,9 @@ class Carrier(Protocol):
     def receive(self) -> Sequence[Response | bytes]:
         """What has arrived, perhaps still serialized. A lost daemon arrives as a farewell."""
 
+    def give_up(self) -> None:
+        """A message may have been torn or dropped. Have the daemon end the client."""
+
     def close(self) -> None: ...
     def abandon(self) -> None:
         """Let go of a connection inherited by fork, without a word to the daemon."""

@@ -62,6 +62,9 @@ class GrpcCarrier:
             os.eventfd_read(self._eventfd)
         return [self._inbox.popleft() for _ in range(len(self._inbox))]
 
+    def give_up(self) -> None:
+        self._outbox.put(Request(detach=pb.DetachRequest()))
+
     def close(self) -> None:
         self._outbox.put(None)
         with self._closing:

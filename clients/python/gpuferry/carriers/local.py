@@ -21,10 +21,11 @@ class LocalCarrier:
 
     def __init__(self, run_dir: Path, timeout: float) -> None:
         self._frames = FrameSocket(_dial(run_dir / "local.sock", timeout), max_frame=1 << 31)
+        self._given_up = False
         self.fileno = self._frames.sock.fileno
 
     def backed_up(self) -> bool:
-        return bool(self._frames.unsent)
+        return bool(self._frames.unsent) and not self._given_up
 
     # A failure to send is dropped: reading finds the same loss, after the daemon's last words.
 
@@ -41,25 +42,43 @@ class LocalCarrier:
     def receive(self) -> Sequence[Response | bytes]:
         frames = self._frames
         try:
+            if self._given_up:
+                return self._drain()
             arrived = frames.read()
             if arrived:
                 frames.takes_descriptors = False  # Only the first answer brings one.
             elif frames.unsent:
                 frames.flush()
-        except (OSError, LimitExceeded) as error:
+        except (ConnectionError, LimitExceeded) as error:
             # The pidfd from attach: a killed daemon's GPU work has stopped once it is readable.
             exited = select.poll()
             for descriptor in frames.descriptors[:1]:
                 exited.register(descriptor, select.POLLIN)
                 exited.poll(_EXIT_MILLISECONDS)
-            lost = errors.encode(Unavailable(f"lost the daemon: {error}"))
-            return [Response(news=AttachResponse(farewell=lost))]
+            return [_farewell(f"lost the daemon: {error}")]
         return arrived
+
+    def give_up(self) -> None:
+        self._given_up = True
+        with suppress(OSError):
+            self._frames.sock.shutdown(socket.SHUT_WR)
+
+    def _drain(self) -> list[Response]:
+        """The daemon hangs up once our memory is quiet."""
+        with suppress(BlockingIOError):
+            while self._frames.sock.recv(1 << 16):
+                pass
+            return [_farewell("the client ended, since it was interrupted inside a message")]
+        return []
 
     def close(self) -> None:
         self._frames.close()
 
     abandon = close
+
+
+def _farewell(reason: str) -> Response:
+    return Response(news=AttachResponse(farewell=errors.encode(Unavailable(reason))))
 
 
 def _dial(path: Path, timeout: float) -> socket.socket:
