@@ -9,12 +9,17 @@ import numpy as np
 from gpuferry.bench.tensors import Rows, Tensor
 from gpuferry.errors import Unavailable
 
+_TCP = {"UCX_TLS": "tcp,cuda_copy", "UCX_TCP_TX_SEG_SIZE": "1M", "UCX_TCP_RX_SEG_SIZE": "1M"}
+
 
 class Nixl:
     name = "NIXL"
 
+    def __init__(self, tcp: bool) -> None:
+        self._settings = _TCP if tcp else {"NIXL_UCX_SGL_ENABLE": "true"}
+
     def start(self, sending: bool) -> None:
-        os.environ.update(UCX_NET_DEVICES="lo", NIXL_UCX_SGL_ENABLE="true", NIXL_LOG_LEVEL="ERROR")
+        os.environ.update(self._settings, UCX_NET_DEVICES="lo", NIXL_LOG_LEVEL="ERROR")
         os.dup2(2, 1)  # It logs to standard output, where the results go.
         from nixl import nixl_agent, nixl_agent_config
 

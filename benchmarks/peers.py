@@ -9,9 +9,9 @@ from gpuferry.bench.measure import Setup
 from gpuferry.cli.main import bench_command
 
 
-def peers(setup: Setup) -> list[Engine]:
+def peers(setup: Setup, tcp: bool) -> list[Engine]:
     # Within a node Mooncake has IPC for GPU memory, and only TCP for host memory.
-    return [Nixl(), Mooncake(tcp="cpu" in (setup.source, setup.destination))]
+    return [Nixl(tcp), Mooncake(tcp or "cpu" in (setup.source, setup.destination))]
 
 
 if __name__ == "__main__":

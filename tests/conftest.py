@@ -52,6 +52,30 @@ def daemon(shared_daemon):
     assert "Traceback" not in shared_daemon.log()[seen:], shared_daemon.log()[seen:]
 
 
+@pytest.fixture(scope="session")
+def second_daemon():
+    with gpuferry.embedded() as running:
+        yield running
+
+
+@pytest.fixture(params=["one node", "two nodes"])
+def far_daemon(request, daemon):
+    """The daemon of whoever owns the other side."""
+    if request.param == "one node":
+        yield daemon
+        return
+    far = request.getfixturevalue("second_daemon")
+    seen = len(far.log())
+    yield far
+    assert "Traceback" not in far.log()[seen:], far.log()[seen:]
+
+
+@pytest.fixture
+def owner(far_daemon):
+    with far_daemon.connect() as client:
+        yield client
+
+
 @pytest.fixture(params=["local", "grpc"])
 def carrier(request):
     return request.param

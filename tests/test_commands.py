@@ -1,17 +1,20 @@
 """The commands and the example, run as a user would run them."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from gpuferry.bench.tensors import Tensors, copy
 from gpuferry.bench.workloads import WORKLOADS
 from tests.hardware import STANDIN
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
+MODEL = () if STANDIN else ("--device=cuda", "--random-weights")
 
 
 def python(*arguments, status=0):
@@ -55,8 +58,43 @@ def test_verification_finds_one_wrong_byte_and_a_misplaced_row():
     assert tensors.wrong_bytes(origins) > 64 * 2000
 
 
-def test_kv_handoff_gives_the_tokens_of_a_single_process():
-    options = () if STANDIN else ("--device=cuda", "--random-weights")
-    output = python(EXAMPLES / "kv_handoff.py", *options)
+@pytest.mark.parametrize(
+    ("options", "path"),
+    [
+        ("", "memcpy (local)" if STANDIN else "kernel (local)"),
+        ("--two-daemons --prefill-ranks=2 --decode-ranks=3", "staging (tcp)"),
+    ],
+)
+def test_kv_handoff_gives_the_tokens_of_a_single_process(options, path):
+    output = python(EXAMPLES / "kv_handoff.py", *MODEL, *options.split())
     assert "all 24 tokens equal" in output
-    assert ("by memcpy" if STANDIN else "by kernel") in output
+    assert path in output
+
+
+def test_weight_sync_gives_the_replicas_the_trainers_logits():
+    output = python(EXAMPLES / "weight_sync.py", *MODEL)
+    assert "logits of all 2 replicas equal" in output
+    moved, named = (int(n.replace(",", "")) for n in re.findall(r"[\d,]{9,}", output)[:2])
+    assert named - moved == 50_257 * 768 * 4  # The tied embedding.
+
+
+def test_demo_and_bench_across_two_daemons():
+    assert "tcp " in python("-m", "gpuferry", "demo", "--two-daemons")
+    output = python("-m", "gpuferry", "bench", "--two-daemons", "--shrink=256", "--json")
+    results = json.loads(output)["results"]
+    assert [(r["path"][:3], r["wrong_bytes"]) for r in results] == [("tcp", 0)] * 6
+
+
+def test_bench_with_its_receiver_on_another_node(daemon, second_daemon):
+    bench = "-m", "gpuferry", "bench", "--source=cpu", "--destination=cpu", "--shrink=256"
+    serving = [sys.executable, *bench, "--serve", f"--target={second_daemon.run_dir}"]
+    with subprocess.Popen(serving, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            far = f"--target={daemon.run_dir}", f"--receiver={server.stdout.readline()}", "--json"
+            results = json.loads(python(*bench, "small", "kv", *far))["results"]
+        finally:
+            server.kill()
+    assert [(r["path"], r["wrong_bytes"]) for r in results] == [
+        ("tcp eager", 0),
+        ("tcp sockets", 0),
+    ]

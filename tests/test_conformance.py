@@ -1,4 +1,4 @@
-"""What every device and carrier must do, against a real daemon."""
+"""What every device, carrier and transport must do, against real daemons."""
 
 import threading
 import time
@@ -19,10 +19,11 @@ def contents(region):
 
 
 @pytest.fixture
-def world(daemon, carrier, devices):
+def world(daemon, far_daemon, carrier, devices):
     """A sender with a full region, and a receiver with an empty one that the sender has opened."""
-    where = target(daemon, carrier)
-    with gpuferry.connect(where) as sender, gpuferry.connect(where) as receiver:
+    here, there = target(daemon, carrier), target(far_daemon, carrier)
+    transport = "local" if far_daemon is daemon else "tcp"
+    with gpuferry.connect(here) as sender, gpuferry.connect(there) as receiver:
         mine = sender.allocate((ROWS, WIDTH), device=devices[0])
         owned = receiver.allocate((ROWS, WIDTH), device=devices[1])
         data = noise((ROWS, WIDTH), seed=1)
@@ -41,9 +42,9 @@ def test_put_moves_the_selection_and_nothing_else(world):
     expected[destinations, 100:997] = world.data[sources, 3:900]
     assert world.owned.receive(timeout=5) == b"req-17"
     assert np.array_equal(contents(world.owned), expected)
-    assert (receipt.nbytes, receipt.transport) == (6 * 897, "local")
+    assert (receipt.nbytes, receipt.transport) == (6 * 897, world.transport)
     assert receipt.seconds > 0
-    assert bool(receipt.reason) == receipt.staged == ("staging" in receipt.path)
+    assert bool(receipt.reason) == receipt.staged
     with pytest.raises(TimeoutError):
         world.owned.receive(timeout=0)
 
@@ -115,7 +116,7 @@ def test_bad_requests_are_named_and_write_nothing(world):
         put(mine, theirs, notify=bytes(65_537)).wait()
     assert not contents(world.owned).any()
     assert np.array_equal(contents(mine), world.data)
-    assert put(mine, theirs, transport="local").wait().nbytes == ROWS * WIDTH
+    assert put(mine, theirs, transport=world.transport).wait().nbytes == ROWS * WIDTH
 
 
 def test_rights(world):
@@ -219,16 +220,19 @@ def test_threads_share_one_client(world):
 
 
 @pytest.mark.parametrize("shuffled", ["neither", "source", "destination", "both"])
-def test_transfers_of_several_windows(daemon, devices, shuffled):
+def test_transfers_of_several_windows(ferry, owner, devices, shuffled):
     rows, width = 1200, 32_771
     random = np.random.default_rng(2)
     data = noise((rows, width), seed=3)
-    with daemon.connect() as ferry:
-        source, destination = (ferry.allocate((rows, width), device=d) for d in devices)
+    with ferry.allocate((rows, width), device=devices[0]) as source:
+        owned = owner.allocate((rows, width), device=devices[1])
+        destination = ferry.open(owned.share(write=True))
         source.write(data)
         reads, writes = (
             random.permutation(rows) if shuffled in (side, "both") else np.arange(rows)
             for side in ("source", "destination")
         )
         ferry.put(source[reads], destination[writes]).wait()
-        assert np.array_equal(contents(destination)[writes], data[reads])
+        assert np.array_equal(contents(owned)[writes], data[reads])
+        ferry.get(destination[reads], source[writes]).wait()
+        assert np.array_equal(contents(source)[writes], contents(owned)[reads])

@@ -107,7 +107,10 @@ def test_a_dead_daemon_ends_every_wait_and_a_new_one_takes_over(tmp_path_factory
         ferry.close()
         assert np.array_equal(memory.read(), kept)
     assert (run_dir / "local.sock").exists()
-    with checked_daemon(run_dir=run_dir) as daemon, daemon.connect() as ferry:
+    with (
+        checked_daemon(run_dir=run_dir, listen=daemon.address) as daemon,
+        daemon.connect() as ferry,
+    ):
         with pytest.raises(gpuferry.NotFound, match="restarted"):
             ferry.open(token)
         with pytest.raises(gpuferry.Unavailable, match="already serving"):
@@ -177,11 +180,11 @@ def test_an_embedded_daemon_ends_with_its_killed_owner():
 
 
 @pytest.mark.parametrize("ending", ["cancel", "revoke", "close"])
-def test_stopping_a_running_transfer_leaves_its_memory_quiet(ferry, other, devices, ending):
+def test_stopping_a_running_transfer_leaves_its_memory_quiet(ferry, owner, devices, ending):
     size = 96 << 20
     source, destination = Memory(size, devices[0]), Memory(size, devices[1])
     source.write(np.ones(size, np.uint8))
-    mine, owned = ferry.register(source.view()), other.register(destination.view())
+    mine, owned = ferry.register(source.view()), owner.register(destination.view())
     token = owned.share(write=True)
     transfer = ferry.put(mine, ferry.open(token))
     ferry.status()

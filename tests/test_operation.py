@@ -34,6 +34,11 @@ def test_flags_win_over_variables_and_both_over_the_file(tmp_path, monkeypatch):
         ("max_streams = ", "cannot be read as TOML"),
         ("metrics = 'localhost'", "metrics: .*not HOST:PORT"),
         ("api_listen = '0.0.0.0:1'", "mutual TLS, or pass --insecure"),
+        ("listen = '0.0.0.0:1'", "listen is off loopback"),
+        ("listen = '0.0.0.0:1'\ninsecure = true", "advertise must name"),
+        ("peers = ['10.0.0.0/8']", "peers is off loopback"),
+        ("peers = '127.0.0.1/8'", "peers: .*network"),
+        ("encrypt_payloads = true", "needs tls_cert"),
         (f"tls_key = '{__file__}'", "needs all of"),
     ],
 )

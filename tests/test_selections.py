@@ -9,6 +9,10 @@ from tests.hardware import Memory, noise
 SIZE = 1 << 16
 
 
+def opened(ferry, owner, arrays):
+    return ferry.open(owner.register(arrays).share(write=True))
+
+
 class Strided:
     """A view with its axes permuted, gaps between elements and some axes reversed."""
 
@@ -75,7 +79,7 @@ def random_side(random, wanted, itemsize, parts, repeats, start=0):
     return views, index, np.concatenate([view.addresses(index) for view in views])
 
 
-def test_indexing_matches_numpy(ferry, other, devices):
+def test_indexing_matches_numpy(ferry, owner, devices):
     random = np.random.default_rng(7)
     source, destination = Memory(16 * SIZE, devices[0], seed=1), Memory(16 * SIZE, devices[1])
     data, expected = source.read(), destination.read()
@@ -86,7 +90,7 @@ def test_indexing_matches_numpy(ferry, other, devices):
         theirs, other_index, writes = random_side(random, wanted, itemsize, parts, repeats=False)
         with (
             ferry.register([view.on(source) for view in ours]) as mine,
-            other.register([view.on(destination) for view in theirs]) as owned,
+            owner.register([view.on(destination) for view in theirs]) as owned,
         ):
             remote = ferry.open(owned.share(write=True))
             receipt = ferry.put(mine[index], remote[other_index]).wait()
@@ -107,13 +111,14 @@ def random_spans(random, total, parts):
     return (offsets, lengths, which), named
 
 
-def test_spans_cut_differently_on_the_two_sides(ferry, devices):
+def test_spans_cut_differently_on_the_two_sides(ferry, owner, devices):
     random = np.random.default_rng(8)
     source, destination = Memory(12 * SIZE, devices[0], seed=1), Memory(12 * SIZE, devices[1])
-    mine, theirs = (
-        ferry.register([memory.view((4 * SIZE,), offset=n * 4 * SIZE) for n in range(3)])
-        for memory in (source, destination)
+    mine, owned = (
+        client.register([memory.view((4 * SIZE,), offset=n * 4 * SIZE) for n in range(3)])
+        for client, memory in ((ferry, source), (owner, destination))
     )
+    theirs = ferry.open(owned.share(write=True))
     data, expected = source.read(), destination.read()
     for case in range(40):
         total = int(random.choice([1, 50, 3000, 3 * SIZE]))
@@ -162,24 +167,23 @@ def test_every_alignment(ferry, devices):
     assert np.array_equal(destination.read(), expected)
 
 
-def test_more_pieces_than_one_table_holds(ferry, device):
+def test_more_pieces_than_one_table_holds(ferry, owner, device):
     count = 150_000
     source, destination = Memory(4 * count, device, seed=6), Memory(4 * count, device)
     order = np.random.default_rng(6).permutation(count)
     mine = ferry.register(source.view((count, 4)))
-    ferry.put(mine[:, :3], ferry.register(destination.view()).spans(4 * order, 3)).wait()
+    ferry.put(mine[:, :3], opened(ferry, owner, destination.view()).spans(4 * order, 3)).wait()
     found = destination.read().reshape(count, 4)
     assert np.array_equal(found[order, :3], source.read().reshape(count, 4)[:, :3])
     assert not found[:, 3].any()
 
 
-def test_parts_on_different_devices_in_one_transfer(ferry):
+def test_parts_on_different_devices_in_one_transfer(ferry, owner):
     places = ["cpu", "cuda:0", "cuda:0", "cpu"]
     sources = [Memory(300, device, seed=n) for n, device in enumerate(places)]
     destinations = [Memory(300, device) for device in sorted(places)]
-    mine, theirs = (
-        ferry.register([m.view((30, 10)) for m in ms]) for ms in (sources, destinations)
-    )
+    mine = ferry.register([memory.view((30, 10)) for memory in sources])
+    theirs = opened(ferry, owner, [memory.view((30, 10)) for memory in destinations])
     ferry.put(mine[[3, 1]], theirs[[0, 9]]).wait()
     ferry.put(mine.spans(7, 5, [3, 1, 0, 2]), theirs.spans(200, 5, [3, 1, 0, 2])).wait()
     for seed, memory in enumerate(destinations):
@@ -188,12 +192,14 @@ def test_parts_on_different_devices_in_one_transfer(ferry):
         assert np.array_equal(memory.read(), expected)
 
 
-def test_parts_pair_by_name_and_tied_weights_move_once(ferry, device):
+def test_parts_pair_by_name_and_tied_weights_move_once(ferry, owner, device):
     source, destination = Memory(300, device, seed=1), Memory(300, device)
     places = {"embed": 0, "body": 100, "head": 0}
     mine = ferry.register({name: source.view((100,), offset=at) for name, at in places.items()})
-    theirs = ferry.register(
-        {name: destination.view((100,), offset=200 - places[name]) for name in sorted(places)}
+    theirs = opened(
+        ferry,
+        owner,
+        {name: destination.view((100,), offset=200 - places[name]) for name in sorted(places)},
     )
     assert ferry.put(mine, theirs).wait().nbytes == 200
     assert np.array_equal(destination.read(200), source.read(0, 100))

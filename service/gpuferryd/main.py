@@ -7,32 +7,41 @@ import logging
 import os
 import resource
 import signal
+import socket
 import sys
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from urllib.parse import quote
 
-import grpc
 import uvloop
 
 from gpuferry.errors import DeviceError, Error, Unavailable, Unsupported
 from gpuferry.gpu import driver as drivers
 from gpuferryd import settings as configuration
+from gpuferryd.api import peers
 from gpuferryd.api.dispatch import Dispatch
 from gpuferryd.api.grpc import GrpcServer
 from gpuferryd.api.local import LocalServer
 from gpuferryd.api.run_dir import claimed
 from gpuferryd.core.contents import Contents
+from gpuferryd.core.inbound import Inbound
+from gpuferryd.core.job import Runner
 from gpuferryd.core.node import Node
+from gpuferryd.core.outbound import Outbound
 from gpuferryd.core.polling import Poller
 from gpuferryd.core.registry import Registry
+from gpuferryd.core.tokens import Tokens
 from gpuferryd.core.transfers import Transfers
 from gpuferryd.devices.gpu.device import GpuDevice
 from gpuferryd.devices.host import HostDevice
 from gpuferryd.settings import Settings, join_address, split_address
 from gpuferryd.telemetry.http import MetricsServer
 from gpuferryd.telemetry.metrics import NodeCollector
+from gpuferryd.tls import Credentials
+from gpuferryd.transports.link.accepting import Accepter
+from gpuferryd.transports.link.dialing import Dialer
 from gpuferryd.transports.local import LocalTransport
+from gpuferryd.transports.staging import Staging
 
 log = logging.getLogger(__name__)
 
@@ -92,10 +101,18 @@ async def _serve(settings: Settings) -> int:
         poller = Poller(settings.spin_seconds)
         host = HostDevice(poller, configuration.host_threads(settings))
         gpus, no_gpu = _find_gpus(settings, poller, on_lost)
-        registry = Registry(settings, poller, host, gpus, no_gpu)
-        transport = LocalTransport(settings, host)
-        transfers = Transfers(settings, poller, registry.tokens, transport)
+        tls = _credentials(settings)
+        listener = stack.enter_context(peers.bind(settings.listen)) if settings.listen else None
+        tokens = Tokens(_advertised(settings, listener))
+        registry = Registry(settings, poller, tokens, host, gpus, no_gpu)
+        runner, staging = Runner(poller), Staging(settings, poller, host)
+        transport = LocalTransport(settings, staging)
+        dialer = Dialer(settings, poller, staging, tls, tokens.boot)
+        outbound = Outbound(settings, runner, host, dialer)
+        transfers = Transfers(settings, runner, tokens, transport, outbound)
         node = Node(settings, poller, registry, transfers)
+        inbound = Inbound(node, runner)
+        accepter = Accepter(settings, poller, staging, tls, inbound, tokens.boot)
         dispatch = Dispatch(node, Contents(host, transport))
         if settings.eager_contexts:
             await asyncio.gather(*(gpu.start() for gpu in gpus))
@@ -103,7 +120,7 @@ async def _serve(settings: Settings) -> int:
         if settings.metrics:
             dispatch.metrics_url = MetricsServer(
                 settings.metrics,
-                NodeCollector(node),
+                NodeCollector(node, {"dialled": dialer.peers, "accepted": accepter.links}),
                 sick=lambda: str(lost[0]) if lost else "",
                 unready=lambda: str(transfers.refusal or ""),
             ).url
@@ -114,11 +131,18 @@ async def _serve(settings: Settings) -> int:
         os.umask(umask)
         if settings.api_listen:
             servers.append(GrpcServer(dispatch, on_this_machine=False))
-            port = servers[1].bind(settings.api_listen, _credentials(settings))
+            port = servers[1].bind(settings.api_listen, tls.for_grpc_server() if tls else None)
             dispatch.api_address = join_address(split_address(settings.api_listen)[0], port)
         for server in servers:
             await server.start()
             stack.push_async_callback(server.close)
+        if listener:
+            port_server = peers.PeerServer(
+                listener, poller, inbound, accepter, tls.for_grpc_server() if tls else None
+            )
+            await port_server.start()
+            stack.push_async_callback(port_server.close)
+            log.info("other daemons reach this one at %s", tokens.address)
         _stop_when_asked(settings, stopping)
         local.start()
         stack.callback(local.close)
@@ -150,11 +174,17 @@ def _find_gpus(
     return [GpuDevice(driver, gpu, settings, poller, on_lost) for gpu in driver.gpus], ""
 
 
-def _credentials(settings: Settings) -> grpc.ServerCredentials | None:
-    if not (settings.tls_key and settings.tls_cert and settings.tls_ca):
-        return None
-    identity = settings.tls_key.read_bytes(), settings.tls_cert.read_bytes()
-    return grpc.ssl_server_credentials([identity], settings.tls_ca.read_bytes(), True)
+def _credentials(settings: Settings) -> Credentials | None:
+    if settings.tls_cert and settings.tls_key and settings.tls_ca:
+        return Credentials(settings.tls_cert, settings.tls_key, settings.tls_ca)
+    return None
+
+
+def _advertised(settings: Settings, listener: socket.socket | None) -> str:
+    if listener is None:
+        return ""
+    host, port = split_address(settings.advertise or settings.listen)
+    return join_address(host, port or listener.getsockname()[1])
 
 
 def _stop_when_asked(settings: Settings, stopping: asyncio.Event) -> None:

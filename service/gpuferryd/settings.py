@@ -3,13 +3,22 @@
 import difflib
 import ipaddress
 import os
+import re
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, FilePath, ValidationError, model_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    FilePath,
+    IPvAnyNetwork,
+    ValidationError,
+    model_validator,
+)
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError
 
 MIB, GIB = 1 << 20, 1 << 30
 
@@ -42,6 +51,13 @@ def _address(text: str) -> str:
 Address = Annotated[str, AfterValidator(_address)]
 
 
+def _listed(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    # The command line's parser hands a list over as JSON.
+    return re.findall(r'[^\s,"\[\]]+', value)
+
+
 def _count(default: int, description: str, least: int = 1, most: int | None = None) -> Any:
     return Field(default, ge=least, le=most, description=description)
 
@@ -69,11 +85,23 @@ class Settings(BaseSettings):
         "660", pattern="^0?[0-7]{3}$", description="The sockets' permissions, in octal."
     )
     metrics: Address = Field("", description="HOST:PORT for /metrics, /healthz and /readyz.")
+    listen: Address = Field("", description="HOST:PORT for other daemons.")
+    advertise: Address = Field(
+        "", description="HOST:PORT at which they reach it, if not that of listen."
+    )
+    peers: Annotated[list[IPvAnyNetwork], NoDecode, BeforeValidator(_listed)] = Field(
+        [], description="CIDR,... that it may dial. By default loopback, if it listens there."
+    )
     api_listen: Address = Field("", description="HOST:PORT for gRPC clients over TCP.")
     tls_cert: FilePath | None = Field(None, description="This daemon's certificate chain (PEM).")
     tls_key: FilePath | None = Field(None, description="Its private key (PEM).")
     tls_ca: FilePath | None = Field(None, description="The authorities that it trusts (PEM).")
     insecure: bool = Field(False, description="Allow TCP off loopback without mutual TLS.")
+    encrypt_payloads: bool = Field(False, description="Use TLS for payloads between nodes too.")
+    peer_timeout: float = Field(
+        10, ge=0.1, le=3600, description="Seconds of silence after which a peer counts as gone."
+    )
+    tcp_sockets: int = _count(8, "Payload sockets per link in each direction.", most=64)
     drain_timeout: float = Field(
         10, ge=0, description="Seconds that transfers get to finish after SIGTERM."
     )
@@ -95,7 +123,9 @@ class Settings(BaseSettings):
     host_threads: int = _count(
         0, "Threads that copy host memory. 0: one per core, at most 12.", least=0
     )
-    staging_bytes: int = _count(256 * MIB, "Pinned host memory for staging.", least=32 * MIB)
+    staging_bytes: int = _count(
+        256 * MIB, "Pinned host memory for staging, half for each direction.", least=32 * MIB
+    )
     kernel_across_pcie: bool = Field(
         True, description="While a GPU is idle, let a kernel reach scattered host memory itself."
     )
@@ -106,6 +136,7 @@ class Settings(BaseSettings):
     max_notification_bytes: int = _count(65_536, "The size of one notification.", most=MIB)
     max_unread: int = _count(65_536, "Unread notifications per token.")
     max_in_flight: int = _count(4096, "A client's running transfers; its next one waits.")
+    max_links: int = _count(1024, "Links in each direction.")
     max_clients: int = _count(1024, "Attached clients.", most=4096)
 
     client_regions: int = _count(65_536, "A client's open regions.")
@@ -126,9 +157,27 @@ class Settings(BaseSettings):
         files = (self.tls_cert, self.tls_key, self.tls_ca)
         if any(files) and not all(files):
             raise ValueError("mutual TLS needs all of tls_cert, tls_key and tls_ca")
-        if self.api_listen and not (is_loopback(self.api_listen) or any(files) or self.insecure):
-            raise ValueError("api_listen is off loopback: set up mutual TLS, or pass --insecure")
+        if self.encrypt_payloads and not any(files):
+            raise ValueError("encrypt_payloads needs tls_cert, tls_key and tls_ca")
+        exposed = {
+            "listen": self.listen and not is_loopback(self.listen),
+            "api_listen": self.api_listen and not is_loopback(self.api_listen),
+            "peers": any(not network.is_loopback for network in self.peers),
+        }
+        for name in exposed if not (any(files) or self.insecure) else ():
+            if exposed[name]:
+                raise ValueError(f"{name} is off loopback: set up mutual TLS, or pass --insecure")
+        if self.advertise and not self.listen:
+            raise ValueError("advertise needs listen")
+        if self.listen and split_address(self.advertise or self.listen)[0] in ("0.0.0.0", "::"):
+            raise ValueError("listen is on every interface, so advertise must name one")
         return self
+
+    @property
+    def dialable(self) -> Sequence[ipaddress.IPv4Network | ipaddress.IPv6Network]:
+        if self.peers or not (self.listen and is_loopback(self.listen)):
+            return [ipaddress.ip_network(network) for network in self.peers]
+        return ipaddress.ip_network("127.0.0.0/8"), ipaddress.ip_network("::1/128")
 
 
 class _Given(Settings):

@@ -13,6 +13,7 @@ from typing import IO, Any
 
 from gpuferry.blocking import Client, connect
 from gpuferry.errors import InvalidRequest, Unavailable
+from gpuferry.v1.ferry_pb2 import StatusResponse
 
 COMMAND = [sys.executable, "-m", "gpuferryd"]
 _START_SECONDS, _STOP_SECONDS = 120, 20
@@ -25,9 +26,9 @@ class Embedded:
     def __init__(self, process: "subprocess.Popen[bytes]", run_dir: Path, log: IO[bytes]) -> None:
         self._process, self._log = process, log
         self.pid, self.run_dir = process.pid, str(run_dir)
-        #: A target for `connect` that uses gRPC throughout.
-        self.address = f"grpc+unix://{run_dir / 'grpc.sock'}"
-        self.metrics_url = self._await_start()
+        started = self._await_start()
+        #: HOST:PORT at which other daemons reach it.
+        self.address, self.metrics_url = started.address, started.metrics_url
 
     def connect(self, timeout: float = 10) -> Client:
         return connect(self.run_dir, timeout)
@@ -37,13 +38,13 @@ class Embedded:
         size = os.fstat(self._log.fileno()).st_size
         return os.pread(self._log.fileno(), size, 0).decode(errors="replace")
 
-    def _await_start(self) -> str:
+    def _await_start(self) -> StatusResponse:
         deadline = time.monotonic() + _START_SECONDS
         while (status := self._process.poll()) is None and time.monotonic() < deadline:
             with suppress(Unavailable, TimeoutError), self.connect(timeout=0.1) as client:
                 status_now = client.status()
                 if status_now.pid == self.pid:  # Another daemon may be holding the directory.
-                    return status_now.metrics_url
+                    return status_now
         kind = InvalidRequest if status == _BAD_SETTINGS else Unavailable
         raise kind(f"the daemon did not start: {self.log()[-1000:].strip()}")
 
@@ -59,7 +60,12 @@ def embedded(**settings: Any) -> Iterator[Embedded]:
             stack.callback(shutil.rmtree, run_dir, ignore_errors=True)
         run_dir = Path(run_dir).absolute()
         log = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        defaults = {"metrics": "127.0.0.1:0", "drain_timeout": 0, "exit_with_stdin": True}
+        defaults = {
+            "listen": "127.0.0.1:0",
+            "metrics": "127.0.0.1:0",
+            "drain_timeout": 0,
+            "exit_with_stdin": True,
+        }
         flags = [_flag(*item) for item in {**defaults, "run_dir": run_dir, **settings}.items()]
         # Its own session, so that Ctrl-C reaches us first and clients close in order.
         process = subprocess.Popen(

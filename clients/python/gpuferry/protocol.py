@@ -183,8 +183,9 @@ class Protocol:
             if response[0]:
                 response = Response.FromString(response)
             else:
-                path, number, nbytes, seconds = _unpack(response)
-                receipt = nbytes, seconds, "local", False, "", short.PATHS[path]
+                route, number, nbytes, seconds = _unpack(response)
+                transport, path, staged, reason = short.ROUTES[route]
+                receipt = nbytes, seconds, transport, staged, reason, path
                 self.transfers.pop(number).end(receipt, None)
                 if self.queued:
                     self._advance()

@@ -12,10 +12,15 @@ from gpuferry.v1 import memory_pb2 as pb
 #: Length, 0, 1 for a put, id, then `Piece` in field order; the token follows.
 REQUEST = struct.Struct("<IxBQQQIQQIQ")
 REQUEST_BODY = struct.Struct("<xBQQQIQQIQ")
-#: Length, 0, position in `PATHS`, id, nbytes, seconds.
+#: Length, 0, position in `ROUTES`, id, nbytes, seconds.
 SUCCESS = struct.Struct("<IxBQQd")
 SUCCESS_BODY = struct.Struct("<xBQQd")
-PATHS = "copy", "memcpy"
+#: Transport, path, staged and reason.
+ROUTES = (
+    ("local", "copy", False, ""),
+    ("local", "memcpy", False, ""),
+    ("tcp", "eager", True, "it is small enough to travel with its request"),
+)
 
 
 def write_piece(message: pb.Piece, piece: Sequence[int], token: str) -> None:

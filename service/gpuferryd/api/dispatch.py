@@ -32,7 +32,6 @@ class Dispatch:
         self._registry, self._transfers = node.registry, node.transfers
         self._tokens = node.registry.tokens
         self._version = importlib.metadata.version("gpuferry")
-        self._tasks: set[asyncio.Task[Any]] = set()
         self.metrics_url = self.api_address = ""
         calls = local_pb2.Request.DESCRIPTOR.oneofs_by_name["call"].fields
         #: By the name of their field in the local socket's envelope.
@@ -54,10 +53,7 @@ class Dispatch:
 
     def _to_the_end(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
         """Work that threads or hardware take part in goes on even if its caller hangs up."""
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return asyncio.shield(task)
+        return asyncio.shield(self.node.poller.spawn(work))
 
     def _detach(self, client: Client, _: pb.DetachRequest) -> Awaitable[None]:
         return asyncio.shield(self.node.detach(client, Cancelled("the client was closed")))
@@ -77,7 +73,7 @@ class Dispatch:
         async def allocate() -> Result:
             self._check_open()
             region = await self._registry.allocate(client, request)
-            return pb.AllocateResponse(region=region.number, part=region.description[0])
+            return pb.AllocateResponse(region=region.number, part=region.parts[0].describe())
 
         return self._to_the_end(allocate())
 
@@ -107,11 +103,10 @@ class Dispatch:
     def _revoke(self, client: Client, request: pb.RevokeRequest) -> Awaitable[None] | None:
         return self._tokens.revoke(client.region(request.region), request.token)
 
-    def _open(self, _: Client, request: pb.OpenRequest) -> Result:
-        access = self._tokens.find(request.token)
-        return pb.OpenResponse(
-            parts=access.region.description, read=access.read, write=access.write
-        )
+    def _open(self, client: Client, request: pb.OpenRequest) -> Result | Awaitable[Result]:
+        if address := self._tokens.abroad(request.token):
+            return self._transfers.outbound.open(client, address, request.token)
+        return self._tokens.find(request.token).describe()
 
     def _put(self, client: Client, request: pb.PutRequest) -> Awaitable[None] | None:
         return self._transfers.submit(client, request.transfer, True)
@@ -144,17 +139,18 @@ class Dispatch:
         client.transfers[request.id].on_end(give)
 
     async def _wait(self, client: Client, request: pb.WaitRequest) -> Result:
-        response, ended = pb.WaitResponse(), self._transfers.ended(client, request.id)
+        response, ended = pb.WaitResponse(), client.ended(request.id)
         with suppress(TimeoutError):
             async with _within(request):
                 outcome = await ended
             write_outcome(response.outcome, request.id, outcome)
         return response
 
-    def _notify(self, _: Client, request: pb.NotifyRequest) -> None:
-        access, payload = self._tokens.find(request.token), request.payload
-        access.region.mailbox.reserve(access, payload)
-        access.region.mailbox.deliver(access, payload)
+    def _notify(self, _: Client, request: pb.NotifyRequest) -> Awaitable[None] | None:
+        if address := self._tokens.abroad(request.token):
+            return self._transfers.outbound.network.notify(address, request)
+        self._tokens.find(request.token).notify(request.payload)
+        return None
 
     async def _receive(self, client: Client, request: pb.ReceiveRequest) -> Result:
         if client.push:
@@ -194,6 +190,7 @@ class Dispatch:
             mappings=len(self._registry.mappings),
             metrics_url=self.metrics_url,
             api_address=self.api_address,
+            address=self._tokens.address,
             pid=os.getpid(),
         )
 

@@ -17,11 +17,18 @@ from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import local_pb2
 from gpuferryd.api.dispatch import Dispatch, Result
 from gpuferryd.core.clients import Client
-from gpuferryd.core.transfers import as_error
+from gpuferryd.core.job import as_error
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 SERVICE = pb.DESCRIPTOR.services_by_name["FerryService"]
+#: A machine that dies closes no socket, and a stranger may connect and say nothing.
+TCP_OPTIONS = [
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.server_handshake_timeout_ms", 3000),
+]
 _HEADER = "gpuferry-client"
 _STATUS = {code.value[0]: code for code in grpc.StatusCode}
 
@@ -34,8 +41,7 @@ class GrpcServer:
             ("grpc.max_receive_message_length", self._node.settings.max_message_bytes),
             ("grpc.so_reuseport", 0),  # A second daemon must fail to bind, not share the port.
         ]
-        if not on_this_machine:  # A machine that dies closes no socket.
-            options += [("grpc.keepalive_time_ms", 10_000), ("grpc.keepalive_timeout_ms", 10_000)]
+        options += [] if on_this_machine else TCP_OPTIONS
         self._server = grpc.aio.server(options=options)
         handlers = {method.name: self._handler(method) for method in SERVICE.methods}
         self._server.add_generic_rpc_handlers(
@@ -83,8 +89,8 @@ class GrpcServer:
     async def _unary(
         self, name: str, kind: type[Message], empty: type[Message], data: bytes, context: Context
     ) -> Message:
-        async with _reporting(context):
-            return await self._call(name, _decode(kind, data), context) or empty()
+        async with reporting(context):
+            return await self._call(name, decode(kind, data), context) or empty()
 
     async def _call(self, name: str, request: Message, context: Context) -> Any:
         method = self._dispatch.methods[name]
@@ -119,8 +125,8 @@ class GrpcServer:
                 reason = LimitExceeded("the client does not read its attach stream")
                 node.poller.loop.call_soon(node.detach, client, reason)
 
-        async with _reporting(context):
-            client = node.attach(_decode(pb.AttachRequest, data), send)
+        async with reporting(context):
+            client = node.attach(decode(pb.AttachRequest, data), send)
         client.on_this_machine = self._on_this_machine
         context.add_done_callback(
             lambda _: node.detach(client, Unavailable("the client has disconnected"))  # type: ignore[arg-type]
@@ -132,10 +138,10 @@ class GrpcServer:
         yield news
 
     async def _read(self, data: bytes, context: Context) -> AsyncIterator[pb.ReadResponse]:
-        async with _reporting(context):
-            request = _decode(pb.ReadRequest, data)
+        async with reporting(context):
+            request = decode(pb.ReadRequest, data)
         while True:
-            async with _reporting(context):
+            async with reporting(context):
                 chunk: pb.ReadResponse = await self._call("read", request, context)
             yield chunk
             if not chunk.remaining:
@@ -146,13 +152,13 @@ class GrpcServer:
     async def _write(self, chunks: AsyncIterator[bytes], context: Context) -> pb.WriteResponse:
         total = pb.WriteResponse()
         async for data in chunks:
-            async with _reporting(context):
-                written = await self._call("write", _decode(pb.WriteRequest, data), context)
+            async with reporting(context):
+                written = await self._call("write", decode(pb.WriteRequest, data), context)
             total.nbytes += written.nbytes
         return total
 
 
-def _decode(kind: type[Message], data: bytes) -> Any:
+def decode(kind: type[Message], data: bytes) -> Any:
     try:
         return kind.FromString(data)
     except DecodeError:
@@ -160,7 +166,7 @@ def _decode(kind: type[Message], data: bytes) -> Any:
 
 
 @asynccontextmanager
-async def _reporting(context: Context) -> AsyncIterator[None]:
+async def reporting(context: Context) -> AsyncIterator[None]:
     try:
         yield
     except Exception as problem:

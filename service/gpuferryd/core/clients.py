@@ -13,14 +13,14 @@ from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import local_pb2
 from gpuferryd.core.budgets import Budgets
 from gpuferryd.core.polling import Poller
-from gpuferryd.core.regions import Region
+from gpuferryd.core.regions import Parts, Region
 from gpuferryd.core.scheduling import Pool
 from gpuferryd.core.signals import Signals
 from gpuferryd.core.transfer import WEIGHTS, Flow, Outcome, Route, Transfer
 from gpuferryd.settings import Settings
 
 _pack, _SHORT = short.SUCCESS.pack, short.SUCCESS_BODY.size
-_SHORT_ROUTES = {Route("local", path): number for number, path in enumerate(short.PATHS)}
+_SHORT_ROUTES = {Route(*route): number for number, route in enumerate(short.ROUTES)}
 
 
 class Client:
@@ -43,6 +43,8 @@ class Client:
         self.budgets = Budgets(settings)
         self.flows = {priority: Flow(weight) for priority, weight in WEIGHTS.items()}
         self.regions: dict[int, Region] = {}
+        #: Descriptions of regions on other nodes that it has opened, oldest first.
+        self.far_regions: dict[str, Parts] = {}
         self.closing: dict[int, asyncio.Task[None]] = {}
         self.transfers: dict[int, Transfer] = {}
         self.outcomes: dict[int, Outcome] = {}
@@ -81,6 +83,13 @@ class Client:
         if number not in self.transfers and number not in self.outcomes:
             raise NotFound(f"transfer {number}: never submitted, or ended too long ago")
         return self.transfers.get(number)
+
+    def ended(self, number: int) -> "asyncio.Future[Outcome]":
+        if transfer := self.running(number):
+            return transfer.ended()
+        future: asyncio.Future[Outcome] = self._poller.loop.create_future()
+        future.set_result(self.outcomes[number])
+        return future
 
     def deposit(self, bundle: int, descriptors: list[int]) -> None:
         """Takes the descriptors over, whatever happens."""
@@ -129,7 +138,7 @@ class Client:
         self.outcomes[number] = outcome
         self._remembered.append(number)
         if len(self._remembered) > self._memory:
-            del self.outcomes[self._remembered.popleft()]
+            self.outcomes.pop(self._remembered.popleft(), None)
         if self.push and not told:
             if self._news is None:
                 self._open_news()

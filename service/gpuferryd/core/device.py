@@ -11,7 +11,7 @@ from gpuferryd.core.layout import Cut, Run
 from gpuferryd.core.scheduling import Pool
 from gpuferryd.core.transfer import Transfer
 
-#: The most that passes through one staging buffer, on the host or on a GPU.
+#: The most that passes through one of a GPU's own staging buffers.
 STAGING_WINDOW = 16 << 20
 
 Done: TypeAlias = Callable[[Error | None], None]
@@ -86,9 +86,9 @@ class Buffer:
 
     def __init__(self, device: Device, size: int) -> None:
         self._device, self._size = device, size
-        self._mapping: Mapping | None = None
+        self.made: Mapping | None = None
 
     async def mapping(self) -> Mapping:
-        if self._mapping is None:
-            self._mapping = await self._device.allocate(self._size)
-        return self._mapping
+        if self.made is None:
+            self.made = await self._device.allocate(self._size)
+        return self.made

@@ -12,6 +12,8 @@ from gpuferry.v1 import local_pb2
 from gpuferryd.core.clients import Client
 from gpuferryd.core.polling import Poller
 from gpuferryd.core.registry import Registry
+from gpuferryd.core.tally import Tally
+from gpuferryd.core.transfer import Transfer
 from gpuferryd.core.transfers import Transfers
 from gpuferryd.settings import Settings
 
@@ -26,6 +28,9 @@ class Node:
         self.registry, self.transfers = registry, transfers
         #: By secret.
         self.clients: dict[str, Client] = {}
+        #: One for each link that a peer has opened: it holds that peer's transfers and budgets.
+        self._guests: set[Client] = set()
+        self.served = Tally()
         self._numbers = itertools.count(1)
 
     def attach(
@@ -44,6 +49,18 @@ class Node:
         self.clients[client.secret] = client
         log.info("client %d attached: %r", number, request.name)
         return client
+
+    def new_guest(self) -> Client:
+        guest = Client(0, pb.AttachRequest(), 0, lambda _: None, self.settings, self.poller)
+        self._guests.add(guest)
+        return guest
+
+    def dismiss(self, guest: Client) -> None:
+        self._guests.discard(guest)
+
+    def _running(self) -> list[Transfer]:
+        everyone = *self.clients.values(), *self._guests
+        return [transfer for client in everyone for transfer in client.transfers.values()]
 
     def _alias(self, request: pb.AttachRequest) -> int:
         for client in self.clients.values():
@@ -79,15 +96,14 @@ class Node:
     async def drain(self, seconds: float) -> None:
         """Refuse new work and give running transfers some time."""
         self.transfers.refusal = Unavailable("the daemon is shutting down")
-        running = [t.ended() for client in self.clients.values() for t in client.transfers.values()]
+        running = [transfer.ended() for transfer in self._running()]
         if running:
             await asyncio.wait(running, timeout=seconds)
 
     def stop_transfers(self, reason: Error) -> None:
         self.transfers.refusal = reason
-        for client in self.clients.values():
-            for transfer in client.transfers.values():
-                transfer.stop(reason)
+        for transfer in self._running():
+            transfer.stop(reason)
 
     async def close(self, reason: Error) -> None:
         self.stop_transfers(reason)

@@ -7,23 +7,26 @@ from gpuferryd.core.effort import Effort
 from gpuferryd.core.sides import Extents
 
 
-def check_overlap(source: Extents, destination: Extents, tangled: bool, effort: Effort) -> None:
+def check_overlap(
+    source: Extents | None, destination: Extents, tangled: bool, effort: Effort
+) -> None:
+    """The source is None if it is on another node."""
     # Whole views rarely interleave, and then no piece has to be looked at.
     if not tangled and not _clash(source, destination):
         return
-    if clash := _clash(source.exact(effort), destination.exact(effort)):
+    if clash := _clash(source and source.exact(effort), destination.exact(effort)):
         raise InvalidRequest(f"destination: overlaps {clash}")
 
 
-def _clash(source: Extents, destination: Extents) -> str:
-    if len(source.lows) == 1 == len(destination.lows):
+def _clash(source: Extents | None, destination: Extents) -> str:
+    if source and len(source.lows) == 1 == len(destination.lows):
         apart = source.highs[0] <= destination.lows[0] or destination.highs[0] <= source.lows[0]
         return "" if apart else "the source"
     # Ranges are disjoint exactly when their beginnings and ends, sorted apart, alternate.
     lows, highs = np.sort(destination.lows), np.sort(destination.highs)
     if (lows[1:] < highs[:-1]).any():
         return "itself, so some byte would be written twice"
-    if source.highs.max() <= lows[0] or source.lows.min() >= highs[-1]:
+    if not source or source.highs.max() <= lows[0] or source.lows.min() >= highs[-1]:
         return ""
     begun, ended = lows.searchsorted(source.highs), highs.searchsorted(source.lows, "right")
     return "the source" if (begun > ended).any() else ""

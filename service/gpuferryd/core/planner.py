@@ -11,18 +11,20 @@ import numpy as np
 from gpuferry.errors import InvalidRequest, LimitExceeded
 from gpuferry.forms import Form
 from gpuferry.v1 import memory_pb2 as pb
+from gpuferry.v1 import peer_pb2
 from gpuferryd.core.effort import Effort
+from gpuferryd.core.half import Half
 from gpuferryd.core.overlap import check_overlap
 from gpuferryd.core.plan import Leg, Plan
-from gpuferryd.core.regions import Part, Region
+from gpuferryd.core.regions import Part, Parts
 from gpuferryd.core.sides import Pattern, Side
 from gpuferryd.core.views import Term, View, integers, terms_of, view_of
 from gpuferryd.settings import Settings
 
-Selected: TypeAlias = tuple[Region, pb.Selection]
+Selected: TypeAlias = tuple[Parts, pb.Selection]
 
 #: For each source, its last whole destination's number and the plan.
-_WHOLE_PLANS: WeakKeyDictionary[Region, tuple[int, Plan]] = WeakKeyDictionary()
+_WHOLE_PLANS: WeakKeyDictionary[Parts, tuple[int, Plan]] = WeakKeyDictionary()
 
 
 def make_plan(
@@ -49,35 +51,90 @@ def _whole(selection: pb.Selection) -> bool:
 def _make_plan(
     sources: Sequence[Selected], destinations: Sequence[Selected], limits: Settings, effort: Effort
 ) -> Plan | None:
-    planner = _Planner(limits, effort, many=len(sources) > 1)
+    planner = _Planner(limits, effort, len(sources))
     for number, (source, destination) in enumerate(zip(sources, destinations, strict=True)):
-        try:
-            planner.add(source, destination)
-        except InvalidRequest as error:
-            if len(sources) == 1:
-                raise
-            raise InvalidRequest(f"selection {number}: {error}") from None
+        planner.add(number, source, destination)
     return planner.finish()
 
 
+def plan_offer(
+    ours: Sequence[Selected],
+    theirs: Sequence[Selected],
+    offer: peer_pb2.Offer,
+    limits: Settings,
+    effort: Effort,
+) -> Half:
+    """Pair our side with one on another node, and write into `offer` how that one is laid out."""
+    planner = _Planner(limits, effort, len(ours))
+    near, far = planner.sides if offer.put else planner.sides[::-1]
+    del offer.steps[:]
+    for number, pair in enumerate(zip(ours, theirs, strict=True)):
+        far.journal, before = [], far.nbytes
+        planner.add(number, *(pair if offer.put else pair[::-1]))
+        step = offer.steps.add()
+        if far.nbytes == before:  # Empty, or a repeat: only its token is left to be checked.
+            step.selection.token = pair[1][1].token
+            continue
+        step.selection.CopyFrom(pair[1][1])
+        step.parts.extend([part.position for part, _ in far.journal])
+        step.orders.extend([pattern.order for _, pattern in far.journal])
+    return planner.half(near)
+
+
+def plan_answer(
+    regions: Sequence[Parts], offer: peer_pb2.Offer, limits: Settings, effort: Effort
+) -> Half:
+    """Check and lay out our side of another node's offer."""
+    planner = _Planner(limits, effort, len(regions))
+    side = planner.sides[offer.put]
+    for region, step in zip(regions, offer.steps, strict=True):
+        planner.add_step(side, region, step)
+    return planner.half(side)
+
+
 class _Planner:
-    def __init__(self, limits: Settings, effort: Effort, many: bool) -> None:
-        self._limits, self._effort, self._many = limits, effort, many
+    def __init__(self, limits: Settings, effort: Effort, selections: int) -> None:
+        self._limits, self._effort, self._many = limits, effort, selections > 1
         self._source = Side("source", limits.max_pieces, effort)
         self._destination = Side("destination", limits.max_pieces, effort)
+        self.sides = self._source, self._destination
         self._terms: dict[tuple[bytes, ...], list[Term]] = {}
         self._patterns: dict[tuple[View, View], tuple[Pattern, Pattern]] = {}
         self._seen: set[object] = set()
         self._parts = 0
 
-    def add(self, source: Selected, destination: Selected) -> None:
+    def add(self, number: int, source: Selected, destination: Selected) -> None:
         self._effort.spend(20_000)
-        if source[1].HasField("spans") or destination[1].HasField("spans"):
-            self._add_bytes(source, destination)
-        else:
-            self._add_arrays(source, destination)
+        try:
+            if source[1].HasField("spans") or destination[1].HasField("spans"):
+                self._add_bytes(source, destination)
+            else:
+                self._add_arrays(source, destination)
+        except InvalidRequest as error:
+            raise InvalidRequest(
+                f"selection {number}: {error}" if self._many else str(error)
+            ) from None
         self._source.check_size()
         self._destination.check_size()
+
+    def add_step(self, side: Side, region: Parts, step: peer_pb2.Step) -> None:
+        self._effort.spend(20_000)
+        selection, positions, orders = step.selection, step.parts[:], step.orders[:]
+        if selection.HasField("spans"):
+            self._add_spans(side, _parts(side.name, (region, selection)), selection)
+        elif len(positions) != len(orders) or max(positions, default=-1) >= len(region.parts):
+            raise InvalidRequest(f"{side.name}: the offer names parts that the region lacks")
+        else:
+            self._add_views(side, selection, [region.parts[at] for at in positions], orders)
+        side.check_size()
+
+    def half(self, side: Side) -> Half:
+        if not side.nbytes:
+            return Half()
+        extents = side.finish()
+        if side is self._destination:
+            check_overlap(None, extents, side.tangled, self._effort)
+        return Half.of_layout(extents.layout, side.devices)
 
     def _add_arrays(self, source: Selected, destination: Selected) -> None:
         pairs = _pair_parts(source, destination)
@@ -152,37 +209,40 @@ class _Planner:
                 return
             self._seen.add(identity)
         begin = self._source.nbytes
-        self._add_side("source", self._source, source)
-        self._add_side("destination", self._destination, destination)
+        for side, selected in zip(self.sides, (source, destination), strict=True):
+            parts, selection = _parts(side.name, selected), selected[1]
+            if selection.HasField("spans"):
+                self._add_spans(side, parts, selection)
+            else:
+                self._add_views(side, selection, parts, [b""] * len(parts))
         if self._source.nbytes != self._destination.nbytes:
             raise InvalidRequest(
                 f"source selects {self._source.nbytes - begin} bytes, "
                 f"but destination selects {self._destination.nbytes - begin}"
             )
 
-    def _add_side(self, name: str, side: Side, selected: Selected) -> None:
-        parts, selection = _parts(name, selected), selected[1]
-        if selection.HasField("spans"):
-            self._add_spans(name, side, parts, selection)
-            return
+    def _add_views(
+        self, side: Side, selection: pb.Selection, parts: Sequence[Part], orders: Sequence[bytes]
+    ) -> None:
+        """An empty order of dimensions stands for row-major."""
         self._count_parts(len(parts))
-        terms = self._index(name, selection)
-        known: dict[Form, Pattern] = {}
-        for part in parts:
-            if part.form not in known:
+        terms = self._index(side.name, selection)
+        known: dict[tuple[Form, bytes], Pattern] = {}
+        for part, order in zip(parts, orders, strict=True):
+            if (pattern := known.get((part.form, order))) is None:
                 side.check_size()
                 self._effort.spend(10_000)
-                view = (
-                    _view(name, part, terms) if side is self._source else self._written(part, terms)
-                )
-                known[part.form] = Pattern(view, range(len(view.form.shape)))
-            if known[part.form].nbytes:
-                side.add(part, known[part.form])
+                writing = side is self._destination
+                view = self._written(part, terms) if writing else _view(side.name, part, terms)
+                axes = range(len(view.form.shape))
+                if order and sorted(order) != list(axes):
+                    raise InvalidRequest(f"{side.name} {part}: the offer misorders its dimensions")
+                pattern = known[part.form, order] = Pattern(view, order or axes)
+            if pattern.nbytes:
+                side.add(part, pattern)
 
-    def _add_spans(
-        self, name: str, side: Side, parts: Sequence[Part], selection: pb.Selection
-    ) -> None:
-        spans = selection.spans
+    def _add_spans(self, side: Side, parts: Sequence[Part], selection: pb.Selection) -> None:
+        name, spans = side.name, selection.spans
         if selection.index:
             raise InvalidRequest(f"{name}: has both an index and spans")
         if not spans.HasField("parts") and len(parts) != 1:

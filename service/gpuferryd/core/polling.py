@@ -1,12 +1,16 @@
 """Spin briefly after work, then sleep: the loop's way of waiting for what has no descriptor."""
 
 import asyncio
+import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor
 from time import perf_counter
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
+from gpuferry.errors import Error
+
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _HURRY_SECONDS, _YIELD_AFTER = 0.00002, 0.00006
@@ -27,6 +31,7 @@ class Poller:
         self._until = 0.0
         self._scheduled = False
         self._threads = 0
+        self._tasks: set[asyncio.Task[Any]] = set()
         self._sources: dict[Pollable, None] = {}
         self._deferred: list[Callable[[], None]] = []
 
@@ -61,13 +66,29 @@ class Poller:
         self._deferred.append(callback)
         self.look()
 
-    async def in_thread(self, work: Callable[[], T], executor: Executor | None = None) -> T:
+    def spawn(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+        """A task that runs to its end even if nobody is left to await it."""
+        self._tasks.add(task := self.loop.create_task(work))
+        task.add_done_callback(self._forget)
+        return task
+
+    def _forget(self, task: "asyncio.Task[Any]") -> None:
+        self._tasks.discard(task)
+        error = None if task.cancelled() else task.exception()
+        if error and not isinstance(error, Error):
+            log.error("internal error", exc_info=error)
+
+    def in_thread(
+        self, work: Callable[[], T], executor: Executor | None = None
+    ) -> "asyncio.Future[T]":
         # A spinning loop would keep the GIL from the thread, so it stops spinning meanwhile.
         self._threads += 1
-        try:
-            return await self.loop.run_in_executor(executor, work)
-        finally:
-            self._threads -= 1
+        future = self.loop.run_in_executor(executor, work)
+        future.add_done_callback(self._thread_done)
+        return future
+
+    def _thread_done(self, _: object) -> None:
+        self._threads -= 1
 
     def _pass(self) -> None:
         try:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from gpuferry.errors import Error
 from gpuferry.forms import Form
+from gpuferry.v1 import ferry_pb2
 from gpuferry.v1 import memory_pb2 as pb
 from gpuferryd.core.device import Mapping
 from gpuferryd.core.notifications import Mailbox, Sender
@@ -59,25 +60,43 @@ class Access(Sender):
         self.expires = 0.0
         self.expiry: asyncio.TimerHandle | None = None
 
+    def describe(self) -> ferry_pb2.OpenResponse:
+        answer = ferry_pb2.OpenResponse(read=self.read, write=self.write)
+        answer.MergeFromString(self.region.description)
+        return answer
+
+    def notify(self, payload: bytes) -> None:
+        self.region.mailbox.reserve(self, payload)
+        self.region.mailbox.deliver(self, payload)
+
     def stop(self, error: Error) -> None:
         for transfer in self.transfers:
             transfer.stop(error)
 
 
-class Region:
+class Parts:
+    """What planning needs of a region, on this node or another."""
+
+    def __init__(self, number: int, parts: list[Part]) -> None:
+        self.number, self.parts = number, parts
+        self.by_name = {part.name: part for part in parts if part.name}
+
+
+class Region(Parts):
     def __init__(self, number: int, parts: list[Part], mailbox: Mailbox, held: ExitStack) -> None:
-        self.number, self.parts, self.mailbox = number, parts, mailbox
+        super().__init__(number, parts)
+        self.mailbox = mailbox
         #: Gives back the budgets and the mappings.
         self.held = held
-        self.by_name = {part.name: part for part in parts if part.name}
         self.own = Access(self, read=True, write=True)
         self.tokens: dict[str, Access] = {}
         #: Tokens that have ended while transfers through them had not.
         self.draining: dict[str, Access] = {}
 
     @cached_property
-    def description(self) -> list[pb.Part]:
-        return [part.describe() for part in self.parts]
+    def description(self) -> bytes:
+        parts = [part.describe() for part in self.parts]
+        return ferry_pb2.OpenResponse(parts=parts).SerializeToString()
 
 
 async def quiet(accesses: list[Access]) -> None:

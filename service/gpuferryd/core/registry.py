@@ -25,12 +25,18 @@ _MAX_NAME = 1024
 
 class Registry:
     def __init__(
-        self, settings: Settings, poller: Poller, host: Host, gpus: Sequence[Gpu], no_gpu: str
+        self,
+        settings: Settings,
+        poller: Poller,
+        tokens: Tokens,
+        host: Host,
+        gpus: Sequence[Gpu],
+        no_gpu: str,
     ) -> None:
         self._settings, self._poller = settings, poller
         self.host, self.gpus, self.no_gpu = host, gpus, no_gpu
         self.mappings = Mappings(poller)
-        self.tokens = Tokens()
+        self.tokens = tokens
         self._numbers = itertools.count(1)
 
     def _device(self, name: str) -> Device:

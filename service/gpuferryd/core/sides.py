@@ -26,6 +26,7 @@ class Pattern:
         """`order` lists the view's dimensions from the slowest-moving to the fastest."""
         form = view.form
         self.view, self.nbytes, self.length = view, form.nbytes, form.itemsize
+        self.order = bytes(order)
         self._axes = [axis for axis in order if form.shape[axis] > 1]
         while self._axes and self._axes[-1] != view.axis:
             if form.strides[self._axes[-1]] != self.length:
@@ -67,13 +68,15 @@ class Pattern:
 
 class Side:
     def __init__(self, name: str, max_pieces: int, effort: Effort) -> None:
-        self._name, self._max_pieces, self._effort = name, max_pieces, effort
+        self.name, self._max_pieces, self._effort = name, max_pieces, effort
         self.nbytes = self.pieces = 0
         self.mappings: set[Mapping] = set()
         #: Each position in the sequence at which the device changes.
         self.devices: list[tuple[int, Device]] = []
         #: Some view may overlap itself, which its extent cannot show.
         self.tangled = False
+        #: If set, each view is noted here, for a peer that will lay this side out.
+        self.journal: list[tuple[Part, Pattern]] | None = None
         self._device: Device | None = None
         self._patterns: list[Pattern] = []
         # Views are kept as (address, alias, pattern) triples; spans as tables of rows.
@@ -81,6 +84,8 @@ class Side:
         self._triples: list[int] | None = None
 
     def add(self, part: Part, pattern: Pattern) -> None:
+        if self.journal is not None:
+            self.journal.append((part, pattern))
         if pattern.number < 0:
             pattern.number = len(self._patterns)
             self._patterns.append(pattern)
@@ -110,11 +115,11 @@ class Side:
         if outside.any():
             bad = int(outside.argmax())
             raise InvalidRequest(
-                f"{self._name}: span {bad} (offset {offsets[bad]}, length {lengths[bad]}) "
+                f"{self.name}: span {bad} (offset {offsets[bad]}, length {lengths[bad]}) "
                 f"is outside its part of {sizes[bad]} bytes"
             )
         if lengths.sum(dtype=np.float64) >= MAX_BYTES:
-            raise LimitExceeded(f"{self._name}: the spans are larger than any memory")
+            raise LimitExceeded(f"{self.name}: the spans are larger than any memory")
         rows = np.stack((addresses + offsets, aliases + offsets, lengths))
         if not lengths.all():
             rows, which = rows[:, lengths > 0], which[lengths > 0]
@@ -144,10 +149,10 @@ class Side:
     def check_size(self) -> None:
         if self.pieces > self._max_pieces:
             raise LimitExceeded(
-                f"{self._name}: {self.pieces} pieces exceed max_pieces ({self._max_pieces})"
+                f"{self.name}: {self.pieces} pieces exceed max_pieces ({self._max_pieces})"
             )
         if self.nbytes >= MAX_BYTES:
-            raise LimitExceeded(f"{self._name}: {self.nbytes} bytes are more than any memory holds")
+            raise LimitExceeded(f"{self.name}: {self.nbytes} bytes are more than any memory holds")
 
     def finish(self) -> "Extents":
         expanded = [pattern.expand(self._effort) for pattern in self._patterns]

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-from gpuferry.errors import Error, again
+from gpuferry.errors import DeadlineExceeded, Error, again
 from gpuferry.v1 import ferry_pb2 as pb
 
 T = TypeVar("T")
@@ -49,11 +49,14 @@ class Transfer:
     # Class-level defaults keep a small transfer cheap to make.
     priority: "pb.Priority.ValueType" = pb.PRIORITY_UNSPECIFIED
     direct = False
+    timeout = 60.0
     nbytes = 0
     route: Route | None = None
     failure: Error | None = None
     #: Resolved by Start, for a held transfer.
     started: "asyncio.Future[None] | None" = None
+    #: For a transfer that runs on callbacks, with no wait to be woken from.
+    on_stop: Callable[[Error], None] | None = None
     _endings: dict[Callable[[Outcome], None], None] | None = None
     _waits: "set[asyncio.Future[object]] | None" = None
 
@@ -69,6 +72,11 @@ class Transfer:
             for wait in self._waits or ():
                 if not wait.done():
                     wait.set_exception(again(error))
+            if self.on_stop:
+                self.on_stop(error)
+
+    def expire(self) -> None:
+        self.stop(DeadlineExceeded(f"timeout: not finished after {self.timeout:g} s"))
 
     def check(self) -> None:
         if self.failure is not None:
@@ -85,6 +93,22 @@ class Transfer:
             return await wait
         finally:
             self._waits.discard(wait)
+
+    async def follow(self, shared: "asyncio.Future[T]") -> T:
+        """`unless_stopped` for a future that must go on if this transfer does not."""
+        ours: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+        def relay(_: object) -> None:
+            if not ours.done():
+                ours.set_result(None)
+
+        if not shared.done():
+            shared.add_done_callback(relay)
+            try:
+                await self.unless_stopped(ours)
+            finally:
+                shared.remove_done_callback(relay)
+        return shared.result()
 
     def took(self, route: Route) -> None:
         if route is not self.route:

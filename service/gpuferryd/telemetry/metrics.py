@@ -1,6 +1,6 @@
 """The node's own counts, read out as Prometheus metrics when they are scraped."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sized
 from itertools import accumulate
 
 from prometheus_client.core import (
@@ -19,8 +19,8 @@ from gpuferryd.core.tally import SECONDS_BUCKETS
 class NodeCollector(Collector):
     """Must be collected on the loop's thread."""
 
-    def __init__(self, node: Node) -> None:
-        self._node = node
+    def __init__(self, node: Node, links: Mapping[str, Sized]) -> None:
+        self._node, self._links = node, links
 
     def collect(self) -> Iterator[Metric]:
         yield from self._transfers()
@@ -28,7 +28,7 @@ class NodeCollector(Collector):
         for name, meaning, value in (
             ("clients", "Attached clients.", len(clients)),
             ("regions", "Open regions.", sum(len(c.regions) for c in clients)),
-            ("tokens", "Live tokens.", len(registry.tokens)),
+            ("tokens", "Live tokens.", len(registry.tokens.live)),
             ("transfers_in_flight", "Running transfers.", sum(len(c.transfers) for c in clients)),
             ("mappings", "Mappings of clients' memory.", len(registry.mappings)),
             ("gpus", "GPUs that the daemon can see.", len(registry.gpus)),
@@ -40,6 +40,12 @@ class NodeCollector(Collector):
         lookups.add_metric(["hit"], registry.mappings.hits)
         lookups.add_metric(["miss"], registry.mappings.misses)
         yield lookups
+        links = GaugeMetricFamily("gpuferry_links", "Links with peers.", labels=["direction"])
+        for direction, group in self._links.items():
+            links.add_metric([direction], len(group))
+        yield links
+        served = sum(route.nbytes for route in self._node.served.routes.values())
+        yield CounterMetricFamily("gpuferry_served_bytes", "Bytes of peers' transfers.", served)
 
     def _transfers(self) -> Iterator[Metric]:
         tally, labels = self._node.transfers.tally, ["transport", "staged"]

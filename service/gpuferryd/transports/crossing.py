@@ -3,13 +3,13 @@
 from functools import partial
 from typing import cast
 
-from gpuferry.errors import DeviceError, Unsupported
-from gpuferryd.core.device import STAGING_WINDOW, Buffer, Device, Gpu, Host
+from gpuferry.errors import Unsupported
+from gpuferryd.core.device import STAGING_WINDOW, Buffer, Device, Gpu
 from gpuferryd.core.layout import Cut
 from gpuferryd.core.plan import Leg, Plan, Windows
-from gpuferryd.core.scheduling import Pool
 from gpuferryd.core.transfer import Route, Transfer
 from gpuferryd.settings import GIB, MIB, Settings
+from gpuferryd.transports.staging import LARGE, Staging, admit
 from gpuferryd.transports.windows import run_windows
 
 COPY = Route("local", "copy")
@@ -26,9 +26,9 @@ _BETWEEN_PROBES = GIB
 
 class Crossing:
     def __init__(
-        self, settings: Settings, host: Host, staging: Pool[Buffer], transfer: Transfer, plan: Plan
+        self, settings: Settings, staging: Staging, transfer: Transfer, plan: Plan
     ) -> None:
-        self._settings, self._host, self._staging = settings, host, staging
+        self._settings, self._host, self._staging = settings, staging.host, staging
         self._transfer, self._plan = transfer, plan
 
     async def open(self, source: Device, destination: Device) -> None:
@@ -40,6 +40,7 @@ class Crossing:
         layout = plan.destination if self._outward else plan.source
         large = layout.pieces <= max(_FEW_PIECES, layout.nbytes // _LARGE_PIECE)
         self._scattered = self._far is self._host and not large
+        self._uneven = layout.pieces > _MOST_CALLS
         #: Why staging is the only way, if it is.
         self._closed = ""
         for mapping in plan.destination_mappings if self._outward else plan.source_mappings:
@@ -51,19 +52,21 @@ class Crossing:
             raise Unsupported(f"direct: the bytes would bounce through host memory: {self._closed}")
 
     async def run(self, leg: Leg) -> None:
-        transfer, staged_width = self._transfer, self._settings.staging_bytes // STAGING_WINDOW
+        transfer = self._transfer
         stretch = _BETWEEN_PROBES if self._scattered else leg.end - leg.begin
         for begin in range(leg.begin, leg.end, stretch):
             end = min(begin + stretch, leg.end)
             windows = Windows(self._plan, leg._replace(begin=begin, end=end))
             if reason := self._why_staged():
                 move = partial(self._staged, reason)
-                await run_windows(transfer, windows, move, STAGING_WINDOW, staged_width)
+                await run_windows(transfer, windows, move, LARGE, self._staging.width)
             elif self._scattered:
                 await run_windows(transfer, windows, self._by_kernel, _KERNEL_WINDOW, 2, False)
             else:
+                # A window on the host may yet turn out to need staging.
+                size = LARGE if self._far is self._host and self._uneven else STAGING_WINDOW
                 step = self._by_engine if self._far is self._host else self._to_peer
-                await run_windows(transfer, windows, step, STAGING_WINDOW, staged_width)
+                await run_windows(transfer, windows, step, size, self._settings.max_streams)
 
     def _why_staged(self) -> str:
         if self._closed or not self._scattered or self._transfer.direct:
@@ -105,7 +108,8 @@ class Crossing:
     async def _staged(self, reason: str, source: Cut, destination: Cut) -> None:
         """Through pinned memory of the daemon's own."""
         transfer = self._transfer
-        async with self._staging.lend(transfer, source.size) as buffer:
+        pool = self._staging.sending if self._outward else self._staging.receiving
+        async with pool.lend(transfer, source.size) as buffer:
             packed = await self._admitted(buffer, source.size)
             if not self._outward:
                 await self._host.copy(transfer, source, packed)
@@ -120,7 +124,5 @@ class Crossing:
 
     async def _admitted(self, buffer: Buffer, size: int) -> Cut:
         mapping = await buffer.mapping()
-        if closed := await self._gpu.admit(mapping):
-            mapping.admissions.clear()  # The buffer outlives this transfer, so let others retry.
-            raise DeviceError(f"staging: {closed}")
+        await admit(self._gpu, mapping)
         return Cut(mapping.address, size)

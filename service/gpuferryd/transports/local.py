@@ -5,13 +5,13 @@ import ctypes
 from functools import partial
 from typing import Any, cast
 
-from gpuferryd.core.device import STAGING_WINDOW, Buffer, Device, Done, Gpu, Host, Mapping
+from gpuferryd.core.device import STAGING_WINDOW, Device, Done, Gpu, Mapping
 from gpuferryd.core.layout import Cut
 from gpuferryd.core.plan import Plan, Windows
-from gpuferryd.core.scheduling import Pool
 from gpuferryd.core.transfer import Route, Transfer
 from gpuferryd.settings import Settings
 from gpuferryd.transports.crossing import COPY, KERNEL, Crossing
+from gpuferryd.transports.staging import Staging
 from gpuferryd.transports.windows import run_windows
 
 MIB = 1 << 20
@@ -25,10 +25,8 @@ _MEMCPY = Route("local", "memcpy")
 class LocalTransport:
     name = "local"
 
-    def __init__(self, settings: Settings, host: Host) -> None:
-        self._settings, self._host = settings, host
-        buffers = settings.staging_bytes // STAGING_WINDOW
-        self._staging = Pool(Buffer(host, STAGING_WINDOW) for _ in range(buffers))
+    def __init__(self, settings: Settings, staging: Staging) -> None:
+        self._settings, self._staging, self._host = settings, staging, staging.host
 
     def start_piece(
         self,
@@ -77,7 +75,7 @@ class LocalTransport:
         crossings: dict[tuple[Device, Device], Crossing] = {}
         for _, _, source, destination in plan.legs:
             if source is not destination and (source, destination) not in crossings:
-                crossing = Crossing(self._settings, self._host, self._staging, transfer, plan)
+                crossing = Crossing(self._settings, self._staging, transfer, plan)
                 await crossing.open(source, destination)
                 crossings[source, destination] = crossing
         for number, leg in enumerate(plan.legs):

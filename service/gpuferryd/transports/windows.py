@@ -2,17 +2,25 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from typing import Protocol, TypeVar
 
-from gpuferryd.core.layout import Cut
-from gpuferryd.core.plan import Windows
+from gpuferryd.core.job import as_error
 from gpuferryd.core.transfer import Transfer
-from gpuferryd.core.transfers import as_error
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Dealer(Protocol[T_co]):
+    @property
+    def left(self) -> int: ...
+    def take(self, size: int, expanded: bool) -> tuple[T_co, T_co]: ...
 
 
 async def run_windows(
     transfer: Transfer,
-    windows: Windows,
-    move: Callable[[Cut, Cut], Awaitable[None]],
+    windows: Dealer[T],
+    move: Callable[[T, T], Awaitable[None]],
     size: int,
     width: int,
     expanded: bool = True,

@@ -45,9 +45,9 @@ class Ferry:
     def mover(self, sources: Rows | None, destinations: Rows | None) -> Callable[[], str]:
         put, ours, theirs = self._client.put, self._ours, self._theirs
         if sources is None or destinations is None:
-            return lambda: put(ours, theirs).wait().path
+            return lambda: _named(put(ours, theirs).wait())
         source, destination = (int(r[0]) if len(r) == 1 else r for r in (sources, destinations))
-        return lambda: put(ours[source], theirs[destination]).wait().path
+        return lambda: _named(put(ours[source], theirs[destination]).wait())
 
     def pipeline(self, pairs: Sequence[tuple[int, int]], depth: int) -> bool:
         running: deque[gpuferry.Transfer] = deque()
@@ -58,3 +58,7 @@ class Ferry:
         for transfer in running:
             transfer.wait()
         return True
+
+
+def _named(receipt: gpuferry.Receipt) -> str:
+    return receipt.path if receipt.transport == "local" else f"{receipt.transport} {receipt.path}"

@@ -5,12 +5,12 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from gpuferry.bench.engine import Engine
-from gpuferry.bench.process import Process
+from gpuferry.bench.process import Process, Worker
 from gpuferry.bench.tensors import Rows, Tensors, bare_copy_seconds
 from gpuferry.bench.workloads import Workload
 from gpuferry.errors import LimitExceeded
@@ -42,6 +42,9 @@ class Result:
     #: With `IN_FLIGHT` transfers at once; for single rows only.
     per_second: float | None
     wrong_bytes: int
+
+
+StartReceiver: TypeAlias = Callable[[Engine, Workload, Setup], Worker]
 
 
 class End:
@@ -101,7 +104,7 @@ class End:
         return rate, self._origins
 
     def wrong_bytes(self, origins: Rows) -> int:
-        return self.tensors.wrong_bytes(origins)
+        return self.tensors.wrong_bytes(np.asarray(origins))
 
     def clear(self) -> None:
         self.tensors.fill(zeros=True)
@@ -110,7 +113,11 @@ class End:
         self._origins[:] = -1
 
 
-def connect(sender: Process, receiver: Process) -> float:
+def near_receiver(engine: Engine, workload: Workload, setup: Setup) -> Worker:
+    return Process(End, engine, workload, setup, False)
+
+
+def connect(sender: Worker, receiver: Worker) -> float:
     """Returns the time that the sender took to register."""
     sender.begin("forget")  # Both set up their memory meanwhile.
     reach, _ = receiver.call("register")
@@ -121,12 +128,16 @@ def connect(sender: Process, receiver: Process) -> float:
 
 
 def measure(
-    engine: Engine, workload: Workload, setup: Setup, report: Callable[[str], None]
+    engine: Engine,
+    workload: Workload,
+    setup: Setup,
+    report: Callable[[str], None],
+    start_receiver: StartReceiver = near_receiver,
 ) -> Result:
     _check_memory(workload, setup)
     with (
         Process(End, engine, workload, setup, True) as sender,
-        Process(End, engine, workload, setup, False) as receiver,
+        start_receiver(engine, workload, setup) as receiver,
     ):
         report("filling")
         registering = connect(sender, receiver)
@@ -139,7 +150,7 @@ def measure(
         times, path, origins = sender.call("move", workload.repeats)
         report("verifying")
         wrong, rate = receiver.call("wrong_bytes", origins), None
-        if workload.picks == 1 and workload.name == "small":
+        if workload.name == "small":
             rate, origins = sender.call("pipeline")
             wrong += receiver.call("wrong_bytes", origins)
     return Result(

@@ -4,11 +4,19 @@ import multiprocessing
 import signal
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from gpuferry.errors import Error, Unavailable
 
-_CALL_SECONDS = 600
+CALL_SECONDS = 600
+
+
+class Worker(Protocol):
+    def begin(self, method: str, *arguments: object) -> None: ...
+    def finish(self) -> Any: ...
+    def call(self, method: str, *arguments: object) -> Any: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *_: object) -> None: ...
 
 
 class Process:
@@ -24,8 +32,8 @@ class Process:
 
     def finish(self) -> Any:
         try:
-            if not self._pipe.poll(_CALL_SECONDS):
-                raise Unavailable(f"a worker process has not answered in {_CALL_SECONDS} s")
+            if not self._pipe.poll(CALL_SECONDS):
+                raise Unavailable(f"a worker process has not answered in {CALL_SECONDS} s")
             answer = self._pipe.recv()
         except (EOFError, ConnectionError):
             raise Unavailable("a worker process has died") from None

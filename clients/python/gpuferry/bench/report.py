@@ -12,7 +12,8 @@ from rich.progress import Progress
 from rich.table import Table
 
 from gpuferry.bench.engine import Engine
-from gpuferry.bench.measure import IN_FLIGHT, Setup, measure, measure_bare
+from gpuferry.bench.far import FarReceiver
+from gpuferry.bench.measure import IN_FLIGHT, Setup, measure, measure_bare, near_receiver
 from gpuferry.bench.workloads import Workload
 from gpuferry.blocks import gpu_named
 from gpuferry.errors import Error, LimitExceeded
@@ -20,10 +21,15 @@ from gpuferry.gpu import driver
 
 
 def run(
-    engines: Sequence[Engine], workloads: Sequence[Workload], setup: Setup, as_json: bool
+    engines: Sequence[Engine],
+    workloads: Sequence[Workload],
+    setup: Setup,
+    as_json: bool,
+    far: FarReceiver | None = None,
 ) -> bool:
     """Returns whether all that fitted in memory ran, with every byte right."""
-    ends = [hardware(setup.source), hardware(setup.destination)]
+    there = f"{far.call('device')!r} of another machine" if far else hardware(setup.destination)
+    ends = [hardware(setup.source), there]
     rows: list[dict[str, Any]] = []
     problems: list[str] = []
     good = True
@@ -43,7 +49,9 @@ def run(
                 try:
                     report("bare copy")
                     bare = bare or measure_bare(workload, setup)
-                    result = measure(engine, workload, setup, report)
+                    result = measure(
+                        engine, workload, setup, report, far.start if far else near_receiver
+                    )
                 except Error as error:
                     problems.append(f"{label} did not run: {error}")
                     good &= isinstance(error, LimitExceeded)

@@ -1,4 +1,6 @@
-"""Hand a KV cache from one process to another through a private daemon."""
+"""Hand a KV cache from one process to another through private daemons."""
+
+from contextlib import ExitStack
 
 from rich.console import Console
 
@@ -12,13 +14,15 @@ from gpuferry.embedding import embedded
 _CACHE = Workload("demo", row_bytes=32 << 10, rows=(192,) * 64, picks=128, repeats=10)
 
 
-def demo(device: str) -> bool:
+def demo(device: str, daemons: int) -> bool:
     """Returns whether every byte arrived."""
     console = Console(markup=False, highlight=False, soft_wrap=True)
-    with console.status("starting a daemon") as status, embedded() as daemon:
-        console.print(f"daemon    pid {daemon.pid}, in {daemon.run_dir}")
+    with console.status("starting") as status, ExitStack() as stack:
+        nodes = [stack.enter_context(embedded()) for _ in range(daemons)]
+        for node in nodes:
+            console.print(f"daemon    pid {node.pid} at {node.address}")
         console.print(f"memory    {hardware(device)}")
-        engine = Ferry(daemon.run_dir, daemon.run_dir)
+        engine = Ferry(nodes[0].run_dir, nodes[-1].run_dir)
         result = measure(engine, _CACHE, Setup(device, device), status.update)
     pieces, seconds = _CACHE.picks * len(_CACHE.rows), result.median_seconds
     console.print(f"KV cache  {result.nbytes >> 20} MiB in {pieces:,} shuffled blocks")

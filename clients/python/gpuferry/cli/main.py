@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from gpuferry.bench import report
+from gpuferry.bench import far, report
 from gpuferry.bench.engine import Engine, Ferry
 from gpuferry.bench.measure import Setup
 from gpuferry.bench.workloads import WORKLOADS
@@ -25,16 +25,19 @@ app = typer.Typer(
 Device = Annotated[
     str | None, typer.Option(help="cpu or cuda:N.", show_default="the first GPU, else cpu")
 ]
+TwoDaemons = Annotated[
+    bool, typer.Option("--two-daemons", help="Go between two private daemons, over loopback TCP.")
+]
 
 
 @app.command()
-def demo(device: Device = None) -> None:
+def demo(device: Device = None, two_daemons: TwoDaemons = False) -> None:
     """Hand a KV cache from one process to another through a private daemon, and verify it."""
     with _explained():
-        raise typer.Exit(not run_demo(device or _best_device()))
+        raise typer.Exit(not run_demo(device or _best_device(), 1 + two_daemons))
 
 
-def bench_command(peers: Callable[[Setup], Sequence[Engine]]) -> Callable[..., None]:
+def bench_command(peers: Callable[[Setup, bool], Sequence[Engine]]) -> Callable[..., None]:
     """The `bench` command, with other engines to measure beside ours."""
 
     def bench(
@@ -44,7 +47,19 @@ def bench_command(peers: Callable[[Setup], Sequence[Engine]]) -> Callable[..., N
         source: Device = None,
         destination: Device = None,
         target: Annotated[
-            str | None, typer.Option(help="A running daemon.", show_default="a private one")
+            str | None,
+            typer.Option(
+                help="A running daemon.",
+                show_default="a private one; with --serve or --receiver, this node's",
+            ),
+        ] = None,
+        two_daemons: TwoDaemons = False,
+        serve: Annotated[
+            bool,
+            typer.Option("--serve", help="Be the receiver for another machine, and print a token."),
+        ] = False,
+        receiver: Annotated[
+            str | None, typer.Option(metavar="TOKEN", help="Send to the machine that printed this.")
         ] = None,
         packed_host: Annotated[
             bool, typer.Option("--packed-host", help="Use neighbouring rows on a host side.")
@@ -58,15 +73,24 @@ def bench_command(peers: Callable[[Setup], Sequence[Engine]]) -> Callable[..., N
                 raise InvalidRequest(f"{name!r} is not one of {', '.join(WORKLOADS)}")
             chosen = [WORKLOADS[name].shrunk(shrink) for name in workloads or WORKLOADS]
             setup = Setup(source or _best_device(), destination or _best_device(), packed_host)
-            target = target or stack.enter_context(embedded()).run_dir
-            connect(target).close()  # So that a wrong target fails once, and at once.
-            engines = [Ferry(target, target), *peers(setup)]
-            raise typer.Exit(not report.run(engines, chosen, setup, json))
+            if two_daemons and (target or serve or receiver):
+                raise InvalidRequest(
+                    "--two-daemons starts its own: drop --target, --serve and --receiver"
+                )
+            if serve:
+                far.serve(target, setup.destination, lambda token: print(token, flush=True))
+            if not (target or receiver):
+                target = stack.enter_context(embedded()).run_dir
+            there = stack.enter_context(embedded()).run_dir if two_daemons else target
+            ferry = stack.enter_context(connect(target))
+            other = far.FarReceiver(ferry, receiver) if receiver else None
+            engines = [Ferry(target, there), *(() if other else peers(setup, two_daemons))]
+            raise typer.Exit(not report.run(engines, chosen, setup, json, other))
 
     return bench
 
 
-app.command()(bench_command(lambda _: ()))
+app.command()(bench_command(lambda *_: ()))
 
 
 def _best_device() -> str:

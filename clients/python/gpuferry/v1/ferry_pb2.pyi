@@ -1106,6 +1106,7 @@ class StatusResponse(google.protobuf.message.Message):
     METRICS_URL_FIELD_NUMBER: builtins.int
     API_ADDRESS_FIELD_NUMBER: builtins.int
     PID_FIELD_NUMBER: builtins.int
+    ADDRESS_FIELD_NUMBER: builtins.int
     version: builtins.str
     """The daemon's release."""
     no_gpu_reason: builtins.str
@@ -1118,6 +1119,8 @@ class StatusResponse(google.protobuf.message.Message):
     """HOST:PORT for clients over TCP. Empty if off."""
     pid: builtins.int
     """Its process id, in its own namespace."""
+    address: builtins.str
+    """HOST:PORT at which other daemons reach it, as its tokens say. Empty if they cannot."""
     @property
     def gpus(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GpuStatus]:
         """Its GPUs."""
@@ -1137,7 +1140,8 @@ class StatusResponse(google.protobuf.message.Message):
         metrics_url: builtins.str = ...,
         api_address: builtins.str = ...,
         pid: builtins.int = ...,
+        address: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["api_address", b"api_address", "clients", b"clients", "gpus", b"gpus", "mappings", b"mappings", "metrics_url", b"metrics_url", "no_gpu_reason", b"no_gpu_reason", "pid", b"pid", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "api_address", b"api_address", "clients", b"clients", "gpus", b"gpus", "mappings", b"mappings", "metrics_url", b"metrics_url", "no_gpu_reason", b"no_gpu_reason", "pid", b"pid", "version", b"version"]) -> None: ...
 
 global___StatusResponse = StatusResponse

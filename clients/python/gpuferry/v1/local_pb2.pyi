@@ -10,8 +10,8 @@ form, in little-endian fields with no padding:
 - to the daemon, a Put or Get of a Piece with no options: u8 0, u8 1 for a
   put or 0 for a get, u64 id, u64 length, u64 region, u32 part, u64 offset,
   u64 other_region, u32 other_part, u64 other_offset, then the token, if any;
-- from it, in place of such a transfer's Outcome if that is a local success
-  with nothing to explain: u8 0, u8 0 for the path "copy" or 1 for "memcpy",
+- from it, in place of such a transfer's Outcome if that is a success by the
+  path "copy" (0), "memcpy" (1) or "eager" (2): u8 0, u8 that number,
   u64 id, u64 nbytes, f64 seconds.
 """
 

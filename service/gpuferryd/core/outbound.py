@@ -1,0 +1,129 @@
+"""Start transfers whose other side is on another node."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+
+from gpuferry.errors import InvalidRequest, LimitExceeded, Unavailable
+from gpuferry.forms import checked_form
+from gpuferry.v1 import ferry_pb2 as pb
+from gpuferry.v1 import memory_pb2, peer_pb2
+from gpuferryd.core.clients import Client
+from gpuferryd.core.device import Host, Mapping
+from gpuferryd.core.half import Half
+from gpuferryd.core.job import NO_OPTIONS, Gate, Job, Runner
+from gpuferryd.core.planner import Selected, plan_offer
+from gpuferryd.core.regions import Part, Parts
+from gpuferryd.core.tokens import region_key
+from gpuferryd.core.transport import Network
+from gpuferryd.settings import Settings
+
+_KNOWN_REGIONS = 1024
+
+
+class Outbound:
+    def __init__(self, settings: Settings, runner: Runner, host: Host, network: Network) -> None:
+        self._settings, self._runner, self.network = settings, runner, network
+        # Far parts need a mapping to count as not empty. Nothing is ever moved through it.
+        self._nowhere = Mapping(host, 0, 0)
+
+    async def open(self, client: Client, address: str, token: str) -> pb.OpenResponse:
+        return (await self._describe(client, address, token))[1]
+
+    async def _describe(
+        self, client: Client, address: str, token: str
+    ) -> tuple[Parts, pb.OpenResponse]:
+        answer = await self.network.describe(address, token)
+        known, key, described = client.far_regions, region_key(token), answer.region.parts
+        if key not in known:
+            if not len(described) == len(answer.aliases) <= self._settings.max_parts:
+                raise LimitExceeded("the region has more parts than this node's max_parts")
+            known[key] = Parts(
+                0,
+                [
+                    self._part(*part)
+                    for part in zip(range(len(described)), described, answer.aliases, strict=True)
+                ],
+            )
+            room = self._settings.client_parts
+            while len(known) > _KNOWN_REGIONS or (
+                len(known) > 1 and sum(len(region.parts) for region in known.values()) > room
+            ):
+                del known[next(iter(known))]
+        return known[key], answer.region
+
+    def _part(self, position: int, described: memory_pb2.Part, alias: int) -> Part:
+        try:
+            form = checked_form(described.dtype, described.shape, described.strides)
+        except InvalidRequest as error:
+            raise Unavailable(f"the peer describes a part that we cannot read: {error}") from None
+        return Part(position, described, form, self._nowhere if form.nbytes else None, 0, alias)
+
+    def piece(
+        self,
+        job: Job,
+        message: pb.Transfer,
+        putting: bool,
+        address: str,
+        mapping: Mapping,
+        at: int,
+        far: tuple[str, int, int],
+    ) -> None:
+        envelope = peer_pb2.PeerMessage()
+        offer, half = envelope.offer, Half.of_piece(mapping, at, job.nbytes)
+        offer.token, offer.part, offer.offset = far
+        offer.put, offer.nbytes = putting, job.nbytes
+        waits = message is not NO_OPTIONS and self._read_options(job, message, offer)
+        if waits or not self.network.start(job, address, envelope, half, job.end):
+            self._runner.run(job, message, partial(self._move, job, address, envelope, half))
+
+    def lists(
+        self,
+        job: Job,
+        message: pb.Transfer,
+        putting: bool,
+        address: str,
+        ours: Sequence[Selected],
+        far: Sequence[memory_pb2.Selection],
+    ) -> None:
+        envelope = peer_pb2.PeerMessage()
+        offer, client, size = envelope.offer, job.client, message.ByteSize()
+        offer.put = putting
+        self._read_options(job, message, offer)
+
+        async def work(gate: Gate, held: ExitStack) -> None:
+            held.enter_context(client.budgets.queued_bytes.held(size))
+            theirs: list[Selected] = []
+            for selection in far:
+                region = client.far_regions.get(region_key(selection.token))
+                if region is None:
+                    asking = self._runner.poller.spawn(
+                        self._describe(client, address, selection.token)
+                    )
+                    region, _ = await job.follow(asking)
+                theirs.append((region, selection))
+            planning = partial(plan_offer, ours, theirs, offer, self._settings)
+            half = await self._runner.check(job, planning, 0)
+            job.nbytes = offer.nbytes = half.nbytes
+            held.enter_context(client.budgets.queued_bytes.held(half.footprint))
+            await self._move(job, address, envelope, half, gate, held)
+
+        self._runner.run(job, message, work)
+
+    def _read_options(self, job: Job, message: pb.Transfer, offer: peer_pb2.Offer) -> bool:
+        waits = job.read_options(message, self.network.name)
+        offer.priority, offer.direct = job.priority, job.direct
+        if message.HasField("notify"):
+            offer.notify = message.notify
+        return waits
+
+    async def _move(
+        self,
+        job: Job,
+        address: str,
+        envelope: peer_pb2.PeerMessage,
+        half: Half,
+        gate: Gate,
+        _: ExitStack,
+    ) -> None:
+        await self.network.run(job, address, envelope, half, gate.wait if gate.shut else None)

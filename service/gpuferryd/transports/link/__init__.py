@@ -1,0 +1,1 @@
+"""Links between daemons, and the one pipeline that runs on them."""

@@ -1,0 +1,86 @@
+"""Links that other daemons open to this one."""
+
+import asyncio
+import secrets
+import socket
+
+from gpuferry.errors import Error, InvalidRequest, LimitExceeded, Unsupported
+from gpuferry.v1 import peer_pb2 as pb
+from gpuferryd.core.inbound import Inbound
+from gpuferryd.core.polling import Poller
+from gpuferryd.settings import Settings
+from gpuferryd.tls import Credentials
+from gpuferryd.transports.link.answering import Answering
+from gpuferryd.transports.link.link import SETUP_SECONDS, VERSIONS, Link
+from gpuferryd.transports.staging import Staging
+from gpuferryd.transports.tcp import handshake
+from gpuferryd.transports.tcp.handshake import Role
+
+
+class Accepter:
+    def __init__(
+        self,
+        settings: Settings,
+        poller: Poller,
+        staging: Staging,
+        tls: Credentials | None,
+        inbound: Inbound,
+        boot: str,
+    ) -> None:
+        self._settings, self._poller, self._staging = settings, poller, staging
+        self._tls, self._inbound, self._boot = tls, inbound, boot
+        self.links: dict[bytes, Link] = {}
+        self._secrets: dict[bytes, bytes] = {}
+
+    def connect(self, request: pb.ConnectRequest) -> pb.ConnectResponse:
+        settings, asked = self._settings, request.terms
+        if not (versions := set(request.versions) & set(VERSIONS)):
+            raise Unsupported(
+                f"the peer speaks versions {list(VERSIONS)} of the daemons' protocol, "
+                f"and this daemon {request.versions[:10]}"
+            )
+        if not (asked.sockets and asked.timeout > 0) or (asked.encrypt_payloads and not self._tls):
+            raise InvalidRequest("terms: need sockets and a timeout, and TLS for encryption")
+        if len(self.links) >= settings.max_links:
+            raise LimitExceeded(f"the peer has accepted max_links ({settings.max_links}) links")
+        terms = pb.Terms(
+            boot=asked.boot,
+            sockets=min(asked.sockets, settings.tcp_sockets),
+            encrypt_payloads=asked.encrypt_payloads or settings.encrypt_payloads,
+            timeout=asked.timeout,
+        )
+        name, secret = secrets.token_bytes(16), secrets.token_bytes(32)
+        self._secrets[name] = secret
+        self.links[name] = self._link(name, terms)
+        answer = pb.ConnectResponse(version=max(versions), terms=terms, link=name, secret=secret)
+        answer.terms.boot, answer.terms.timeout = self._boot, settings.peer_timeout
+        return answer
+
+    def _link(self, name: bytes, terms: pb.Terms) -> Link:
+        link = Link(f"with boot id {terms.boot[:32]!r}", terms, self._settings, self._poller)
+        guest = self._inbound.new_guest()
+
+        def on_offer(number: int, offer: pb.Offer, payload: bytes) -> None:
+            answering = Answering(link, self._staging, number, offer, payload)
+            self._inbound.admit(guest, number, offer, answering)
+
+        def on_lost(_: Error) -> None:
+            del self.links[name], self._secrets[name]
+            self._inbound.dismiss(guest)
+
+        link.on_offer, link.on_lost = on_offer, on_lost
+        return link
+
+    async def adopt(self, sock: socket.socket, first: bytes) -> None:
+        async with asyncio.timeout(SETUP_SECONDS):
+            name, role, number = await handshake.answer(sock, first, self._secrets.get)
+        if name not in self.links:
+            raise ConnectionError("its link has ended")
+        link, tls = self.links[name], self._tls.current().server if self._tls else None
+        if role == Role.MESSAGES:
+            await self._poller.loop.connect_accepted_socket(
+                lambda: link, sock, ssl=tls, ssl_handshake_timeout=SETUP_SECONDS if tls else None
+            )
+        else:
+            tls = tls if link.terms.encrypt_payloads else None
+            await link.wire.adopt(sock, number, role == Role.TO_OWNER, tls, None)

@@ -1,0 +1,219 @@
+"""Links that this daemon opens, on demand, to the owners of its clients' tokens."""
+
+import asyncio
+import ipaddress
+import itertools
+import logging
+import socket
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+
+from gpuferry import errors
+from gpuferry.errors import AccessDenied, Error, InvalidRequest, LimitExceeded, Unavailable
+from gpuferry.v1 import ferry_pb2
+from gpuferry.v1 import peer_pb2 as pb
+from gpuferryd.core.device import Done
+from gpuferryd.core.half import Half
+from gpuferryd.core.polling import Poller
+from gpuferryd.core.transfer import Transfer
+from gpuferryd.settings import Settings, join_address, split_address
+from gpuferryd.tls import Credentials
+from gpuferryd.transports.link.link import SETUP_SECONDS, VERSIONS, Link
+from gpuferryd.transports.link.offering import Eager, Offering
+from gpuferryd.transports.staging import Staging
+from gpuferryd.transports.tcp import handshake
+from gpuferryd.transports.tcp.handshake import Role
+
+log = logging.getLogger(__name__)
+
+_SERVICE = "/gpuferry.v1.PeerService/"
+# What gRPC itself reports, as opposed to the peer's own refusals.
+_NO_ANSWER = {"UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED", "UNKNOWN", "INTERNAL"}
+
+
+class Dialer:
+    name = "tcp"
+
+    def __init__(
+        self,
+        settings: Settings,
+        poller: Poller,
+        staging: Staging,
+        tls: Credentials | None,
+        boot: str,
+    ) -> None:
+        self.settings, self.poller, self.tls, self.boot = settings, poller, tls, boot
+        self._staging = staging
+        #: Those that are open, and those being opened.
+        self.peers: dict[str, _Peer] = {}
+
+    def _peer(self, address: str) -> "_Peer":
+        if address not in self.peers:
+            if len(self.peers) >= self.settings.max_links:
+                raise LimitExceeded(f"this daemon has dialled max_links ({len(self.peers)}) peers")
+            self.peers[address] = _Peer(self, address)
+        return self.peers[address]
+
+    async def describe(self, address: str, token: str) -> pb.DescribeResponse:
+        answer = await self._peer(address).call("Describe", pb.DescribeRequest(token=token))
+        return pb.DescribeResponse.FromString(answer)
+
+    async def notify(self, address: str, notification: ferry_pb2.NotifyRequest) -> None:
+        await self._peer(address).call("Deliver", pb.DeliverRequest(notification=notification))
+
+    def start(
+        self, transfer: Transfer, address: str, offer: pb.PeerMessage, half: Half, done: Done
+    ) -> bool:
+        peer = self.peers.get(address)
+        if peer is None or peer.link is None or not Eager.fits(peer.link, offer.offer, transfer):
+            return False
+        Eager(peer.link, self._staging, transfer, offer, half, done)
+        return True
+
+    async def run(
+        self,
+        transfer: Transfer,
+        address: str,
+        offer: pb.PeerMessage,
+        half: Half,
+        gate: Callable[[], Awaitable[None]] | None,
+    ) -> None:
+        link = await transfer.follow(self._peer(address).opening)
+        transfer.check()
+        ended: asyncio.Future[Error | None] = self.poller.loop.create_future()
+        if gate or not self.start(transfer, address, offer, half, ended.set_result):
+            await Offering(link, self._staging, transfer, half).run(offer, gate)
+        elif error := await ended:
+            raise error
+
+
+class _Peer:
+    """A link with its gRPC channel. It is forgotten when either fails, so new work dials anew."""
+
+    def __init__(self, dialer: Dialer, address: str) -> None:
+        self._dialer, self._address, self._settings = dialer, address, dialer.settings
+        self._seconds = min(SETUP_SECONDS, self._settings.peer_timeout)
+        self._numbers = itertools.count(1)
+        self._channel: grpc.aio.Channel | None = None
+        self.link: Link | None = None
+        self.opening = dialer.poller.spawn(self._open())
+
+    async def _open(self) -> Link:
+        try:
+            async with asyncio.timeout(self._seconds):
+                self.link = await self._connect()
+        except Exception as error:
+            self._forget(error)
+            if isinstance(error, OSError):
+                cause = str(error) or f"no answer in {self._seconds:g} s"
+                raise Unavailable(f"peer {self._address}: {cause}") from None
+            raise
+        log.info("link to %s opened", self._address)
+        return self.link
+
+    def _forget(self, _: Exception) -> None:
+        if self._dialer.peers.get(self._address) is self:
+            del self._dialer.peers[self._address]
+            if self._channel:
+                self._dialer.poller.spawn(self._channel.close(self._seconds))
+
+    async def _connect(self) -> Link:
+        dialer, settings, tls = self._dialer, self._settings, self._dialer.tls
+        try:
+            self._name, self._port = split_address(self._address)
+        except ValueError as error:
+            raise InvalidRequest(f"token: {error}") from None
+        self._host = await self._resolve()
+        # By number from here on, so that a second look-up cannot give another answer.
+        target = f"ipv{6 if ':' in self._host else 4}:{join_address(self._host, self._port)}"
+        options: list[tuple[str, Any]] = [
+            ("grpc.ssl_target_name_override", self._name),
+            ("grpc.max_receive_message_length", settings.max_message_bytes),
+            ("grpc.use_local_subchannel_pool", 1),
+            ("grpc.enable_http_proxy", 0),
+        ]
+        self._channel = (
+            grpc.aio.secure_channel(target, tls.for_grpc_client(), options)
+            if tls
+            else grpc.aio.insecure_channel(target, options)
+        )
+        ours = pb.Terms(
+            boot=dialer.boot,
+            sockets=settings.tcp_sockets,
+            encrypt_payloads=settings.encrypt_payloads,
+            timeout=settings.peer_timeout,
+        )
+        answer = await self._ask("Connect", pb.ConnectRequest(versions=VERSIONS, terms=ours))
+        agreed = self._agreed = pb.ConnectResponse.FromString(answer)
+        terms = agreed.terms
+        if agreed.version not in VERSIONS or not 0 < terms.sockets <= ours.sockets:
+            raise ConnectionError("it answered with terms that we did not offer")
+        terms.encrypt_payloads |= ours.encrypt_payloads
+        link = Link(self._address, terms, settings, dialer.poller)
+        link.on_lost = self._forget
+        link.on_broken = lambda inward: self._add_socket(link, inward)
+        try:
+            sock = await self._dial(Role.MESSAGES, 0)
+            context, name = (tls.current().client, self._name) if tls else (None, None)
+            await dialer.poller.loop.create_connection(
+                lambda: link, sock=sock, ssl=context, server_hostname=name
+            )
+        except BaseException:
+            link.close("its message socket could not be opened")
+            raise
+        for inward in (False, True) * terms.sockets:
+            self._add_socket(link, inward)
+        return link
+
+    async def _resolve(self) -> str:
+        loop, allowed = self._dialer.poller.loop, self._settings.dialable
+        try:
+            found = await loop.getaddrinfo(self._name, self._port, type=socket.SOCK_STREAM)
+        except UnicodeError:
+            raise InvalidRequest("token: its address is no host name") from None
+        for *_, (host, *_) in found:
+            address = ipaddress.ip_address(host)
+            address = getattr(address, "ipv4_mapped", None) or address
+            if not address.is_unspecified and any(address in network for network in allowed):
+                return str(address)
+        raise AccessDenied(
+            f"token: its daemon, {self._address!r}, is outside this daemon's --peers"
+        )
+
+    def _dial(self, role: Role, number: int) -> Awaitable[socket.socket]:
+        agreed = self._agreed
+        return handshake.dial(self._host, self._port, agreed.link, agreed.secret, role, number)
+
+    def _add_socket(self, link: Link, inward: bool) -> None:
+        async def add() -> None:
+            number, tls = next(self._numbers), self._dialer.tls
+            context = tls.current().client if tls and link.terms.encrypt_payloads else None
+            try:
+                async with asyncio.timeout(self._seconds):
+                    sock = await self._dial(Role.TO_DIALER if inward else Role.TO_OWNER, number)
+                await link.wire.adopt(sock, number, inward, context, self._name)
+            except OSError as error:
+                link.close(f"a data socket could not be opened: {error!r}")
+
+        self._dialer.poller.spawn(add())
+
+    async def call(self, method: str, request: Any) -> bytes:
+        await asyncio.shield(self.opening)
+        return await self._ask(method, request)
+
+    async def _ask(self, method: str, request: Any) -> bytes:
+        channel: Any = self._channel
+        try:
+            call = channel.unary_unary(_SERVICE + method)
+            answer: bytes = await call(request.SerializeToString(), timeout=self._seconds)
+        except grpc.aio.AioRpcError as failure:
+            if failure.code().name in _NO_ANSWER:
+                message = f"peer {self._address}: {failure.details()}"
+                raise Unavailable(message, outcome_unknown=method == "Deliver") from None
+            refusal = ferry_pb2.Error(code=failure.code().value[0], message=failure.details() or "")
+            raise errors.decode(refusal) from None
+        except grpc.aio.UsageError:
+            raise Unavailable(f"peer {self._address}: the link has just ended") from None
+        return answer

@@ -1,0 +1,140 @@
+"""A link: its message socket, its heartbeat, and the transfers that run on it."""
+
+import asyncio
+import itertools
+import logging
+import struct
+from collections.abc import Callable
+from typing import Protocol, cast
+
+from google.protobuf.message import DecodeError
+
+from gpuferry.errors import Error, Unavailable
+from gpuferry.v1 import peer_pb2 as pb
+from gpuferryd.core.polling import Poller
+from gpuferryd.settings import GIB, MIB, Settings
+from gpuferryd.transports.staging import SMALL
+from gpuferryd.transports.tcp.sockets import Sockets
+
+log = logging.getLogger(__name__)
+
+VERSIONS = (1,)
+#: How long dialling and handshakes may take, unless peer_timeout is shorter.
+SETUP_SECONDS = 5.0
+
+_HEADER = struct.Struct("<II")
+_HEARTBEAT = _HEADER.pack(0, 0)
+
+
+class Exchange(Protocol):
+    """One end of one transfer."""
+
+    def hear(self, kind: str, message: pb.PeerMessage, payload: bytes) -> None: ...
+    def lose(self, error: Error) -> None: ...
+
+
+class Link(asyncio.Protocol):
+    def __init__(self, name: str, terms: pb.Terms, settings: Settings, poller: Poller) -> None:
+        """`terms` are the agreed ones, with the peer's boot id and timeout."""
+        self.name, self.terms, self.poller = name, terms, poller
+        self.wire = Sockets(poller, terms.sockets, settings.peer_timeout, self._broke)
+        self.exchanges: dict[int, Exchange] = {}
+        self.numbers = itertools.count(1)
+        #: Eager bytes that have been sent and not answered.
+        self.eager_bytes = 0
+        self.lost: Error | None = None
+        self.on_offer: Callable[[int, pb.Offer, bytes], None] | None = None
+        self.on_broken: Callable[[bool], None] = lambda inward: None
+        self.on_lost: Callable[[Error], None] = lambda error: None
+        self._timeout = settings.peer_timeout
+        self._max_frame = settings.max_message_bytes + 4 * MIB
+        self._transport: asyncio.Transport | None = None
+        self._inbox = bytearray()
+        self._heard = poller.loop.time()
+        self._period = max(0.005, min(self._timeout, terms.timeout) / 10)
+        self._timer = poller.loop.call_later(self._period, self._beat)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        if self.lost or self._transport:
+            transport.close()
+        else:
+            self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.close(f"the connection has closed ({error})" if error else "the connection has closed")
+
+    def _beat(self) -> None:
+        loop, transport = self.poller.loop, self._transport
+        if loop.time() - self._heard > self._timeout:
+            self.close(f"silent for {self._timeout:g} s")
+        elif transport and transport.get_write_buffer_size() > GIB:
+            self.close("it does not read its messages")
+        else:
+            if transport:
+                transport.write(_HEARTBEAT)
+            self._timer = loop.call_later(self._period, self._beat)
+
+    def send(self, message: pb.PeerMessage, payload: bytes = b"") -> None:
+        if self._transport and not self._transport.is_closing():
+            data = message.SerializeToString()
+            self._transport.write(b"".join((_HEADER.pack(len(data), len(payload)), data, payload)))
+
+    def cue(self, number: int, cue: "pb.Cue.ValueType") -> None:
+        self.send(pb.PeerMessage(id=number, cue=cue))
+
+    def data_received(self, data: bytes) -> None:
+        self._heard = self.poller.loop.time()
+        if self._inbox:
+            self._inbox += data
+        received, at, busy = self._inbox or data, 0, False
+        while len(received) - at >= _HEADER.size and not self.lost:
+            size, extra = _HEADER.unpack_from(received, at)
+            if size > self._max_frame or extra > SMALL:
+                return self.close("it sent a message past max_message_bytes")
+            middle = at + _HEADER.size + size
+            if middle + extra > len(received):
+                break
+            at = middle + extra
+            if size:
+                busy = True
+                self._hear(bytes(received[middle - size : middle]), bytes(received[middle:at]))
+        if self._inbox:
+            del self._inbox[:at]
+        elif at < len(data):
+            self._inbox += data[at:]
+        if busy:
+            self.poller.hurry()
+        return None
+
+    def _hear(self, data: bytes, payload: bytes) -> None:
+        try:
+            message = pb.PeerMessage.FromString(data)
+        except DecodeError:
+            return self.close("it sent garbage")
+        kind, number = message.WhichOneof("content"), message.id
+        if kind == "offer":
+            if self.on_offer is None or number in self.exchanges:
+                return self.close("it made an offer out of turn")
+            self.on_offer(number, message.offer, payload)
+        elif kind == "broken":
+            self.wire.drop(message.broken)
+        elif kind and (exchange := self.exchanges.get(number)):
+            exchange.hear(kind, message, payload)
+        return None
+
+    def _broke(self, berth: int, inward: bool) -> None:
+        self.send(pb.PeerMessage(broken=berth))
+        self.on_broken(inward)
+
+    def close(self, reason: str) -> None:
+        if self.lost:
+            return
+        self.lost = error = Unavailable(f"peer {self.name}: {reason}")
+        log.info("link ended: %s", error)
+        self._timer.cancel()
+        if self._transport:
+            self._transport.abort()
+        for exchange in list(self.exchanges.values()):
+            exchange.lose(error)
+        self.wire.close()
+        self.on_lost(error)

@@ -1,0 +1,104 @@
+"""Pinned host buffers, in pools of a fixed size, and the packing of windows into them."""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any, cast
+
+from gpuferry.errors import DeviceError, Error
+from gpuferryd.core.device import Buffer, Gpu, Host, Mapping
+from gpuferryd.core.half import Half
+from gpuferryd.core.job import as_error
+from gpuferryd.core.layout import Cut
+from gpuferryd.core.polling import Poller
+from gpuferryd.core.scheduling import Pool
+from gpuferryd.core.transfer import Transfer
+from gpuferryd.settings import MIB, Settings
+
+LARGE, SMALL = 8 * MIB, 32 << 10
+_SMALL_BUFFERS = 64
+
+
+class Staging:
+    def __init__(self, settings: Settings, poller: Poller, host: Host) -> None:
+        self._poller, self.host = poller, host
+        self.width = (settings.staging_bytes - _SMALL_BUFFERS * SMALL) // (2 * LARGE)
+        # Apart, or two nodes that put to each other could each wait for the other's buffers.
+        self.sending = Pool(Buffer(host, LARGE) for _ in range(self.width))
+        self.receiving = Pool(Buffer(host, LARGE) for _ in range(self.width))
+        self._small = Pool(Buffer(host, SMALL) for _ in range(_SMALL_BUFFERS))
+
+    async def pack(
+        self, transfer: Transfer, half: Half, begin: int, end: int, buffer: Mapping, outward: bool
+    ) -> None:
+        """Copy a window into a buffer, or unless `outward` out of it."""
+        at = buffer.address
+        for device, cut in half.cuts(begin, end):
+            packed, at = Cut(at, cut.size), at + cut.size
+            if device is self.host:
+                await device.copy(transfer, *((cut, packed) if outward else (packed, cut)))
+                continue
+            gpu = cast(Gpu, device)
+            await admit(gpu, buffer)
+            if outward:
+                await gpu.send(transfer, cut, packed.runs())
+            else:
+                await gpu.fetch(transfer, packed.runs(), cut)
+
+    def copy_small(
+        self,
+        transfer: Transfer,
+        half: Half,
+        data: bytes | None,
+        done: Callable[[bytes, Error | None], None],
+    ) -> None:
+        """Write `data` over a half of at most `SMALL` bytes, or with None read the half."""
+        size = half.nbytes
+        if half.piece:
+            gpu: Any = half.piece[0].device
+            address = half.piece[1]
+            if gpu is self.host:
+                if data is not None:
+                    ctypes.memmove(address, data, size)
+                done(ctypes.string_at(address, size) if data is None else b"", None)
+                return
+            if buffer := self._small.try_take():
+                if (made := buffer.made) and gpu.admitted(made):
+
+                    def copied(error: Error | None) -> None:
+                        read = ctypes.string_at(made.address, size) if data is None else b""
+                        self._small.give(buffer)
+                        done(read, error)
+
+                    if data is None:
+                        gpu.start_copy(made.address, address, size, copied)
+                    else:
+                        ctypes.memmove(made.address, data, size)
+                        gpu.start_copy(address, made.address, size, copied)
+                    return
+                self._small.give(buffer)
+        self._poller.spawn(self._copy_small(transfer, half, data, done))
+
+    async def _copy_small(
+        self,
+        transfer: Transfer,
+        half: Half,
+        data: bytes | None,
+        done: Callable[[bytes, Error | None], None],
+    ) -> None:
+        try:
+            async with self._small.lend(transfer, half.nbytes) as buffer:
+                made = await buffer.mapping()
+                if data is not None:
+                    ctypes.memmove(made.address, data, half.nbytes)
+                await self.pack(transfer, half, 0, half.nbytes, made, outward=data is None)
+                read = ctypes.string_at(made.address, half.nbytes) if data is None else b""
+        except Exception as error:
+            done(b"", as_error(error))
+        else:
+            done(read, None)
+
+
+async def admit(gpu: Gpu, buffer: Mapping) -> None:
+    if closed := await gpu.admit(buffer):
+        buffer.admissions.clear()  # The buffer outlives this transfer, so let others retry.
+        raise DeviceError(f"staging: {closed}")

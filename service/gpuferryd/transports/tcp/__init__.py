@@ -1,0 +1,1 @@
+"""TCP: authenticated sockets, over which threads move windows."""

@@ -1,0 +1,228 @@
+"""Between nodes, when peers and networks misbehave."""
+
+import os
+import signal
+import socket
+import time
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+import pytest
+
+import gpuferry
+from tests.conftest import checked_daemon
+from tests.hardware import Memory, fault, standin_only
+from tests.processes import eventually, metric
+from tests.proxy import Proxy
+
+SIZE = 48 << 20
+EVERYTHING = {"grpc", "messages", "payload"}
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+@contextmanager
+def nodes(device="cpu", size=SIZE, **settings):
+    """Two daemons with a proxy between them, a full region here and an empty one there."""
+    with ExitStack() as stack:
+        proxy = stack.enter_context(Proxy())
+        proxy.upstream = free_address()
+        far_settings = {"listen": proxy.upstream, "advertise": proxy.address, **settings}
+        here = stack.enter_context(checked_daemon(**settings))
+        there = stack.enter_context(checked_daemon(**far_settings))
+        ferry, owner = (stack.enter_context(daemon.connect()) for daemon in (here, there))
+        source, destination = Memory(size, device, seed=1), Memory(size, device)
+        mine, owned = ferry.register(source.view()), owner.register(destination.view())
+        token = owned.share(write=True)
+        theirs = ferry.open(token)
+        yield SimpleNamespace(**locals())
+
+
+def under_way(world, start):
+    """Start a transfer over a slow network, and return once bytes are flowing."""
+    proxy = world.proxy
+    proxy.pause, before = 0.05, proxy.payload_bytes
+    transfer = start()
+    eventually(lambda: proxy.payload_bytes > before + (1 << 19))
+    return transfer
+
+
+def test_receipts_say_how_the_bytes_went_and_links_are_reused():
+    with nodes(size=1 << 20) as world:
+        ferry, mine, theirs = world.ferry, world.mine, world.theirs
+        assert ferry.put(mine, theirs, direct=True).wait()[2:] == ("tcp", False, "", "sockets")
+        assert ferry.put(mine[:9], theirs[:9]).wait().path == "eager"
+        assert ferry.get(theirs[:90:2], mine[:45]).wait().path == "eager"
+        assert "too small" in ferry.put(mine[::2], theirs[::2]).wait().reason
+        on_gpu = world.owner.allocate(1 << 20, device="cuda:0")
+        assert "GPU" in ferry.put(mine, ferry.open(on_gpu.share(write=True))).wait().reason
+        for other, options, cause in (
+            (ferry.open(on_gpu.share(write=True)), {"direct": True}, "direct: .*GPU"),
+            (theirs, {"transport": "local"}, "only tcp"),
+        ):
+            with pytest.raises(gpuferry.Unsupported, match=cause):
+                ferry.put(mine, other, **options).wait()
+        with pytest.raises(gpuferry.Unsupported, match="several nodes"):
+            ferry.put([mine[0], mine[1]], [theirs[0], mine[2]]).wait()
+        assert [kind for kind, *_ in world.proxy.pairs].count("messages") == 1
+        assert metric(world.here, "gpuferry_links", direction="dialled") == 1
+        assert metric(world.there, "gpuferry_served_bytes_total") > 2 << 20
+
+
+@pytest.mark.parametrize("how", ["killed", "stopped", "cut off", "no payload"])
+@pytest.mark.parametrize("putting", [True, False], ids=["put", "get"])
+def test_a_lost_peer_fails_its_transfers_and_new_work_reconnects(how, putting):
+    with nodes(peer_timeout=1) as world:
+        ferry, mine, theirs = world.ferry, world.mine, world.theirs
+        start = (lambda: ferry.put(mine, theirs)) if putting else lambda: ferry.get(theirs, mine)
+        transfer = under_way(world, start)
+        if how in ("killed", "stopped"):
+            os.kill(world.there.pid, signal.SIGKILL if how == "killed" else signal.SIGSTOP)
+        else:
+            world.proxy.stalled = EVERYTHING if how == "cut off" else {"payload"}
+        try:
+            with pytest.raises(gpuferry.Unavailable):
+                transfer.wait(20)
+            if how != "no payload":
+                with pytest.raises(gpuferry.Unavailable):
+                    start().wait(20)
+        finally:
+            os.kill(world.there.pid, signal.SIGCONT)
+        world.proxy.stalled, world.proxy.pause = set(), 0
+        if how == "killed":
+            with checked_daemon(**world.far_settings) as again, again.connect() as owner:
+                fresh = owner.allocate(SIZE)  # It may well have the old region's number.
+                token = fresh.share(write=True)
+                with pytest.raises(gpuferry.NotFound, match="restarted"):
+                    start().wait(20)
+                assert not np.asarray(fresh).any()
+                assert ferry.put(mine, ferry.open(token)).wait(20).nbytes == SIZE
+        else:
+            start().wait(20)
+            assert np.array_equal(world.source.read(), world.destination.read())
+
+
+@pytest.mark.parametrize("size", [100, 1 << 16])
+def test_losing_contact_after_the_last_byte_leaves_the_outcome_unknown(size):
+    with nodes(size=size, peer_timeout=1) as world:
+        world.ferry.put(world.mine, world.theirs).wait()
+        world.proxy.stalled = {"payload", "messages"} if size == 100 else {"payload"}
+        transfer = world.ferry.put(world.mine, world.theirs)
+        time.sleep(0.3)
+        world.proxy.stalled = EVERYTHING
+        with pytest.raises(gpuferry.Unavailable) as caught:
+            transfer.wait(20)
+        assert caught.value.outcome_unknown
+
+
+@pytest.mark.parametrize("ending", ["revoke", "close"])
+def test_revoke_during_a_partition_returns_and_no_byte_lands_late(device, ending):
+    with nodes(device, peer_timeout=60) as world:
+        ferry, mine = world.ferry, world.mine
+        transfer = under_way(world, lambda: ferry.put(mine, world.theirs, notify=b"never"))
+        world.proxy.stalled = EVERYTHING
+        late = ferry.put(mine[-9:], world.theirs[-9:])
+        world.owned.revoke(world.token) if ending == "revoke" else world.owned.close()
+        world.destination.write(np.zeros(SIZE, np.uint8))
+        world.proxy.stalled, world.proxy.pause = set(), 0
+        for stopped in transfer, late:
+            with pytest.raises(gpuferry.AccessDenied if ending == "revoke" else gpuferry.NotFound):
+                stopped.wait(20)
+        bystander = world.owner.allocate(SIZE, device=device)
+        ferry.put(mine, ferry.open(bystander.share(write=True))).wait(20)
+        assert bystander.read() == world.source.read().tobytes()
+        assert not world.destination.read().any()
+        with pytest.raises((TimeoutError, gpuferry.NotFound)):
+            world.owned.receive(timeout=0)
+
+
+@pytest.mark.parametrize("ending", ["cancel", "timeout"])
+def test_a_get_stopped_during_a_partition_is_quiet(device, ending):
+    with nodes(device, peer_timeout=60) as world:
+        world.destination.write(np.ones(SIZE, np.uint8))
+        timeout = 0.7 if ending == "timeout" else 60
+        transfer = under_way(
+            world, lambda: world.ferry.get(world.theirs, world.mine, timeout=timeout)
+        )
+        world.proxy.stalled = EVERYTHING
+        small = world.ferry.get(world.theirs[:9], world.mine[:9], timeout=timeout)
+        for stopped in transfer, small:
+            if ending == "cancel":
+                stopped.cancel()
+            with pytest.raises(
+                gpuferry.Cancelled if ending == "cancel" else gpuferry.DeadlineExceeded
+            ):
+                stopped.wait(20)
+        world.source.write(np.zeros(SIZE, np.uint8))
+        world.proxy.stalled, world.proxy.pause = set(), 0
+        spare = world.ferry.allocate(SIZE)
+        world.ferry.get(world.theirs, spare).wait(20)
+        assert np.asarray(spare).all()
+        assert not world.source.read().any()
+
+
+def test_windows_on_broken_sockets_are_sent_again(device):
+    with nodes(device) as world:
+        transfer = under_way(world, lambda: world.ferry.put(world.mine, world.theirs, notify=b"1"))
+        world.proxy.cut("payload")
+        world.proxy.pause = 0
+        assert transfer.wait(20).nbytes == SIZE
+        assert np.array_equal(world.source.read(), world.destination.read())
+        assert world.owned.receive(timeout=0) == b"1"
+        world.proxy.cut("payload")
+        world.ferry.get(world.theirs, world.mine).wait(20)
+
+
+@standin_only
+def test_success_waits_for_a_slow_receiver_whose_memory_stays_bounded():
+    with nodes("cuda:0", 256 << 20, staging_bytes=34 << 20) as world:
+
+        def owned():
+            daemons = psutil.Process(world.here.pid), psutil.Process(world.there.pid)
+            return np.array([(info := d.memory_info()).rss - info.shared for d in daemons])
+
+        before = owned()
+        with fault(world.there, "stall"):
+            transfer = world.ferry.put(world.mine, world.theirs, notify=b"there")
+            with pytest.raises(TimeoutError):
+                transfer.wait(1)
+            with pytest.raises(TimeoutError):
+                world.owned.receive(timeout=0)
+            assert world.proxy.payload_bytes < 17 << 20
+        transfer.wait(60)
+        assert (owned() - before).max() < 34 << 20
+        assert np.array_equal(world.source.read(), world.destination.read())
+
+
+def test_two_nodes_put_to_each_other_with_all_staging_in_use():
+    with nodes("cuda:0", staging_bytes=32 << 20) as world:
+        ferry, owner, half = world.ferry, world.owner, SIZE // 2
+        world.destination.write(world.source.read()[::-1])
+        expected = np.concatenate([world.source.read(0, half), world.destination.read(half)])
+        back = owner.open(world.mine.share(write=True))
+        transfers = [
+            start
+            for _ in range(3)
+            for start in (
+                ferry.put(world.mine[:half], world.theirs[:half]),
+                owner.put(world.owned[half:], back[half:]),
+                ferry.get(world.theirs[half:], world.mine[half:]),
+            )
+        ]
+        assert [transfer.wait(60).nbytes for transfer in transfers] == [half] * 9
+        assert np.array_equal(world.source.read(), expected)
+        assert np.array_equal(world.destination.read(), expected)
+
+
+def test_a_draining_daemon_finishes_what_a_peer_has_begun():
+    with nodes(drain_timeout=30) as world:
+        transfer = under_way(world, lambda: world.ferry.put(world.mine, world.theirs))
+        world.there._process.terminate()
+        world.proxy.pause = 0
+        assert transfer.wait(20).nbytes == SIZE
+        assert world.there._process.wait(20) == 0
