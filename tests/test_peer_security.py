@@ -207,6 +207,8 @@ def test_wrong_certificates_are_refused_and_rotation_needs_no_restart(certificat
             mine = welcome.allocate(4)
             target = theirs if welcome is veteran else welcome.open(token)
             assert welcome.put(mine, target, direct=True).wait().nbytes == 4
+        new.issue(tmp_path / "veteran")
+        assert veteran.open(token).parts == owned.parts
         with pytest.raises(gpuferry.Unavailable):
             client(**old.issue(tmp_path / "late")).open(token)
 

@@ -193,7 +193,7 @@ def test_success_waits_for_a_slow_receiver_whose_memory_stays_bounded():
                 transfer.wait(1)
             with pytest.raises(TimeoutError):
                 world.owned.receive(timeout=0)
-            assert world.proxy.payload_bytes < 17 << 20
+            assert world.proxy.payload_bytes < 15 << 20
         transfer.wait(60)
         assert (owned() - before).max() < 34 << 20
         assert np.array_equal(world.source.read(), world.destination.read())
@@ -226,3 +226,73 @@ def test_a_draining_daemon_finishes_what_a_peer_has_begun():
         world.proxy.pause = 0
         assert transfer.wait(20).nbytes == SIZE
         assert world.there._process.wait(20) == 0
+
+
+@pytest.mark.parametrize("size", [100, 1 << 20])
+def test_one_source_to_two_regions_fills_both(ferry, owner, size):
+    mine, owned = ferry.allocate(size), [owner.allocate(size) for _ in range(2)]
+    np.asarray(mine)[:] = 7
+    theirs = [ferry.open(region.share(write=True)) for region in owned]
+    assert ferry.put([mine, mine], theirs).wait().nbytes == 2 * size
+    assert all(np.asarray(region).all() for region in owned)
+    with pytest.raises(gpuferry.InvalidRequest, match="written twice"):
+        ferry.get(theirs, [mine, mine]).wait()
+    again = ferry.open(owned[0].share(write=True))
+    assert ferry.put([mine, mine], [theirs[0], again]).wait().nbytes == size
+
+
+def test_clients_that_share_a_link_have_their_own_turns_and_budgets():
+    with nodes(size=1 << 20, client_calls=100) as world, world.here.connect() as other:
+        ferry, theirs, mine = world.ferry, other.open(world.token), other.allocate(1 << 20)
+        ferry.put(world.mine, world.theirs).wait()
+        world.proxy.stalled = {"payload"}
+        for _ in range(110):
+            refused = ferry.put(world.mine, world.theirs, notify=b"crowd")
+        with pytest.raises(gpuferry.LimitExceeded, match="client_calls"):
+            refused.wait(20)
+        lone = other.put(mine, theirs, notify=b"lone")
+        assert (
+            other.put(mine[0], theirs[0], after=[other.put(mine[1], mine[2])]).wait().path
+            == "eager"
+        )
+        world.proxy.stalled = set()
+        lone.wait(20)
+        assert b"lone" in [world.owned.receive(20) for _ in range(30)]
+
+
+@standin_only
+def test_a_slow_sender_is_not_taken_for_a_silent_one():
+    with nodes("cuda:0", 1 << 20, peer_timeout=1) as world:
+        with fault(world.here, "stall"):
+            transfer = world.ferry.put(world.mine, world.theirs)
+            time.sleep(1.5)
+        assert transfer.wait(20).nbytes == 1 << 20
+
+
+def test_idle_sockets_that_were_reset_are_replaced():
+    with nodes(size=1 << 16) as world:
+        world.ferry.put(world.mine, world.theirs).wait()
+        eventually(lambda: [kind for kind, *_ in world.proxy.pairs].count("payload") == 16)
+        time.sleep(0.2)
+        world.proxy.cut("payload")
+        assert world.ferry.put(world.mine, world.theirs).wait(20).nbytes == 1 << 16
+
+
+def test_limits_between_nodes(daemon, second_daemon):
+    with (
+        checked_daemon(max_links=1) as here,
+        checked_daemon(max_message_bytes=4 << 20, transports="tcp") as there,
+        here.connect() as ferry,
+    ):
+        for node in daemon, second_daemon, there:  # An idle link makes room for the next.
+            owner = node.connect()
+            owned = owner.allocate(4)
+            theirs = ferry.open(owned.share())
+            if node is not there:
+                owner.close()
+        mine = ferry.allocate(3 << 20)
+        with pytest.raises(gpuferry.LimitExceeded, match="max_"):
+            ferry.get(theirs[np.resize([-1, 0], 3 << 19)], mine[: 3 << 19]).wait()
+        assert ferry.get(theirs, mine[:4]).wait().nbytes == 4
+        with owner, pytest.raises(gpuferry.Unsupported, match="local is not in"):
+            owner.put(owned[0], owned[1]).wait()

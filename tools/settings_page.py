@@ -18,6 +18,8 @@ Past a `max_` limit or a `client_` budget, a call fails with `LimitExceeded` and
 def shown(default: object) -> str:
     if isinstance(default, bool):
         return "on" if default else "off"
+    if isinstance(default, list):
+        default = ",".join(default)
     if isinstance(default, int):
         return f"{default:,}"
     return f"`{default}`" if default else "none"

@@ -92,6 +92,9 @@ class Settings(BaseSettings):
     peers: Annotated[list[IPvAnyNetwork], NoDecode, BeforeValidator(_listed)] = Field(
         [], description="CIDR,... that it may dial. By default loopback, if it listens there."
     )
+    transports: Annotated[
+        list[Literal["local", "rdma", "tcp"]], NoDecode, BeforeValidator(_listed)
+    ] = Field(["local", "rdma", "tcp"], description="Those that it may use. rdma is not built yet.")
     api_listen: Address = Field("", description="HOST:PORT for gRPC clients over TCP.")
     tls_cert: FilePath | None = Field(None, description="This daemon's certificate chain (PEM).")
     tls_key: FilePath | None = Field(None, description="Its private key (PEM).")

@@ -21,7 +21,7 @@ class Inbound:
     def __init__(self, node: Node, runner: Runner) -> None:
         self._node, self._runner = node, runner
         self._settings, self._tokens = node.settings, node.registry.tokens
-        self.new_guest, self.dismiss = node.new_guest, node.dismiss
+        self.dismiss = node.dismiss
 
     def describe(self, token: str) -> pb.DescribeResponse:
         access, firsts = self._tokens.find(token), dict[int, int]()
@@ -31,9 +31,13 @@ class Inbound:
     def notify(self, notification: ferry_pb2.NotifyRequest) -> None:
         self._tokens.find(notification.token).notify(notification.payload)
 
-    def admit(self, guest: Client, number: int, offer: pb.Offer, serving: Serving) -> None:
+    def admit(
+        self, guests: dict[int, Client], number: int, offer: pb.Offer, serving: Serving
+    ) -> None:
         """The transfer ends whatever happens, which `serving` learns from its job."""
-        job = Job(guest, number, self._node.served)
+        job = Job(
+            guests.get(offer.client) or self._guest(guests, offer.client), number, self._node.served
+        )
         job.timeout = float("inf")  # The dialer keeps the time, and a silent one loses its link.
         serving.begin(job)
         try:
@@ -41,11 +45,22 @@ class Inbound:
         except Exception as error:
             job.end(as_error(error))
 
+    def _guest(self, guests: dict[int, Client], number: int) -> Client:
+        """`guests` stand for the clients at the far end of one link."""
+        if len(guests) >= self._settings.max_clients:
+            self.dismiss(
+                [guests.pop(n) for n, guest in list(guests.items()) if not guest.transfers]
+            )
+        if len(guests) >= self._settings.max_clients:
+            return next(iter(guests.values()))
+        guests[number] = self._node.new_guest()
+        return guests[number]
+
     def _admit(self, job: Job, offer: pb.Offer, serving: Serving) -> None:
         if refusal := self._node.transfers.refusal:
             raise errors.again(refusal)
         if len(job.client.transfers) > self._settings.client_calls:
-            raise LimitExceeded("the link has more transfers running than the owner's client_calls")
+            raise LimitExceeded("more transfers are running than the owner's client_calls")
         token, putting, job.nbytes = offer.token, offer.put, offer.nbytes
         steps = () if token else offer.steps
         if len(steps) > self._settings.max_parts:

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from gpuferry.errors import Error, InvalidRequest, LimitExceeded, NotFound, Unavailable
 from gpuferry.forms import MAX_BYTES
@@ -28,7 +28,7 @@ class Node:
         self.registry, self.transfers = registry, transfers
         #: By secret.
         self.clients: dict[str, Client] = {}
-        #: One for each link that a peer has opened: it holds that peer's transfers and budgets.
+        #: Each holds the transfers and budgets of a client on another node.
         self._guests: set[Client] = set()
         self.served = Tally()
         self._numbers = itertools.count(1)
@@ -55,8 +55,8 @@ class Node:
         self._guests.add(guest)
         return guest
 
-    def dismiss(self, guest: Client) -> None:
-        self._guests.discard(guest)
+    def dismiss(self, guests: Iterable[Client]) -> None:
+        self._guests.difference_update(guests)
 
     def _running(self) -> list[Transfer]:
         everyone = *self.clients.values(), *self._guests

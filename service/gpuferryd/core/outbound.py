@@ -1,5 +1,6 @@
 """Start transfers whose other side is on another node."""
 
+import itertools
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -24,6 +25,7 @@ _KNOWN_REGIONS = 1024
 class Outbound:
     def __init__(self, settings: Settings, runner: Runner, host: Host, network: Network) -> None:
         self._settings, self._runner, self.network = settings, runner, network
+        self._numbers = itertools.count(1)
         # Far parts need a mapping to count as not empty. Nothing is ever moved through it.
         self._nowhere = Mapping(host, 0, 0)
 
@@ -38,13 +40,12 @@ class Outbound:
         if key not in known:
             if not len(described) == len(answer.aliases) <= self._settings.max_parts:
                 raise LimitExceeded("the region has more parts than this node's max_parts")
-            known[key] = Parts(
-                0,
-                [
-                    self._part(*part)
-                    for part in zip(range(len(described)), described, answer.aliases, strict=True)
-                ],
-            )
+            # Aliases tell tied parts from others, so no two regions may share one.
+            number, pairs = next(self._numbers), zip(described, answer.aliases, strict=True)
+            parts = [
+                self._part(at, it, number << 32 | alias) for at, (it, alias) in enumerate(pairs)
+            ]
+            known[key] = Parts(number, parts)
             room = self._settings.client_parts
             while len(known) > _KNOWN_REGIONS or (
                 len(known) > 1 and sum(len(region.parts) for region in known.values()) > room
@@ -72,7 +73,7 @@ class Outbound:
         envelope = peer_pb2.PeerMessage()
         offer, half = envelope.offer, Half.of_piece(mapping, at, job.nbytes)
         offer.token, offer.part, offer.offset = far
-        offer.put, offer.nbytes = putting, job.nbytes
+        offer.put, offer.nbytes, offer.client = putting, job.nbytes, job.client.number
         waits = message is not NO_OPTIONS and self._read_options(job, message, offer)
         if waits or not self.network.start(job, address, envelope, half, job.end):
             self._runner.run(job, message, partial(self._move, job, address, envelope, half))
@@ -88,20 +89,21 @@ class Outbound:
     ) -> None:
         envelope = peer_pb2.PeerMessage()
         offer, client, size = envelope.offer, job.client, message.ByteSize()
-        offer.put = putting
+        offer.put, offer.client = putting, client.number
         self._read_options(job, message, offer)
 
         async def work(gate: Gate, held: ExitStack) -> None:
             held.enter_context(client.budgets.queued_bytes.held(size))
-            theirs: list[Selected] = []
+            regions: dict[str, Parts] = {}
             for selection in far:
-                region = client.far_regions.get(region_key(selection.token))
-                if region is None:
-                    asking = self._runner.poller.spawn(
-                        self._describe(client, address, selection.token)
-                    )
-                    region, _ = await job.follow(asking)
-                theirs.append((region, selection))
+                if (key := region_key(selection.token)) in regions:
+                    continue
+                if key in client.far_regions:
+                    regions[key] = client.far_regions[key]
+                else:
+                    asking = self._describe(client, address, selection.token)
+                    regions[key], _ = await job.follow(self._runner.poller.spawn(asking))
+            theirs = [(regions[region_key(selection.token)], selection) for selection in far]
             planning = partial(plan_offer, ours, theirs, offer, self._settings)
             half = await self._runner.check(job, planning, 0)
             job.nbytes = offer.nbytes = half.nbytes
@@ -114,6 +116,8 @@ class Outbound:
         waits = job.read_options(message, self.network.name)
         offer.priority, offer.direct = job.priority, job.direct
         if message.HasField("notify"):
+            if len(message.notify) > self._settings.max_notification_bytes:
+                raise LimitExceeded("notify: it is longer than max_notification_bytes")
             offer.notify = message.notify
         return waits
 

@@ -81,9 +81,11 @@ class Poller:
     def in_thread(
         self, work: Callable[[], T], executor: Executor | None = None
     ) -> "asyncio.Future[T]":
-        # A spinning loop would keep the GIL from the thread, so it stops spinning meanwhile.
+        return self.while_busy(self.loop.run_in_executor(executor, work))
+
+    def while_busy(self, future: "asyncio.Future[T]") -> "asyncio.Future[T]":
+        """A spinning loop would keep the GIL from a thread, so it stops until that is done."""
         self._threads += 1
-        future = self.loop.run_in_executor(executor, work)
         future.add_done_callback(self._thread_done)
         return future
 

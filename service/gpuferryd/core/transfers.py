@@ -35,6 +35,7 @@ class Transfers:
         self._settings, self._runner, self._tokens = settings, runner, tokens
         self._transport, self.outbound = transport, outbound
         self._max_in_flight = settings.max_in_flight
+        self._local = transport.name in settings.transports
         self.tally = Tally()
         #: Set while the daemon drains.
         self.refusal: Error | None = None
@@ -117,7 +118,8 @@ class Transfers:
             ends = ours.mapping, here, theirs.mapping, theirs.address + other_offset
         else:
             ends = theirs.mapping, theirs.address + other_offset, ours.mapping, here
-        waits = message is not NO_OPTIONS and self._read_options(job, message, (other,))
+        plain = message is NO_OPTIONS and self._local
+        waits = not plain and self._read_options(job, message, (other,))
         if waits or not self._transport.start_piece(job, *ends, job.end):
             self._runner.run(job, message, partial(self._move, job, piece_plan(*ends, size)))
 
@@ -166,6 +168,10 @@ class Transfers:
         )
 
     def _read_options(self, job: Job, message: pb.Transfer, others: Sequence[Access]) -> bool:
+        if not self._local:
+            raise errors.Unsupported(
+                "both sides are on this node, and local is not in --transports"
+            )
         waits = job.read_options(message, self._transport.name)
         if message.HasField("notify"):
             job.will_notify(others, message.notify)

@@ -14,7 +14,7 @@ from gpuferryd.core.scheduling import Pool
 from gpuferryd.core.transfer import Transfer
 from gpuferryd.settings import MIB, Settings
 
-LARGE, SMALL = 8 * MIB, 32 << 10
+LARGE, SMALL = 14 * MIB, 32 << 10
 _SMALL_BUFFERS = 64
 
 

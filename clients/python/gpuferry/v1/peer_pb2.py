@@ -26,39 +26,39 @@ from gpuferry.v1 import ferry_pb2 as gpuferry_dot_v1_dot_ferry__pb2
 from gpuferry.v1 import memory_pb2 as gpuferry_dot_v1_dot_memory__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16gpuferry/v1/peer.proto\x12\x0bgpuferry.v1\x1a\x17gpuferry/v1/ferry.proto\x1a\x18gpuferry/v1/memory.proto\"Q\n\x05Terms\x12\x0c\n\x04\x62oot\x18\x01 \x01(\t\x12\x0f\n\x07sockets\x18\x02 \x01(\r\x12\x18\n\x10\x65ncrypt_payloads\x18\x03 \x01(\x08\x12\x0f\n\x07timeout\x18\x04 \x01(\x01\"E\n\x0e\x43onnectRequest\x12\x10\n\x08versions\x18\x01 \x03(\r\x12!\n\x05terms\x18\x02 \x01(\x0b\x32\x12.gpuferry.v1.Terms\"c\n\x0f\x43onnectResponse\x12\x0f\n\x07version\x18\x01 \x01(\r\x12!\n\x05terms\x18\x02 \x01(\x0b\x32\x12.gpuferry.v1.Terms\x12\x0c\n\x04link\x18\x03 \x01(\x0c\x12\x0e\n\x06secret\x18\x04 \x01(\x0c\" \n\x0f\x44\x65scribeRequest\x12\r\n\x05token\x18\x01 \x01(\t\"N\n\x10\x44\x65scribeResponse\x12)\n\x06region\x18\x01 \x01(\x0b\x32\x19.gpuferry.v1.OpenResponse\x12\x0f\n\x07\x61liases\x18\x02 \x03(\r\"B\n\x0e\x44\x65liverRequest\x12\x30\n\x0cnotification\x18\x01 \x01(\x0b\x32\x1a.gpuferry.v1.NotifyRequest\"\x11\n\x0f\x44\x65liverResponse\"P\n\x04Step\x12)\n\tselection\x18\x01 \x01(\x0b\x32\x16.gpuferry.v1.Selection\x12\r\n\x05parts\x18\x02 \x03(\r\x12\x0e\n\x06orders\x18\x03 \x03(\x0c\"\xe9\x01\n\x05Offer\x12\x0b\n\x03put\x18\x01 \x01(\x08\x12\x0e\n\x06nbytes\x18\x02 \x01(\x04\x12 \n\x05steps\x18\x03 \x03(\x0b\x32\x11.gpuferry.v1.Step\x12\r\n\x05token\x18\x04 \x01(\t\x12\x0c\n\x04part\x18\x05 \x01(\r\x12\x0e\n\x06offset\x18\x06 \x01(\x04\x12\x13\n\x06notify\x18\x07 \x01(\x0cH\x00\x88\x01\x01\x12\'\n\x08priority\x18\x08 \x01(\x0e\x32\x15.gpuferry.v1.Priority\x12\x0e\n\x06\x64irect\x18\t \x01(\x08\x12\x0c\n\x04held\x18\n \x01(\x08\x12\r\n\x05\x65\x61ger\x18\x0b \x01(\x08\x42\t\n\x07_notify\"B\n\x05Grant\x12\r\n\x05\x62\x65gin\x18\x01 \x01(\x04\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x04\x12\r\n\x05\x62\x65rth\x18\x03 \x01(\x04\x12\x0e\n\x06serial\x18\x04 \x01(\x04\"<\n\x07Verdict\x12!\n\x05\x65rror\x18\x01 \x01(\x0b\x32\x12.gpuferry.v1.Error\x12\x0e\n\x06staged\x18\x02 \x01(\t\"\xca\x01\n\x0bPeerMessage\x12\n\n\x02id\x18\x01 \x01(\x04\x12#\n\x05offer\x18\x02 \x01(\x0b\x32\x12.gpuferry.v1.OfferH\x00\x12#\n\x05grant\x18\x03 \x01(\x0b\x32\x12.gpuferry.v1.GrantH\x00\x12\x1f\n\x03\x63ue\x18\x04 \x01(\x0e\x32\x10.gpuferry.v1.CueH\x00\x12\'\n\x07verdict\x18\x05 \x01(\x0b\x32\x14.gpuferry.v1.VerdictH\x00\x12\x10\n\x06\x62roken\x18\x06 \x01(\x04H\x00\x42\t\n\x07\x63ontent*U\n\x03\x43ue\x12\x13\n\x0f\x43UE_UNSPECIFIED\x10\x00\x12\n\n\x06\x43UE_GO\x10\x01\x12\x0e\n\nCUE_ACCEPT\x10\x02\x12\x0e\n\nCUE_COMMIT\x10\x03\x12\r\n\tCUE_ABORT\x10\x04\x32\xe2\x01\n\x0bPeerService\x12\x44\n\x07\x43onnect\x12\x1b.gpuferry.v1.ConnectRequest\x1a\x1c.gpuferry.v1.ConnectResponse\x12G\n\x08\x44\x65scribe\x12\x1c.gpuferry.v1.DescribeRequest\x1a\x1d.gpuferry.v1.DescribeResponse\x12\x44\n\x07\x44\x65liver\x12\x1b.gpuferry.v1.DeliverRequest\x1a\x1c.gpuferry.v1.DeliverResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16gpuferry/v1/peer.proto\x12\x0bgpuferry.v1\x1a\x17gpuferry/v1/ferry.proto\x1a\x18gpuferry/v1/memory.proto\"l\n\x05Terms\x12\x0c\n\x04\x62oot\x18\x01 \x01(\t\x12\x0f\n\x07sockets\x18\x02 \x01(\r\x12\x18\n\x10\x65ncrypt_payloads\x18\x03 \x01(\x08\x12\x0f\n\x07timeout\x18\x04 \x01(\x01\x12\x19\n\x11max_message_bytes\x18\x05 \x01(\x04\"E\n\x0e\x43onnectRequest\x12\x10\n\x08versions\x18\x01 \x03(\r\x12!\n\x05terms\x18\x02 \x01(\x0b\x32\x12.gpuferry.v1.Terms\"c\n\x0f\x43onnectResponse\x12\x0f\n\x07version\x18\x01 \x01(\r\x12!\n\x05terms\x18\x02 \x01(\x0b\x32\x12.gpuferry.v1.Terms\x12\x0c\n\x04link\x18\x03 \x01(\x0c\x12\x0e\n\x06secret\x18\x04 \x01(\x0c\" \n\x0f\x44\x65scribeRequest\x12\r\n\x05token\x18\x01 \x01(\t\"N\n\x10\x44\x65scribeResponse\x12)\n\x06region\x18\x01 \x01(\x0b\x32\x19.gpuferry.v1.OpenResponse\x12\x0f\n\x07\x61liases\x18\x02 \x03(\r\"B\n\x0e\x44\x65liverRequest\x12\x30\n\x0cnotification\x18\x01 \x01(\x0b\x32\x1a.gpuferry.v1.NotifyRequest\"\x11\n\x0f\x44\x65liverResponse\"P\n\x04Step\x12)\n\tselection\x18\x01 \x01(\x0b\x32\x16.gpuferry.v1.Selection\x12\r\n\x05parts\x18\x02 \x03(\r\x12\x0e\n\x06orders\x18\x03 \x03(\x0c\"\x89\x02\n\x05Offer\x12\x0b\n\x03put\x18\x01 \x01(\x08\x12\x0e\n\x06nbytes\x18\x02 \x01(\x04\x12 \n\x05steps\x18\x03 \x03(\x0b\x32\x11.gpuferry.v1.Step\x12\r\n\x05token\x18\x04 \x01(\t\x12\x0c\n\x04part\x18\x05 \x01(\r\x12\x0e\n\x06offset\x18\x06 \x01(\x04\x12\x13\n\x06notify\x18\x07 \x01(\x0cH\x00\x88\x01\x01\x12\'\n\x08priority\x18\x08 \x01(\x0e\x32\x15.gpuferry.v1.Priority\x12\x0e\n\x06\x64irect\x18\t \x01(\x08\x12\x0c\n\x04held\x18\n \x01(\x08\x12\r\n\x05\x65\x61ger\x18\x0b \x01(\x08\x12\x0e\n\x06\x63lient\x18\x0c \x01(\x04\x12\x0e\n\x06staged\x18\r \x01(\x08\x42\t\n\x07_notify\"B\n\x05Grant\x12\r\n\x05\x62\x65gin\x18\x01 \x01(\x04\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x04\x12\r\n\x05\x62\x65rth\x18\x03 \x01(\x04\x12\x0e\n\x06serial\x18\x04 \x01(\x04\"<\n\x07Verdict\x12!\n\x05\x65rror\x18\x01 \x01(\x0b\x32\x12.gpuferry.v1.Error\x12\x0e\n\x06staged\x18\x02 \x01(\t\"\xca\x01\n\x0bPeerMessage\x12\n\n\x02id\x18\x01 \x01(\x04\x12#\n\x05offer\x18\x02 \x01(\x0b\x32\x12.gpuferry.v1.OfferH\x00\x12#\n\x05grant\x18\x03 \x01(\x0b\x32\x12.gpuferry.v1.GrantH\x00\x12\x1f\n\x03\x63ue\x18\x04 \x01(\x0e\x32\x10.gpuferry.v1.CueH\x00\x12\'\n\x07verdict\x18\x05 \x01(\x0b\x32\x14.gpuferry.v1.VerdictH\x00\x12\x10\n\x06\x62roken\x18\x06 \x01(\x04H\x00\x42\t\n\x07\x63ontent*l\n\x03\x43ue\x12\x13\n\x0f\x43UE_UNSPECIFIED\x10\x00\x12\n\n\x06\x43UE_GO\x10\x01\x12\x0e\n\nCUE_ACCEPT\x10\x02\x12\x0e\n\nCUE_COMMIT\x10\x03\x12\r\n\tCUE_ABORT\x10\x04\x12\x15\n\x11\x43UE_ACCEPT_STAGED\x10\x05\x32\xe2\x01\n\x0bPeerService\x12\x44\n\x07\x43onnect\x12\x1b.gpuferry.v1.ConnectRequest\x1a\x1c.gpuferry.v1.ConnectResponse\x12G\n\x08\x44\x65scribe\x12\x1c.gpuferry.v1.DescribeRequest\x1a\x1d.gpuferry.v1.DescribeResponse\x12\x44\n\x07\x44\x65liver\x12\x1b.gpuferry.v1.DeliverRequest\x1a\x1c.gpuferry.v1.DeliverResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'gpuferry.v1.peer_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_CUE']._serialized_start=1199
-  _globals['_CUE']._serialized_end=1284
+  _globals['_CUE']._serialized_start=1258
+  _globals['_CUE']._serialized_end=1366
   _globals['_TERMS']._serialized_start=90
-  _globals['_TERMS']._serialized_end=171
-  _globals['_CONNECTREQUEST']._serialized_start=173
-  _globals['_CONNECTREQUEST']._serialized_end=242
-  _globals['_CONNECTRESPONSE']._serialized_start=244
-  _globals['_CONNECTRESPONSE']._serialized_end=343
-  _globals['_DESCRIBEREQUEST']._serialized_start=345
-  _globals['_DESCRIBEREQUEST']._serialized_end=377
-  _globals['_DESCRIBERESPONSE']._serialized_start=379
-  _globals['_DESCRIBERESPONSE']._serialized_end=457
-  _globals['_DELIVERREQUEST']._serialized_start=459
-  _globals['_DELIVERREQUEST']._serialized_end=525
-  _globals['_DELIVERRESPONSE']._serialized_start=527
-  _globals['_DELIVERRESPONSE']._serialized_end=544
-  _globals['_STEP']._serialized_start=546
-  _globals['_STEP']._serialized_end=626
-  _globals['_OFFER']._serialized_start=629
-  _globals['_OFFER']._serialized_end=862
-  _globals['_GRANT']._serialized_start=864
-  _globals['_GRANT']._serialized_end=930
-  _globals['_VERDICT']._serialized_start=932
-  _globals['_VERDICT']._serialized_end=992
-  _globals['_PEERMESSAGE']._serialized_start=995
-  _globals['_PEERMESSAGE']._serialized_end=1197
-  _globals['_PEERSERVICE']._serialized_start=1287
-  _globals['_PEERSERVICE']._serialized_end=1513
+  _globals['_TERMS']._serialized_end=198
+  _globals['_CONNECTREQUEST']._serialized_start=200
+  _globals['_CONNECTREQUEST']._serialized_end=269
+  _globals['_CONNECTRESPONSE']._serialized_start=271
+  _globals['_CONNECTRESPONSE']._serialized_end=370
+  _globals['_DESCRIBEREQUEST']._serialized_start=372
+  _globals['_DESCRIBEREQUEST']._serialized_end=404
+  _globals['_DESCRIBERESPONSE']._serialized_start=406
+  _globals['_DESCRIBERESPONSE']._serialized_end=484
+  _globals['_DELIVERREQUEST']._serialized_start=486
+  _globals['_DELIVERREQUEST']._serialized_end=552
+  _globals['_DELIVERRESPONSE']._serialized_start=554
+  _globals['_DELIVERRESPONSE']._serialized_end=571
+  _globals['_STEP']._serialized_start=573
+  _globals['_STEP']._serialized_end=653
+  _globals['_OFFER']._serialized_start=656
+  _globals['_OFFER']._serialized_end=921
+  _globals['_GRANT']._serialized_start=923
+  _globals['_GRANT']._serialized_end=989
+  _globals['_VERDICT']._serialized_start=991
+  _globals['_VERDICT']._serialized_end=1051
+  _globals['_PEERMESSAGE']._serialized_start=1054
+  _globals['_PEERMESSAGE']._serialized_end=1256
+  _globals['_PEERSERVICE']._serialized_start=1369
+  _globals['_PEERSERVICE']._serialized_end=1595
 # @@protoc_insertion_point(module_scope)

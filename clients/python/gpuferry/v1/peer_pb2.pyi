@@ -55,6 +55,8 @@ class _CueEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWr
     """From the dialer of a get: every byte is visible, so the owner may notify."""
     CUE_ABORT: _Cue.ValueType  # 4
     """From the dialer: stop. The verdict may still be success."""
+    CUE_ACCEPT_STAGED: _Cue.ValueType  # 5
+    """CUE_ACCEPT from an owner whose side is staged."""
 
 class Cue(_Cue, metaclass=_CueEnumTypeWrapper):
     """A word that moves a transfer on."""
@@ -69,6 +71,8 @@ CUE_COMMIT: Cue.ValueType  # 3
 """From the dialer of a get: every byte is visible, so the owner may notify."""
 CUE_ABORT: Cue.ValueType  # 4
 """From the dialer: stop. The verdict may still be success."""
+CUE_ACCEPT_STAGED: Cue.ValueType  # 5
+"""CUE_ACCEPT from an owner whose side is staged."""
 global___Cue = Cue
 
 @typing.final
@@ -81,6 +85,7 @@ class Terms(google.protobuf.message.Message):
     SOCKETS_FIELD_NUMBER: builtins.int
     ENCRYPT_PAYLOADS_FIELD_NUMBER: builtins.int
     TIMEOUT_FIELD_NUMBER: builtins.int
+    MAX_MESSAGE_BYTES_FIELD_NUMBER: builtins.int
     boot: builtins.str
     """This end's run of its daemon, as its tokens name it."""
     sockets: builtins.int
@@ -89,6 +94,8 @@ class Terms(google.protobuf.message.Message):
     """Whether payload sockets use TLS. They do if either end asks."""
     timeout: builtins.float
     """Seconds of silence after which this end gives up. The other speaks ten times as often."""
+    max_message_bytes: builtins.int
+    """The largest message that this end accepts."""
     def __init__(
         self,
         *,
@@ -96,8 +103,9 @@ class Terms(google.protobuf.message.Message):
         sockets: builtins.int = ...,
         encrypt_payloads: builtins.bool = ...,
         timeout: builtins.float = ...,
+        max_message_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["boot", b"boot", "encrypt_payloads", b"encrypt_payloads", "sockets", b"sockets", "timeout", b"timeout"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["boot", b"boot", "encrypt_payloads", b"encrypt_payloads", "max_message_bytes", b"max_message_bytes", "sockets", b"sockets", "timeout", b"timeout"]) -> None: ...
 
 global___Terms = Terms
 
@@ -289,6 +297,8 @@ class Offer(google.protobuf.message.Message):
     DIRECT_FIELD_NUMBER: builtins.int
     HELD_FIELD_NUMBER: builtins.int
     EAGER_FIELD_NUMBER: builtins.int
+    CLIENT_FIELD_NUMBER: builtins.int
+    STAGED_FIELD_NUMBER: builtins.int
     put: builtins.bool
     """Whether bytes go to the owner."""
     nbytes: builtins.int
@@ -309,6 +319,10 @@ class Offer(google.protobuf.message.Message):
     """Nothing moves before CUE_GO."""
     eager: builtins.bool
     """The bytes come with this message (put) or with the verdict (get)."""
+    client: builtins.int
+    """The dialer's number for its client. Each has its own turn and budgets at the owner."""
+    staged: builtins.bool
+    """The dialer's side is staged. Windows have at most 14 MiB if either is, else 32 MiB."""
     @property
     def steps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Step]:
         """The owner's side."""
@@ -327,9 +341,11 @@ class Offer(google.protobuf.message.Message):
         direct: builtins.bool = ...,
         held: builtins.bool = ...,
         eager: builtins.bool = ...,
+        client: builtins.int = ...,
+        staged: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_notify", b"_notify", "notify", b"notify"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_notify", b"_notify", "direct", b"direct", "eager", b"eager", "held", b"held", "nbytes", b"nbytes", "notify", b"notify", "offset", b"offset", "part", b"part", "priority", b"priority", "put", b"put", "steps", b"steps", "token", b"token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_notify", b"_notify", "client", b"client", "direct", b"direct", "eager", b"eager", "held", b"held", "nbytes", b"nbytes", "notify", b"notify", "offset", b"offset", "part", b"part", "priority", b"priority", "put", b"put", "staged", b"staged", "steps", b"steps", "token", b"token"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_notify", b"_notify"]) -> typing.Literal["notify"] | None: ...
 
 global___Offer = Offer

@@ -6,6 +6,7 @@ import socket
 
 from gpuferry.errors import Error, InvalidRequest, LimitExceeded, Unsupported
 from gpuferry.v1 import peer_pb2 as pb
+from gpuferryd.core.clients import Client
 from gpuferryd.core.inbound import Inbound
 from gpuferryd.core.polling import Poller
 from gpuferryd.settings import Settings
@@ -41,6 +42,8 @@ class Accepter:
             )
         if not (asked.sockets and asked.timeout > 0) or (asked.encrypt_payloads and not self._tls):
             raise InvalidRequest("terms: need sockets and a timeout, and TLS for encryption")
+        if "tcp" not in settings.transports:
+            raise Unsupported("tcp is not among the peer's --transports")
         if len(self.links) >= settings.max_links:
             raise LimitExceeded(f"the peer has accepted max_links ({settings.max_links}) links")
         terms = pb.Terms(
@@ -48,6 +51,7 @@ class Accepter:
             sockets=min(asked.sockets, settings.tcp_sockets),
             encrypt_payloads=asked.encrypt_payloads or settings.encrypt_payloads,
             timeout=asked.timeout,
+            max_message_bytes=settings.max_message_bytes,
         )
         name, secret = secrets.token_bytes(16), secrets.token_bytes(32)
         self._secrets[name] = secret
@@ -58,15 +62,15 @@ class Accepter:
 
     def _link(self, name: bytes, terms: pb.Terms) -> Link:
         link = Link(f"with boot id {terms.boot[:32]!r}", terms, self._settings, self._poller)
-        guest = self._inbound.new_guest()
+        guests: dict[int, Client] = {}
 
         def on_offer(number: int, offer: pb.Offer, payload: bytes) -> None:
             answering = Answering(link, self._staging, number, offer, payload)
-            self._inbound.admit(guest, number, offer, answering)
+            self._inbound.admit(guests, number, offer, answering)
 
         def on_lost(_: Error) -> None:
             del self.links[name], self._secrets[name]
-            self._inbound.dismiss(guest)
+            self._inbound.dismiss(guests.values())
 
         link.on_offer, link.on_lost = on_offer, on_lost
         return link
@@ -83,4 +87,7 @@ class Accepter:
             )
         else:
             tls = tls if link.terms.encrypt_payloads else None
-            await link.wire.adopt(sock, number, role == Role.TO_OWNER, tls, None)
+            try:
+                await link.wire.adopt(sock, number, role == Role.TO_OWNER, tls, None)
+            except OSError:
+                link.send(pb.PeerMessage(broken=number))  # The dialer may think it good.

@@ -60,9 +60,9 @@ class Answering:
         if self._offer.held:
             await transfer.unless_stopped(self._cues[pb.CUE_GO])
         if self._offer.put:
-            return await pipeline.receive()
+            return await pipeline.receive(self._offer.staged)
         pipeline.sending = True
-        link.cue(self._number, pb.CUE_ACCEPT)
+        link.cue(self._number, pb.CUE_ACCEPT_STAGED if pipeline.staged else pb.CUE_ACCEPT)
         try:
             await transfer.unless_stopped(self._cues[pb.CUE_COMMIT])
         finally:

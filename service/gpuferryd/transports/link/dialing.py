@@ -11,7 +11,14 @@ from typing import Any
 import grpc
 
 from gpuferry import errors
-from gpuferry.errors import AccessDenied, Error, InvalidRequest, LimitExceeded, Unavailable
+from gpuferry.errors import (
+    AccessDenied,
+    Error,
+    InvalidRequest,
+    LimitExceeded,
+    Unavailable,
+    Unsupported,
+)
 from gpuferry.v1 import ferry_pb2
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.core.device import Done
@@ -22,7 +29,7 @@ from gpuferryd.settings import Settings, join_address, split_address
 from gpuferryd.tls import Credentials
 from gpuferryd.transports.link.link import SETUP_SECONDS, VERSIONS, Link
 from gpuferryd.transports.link.offering import Eager, Offering
-from gpuferryd.transports.staging import Staging
+from gpuferryd.transports.staging import SMALL, Staging
 from gpuferryd.transports.tcp import handshake
 from gpuferryd.transports.tcp.handshake import Role
 
@@ -51,8 +58,16 @@ class Dialer:
 
     def _peer(self, address: str) -> "_Peer":
         if address not in self.peers:
+            if "tcp" not in self.settings.transports:
+                raise Unsupported("the token is from another node, and tcp is not in --transports")
             if len(self.peers) >= self.settings.max_links:
-                raise LimitExceeded(f"this daemon has dialled max_links ({len(self.peers)}) peers")
+                links = (peer.link for peer in self.peers.values() if peer.link)
+                idle = [link for link in links if not link.exchanges]
+                if not idle:
+                    raise LimitExceeded(
+                        f"this daemon is busy with max_links ({len(self.peers)}) peers"
+                    )
+                min(idle, key=lambda link: link.used).close("it made room for another")
             self.peers[address] = _Peer(self, address)
         return self.peers[address]
 
@@ -80,8 +95,13 @@ class Dialer:
         half: Half,
         gate: Callable[[], Awaitable[None]] | None,
     ) -> None:
+        if gate and 0 < half.nbytes <= SMALL:
+            await gate()  # Offered ahead of its bytes, it could not go eagerly.
+            gate = None
         link = await transfer.follow(self._peer(address).opening)
         transfer.check()
+        if (size := offer.ByteSize()) > link.terms.max_message_bytes:
+            raise LimitExceeded(f"a request of {size} bytes exceeds the peer's max_message_bytes")
         ended: asyncio.Future[Error | None] = self.poller.loop.create_future()
         if gate or not self.start(transfer, address, offer, half, ended.set_result):
             await Offering(link, self._staging, transfer, half).run(offer, gate)
@@ -90,13 +110,14 @@ class Dialer:
 
 
 class _Peer:
-    """A link with its gRPC channel. It is forgotten when either fails, so new work dials anew."""
+    """A link with its gRPC channel. It is forgotten when the link ends, so new work dials anew."""
 
     def __init__(self, dialer: Dialer, address: str) -> None:
         self._dialer, self._address, self._settings = dialer, address, dialer.settings
         self._seconds = min(SETUP_SECONDS, self._settings.peer_timeout)
         self._numbers = itertools.count(1)
         self._channel: grpc.aio.Channel | None = None
+        self._identity: object = None
         self.link: Link | None = None
         self.opening = dialer.poller.spawn(self._open())
 
@@ -126,24 +147,12 @@ class _Peer:
         except ValueError as error:
             raise InvalidRequest(f"token: {error}") from None
         self._host = await self._resolve()
-        # By number from here on, so that a second look-up cannot give another answer.
-        target = f"ipv{6 if ':' in self._host else 4}:{join_address(self._host, self._port)}"
-        options: list[tuple[str, Any]] = [
-            ("grpc.ssl_target_name_override", self._name),
-            ("grpc.max_receive_message_length", settings.max_message_bytes),
-            ("grpc.use_local_subchannel_pool", 1),
-            ("grpc.enable_http_proxy", 0),
-        ]
-        self._channel = (
-            grpc.aio.secure_channel(target, tls.for_grpc_client(), options)
-            if tls
-            else grpc.aio.insecure_channel(target, options)
-        )
         ours = pb.Terms(
             boot=dialer.boot,
             sockets=settings.tcp_sockets,
             encrypt_payloads=settings.encrypt_payloads,
             timeout=settings.peer_timeout,
+            max_message_bytes=settings.max_message_bytes,
         )
         answer = await self._ask("Connect", pb.ConnectRequest(versions=VERSIONS, terms=ours))
         agreed = self._agreed = pb.ConnectResponse.FromString(answer)
@@ -167,6 +176,30 @@ class _Peer:
             self._add_socket(link, inward)
         return link
 
+    def _current_channel(self) -> Any:
+        """A channel keeps the certificate that it was made with, so rotation needs a new one."""
+        tls = self._dialer.tls
+        identity = tls.current() if tls else None
+        if self._channel and identity is self._identity:
+            return self._channel
+        if self._channel:
+            self._dialer.poller.spawn(self._channel.close(self._seconds))
+        self._identity = identity
+        # By number from here on, so that a second look-up cannot give another answer.
+        target = f"ipv{6 if ':' in self._host else 4}:{join_address(self._host, self._port)}"
+        options: list[tuple[str, Any]] = [
+            ("grpc.ssl_target_name_override", self._name),
+            ("grpc.max_receive_message_length", self._settings.max_message_bytes),
+            ("grpc.use_local_subchannel_pool", 1),
+            ("grpc.enable_http_proxy", 0),
+        ]
+        self._channel = (
+            grpc.aio.secure_channel(target, tls.for_grpc_client(), options)
+            if tls
+            else grpc.aio.insecure_channel(target, options)
+        )
+        return self._channel
+
     async def _resolve(self) -> str:
         loop, allowed = self._dialer.poller.loop, self._settings.dialable
         try:
@@ -186,7 +219,7 @@ class _Peer:
         agreed = self._agreed
         return handshake.dial(self._host, self._port, agreed.link, agreed.secret, role, number)
 
-    def _add_socket(self, link: Link, inward: bool) -> None:
+    def _add_socket(self, link: Link, inward: bool, attempts: int = 3) -> None:
         async def add() -> None:
             number, tls = next(self._numbers), self._dialer.tls
             context = tls.current().client if tls and link.terms.encrypt_payloads else None
@@ -195,16 +228,20 @@ class _Peer:
                     sock = await self._dial(Role.TO_DIALER if inward else Role.TO_OWNER, number)
                 await link.wire.adopt(sock, number, inward, context, self._name)
             except OSError as error:
-                link.close(f"a data socket could not be opened: {error!r}")
+                if attempts > 1 and not link.lost:
+                    self._add_socket(link, inward, attempts - 1)
+                else:
+                    link.close(f"a data socket could not be opened: {error!r}")
 
         self._dialer.poller.spawn(add())
 
     async def call(self, method: str, request: Any) -> bytes:
-        await asyncio.shield(self.opening)
+        link = await asyncio.shield(self.opening)
+        link.used = link.poller.loop.time()
         return await self._ask(method, request)
 
     async def _ask(self, method: str, request: Any) -> bytes:
-        channel: Any = self._channel
+        channel = self._current_channel()
         try:
             call = channel.unary_unary(_SERVICE + method)
             answer: bytes = await call(request.SerializeToString(), timeout=self._seconds)

@@ -22,6 +22,7 @@ VERSIONS = (1,)
 #: How long dialling and handshakes may take, unless peer_timeout is shorter.
 SETUP_SECONDS = 5.0
 
+_IDLE_SECONDS = 600
 _HEADER = struct.Struct("<II")
 _HEARTBEAT = _HEADER.pack(0, 0)
 
@@ -50,7 +51,7 @@ class Link(asyncio.Protocol):
         self._max_frame = settings.max_message_bytes + 4 * MIB
         self._transport: asyncio.Transport | None = None
         self._inbox = bytearray()
-        self._heard = poller.loop.time()
+        self._heard = self.used = poller.loop.time()
         self._period = max(0.005, min(self._timeout, terms.timeout) / 10)
         self._timer = poller.loop.call_later(self._period, self._beat)
 
@@ -67,6 +68,8 @@ class Link(asyncio.Protocol):
         loop, transport = self.poller.loop, self._transport
         if loop.time() - self._heard > self._timeout:
             self.close(f"silent for {self._timeout:g} s")
+        elif not self.on_offer and not self.exchanges and loop.time() - self.used > _IDLE_SECONDS:
+            self.close("it was idle")
         elif transport and transport.get_write_buffer_size() > GIB:
             self.close("it does not read its messages")
         else:
@@ -103,6 +106,7 @@ class Link(asyncio.Protocol):
         elif at < len(data):
             self._inbox += data[at:]
         if busy:
+            self.used = self._heard
             self.poller.hurry()
         return None
 

@@ -109,7 +109,7 @@ class Offering:
         self._link, self._transfer, self._half = link, transfer, half
         self._number = next(link.numbers)
         self._pipeline = Pipeline(link, staging, self._number, transfer, half)
-        self._accepted: asyncio.Future[None] = link.poller.loop.create_future()
+        self._accepted: asyncio.Future[bool] = link.poller.loop.create_future()
         #: None if the link is lost first.
         self._verdict: asyncio.Future[pb.Verdict | None] = link.poller.loop.create_future()
         self._may_have_succeeded = False
@@ -121,7 +121,7 @@ class Offering:
         if link.lost:
             raise errors.again(link.lost)
         message.id, message.offer.held = self._number, gate is not None
-        link.exchanges[self._number] = self
+        message.offer.staged, link.exchanges[self._number] = bool(pipeline.staged), self
         try:
             link.send(message)
             await self._converse(message.offer.put, gate)
@@ -153,8 +153,7 @@ class Offering:
         if putting:
             self._pipeline.sending = True
         else:
-            await transfer.unless_stopped(self._accepted)
-            await self._pipeline.receive()
+            await self._pipeline.receive(await transfer.unless_stopped(self._accepted))
             link.cue(self._number, pb.CUE_COMMIT)
         self._may_have_succeeded = True
         await transfer.follow(self._verdict)
@@ -166,8 +165,8 @@ class Offering:
             self._verdict.set_result(message.verdict)
             if message.verdict.HasField("error"):
                 self._transfer.stop(errors.decode(message.verdict.error))
-        elif message.cue == pb.CUE_ACCEPT and not self._accepted.done():
-            self._accepted.set_result(None)
+        elif message.cue in (pb.CUE_ACCEPT, pb.CUE_ACCEPT_STAGED) and not self._accepted.done():
+            self._accepted.set_result(message.cue == pb.CUE_ACCEPT_STAGED)
 
     def lose(self, error: Error) -> None:
         if not self._verdict.done():

@@ -17,7 +17,8 @@ from gpuferryd.transports.wire import Wire
 
 # From this size on, a piece is worth its own entry in a system call.
 _LARGE_PIECE, _FEW_PIECES = 16 << 10, 8
-_ATTEMPTS = 3
+#: Each window costs the loop about half a millisecond, so unstaged ones are larger still.
+_LARGEST = 32 * MIB
 
 
 def why_staged(half: Half, staging: Staging, transfer: Transfer) -> str:
@@ -55,16 +56,20 @@ class Pipeline:
         self.pushed = 0
         self._pushes: set[asyncio.Task[None]] = set()
 
-    async def receive(self) -> None:
+    async def receive(self, sender_staged: bool) -> None:
         """Returns once every byte is visible."""
+        largest = LARGE if self.staged or sender_staged else _LARGEST
         nbytes, width = self._half.nbytes, self._wire.width
-        # Two windows for each socket, so that the copies at the ends overlap the network.
-        size = min(LARGE, max(MIB // 2, 1 << (nbytes // (2 * width)).bit_length() >> 1))
-        await run_windows(self._transfer, _Ranges(nbytes), self._receive, size, width + 3)
+        # As few windows as will do, shared evenly among the berths.
+        rounds = -(-nbytes // (width * largest)) or 1
+        size = max(MIB // 2, -(-nbytes // (width * rounds)))
+        size = min(largest, size + -size % 4096)
+        await run_windows(self._transfer, _Ranges(nbytes), self._receive, size, width + 1)
 
     async def _receive(self, begin: int, end: int) -> None:
         transfer, link, half, size = self._transfer, self._link, self._half, end - begin
-        for _ in range(_ATTEMPTS):
+        # Something on the way may have reset every idle berth.
+        for _ in range(self._wire.width + 3):
             async with AsyncExitStack() as stack:
                 # The berth first, so that one stuck peer holds no more buffers than it has berths.
                 async with self._wire.berth(transfer, size) as berth:
@@ -86,7 +91,8 @@ class Pipeline:
         raise Unavailable(f"peer {link.name}: its data sockets keep breaking")
 
     def granted(self, grant: pb.Grant) -> None:
-        inside = grant.begin < grant.end <= min(self._half.nbytes, grant.begin + LARGE)
+        largest = LARGE if self.staged else _LARGEST
+        inside = grant.begin < grant.end <= min(self._half.nbytes, grant.begin + largest)
         if not (self.sending and inside) or len(self._pushes) > 8 * self._wire.width:
             self._transfer.stop(Unavailable(f"peer {self._link.name}: it granted a wrong window"))
         elif not self._transfer.failure:

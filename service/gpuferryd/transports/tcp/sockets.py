@@ -1,12 +1,14 @@
 """A link's payload sockets. Each carries one window at a time, so closing it fences just that."""
 
 import asyncio
+import queue
 import socket
 import ssl
+import threading
 from collections.abc import AsyncIterator, Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from functools import partial
+from typing import TypeAlias
 
 from gpuferry.errors import Error, Unavailable
 from gpuferry.v1 import peer_pb2 as pb
@@ -16,15 +18,40 @@ from gpuferryd.core.scheduling import Pool
 from gpuferryd.core.transfer import Transfer
 from gpuferryd.transports.tcp.stream import Stream
 
-# Threads are made only when all others are busy, so this is no more than a backstop.
-_THREADS = ThreadPoolExecutor(4096, thread_name_prefix="tcp")
+_Work: TypeAlias = "tuple[Callable[[], None], asyncio.Future[OSError | None]]"
 
 
 class _Socket:
-    def __init__(self, stream: Stream, inward: bool) -> None:
-        self.stream, self.inward = stream, inward
-        #: Held while a thread uses it, since closing would free its descriptor for reuse.
-        self.busy = asyncio.Lock()
+    """With a thread of its own, which stays on its core and is quicker to wake than a pool's."""
+
+    def __init__(self, stream: Stream, inward: bool, poller: Poller) -> None:
+        self.stream, self.inward, self._poller = stream, inward, poller
+        self._work: queue.SimpleQueue[_Work | None] = queue.SimpleQueue()
+        threading.Thread(target=self._run, name="tcp", daemon=True).start()
+
+    def do(self, work: Callable[[], None]) -> "asyncio.Future[OSError | None]":
+        """Work is done in order, and gives its failure as a result."""
+        done: asyncio.Future[OSError | None] = self._poller.loop.create_future()
+        self._work.put((work, done))
+        return self._poller.while_busy(done)
+
+    def close(self) -> None:
+        """What is queued fails at once. The thread frees the descriptor, being its last user."""
+        self.stream.interrupt()
+        self._work.put(None)
+
+    def _run(self) -> None:
+        report = self._poller.loop.call_soon_threadsafe
+        while work := self._work.get():
+            try:
+                work[0]()
+            except Exception as error:
+                self.stream.interrupt()  # Its place in the stream of windows is lost.
+                failure = error if isinstance(error, OSError) else OSError(repr(error))
+                report(work[1].set_result, failure)
+            else:
+                report(work[1].set_result, None)
+        self.stream.close()
 
 
 class Sockets:
@@ -48,22 +75,20 @@ class Sockets:
         hostname: str | None,
     ) -> None:
         """Raises OSError."""
-        stream = Stream(sock, self._timeout)
-        try:
-            if tls:
-                await self._poller.in_thread(partial(stream.encrypt, tls, hostname), _THREADS)
-            if inward:  # It is not granted before its sender knows it.
-                await self._poller.in_thread(stream.await_ready, _THREADS)
-            if self._closed or number in self._sockets or len(self._sockets) >= 4 * self.width:
-                raise ConnectionError("the link has no use for this socket")
-            if not inward:
-                stream.say_ready()
-        except OSError:
-            stream.close()
-            raise
-        self._sockets[number] = _Socket(stream, inward)
+        held = _Socket(Stream(sock, self._timeout), inward, self._poller)
+        failure = await held.do(partial(held.stream.encrypt, tls, hostname)) if tls else None
+        if inward and not failure:  # It is not granted before its sender knows it.
+            failure = await held.do(held.stream.await_ready)
+        if self._closed or number in self._sockets or len(self._sockets) >= 4 * self.width:
+            failure = ConnectionError("the link has no use for this socket")
+        if failure:
+            held.close()
+            raise failure
+        self._sockets[number] = held
         if inward:
             self._idle.give(number)
+        elif await held.do(held.stream.say_ready):
+            self.drop(number)
 
     @asynccontextmanager
     async def berth(self, transfer: Transfer, size: int) -> AsyncIterator[int]:
@@ -88,35 +113,25 @@ class Sockets:
         held = self._sockets.get(number)
         if held is None or held.inward != inward:
             return False
-        # The peer may grant a socket again before our thread has reported its last window.
-        async with held.busy:
-            if number not in self._sockets:
-                return False
-            work = partial(held.stream.receive if inward else held.stream.send, grant.serial, cuts)
-            moving = self._poller.in_thread(work, _THREADS)
-            try:
-                await transfer.follow(moving)
-            except (OSError, Error) as error:
-                self.drop(number)
-                with suppress(OSError):
-                    await moving
-                if isinstance(error, TimeoutError | BlockingIOError):
-                    raise Unavailable("a data socket has been silent for peer_timeout") from None
-                transfer.check()
-                return False
-        return True
+        move = held.stream.receive if inward else held.stream.send
+        moving = held.do(partial(move, grant.serial, cuts))
+        try:
+            failure = await transfer.follow(moving)
+        except Error:
+            self.drop(number)
+            await moving
+            raise
+        if failure:
+            self.drop(number)
+        if isinstance(failure, TimeoutError | BlockingIOError):
+            raise Unavailable("a data socket has been silent for peer_timeout")
+        return not failure
 
     def drop(self, berth: int) -> None:
         if held := self._sockets.pop(berth, None):
-            held.stream.interrupt()
-            self._poller.spawn(self._close(held))
+            held.close()
             if not self._closed:
                 self._broke(berth, held.inward)
-
-    @staticmethod
-    async def _close(held: _Socket) -> None:
-        async with held.busy:
-            held.stream.close()
 
     def close(self) -> None:
         self._closed = True

@@ -1,6 +1,7 @@
 """One payload socket. Its methods block, without the GIL, and run on worker threads."""
 
 import ctypes
+import errno
 import socket
 import ssl
 import struct
@@ -22,6 +23,8 @@ class Stream:
         limit = struct.pack("ll", int(timeout), int(timeout % 1 * 1e6))
         for option in socket.SO_RCVTIMEO, socket.SO_SNDTIMEO:
             sock.setsockopt(socket.SOL_SOCKET, option, limit)
+        # For bytes that the kernel has taken and the network never acknowledges.
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * timeout))
         self._timeout = timeout
 
     def encrypt(self, context: ssl.SSLContext, hostname: str | None) -> None:
@@ -44,17 +47,18 @@ class Stream:
 
     def receive(self, serial: int, cuts: Iterable[Cut]) -> None:
         header = bytearray(_SERIAL.size)
-        self._fill([memoryview(header)])
+        self._fill([memoryview(header), *_views(cuts)], patient=True)
         if header != _SERIAL.pack(serial):
             raise ConnectionError("the peer pushed a window that was not granted")
-        self._fill(list(_views(cuts)))
 
-    def _fill(self, views: list[memoryview]) -> None:
+    def _fill(self, views: list[memoryview], patient: bool = False) -> None:
         sock = self._sock
         if isinstance(sock, ssl.SSLSocket):
-            _work_off(views, lambda some: sock.recv_into(some[0]))
+            _work_off(views, lambda some: sock.recv_into(some[0]), patient)
         else:
-            _work_off(views, lambda some: sock.recvmsg_into(some, 0, socket.MSG_WAITALL)[0])
+            _work_off(
+                views, lambda some: sock.recvmsg_into(some, 0, socket.MSG_WAITALL)[0], patient
+            )
 
     def interrupt(self) -> None:
         """Make a blocked call fail. Safe from another thread, unlike `close`."""
@@ -77,10 +81,19 @@ def _views(cuts: Iterable[Cut]) -> Iterator[memoryview]:
             yield memory[address - low : address - low + size]
 
 
-def _work_off(views: list[memoryview], move: Callable[[list[memoryview]], int]) -> None:
+def _work_off(
+    views: list[memoryview], move: Callable[[list[memoryview]], int], patient: bool = False
+) -> None:
+    """If `patient`, the timeout starts with the first byte: a sender may wait long for its turn."""
     at = 0
     while at < len(views):
-        moved = move(views[at : at + _MAX_VECTORS])
+        try:
+            moved = move(views[at : at + _MAX_VECTORS])
+        except (TimeoutError, BlockingIOError) as error:
+            if patient and error.errno != errno.ETIMEDOUT:
+                continue
+            raise
+        patient = False
         if not moved:
             raise ConnectionResetError("the peer closed the socket")
         while at < len(views) and moved >= len(views[at]):
