@@ -18,7 +18,7 @@ from gpuferry.protocol import Pending, Piece, Protocol
 
 # Sleeping and waking take longer than a small transfer does, so short waits poll.
 _SPIN_SECONDS = 0.002
-_YIELD_AFTER = 0.00006
+_YIELD_EVERY = 0.00006
 _LONGEST_SLEEP = 86_400
 
 # Also keeps registered arrays alive while a daemon may reach them, even if the client is dropped.
@@ -89,13 +89,14 @@ class Connection:
             carrier.passes_descriptors and not self.closed
         ):  # The other carrier's threads need the GIL.
             until = began + (_SPIN_SECONDS if timeout is None else min(timeout, _SPIN_SECONDS))
-            poll = select.poll()
+            poll, yield_at = select.poll(), began + _YIELD_EVERY
             poll.register(self._fd, select.POLLIN)
             while (now := perf_counter()) < until:
                 if poll.poll(0):
                     with self.lock:
                         self.pump()
-                elif now > began + _YIELD_AFTER:
+                elif now > yield_at:
+                    yield_at = now + _YIELD_EVERY
                     os.sched_yield()  # The daemon may be waiting for this core.
                 if pending.ended:
                     return True

@@ -13,7 +13,8 @@ from gpuferryd.core.clients import Client
 from gpuferryd.core.device import Host, Mapping
 from gpuferryd.core.half import Half
 from gpuferryd.core.job import NO_OPTIONS, Gate, Job, Runner
-from gpuferryd.core.planner import Selected, plan_offer
+from gpuferryd.core.pairing import Selected
+from gpuferryd.core.planner import plan_offer
 from gpuferryd.core.regions import Part, Parts
 from gpuferryd.core.tokens import region_key
 from gpuferryd.core.transport import Network

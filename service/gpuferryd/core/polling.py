@@ -13,7 +13,7 @@ from gpuferry.errors import Error
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_HURRY_SECONDS, _YIELD_AFTER = 0.00002, 0.00006
+_HURRY_SECONDS, _YIELD_EVERY = 0.00002, 0.00006
 
 
 class Pollable(Protocol):
@@ -28,7 +28,7 @@ class Poller:
     def __init__(self, spin_seconds: float) -> None:
         self.loop = asyncio.get_running_loop()
         self._spin = spin_seconds
-        self._until = 0.0
+        self._until = self._yield_at = 0.0
         self._scheduled = False
         self._threads = 0
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -40,7 +40,8 @@ class Poller:
         self.stay_awake()
 
     def stay_awake(self) -> None:
-        self._until = perf_counter() + self._spin
+        now = perf_counter()
+        self._until, self._yield_at = now + self._spin, now + _YIELD_EVERY
         if not self._scheduled:
             self.look()
 
@@ -97,8 +98,9 @@ class Poller:
             for source in tuple(self._sources):
                 if not source.poll():
                     del self._sources[source]
-            if not self._deferred and perf_counter() > self._until - self._spin + _YIELD_AFTER:
+            if not self._deferred and perf_counter() > self._yield_at:
                 os.sched_yield()  # The client that we wait for may share this core.
+                self._yield_at = perf_counter() + _YIELD_EVERY
             while self._deferred:
                 self._deferred.pop()()
         finally:

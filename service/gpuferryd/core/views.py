@@ -65,7 +65,13 @@ class Positions:
     @cached_property
     def repeated(self) -> int | None:
         """A position that occurs twice, if any does."""
-        ordered = np.sort(self.values)
+        values = self.values.astype(np.intp, copy=False)  # NumPy is slow with narrower ones.
+        if self.most < 32 * len(values):  # Marking is quicker than sorting, unless they are sparse.
+            marks = np.zeros(self.most + 1, bool)
+            marks[values] = True
+            if np.count_nonzero(marks) == len(values):
+                return None
+        ordered = np.sort(values)
         twice = ordered[1:] == ordered[:-1]
         return int(ordered[twice.argmax()]) if twice.any() else None
 

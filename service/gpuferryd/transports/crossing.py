@@ -19,9 +19,8 @@ _SCATTERED = "the host side is in small pieces"
 
 # The copy engine needs a call per piece, which pays from about this size.
 _LARGE_PIECE, _FEW_PIECES, _MOST_CALLS = MIB // 2, 8, 256
-_KERNEL_WINDOW = 256 * MIB
 # An application that wakes up shares its GPU with our kernel for at most this much.
-_BETWEEN_PROBES = GIB
+_KERNEL_WINDOW = GIB
 
 
 class Crossing:
@@ -53,7 +52,7 @@ class Crossing:
 
     async def run(self, leg: Leg) -> None:
         transfer = self._transfer
-        stretch = _BETWEEN_PROBES if self._scattered else leg.end - leg.begin
+        stretch = _KERNEL_WINDOW if self._scattered else leg.end - leg.begin
         for begin in range(leg.begin, leg.end, stretch):
             end = min(begin + stretch, leg.end)
             windows = Windows(self._plan, leg._replace(begin=begin, end=end))
@@ -61,7 +60,7 @@ class Crossing:
                 move = partial(self._staged, reason)
                 await run_windows(transfer, windows, move, LARGE, self._staging.width)
             elif self._scattered:
-                await run_windows(transfer, windows, self._by_kernel, _KERNEL_WINDOW, 2, False)
+                await run_windows(transfer, windows, self._by_kernel, stretch, 1, False)
             else:
                 # A window on the host may yet turn out to need staging.
                 size = LARGE if self._far is self._host and self._uneven else STAGING_WINDOW

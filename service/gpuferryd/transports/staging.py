@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
 from gpuferry.errors import DeviceError, Error
 from gpuferryd.core.device import Buffer, Gpu, Host, Mapping
@@ -16,6 +16,9 @@ from gpuferryd.settings import MIB, Settings
 
 LARGE, SMALL = 14 * MIB, 32 << 10
 _SMALL_BUFFERS = 64
+
+#: Takes the bytes that were read, if any, and the failure.
+Copied: TypeAlias = Callable[[bytes, Error | None], None]
 
 
 class Staging:
@@ -49,7 +52,7 @@ class Staging:
         transfer: Transfer,
         half: Half,
         data: bytes | None,
-        done: Callable[[bytes, Error | None], None],
+        done: Copied,
     ) -> None:
         """Write `data` over a half of at most `SMALL` bytes, or with None read the half."""
         size = half.nbytes
@@ -83,7 +86,7 @@ class Staging:
         transfer: Transfer,
         half: Half,
         data: bytes | None,
-        done: Callable[[bytes, Error | None], None],
+        done: Copied,
     ) -> None:
         try:
             async with self._small.lend(transfer, half.nbytes) as buffer:

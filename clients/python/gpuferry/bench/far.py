@@ -16,7 +16,7 @@ import numpy as np
 
 from gpuferry.bench.engine import Engine, Ferry
 from gpuferry.bench.measure import Setup, near_receiver
-from gpuferry.bench.process import CALL_SECONDS
+from gpuferry.bench.process import CALL_SECONDS, Worker
 from gpuferry.bench.workloads import Workload
 from gpuferry.blocking import Client, connect
 from gpuferry.errors import Error, InvalidRequest, Unavailable
@@ -52,7 +52,7 @@ def serve(target: str | None, device: str, announce: Callable[[str], None]) -> N
             mailbox.write(tag.encode(), offset=_ROW)
 
 
-class FarReceiver:
+class FarReceiver(Worker):
     def __init__(self, ferry: Client, token: str) -> None:
         self._ferry, self._theirs = ferry, ferry.open(token)
         if [part.shape for part in self._theirs.parts] != [(2, _ROW)]:
@@ -84,13 +84,6 @@ class FarReceiver:
     def _fetch(self, begin: int, end: int) -> bytes:
         self._ferry.get(self._theirs[1, begin:end], self._ours[1, begin:end]).wait()
         return self._ours.read(offset=_ROW + begin, length=end - begin)
-
-    def call(self, method: str, *arguments: object) -> Any:
-        self.begin(method, *arguments)
-        return self.finish()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.call("stop")

@@ -14,12 +14,16 @@ CALL_SECONDS = 600
 class Worker(Protocol):
     def begin(self, method: str, *arguments: object) -> None: ...
     def finish(self) -> Any: ...
-    def call(self, method: str, *arguments: object) -> Any: ...
-    def __enter__(self) -> Self: ...
     def __exit__(self, *_: object) -> None: ...
+    def __enter__(self) -> Self:
+        return self
+
+    def call(self, method: str, *arguments: object) -> Any:
+        self.begin(method, *arguments)
+        return self.finish()
 
 
-class Process:
+class Process(Worker):
     def __init__(self, make: Callable[..., object], *arguments: object) -> None:
         context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork.
         self._pipe, theirs = context.Pipe()
@@ -40,13 +44,6 @@ class Process:
         if isinstance(answer, Error):
             raise answer
         return answer
-
-    def call(self, method: str, *arguments: object) -> Any:
-        self.begin(method, *arguments)
-        return self.finish()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._process.kill()
