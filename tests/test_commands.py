@@ -42,6 +42,14 @@ def test_bench_prints_a_table_and_explains_mistakes():
     assert "device: 'tpu'" in python("-m", "gpuferry", "bench", "--source=tpu", status=1)
 
 
+def test_bench_reports_each_result_as_it_comes():
+    command = [sys.executable, "-m", "gpuferry", "bench", "fine", "weights", "--shrink=256"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as bench:
+        first = bench.stderr.readline()
+        bench.communicate()
+    assert re.fullmatch(r"fine on gpuferry: .*s, bare copy .*s, 0 wrong bytes\n", first)
+
+
 def test_the_workloads_have_their_stated_sizes():
     sizes = {name: workload.nbytes for name, workload in WORKLOADS.items()}
     assert (len(WORKLOADS["weights"].rows), round(sizes.pop("weights") / 1e9, 2)) == (291, 16.06)

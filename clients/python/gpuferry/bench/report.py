@@ -44,8 +44,6 @@ def run(
                 def report(stage: str, label: str = label) -> None:
                     progress.update(task, description=f"{label}: {stage}")
 
-                if not errors.is_terminal:
-                    errors.print(label)
                 try:
                     report("bare copy")
                     bare = bare or measure_bare(workload, setup)
@@ -58,6 +56,12 @@ def run(
                 else:
                     rows.append({**asdict(result), "bare_copy_seconds": bare})
                     good &= not result.wrong_bytes
+                    # At once, so that a run that is cut short keeps what it has measured.
+                    errors.print(
+                        f"{label}: {duration(result.median_seconds)}, bare copy {duration(bare)}, "
+                        f"{result.wrong_bytes} wrong bytes",
+                        soft_wrap=True,
+                    )
                 progress.advance(task)
     if as_json:
         found = {"hardware": ends, **asdict(setup), "results": rows, "not_run": problems}
