@@ -18,6 +18,7 @@ from gpuferryd.core.inbound import Inbound
 from gpuferryd.core.polling import Poller
 from gpuferryd.core.transport import Acceptor
 from gpuferryd.settings import MIB, split_address
+from gpuferryd.sockets import exactly
 
 log = logging.getLogger(__name__)
 
@@ -94,14 +95,10 @@ class PeerServer:
                 self._poller.spawn(self._greet(sock, address))
 
     async def _greet(self, sock: socket.socket, address: object) -> None:
-        loop, first = self._poller.loop, b""
         try:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             async with asyncio.timeout(_FIRST_SECONDS):
-                while len(first) < _FIRST_BYTES:
-                    if not (more := await loop.sock_recv(sock, _FIRST_BYTES - len(first))):
-                        raise ConnectionError("it hung up")
-                    first += more
+                first = await exactly(sock, _FIRST_BYTES)
             if first.startswith(_GRPC):
                 await self._relay(sock, first)
             else:

@@ -1,6 +1,7 @@
 """The windows of one transfer. Its receiver grants them and its sender pushes, put or get."""
 
 import asyncio
+from collections.abc import Iterable
 from contextlib import AsyncExitStack
 
 from gpuferry.errors import Unavailable, Unsupported
@@ -73,11 +74,11 @@ class Pipeline:
             async with AsyncExitStack() as stack:
                 # The berth first, so that one stuck peer holds no more buffers than it has berths.
                 async with self._wire.berth(transfer, size) as berth:
-                    cuts = (cut for _, cut in half.cuts(begin, end))
+                    cuts: Iterable[Cut] = (cut for _, cut in half.cuts(begin, end))
                     if self.staged:
                         lent = self._staging.receiving.lend(transfer, size)
                         buffer = await (await stack.enter_async_context(lent)).mapping()
-                        cuts = (cut for cut in [Cut(buffer.address, size)])
+                        cuts = [Cut(buffer.address, size)]
                     message = pb.PeerMessage(id=self._number)
                     grant = message.grant
                     grant.begin, grant.end, grant.berth = begin, end, berth

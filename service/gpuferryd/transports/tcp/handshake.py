@@ -8,6 +8,8 @@ import socket
 import struct
 from collections.abc import Callable
 
+from gpuferryd.sockets import exactly
+
 _MAGIC = b"gpuferry"
 _HELLO = struct.Struct("<8s16sBI16s")
 _NONCE, _PROOF = 16, 32
@@ -61,12 +63,3 @@ async def answer(
 async def _expect(sock: socket.socket, secret: bytes, message: bytes) -> None:
     if not hmac.compare_digest(await exactly(sock, _PROOF), hmac.digest(secret, message, "sha256")):
         raise ConnectionError("it does not know the link's secret")
-
-
-async def exactly(sock: socket.socket, size: int) -> bytes:
-    data = b""
-    while len(data) < size:
-        if not (more := await asyncio.get_running_loop().sock_recv(sock, size - len(data))):
-            raise ConnectionError("it hung up")
-        data += more
-    return data
