@@ -232,3 +232,15 @@ def test_arguments_of_the_wrong_kind(ferry):
             call()
     for timeout in np.float32(3), 10**400, None:
         assert ferry.put(region[0], region[1], timeout=timeout).wait(timeout).nbytes == 4
+
+
+def test_allocations_that_are_mapped_end_to_end_are_not_copied_as_one(ferry, owner, devices):
+    sources = [Memory(CHUNK, devices[0], seed) for seed in range(4)]
+    mine = ferry.register([memory.view() for memory in sources])
+    for order in [0, 1, 2, 3], [3, 2, 1, 0]:  # One of them follows the daemon's addresses.
+        targets = [Memory(CHUNK, devices[1]) for _ in sources]
+        owned = owner.register([memory.view() for memory in targets])
+        theirs = ferry.open(owned.share(write=True))
+        ferry.put([mine.part(n) for n in order], [theirs.part(n) for n in order]).wait()
+        for source, target in zip(sources, targets, strict=True):
+            assert np.array_equal(source.read(), target.read())

@@ -66,6 +66,7 @@ class StandIn:
             for ordinal, real in enumerate(self.visible)
         ]
         self.poison = None
+        self.top = 1 << 45  # Allocations lie end to end, as the real driver's do.
         self.ranges, self.streams, self.peers = {}, {}, set()
         self.local = threading.local()
         self.handles = itertools.count(100)
@@ -109,7 +110,9 @@ class StandIn:
     def map_file(self, path, kind):
         with path.open("r+b") as file:
             size = path.stat().st_size
-            address = map_pages(size, file.fileno(), populate=False)
+            address, self.top = self.top, self.top + size + -size % mmap.PAGESIZE
+            rights = mmap.PROT_READ | mmap.PROT_WRITE
+            _libc.mmap(address, size, rights, mmap.MAP_SHARED | MAP_FIXED, file.fileno(), 0)
         self.ranges[address] = Range(address, size, self.current(), kind, path)
         return address
 

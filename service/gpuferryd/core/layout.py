@@ -97,8 +97,12 @@ class Cut:
         """Each piece's address, and the edges between pieces from 0 to `size`."""
         return np.array([self.address]), np.array([0, self.size])
 
+    def merged(self) -> tuple[Int64, Int64]:
+        """The same, with neighbours merged."""
+        return self.expand()
+
     def runs(self) -> list[Run]:
-        """The pieces, with neighbours merged."""
+        """`merged` as a list. No run leaves its mapping, which a copy engine would refuse."""
         return [Run(self.address, self.size)]
 
     def write_table(self, out: Int64) -> tuple[int, Table]:
@@ -145,12 +149,16 @@ class _Scattered(Cut):
         edges[0], edges[-1] = 0, self.size
         return addresses, edges
 
-    def runs(self) -> list[Run]:
+    def merged(self) -> tuple[Int64, Int64]:
         addresses, edges = self.expand()
-        shifts = addresses - edges[:-1]
-        heads = np.flatnonzero(np.concatenate(([True], shifts[1:] != shifts[:-1])))
-        sizes = np.diff(edges[heads], append=self.size)
-        return list(map(Run, addresses[heads].tolist(), sizes.tolist()))
+        shifts, before = addresses - edges[:-1], self._layout.before[self._rows]
+        heads = np.concatenate(([True], shifts[1:] != shifts[:-1], [True]))
+        heads[before[1:] - before[0] - self._first] = True  # Rows may be in different mappings.
+        return addresses[heads[:-1]], edges[heads]
+
+    def runs(self) -> list[Run]:
+        addresses, edges = self.merged()
+        return list(map(Run, addresses.tolist(), np.diff(edges).tolist()))
 
     def write_table(self, out: Int64) -> tuple[int, Table]:
         layout, rows, begin = self._layout, self._rows, self._begin
