@@ -27,6 +27,27 @@ DEVICES = ["cpu", "cuda:0"]
 PAIRS = [(a, b) for a in DEVICES for b in DEVICES] + [("cuda:0", gpu) for gpu in GPUS[1:]]
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--rdma",
+        metavar="DEVICES/DEVICES",
+        help="join the two shared daemons by RDMA alone, giving each these devices",
+    )
+
+
+def shared_settings(config, side):
+    rdma = config.getoption("--rdma")
+    if not rdma:
+        return {"transports": "local,tcp"}
+    return {"transports": "local,rdma", "rdma_devices": rdma.split("/")[side]}
+
+
+@pytest.fixture
+def between(request):
+    """The transport between the two shared daemons."""
+    return "rdma" if request.config.getoption("--rdma") else "tcp"
+
+
 def pytest_report_header():
     return f"GPUs: {', '.join(gpu.name for gpu in driver.load().gpus)}"
 
@@ -39,8 +60,8 @@ def checked_daemon(**settings):
 
 
 @pytest.fixture(scope="session")
-def shared_daemon():
-    with gpuferry.embedded() as running:
+def shared_daemon(request):
+    with gpuferry.embedded(**shared_settings(request.config, 0)) as running:
         yield running
 
 
@@ -53,8 +74,8 @@ def daemon(shared_daemon):
 
 
 @pytest.fixture(scope="session")
-def second_daemon():
-    with gpuferry.embedded() as running:
+def second_daemon(request):
+    with gpuferry.embedded(**shared_settings(request.config, -1)) as running:
         yield running
 
 

@@ -19,10 +19,10 @@ def contents(region):
 
 
 @pytest.fixture
-def world(daemon, far_daemon, carrier, devices):
+def world(daemon, far_daemon, carrier, devices, between):
     """A sender with a full region, and a receiver with an empty one that the sender has opened."""
     here, there = target(daemon, carrier), target(far_daemon, carrier)
-    transport = "local" if far_daemon is daemon else "tcp"
+    transport = "local" if far_daemon is daemon else between
     with gpuferry.connect(here) as sender, gpuferry.connect(there) as receiver:
         mine = sender.allocate((ROWS, WIDTH), device=devices[0])
         owned = receiver.allocate((ROWS, WIDTH), device=devices[1])
@@ -44,7 +44,7 @@ def test_put_moves_the_selection_and_nothing_else(world):
     assert np.array_equal(contents(world.owned), expected)
     assert (receipt.nbytes, receipt.transport) == (6 * 897, world.transport)
     assert receipt.seconds > 0
-    assert bool(receipt.reason) == receipt.staged
+    assert receipt.reason or not (receipt.staged or receipt.transport == "tcp")
     with pytest.raises(TimeoutError):
         world.owned.receive(timeout=0)
 
@@ -110,8 +110,9 @@ def test_bad_requests_are_named_and_write_nothing(world):
     }.items():
         with pytest.raises(gpuferry.InvalidRequest, match=cause):
             attempt().wait()
-    with pytest.raises(gpuferry.Unsupported, match="rdma"):
-        put(mine, theirs, transport="rdma").wait()
+    for transport in {"local", "rdma", "tcp"} - {world.transport}:
+        with pytest.raises(gpuferry.Unsupported, match=transport):
+            put(mine, theirs, transport=transport).wait()
     with pytest.raises(gpuferry.LimitExceeded, match="max_notification_bytes"):
         put(mine, theirs, notify=bytes(65_537)).wait()
     assert not contents(world.owned).any()

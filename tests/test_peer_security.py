@@ -12,8 +12,8 @@ import pytest
 import gpuferry
 from gpuferry.v1 import peer_pb2 as pb
 from tests.conftest import checked_daemon
+from tests.nodes import nodes, under_way
 from tests.processes import eventually
-from tests.test_peers import nodes, under_way
 
 
 def dial(address):

@@ -2,10 +2,7 @@
 
 import os
 import signal
-import socket
 import time
-from contextlib import ExitStack, contextmanager
-from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -13,49 +10,17 @@ import pytest
 
 import gpuferry
 from tests.conftest import checked_daemon
-from tests.hardware import Memory, fault, standin_only
+from tests.hardware import fault, standin_only
+from tests.nodes import EVERYTHING, SIZE, nodes, under_way
 from tests.processes import eventually, metric
-from tests.proxy import Proxy
-
-SIZE = 48 << 20
-EVERYTHING = {"grpc", "messages", "payload"}
-
-
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
-
-
-@contextmanager
-def nodes(device="cpu", size=SIZE, **settings):
-    """Two daemons with a proxy between them, a full region here and an empty one there."""
-    with ExitStack() as stack:
-        proxy = stack.enter_context(Proxy())
-        proxy.upstream = free_address()
-        far_settings = {"listen": proxy.upstream, "advertise": proxy.address, **settings}
-        here = stack.enter_context(checked_daemon(**settings))
-        there = stack.enter_context(checked_daemon(**far_settings))
-        ferry, owner = (stack.enter_context(daemon.connect()) for daemon in (here, there))
-        source, destination = Memory(size, device, seed=1), Memory(size, device)
-        mine, owned = ferry.register(source.view()), owner.register(destination.view())
-        token = owned.share(write=True)
-        theirs = ferry.open(token)
-        yield SimpleNamespace(**locals())
-
-
-def under_way(world, start):
-    """Start a transfer over a slow network, and return once bytes are flowing."""
-    proxy = world.proxy
-    proxy.pause, before = 0.05, proxy.payload_bytes
-    transfer = start()
-    eventually(lambda: proxy.payload_bytes > before + (1 << 19))
-    return transfer
 
 
 def test_receipts_say_how_the_bytes_went_and_links_are_reused():
     with nodes(size=1 << 20) as world:
         ferry, mine, theirs = world.ferry, world.mine, world.theirs
-        assert ferry.put(mine, theirs, direct=True).wait()[2:] == ("tcp", False, "", "sockets")
+        reason = "no RDMA: rdma is not in --transports"
+        assert ferry.put(mine, theirs, direct=True).wait()[2:] == ("tcp", False, reason, "sockets")
+        assert ferry.put(mine, theirs, transport="tcp").wait().reason == ""
         assert ferry.put(mine[:9], theirs[:9]).wait().path == "eager"
         assert ferry.get(theirs[:90:2], mine[:45]).wait().path == "eager"
         assert "too small" in ferry.put(mine[::2], theirs[::2]).wait().reason
@@ -63,7 +28,7 @@ def test_receipts_say_how_the_bytes_went_and_links_are_reused():
         assert "GPU" in ferry.put(mine, ferry.open(on_gpu.share(write=True))).wait().reason
         for other, options, cause in (
             (ferry.open(on_gpu.share(write=True)), {"direct": True}, "direct: .*GPU"),
-            (theirs, {"transport": "local"}, "only tcp"),
+            (theirs, {"transport": "local"}, "only rdma or tcp"),
         ):
             with pytest.raises(gpuferry.Unsupported, match=cause):
                 ferry.put(mine, other, **options).wait()

@@ -9,7 +9,7 @@ import resource
 import signal
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from contextlib import AsyncExitStack
 from urllib.parse import quote
 
@@ -41,6 +41,7 @@ from gpuferryd.tls import Credentials
 from gpuferryd.transports.link.accepting import Accepter
 from gpuferryd.transports.link.dialing import Dialer
 from gpuferryd.transports.local import LocalTransport
+from gpuferryd.transports.rdma.fabric import Fabric
 from gpuferryd.transports.staging import Staging
 
 log = logging.getLogger(__name__)
@@ -59,8 +60,9 @@ def run() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     for package in "gpuferry", "gpuferryd":
         logging.getLogger(package).setLevel(settings.log_level.upper())
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    for limit in resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK:
+        most = resource.getrlimit(limit)[1]
+        resource.setrlimit(limit, (most, most))
     # A long check on a thread would otherwise keep the loop waiting 5 ms at a time.
     sys.setswitchinterval(0.0005)
     _keep_freed_memory()
@@ -107,20 +109,23 @@ async def _serve(settings: Settings) -> int:
         registry = Registry(settings, poller, tokens, host, gpus, no_gpu)
         runner, staging = Runner(poller), Staging(settings, poller, host)
         transport = LocalTransport(settings, staging)
-        dialer = Dialer(settings, poller, staging, tls, tokens.boot)
+        fabric = Fabric(settings, poller)
+        dialer = Dialer(settings, poller, staging, fabric, tls, tokens.boot)
         outbound = Outbound(settings, runner, host, dialer)
         transfers = Transfers(settings, runner, tokens, transport, outbound)
         node = Node(settings, poller, registry, transfers)
         inbound = Inbound(node, runner)
-        accepter = Accepter(settings, poller, staging, tls, inbound, tokens.boot)
+        accepter = Accepter(settings, poller, staging, fabric, tls, inbound, tokens.boot)
         dispatch = Dispatch(node, Contents(host, transport))
+        dispatch.gpudirect = fabric.gpudirect
         if settings.eager_contexts:
             await asyncio.gather(*(gpu.start() for gpu in gpus))
 
         if settings.metrics:
+            links: dict[str, Sized] = {"dialled": dialer.peers, "accepted": accepter.links}
             dispatch.metrics_url = MetricsServer(
                 settings.metrics,
-                NodeCollector(node, {"dialled": dialer.peers, "accepted": accepter.links}),
+                NodeCollector(node, links, fabric.status),
                 sick=lambda: str(lost[0]) if lost else "",
                 unready=lambda: str(transfers.refusal or ""),
             ).url

@@ -94,7 +94,7 @@ class Settings(BaseSettings):
     )
     transports: Annotated[
         list[Literal["local", "rdma", "tcp"]], NoDecode, BeforeValidator(_listed)
-    ] = Field(["local", "rdma", "tcp"], description="Those that it may use. rdma is not built yet.")
+    ] = Field(["local", "rdma", "tcp"], description="Those that it may use.")
     api_listen: Address = Field("", description="HOST:PORT for gRPC clients over TCP.")
     tls_cert: FilePath | None = Field(None, description="This daemon's certificate chain (PEM).")
     tls_key: FilePath | None = Field(None, description="Its private key (PEM).")
@@ -112,6 +112,36 @@ class Settings(BaseSettings):
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         "info", description="With debug, every driver call is logged."
     )
+
+    rdma_devices: Annotated[list[str], NoDecode, BeforeValidator(_listed)] = Field(
+        [], description="DEVICE or DEVICE:PORT,... to use. By default all."
+    )
+    rdma_gid_index: int | None = Field(
+        None, ge=0, le=255, description="By default each port takes a routable RoCE v2 entry."
+    )
+    rdma_traffic_class: int = _count(0, "For RoCE: the DSCP value times four.", 0, 255)
+    rdma_service_level: int = _count(0, "For InfiniBand and Omni-Path.", 0, 15)
+    rdma_ack_timeout: int = _count(
+        16, "A queue pair fails after seven waits of 4.096 us times two to this power.", 8, 24
+    )
+    rdma_retry_seconds: float = Field(
+        5, ge=0.1, description="How long a failed rail or registration is left alone."
+    )
+    rdma_queue_pairs: int = _count(4, "Windows at once on a rail, in each direction.", most=16)
+    rdma_queue_depth: int = _count(2048, "Work requests in a send queue.", 4, 16_384)
+    rdma_window_bytes: int = _count(32 * MIB, "The largest window.", 1 << 16, GIB)
+    rdma_chunk_bytes: int = _count(
+        32 * MIB, "Memory is registered this much at a time, holding the loop.", 1 << 16, GIB
+    )
+    rdma_min_piece: int = _count(
+        16 << 10, "Pieces that are smaller on average are gathered, not posted one by one."
+    )
+    rdma_processing_hint: int | None = Field(
+        None, ge=0, le=3, description="A PCIe TLP hint for dma-bufs. Needs pyverbs 60."
+    )
+    gpudirect_send: bool = Field(True, description="Let NICs read GPU memory.")
+    gpudirect_receive: bool = Field(True, description="Let NICs write GPU memory.")
+    dma_buf: bool = Field(True, description="Try dma-buf before peer-memory.")
 
     eager_contexts: bool = Field(False, description="Make every GPU's context at start-up.")
     mapping_cache: bool = Field(
@@ -175,6 +205,10 @@ class Settings(BaseSettings):
         if self.listen and split_address(self.advertise or self.listen)[0] in ("0.0.0.0", "::"):
             raise ValueError("listen is on every interface, so advertise must name one")
         return self
+
+    @property
+    def payload_sockets(self) -> int:
+        return self.tcp_sockets if "tcp" in self.transports else 0
 
     @property
     def dialable(self) -> Sequence[ipaddress.IPv4Network | ipaddress.IPv6Network]:

@@ -4,7 +4,8 @@ It is as strict as hardware: touching an address that the GPU cannot reach poiso
 GPUs 0 and 1 are peers. A file named PID.FAULT in the memory folder injects a fault:
 stall (streams stop), slow (20 ms an operation), busy (kernels wait for a time slice),
 sticky (the next operation poisons the context), pin (pinning fails), full (allocating fails),
-reject (launches and copies are refused).
+reject (launches and copies are refused), export (no dma-buf can be exported),
+flush (flushing a NIC's writes fails).
 """
 
 import ctypes
@@ -23,6 +24,8 @@ from gpuferry.gpu.driver import Allocation, DriverError, GpuInfo, on_gpu
 from gpuferry.pages import _libc, map_pages, unmap_pages
 
 MAP_FIXED = 0x10
+# An allocation begins this far into its file, as it may in a dma-buf.
+MARGIN = 2 * mmap.PAGESIZE
 
 
 @dataclass
@@ -62,7 +65,15 @@ class StandIn:
         self.folder = folder
         self.visible = [int(n) for n in os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2").split(",")]
         self.gpus = [
-            GpuInfo(ordinal, f"GPU-standin-{real}", "Stand-in", 4, True)
+            GpuInfo(
+                ordinal,
+                f"GPU-standin-{real}",
+                "Stand-in",
+                4,
+                True,
+                f"0000:{real:02}:00.0",
+                "flushed",
+            )
             for ordinal, real in enumerate(self.visible)
         ]
         self.poison = None
@@ -109,15 +120,15 @@ class StandIn:
 
     def map_file(self, path, kind):
         with path.open("r+b") as file:
-            size = path.stat().st_size
+            size = path.stat().st_size - MARGIN
             address, self.top = self.top, self.top + size + -size % mmap.PAGESIZE
             rights = mmap.PROT_READ | mmap.PROT_WRITE
-            _libc.mmap(address, size, rights, mmap.MAP_SHARED | MAP_FIXED, file.fileno(), 0)
+            _libc.mmap(address, size, rights, mmap.MAP_SHARED | MAP_FIXED, file.fileno(), MARGIN)
         self.ranges[address] = Range(address, size, self.current(), kind, path)
         return address
 
     def allocate(self, size, kind="ipc"):
-        return self.map_file(self.new_file(size), kind)
+        return self.map_file(self.new_file(MARGIN + size), kind)
 
     def free(self, address):
         gone = self.ranges.pop(address)
@@ -203,6 +214,21 @@ class StandIn:
 
     def enable_peer(self, peer):
         self.peers.add((self.current(), peer))
+
+    def admit_nic(self, address):
+        self.allocation(address)
+
+    def export_dma_buf(self, address, size):
+        """The file behind an allocation. Chunks are several, so they cannot be exported."""
+        found = self.find(address)
+        if self.fault("export") or found.kind != "ipc":
+            raise DriverError("CUDA_ERROR_NOT_SUPPORTED")
+        return os.open(found.file, os.O_RDWR), MARGIN + address - found.address
+
+    def flush_remote_writes(self):
+        self.current()
+        if self.fault("flush"):
+            raise DriverError("the flush has failed")
 
     def create_stream(self, urgent):
         handle = next(self.handles)

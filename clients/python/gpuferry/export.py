@@ -2,7 +2,7 @@
 
 import os
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 
 from gpuferry.arrays import Array
@@ -16,9 +16,10 @@ from gpuferry.v1 import ferry_pb2, memory_pb2
 class Export:
     def __init__(self, names: Sequence[str], arrays: Sequence[Array]) -> None:
         self.request = ferry_pb2.RegisterRequest()
-        #: Each opens one descriptor of the bundle. They are called a few at a time, since a
-        #: model can have more chunks than a process may have open files.
+        #: Each opens one descriptor that the request cannot do without.
         self.descriptors: list[Callable[[], int]] = []
+        #: For each memory on a GPU: that GPU, and its size.
+        self._on_gpus: dict[int, tuple[int, int]] = {}
         self._memories: dict[int, int] = {}
         self._chunks: dict[int, tuple[int, Allocation]] = {}
         chunked: list[tuple[memory_pb2.Placement, Array]] = []
@@ -44,6 +45,22 @@ class Export:
             start = starts[bisect_right(starts, array.address) - 1]
             placement.memory, placement.offset = self._memories[start], array.address - start
 
+    def open_descriptors(self, for_nics: bool) -> Iterator[int]:
+        """The bundle, one by one: a model can have more chunks than a process has open files."""
+        yield from (make() for make in self.descriptors)
+        position = len(self.descriptors)
+        for start, (gpu, size) in self._on_gpus.items() if for_nics else ():
+            driver, dma_buf = drivers.load(), self.request.memories[self._memories[start]].dma_buf
+            try:
+                with drivers.on_gpu(driver, gpu):
+                    driver.admit_nic(start)
+                    descriptor, dma_buf.offset = driver.export_dma_buf(start, size)
+            except drivers.DriverError as error:
+                dma_buf.failure = str(error)
+                continue
+            dma_buf.descriptor, position = position, position + 1
+            yield descriptor
+
     @cached_property
     def _blocks(self) -> list[Block]:
         return host_blocks()
@@ -68,6 +85,7 @@ class Export:
                 if start not in self._memories:
                     handle, memory = driver.export_ipc(start), self._add_memory(start)
                     memory.gpu, memory.cuda_ipc = driver.gpus[array.gpu].uuid, handle
+                    self._on_gpus[start] = array.gpu, allocation.size
         placement.memory, placement.offset = self._memories[start], array.address - start
         return True
 
@@ -119,6 +137,7 @@ class Export:
                 descriptor=len(self.descriptors), size=chunk.size, id=chunk.id
             )
             self.descriptors.append(partial(_export_chunk, gpu, address))
+            self._on_gpus[starts[-1]] = gpu, address + chunk.size - starts[-1]
             next_in_run = gpu, address + chunk.size
         return starts
 

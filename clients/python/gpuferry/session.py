@@ -74,6 +74,7 @@ class Session:
         with self.connection as protocol:
             protocol.max_in_flight = welcome.max_in_flight
             protocol.max_message_bytes = welcome.max_message_bytes
+        self._for_nics = welcome.gpudirect and self.connection.carrier.passes_descriptors
         if self.connection.carrier.passes_descriptors:
             bundle = next(self._bundles)
             self._deposit(bundle, [signals.page().block.descriptor])
@@ -109,9 +110,9 @@ class Session:
         if origins:
             streams.after(streams.current(origins), wait=False)
         export = Export(names, arrays)
+        if export.descriptors or self._for_nics:
+            export.request.bundle = self._send_bundle(export)
         request = Request(register=export.request)
-        if export.descriptors:
-            request.register.bundle = self._send_bundle(export)
         for gpu, _ in origins:
             signals.page().address_on(gpu)  # Pinning is slow, so not during the first transfer.
         answer = self.finish(self.call(request), max(self.timeout, _MAPPING_SECONDS))
@@ -129,8 +130,12 @@ class Session:
         bundle = next(self._bundles)
         opened: list[int] = []
         try:
-            for at in range(0, len(export.descriptors), MAX_DESCRIPTORS // 2):
-                opened.extend(make() for make in export.descriptors[at : at + MAX_DESCRIPTORS // 2])
+            for descriptor in export.open_descriptors(self._for_nics):
+                opened.append(descriptor)
+                if len(opened) == MAX_DESCRIPTORS // 2:
+                    self._deposit(bundle, opened)
+                    close_all(opened)
+            if opened:
                 self._deposit(bundle, opened)
                 close_all(opened)
         except BaseException:

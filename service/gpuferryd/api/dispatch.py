@@ -33,6 +33,7 @@ class Dispatch:
         self._tokens = node.registry.tokens
         self._version = importlib.metadata.version("gpuferry")
         self.metrics_url = self.api_address = ""
+        self.gpudirect = False
         calls = local_pb2.Request.DESCRIPTOR.oneofs_by_name["call"].fields
         #: By the name of their field in the local socket's envelope.
         self.methods: dict[str, Method] = {
@@ -48,6 +49,7 @@ class Dispatch:
             version=self._version,
             max_message_bytes=settings.max_message_bytes,
             max_in_flight=settings.max_in_flight,
+            gpudirect=self.gpudirect,
         )
         return pb.AttachResponse(welcome=welcome)
 

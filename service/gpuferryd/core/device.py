@@ -1,9 +1,9 @@
 """What the core and the transports need from a device."""
 
 import asyncio
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from contextlib import ExitStack
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 from gpuferry.errors import Error
 from gpuferry.v1 import ferry_pb2, memory_pb2
@@ -17,6 +17,12 @@ STAGING_WINDOW = 16 << 20
 Done: TypeAlias = Callable[[Error | None], None]
 
 
+class DmaBuf(NamedTuple):
+    descriptor: int
+    #: Of the mapping's first byte.
+    offset: int
+
+
 class Mapping:
     """Memory in the daemon's address space. Its size is the real one, never a client's claim."""
 
@@ -28,6 +34,10 @@ class Mapping:
         self.absent = 0
         #: Undoes the mapping and whatever was added to it. Blocks.
         self.undo = ExitStack()
+        #: Awaited before that, by those who keep something of it on the loop.
+        self.releases: dict[Hashable, Callable[[], Awaitable[None]]] = {}
+        #: What a NIC registers GPU memory by, or why there is none, or "" if nobody has tried.
+        self.dma_buf: DmaBuf | str = ""
         #: Attempts to open it to other devices. Each ends in "" or the reason for its failure.
         self.admissions: dict[Hashable, asyncio.Future[str]] = {}
 
@@ -54,6 +64,10 @@ class Gpu(Device, Protocol):
     inboxes: "Pool[Buffer]"
     #: Its kernels can reach pinned host memory.
     reaches_host: bool
+    #: Its place on PCIe, as sysfs spells it.
+    pci: str
+    #: What a NIC writes to it can be made visible.
+    takes_remote_writes: bool
 
     def status(self) -> ferry_pb2.GpuStatus: ...
     def start_copy(self, destination: int, source: int, size: int, done: Done) -> bool:
@@ -67,6 +81,12 @@ class Gpu(Device, Protocol):
 
     async def admit(self, mapping: Mapping) -> str:
         """Open another device's memory to this GPU's copy engine. Returns why not, or ""."""
+
+    async def admit_nic(self, mapping: Mapping) -> None:
+        """Make a mapping ready for registration, with a dma-buf if one can still be had."""
+
+    def flush_remote_writes(self) -> None:
+        """Make all that a NIC has written visible to kernels."""
 
     def idle(self) -> bool:
         """Whether no other process is using the GPU's multiprocessors."""

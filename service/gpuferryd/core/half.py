@@ -1,10 +1,14 @@
 """This node's side of a transfer between nodes."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
+from typing import cast
 
-from gpuferryd.core.device import Device, Mapping
+from gpuferryd.core.device import Device, Gpu, Mapping
 from gpuferryd.core.layout import TABLE_PIECES, Cut, Layout
+
+_FEW_PIECES = 8
 
 
 class Half:
@@ -12,19 +16,26 @@ class Half:
     piece: tuple[Mapping, int] | None = None
     _layout: Layout | None = None
 
-    def __init__(self, nbytes: int = 0, devices: Sequence[tuple[int, Device]] = ()) -> None:
+    def __init__(
+        self,
+        nbytes: int = 0,
+        devices: Sequence[tuple[int, Device]] = (),
+        mappings: Collection[Mapping] = (),
+    ) -> None:
         """`devices` has each position at which the device changes."""
-        self.nbytes, self.devices = nbytes, devices
+        self.nbytes, self.devices, self.mappings = nbytes, devices, mappings
 
     @classmethod
     def of_piece(cls, mapping: Mapping, address: int, size: int) -> "Half":
-        half = cls(size, ((0, mapping.device),))
+        half = cls(size, ((0, mapping.device),), (mapping,))
         half.piece = mapping, address
         return half
 
     @classmethod
-    def of_layout(cls, layout: Layout, devices: Sequence[tuple[int, Device]]) -> "Half":
-        half = cls(layout.nbytes, devices)
+    def of_layout(
+        cls, layout: Layout, devices: Sequence[tuple[int, Device]], mappings: Collection[Mapping]
+    ) -> "Half":
+        half = cls(layout.nbytes, devices, mappings)
         half._layout = layout
         return half
 
@@ -35,6 +46,18 @@ class Half:
     @property
     def footprint(self) -> int:
         return 12 * self._layout.words + 100 * len(self.devices) if self._layout else 0
+
+    @cached_property
+    def gpus(self) -> set[Gpu]:
+        return {cast(Gpu, device) for _, device in self.devices if device.name != "cpu"}
+
+    def finer_than(self, size: int) -> bool:
+        """Whether it has more than a few pieces, and they are on average smaller than this."""
+        return self.pieces > max(_FEW_PIECES, self.nbytes // size)
+
+    def reach(self, begin: int, pieces: int) -> int:
+        """How far a window from `begin` may go if it is to have at most so many pieces."""
+        return self._layout.reach(begin, pieces) if self._layout else self.nbytes
 
     def cuts(self, begin: int, end: int) -> Iterator[tuple[Device, Cut]]:
         """A window, in as few cuts as its devices and the size of a table allow."""

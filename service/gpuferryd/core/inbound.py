@@ -68,6 +68,7 @@ class Inbound:
         tokens = [token] if token else [step.selection.token for step in steps]
         job.use([self._tokens.allowing(one, putting) for one in tokens])
         job.rank(offer.priority, offer.direct)
+        job.transport = offer.transport
         if offer.HasField("notify"):
             job.will_notify(job.accesses, offer.notify)
         if not token:

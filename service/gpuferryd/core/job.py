@@ -48,17 +48,19 @@ class Job(Transfer):
         for access in accesses:
             access.transfers.add(self)
 
-    def read_options(self, message: pb.Transfer, transport: str) -> bool:
+    def read_options(self, message: pb.Transfer, transports: Sequence[str]) -> bool:
         """Returns whether it has to wait for something."""
         if message.HasField("timeout"):
             self.timeout = message.timeout
             if not self.timeout > 0:
                 raise InvalidRequest(f"timeout: must be positive seconds, not {self.timeout}")
         self.rank(message.priority, message.direct)
-        if (wanted := message.transport) and wanted != transport:
+        wanted = self.transport = message.transport
+        if wanted and wanted not in transports:
             if wanted not in _TRANSPORTS:
                 raise InvalidRequest(f"transport: {wanted!r} is not local, rdma or tcp")
-            raise Unsupported(f"transport: {wanted} cannot be used here; only {transport} can")
+            usable = " or ".join(transports)
+            raise Unsupported(f"transport: {wanted} cannot be used here; only {usable} can")
         return bool(message.after or message.ready or message.held)
 
     def rank(self, priority: "pb.Priority.ValueType", direct: bool) -> None:

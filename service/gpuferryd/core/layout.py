@@ -186,3 +186,9 @@ def running_total(values: Int64) -> Int64:
     totals = np.zeros(len(values) + 1, np.int64)
     np.add.accumulate(values, out=totals[1:])
     return totals
+
+
+def recut(addresses: Int64, edges: Int64, finer: Int64) -> tuple[Int64, Int64]:
+    """The addresses of pieces between `finer` edges, and which old piece holds each."""
+    piece = edges.searchsorted(finer[:-1], "right") - 1
+    return addresses[piece] + finer[:-1] - edges[piece], piece

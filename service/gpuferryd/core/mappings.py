@@ -59,6 +59,9 @@ class Mappings:
         """Unmap what nobody uses. Nothing idle is kept: it would pin its owner's memory."""
         if unused := self._unused:
             self._unused = []
+            for mapping in unused:
+                for release in mapping.releases.values():
+                    await release()
             await self._poller.in_thread(lambda: _unmap(unused))
 
 

@@ -114,8 +114,8 @@ class Outbound:
         self._runner.run(job, message, work)
 
     def _read_options(self, job: Job, message: pb.Transfer, offer: peer_pb2.Offer) -> bool:
-        waits = job.read_options(message, self.network.name)
-        offer.priority, offer.direct = job.priority, job.direct
+        waits = job.read_options(message, ("rdma", "tcp"))
+        offer.priority, offer.direct, offer.transport = job.priority, job.direct, job.transport
         if message.HasField("notify"):
             if len(message.notify) > self._settings.max_notification_bytes:
                 raise LimitExceeded("notify: it is longer than max_notification_bytes")

@@ -65,7 +65,7 @@ class Pairing:
         extents = side.finish()
         if side is self._destination:
             check_overlap(None, extents, side.tangled, self._effort)
-        return Half.of_layout(extents.layout, side.devices)
+        return Half.of_layout(extents.layout, side.devices, side.mappings)
 
     def _add_arrays(self, source: Selected, destination: Selected) -> None:
         pairs = _pair_parts(source, destination)

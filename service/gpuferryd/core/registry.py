@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from functools import partial
@@ -11,7 +12,7 @@ from gpuferry.forms import MAX_BYTES, checked_form
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import memory_pb2
 from gpuferryd.core.clients import Client
-from gpuferryd.core.device import Device, Gpu, Host, Mapping
+from gpuferryd.core.device import Device, DmaBuf, Gpu, Host, Mapping
 from gpuferryd.core.mappings import Mappings
 from gpuferryd.core.notifications import Mailbox
 from gpuferryd.core.polling import Poller
@@ -91,7 +92,8 @@ class Registry:
         wanted = (
             [memory.memfd] if kind == "memfd" else [c.descriptor for c in memory.cuda_vmm.chunks]
         )
-        if any(position >= len(descriptors) for position in wanted):
+        dma_buf = [memory.dma_buf.descriptor] if memory.dma_buf.HasField("descriptor") else []
+        if any(position >= len(descriptors) for position in wanted + dma_buf):
             raise InvalidRequest("memory: names a descriptor that was not deposited")
         if memory.cuda_vmm.address >= MAX_BYTES // 2:
             raise InvalidRequest("memory: the chunks' address is outside any address space")
@@ -102,6 +104,8 @@ class Registry:
         mapping = await self.mappings.acquire(key, partial(device.map, memory, own), held)
         held.enter_context(client.budgets.mapped_bytes.held(mapping.size))
         held.enter_context(client.budgets.allocated_bytes.held(mapping.absent))
+        if kind != "memfd" and not isinstance(mapping.dma_buf, DmaBuf):
+            mapping.dma_buf = _kept(mapping, memory.dma_buf, descriptors)
         if kind == "cuda_vmm":
             return mapping, client.alias + memory.cuda_vmm.address
         return mapping, mapping.address
@@ -161,6 +165,20 @@ class Registry:
         region.held.close()
         await self.mappings.sweep()
         del client.closing[region.number]
+
+
+def _kept(mapping: Mapping, offered: memory_pb2.DmaBuf, descriptors: list[int]) -> DmaBuf | str:
+    if not offered.HasField("descriptor"):
+        return offered.failure and f"its owner could not export one: {offered.failure[:200]!r}"
+    try:
+        size = os.lseek(descriptors[offered.descriptor], 0, os.SEEK_END)
+        if offered.offset + mapping.size > size:
+            return "its owner exported one that does not cover the memory"
+        kept = os.dup(descriptors[offered.descriptor])
+    except OSError as error:
+        return f"its owner's descriptor is of no use: {error.strerror}"
+    mapping.undo.callback(os.close, kept)
+    return DmaBuf(kept, offered.offset)
 
 
 def _place(

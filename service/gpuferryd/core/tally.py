@@ -21,9 +21,13 @@ class Tally:
         self.routes: defaultdict[tuple[str, bool], RouteTally] = defaultdict(RouteTally)
         #: By status code.
         self.errors: Counter[int] = Counter()
+        #: By cause.
+        self.fallbacks: Counter[str] = Counter()
 
     def count(self, route: Route, nbytes: int, seconds: float) -> None:
         tally = self.routes[route.transport, route.staged]
         tally.nbytes += nbytes
         tally.seconds += seconds
         tally.buckets[bisect_left(SECONDS_BUCKETS, seconds)] += 1
+        if route.causes:
+            self.fallbacks.update(route.causes)

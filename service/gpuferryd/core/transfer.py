@@ -20,13 +20,22 @@ class Route(NamedTuple):
     path: str
     staged: bool = False
     reason: str = ""
+    #: The kinds of fallback that it took, from a fixed list, for metrics.
+    causes: frozenset[str] = frozenset()
 
     def joined(self, other: "Route") -> "Route":
-        paths = dict.fromkeys([*self.path.split("+"), other.path])
-        reasons = dict.fromkeys(filter(None, [*self.reason.split("; "), *other.reason.split("; ")]))
         return Route(
-            self.transport, "+".join(paths), self.staged or other.staged, "; ".join(reasons)
+            _union("+", self.transport, other.transport),
+            _union("+", self.path, other.path),
+            self.staged or other.staged,
+            _union("; ", self.reason, other.reason),
+            self.causes | other.causes,
         )
+
+
+def _union(separator: str, *lists: str) -> str:
+    items = (item for text in lists for item in text.split(separator) if item)
+    return separator.join(dict.fromkeys(items))
 
 
 class Outcome(NamedTuple):
@@ -49,6 +58,8 @@ class Transfer:
     # Class-level defaults keep a small transfer cheap to make.
     priority: "pb.Priority.ValueType" = pb.PRIORITY_UNSPECIFIED
     direct = False
+    #: The only one that it may use, if any.
+    transport = ""
     timeout = 60.0
     nbytes = 0
     route: Route | None = None

@@ -172,7 +172,7 @@ class Transfers:
             raise errors.Unsupported(
                 "both sides are on this node, and local is not in --transports"
             )
-        waits = job.read_options(message, self._transport.name)
+        waits = job.read_options(message, (self._transport.name,))
         if message.HasField("notify"):
             job.will_notify(others, message.notify)
         return waits

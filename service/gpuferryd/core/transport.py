@@ -37,8 +37,6 @@ class Transport(Protocol):
 class Network(Protocol):
     """The transports between nodes, as the node that starts a transfer sees them."""
 
-    name: str
-
     async def describe(self, address: str, token: str) -> peer_pb2.DescribeResponse: ...
     async def notify(self, address: str, notification: ferry_pb2.NotifyRequest) -> None: ...
     def start(

@@ -9,7 +9,7 @@ import ctypes
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuferryd.core.layout import Cut, Int64
+from gpuferryd.core.layout import Cut, Int64, recut
 
 # From here on a piece is worth a call of its own.
 _LARGE = 64 << 10
@@ -32,17 +32,12 @@ def copy_cut(source: Cut, destination: Cut) -> None:
         edges = read_edges
     else:
         edges = np.union1d(read_edges, write_edges)
-        reads, writes = _recut(reads, read_edges, edges), _recut(writes, write_edges, edges)
+        reads, writes = recut(reads, read_edges, edges)[0], recut(writes, write_edges, edges)[0]
     lengths = edges[1:] - edges[:-1]
     if (lengths == lengths[0]).all():
         _copy_equal(reads, writes, int(lengths[0]), source.pieces == 1, destination.pieces == 1)
     else:
         _copy_ragged(reads, writes, lengths)
-
-
-def _recut(addresses: Int64, edges: Int64, finer: Int64) -> Int64:
-    piece = edges.searchsorted(finer[:-1], "right") - 1
-    return addresses[piece] + finer[:-1] - edges[piece]
 
 
 def _copy_ragged(reads: Int64, writes: Int64, lengths: Int64) -> None:

@@ -1,6 +1,6 @@
 """The node's own counts, read out as Prometheus metrics when they are scraped."""
 
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from itertools import accumulate
 
 from prometheus_client.core import (
@@ -12,6 +12,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from gpuferry.errors import Error
+from gpuferry.v1.ferry_pb2 import NicStatus
 from gpuferryd.core.node import Node
 from gpuferryd.core.tally import SECONDS_BUCKETS
 
@@ -19,11 +20,14 @@ from gpuferryd.core.tally import SECONDS_BUCKETS
 class NodeCollector(Collector):
     """Must be collected on the loop's thread."""
 
-    def __init__(self, node: Node, links: Mapping[str, Sized]) -> None:
-        self._node, self._links = node, links
+    def __init__(
+        self, node: Node, links: Mapping[str, Sized], nics: Callable[[], list[NicStatus]]
+    ) -> None:
+        self._node, self._links, self._nics = node, links, nics
 
     def collect(self) -> Iterator[Metric]:
         yield from self._transfers()
+        yield from self._rdma()
         registry, clients = self._node.registry, self._node.clients.values()
         for name, meaning, value in (
             ("clients", "Attached clients.", len(clients)),
@@ -67,4 +71,25 @@ class NodeCollector(Collector):
         kinds: list[type[Error]] = [Error, *Error.__subclasses__()]
         for kind in kinds:
             failed.add_metric([kind.__name__], tally.errors[kind.code])
-        yield from (count, moved, took, failed)
+        fallbacks = CounterMetricFamily(
+            "gpuferry_fallbacks", "Transfers that left a faster path.", labels=["reason"]
+        )
+        for cause, times in (tally.fallbacks + self._node.served.fallbacks).items():
+            fallbacks.add_metric([cause], times)
+        yield from (count, moved, took, failed, fallbacks)
+
+    def _rdma(self) -> Iterator[Metric]:
+        nics = self._nics()
+        for kind, field, meaning in (
+            (CounterMetricFamily, "sent_bytes", "Bytes that a NIC has written to peers."),
+            (CounterMetricFamily, "received_bytes", "Bytes that peers have written through it."),
+            (CounterMetricFamily, "failures", "Its queue pairs that have failed."),
+            (CounterMetricFamily, "evictions", "Its idle registrations that had to make room."),
+            (GaugeMetricFamily, "registered_bytes", "Memory that is registered with it."),
+            (GaugeMetricFamily, "rails_up", "Its rails that work, over all links."),
+            (GaugeMetricFamily, "rails_down", "Its rails that have failed, over all links."),
+        ):
+            family = kind(f"gpuferry_rdma_{field}", meaning, labels=["nic"])
+            for nic in nics:
+                family.add_metric([nic.name], getattr(nic, field))
+            yield family

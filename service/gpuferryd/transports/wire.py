@@ -1,31 +1,55 @@
 """All that the pipeline needs from TCP or RDMA: move one window."""
 
 from collections.abc import Iterable
-from contextlib import AbstractAsyncContextManager
-from typing import Protocol
+from contextlib import ExitStack
+from typing import Any, NamedTuple, Protocol
 
 from gpuferry.v1 import peer_pb2 as pb
+from gpuferryd.core.half import Half
 from gpuferryd.core.layout import Cut
-from gpuferryd.core.transfer import Transfer
+from gpuferryd.core.transfer import Route, Transfer
 
 
-class Wire(Protocol):
-    """Once `land` or `push` has ended, in any way, the wire no longer touches that memory."""
+class Reach(NamedTuple):
+    """How a wire meets some memory. If its route is staged, it cannot."""
 
-    name: str
-    #: Windows that can be on their way at once, in each direction.
-    width: int
+    route: Route
+    #: What the wire needs to name that memory.
+    keys: Any = None
 
-    def berth(self, transfer: Transfer, size: int) -> AbstractAsyncContextManager[int]:
-        """Reserve a place for the peer to push a window to."""
 
-    async def land(self, transfer: Transfer, grant: pb.Grant, cuts: Iterable[Cut]) -> bool:
-        """Receive a window into host memory. False if the berth broke and another may work."""
+class Domain(Protocol):
+    """What decides which memory a berth can reach: one NIC, or the kernel's sockets."""
 
-    async def push(self, transfer: Transfer, grant: pb.Grant, cuts: Iterable[Cut]) -> None:
-        """Send a window. If the berth breaks, its receiver will notice and grant it again."""
+    async def reach(
+        self, transfer: Transfer, half: Half, receiving: bool, held: ExitStack
+    ) -> Reach:
+        """The result is good until `held` closes."""
 
-    def drop(self, berth: int) -> None:
-        """The peer has closed a berth."""
 
-    def close(self) -> None: ...
+class Berth(Protocol):
+    """A socket or queue pair. It carries one window at a time, so closing it fences just that.
+
+    Once `land` or `push` has ended, in any way, the wire no longer touches that memory. They
+    return False if the berth broke; the receiver then grants the window again on another.
+    """
+
+    number: int
+
+    @property
+    def domain(self) -> Domain: ...
+
+    async def land(
+        self, transfer: Transfer, message: pb.PeerMessage, keys: Any, cuts: Iterable[Cut]
+    ) -> bool:
+        """Complete a message's grant, send it, and receive that window."""
+
+    async def push(
+        self, transfer: Transfer, grant: pb.Grant, begin: int, keys: Any, cuts: Iterable[Cut]
+    ) -> bool:
+        """Send the stretch of a window that starts at position `begin`. TCP takes only all."""
+
+    def release(self) -> None:
+        """Its receiver has finished with it."""
+
+    def close(self, failure: str = "") -> None: ...

@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import mmap
 import os
 import uuid
 from collections.abc import Callable, Sequence
@@ -17,10 +18,15 @@ from gpuferry.gpu.driver import Allocation, DriverError, Event, GpuInfo, Kernel,
 log = logging.getLogger("gpuferry.driver")
 
 _OUT_OF_MEMORY, _NOT_READY, _PEER_ALREADY_ENABLED, _CAPTURE_IMPLICIT = 2, 600, 704, 906
+_NOT_SUPPORTED = 801
 _SUCCESS = cu.CUresult.CUDA_SUCCESS
 _STICKY = frozenset({214, 226, 700, 702, 710, *range(714, 720), 721, 810})
 _POINTER, _DEVICE = cu.CUpointer_attribute, cu.CUdevice_attribute
 _DESCRIPTOR = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+_FLUSH_FROM_HOST = int(
+    cu.CUflushGPUDirectRDMAWritesOptions.CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST
+)
+_TO_ALL_DEVICES = cu.CUflushGPUDirectRDMAWritesScope.CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_ALL_DEVICES
 
 _stream = lru_cache(maxsize=256)(cu.CUstream)
 
@@ -61,14 +67,22 @@ class CudaDriver:
         device = self._call(cu.cuDeviceGet, ordinal)[1]
         identity = uuid.UUID(bytes=bytes(self._call(cu.cuDeviceGetUuid, device)[1].bytes))
         name = self._call(cu.cuDeviceGetName, 128, device)[1].split(b"\0")[0].decode()
-        processors, reaches_host = (
+        processors, reaches_host, flushes, ordering = (
             self._call(cu.cuDeviceGetAttribute, attribute, device)[1]
             for attribute in (
                 _DEVICE.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
                 _DEVICE.CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM,
+                _DEVICE.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS,
+                _DEVICE.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING,
             )
         )
-        return GpuInfo(ordinal, f"GPU-{identity}", name, processors, bool(reaches_host))
+        pci = self._call(cu.cuDeviceGetPCIBusId, 32, device)[1].split(b"\0")[0].decode().lower()
+        writes: Any = "ordered" if ordering else "unordered"
+        if flushes & _FLUSH_FROM_HOST and ordering < _TO_ALL_DEVICES:
+            writes = "flushed"
+        return GpuInfo(
+            ordinal, f"GPU-{identity}", name, processors, bool(reaches_host), pci, writes
+        )
 
     def _attributes(self, address: int, *attributes: Any) -> list[int]:
         # The plural call gives zeros, not an error, for an address that CUDA does not know.
@@ -210,6 +224,22 @@ class CudaDriver:
 
     def enable_peer(self, peer: int) -> None:
         self._call(cu.cuCtxEnablePeerAccess, self._context(peer), 0, expect=_PEER_ALREADY_ENABLED)
+
+    def admit_nic(self, address: int) -> None:
+        attribute = _POINTER.CU_POINTER_ATTRIBUTE_SYNC_MEMOPS
+        # Virtual-memory-managed memory has no such attribute.
+        self._call(cu.cuPointerSetAttribute, 1, attribute, address, expect=_NOT_SUPPORTED)
+
+    def export_dma_buf(self, address: int, size: int) -> tuple[int, int]:
+        offset = address % mmap.PAGESIZE
+        pages = address - offset, offset + size + -(offset + size) % mmap.PAGESIZE
+        kind = cu.CUmemRangeHandleType.CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD
+        return int(self._call(cu.cuMemGetHandleForAddressRange, *pages, kind, 0)[1]), offset
+
+    def flush_remote_writes(self) -> None:
+        targets = cu.CUflushGPUDirectRDMAWritesTarget
+        here = targets.CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX
+        self._call(cu.cuFlushGPUDirectRDMAWrites, here, _TO_ALL_DEVICES)
 
     def create_stream(self, urgent: bool) -> Stream:
         _, least, greatest = self._call(cu.cuCtxGetStreamPriorityRange)

@@ -30,6 +30,10 @@ class GpuInfo(NamedTuple):
     multiprocessors: int
     #: Kernels reach pinned host memory by its host address.
     reaches_host: bool
+    #: Its place on PCIe, as sysfs spells it.
+    pci: str
+    #: When kernels see what a NIC has written: at once, after a flush, or at no known time.
+    remote_writes: Literal["ordered", "flushed", "unordered"]
 
 
 class Allocation(NamedTuple):
@@ -79,6 +83,13 @@ class Driver(Protocol):
     def share_chunks(self, address: int, size: int, peer: int) -> None: ...
     def unmap_chunks(self, address: int, sizes: Sequence[int]) -> None: ...
     def enable_peer(self, peer: int) -> None: ...
+    def admit_nic(self, address: int) -> None:
+        """Make blocking copies to this allocation end before a NIC may read it, where possible."""
+
+    def export_dma_buf(self, address: int, size: int) -> tuple[int, int]:
+        """A new descriptor that covers a range, and the offset of that range within it."""
+
+    def flush_remote_writes(self) -> None: ...
     def create_stream(self, urgent: bool) -> Stream: ...
     def stream_state(self, ordinal: int, stream: Stream) -> StreamState:
         """Needs no current GPU, and does not disturb a capture."""

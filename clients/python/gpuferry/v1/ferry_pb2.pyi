@@ -279,6 +279,7 @@ class Welcome(google.protobuf.message.Message):
     VERSION_FIELD_NUMBER: builtins.int
     MAX_MESSAGE_BYTES_FIELD_NUMBER: builtins.int
     MAX_IN_FLIGHT_FIELD_NUMBER: builtins.int
+    GPUDIRECT_FIELD_NUMBER: builtins.int
     client: builtins.str
     """The secret value for the "gpuferry-client" header."""
     version: builtins.str
@@ -287,6 +288,8 @@ class Welcome(google.protobuf.message.Message):
     """The largest message that it accepts."""
     max_in_flight: builtins.int
     """With this many transfers running, the next Put or Get waits."""
+    gpudirect: builtins.bool
+    """Its NICs may reach GPU memory: set SYNC_MEMOPS on what you register, and add a DmaBuf."""
     def __init__(
         self,
         *,
@@ -294,8 +297,9 @@ class Welcome(google.protobuf.message.Message):
         version: builtins.str = ...,
         max_message_bytes: builtins.int = ...,
         max_in_flight: builtins.int = ...,
+        gpudirect: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["client", b"client", "max_in_flight", b"max_in_flight", "max_message_bytes", b"max_message_bytes", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["client", b"client", "gpudirect", b"gpudirect", "max_in_flight", b"max_in_flight", "max_message_bytes", b"max_message_bytes", "version", b"version"]) -> None: ...
 
 global___Welcome = Welcome
 
@@ -1145,3 +1149,49 @@ class StatusResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["address", b"address", "api_address", b"api_address", "clients", b"clients", "gpus", b"gpus", "mappings", b"mappings", "metrics_url", b"metrics_url", "no_gpu_reason", b"no_gpu_reason", "pid", b"pid", "version", b"version"]) -> None: ...
 
 global___StatusResponse = StatusResponse
+
+@typing.final
+class NicStatus(google.protobuf.message.Message):
+    """One port of an RDMA device."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    SENT_BYTES_FIELD_NUMBER: builtins.int
+    RECEIVED_BYTES_FIELD_NUMBER: builtins.int
+    FAILURES_FIELD_NUMBER: builtins.int
+    EVICTIONS_FIELD_NUMBER: builtins.int
+    REGISTERED_BYTES_FIELD_NUMBER: builtins.int
+    RAILS_UP_FIELD_NUMBER: builtins.int
+    RAILS_DOWN_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """Such as "mlx5_0:1"."""
+    sent_bytes: builtins.int
+    """Bytes that it has written to peers."""
+    received_bytes: builtins.int
+    """Bytes that peers have written through it."""
+    failures: builtins.int
+    """Its queue pairs that have failed."""
+    evictions: builtins.int
+    """Its idle registrations that had to make room."""
+    registered_bytes: builtins.int
+    """Memory that is registered with it."""
+    rails_up: builtins.int
+    """Its rails that work, over all links."""
+    rails_down: builtins.int
+    """Its rails that have failed."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        sent_bytes: builtins.int = ...,
+        received_bytes: builtins.int = ...,
+        failures: builtins.int = ...,
+        evictions: builtins.int = ...,
+        registered_bytes: builtins.int = ...,
+        rails_up: builtins.int = ...,
+        rails_down: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["evictions", b"evictions", "failures", b"failures", "name", b"name", "rails_down", b"rails_down", "rails_up", b"rails_up", "received_bytes", b"received_bytes", "registered_bytes", b"registered_bytes", "sent_bytes", b"sent_bytes"]) -> None: ...
+
+global___NicStatus = NicStatus

@@ -94,6 +94,7 @@ class Memory(google.protobuf.message.Message):
     CUDA_IPC_FIELD_NUMBER: builtins.int
     CUDA_VMM_FIELD_NUMBER: builtins.int
     MEMFD_FIELD_NUMBER: builtins.int
+    DMA_BUF_FIELD_NUMBER: builtins.int
     gpu: builtins.str
     """The UUID of the GPU that holds it. Empty for a memfd."""
     cuda_ipc: builtins.bytes
@@ -104,6 +105,10 @@ class Memory(google.protobuf.message.Message):
     def cuda_vmm(self) -> global___Chunks:
         """Neighbouring chunks from cuMemCreate. Local socket only."""
 
+    @property
+    def dma_buf(self) -> global___DmaBuf:
+        """The same GPU memory, for an RDMA NIC. Worth sending only if Welcome asks for it."""
+
     def __init__(
         self,
         *,
@@ -111,12 +116,41 @@ class Memory(google.protobuf.message.Message):
         cuda_ipc: builtins.bytes = ...,
         cuda_vmm: global___Chunks | None = ...,
         memfd: builtins.int = ...,
+        dma_buf: global___DmaBuf | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["cuda_ipc", b"cuda_ipc", "cuda_vmm", b"cuda_vmm", "handle", b"handle", "memfd", b"memfd"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cuda_ipc", b"cuda_ipc", "cuda_vmm", b"cuda_vmm", "gpu", b"gpu", "handle", b"handle", "memfd", b"memfd"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["cuda_ipc", b"cuda_ipc", "cuda_vmm", b"cuda_vmm", "dma_buf", b"dma_buf", "handle", b"handle", "memfd", b"memfd"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cuda_ipc", b"cuda_ipc", "cuda_vmm", b"cuda_vmm", "dma_buf", b"dma_buf", "gpu", b"gpu", "handle", b"handle", "memfd", b"memfd"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["handle", b"handle"]) -> typing.Literal["cuda_ipc", "cuda_vmm", "memfd"] | None: ...
 
 global___Memory = Memory
+
+@typing.final
+class DmaBuf(google.protobuf.message.Message):
+    """A dma-buf that covers a whole Memory. Only its owner can export one. Local socket only."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DESCRIPTOR_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
+    descriptor: builtins.int
+    """The position of its descriptor in the bundle."""
+    offset: builtins.int
+    """Bytes from its start to the memory's."""
+    failure: builtins.str
+    """Instead of a descriptor: why there is none. Receipts repeat it."""
+    def __init__(
+        self,
+        *,
+        descriptor: builtins.int | None = ...,
+        offset: builtins.int = ...,
+        failure: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_descriptor", b"_descriptor", "descriptor", b"descriptor"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_descriptor", b"_descriptor", "descriptor", b"descriptor", "failure", b"failure", "offset", b"offset"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_descriptor", b"_descriptor"]) -> typing.Literal["descriptor"] | None: ...
+
+global___DmaBuf = DmaBuf
 
 @typing.final
 class Chunks(google.protobuf.message.Message):

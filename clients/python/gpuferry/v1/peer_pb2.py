@@ -26,39 +26,45 @@ from gpuferry.v1 import ferry_pb2 as gpuferry_dot_v1_dot_ferry__pb2
 from gpuferry.v1 import memory_pb2 as gpuferry_dot_v1_dot_memory__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16gpuferry/v1/peer.proto\x12\x0bgpuferry.v1\x1a\x17gpuferry/v1/ferry.proto\x1a\x18gpuferry/v1/memory.proto\"l\n\x05Terms\x12\x0c\n\x04\x62oot\x18\x01 \x01(\t\x12\x0f\n\x07sockets\x18\x02 \x01(\r\x12\x18\n\x10\x65ncrypt_payloads\x18\x03 \x01(\x08\x12\x0f\n\x07timeout\x18\x04 \x01(\x01\x12\x19\n\x11max_message_bytes\x18\x05 \x01(\x04\"E\n\x0e\x43onnectRequest\x12\x10\n\x08versions\x18\x01 \x03(\r\x12!\n\x05terms\x18\x02 \x01(\x0b\x32\x12.gpuferry.v1.Terms\"c\n\x0f\x43onnectResponse\x12\x0f\n\x07version\x18\x01 \x01(\r\x12!\n\x05terms\x18\x02 \x01(\x0b\x32\x12.gpuferry.v1.Terms\x12\x0c\n\x04link\x18\x03 \x01(\x0c\x12\x0e\n\x06secret\x18\x04 \x01(\x0c\" \n\x0f\x44\x65scribeRequest\x12\r\n\x05token\x18\x01 \x01(\t\"N\n\x10\x44\x65scribeResponse\x12)\n\x06region\x18\x01 \x01(\x0b\x32\x19.gpuferry.v1.OpenResponse\x12\x0f\n\x07\x61liases\x18\x02 \x03(\r\"B\n\x0e\x44\x65liverRequest\x12\x30\n\x0cnotification\x18\x01 \x01(\x0b\x32\x1a.gpuferry.v1.NotifyRequest\"\x11\n\x0f\x44\x65liverResponse\"P\n\x04Step\x12)\n\tselection\x18\x01 \x01(\x0b\x32\x16.gpuferry.v1.Selection\x12\r\n\x05parts\x18\x02 \x03(\r\x12\x0e\n\x06orders\x18\x03 \x03(\x0c\"\x89\x02\n\x05Offer\x12\x0b\n\x03put\x18\x01 \x01(\x08\x12\x0e\n\x06nbytes\x18\x02 \x01(\x04\x12 \n\x05steps\x18\x03 \x03(\x0b\x32\x11.gpuferry.v1.Step\x12\r\n\x05token\x18\x04 \x01(\t\x12\x0c\n\x04part\x18\x05 \x01(\r\x12\x0e\n\x06offset\x18\x06 \x01(\x04\x12\x13\n\x06notify\x18\x07 \x01(\x0cH\x00\x88\x01\x01\x12\'\n\x08priority\x18\x08 \x01(\x0e\x32\x15.gpuferry.v1.Priority\x12\x0e\n\x06\x64irect\x18\t \x01(\x08\x12\x0c\n\x04held\x18\n \x01(\x08\x12\r\n\x05\x65\x61ger\x18\x0b \x01(\x08\x12\x0e\n\x06\x63lient\x18\x0c \x01(\x04\x12\x0e\n\x06staged\x18\r \x01(\x08\x42\t\n\x07_notify\"B\n\x05Grant\x12\r\n\x05\x62\x65gin\x18\x01 \x01(\x04\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x04\x12\r\n\x05\x62\x65rth\x18\x03 \x01(\x04\x12\x0e\n\x06serial\x18\x04 \x01(\x04\"<\n\x07Verdict\x12!\n\x05\x65rror\x18\x01 \x01(\x0b\x32\x12.gpuferry.v1.Error\x12\x0e\n\x06staged\x18\x02 \x01(\t\"\xca\x01\n\x0bPeerMessage\x12\n\n\x02id\x18\x01 \x01(\x04\x12#\n\x05offer\x18\x02 \x01(\x0b\x32\x12.gpuferry.v1.OfferH\x00\x12#\n\x05grant\x18\x03 \x01(\x0b\x32\x12.gpuferry.v1.GrantH\x00\x12\x1f\n\x03\x63ue\x18\x04 \x01(\x0e\x32\x10.gpuferry.v1.CueH\x00\x12\'\n\x07verdict\x18\x05 \x01(\x0b\x32\x14.gpuferry.v1.VerdictH\x00\x12\x10\n\x06\x62roken\x18\x06 \x01(\x04H\x00\x42\t\n\x07\x63ontent*l\n\x03\x43ue\x12\x13\n\x0f\x43UE_UNSPECIFIED\x10\x00\x12\n\n\x06\x43UE_GO\x10\x01\x12\x0e\n\nCUE_ACCEPT\x10\x02\x12\x0e\n\nCUE_COMMIT\x10\x03\x12\r\n\tCUE_ABORT\x10\x04\x12\x15\n\x11\x43UE_ACCEPT_STAGED\x10\x05\x32\xe2\x01\n\x0bPeerService\x12\x44\n\x07\x43onnect\x12\x1b.gpuferry.v1.ConnectRequest\x1a\x1c.gpuferry.v1.ConnectResponse\x12G\n\x08\x44\x65scribe\x12\x1c.gpuferry.v1.DescribeRequest\x1a\x1d.gpuferry.v1.DescribeResponse\x12\x44\n\x07\x44\x65liver\x12\x1b.gpuferry.v1.DeliverRequest\x1a\x1c.gpuferry.v1.DeliverResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16gpuferry/v1/peer.proto\x12\x0bgpuferry.v1\x1a\x17gpuferry/v1/ferry.proto\x1a\x18gpuferry/v1/memory.proto\"\x9f\x01\n\x05Terms\x12\x0c\n\x04\x62oot\x18\x01 \x01(\t\x12\x0f\n\x07sockets\x18\x02 \x01(\r\x12\x18\n\x10\x65ncrypt_payloads\x18\x03 \x01(\x08\x12\x0f\n\x07timeout\x18\x04 \x01(\x01\x12\x19\n\x11max_message_bytes\x18\x05 \x01(\x04\x12 \n\x05ports\x18\x06 \x03(\x0b\x32\x11.gpuferry.v1.Port\x12\x0f\n\x07no_rdma\x18\x07 \x01(\t\"3\n\x04Port\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03gid\x18\x02 \x01(\x0c\x12\x10\n\x08\x65thernet\x18\x03 \x01(\x08\"\x92\x01\n\x07Pairing\x12!\n\x05stage\x18\x01 \x01(\x0e\x32\x12.gpuferry.v1.Stage\x12\r\n\x05\x62\x65rth\x18\x02 \x01(\x04\x12\x0c\n\x04port\x18\x03 \x01(\r\x12\x0e\n\x06number\x18\x04 \x01(\r\x12\x10\n\x08sequence\x18\x05 \x01(\r\x12\x0b\n\x03gid\x18\x06 \x01(\x0c\x12\x0b\n\x03lid\x18\x07 \x01(\r\x12\x0b\n\x03mtu\x18\x08 \x01(\r\"E\n\x0e\x43onnectRequest\x12\x10\n\x08versions\x18\x01 \x03(\r\x12!\n\x05terms\x18\x02 \x01(\x0b\x32\x12.gpuferry.v1.Terms\"c\n\x0f\x43onnectResponse\x12\x0f\n\x07version\x18\x01 \x01(\r\x12!\n\x05terms\x18\x02 \x01(\x0b\x32\x12.gpuferry.v1.Terms\x12\x0c\n\x04link\x18\x03 \x01(\x0c\x12\x0e\n\x06secret\x18\x04 \x01(\x0c\" \n\x0f\x44\x65scribeRequest\x12\r\n\x05token\x18\x01 \x01(\t\"N\n\x10\x44\x65scribeResponse\x12)\n\x06region\x18\x01 \x01(\x0b\x32\x19.gpuferry.v1.OpenResponse\x12\x0f\n\x07\x61liases\x18\x02 \x03(\r\"B\n\x0e\x44\x65liverRequest\x12\x30\n\x0cnotification\x18\x01 \x01(\x0b\x32\x1a.gpuferry.v1.NotifyRequest\"\x11\n\x0f\x44\x65liverResponse\"P\n\x04Step\x12)\n\tselection\x18\x01 \x01(\x0b\x32\x16.gpuferry.v1.Selection\x12\r\n\x05parts\x18\x02 \x03(\r\x12\x0e\n\x06orders\x18\x03 \x03(\x0c\"\x9c\x02\n\x05Offer\x12\x0b\n\x03put\x18\x01 \x01(\x08\x12\x0e\n\x06nbytes\x18\x02 \x01(\x04\x12 \n\x05steps\x18\x03 \x03(\x0b\x32\x11.gpuferry.v1.Step\x12\r\n\x05token\x18\x04 \x01(\t\x12\x0c\n\x04part\x18\x05 \x01(\r\x12\x0e\n\x06offset\x18\x06 \x01(\x04\x12\x13\n\x06notify\x18\x07 \x01(\x0cH\x00\x88\x01\x01\x12\'\n\x08priority\x18\x08 \x01(\x0e\x32\x15.gpuferry.v1.Priority\x12\x0e\n\x06\x64irect\x18\t \x01(\x08\x12\x0c\n\x04held\x18\n \x01(\x08\x12\r\n\x05\x65\x61ger\x18\x0b \x01(\x08\x12\x0e\n\x06\x63lient\x18\x0c \x01(\x04\x12\x0e\n\x06staged\x18\r \x01(\x08\x12\x11\n\ttransport\x18\x0e \x01(\tB\t\n\x07_notify\"r\n\x05Grant\x12\r\n\x05\x62\x65gin\x18\x01 \x01(\x04\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x04\x12\r\n\x05\x62\x65rth\x18\x03 \x01(\x04\x12\x0e\n\x06serial\x18\x04 \x01(\x04\x12\x11\n\taddresses\x18\x05 \x01(\x0c\x12\r\n\x05sizes\x18\x06 \x01(\x0c\x12\x0c\n\x04keys\x18\x07 \x01(\x0c\"Z\n\x07Verdict\x12!\n\x05\x65rror\x18\x01 \x01(\x0b\x32\x12.gpuferry.v1.Error\x12\x0e\n\x06staged\x18\x02 \x01(\t\x12\x0c\n\x04path\x18\x03 \x01(\t\x12\x0e\n\x06reason\x18\x04 \x01(\t\"\x97\x02\n\x0bPeerMessage\x12\n\n\x02id\x18\x01 \x01(\x04\x12#\n\x05offer\x18\x02 \x01(\x0b\x32\x12.gpuferry.v1.OfferH\x00\x12#\n\x05grant\x18\x03 \x01(\x0b\x32\x12.gpuferry.v1.GrantH\x00\x12\x1f\n\x03\x63ue\x18\x04 \x01(\x0e\x32\x10.gpuferry.v1.CueH\x00\x12\'\n\x07verdict\x18\x05 \x01(\x0b\x32\x14.gpuferry.v1.VerdictH\x00\x12\x10\n\x06\x62roken\x18\x06 \x01(\x04H\x00\x12\'\n\x07pairing\x18\x07 \x01(\x0b\x32\x14.gpuferry.v1.PairingH\x00\x12\x0f\n\x07\x66\x61ilure\x18\x08 \x01(\t\x12\x11\n\tdistances\x18\t \x01(\x0c\x42\t\n\x07\x63ontent*O\n\x05Stage\x12\x15\n\x11STAGE_UNSPECIFIED\x10\x00\x12\r\n\tSTAGE_ASK\x10\x01\x12\x10\n\x0cSTAGE_ANSWER\x10\x02\x12\x0e\n\nSTAGE_TEST\x10\x03*l\n\x03\x43ue\x12\x13\n\x0f\x43UE_UNSPECIFIED\x10\x00\x12\n\n\x06\x43UE_GO\x10\x01\x12\x0e\n\nCUE_ACCEPT\x10\x02\x12\x0e\n\nCUE_COMMIT\x10\x03\x12\r\n\tCUE_ABORT\x10\x04\x12\x15\n\x11\x43UE_ACCEPT_STAGED\x10\x05\x32\xe2\x01\n\x0bPeerService\x12\x44\n\x07\x43onnect\x12\x1b.gpuferry.v1.ConnectRequest\x1a\x1c.gpuferry.v1.ConnectResponse\x12G\n\x08\x44\x65scribe\x12\x1c.gpuferry.v1.DescribeRequest\x1a\x1d.gpuferry.v1.DescribeResponse\x12\x44\n\x07\x44\x65liver\x12\x1b.gpuferry.v1.DeliverRequest\x1a\x1c.gpuferry.v1.DeliverResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'gpuferry.v1.peer_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_CUE']._serialized_start=1258
-  _globals['_CUE']._serialized_end=1366
-  _globals['_TERMS']._serialized_start=90
-  _globals['_TERMS']._serialized_end=198
-  _globals['_CONNECTREQUEST']._serialized_start=200
-  _globals['_CONNECTREQUEST']._serialized_end=269
-  _globals['_CONNECTRESPONSE']._serialized_start=271
-  _globals['_CONNECTRESPONSE']._serialized_end=370
-  _globals['_DESCRIBEREQUEST']._serialized_start=372
-  _globals['_DESCRIBEREQUEST']._serialized_end=404
-  _globals['_DESCRIBERESPONSE']._serialized_start=406
-  _globals['_DESCRIBERESPONSE']._serialized_end=484
-  _globals['_DELIVERREQUEST']._serialized_start=486
-  _globals['_DELIVERREQUEST']._serialized_end=552
-  _globals['_DELIVERRESPONSE']._serialized_start=554
-  _globals['_DELIVERRESPONSE']._serialized_end=571
-  _globals['_STEP']._serialized_start=573
-  _globals['_STEP']._serialized_end=653
-  _globals['_OFFER']._serialized_start=656
-  _globals['_OFFER']._serialized_end=921
-  _globals['_GRANT']._serialized_start=923
-  _globals['_GRANT']._serialized_end=989
-  _globals['_VERDICT']._serialized_start=991
-  _globals['_VERDICT']._serialized_end=1051
-  _globals['_PEERMESSAGE']._serialized_start=1054
-  _globals['_PEERMESSAGE']._serialized_end=1256
-  _globals['_PEERSERVICE']._serialized_start=1369
-  _globals['_PEERSERVICE']._serialized_end=1595
+  _globals['_STAGE']._serialized_start=1686
+  _globals['_STAGE']._serialized_end=1765
+  _globals['_CUE']._serialized_start=1767
+  _globals['_CUE']._serialized_end=1875
+  _globals['_TERMS']._serialized_start=91
+  _globals['_TERMS']._serialized_end=250
+  _globals['_PORT']._serialized_start=252
+  _globals['_PORT']._serialized_end=303
+  _globals['_PAIRING']._serialized_start=306
+  _globals['_PAIRING']._serialized_end=452
+  _globals['_CONNECTREQUEST']._serialized_start=454
+  _globals['_CONNECTREQUEST']._serialized_end=523
+  _globals['_CONNECTRESPONSE']._serialized_start=525
+  _globals['_CONNECTRESPONSE']._serialized_end=624
+  _globals['_DESCRIBEREQUEST']._serialized_start=626
+  _globals['_DESCRIBEREQUEST']._serialized_end=658
+  _globals['_DESCRIBERESPONSE']._serialized_start=660
+  _globals['_DESCRIBERESPONSE']._serialized_end=738
+  _globals['_DELIVERREQUEST']._serialized_start=740
+  _globals['_DELIVERREQUEST']._serialized_end=806
+  _globals['_DELIVERRESPONSE']._serialized_start=808
+  _globals['_DELIVERRESPONSE']._serialized_end=825
+  _globals['_STEP']._serialized_start=827
+  _globals['_STEP']._serialized_end=907
+  _globals['_OFFER']._serialized_start=910
+  _globals['_OFFER']._serialized_end=1194
+  _globals['_GRANT']._serialized_start=1196
+  _globals['_GRANT']._serialized_end=1310
+  _globals['_VERDICT']._serialized_start=1312
+  _globals['_VERDICT']._serialized_end=1402
+  _globals['_PEERMESSAGE']._serialized_start=1405
+  _globals['_PEERMESSAGE']._serialized_end=1684
+  _globals['_PEERSERVICE']._serialized_start=1878
+  _globals['_PEERSERVICE']._serialized_end=2104
 # @@protoc_insertion_point(module_scope)

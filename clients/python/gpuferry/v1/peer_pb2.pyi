@@ -17,6 +17,11 @@ every transfer on the link that results. All of it goes to one port:
 4. A payload socket's sender writes one byte when ready, then for each Grant
    its u64 serial and the window's bytes. If a window is cut short, the
    socket is closed, and the dialer opens another.
+5. For RDMA, a window's receiver opens an RC queue pair with three Pairing
+   messages. A Grant on it names memory, which the sender fills with WRITEs;
+   the last carries the low 31 bits of the serial as immediate data. To stop
+   a window, either end resets its queue pair and says `broken`. A sender
+   answers `broken` in kind, and only then may the receiver's number be reused.
 
 Integers are little-endian.
 """
@@ -38,6 +43,34 @@ else:
     import typing_extensions
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+class _Stage:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _StageEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Stage.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    STAGE_UNSPECIFIED: _Stage.ValueType  # 0
+    """Not used."""
+    STAGE_ASK: _Stage.ValueType  # 1
+    """From the receiver, with its address."""
+    STAGE_ANSWER: _Stage.ValueType  # 2
+    """From the sender, with its own."""
+    STAGE_TEST: _Stage.ValueType  # 3
+    """From the receiver: prove the path with an empty WRITE and immediate data."""
+
+class Stage(_Stage, metaclass=_StageEnumTypeWrapper):
+    """How far the opening of a queue pair has come."""
+
+STAGE_UNSPECIFIED: Stage.ValueType  # 0
+"""Not used."""
+STAGE_ASK: Stage.ValueType  # 1
+"""From the receiver, with its address."""
+STAGE_ANSWER: Stage.ValueType  # 2
+"""From the sender, with its own."""
+STAGE_TEST: Stage.ValueType  # 3
+"""From the receiver: prove the path with an empty WRITE and immediate data."""
+global___Stage = Stage
 
 class _Cue:
     ValueType = typing.NewType("ValueType", builtins.int)
@@ -86,16 +119,24 @@ class Terms(google.protobuf.message.Message):
     ENCRYPT_PAYLOADS_FIELD_NUMBER: builtins.int
     TIMEOUT_FIELD_NUMBER: builtins.int
     MAX_MESSAGE_BYTES_FIELD_NUMBER: builtins.int
+    PORTS_FIELD_NUMBER: builtins.int
+    NO_RDMA_FIELD_NUMBER: builtins.int
     boot: builtins.str
     """This end's run of its daemon, as its tokens name it."""
     sockets: builtins.int
-    """Payload sockets in each direction. The smaller number holds."""
+    """Payload sockets in each direction. The smaller number holds. 0: no payload goes by TCP."""
     encrypt_payloads: builtins.bool
     """Whether payload sockets use TLS. They do if either end asks."""
     timeout: builtins.float
     """Seconds of silence after which this end gives up. The other speaks ten times as often."""
     max_message_bytes: builtins.int
     """The largest message that this end accepts."""
+    no_rdma: builtins.str
+    """Why it has none."""
+    @property
+    def ports(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Port]:
+        """This end's RDMA ports."""
+
     def __init__(
         self,
         *,
@@ -104,10 +145,84 @@ class Terms(google.protobuf.message.Message):
         encrypt_payloads: builtins.bool = ...,
         timeout: builtins.float = ...,
         max_message_bytes: builtins.int = ...,
+        ports: collections.abc.Iterable[global___Port] | None = ...,
+        no_rdma: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["boot", b"boot", "encrypt_payloads", b"encrypt_payloads", "max_message_bytes", b"max_message_bytes", "sockets", b"sockets", "timeout", b"timeout"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["boot", b"boot", "encrypt_payloads", b"encrypt_payloads", "max_message_bytes", b"max_message_bytes", "no_rdma", b"no_rdma", "ports", b"ports", "sockets", b"sockets", "timeout", b"timeout"]) -> None: ...
 
 global___Terms = Terms
+
+@typing.final
+class Port(google.protobuf.message.Message):
+    """One port of an RDMA device."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    GID_FIELD_NUMBER: builtins.int
+    ETHERNET_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """For people, such as "mlx5_0:1"."""
+    gid: builtins.bytes
+    """Its GID, by which ports are matched into rails: 16 bytes, or none while it is down."""
+    ethernet: builtins.bool
+    """RoCE, rather than InfiniBand or Omni-Path."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        gid: builtins.bytes = ...,
+        ethernet: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ethernet", b"ethernet", "gid", b"gid", "name", b"name"]) -> None: ...
+
+global___Port = Port
+
+@typing.final
+class Pairing(google.protobuf.message.Message):
+    """One step in opening a queue pair, which carries one window at a time in one direction."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STAGE_FIELD_NUMBER: builtins.int
+    BERTH_FIELD_NUMBER: builtins.int
+    PORT_FIELD_NUMBER: builtins.int
+    NUMBER_FIELD_NUMBER: builtins.int
+    SEQUENCE_FIELD_NUMBER: builtins.int
+    GID_FIELD_NUMBER: builtins.int
+    LID_FIELD_NUMBER: builtins.int
+    MTU_FIELD_NUMBER: builtins.int
+    stage: global___Stage.ValueType
+    """The step."""
+    berth: builtins.int
+    """The receiver's number for it: from 2^32 up, and odd if the receiver is the dialer."""
+    port: builtins.int
+    """With STAGE_ASK: the position of the sender's port in its Terms."""
+    number: builtins.int
+    """The queue pair's number at the end that speaks."""
+    sequence: builtins.int
+    """The sequence number of that end's first packet."""
+    gid: builtins.bytes
+    """Its GID."""
+    lid: builtins.int
+    """Its LID, on InfiniBand."""
+    mtu: builtins.int
+    """Its port's active MTU, as enum ibv_mtu. The smaller holds."""
+    def __init__(
+        self,
+        *,
+        stage: global___Stage.ValueType = ...,
+        berth: builtins.int = ...,
+        port: builtins.int = ...,
+        number: builtins.int = ...,
+        sequence: builtins.int = ...,
+        gid: builtins.bytes = ...,
+        lid: builtins.int = ...,
+        mtu: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["berth", b"berth", "gid", b"gid", "lid", b"lid", "mtu", b"mtu", "number", b"number", "port", b"port", "sequence", b"sequence", "stage", b"stage"]) -> None: ...
+
+global___Pairing = Pairing
 
 @typing.final
 class ConnectRequest(google.protobuf.message.Message):
@@ -299,6 +414,7 @@ class Offer(google.protobuf.message.Message):
     EAGER_FIELD_NUMBER: builtins.int
     CLIENT_FIELD_NUMBER: builtins.int
     STAGED_FIELD_NUMBER: builtins.int
+    TRANSPORT_FIELD_NUMBER: builtins.int
     put: builtins.bool
     """Whether bytes go to the owner."""
     nbytes: builtins.int
@@ -322,7 +438,9 @@ class Offer(google.protobuf.message.Message):
     client: builtins.int
     """The dialer's number for its client. Each has its own turn and budgets at the owner."""
     staged: builtins.bool
-    """The dialer's side is staged. Windows have at most 14 MiB if either is, else 32 MiB."""
+    """On TCP the dialer's side is staged. Windows there have at most 14 MiB if either is, else 32."""
+    transport: builtins.str
+    """"rdma" or "tcp" to allow only that."""
     @property
     def steps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Step]:
         """The owner's side."""
@@ -343,9 +461,10 @@ class Offer(google.protobuf.message.Message):
         eager: builtins.bool = ...,
         client: builtins.int = ...,
         staged: builtins.bool = ...,
+        transport: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_notify", b"_notify", "notify", b"notify"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_notify", b"_notify", "client", b"client", "direct", b"direct", "eager", b"eager", "held", b"held", "nbytes", b"nbytes", "notify", b"notify", "offset", b"offset", "part", b"part", "priority", b"priority", "put", b"put", "staged", b"staged", "steps", b"steps", "token", b"token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_notify", b"_notify", "client", b"client", "direct", b"direct", "eager", b"eager", "held", b"held", "nbytes", b"nbytes", "notify", b"notify", "offset", b"offset", "part", b"part", "priority", b"priority", "put", b"put", "staged", b"staged", "steps", b"steps", "token", b"token", "transport", b"transport"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_notify", b"_notify"]) -> typing.Literal["notify"] | None: ...
 
 global___Offer = Offer
@@ -360,14 +479,23 @@ class Grant(google.protobuf.message.Message):
     END_FIELD_NUMBER: builtins.int
     BERTH_FIELD_NUMBER: builtins.int
     SERIAL_FIELD_NUMBER: builtins.int
+    ADDRESSES_FIELD_NUMBER: builtins.int
+    SIZES_FIELD_NUMBER: builtins.int
+    KEYS_FIELD_NUMBER: builtins.int
     begin: builtins.int
     """The window's first position among the transfer's bytes."""
     end: builtins.int
     """One past its last."""
     berth: builtins.int
-    """Where to push it: for TCP, a socket's number."""
+    """Where to push it: a socket's number, or a queue pair's."""
     serial: builtins.int
     """Never repeated by this end of the link."""
+    addresses: builtins.bytes
+    """For RDMA: the address of each piece of the window, as i64."""
+    sizes: builtins.bytes
+    """Their sizes, as u32."""
+    keys: builtins.bytes
+    """Their remote keys, as u32."""
     def __init__(
         self,
         *,
@@ -375,8 +503,11 @@ class Grant(google.protobuf.message.Message):
         end: builtins.int = ...,
         berth: builtins.int = ...,
         serial: builtins.int = ...,
+        addresses: builtins.bytes = ...,
+        sizes: builtins.bytes = ...,
+        keys: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["begin", b"begin", "berth", b"berth", "end", b"end", "serial", b"serial"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["addresses", b"addresses", "begin", b"begin", "berth", b"berth", "end", b"end", "keys", b"keys", "serial", b"serial", "sizes", b"sizes"]) -> None: ...
 
 global___Grant = Grant
 
@@ -388,8 +519,14 @@ class Verdict(google.protobuf.message.Message):
 
     ERROR_FIELD_NUMBER: builtins.int
     STAGED_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
     staged: builtins.str
     """Why the owner's side was staged, if it was."""
+    path: builtins.str
+    """How the wire met that side, as in a receipt."""
+    reason: builtins.str
+    """Why not in a faster way, if it was not staged."""
     @property
     def error(self) -> gpuferry.v1.ferry_pb2.Error:
         """Set if the transfer failed."""
@@ -399,9 +536,11 @@ class Verdict(google.protobuf.message.Message):
         *,
         error: gpuferry.v1.ferry_pb2.Error | None = ...,
         staged: builtins.str = ...,
+        path: builtins.str = ...,
+        reason: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["error", b"error", "staged", b"staged"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "path", b"path", "reason", b"reason", "staged", b"staged"]) -> None: ...
 
 global___Verdict = Verdict
 
@@ -417,12 +556,21 @@ class PeerMessage(google.protobuf.message.Message):
     CUE_FIELD_NUMBER: builtins.int
     VERDICT_FIELD_NUMBER: builtins.int
     BROKEN_FIELD_NUMBER: builtins.int
+    PAIRING_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
+    DISTANCES_FIELD_NUMBER: builtins.int
     id: builtins.int
     """The dialer's number for the transfer."""
     cue: global___Cue.ValueType
     """From either."""
     broken: builtins.int
     """From either: it has closed the berth with this number."""
+    failure: builtins.str
+    """With broken: what failed, unless the berth was only closed to stop a transfer."""
+    distances: builtins.bytes
+    """With a put's offer or a get's acceptance: for each of the sender's ports, one byte that grows
+    with its distance from the memory. 255: it must not be used.
+    """
     @property
     def offer(self) -> global___Offer:
         """From the dialer."""
@@ -435,6 +583,10 @@ class PeerMessage(google.protobuf.message.Message):
     def verdict(self) -> global___Verdict:
         """From the owner."""
 
+    @property
+    def pairing(self) -> global___Pairing:
+        """From either."""
+
     def __init__(
         self,
         *,
@@ -444,9 +596,12 @@ class PeerMessage(google.protobuf.message.Message):
         cue: global___Cue.ValueType = ...,
         verdict: global___Verdict | None = ...,
         broken: builtins.int = ...,
+        pairing: global___Pairing | None = ...,
+        failure: builtins.str = ...,
+        distances: builtins.bytes = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["broken", b"broken", "content", b"content", "cue", b"cue", "grant", b"grant", "offer", b"offer", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["broken", b"broken", "content", b"content", "cue", b"cue", "grant", b"grant", "id", b"id", "offer", b"offer", "verdict", b"verdict"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["content", b"content"]) -> typing.Literal["offer", "grant", "cue", "verdict", "broken"] | None: ...
+    def HasField(self, field_name: typing.Literal["broken", b"broken", "content", b"content", "cue", b"cue", "grant", b"grant", "offer", b"offer", "pairing", b"pairing", "verdict", b"verdict"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["broken", b"broken", "content", b"content", "cue", b"cue", "distances", b"distances", "failure", b"failure", "grant", b"grant", "id", b"id", "offer", b"offer", "pairing", b"pairing", "verdict", b"verdict"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["content", b"content"]) -> typing.Literal["offer", "grant", "cue", "verdict", "broken", "pairing"] | None: ...
 
 global___PeerMessage = PeerMessage

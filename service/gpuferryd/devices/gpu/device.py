@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 from collections.abc import AsyncIterator, Callable, Hashable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
@@ -14,7 +15,7 @@ from gpuferry.forms import MAX_BYTES
 from gpuferry.gpu.driver import Driver, DriverError, GpuInfo, Stream, on_gpu
 from gpuferry.pages import map_pages
 from gpuferry.v1 import ferry_pb2, memory_pb2
-from gpuferryd.core.device import STAGING_WINDOW, Buffer, Done, Mapping
+from gpuferryd.core.device import STAGING_WINDOW, Buffer, DmaBuf, Done, Mapping
 from gpuferryd.core.layout import Cut, Run
 from gpuferryd.core.polling import Poller
 from gpuferryd.core.scheduling import Pool
@@ -46,6 +47,7 @@ class GpuDevice:
         self._driver, self._info, self._poller = driver, info, poller
         self._cache = settings.mapping_cache
         self.name, self.reaches_host = info.uuid, info.reaches_host
+        self.pci, self.takes_remote_writes = info.pci, info.remote_writes != "unordered"
         self._context = Context(driver, info.ordinal, settings, poller, on_lost)
         self._lanes = Pool(Lane() for _ in range(settings.max_streams - 1))
         self.inboxes = Pool(Buffer(self, STAGING_WINDOW) for _ in range(2))
@@ -153,6 +155,32 @@ class GpuDevice:
             log.warning("memory of %s cannot be opened to %s: %s", owner.name, self.name, error)
             return f"memory of {owner.name} cannot be opened to {self.name}: {error}"
         return ""
+
+    async def admit_nic(self, mapping: Mapping) -> None:
+        if "nic" not in mapping.admissions:
+            mapping.admissions["nic"] = asyncio.create_task(self._admit_nic(mapping))
+        await mapping.admissions["nic"]
+
+    async def _admit_nic(self, mapping: Mapping) -> str:
+        driver, address = self._driver, mapping.address
+        try:
+            await self._blocking(driver.admit_nic, address)
+            if not mapping.dma_buf:  # This works for all but what was opened by IPC handle.
+                made = DmaBuf(*await self._blocking(driver.export_dma_buf, address, mapping.size))
+                mapping.undo.callback(os.close, made.descriptor)
+                mapping.dma_buf = made
+        except DriverError as error:
+            mapping.dma_buf = mapping.dma_buf or f"its owner sent none, and {error}"
+        return ""
+
+    def flush_remote_writes(self) -> None:
+        if self._info.remote_writes == "flushed":
+            try:
+                self._context.use()
+                self._driver.flush_remote_writes()
+            except DriverError as error:
+                self._context.note(error)
+                raise
 
     def start_copy(self, destination: int, source: int, size: int, done: Done) -> bool:
         if size > _SMALL:

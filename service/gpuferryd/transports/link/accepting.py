@@ -13,6 +13,7 @@ from gpuferryd.settings import Settings
 from gpuferryd.tls import Credentials
 from gpuferryd.transports.link.answering import Answering
 from gpuferryd.transports.link.link import SETUP_SECONDS, VERSIONS, Link
+from gpuferryd.transports.rdma.fabric import Fabric
 from gpuferryd.transports.staging import Staging
 from gpuferryd.transports.tcp import handshake
 from gpuferryd.transports.tcp.handshake import Role
@@ -24,12 +25,13 @@ class Accepter:
         settings: Settings,
         poller: Poller,
         staging: Staging,
+        fabric: Fabric,
         tls: Credentials | None,
         inbound: Inbound,
         boot: str,
     ) -> None:
         self._settings, self._poller, self._staging = settings, poller, staging
-        self._tls, self._inbound, self._boot = tls, inbound, boot
+        self._fabric, self._tls, self._inbound, self._boot = fabric, tls, inbound, boot
         self.links: dict[bytes, Link] = {}
         self._secrets: dict[bytes, bytes] = {}
 
@@ -40,33 +42,35 @@ class Accepter:
                 f"the peer speaks versions {list(VERSIONS)} of the daemons' protocol, "
                 f"and this daemon {request.versions[:10]}"
             )
-        if not (asked.sockets and asked.timeout > 0) or (asked.encrypt_payloads and not self._tls):
-            raise InvalidRequest("terms: need sockets and a timeout, and TLS for encryption")
-        if "tcp" not in settings.transports:
-            raise Unsupported("tcp is not among the peer's --transports")
+        if not asked.timeout > 0 or (asked.encrypt_payloads and not self._tls):
+            raise InvalidRequest("terms: need a timeout, and TLS for encryption")
         if len(self.links) >= settings.max_links:
             raise LimitExceeded(f"the peer has accepted max_links ({settings.max_links}) links")
         terms = pb.Terms(
             boot=asked.boot,
-            sockets=min(asked.sockets, settings.tcp_sockets),
+            sockets=min(asked.sockets, settings.payload_sockets),
             encrypt_payloads=asked.encrypt_payloads or settings.encrypt_payloads,
             timeout=asked.timeout,
             max_message_bytes=settings.max_message_bytes,
+            ports=() if asked.encrypt_payloads else asked.ports,
+            no_rdma=asked.no_rdma,
         )
         name, secret = secrets.token_bytes(16), secrets.token_bytes(32)
-        self._secrets[name] = secret
         self.links[name] = self._link(name, terms)
+        self._secrets[name] = secret
         answer = pb.ConnectResponse(version=max(versions), terms=terms, link=name, secret=secret)
         answer.terms.boot, answer.terms.timeout = self._boot, settings.peer_timeout
+        self._fabric.offer(answer.terms)
         return answer
 
     def _link(self, name: bytes, terms: pb.Terms) -> Link:
-        link = Link(f"with boot id {terms.boot[:32]!r}", terms, self._settings, self._poller)
+        label = f"with boot id {terms.boot[:32]!r}"
+        link = Link(label, terms, False, self._settings, self._poller, self._fabric)
         guests: dict[int, Client] = {}
 
-        def on_offer(number: int, offer: pb.Offer, payload: bytes) -> None:
-            answering = Answering(link, self._staging, number, offer, payload)
-            self._inbound.admit(guests, number, offer, answering)
+        def on_offer(message: pb.PeerMessage, payload: bytes) -> None:
+            answering = Answering(link, self._staging, message, payload)
+            self._inbound.admit(guests, answering.number, answering.offer, answering)
 
         def on_lost(_: Error) -> None:
             del self.links[name], self._secrets[name]
@@ -88,6 +92,6 @@ class Accepter:
         else:
             tls = tls if link.terms.encrypt_payloads else None
             try:
-                await link.wire.adopt(sock, number, role == Role.TO_OWNER, tls, None)
+                await link.sockets.adopt(sock, number, role == Role.TO_OWNER, tls, None)
             except OSError:
                 link.send(pb.PeerMessage(broken=number))  # The dialer may think it good.

@@ -7,7 +7,7 @@ from gpuferry.errors import Cancelled, Error, InvalidRequest
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.core.device import Done
 from gpuferryd.core.half import Half
-from gpuferryd.core.transfer import Outcome, Route, Transfer
+from gpuferryd.core.transfer import Outcome, Transfer
 from gpuferryd.transports.link.link import Link
 from gpuferryd.transports.link.offering import EAGER
 from gpuferryd.transports.link.pipeline import Pipeline
@@ -19,21 +19,21 @@ class Answering:
     _reply = b""
 
     def __init__(
-        self, link: Link, staging: Staging, number: int, offer: pb.Offer, payload: bytes
+        self, link: Link, staging: Staging, message: pb.PeerMessage, payload: bytes
     ) -> None:
-        self._link, self._staging, self._number = link, staging, number
-        self._offer, self._payload = offer, payload
+        self._link, self._staging, self._message = link, staging, message
+        self.number, self.offer, self._payload = message.id, message.offer, payload
 
     @cached_property
     def _cues(self) -> "dict[int, asyncio.Future[None]]":
         return {cue: self._link.poller.loop.create_future() for cue in (pb.CUE_GO, pb.CUE_COMMIT)}
 
     def begin(self, transfer: Transfer) -> None:
-        self._transfer, self._link.exchanges[self._number] = transfer, self
+        self._transfer, self._link.exchanges[self.number] = transfer, self
         transfer.on_end(self._give_verdict)
 
     def start(self, half: Half, done: Done) -> bool:
-        offer = self._offer
+        offer = self.offer
         if not offer.eager:
             return False
         if half.nbytes > SMALL or len(self._payload) != offer.put * half.nbytes:
@@ -55,18 +55,24 @@ class Answering:
             if error := await ended:
                 raise error
             return
-        pipeline = self._pipeline = Pipeline(link, self._staging, self._number, transfer, half)
-        transfer.route = Route(link.wire.name, "", bool(pipeline.staged), pipeline.staged)
-        if self._offer.held:
-            await transfer.unless_stopped(self._cues[pb.CUE_GO])
-        if self._offer.put:
-            return await pipeline.receive(self._offer.staged)
-        pipeline.sending = True
-        link.cue(self._number, pb.CUE_ACCEPT_STAGED if pipeline.staged else pb.CUE_ACCEPT)
+        pipeline = Pipeline(link, self._staging, self.number, transfer, half, self.offer.put)
+        self._pipeline = pipeline
         try:
-            await transfer.unless_stopped(self._cues[pb.CUE_COMMIT])
+            await self._converse(pipeline)
         finally:
             await pipeline.quiet()
+        transfer.route = pipeline.route()
+
+    async def _converse(self, pipeline: Pipeline) -> None:
+        await pipeline.survey()
+        if self.offer.held:
+            await self._transfer.unless_stopped(self._cues[pb.CUE_GO])
+        if self.offer.put:
+            return await pipeline.receive(self.offer.staged, self._message.distances)
+        pipeline.sending = True
+        accept = pb.CUE_ACCEPT_STAGED if pipeline.staged else pb.CUE_ACCEPT
+        self._link.cue(self.number, accept, pipeline.distances)
+        return await self._transfer.unless_stopped(self._cues[pb.CUE_COMMIT])
 
     def hear(self, kind: str, message: pb.PeerMessage, payload: bytes) -> None:
         if kind == "grant" and self._pipeline:
@@ -81,10 +87,14 @@ class Answering:
 
     def _give_verdict(self, outcome: Outcome) -> None:
         message = pb.PeerMessage()
-        message.id = self._number
+        message.id = self.number
         if outcome.error:
             message.verdict.error.CopyFrom(outcome.error)
+        elif self._pipeline:
+            verdict, route = message.verdict, outcome.route
+            verdict.path = route.path
+            setattr(verdict, "staged" if route.staged else "reason", route.reason)
         else:
-            message.verdict.staged = self._pipeline.staged if self._pipeline else ""
+            message.verdict.staged = ""
         self._link.send(message, self._reply)
-        del self._link.exchanges[self._number]
+        del self._link.exchanges[self.number]

@@ -29,6 +29,7 @@ from gpuferryd.settings import Settings, join_address, split_address
 from gpuferryd.tls import Credentials
 from gpuferryd.transports.link.link import SETUP_SECONDS, VERSIONS, Link
 from gpuferryd.transports.link.offering import Eager, Offering
+from gpuferryd.transports.rdma.fabric import Fabric
 from gpuferryd.transports.staging import SMALL, Staging
 from gpuferryd.transports.tcp import handshake
 from gpuferryd.transports.tcp.handshake import Role
@@ -41,25 +42,27 @@ _NO_ANSWER = {"UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED", "UNKNOWN", "INTER
 
 
 class Dialer:
-    name = "tcp"
-
     def __init__(
         self,
         settings: Settings,
         poller: Poller,
         staging: Staging,
+        fabric: Fabric,
         tls: Credentials | None,
         boot: str,
     ) -> None:
         self.settings, self.poller, self.tls, self.boot = settings, poller, tls, boot
-        self._staging = staging
+        self._staging, self.fabric = staging, fabric
         #: Those that are open, and those being opened.
         self.peers: dict[str, _Peer] = {}
 
     def _peer(self, address: str) -> "_Peer":
         if address not in self.peers:
-            if "tcp" not in self.settings.transports:
-                raise Unsupported("the token is from another node, and tcp is not in --transports")
+            if self.fabric.absent and not self.settings.payload_sockets:
+                raise Unsupported(
+                    "the token is from another node, but tcp is not in --transports, "
+                    f"and {self.fabric.absent}"
+                )
             if len(self.peers) >= self.settings.max_links:
                 links = (peer.link for peer in self.peers.values() if peer.link)
                 idle = [link for link in links if not link.exchanges]
@@ -104,7 +107,7 @@ class Dialer:
             raise LimitExceeded(f"a request of {size} bytes exceeds the peer's max_message_bytes")
         ended: asyncio.Future[Error | None] = self.poller.loop.create_future()
         if gate or not self.start(transfer, address, offer, half, ended.set_result):
-            await Offering(link, self._staging, transfer, half).run(offer, gate)
+            await Offering(link, self._staging, transfer, half, offer.offer.put).run(offer, gate)
         elif error := await ended:
             raise error
 
@@ -149,20 +152,21 @@ class _Peer:
         self._host = await self._resolve()
         ours = pb.Terms(
             boot=dialer.boot,
-            sockets=settings.tcp_sockets,
+            sockets=settings.payload_sockets,
             encrypt_payloads=settings.encrypt_payloads,
             timeout=settings.peer_timeout,
             max_message_bytes=settings.max_message_bytes,
         )
+        dialer.fabric.offer(ours)
         answer = await self._ask("Connect", pb.ConnectRequest(versions=VERSIONS, terms=ours))
         agreed = self._agreed = pb.ConnectResponse.FromString(answer)
         terms = agreed.terms
-        if agreed.version not in VERSIONS or not 0 < terms.sockets <= ours.sockets:
+        if agreed.version not in VERSIONS or terms.sockets > ours.sockets:
             raise ConnectionError("it answered with terms that we did not offer")
         terms.encrypt_payloads |= ours.encrypt_payloads
-        link = Link(self._address, terms, settings, dialer.poller)
+        link = Link(self._address, terms, True, settings, dialer.poller, dialer.fabric)
         link.on_lost = self._forget
-        link.on_broken = lambda inward: self._add_socket(link, inward)
+        link.sockets.on_broken = lambda inward: self._add_socket(link, inward)
         try:
             sock = await self._dial(Role.MESSAGES, 0)
             context, name = (tls.current().client, self._name) if tls else (None, None)
@@ -226,7 +230,7 @@ class _Peer:
             try:
                 async with asyncio.timeout(self._seconds):
                     sock = await self._dial(Role.TO_DIALER if inward else Role.TO_OWNER, number)
-                await link.wire.adopt(sock, number, inward, context, self._name)
+                await link.sockets.adopt(sock, number, inward, context, self._name)
             except OSError as error:
                 if attempts > 1 and not link.lost:
                     self._add_socket(link, inward, attempts - 1)

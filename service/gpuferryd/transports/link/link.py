@@ -9,10 +9,11 @@ from typing import Protocol, cast
 
 from google.protobuf.message import DecodeError
 
-from gpuferry.errors import Error, Unavailable
+from gpuferry.errors import Error, Unavailable, Unsupported
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.core.polling import Poller
 from gpuferryd.settings import GIB, MIB, Settings
+from gpuferryd.transports.rdma.fabric import Fabric
 from gpuferryd.transports.staging import SMALL
 from gpuferryd.transports.tcp.sockets import Sockets
 
@@ -35,17 +36,27 @@ class Exchange(Protocol):
 
 
 class Link(asyncio.Protocol):
-    def __init__(self, name: str, terms: pb.Terms, settings: Settings, poller: Poller) -> None:
-        """`terms` are the agreed ones, with the peer's boot id and timeout."""
-        self.name, self.terms, self.poller = name, terms, poller
-        self.wire = Sockets(poller, terms.sockets, settings.peer_timeout, self._broke)
+    def __init__(
+        self,
+        name: str,
+        terms: pb.Terms,
+        dialled: bool,
+        settings: Settings,
+        poller: Poller,
+        fabric: Fabric,
+    ) -> None:
+        """`terms` are the agreed ones, with the peer's boot id, timeout and ports."""
+        self.name, self.terms, self.dialled, self.poller = name, terms, dialled, poller
+        self.sockets = Sockets(poller, terms.sockets, settings.peer_timeout, self.send)
+        self.rails, self.no_rdma = fabric.connect(name, terms, dialled, self.send)
+        if not (self.rails or terms.sockets):
+            raise Unsupported(f"tcp is not among both daemons' --transports, and {self.no_rdma}")
         self.exchanges: dict[int, Exchange] = {}
         self.numbers = itertools.count(1)
         #: Eager bytes that have been sent and not answered.
         self.eager_bytes = 0
         self.lost: Error | None = None
-        self.on_offer: Callable[[int, pb.Offer, bytes], None] | None = None
-        self.on_broken: Callable[[bool], None] = lambda inward: None
+        self.on_offer: Callable[[pb.PeerMessage, bytes], None] | None = None
         self.on_lost: Callable[[Error], None] = lambda error: None
         self._timeout = settings.peer_timeout
         self._max_frame = settings.max_message_bytes + 4 * MIB
@@ -82,8 +93,8 @@ class Link(asyncio.Protocol):
             data = message.SerializeToString()
             self._transport.write(b"".join((_HEADER.pack(len(data), len(payload)), data, payload)))
 
-    def cue(self, number: int, cue: "pb.Cue.ValueType") -> None:
-        self.send(pb.PeerMessage(id=number, cue=cue))
+    def cue(self, number: int, cue: "pb.Cue.ValueType", distances: bytes = b"") -> None:
+        self.send(pb.PeerMessage(id=number, cue=cue, distances=distances))
 
     def data_received(self, data: bytes) -> None:
         self._heard = self.poller.loop.time()
@@ -119,16 +130,16 @@ class Link(asyncio.Protocol):
         if kind == "offer":
             if self.on_offer is None or number in self.exchanges:
                 return self.close("it made an offer out of turn")
-            self.on_offer(number, message.offer, payload)
+            self.on_offer(message, payload)
         elif kind == "broken":
-            self.wire.drop(message.broken)
+            self.sockets.drop(message.broken)
+            if self.rails:
+                self.rails.drop(message.broken, message.failure)
+        elif kind == "pairing" and self.rails:
+            self.rails.hear(message.pairing)
         elif kind and (exchange := self.exchanges.get(number)):
             exchange.hear(kind, message, payload)
         return None
-
-    def _broke(self, berth: int, inward: bool) -> None:
-        self.send(pb.PeerMessage(broken=berth))
-        self.on_broken(inward)
 
     def close(self, reason: str) -> None:
         if self.lost:
@@ -140,5 +151,7 @@ class Link(asyncio.Protocol):
             self._transport.abort()
         for exchange in list(self.exchanges.values()):
             exchange.lose(error)
-        self.wire.close()
+        self.sockets.close()
+        if self.rails:
+            self.rails.close()
         self.on_lost(error)

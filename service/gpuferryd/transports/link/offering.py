@@ -33,6 +33,8 @@ class Eager:
     def fits(link: Link, offer: pb.Offer, transfer: Transfer) -> bool:
         if not 0 < transfer.nbytes <= SMALL or transfer.direct or link.eager_bytes > _EAGER_BYTES:
             return False
+        if transfer.transport == "rdma" or not link.sockets.width:
+            return False
         # A get's notification has to wait until the bytes have landed here.
         return not link.lost and (offer.put or not offer.HasField("notify"))
 
@@ -105,11 +107,13 @@ class Eager:
 class Offering:
     """A transfer in windows."""
 
-    def __init__(self, link: Link, staging: Staging, transfer: Transfer, half: Half) -> None:
+    def __init__(
+        self, link: Link, staging: Staging, transfer: Transfer, half: Half, putting: bool
+    ) -> None:
         self._link, self._transfer, self._half = link, transfer, half
         self._number = next(link.numbers)
-        self._pipeline = Pipeline(link, staging, self._number, transfer, half)
-        self._accepted: asyncio.Future[bool] = link.poller.loop.create_future()
+        self._pipeline = Pipeline(link, staging, self._number, transfer, half, not putting)
+        self._accepted: asyncio.Future[pb.PeerMessage] = link.poller.loop.create_future()
         #: None if the link is lost first.
         self._verdict: asyncio.Future[pb.Verdict | None] = link.poller.loop.create_future()
         self._may_have_succeeded = False
@@ -118,10 +122,16 @@ class Offering:
         self, message: pb.PeerMessage, gate: Callable[[], Awaitable[None]] | None
     ) -> None:
         link, transfer, pipeline = self._link, self._transfer, self._pipeline
-        if link.lost:
-            raise errors.again(link.lost)
-        message.id, message.offer.held = self._number, gate is not None
-        message.offer.staged, link.exchanges[self._number] = bool(pipeline.staged), self
+        try:
+            await pipeline.survey()
+            if link.lost:
+                raise errors.again(link.lost)
+        except BaseException:
+            await pipeline.quiet()
+            raise
+        message.id, message.distances = self._number, pipeline.distances
+        message.offer.held, message.offer.staged = gate is not None, pipeline.staged
+        link.exchanges[self._number] = self
         try:
             link.send(message)
             await self._converse(message.offer.put, gate)
@@ -140,10 +150,7 @@ class Offering:
         if verdict is None or verdict.HasField("error") or not possible:
             failure = transfer.failure or Unavailable(f"peer {link.name}: it committed too early")
             raise _unknown(failure) if verdict is None and possible else errors.again(failure)
-        reason = "; ".join(dict.fromkeys(filter(None, (pipeline.staged, verdict.staged[:200]))))
-        transfer.route = Route(
-            link.wire.name, "staging" if reason else "sockets", bool(reason), reason
-        )
+        transfer.route = pipeline.route(verdict)
 
     async def _converse(self, putting: bool, gate: Callable[[], Awaitable[None]] | None) -> None:
         link, transfer = self._link, self._transfer
@@ -153,7 +160,8 @@ class Offering:
         if putting:
             self._pipeline.sending = True
         else:
-            await self._pipeline.receive(await transfer.unless_stopped(self._accepted))
+            accepted = await transfer.unless_stopped(self._accepted)
+            await self._pipeline.receive(accepted.cue == pb.CUE_ACCEPT_STAGED, accepted.distances)
             link.cue(self._number, pb.CUE_COMMIT)
         self._may_have_succeeded = True
         await transfer.follow(self._verdict)
@@ -166,7 +174,7 @@ class Offering:
             if message.verdict.HasField("error"):
                 self._transfer.stop(errors.decode(message.verdict.error))
         elif message.cue in (pb.CUE_ACCEPT, pb.CUE_ACCEPT_STAGED) and not self._accepted.done():
-            self._accepted.set_result(message.cue == pb.CUE_ACCEPT_STAGED)
+            self._accepted.set_result(message)
 
     def lose(self, error: Error) -> None:
         if not self._verdict.done():

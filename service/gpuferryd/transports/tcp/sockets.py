@@ -1,33 +1,85 @@
-"""A link's payload sockets. Each carries one window at a time, so closing it fences just that."""
+"""A link's payload sockets, as berths."""
 
 import asyncio
 import queue
 import socket
 import ssl
 import threading
-from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from functools import partial
 from typing import TypeAlias
 
 from gpuferry.errors import Error, Unavailable
 from gpuferry.v1 import peer_pb2 as pb
+from gpuferryd.core.half import Half
 from gpuferryd.core.layout import Cut
 from gpuferryd.core.polling import Poller
 from gpuferryd.core.scheduling import Pool
-from gpuferryd.core.transfer import Transfer
+from gpuferryd.core.transfer import Route, Transfer
+from gpuferryd.settings import MIB
 from gpuferryd.transports.tcp.stream import Stream
+from gpuferryd.transports.wire import Reach
+
+#: Each window costs the loop about half a millisecond, so they are large.
+SMALLEST, LARGEST = MIB // 2, 32 * MIB
+# From this size on, a piece is worth its own entry in a system call.
+_LARGE_PIECE = 16 << 10
 
 _Work: TypeAlias = "tuple[Callable[[], None], asyncio.Future[OSError | None]]"
+
+
+def route_for(half: Half) -> Route:
+    if half.gpus:
+        return Route("tcp", "staging", True, "TCP cannot reach GPU memory")
+    if half.finer_than(_LARGE_PIECE):
+        reason = "host memory is in pieces too small for a socket"
+        return Route("tcp", "staging", True, reason, frozenset({"small_pieces"}))
+    return Route("tcp", "sockets")
 
 
 class _Socket:
     """With a thread of its own, which stays on its core and is quicker to wake than a pool's."""
 
-    def __init__(self, stream: Stream, inward: bool, poller: Poller) -> None:
-        self.stream, self.inward, self._poller = stream, inward, poller
+    def __init__(self, sockets: "Sockets", number: int, stream: Stream, inward: bool) -> None:
+        self.domain, self.number, self.stream, self.inward = sockets, number, stream, inward
+        self._poller = sockets.poller
         self._work: queue.SimpleQueue[_Work | None] = queue.SimpleQueue()
         threading.Thread(target=self._run, name="tcp", daemon=True).start()
+
+    async def land(
+        self, transfer: Transfer, message: pb.PeerMessage, keys: None, cuts: Iterable[Cut]
+    ) -> bool:
+        self.domain.send(message)
+        return await self._move(transfer, partial(self.stream.receive, message.grant.serial, cuts))
+
+    async def push(
+        self, transfer: Transfer, grant: pb.Grant, begin: int, keys: None, cuts: Iterable[Cut]
+    ) -> bool:
+        return await self._move(transfer, partial(self.stream.send, grant.serial, cuts))
+
+    async def _move(self, transfer: Transfer, work: Callable[[], None]) -> bool:
+        if self.domain.open.get(self.number) is not self:
+            return False
+        moving = self.do(work)
+        try:
+            failure = await transfer.follow(moving)
+        except Error:
+            self.close()
+            await moving
+            raise
+        if failure:
+            self.close()
+        if isinstance(failure, TimeoutError | BlockingIOError):
+            raise Unavailable("a data socket has been silent for peer_timeout")
+        return not failure
+
+    def release(self) -> None:
+        if self.number in self.domain.open:
+            self.domain.idle.give(self.number)
+
+    def close(self, failure: str = "") -> None:
+        self.domain.drop(self.number)
 
     def do(self, work: Callable[[], None]) -> "asyncio.Future[OSError | None]":
         """Work is done in order, and gives its failure as a result."""
@@ -35,7 +87,7 @@ class _Socket:
         self._work.put((work, done))
         return self._poller.while_busy(done)
 
-    def close(self) -> None:
+    def end(self) -> None:
         """What is queued fails at once. The thread frees the descriptor, being its last user."""
         self.stream.interrupt()
         self._work.put(None)
@@ -55,15 +107,14 @@ class _Socket:
 
 
 class Sockets:
-    name = "tcp"
-
     def __init__(
-        self, poller: Poller, width: int, timeout: float, broke: Callable[[int, bool], None]
+        self, poller: Poller, width: int, timeout: float, send: Callable[[pb.PeerMessage], None]
     ) -> None:
-        """`broke` learns the number and direction of each socket that is lost."""
-        self._poller, self.width, self._timeout, self._broke = poller, width, timeout, broke
-        self._sockets: dict[int, _Socket] = {}
-        self._idle: Pool[int] = Pool(())
+        self.poller, self.width, self._timeout, self.send = poller, width, timeout, send
+        #: Learns the direction of each socket that is lost.
+        self.on_broken: Callable[[bool], None] = lambda inward: None
+        self.open: dict[int, _Socket] = {}
+        self.idle: Pool[int] = Pool(())
         self._closed = False
 
     async def adopt(
@@ -75,65 +126,43 @@ class Sockets:
         hostname: str | None,
     ) -> None:
         """Raises OSError."""
-        held = _Socket(Stream(sock, self._timeout), inward, self._poller)
+        held = _Socket(self, number, Stream(sock, self._timeout), inward)
         failure = await held.do(partial(held.stream.encrypt, tls, hostname)) if tls else None
         if inward and not failure:  # It is not granted before its sender knows it.
             failure = await held.do(held.stream.await_ready)
-        if self._closed or number in self._sockets or len(self._sockets) >= 4 * self.width:
+        if self._closed or number in self.open or len(self.open) >= 4 * self.width:
             failure = ConnectionError("the link has no use for this socket")
         if failure:
-            held.close()
+            held.end()
             raise failure
-        self._sockets[number] = held
+        self.open[number] = held
         if inward:
-            self._idle.give(number)
+            self.idle.give(number)
         elif await held.do(held.stream.say_ready):
             self.drop(number)
 
-    @asynccontextmanager
-    async def berth(self, transfer: Transfer, size: int) -> AsyncIterator[int]:
-        while (number := await self._idle.take(transfer, size)) not in self._sockets:
+    async def reach(
+        self, transfer: Transfer, half: Half, receiving: bool, held: ExitStack
+    ) -> Reach:
+        return Reach(route_for(half))
+
+    async def take(self, transfer: Transfer, size: int) -> _Socket:
+        while (number := await self.idle.take(transfer, size)) not in self.open:
             pass
-        try:
-            yield number
-        finally:
-            if number in self._sockets:
-                self._idle.give(number)
+        return self.open[number]
 
-    async def land(self, transfer: Transfer, grant: pb.Grant, cuts: Iterable[Cut]) -> bool:
-        return await self._move(transfer, grant, cuts, inward=True)
+    def outward(self, number: int) -> _Socket | None:
+        held = self.open.get(number)
+        return held if held and not held.inward else None
 
-    async def push(self, transfer: Transfer, grant: pb.Grant, cuts: Iterable[Cut]) -> None:
-        await self._move(transfer, grant, cuts, inward=False)
-
-    async def _move(
-        self, transfer: Transfer, grant: pb.Grant, cuts: Iterable[Cut], inward: bool
-    ) -> bool:
-        number = grant.berth
-        held = self._sockets.get(number)
-        if held is None or held.inward != inward:
-            return False
-        move = held.stream.receive if inward else held.stream.send
-        moving = held.do(partial(move, grant.serial, cuts))
-        try:
-            failure = await transfer.follow(moving)
-        except Error:
-            self.drop(number)
-            await moving
-            raise
-        if failure:
-            self.drop(number)
-        if isinstance(failure, TimeoutError | BlockingIOError):
-            raise Unavailable("a data socket has been silent for peer_timeout")
-        return not failure
-
-    def drop(self, berth: int) -> None:
-        if held := self._sockets.pop(berth, None):
-            held.close()
+    def drop(self, number: int) -> None:
+        if held := self.open.pop(number, None):
+            held.end()
             if not self._closed:
-                self._broke(berth, held.inward)
+                self.send(pb.PeerMessage(broken=number))
+                self.on_broken(held.inward)
 
     def close(self) -> None:
         self._closed = True
-        for number in list(self._sockets):
+        for number in list(self.open):
             self.drop(number)

@@ -1,0 +1,1 @@
+"""RDMA: verbs queue pairs, which write windows straight into registered memory."""

@@ -1,0 +1,68 @@
+"""This node's RDMA as a whole: its NICs, and the rails that it has with each peer."""
+
+import logging
+from collections.abc import Callable
+from weakref import WeakSet
+
+from gpuferry.v1 import peer_pb2 as pb
+from gpuferry.v1.ferry_pb2 import NicStatus
+from gpuferryd.core.polling import Poller
+from gpuferryd.settings import Settings
+from gpuferryd.transports.rdma import topology
+from gpuferryd.transports.rdma.memory import Memory, Registrations
+from gpuferryd.transports.rdma.nic import Nic, discover
+from gpuferryd.transports.rdma.rails import Rails
+
+log = logging.getLogger(__name__)
+
+_MOST_PORTS = 64
+
+
+class Fabric:
+    def __init__(self, settings: Settings, poller: Poller) -> None:
+        self._settings, self._poller = settings, poller
+        nics: list[Nic] = []
+        if "rdma" not in settings.transports:
+            self.absent = "rdma is not in --transports"
+        elif settings.encrypt_payloads:
+            self.absent = "encrypt_payloads is on"
+        else:
+            nics, self.absent = discover(settings)
+        if nics:
+            log.info("found RDMA ports %s", ", ".join(nic.name for nic in nics))
+        else:
+            log.info("no RDMA: %s", self.absent)
+        registrations = Registrations()
+        self._memories = [Memory(nic, registrations) for nic in nics[:_MOST_PORTS]]
+        self._links: WeakSet[Rails] = WeakSet()
+        #: Whether clients should prepare GPU memory for NICs.
+        self.gpudirect = bool(nics) and (settings.gpudirect_send or settings.gpudirect_receive)
+
+    def offer(self, terms: pb.Terms) -> None:
+        """Write our ports into the terms that we send."""
+        del terms.ports[:]
+        terms.ports.extend(memory.nic.describe() for memory in self._memories)
+        terms.no_rdma = self.absent
+
+    def connect(
+        self, peer: str, theirs: pb.Terms, dialled: bool, send: Callable[[pb.PeerMessage], None]
+    ) -> tuple[Rails | None, str]:
+        """The rails of a new link, or why it has none."""
+        if self.absent:
+            return None, f"no RDMA: {self.absent}"
+        if not theirs.ports:
+            return None, f"no RDMA at the peer: {theirs.no_rdma[:300] or 'it is too old'!r}"
+        ports = [memory.nic.describe() for memory in self._memories], theirs.ports[:_MOST_PORTS]
+        if not topology.possible(*ports):
+            return None, "no RDMA: one node has InfiniBand and the other RoCE"
+        rails = Rails(peer, self._memories, ports, dialled, self._settings, self._poller, send)
+        self._links.add(rails)
+        return rails, ""
+
+    def status(self) -> list[NicStatus]:
+        rails = [rail for link in self._links if not link.closed for rail in link.rails.values()]
+        for memory in self._memories:
+            status, own = memory.nic.status, [rail for rail in rails if rail.memory is memory]
+            status.rails_up = sum(rail.up for rail in own)
+            status.rails_down = sum(bool(rail.failure) and not rail.up for rail in own)
+        return [memory.nic.status for memory in self._memories]

@@ -1,0 +1,166 @@
+"""One RC queue pair, whose completions wake the loop."""
+
+import asyncio
+import ipaddress
+import itertools
+import secrets
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from functools import cache
+
+from gpuferry.v1 import peer_pb2 as pb
+from gpuferryd.transports.rdma import verbs
+from gpuferryd.transports.rdma.nic import Nic
+
+#: A send queue is filled in this many batches, so that it is never empty while one is replaced.
+BATCHES = 4
+_LONGEST_BATCH = 512
+_RETRIES = 6  # Soft-RoCE takes 7 to mean for ever.
+
+
+class _Chain:
+    """Linked work requests that every batch reuses, since pyverbs leaks each new one.
+
+    Unlike `QPEx.wr_*`, `post_send` works on every provider, and hfi1 has only that.
+    """
+
+    def __init__(self) -> None:
+        wr = verbs.load().wr
+        self._entries = [wr.SGE(0, 0, 0) for _ in range(_LONGEST_BATCH)]
+        self._requests = [
+            wr.SendWR(opcode=verbs.WRITE, num_sge=1, sg=[entry], send_flags=0)
+            for entry in self._entries
+        ]
+        for request, entry in zip(self._requests, self._entries, strict=True):
+            request.sg_list = entry  # Its own rather than a copy.
+        for request, following in itertools.pairwise(self._requests):
+            request.next_wr = following
+        self._requests[-1].send_flags = verbs.SIGNALED
+        self._setters = wr.SGE.addr.__set__, wr.SGE.length.__set__, wr.SGE.lkey.__set__
+        self._aim = wr.SendWR.set_wr_rdma
+        self.receive = wr.RecvWR(num_sge=1, sg=self._entries)
+        self.receive.num_sge = 0  # Immediate data needs no buffer.
+
+    def filled(self, columns: Sequence[list[int]], immediate: int | None) -> object:
+        """The first of as many requests as the columns have rows. The last one is signalled."""
+        count, last = len(columns[0]), self._requests[-1]
+        entries, requests = self._entries[-count:], self._requests[-count:]
+        for setter, column in zip(self._setters, columns, strict=False):
+            deque(map(setter, entries, column), 0)  # A loop that never leaves C.
+        deque(map(self._aim, requests, columns[4], columns[3]), 0)
+        last.opcode = verbs.WRITE if immediate is None else verbs.WRITE_WITH_IMM
+        last.imm_data, last.num_sge = immediate or 0, min(1, columns[1][-1])
+        return requests[0]
+
+
+_chain = cache(_Chain)
+
+
+class QueuePair:
+    """Carries writes one way. Calls raise OSError."""
+
+    def __init__(self, nic: Nic, inward: bool, on_failure: Callable[[str], None]) -> None:
+        self._nic, self._on_failure = nic, on_failure
+        self._address, self._sequence = nic.address(), secrets.randbits(24)
+        self._loop, api = asyncio.get_running_loop(), verbs.load()
+        depth = 1 if inward else nic.depth
+        self.batch = min(_LONGEST_BATCH, depth // BATCHES)
+        #: One for each signalled request, oldest first. None means that it will never complete.
+        self.pending: deque[asyncio.Future[int | None]] = deque()
+        self._attributes = api.qp.QPAttr(port_num=nic.port)
+        self._attributes.qp_access_flags = verbs.REMOTE_WRITE if inward else 0
+        with verbs.doing(f"make a queue pair on {nic.name}", True), ExitStack() as undo:
+            self._channel, self._descriptor, vector = nic.new_channel()
+            undo.callback(self._channel.close)
+            # A failure completes every request, signalled or not.
+            self._queue = api.cq.CQ(nic.context, depth + 2, None, self._channel, vector)
+            undo.callback(self._queue.close)
+            sizes = api.qp.QPCap(max_send_wr=depth, max_recv_wr=1)
+            wanted = api.qp.QPInitAttr(verbs.RC, None, self._queue, self._queue, None, sizes, 0)
+            self._pair = api.qp.QP(nic.domain, wanted)
+            undo.callback(self._pair.close)
+            self._pair.to_init(self._attributes)
+            self._queue.req_notify()
+            self._undo = undo.pop_all()
+        self._loop.add_reader(self._descriptor, self._wake)
+
+    def describe(self) -> pb.Pairing:
+        _, gid, lid, mtu, _ = self._address
+        number = self._pair.qp_num
+        return pb.Pairing(number=number, sequence=self._sequence, gid=gid, lid=lid, mtu=mtu)
+
+    def connect(self, peer: pb.Pairing) -> None:
+        if len(peer.gid) != 16 or (peer.number | peer.sequence) >> 24 or peer.lid >> 16:
+            raise OSError(0, "the peer's address makes no sense")
+        addr, ours, nic = verbs.load().addr, self._address, self._nic
+        settings, attributes = nic.settings, self._attributes
+        route = addr.GlobalRoute(
+            dgid=addr.GID(":".join(peer.gid[at : at + 2].hex() for at in range(0, 16, 2))),
+            sgid_index=ours.gid_index,
+            hop_limit=255,
+            traffic_class=settings.rdma_traffic_class,
+        )
+        attributes.ah_attr = addr.AHAttr(
+            dlid=peer.lid,
+            sl=settings.rdma_service_level,
+            is_global=int(ours.routed or peer.gid[:8] != ours.gid[:8]),
+            port_num=nic.port,
+            gr=route,
+        )
+        attributes.dest_qp_num, attributes.path_mtu = peer.number, min(ours.mtu, peer.mtu)
+        attributes.sq_psn, attributes.rq_psn = self._sequence, peer.sequence
+        attributes.max_rd_atomic = attributes.max_dest_rd_atomic = 1
+        attributes.timeout, attributes.min_rnr_timer = settings.rdma_ack_timeout, 12
+        attributes.retry_cnt = attributes.rnr_retry = _RETRIES
+        with verbs.doing(f"connect {nic.name} to {ipaddress.IPv6Address(peer.gid)}"):
+            self._pair.to_rts(attributes)
+
+    def expect(self) -> "asyncio.Future[int | None]":
+        """The next immediate data. The writes before it have been placed by then."""
+        with verbs.doing("post a receive"):
+            self._pair.post_recv(_chain().receive)
+        return self._await_one()
+
+    def write(
+        self, columns: Sequence[list[int]], immediate: int | None
+    ) -> "asyncio.Future[int | None]":
+        """Post at most `batch` requests, of which at most `BATCHES` may be pending."""
+        with verbs.doing("post a write"):
+            self._pair.post_send(_chain().filled(columns, immediate))
+        return self._await_one()
+
+    def _await_one(self) -> "asyncio.Future[int | None]":
+        self.pending.append(done := self._loop.create_future())
+        return done
+
+    def _wake(self) -> None:
+        queue, api = self._queue, verbs.load()
+        try:
+            self._channel.get_cq_event(queue)
+            queue.ack_events(1)
+            queue.req_notify()  # Before the drain, so that nothing falls between the two.
+            completions = queue.poll(BATCHES + 1)[1]
+        except api.pyverbs_error.PyverbsError as error:
+            return self._on_failure(f"{self._nic.name} gives no completions: {error}")
+        for completion in completions:
+            if completion.status:
+                cause = api.cq.cqe_status_to_str(completion.status)
+                return self._on_failure(f"{self._nic.name} reports {cause!r}")
+            self.pending.popleft().set_result(completion.imm_data)
+        return None
+
+    def fence(self) -> None:
+        """From now on it touches no memory. Its number stays taken until `destroy`."""
+        self._loop.remove_reader(self._descriptor)
+        try:
+            with verbs.doing("reset a queue pair"):
+                self._pair.modify(verbs.load().qp.QPAttr(qp_state=verbs.RESET), verbs.STATE_MASK)
+        except OSError:
+            self.destroy()
+        while self.pending:
+            self.pending.popleft().set_result(None)
+
+    def destroy(self) -> None:
+        with suppress(OSError), verbs.doing("destroy a queue pair"):  # Its device has gone.
+            self._undo.close()

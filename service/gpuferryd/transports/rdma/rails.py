@@ -1,0 +1,269 @@
+"""A link's rails: open queue pairs on them, spread windows over them, and learn which work."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from pathlib import Path
+
+from gpuferry.v1 import peer_pb2 as pb
+from gpuferryd.core.half import Half
+from gpuferryd.core.polling import Poller
+from gpuferryd.core.scheduling import Pool
+from gpuferryd.core.transfer import Transfer
+from gpuferryd.settings import Settings
+from gpuferryd.transports.rdma import topology
+from gpuferryd.transports.rdma.berths import PairEnd
+from gpuferryd.transports.rdma.memory import Memory
+
+log = logging.getLogger(__name__)
+
+#: Sockets are numbered below this.
+FIRST_BERTH = 1 << 32
+# A peer that has not confirmed a fence may still write to that number, so it is not reused at once.
+_LINGER_SECONDS = 120
+_GIVEN_UP = 2
+_EMPTY_WRITE = ([0],) * 5
+
+
+@lru_cache(maxsize=256)
+def _place(pci: str) -> topology.Place:
+    return topology.Place.of(Path("/sys/bus/pci/devices", pci))
+
+
+class Rail:
+    """A port of ours and one of the peer's, as the end that receives sees them."""
+
+    def __init__(self, name: str, memory: Memory, far: int, width: int) -> None:
+        self.name, self.memory, self.far, self._width = name, memory, far, width
+        self.turns = Pool([None] * width)
+        self.idle: list[PairEnd] = []
+        #: Windows that have a turn or wait for one.
+        self.load = 0
+        self.up = self.testing = False
+        #: Failures since its last good window, and the latest.
+        self.strikes, self.failure = 0, ""
+        self.epoch = 0
+        self.retry_at = 0.0
+
+    def release(self, end: PairEnd | None) -> None:
+        if end:
+            self.keep(end)
+        self.load -= 1
+        self.turns.give(None)
+
+    def keep(self, end: PairEnd) -> None:
+        if len(self.idle) >= self._width:
+            end.close()
+        elif not end.closed:
+            end.epoch = self.epoch
+            self.idle.append(end)
+
+
+class Rails:
+    def __init__(
+        self,
+        peer: str,
+        memories: Sequence[Memory],
+        ports: tuple[Sequence[pb.Port], Sequence[pb.Port]],
+        dialled: bool,
+        settings: Settings,
+        poller: Poller,
+        send: Callable[[pb.PeerMessage], None],
+    ) -> None:
+        """`ports` are ours and the peer's, and some pair of them must be of one kind."""
+        self._peer, self.memories, self._ports = peer, memories, ports
+        self._settings, self._poller, self._send = settings, poller, send
+        self.window = settings.rdma_window_bytes
+        self._pairs = topology.possible(*ports)
+        self._matches = topology.matched(self._pairs)
+        self.rails: dict[topology.Ends, Rail] = {}
+        self._tiers = lru_cache(maxsize=64)(self._rank)
+        self._numbers, self._parity = itertools.count(FIRST_BERTH + dialled, 2), dialled
+        self._ends: dict[int, PairEnd] = {}
+        self._lingering: dict[int, PairEnd] = {}
+        self._tested: asyncio.Future[None] = poller.loop.create_future()
+        self.closed = False
+
+    def distances(self, half: Half) -> bytes:
+        places = [_place(gpu.pci) for gpu in half.gpus]
+        return bytes(
+            min((place.distance(memory.nic.place) for place in places), default=0)
+            for memory in self.memories
+        )
+
+    def _rank(self, ours: bytes, theirs: bytes) -> list[list[Rail]]:
+        tiers = topology.tiers(self._matches, self._pairs, ours, theirs)
+        for near, far in {ends for tier in tiers for ends in tier} - self.rails.keys():
+            name = f"{self._ports[0][near].name} to {self._ports[1][far].name[:64]!r}"
+            width = self._settings.rdma_queue_pairs
+            self.rails[near, far] = Rail(name, self.memories[near], far, width)
+        return [[self.rails[ends] for ends in tier] for tier in tiers]
+
+    def berths(self, ours: bytes, theirs: bytes) -> int:
+        """How many windows can probably be on their way at once."""
+        alive = (sum(r.up or r.strikes < _GIVEN_UP for r in t) for t in self._tiers(ours, theirs))
+        return next(filter(None, alive), 0) * self._settings.rdma_queue_pairs
+
+    def why_none(self) -> str:
+        failures = [f"{r.name}: {r.failure}" for r in self.rails.values() if r.failure]
+        return f"no RDMA rail works ({', '.join(failures[:4]) or 'none reaches both sides'})"
+
+    async def take(
+        self, transfer: Transfer, size: int, distances: tuple[bytes, bytes], patient: bool
+    ) -> PairEnd | None:
+        """A berth on the nearest rail that works. Only the `patient` wait for a dead one's test."""
+        tiers = self._tiers(*distances)
+        self._test_those_due(tiers, self._poller.loop.time())
+        while True:
+            transfer.check()
+            self._test_those_due(tiers, 0.0)
+            for tier in tiers:
+                if up := [rail for rail in tier if rail.up]:
+                    if end := await self._take_on(min(up, key=lambda r: r.load), transfer, size):
+                        return end
+                    break
+                if any(rail.testing and rail.strikes < _GIVEN_UP for rail in tier):
+                    await transfer.follow(self._tested)
+                    break
+            else:
+                if not (patient and any(rail.testing for tier in tiers for rail in tier)):
+                    return None
+                await transfer.follow(self._tested)
+
+    def _test_those_due(self, tiers: list[list[Rail]], now: float) -> None:
+        for rail in itertools.chain(*tiers):
+            if not (rail.up or rail.testing) and rail.retry_at <= now:
+                rail.testing = True
+                self._poller.spawn(self._test(rail))
+
+    async def _take_on(self, rail: Rail, transfer: Transfer, size: int) -> PairEnd | None:
+        rail.load += 1
+        try:
+            await rail.turns.take(transfer, size)
+        except BaseException:
+            rail.load -= 1
+            raise
+        end = None
+        try:
+            while rail.up and not rail.idle:
+                transfer.check()
+                await transfer.follow(self._poller.spawn(self._open(rail)))
+            end = rail.idle.pop() if rail.up else None
+        finally:
+            if end is None:
+                rail.release(None)
+        return end
+
+    async def _test(self, rail: Rail) -> None:
+        try:
+            if await self._open(rail):
+                if rail.retry_at:
+                    log.info("rail %s of peer %s works again", rail.name, self._peer)
+                rail.up = True
+        finally:
+            rail.testing = False
+            self._tested.set_result(None)
+            self._tested = self._poller.loop.create_future()
+
+    async def _open(self, rail: Rail) -> bool:
+        """Add a queue pair to the idle ones, once a write has come through it."""
+        epoch, end, timeout = rail.epoch, None, self._settings.peer_timeout
+        try:
+            if self.closed:
+                raise OSError(0, "the link has ended")
+            end = PairEnd(next(self._numbers), rail.memory, rail, self._send, self._closed)
+            self._ends[end.number] = end
+            written = end.pair.expect()
+            end.say(pb.STAGE_ASK, rail.far)
+            timer = self._poller.loop.call_later(timeout, end.close, "nothing came through")
+            await written
+            timer.cancel()
+        except OSError as error:
+            end.close(str(error.strerror)) if end else self._strike(
+                rail, epoch, str(error.strerror)
+            )
+        if end is None or end.closed:
+            self._strike(rail, epoch, "the peer closed its queue pair")
+            return False
+        rail.keep(end)
+        return True
+
+    def _strike(self, rail: Rail, epoch: int, failure: str) -> None:
+        """A rail that was up is tested at once. If it fails again, it is left alone for a while."""
+        if epoch != rail.epoch:
+            return
+        rail.epoch += 1
+        rail.strikes = rail.strikes + 1 if rail.up else _GIVEN_UP
+        given_up, news = rail.strikes >= _GIVEN_UP, rail.up or not rail.failure
+        if news and not self.closed:
+            log.warning("rail %s of peer %s has failed: %s", rail.name, self._peer, failure)
+        rail.up, rail.failure = False, failure
+        rail.retry_at = (
+            self._poller.loop.time() + self._settings.rdma_retry_seconds if given_up else 0
+        )
+        while rail.idle:
+            rail.idle.pop().close()
+
+    def _closed(self, end: PairEnd, failure: str) -> None:
+        number = end.number
+        del self._ends[number]
+        end.domain.nic.status.failures += bool(failure)
+        self._send(pb.PeerMessage(broken=number, failure=failure))
+        if not end.rail:
+            return end.pair.destroy()
+        self._lingering[number] = end
+        self._poller.loop.call_later(_LINGER_SECONDS, self._bury, number)
+        if end in end.rail.idle:
+            end.rail.idle.remove(end)
+        if failure:
+            self._strike(end.rail, end.epoch, failure)
+        return None
+
+    def _bury(self, number: int) -> None:
+        if end := self._lingering.pop(number, None):
+            end.pair.destroy()
+
+    def drop(self, number: int, failure: str) -> None:
+        """The peer has closed its end."""
+        if end := self._ends.get(number):
+            end.close((failure and end.rail and f"at the peer, {failure[:300]!r}") or "")
+        self._bury(number)
+
+    def outward(self, number: int) -> PairEnd | None:
+        end = self._ends.get(number)
+        return end if end and not end.rail else None
+
+    def hear(self, pairing: pb.Pairing) -> None:
+        number, end = pairing.berth, self._ends.get(pairing.berth)
+        try:
+            if pairing.stage == pb.STAGE_ASK and not end:
+                end = self._answer(pairing)
+                end.pair.connect(pairing)
+                end.say(pb.STAGE_ANSWER)
+            elif pairing.stage == pb.STAGE_ANSWER and end and end.rail:
+                end.pair.connect(pairing)
+                end.say(pb.STAGE_TEST)
+            elif pairing.stage == pb.STAGE_TEST and end and not (end.rail or end.pair.pending):
+                end.pair.write(_EMPTY_WRITE, 0)
+        except OSError as error:
+            if end:
+                end.close(str(error.strerror))
+            else:
+                self._send(pb.PeerMessage(broken=number, failure=str(error.strerror)))
+
+    def _answer(self, asked: pb.Pairing) -> PairEnd:
+        number = asked.berth
+        if number < FIRST_BERTH or number % 2 == self._parity or asked.port >= len(self.memories):
+            raise OSError(0, "it asked for a queue pair that cannot be")
+        if len(self._ends) >= 64 * len(self._pairs):
+            raise OSError(0, "it asked for too many queue pairs")
+        memory = self.memories[asked.port]
+        self._ends[number] = PairEnd(number, memory, None, self._send, self._closed)
+        return self._ends[number]
+
+    def close(self) -> None:
+        self.closed = True
+        while self._ends:
+            next(iter(self._ends.values())).close()

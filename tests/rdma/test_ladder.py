@@ -1,0 +1,184 @@
+"""How memory reaches a NIC, and what is said when it cannot."""
+
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+import gpuferry
+from tests.conftest import checked_daemon
+from tests.hardware import Memory, fault
+from tests.processes import eventually, metric
+from tests.rdma.conftest import FAR, NEAR, guest_only, rdma_daemon
+
+pytestmark = guest_only
+MIB, GPUS = 1 << 20, ("cuda:0", "cuda:0")
+
+
+def registered(daemon):
+    return metric(daemon, "gpuferry_rdma_registered_bytes")
+
+
+def test_host_regions_are_written_directly_and_registered_once(pair, ends):
+    before, world = registered(pair.there), ends(7 * MIB + 5)  # Past max_mr_size and max_msg_sz.
+    assert world.put(direct=True)[2:] == ("rdma", False, "", "verbs")
+    world.put()
+    assert registered(pair.there) - before == 2 * (7 * MIB + 5)
+    assert world.put(transport="tcp")[2:] == ("tcp", False, "", "sockets")
+    small = world.mine[:9], world.theirs[:9]
+    assert world.ferry.put(*small).wait().path == "eager"
+    assert world.ferry.put(*small, transport="rdma").wait().transport == "rdma"
+    world.owned.close()
+    assert registered(pair.there) == before
+
+
+def test_a_tensor_in_the_middle_of_a_dma_buf_has_its_true_offset(pair, ends):
+    world, size = ends(4 * MIB, GPUS), 2 * MIB + 77
+    mine = world.ferry.register(world.source.view((size,), offset=12_345))
+    owned = world.owner.register(world.destination.view((size,), offset=MIB - 3))
+    with fault(pair.here, "gpudirect"), fault(pair.there, "gpudirect"):
+        receipt = world.ferry.put(mine, world.ferry.open(owned.share(write=True))).wait()
+    assert receipt[2:] == ("rdma", False, "", "dma-buf")
+    expected = np.zeros(4 * MIB, np.uint8)
+    expected[MIB - 3 :][:size] = world.source.read(12_345, size)
+    assert np.array_equal(world.destination.read(), expected)
+
+
+def test_each_failed_rung_is_in_the_receipt_a_metric_and_one_log_line(pair, ends):
+    def fallbacks(rung):
+        return metric(pair.there, "gpuferry_fallbacks_total", reason=rung)
+
+    before = fallbacks("dma_buf"), fallbacks("peer_memory")
+    receipt = ends(MIB, GPUS).put(direct=True)
+    assert (receipt.path, receipt.staged) == ("peer-memory", False)
+    assert receipt.reason == "dma-buf: cannot register: Operation not supported"
+    with fault(pair.there, "no_peer_memory"):
+        for _ in range(2):
+            world = ends(MIB, GPUS)
+            receipt = world.put()
+        with pytest.raises(gpuferry.Unsupported, match=r"direct: .*peer-memory: .*Bad address"):
+            world.put(direct=True)
+        assert not world.destination.read().any()
+    assert (receipt.transport, receipt.path, receipt.staged) == (
+        "rdma",
+        "peer-memory+staging",
+        True,
+    )
+    assert "at the peer, peer-memory: cannot register: Bad address" in receipt.reason
+    assert (fallbacks("dma_buf") - before[0], fallbacks("peer_memory") - before[1]) == (3, 2)
+    assert pair.there.log().count("rxe1:1 reaches memory of GPU-standin-0 by staging") == 1
+    eventually(lambda: not world.put().staged, 60)  # The failure is not held against it for ever.
+
+
+def test_a_sender_that_cannot_register_stages_its_own_side(pair, ends):
+    with fault(pair.here, "no_peer_memory"):
+        world = ends(3 * MIB, GPUS)
+        assert world.put().path == "staging+peer-memory"
+        with pytest.raises(gpuferry.Unsupported, match="direct"):
+            world.put(direct=True)
+
+
+def test_a_failed_export_is_named(ends):
+    with fault(psutil.Process(), "export"):
+        world = ends(MIB, ("cuda:0", "cpu"))
+    assert "dma-buf: its owner could not export one: 'CUDA_ERROR_NOT_SUPP" in world.put().reason
+
+
+def test_a_full_bar_evicts_idle_registrations_and_then_stages(pair, ends):
+    with fault(pair.there, "small_bar"):
+        worlds = [ends(MIB * 3 // 2, ("cpu", "cuda:0")) for _ in range(3)]
+        assert not any(world.put().staged for world in worlds * 2)
+        assert metric(pair.there, "gpuferry_rdma_evictions_total") > 0
+        receipt = ends(5 * MIB, ("cpu", "cuda:0")).put()
+    assert receipt.staged
+    assert "peer-memory: cannot register: Cannot allocate memory" in receipt.reason
+
+
+def test_the_receiver_flushes_before_success_and_before_the_notification(pair, ends):
+    world = ends(MIB, GPUS)
+    with fault(pair.there, "flush"), pytest.raises(gpuferry.DeviceError, match="flush"):
+        world.put(notify=b"early")
+    with fault(pair.here, "flush"), pytest.raises(gpuferry.DeviceError, match="flush"):
+        world.ferry.get(world.theirs, world.mine, notify=b"early").wait()
+    world.put(notify=b"flushed")
+    assert world.owned.receive(timeout=5) == b"flushed"
+
+
+@pytest.mark.parametrize(("width", "direct"), [(16_384, False), (1000, False), (1000, True)])
+def test_more_pieces_than_the_send_queue_holds(ends, width, direct):
+    rows, random = 300, np.random.default_rng(1)
+    world = ends(rows * width, GPUS, shape=(rows, width))
+    reads, writes = random.permutation(rows), random.permutation(rows)
+    receipt = world.ferry.put(world.mine[reads], world.theirs[writes], direct=direct).wait()
+    assert receipt.staged == ("rdma_min_piece" in receipt.reason) == (width < 16_384 and not direct)
+    sent, got = (it.read().reshape(rows, width) for it in (world.source, world.destination))
+    assert np.array_equal(got[writes], sent[reads])
+
+
+def test_many_allocations_in_one_transfer(ends):
+    world = ends(1)
+    sources = [Memory(70_000, device, seed) for seed, device in enumerate(["cpu", "cuda:0"] * 3)]
+    targets = [Memory(70_000, device) for device in ["cuda:0", "cuda:1", "cpu"] * 2]
+    mine = world.ferry.register([memory.view() for memory in sources])
+    owned = world.owner.register([memory.view() for memory in targets])
+    assert not world.ferry.put(mine, world.ferry.open(owned.share(write=True))).wait().staged
+    assert all(np.array_equal(a.read(), b.read()) for a, b in zip(sources, targets, strict=True))
+
+
+def test_others_are_served_while_much_memory_is_being_registered(pair, ends):
+    world, before, seen = ends(MIB), registered(pair.there), set()
+    large = world.owner.allocate(400 * MIB)
+    theirs = world.ferry.open(large.share(write=True))
+    putting = threading.Thread(target=world.ferry.put(world.mine[:99_999], theirs[:99_999]).wait)
+    putting.start()
+    while putting.is_alive():
+        seen.add(registered(pair.there) - before)
+        time.sleep(0.01)
+    assert any(0 < size < 400 * MIB for size in seen)
+    assert np.array_equal(np.asarray(large)[:99_999], world.source.read(0, 99_999))
+    second = world.owner.allocate(400 * MIB)
+    late = world.ferry.put(world.mine, world.ferry.open(second.share(write=True))[:MIB])
+    eventually(lambda: registered(pair.there) > max(seen) + before)
+    for region in second, large:  # In the midst of it.
+        region.close()
+    with pytest.raises(gpuferry.NotFound):
+        late.wait()
+    assert registered(pair.there) == before
+
+
+def test_settings_turn_gpudirect_off(pair, ends):
+    with rdma_daemon(FAR, gpudirect_send=False, dma_buf=False, rdma_processing_hint=1) as there:
+        world = ends(MIB, ("cpu", "cuda:0"), there=there)
+        with fault(there, "gpudirect"):
+            assert world.put()[3:] == (
+                False,
+                "at the peer, dma-buf: the dma_buf setting is off",
+                "peer-memory",
+            )
+        assert "gpudirect_send is off" in world.ferry.get(world.theirs, world.mine).wait().reason
+        assert "rdma_processing_hint is unused" in there.log()
+    with rdma_daemon(NEAR, gpudirect_receive=False, rdma_gid_index=1) as here:
+        world = ends(MIB, ("cuda:0", "cpu"), here=here)
+        assert not world.put().staged
+        assert world.ferry.get(world.theirs, world.mine).wait().reason == "gpudirect_receive is off"
+
+
+def test_a_low_memlock_limit_is_named_with_its_remedy(pair, ends):
+    prefix = ["prlimit", "--memlock=2097152", "setpriv", "--bounding-set=-ipc_lock"]
+    with rdma_daemon(FAR, prefix) as there:
+        assert ends(MIB // 2, there=there).put().transport == "rdma"
+        world = ends(3 * MIB, there=there)
+        for receipt in world.put(), world.ferry.get(world.theirs, world.mine).wait():
+            assert receipt.transport == "tcp"
+            assert "memlock limit is 2097152 bytes" in receipt.reason
+            assert "ulimit -l unlimited" in receipt.reason
+
+
+def test_a_peer_without_a_nic_is_reached_by_tcp_and_the_receipt_says_why(ends):
+    with checked_daemon(rdma_devices="mlx5_9") as there:
+        world = ends(MIB, there=there)
+        assert world.put().reason == "no RDMA at the peer: \"rdma_devices: 'mlx5_9' is not here\""
+        with pytest.raises(gpuferry.Unsupported, match="mlx5_9"):
+            world.put(transport="rdma")

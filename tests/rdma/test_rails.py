@@ -1,0 +1,180 @@
+"""Rails, queue pairs and peers that fail."""
+
+import os
+import signal
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import gpuferry
+from tests.nodes import EVERYTHING
+from tests.processes import eventually, metric
+from tests.rdma.conftest import FAR, guest_only, rdma_daemon, shell
+
+pytestmark = guest_only
+MIB = 1 << 20
+
+
+def received(daemon, device=None):
+    labels = {"nic": f"{device}:1"} if device else {}
+    return metric(daemon, "gpuferry_rdma_received_bytes_total", **labels)
+
+
+def both_rails_work(pair, world):
+    before = received(pair.there, "rxe1"), received(pair.there, "rxe3")
+    by_rdma = world.put().transport == "rdma"
+    return (
+        by_rdma
+        and received(pair.there, "rxe1") > before[0]
+        and received(pair.there, "rxe3") > before[1]
+    )
+
+
+@contextmanager
+def netem(rule):
+    shell(*(f"tc qdisc add dev {link} root netem limit 100000 {rule}" for link in ("net0", "net2")))
+    try:
+        yield
+    finally:
+        shell("tc qdisc del dev net0 root", "tc qdisc del dev net2 root")
+
+
+@contextmanager
+def down(*links):
+    shell(*(f"ip link set {link} down" for link in links))
+    try:
+        yield
+    finally:
+        shell(*(f"ip link set {link} up" for link in links))
+
+
+def under_way(daemon, start):
+    before, transfer = received(daemon), start()
+    eventually(lambda: received(daemon) > before, 60)
+    assert not transfer.done()
+    return transfer
+
+
+@pytest.fixture
+def world(pair, ends):
+    made = ends(8 * MIB)
+    eventually(lambda: both_rails_work(pair, made), 60)
+    return made
+
+
+@pytest.mark.parametrize(("links", "used"), [(["net3"], "rdma"), (["net0", "net3"], "rdma+tcp")])
+def test_windows_leave_a_dead_rail_and_return_to_it(pair, world, ends, links, used):
+    large = ends(64 * MIB)
+    with netem("rate 80mbit"):
+        transfer = under_way(pair.there, lambda: large.ferry.put(large.mine, large.theirs))
+        with down(*links):
+            receipt = transfer.wait(120)
+            assert np.array_equal(large.source.read(), large.destination.read())
+            assert set(receipt.transport.split("+")) == set(used.split("+"))
+            assert ("no RDMA rail works" in receipt.reason) == ("tcp" in used)
+            assert metric(pair.there, "gpuferry_rdma_rails_down") == len(links)
+            if "tcp" in used:
+                with pytest.raises(gpuferry.Unavailable, match="no RDMA rail works"):
+                    world.put(transport="rdma")
+    eventually(lambda: both_rails_work(pair, world), 60)
+    assert "works again" in pair.there.log()
+
+
+def test_packet_loss_costs_no_byte(world):
+    with netem("loss 2%"):
+        assert "rdma" in world.put().transport
+
+
+def test_a_queue_pair_that_fails_at_the_sender_alone_is_rebuilt(pair, world):
+    before = [metric(d, "gpuferry_rdma_failures_total") for d in (pair.here, pair.there)]
+    Path(os.environ["STANDIN_MEMORY"], f"{pair.here.pid}.bad_key").touch()
+    assert world.put(notify=b"once").transport == "rdma"
+    after = [metric(d, "gpuferry_rdma_failures_total") for d in (pair.here, pair.there)]
+    assert np.subtract(after, before).tolist() == [1, 1]
+    assert world.owned.receive(timeout=0) == b"once"
+    assert both_rails_work(pair, world)
+
+
+def test_each_side_picks_its_own_gid_and_both_the_smaller_mtu(pair, world):
+    shell(
+        "ip addr del 10.77.1.2/24 dev net3",
+        *(f"ip addr add fd00::{n}/64 dev net3 nodad" for n in (1, 2, 3)),
+        "ip addr add 10.77.1.2/24 dev net3",
+        "ip addr del fd00::1/64 dev net3",
+        "ip addr del fd00::2/64 dev net3",
+        "ip link set net3 mtu 1500",
+    )
+    try:
+        with rdma_daemon("rxe3") as there, there.connect() as owner:
+            table = Path("/sys/class/infiniband/rxe3/ports/1/gids")
+            assert (table / "4").read_text().strip().endswith("0a4d:0102")
+            owned = owner.allocate(8 * MIB)
+            theirs = world.ferry.open(owned.share(write=True))
+            world.ferry.put(world.mine, theirs, transport="rdma").wait(60)
+            world.ferry.get(theirs[: 4 * MIB], world.mine[4 * MIB :], transport="rdma").wait(60)
+            assert owned.read()[: 4 * MIB] * 2 == world.source.read().tobytes()
+            assert not metric(there, "gpuferry_rdma_failures_total")
+    finally:
+        shell("ip link set net3 mtu 9000", "ip addr del fd00::3/64 dev net3")
+
+
+@pytest.mark.parametrize("ending", ["revoke", "close", "cancel a get"])
+def test_stopping_during_a_partition_lets_no_byte_land_late(pair, world, ends, ending):
+    """The sender hears nothing, and goes on writing into windows that it was granted."""
+    ferry, getting = world.ferry, ending == "cancel a get"
+    bystander = ends(MIB)
+    world.destination.write(world.source.read() * getting)
+    world.ferry.get(world.theirs, world.mine).wait() if getting else None
+    receiver, sender = (pair.here, pair.there) if getting else (pair.there, pair.here)
+    target = world.source if getting else world.destination
+    links = ("net1", "net3") if getting else ("net0", "net2")
+    target.write(np.zeros(8 * MIB, np.uint8))
+    shell(*(f"tc qdisc add dev {link} root netem limit 100000 rate 8mbit" for link in links))
+    try:
+        start = ferry.get if getting else ferry.put
+        sides = (world.theirs, world.mine) if getting else (world.mine, world.theirs)
+        transfer = start(*sides, notify=b"never")
+        other = bystander.ferry.put(bystander.mine, bystander.theirs)
+        eventually(lambda: target.read().any(), 60)
+        pair.proxy.stalled = EVERYTHING
+        if getting:
+            transfer.cancel()
+            with pytest.raises(gpuferry.Cancelled):
+                transfer.wait(60)
+        else:
+            world.owned.revoke(world.token) if ending == "revoke" else world.owned.close()
+        assert not target.read().all()
+        target.write(np.zeros(8 * MIB, np.uint8))
+        failures = metric(sender, "gpuferry_rdma_failures_total")
+        eventually(lambda: metric(sender, "gpuferry_rdma_failures_total") > failures, 60)
+    finally:
+        pair.proxy.stalled = set()
+        shell(*(f"tc qdisc del dev {link} root" for link in links))
+    with pytest.raises(gpuferry.Error):
+        transfer.wait(60)
+    other.wait(60)
+    assert np.array_equal(bystander.source.read(), bystander.destination.read())
+    assert not target.read().any()
+    assert received(receiver)
+
+
+def test_a_killed_peer_fails_its_transfers_and_leaves_no_queue_pair_alive(pair, world, ends):
+    def queue_pairs():
+        listing = subprocess.check_output(["rdma", "resource", "show", "qp"], text=True)
+        return sum(
+            f"pid {pair.here.pid} " in line and "RTS" in line for line in listing.split("\n")
+        )
+
+    before = queue_pairs()
+    with rdma_daemon(FAR) as there, netem("rate 80mbit"):
+        doomed = ends(64 * MIB, there=there)
+        transfer = under_way(there, lambda: doomed.ferry.put(doomed.mine, doomed.theirs))
+        assert queue_pairs() > before
+        os.kill(there.pid, signal.SIGKILL)
+        with pytest.raises(gpuferry.Unavailable):
+            transfer.wait(60)
+    assert queue_pairs() == before
+    assert world.put().transport == "rdma"
