@@ -1,8 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TOOLS := .venv-tools/bin
+GUEST := GUEST_MEM=3072 GUEST_TIMEOUT=2400 tests/rdma/guest/run-in-guest env TMPDIR=/dev/shm
+GUEST_PYTEST := $(GUEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -q -p pytest_timeout --timeout 600
+BETWEEN_NODES := tests/test_conformance.py tests/rdma/test_gpudirect.py
+ACROSS := (two or directly)
 
-.PHONY: demo test bench lint generate wheel-check
+.PHONY: guest-conformance guest-faults
+.PHONY: demo test test-rdma check-rdma bench bench-rdma lint generate wheel-check
 
 demo: .venv/has-base
 	$(BIN)/gpuferry demo
@@ -12,6 +17,25 @@ bench: .venv/has-base
 
 test: .venv/has-test
 	$(BIN)/pytest -q
+
+# In a virtual machine with Soft-RoCE. `.ci/run` lists the Debian packages that it needs.
+test-rdma: .venv/has-pyverbs build/dma_buf.so
+	tests/rdma/guest/build-guest
+	$(MAKE) --jobs 2 --output-sync guest-conformance guest-faults
+
+guest-conformance:
+	$(GUEST_PYTEST) --rdma rxe0,rxe2/rxe1,rxe3 $(BETWEEN_NODES) -k '$(ACROSS) and not cuda:1 and not cuda:2'
+
+guest-faults:
+	$(GUEST_PYTEST) tests/rdma/test_ladder.py tests/rdma/test_rails.py
+
+# On real NICs and GPUs: make check-rdma RDMA=mlx5_0/mlx5_1
+check-rdma: .venv/has-pyverbs
+	$(BIN)/pytest -q -rP --rdma $(RDMA) $(BETWEEN_NODES) -k '$(ACROSS)'
+
+bench-rdma: .venv/has-pyverbs build/null_nic.so
+	$(BIN)/python benchmarks/rdma_cpu.py
+	$(GUEST) $(BIN)/python benchmarks/rdma.py rxe0 rxe1 --shrink 16
 
 # Needs Node.js too, for buf.
 lint: .venv/has-lint .venv-tools/ready
@@ -37,6 +61,15 @@ wheel-check: .venv/has-base
 .venv/has-base: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+build/%.so: tests/rdma/%.c
+	mkdir -p build
+	$(CC) -O2 -Wall -shared -fPIC -o $@ $<
+
+.venv/has-pyverbs: .venv/has-test
+	$(BIN)/python -c 'import pyverbs.qp' 2>/dev/null || tests/rdma/guest/install-pyverbs .venv
+	$(BIN)/python -m compileall -q clients service tests
 	touch $@
 
 .venv/has-%: .venv/has-base

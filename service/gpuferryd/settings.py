@@ -128,7 +128,7 @@ class Settings(BaseSettings):
         5, ge=0.1, description="How long a failed rail or registration is left alone."
     )
     rdma_queue_pairs: int = _count(4, "Windows at once on a rail, in each direction.", most=16)
-    rdma_queue_depth: int = _count(2048, "Work requests in a send queue.", 4, 16_384)
+    rdma_queue_depth: int = _count(4096, "Work requests in a send queue.", 4, 16_384)
     rdma_window_bytes: int = _count(32 * MIB, "The largest window.", 1 << 16, GIB)
     rdma_chunk_bytes: int = _count(
         32 * MIB, "Memory is registered this much at a time, holding the loop.", 1 << 16, GIB

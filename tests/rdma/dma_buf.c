@@ -29,3 +29,18 @@ struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t leng
     munmap(file, offset + length);  // The region keeps its pages.
     return region;
 }
+
+// From rdma-core 60 on, pyverbs' MREx comes here. Older headers lack the structure.
+struct extended {
+    size_t length;
+    int access;
+    uint64_t mask, iova;
+    void *address;
+    int fd;
+    uint64_t offset;
+};
+struct ibv_mr *extended(struct ibv_pd *, struct extended *) __asm__("ibv_reg_mr_ex");
+struct ibv_mr *extended(struct ibv_pd *pd, struct extended *it) {
+    if ((it->mask & 15) != 13) abort();  // An iova, a descriptor and its offset, and no address.
+    return ibv_reg_dmabuf_mr(pd, it->offset, it->length, it->iova, it->fd, it->access);
+}

@@ -12,6 +12,7 @@ from gpuferry.v1 import peer_pb2 as pb
 from gpuferry.v1.ferry_pb2 import NicStatus
 from gpuferryd.settings import Settings
 from gpuferryd.transports.rdma import verbs
+from gpuferryd.transports.rdma.chain import Chain
 from gpuferryd.transports.rdma.topology import Place
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ class Nic:
     def __init__(self, device: str, port: int, settings: Settings) -> None:
         self.name, self.port, self.settings = f"{device}:{port}", port, settings
         self.place = Place.of(Path("/sys/class/infiniband", device, "device"))
+        self.chain = Chain()
         self.status = NicStatus(name=self.name)
         with verbs.doing(f"open {self.name}"):
             self.context = verbs.load().device.Context(name=device)

@@ -2,59 +2,19 @@
 
 import asyncio
 import ipaddress
-import itertools
 import secrets
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from functools import cache
 
 from gpuferry.v1 import peer_pb2 as pb
-from gpuferryd.transports.rdma import verbs
+from gpuferryd.core.layout import Int64
+from gpuferryd.transports.rdma import chain, verbs
 from gpuferryd.transports.rdma.nic import Nic
 
 #: A send queue is filled in this many batches, so that it is never empty while one is replaced.
 BATCHES = 4
-_LONGEST_BATCH = 512
 _RETRIES = 6  # Soft-RoCE takes 7 to mean for ever.
-
-
-class _Chain:
-    """Linked work requests that every batch reuses, since pyverbs leaks each new one.
-
-    Unlike `QPEx.wr_*`, `post_send` works on every provider, and hfi1 has only that.
-    """
-
-    def __init__(self) -> None:
-        wr = verbs.load().wr
-        self._entries = [wr.SGE(0, 0, 0) for _ in range(_LONGEST_BATCH)]
-        self._requests = [
-            wr.SendWR(opcode=verbs.WRITE, num_sge=1, sg=[entry], send_flags=0)
-            for entry in self._entries
-        ]
-        for request, entry in zip(self._requests, self._entries, strict=True):
-            request.sg_list = entry  # Its own rather than a copy.
-        for request, following in itertools.pairwise(self._requests):
-            request.next_wr = following
-        self._requests[-1].send_flags = verbs.SIGNALED
-        self._setters = wr.SGE.addr.__set__, wr.SGE.length.__set__, wr.SGE.lkey.__set__
-        self._aim = wr.SendWR.set_wr_rdma
-        self.receive = wr.RecvWR(num_sge=1, sg=self._entries)
-        self.receive.num_sge = 0  # Immediate data needs no buffer.
-
-    def filled(self, columns: Sequence[list[int]], immediate: int | None) -> object:
-        """The first of as many requests as the columns have rows. The last one is signalled."""
-        count, last = len(columns[0]), self._requests[-1]
-        entries, requests = self._entries[-count:], self._requests[-count:]
-        for setter, column in zip(self._setters, columns, strict=False):
-            deque(map(setter, entries, column), 0)  # A loop that never leaves C.
-        deque(map(self._aim, requests, columns[4], columns[3]), 0)
-        last.opcode = verbs.WRITE if immediate is None else verbs.WRITE_WITH_IMM
-        last.imm_data, last.num_sge = immediate or 0, min(1, columns[1][-1])
-        return requests[0]
-
-
-_chain = cache(_Chain)
 
 
 class QueuePair:
@@ -65,7 +25,7 @@ class QueuePair:
         self._address, self._sequence = nic.address(), secrets.randbits(24)
         self._loop, api = asyncio.get_running_loop(), verbs.load()
         depth = 1 if inward else nic.depth
-        self.batch = min(_LONGEST_BATCH, depth // BATCHES)
+        self.batch = min(chain.LONGEST, depth // BATCHES)
         #: One for each signalled request, oldest first. None means that it will never complete.
         self.pending: deque[asyncio.Future[int | None]] = deque()
         self._attributes = api.qp.QPAttr(port_num=nic.port)
@@ -119,15 +79,15 @@ class QueuePair:
     def expect(self) -> "asyncio.Future[int | None]":
         """The next immediate data. The writes before it have been placed by then."""
         with verbs.doing("post a receive"):
-            self._pair.post_recv(_chain().receive)
+            self._pair.post_recv(self._nic.chain.receive)
         return self._await_one()
 
     def write(
-        self, columns: Sequence[list[int]], immediate: int | None
+        self, columns: Sequence[Int64], immediate: int | None
     ) -> "asyncio.Future[int | None]":
         """Post at most `batch` requests, of which at most `BATCHES` may be pending."""
         with verbs.doing("post a write"):
-            self._pair.post_send(_chain().filled(columns, immediate))
+            self._pair.post_send(self._nic.chain.filled(columns, immediate))
         return self._await_one()
 
     def _await_one(self) -> "asyncio.Future[int | None]":

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pathlib import Path
 
+import numpy as np
+
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.core.half import Half
 from gpuferryd.core.polling import Poller
@@ -24,7 +26,7 @@ FIRST_BERTH = 1 << 32
 # A peer that has not confirmed a fence may still write to that number, so it is not reused at once.
 _LINGER_SECONDS = 120
 _GIVEN_UP = 2
-_EMPTY_WRITE = ([0],) * 5
+_EMPTY_WRITE = list(np.zeros((5, 1), np.int64))
 
 
 @lru_cache(maxsize=256)

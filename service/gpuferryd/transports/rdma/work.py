@@ -71,14 +71,12 @@ def read_grant(grant: pb.Grant) -> Pieces:
     raise Unavailable("the peer granted pieces that do not make up their window")
 
 
-def requests(ours: Pieces, theirs: Pieces, skip: int) -> list[list[int]]:
+def requests(ours: Pieces, theirs: Pieces, skip: int) -> tuple[Int64, ...]:
     """Sources, sizes, local keys, destinations and remote keys. Ours begin `skip` into theirs."""
     edges, targets = ours.edges, theirs.edges - skip
     if len(edges) == len(targets) and (edges == targets).all():
-        columns = ours.addresses, edges[1:] - edges[:-1], ours.keys, theirs.addresses, theirs.keys
-    else:
-        edges = np.union1d(edges, targets[(targets > 0) & (targets < edges[-1])])
-        reads, here = recut(ours.addresses, ours.edges, edges)
-        writes, there = recut(theirs.addresses, targets, edges)
-        columns = reads, edges[1:] - edges[:-1], ours.keys[here], writes, theirs.keys[there]
-    return [column.tolist() for column in columns]
+        return ours.addresses, edges[1:] - edges[:-1], ours.keys, theirs.addresses, theirs.keys
+    edges = np.union1d(edges, targets[(targets > 0) & (targets < edges[-1])])
+    reads, here = recut(ours.addresses, ours.edges, edges)
+    writes, there = recut(theirs.addresses, targets, edges)
+    return reads, edges[1:] - edges[:-1], ours.keys[here], writes, theirs.keys[there]
