@@ -17,7 +17,9 @@ ROUNDS, MESSAGE = 3, 8 << 20
 def ib_write_bw(sender: str, receiver: str, gid_index: int, nbytes: int) -> float:
     """Bytes a second."""
     count = max(5, nbytes // MESSAGE)
-    command = f"ib_write_bw -F -x {gid_index} -s {MESSAGE} -n {count} --output=bandwidth -d".split()
+    # It polls, which at its usual priority would take half of a lone core from a software NIC.
+    options = f"-F -x {gid_index} -s {MESSAGE} -n {count} --output=bandwidth -d"
+    command = ["nice", "-n", "19", "ib_write_bw", *options.split()]
     with subprocess.Popen([*command, receiver], stdout=subprocess.DEVNULL):
         time.sleep(3)  # It does not say when it listens.
         mebibytes = subprocess.check_output([*command, sender, "127.0.0.1"])

@@ -1,6 +1,6 @@
 """A batch of work requests, written by NumPy in verbs' own layout.
 
-pyverbs takes about a microsecond to fill in one request, and a fast NIC sends 32 KiB in less. So it
+pyverbs takes most of a microsecond to fill in one request, and a fast NIC sends 32 KiB in less. So it
 only posts the first, which links to the rest. Unlike `wr_*`, `post_send` works on every provider.
 """
 
