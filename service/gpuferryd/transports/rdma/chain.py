@@ -1,7 +1,7 @@
 """A batch of work requests, written by NumPy in verbs' own layout.
 
-pyverbs takes most of a microsecond to fill in one request, and a fast NIC sends 32 KiB in less. So it
-only posts the first, which links to the rest. Unlike `wr_*`, `post_send` works on every provider.
+pyverbs takes most of a microsecond to fill in one request, and a fast NIC sends 32 KiB in less.
+So it only posts the first, which links to the rest. Unlike `wr_*`, that works on every provider.
 """
 
 import ctypes
