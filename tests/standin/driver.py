@@ -316,8 +316,9 @@ class StandIn:
 
         self.enqueue(stream, run)
 
-    def load_kernel(self, image, name):
-        assert f".entry {name}(".encode() in image
+    def load_kernel(self, source, ptx, name):
+        assert f" {name}(".encode() in source
+        assert f".entry {name}(".encode() in ptx
         return self.current()
 
     def launch(self, kernel, blocks, words, stream):

@@ -3,7 +3,9 @@
 import ctypes
 from typing import Any
 
-CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
+CPU, CUDA, CUDA_HOST, ROCM, ROCM_HOST, CUDA_MANAGED = 1, 2, 3, 10, 11, 13
+ON_GPU = (CUDA, CUDA_MANAGED, ROCM)
+ON_HOST = (CPU, CUDA_HOST, ROCM_HOST)
 
 
 class Tensor(ctypes.Structure):

@@ -286,8 +286,8 @@ class CudaDriver:
     def copy(self, destination: int, source: int, size: int, stream: Stream) -> None:
         self._call(cu.cuMemcpyAsync, destination, source, size, stream)
 
-    def load_kernel(self, image: bytes, name: str) -> Kernel:
-        module = self._call(cu.cuModuleLoadData, image + b"\0")[1]
+    def load_kernel(self, source: bytes, ptx: bytes, name: str) -> Kernel:
+        module = self._call(cu.cuModuleLoadData, ptx + b"\0")[1]
         return self._call(cu.cuModuleGetFunction, module, name.encode())[1]
 
     def launch(self, kernel: Kernel, blocks: int, words: Sequence[int], stream: Stream) -> None:

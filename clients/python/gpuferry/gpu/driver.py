@@ -108,7 +108,9 @@ class Driver(Protocol):
         """Block the thread, using no CPU, until the event is done or the context fails."""
 
     def copy(self, destination: int, source: int, size: int, stream: Stream) -> None: ...
-    def load_kernel(self, image: bytes, name: str) -> Kernel: ...
+    def load_kernel(self, source: bytes, ptx: bytes, name: str) -> Kernel:
+        """`ptx` is `source` compiled for NVIDIA. Other vendors compile `source` themselves."""
+
     def launch(self, kernel: Kernel, blocks: int, words: Sequence[int], stream: Stream) -> None:
         """Launch with 256 threads a block. Every parameter is one 64-bit word."""
 

@@ -80,8 +80,9 @@ class GpuDevice:
         """Make the context, which takes a good part of a second and some GPU memory."""
         async with self._starting:
             if self._express is None:
-                image = resources.files(__package__).joinpath("scatter.ptx").read_bytes()
-                kernel = await self._blocking(self._driver.load_kernel, image, "scatter")
+                here = resources.files(__package__)
+                source, ptx = ((here / f"scatter.{kind}").read_bytes() for kind in ("cu", "ptx"))
+                kernel = await self._blocking(self._driver.load_kernel, source, ptx, "scatter")
                 self._launcher = Launcher(self._driver, self._info, kernel)
                 stream: Stream = await self._blocking(self._driver.create_stream, True)
                 self._express = Completions(self._context, stream)
