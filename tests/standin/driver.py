@@ -20,6 +20,7 @@ from bisect import bisect_right
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gpuferry import dlpack
 from gpuferry.gpu.driver import Allocation, DriverError, GpuInfo, on_gpu
 from gpuferry.pages import _libc, map_pages, unmap_pages
 
@@ -61,6 +62,8 @@ class Event:
 
 
 class StandIn:
+    dlpack_type = dlpack.CUDA
+
     def __init__(self, folder):
         self.folder = folder
         self.visible = [int(n) for n in os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2").split(",")]

@@ -76,7 +76,7 @@ class Block:
         return capsule
 
     def dlpack_device(self) -> tuple[int, int]:
-        return (dlpack.CPU, 0) if self.gpu is None else (dlpack.CUDA, self.gpu)
+        return (dlpack.CPU, 0) if self.gpu is None else (drivers.load().dlpack_type, self.gpu)
 
     def _words(self, form: Form) -> NDArray[Any]:
         word = "<c16" if form.itemsize == 16 else f"<u{form.itemsize}"

@@ -12,6 +12,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
+from gpuferry import dlpack
 from gpuferry.errors import Unsupported
 from gpuferry.gpu.driver import Allocation, DriverError, Event, GpuInfo, Kernel, Stream, StreamState
 
@@ -32,6 +33,8 @@ _stream = lru_cache(maxsize=256)(cu.CUstream)
 
 
 class CudaDriver:
+    dlpack_type = dlpack.CUDA
+
     def __init__(self) -> None:
         self._tracing = log.isEnabledFor(logging.DEBUG)
         self._contexts: dict[int, Any] = {}

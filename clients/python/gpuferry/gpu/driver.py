@@ -1,11 +1,12 @@
 """The narrow interface between gpuferry and a GPU vendor's driver."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
-from gpuferry.errors import DeviceError
+from gpuferry.errors import DeviceError, Unsupported
 
 Stream: TypeAlias = Any
 Event: TypeAlias = Any
@@ -50,6 +51,8 @@ class Driver(Protocol):
     """Calls raise `DriverError`. Those after `enter` act on the thread's current GPU."""
 
     gpus: Sequence[GpuInfo]
+    #: The DLPack device type of its memory.
+    dlpack_type: int
 
     def gpu_of(self, address: int) -> int | None:
         """The ordinal of the GPU that holds an address, or None for host memory."""
@@ -118,9 +121,30 @@ class Driver(Protocol):
 @cache
 def load() -> Driver:
     """This machine's driver. Raises `Unsupported`, saying why, if it has no usable GPU."""
+    makers, reasons = {"cuda": _cuda, "rocm": _rocm}, []
+    chosen = os.environ.get("GPUFERRY_GPU_DRIVER")
+    if chosen and chosen not in makers:
+        raise Unsupported(f"GPUFERRY_GPU_DRIVER is {chosen!r}, not 'cuda' or 'rocm'")
+    for name in [chosen] if chosen else makers:
+        try:
+            return makers[name]()
+        except Unsupported as error:
+            reasons.append(str(error))
+    raise Unsupported("; ".join(reasons))
+
+
+def _cuda() -> Driver:
     from gpuferry.gpu.cuda import CudaDriver  # Slow to import, and host-only users never need it.
 
     return CudaDriver()
+
+
+def _rocm() -> Driver:
+    try:
+        from gpuferry.gpu.rocm import RocmDriver
+    except ImportError as error:
+        raise Unsupported(f"no usable AMD GPU: install gpuferry[rocm] ({error})") from None
+    return RocmDriver()
 
 
 @contextmanager
