@@ -5,9 +5,10 @@ GUEST := GUEST_MEM=3072 GUEST_TIMEOUT=2400 tests/rdma/guest/run-in-guest env TMP
 GUEST_PYTEST := $(GUEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -q -p pytest_timeout --timeout 600
 BETWEEN_NODES := tests/test_conformance.py tests/rdma/test_gpudirect.py
 ACROSS := (two or directly)
+ROCM_PYTEST := GPUFERRY_GPU_DRIVER=rocm $(BIN)/pytest -q tests/rocm tests/test_conformance.py
 
 .PHONY: guest-conformance guest-faults
-.PHONY: demo test test-rdma check-rdma bench bench-rdma lint generate wheel-check
+.PHONY: demo test test-rdma check-rdma test-rocm check-rocm bench bench-rdma lint generate wheel-check
 
 demo: .venv/has-base
 	$(BIN)/gpuferry demo
@@ -32,6 +33,15 @@ guest-faults:
 # On real NICs and GPUs: make check-rdma RDMA=mlx5_0/mlx5_1
 check-rdma: .venv/has-pyverbs
 	$(BIN)/pytest -q -rP --rdma $(RDMA) $(BETWEEN_NODES) -k '$(ACROSS)'
+
+# Through the real bindings, on a C stand-in for AMD's libraries. Needs g++.
+test-rocm: .venv/has-test .venv/has-rocm
+	$(MAKE) --directory tests/rocm/standin ROOT=$(CURDIR)/build/rocm
+	ROCM_PATH=$(CURDIR)/build/rocm $(ROCM_PYTEST) -k 'not grpc and not cpu-to-cpu'
+
+# On real AMD GPUs.
+check-rocm: .venv/has-test .venv/has-rocm
+	$(ROCM_PYTEST)
 
 bench-rdma: .venv/has-pyverbs build/null_nic.so
 	$(BIN)/python benchmarks/rdma_cpu.py

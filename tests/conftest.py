@@ -17,6 +17,8 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 try:
     driver.load()
 except gpuferry.Unsupported:
+    if os.environ.get("GPUFERRY_GPU_DRIVER"):
+        raise  # A run that names its driver must not pass on another.
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
     os.environ["STANDIN_MEMORY"] = tempfile.mkdtemp(prefix="standin-")
     atexit.register(shutil.rmtree, os.environ["STANDIN_MEMORY"])
