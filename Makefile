@@ -3,7 +3,8 @@ BIN := .venv/bin
 TOOLS := .venv-tools/bin
 GUEST := GUEST_MEM=3072 GUEST_TIMEOUT=2400 tests/rdma/guest/run-in-guest env TMPDIR=/dev/shm
 GUEST_PYTEST := $(GUEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -q -p pytest_timeout --timeout 600
-BETWEEN_NODES := tests/test_conformance.py tests/rdma/test_gpudirect.py
+BETWEEN_NODES := tests/test_conformance.py tests/rdma/test_gpudirect.py \
+	tests/test_served.py::test_mixed_with_other_parts_in_one_region
 ACROSS := (two or directly)
 ROCM_PYTEST := GPUFERRY_GPU_DRIVER=rocm $(BIN)/pytest -q tests/rocm tests/test_conformance.py
 
@@ -25,7 +26,8 @@ test-rdma: .venv/has-pyverbs build/dma_buf.so
 	$(MAKE) --jobs 2 --output-sync guest-conformance guest-faults
 
 guest-conformance:
-	$(GUEST_PYTEST) --rdma rxe0,rxe2/rxe1,rxe3 $(BETWEEN_NODES) -k '$(ACROSS) and not cuda:1 and not cuda:2'
+	$(GUEST_PYTEST) --rdma rxe0,rxe2/rxe1,rxe3 $(BETWEEN_NODES) \
+		-k '$(ACROSS) and not cuda:1 and not cuda:2'
 
 guest-faults:
 	$(GUEST_PYTEST) tests/rdma/test_ladder.py tests/rdma/test_rails.py

@@ -73,7 +73,7 @@ class PagedCache:
             sys.exit(f"{heads} heads cannot be split among {ranks} ranks")
         self.length, self.heads = length, heads // ranks
         shape = ranks, config.num_hidden_layers, 2, 4 * needed, BLOCK_TOKENS, self.heads, features
-        if model.device.type == "cpu":  # Host memory has to be shareable from the start.
+        if model.device.type == "cpu":  # Any host array would work, but this is the fast kind.
             self.pool = torch.from_dlpack(ferry.allocate(shape, model.dtype))
         else:
             self.pool = torch.zeros(shape, dtype=model.dtype, device=model.device)

@@ -86,6 +86,12 @@ def test_weight_sync_gives_the_replicas_the_trainers_logits():
     assert named - moved == 50_257 * 768 * 4  # The tied embedding.
 
 
+def test_kv_offload_brings_back_the_blocks_while_the_model_runs():
+    output = python(EXAMPLES / "kv_offload.py", *MODEL)
+    assert "by owner" in output
+    assert "both requests got the tokens" in output
+
+
 def test_demo_and_bench_across_two_daemons():
     assert "tcp " in python("-m", "gpuferry", "demo", "--two-daemons")
     output = python("-m", "gpuferry", "bench", "--two-daemons", "--shrink=256", "--json")

@@ -72,18 +72,39 @@ def without_handles(run_dir):
     import cupy
     import torch
 
-    managed = cupy.ndarray(1024, "uint8", cupy.cuda.malloc_managed(1024))
+    size, side = 9 << 20, torch.cuda.Stream()
+    pooled, graphed = torch.zeros(size, dtype=torch.uint8, device="cuda"), torch.zeros(4).cuda()
+    pinned = torch.zeros(size, dtype=torch.uint8).pin_memory()
+    managed = cupy.ndarray(size, "uint8", cupy.cuda.malloc_managed(size))
     with gpuferry.connect(run_dir) as ferry:
-        for array in torch.zeros(1 << 20, device="cuda"), managed:
-            with pytest.raises(gpuferry.Unsupported, match="cudaMallocAsync, managed"):
-                ferry.register(array)
-            print("refused")
+        first, second, third = map(ferry.register, (pooled, managed, pinned))
+        torch.cuda._sleep(200_000_000)
+        pooled.add_(3)
+        transfer = ferry.put(first, second)
+        transfer.wait_on(side)
+        with torch.cuda.stream(side):
+            total = torch.as_tensor(managed, device="cuda").sum()
+        side.synchronize()
+        print(total.item() // size, transfer.wait().path)
+        torch.cuda._sleep(200_000_000)
+        pinned.copy_(pooled.add_(1), non_blocking=True)
+        ferry.put(third, second).wait()
+        print(int(managed.min()))
+        # Serving somebody else must not spoil a capture.
+        with gpuferry.connect(run_dir) as other:
+            theirs, landed = other.open(first.share()), other.allocate(size)
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                graphed.add_(1)
+                other.get(theirs, landed).wait()
+            graph.replay()
+            print(np.asarray(landed).min(), graphed.sum().item())
 
 
-def test_stream_ordered_and_managed_memory_are_explained(daemon):
+def test_stream_ordered_managed_and_pinned_memory_are_served_in_order(daemon):
     pytest.importorskip("cupy")
     env = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
-    assert run_child(without_handles, daemon.run_dir, env=env).split() == ["refused"] * 2
+    output = run_child(without_handles, daemon.run_dir, env=env)
+    assert output.split() == ["3", "owner", "4", "4", "4.0"]
 
 
 def jax_to_cupy(run_dir):

@@ -126,6 +126,8 @@ def test_what_needs_descriptors_says_so(daemon):
     with gpuferry.connect(target(daemon, "grpc")) as ferry:
         with pytest.raises(gpuferry.Unsupported, match="run directory"):
             ferry.register(Memory.chunked(1).view())
+        with pytest.raises(gpuferry.Unsupported, match="run directory"):
+            ferry.register(bytearray(4))
         with pytest.raises(gpuferry.Unsupported, match=r"read\(\) and write\(\)"):
             np.asarray(ferry.allocate(1))
 

@@ -11,7 +11,7 @@ import torch
 import gpuferry
 from gpuferry.gpu import driver as drivers
 from tests.conftest import GPUS, checked_daemon
-from tests.hardware import CHUNK, STANDIN, Memory, View, on_gpu, standin_only
+from tests.hardware import CHUNK, STANDIN, Memory, View
 from tests.processes import metric, run_child
 
 
@@ -119,25 +119,15 @@ def test_a_gpu_that_the_daemon_cannot_see_is_named(monkeypatch):
         assert ferry.allocate(4).read() == bytes(4)
 
 
-@standin_only
-def test_gpu_memory_with_no_handle_is_explained(ferry):
-    memory = Memory(0, "cuda:0")
-    memory.address = on_gpu("allocate", 64, "private")
-    with pytest.raises(gpuferry.Unsupported, match="cudaMallocAsync"):
-        ferry.register(memory.view((64,)))
-
-
 @pytest.mark.parametrize(
     ("array", "error", "cause"),
     [
-        (np.ones(4), gpuferry.Unsupported, "Client.allocate"),
-        ({"w": torch.ones(4)}, gpuferry.Unsupported, "part 'w'.*Client.allocate"),
-        (bytearray(4), gpuferry.Unsupported, "no handle"),
-        (torch.ones(2).to_sparse(), gpuferry.Unsupported, "dense"),
-        (torch.ones(2, device="meta"), gpuferry.Unsupported, "meta"),
+        (np.array([None]), gpuferry.Unsupported, "Python objects; pass astype"),
+        ({"w": torch.ones(2).to_sparse()}, gpuferry.Unsupported, "part 'w'.*pass to_dense"),
+        (torch.ones(2, device="meta"), gpuferry.Unsupported, "on meta; pass a copy on the CPU"),
         (torch.ones(2, dtype=torch.cfloat).conj(), gpuferry.Unsupported, "resolve_conj"),
-        (np.array(["a"]), gpuferry.InvalidRequest, "dtype"),
-        (np.ones(2, ">f4"), gpuferry.InvalidRequest, "dtype"),
+        (np.array(["a"]), gpuferry.InvalidRequest, "dtype.*pass view"),
+        (np.ones(2, ">f4"), gpuferry.InvalidRequest, "dtype.*pass view"),
         ([np.ones(0), "text"], gpuferry.InvalidRequest, "part 1: a str is not an array"),
         ({1: np.ones(0)}, gpuferry.InvalidRequest, "keys"),
     ],
@@ -145,6 +135,22 @@ def test_gpu_memory_with_no_handle_is_explained(ferry):
 def test_what_cannot_be_registered_says_why(ferry, array, error, cause):
     with pytest.raises(error, match=cause):
         ferry.register(array)
+
+
+def test_a_dtensor_is_told_to_pass_its_shard(ferry, monkeypatch):
+    from torch.distributed.tensor import DTensor, init_device_mesh
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        sharded = DTensor.from_local(torch.ones(4), init_device_mesh("cpu", (1,)))
+        with pytest.raises(gpuferry.Unsupported, match=r"DTensor; pass to_local\(\)"):
+            ferry.register(sharded)
+        assert ferry.register(sharded.to_local()).parts[0].shape == (4,)
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def test_an_array_that_claims_more_than_its_allocation(ferry):

@@ -104,6 +104,9 @@ class Settings(BaseSettings):
     peer_timeout: float = Field(
         10, ge=0.1, le=3600, description="Seconds of silence after which a peer counts as gone."
     )
+    owner_timeout: float = Field(
+        10, ge=0.1, description="The same for a client whose own thread has to copy its memory."
+    )
     tcp_sockets: int = _count(8, "Payload sockets per link in each direction.", most=64)
     drain_timeout: float = Field(
         10, ge=0, description="Seconds that transfers get to finish after SIGTERM."

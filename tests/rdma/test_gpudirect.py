@@ -96,8 +96,8 @@ def test_a_nic_reaches_gpu_memory_directly(between, ferry, second_daemon, chunke
         mine = ferry.register(source.view(shape, offset=CHUNK + 512))
         owned = owner.register(destination.view(shape, offset=77))
         receipt = ferry.put(mine, ferry.open(owned.share(write=True))[order], direct=True).wait()
-    print(receipt)
     expected = np.zeros(5 * CHUNK, np.uint8)
     rows = expected[77:][: 100 * 65_536].reshape(shape)
     rows[order] = source.read(CHUNK + 512, rows.nbytes).reshape(shape)
     assert np.array_equal(destination.read(), expected)
+    assert receipt.path == ("peer-memory" if STANDIN else "dma-buf"), receipt.reason

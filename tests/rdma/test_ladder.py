@@ -1,6 +1,5 @@
 """How memory reaches a NIC, and what is said when it cannot."""
 
-import threading
 import time
 
 import numpy as np
@@ -91,7 +90,13 @@ def test_a_full_bar_evicts_idle_registrations_and_then_stages(pair, ends):
         worlds = [ends(MIB * 3 // 2, ("cpu", "cuda:0")) for _ in range(3)]
         assert not any(world.put().staged for world in worlds * 2)
         assert metric(pair.there, "gpuferry_rdma_evictions_total") > 0
-        receipt = ends(5 * MIB, ("cpu", "cuda:0")).put()
+        too_large = ends(5 * MIB, ("cpu", "cuda:0"))
+        too_large.put()
+        worlds[0].put()
+        evictions = metric(pair.there, "gpuferry_rdma_evictions_total")
+        time.sleep(2.5)
+        receipt = too_large.put()  # It tries again, but not at others' cost.
+        assert metric(pair.there, "gpuferry_rdma_evictions_total") == evictions
     assert receipt.staged
     assert "peer-memory: cannot register: Cannot allocate memory" in receipt.reason
 
@@ -127,25 +132,23 @@ def test_many_allocations_in_one_transfer(ends):
     assert all(np.array_equal(a.read(), b.read()) for a, b in zip(sources, targets, strict=True))
 
 
-def test_others_are_served_while_much_memory_is_being_registered(pair, ends):
-    world, before, seen = ends(MIB), registered(pair.there), set()
-    large = world.owner.allocate(400 * MIB)
-    theirs = world.ferry.open(large.share(write=True))
-    putting = threading.Thread(target=world.ferry.put(world.mine[:99_999], theirs[:99_999]).wait)
-    putting.start()
-    while putting.is_alive():
-        seen.add(registered(pair.there) - before)
-        time.sleep(0.01)
-    assert any(0 < size < 400 * MIB for size in seen)
-    assert np.array_equal(np.asarray(large)[:99_999], world.source.read(0, 99_999))
-    second = world.owner.allocate(400 * MIB)
-    late = world.ferry.put(world.mine, world.ferry.open(second.share(write=True))[:MIB])
-    eventually(lambda: registered(pair.there) > max(seen) + before)
-    for region in second, large:  # In the midst of it.
-        region.close()
+@pytest.mark.parametrize("putting", [True, False], ids=["receiver", "sender"])
+def test_others_are_served_while_much_memory_is_being_registered(pair, ends, putting):
+    world, bystander = ends(16 * MIB), ends(MIB // 8)
+    for warm in world, bystander:
+        warm.put()
+    before, large = registered(pair.there), world.owner.allocate(1000 * MIB)
+    theirs = world.ferry.open(large.share(write=True))[: 16 * MIB]
+    slow = world.ferry.put(world.mine, theirs) if putting else world.ferry.get(theirs, world.mine)
+    eventually(lambda: registered(pair.there) > before, 60)
+    ferry, sides = bystander.ferry, (bystander.mine, bystander.theirs)
+    receipt = (ferry.put(*sides) if putting else ferry.get(*sides[::-1])).wait(60)
+    assert receipt.transport == "rdma"
+    assert registered(pair.there) - before < 1000 * MIB
+    large.close()  # In the midst of it.
     with pytest.raises(gpuferry.NotFound):
-        late.wait()
-    assert registered(pair.there) == before
+        slow.wait()
+    assert registered(pair.there) - before < MIB
 
 
 def test_settings_turn_gpudirect_off(pair, ends):
@@ -168,12 +171,13 @@ def test_settings_turn_gpudirect_off(pair, ends):
 def test_a_low_memlock_limit_is_named_with_its_remedy(pair, ends):
     prefix = ["prlimit", "--memlock=2097152", "setpriv", "--bounding-set=-ipc_lock"]
     with rdma_daemon(FAR, prefix) as there:
-        assert ends(MIB // 2, there=there).put().transport == "rdma"
-        world = ends(3 * MIB, there=there)
+        small, world = ends(MIB // 4, there=there), ends(3 * MIB, there=there)
         for receipt in world.put(), world.ferry.get(world.theirs, world.mine).wait():
             assert receipt.transport == "tcp"
             assert "memlock limit is 2097152 bytes" in receipt.reason
             assert "ulimit -l unlimited" in receipt.reason
+            assert small.put(transport="rdma").transport == "rdma"
+        assert not metric(there, "gpuferry_rdma_failures_total")
 
 
 def test_a_peer_without_a_nic_is_reached_by_tcp_and_the_receipt_says_why(ends):

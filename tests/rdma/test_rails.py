@@ -83,6 +83,14 @@ def test_windows_leave_a_dead_rail_and_return_to_it(pair, world, ends, links, us
     assert "works again" in pair.there.log()
 
 
+def test_a_peer_that_does_not_answer_arp_is_not_connected_to(pair, world):
+    """Connecting would hold the GIL for a second, each time that the rail is tested."""
+    with netem("loss 100%"):
+        shell("ip neigh flush all")
+        eventually(lambda: "cannot find the peer" in world.put().reason, 90)
+    assert "cannot connect" not in pair.here.log() + pair.there.log()
+
+
 def test_packet_loss_costs_no_byte(world):
     with netem("loss 2%"):
         assert "rdma" in world.put().transport

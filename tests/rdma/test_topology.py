@@ -25,6 +25,7 @@ def test_ports_are_matched_by_subnet_then_by_position():
     a, b, c = (f"::ffff:10.{rail}.0." for rail in (1, 2, 3))
     assert rails(ports(a + "1", b + "1"), ports(b + "2", a + "2")) == [(0, 1), (1, 0)]
     assert rails(ports(a + "1", b + "1", c + "1"), ports(b + "2")) == [(0, 0), (1, 0), (2, 0)]
+    assert rails(ports(a + "1", a + "2"), ports(a + "3", a + "4")) == [(0, 0), (1, 1)]
     fabric = (
         ports("fe80::9", "fe80::1", ethernet=False),
         ports("fe80::1", "fe80::9", ethernet=False),

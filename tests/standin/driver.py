@@ -269,6 +269,9 @@ class StandIn:
             found = self.stream(stream)
         return "capturing" if found.capturing else "busy" if found.work.unfinished_tasks else "idle"
 
+    def ignore_captures(self):
+        self.current()
+
     def synchronize(self, stream):
         self.stream(stream).work.join()
 

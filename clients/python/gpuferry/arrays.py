@@ -12,6 +12,8 @@ from gpuferry.errors import Error, InvalidRequest, Unsupported
 from gpuferry.forms import Form, checked_form
 from gpuferry.gpu import driver
 
+_ELSEWHERE = "a copy on the CPU, or on a CUDA or ROCm GPU"
+
 
 class Array(NamedTuple):
     address: int
@@ -22,6 +24,14 @@ class Array(NamedTuple):
     framework: str | int
     #: Whatever keeps the memory alive.
     owner: object
+    read_only: bool = False
+    #: For pinned host memory: the GPU whose stream may still be copying to it.
+    pinned_for: int | None = None
+
+    @property
+    def origin(self) -> tuple[int, str | int] | None:
+        gpu = self.pinned_for if self.gpu is None else self.gpu
+        return None if gpu is None else (gpu, self.framework)
 
 
 def describe_all(arrays: Any) -> tuple[list[str], list[Array]]:
@@ -48,32 +58,50 @@ def _describe(value: Any) -> Array:
     if torch and isinstance(value, torch.Tensor):
         return _from_torch(value, torch)
     if isinstance(value, np.ndarray):
+        if value.dtype.hasobject:
+            raise Unsupported("it holds pointers to Python objects; pass astype() of a number type")
+        if str(value.dtype) not in dtypes.DTYPES:
+            raise InvalidRequest(f"dtype: {value.dtype} cannot be served; pass view('uint8')")
         form = checked_form(dtypes.name_of(value.dtype), value.shape, value.strides)
-        return Array(value.ctypes.data, form, None, "", value)
+        return Array(value.ctypes.data, form, None, "", value, not value.flags.writeable)
+    if hasattr(value, "toarray"):
+        raise Unsupported("it is sparse; pass toarray(), or its data and index arrays")
     if hasattr(value, "__dlpack__"):
         return _from_dlpack(value)
     if hasattr(value, "__cuda_array_interface__"):
         return _from_interface(value)
     try:
         return _describe(np.asarray(memoryview(value)))
-    except TypeError:
-        raise InvalidRequest(f"a {type(value).__name__} is not an array") from None
+    except (TypeError, ValueError, BufferError) as error:
+        cause = "" if isinstance(error, TypeError) else f" ({error})"
+        raise InvalidRequest(
+            f"a {type(value).__name__} is not an array{cause}; pass one that has DLPack, "
+            "__cuda_array_interface__ or the buffer protocol"
+        ) from None
 
 
 def _from_torch(tensor: Any, torch: Any) -> Array:
     # Read directly: DLPack refuses parameters, and tensors on any GPU but the current one.
     plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    if not plain or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
-        raise Unsupported(f"only dense tensors hold their bytes plainly; this is {tensor.type()}")
-    if tensor.device.type not in ("cpu", "cuda"):
-        raise Unsupported(f"memory on {tensor.device} cannot be served")
+    for unfit, kind, instead in (
+        (hasattr(tensor, "to_local"), "a DTensor", "to_local(), which is this rank's shard"),
+        (not plain, f"a {type(tensor).__name__}", "the plain tensors inside it"),
+        (tensor.is_nested, "nested", "unbind()"),
+        (tensor.layout != torch.strided, "not dense", "to_dense(), or its values and indices"),
+        (tensor.is_quantized, "quantized", "int_repr()"),
+        (tensor.device.type not in ("cpu", "cuda"), f"on {tensor.device}", _ELSEWHERE),
+    ):
+        if unfit:
+            raise Unsupported(f"it is {kind}; pass {instead}")
     if tensor.is_conj() or tensor.is_neg():
         raise Unsupported("its bytes are not its values; pass resolve_conj().resolve_neg()")
     strides = [stride * tensor.element_size() for stride in tensor.stride()]
     form = checked_form(dtypes.name_of(tensor.dtype), tensor.shape, strides)
     gpu = tensor.device.index if tensor.is_cuda else None
     # The storage too, since assigning to `.data` would let go of it.
-    return Array(tensor.data_ptr(), form, gpu, "torch", (tensor, tensor.untyped_storage()))
+    array = Array(tensor.data_ptr(), form, gpu, "torch", (tensor, tensor.untyped_storage()))
+    pinned = gpu is None and torch.cuda.is_initialized() and tensor.is_pinned()
+    return array._replace(pinned_for=torch.cuda.current_device()) if pinned else array
 
 
 def _from_dlpack(value: Any) -> Array:
@@ -88,10 +116,10 @@ def _from_dlpack(value: Any) -> Array:
     kind = dtypes.Dtype(tensor.code, tensor.bits * tensor.lanes // 8)
     names = [name for name, dtype in dtypes.DTYPES.items() if dtype == kind]
     if not names:
-        raise Unsupported(f"DLPack type {tensor.code} of {tensor.bits} bits cannot be served")
-    on_gpu = tensor.device_type in (dlpack.CUDA, dlpack.CUDA_MANAGED)
-    if not on_gpu and tensor.device_type not in (dlpack.CPU, dlpack.CUDA_HOST):
-        raise Unsupported(f"memory on DLPack device type {tensor.device_type} cannot be served")
+        raise Unsupported(f"DLPack type {tensor.code} of {tensor.bits} bits: pass a view as uint8")
+    on_gpu = tensor.device_type in dlpack.ON_GPU
+    if not on_gpu and tensor.device_type not in dlpack.ON_HOST:
+        raise Unsupported(f"it is on DLPack device type {tensor.device_type}; pass {_ELSEWHERE}")
     steps = tensor.strides[: tensor.ndim] if tensor.strides else []
     form = checked_form(names[0], tensor.shape[: tensor.ndim], [s * kind.itemsize for s in steps])
     address = (tensor.data or 0) + tensor.byte_offset
@@ -104,7 +132,8 @@ def _from_interface(value: Any) -> Array:
     form = checked_form(dtype, interface["shape"], interface.get("strides") or ())
     address = interface["data"][0]
     gpu = driver.load().gpu_of(address) if form.nbytes else None
-    return Array(address, form, gpu, interface.get("stream") or _package(value), value)
+    framework = interface.get("stream") or _package(value)
+    return Array(address, form, gpu, framework, value, bool(interface["data"][1]))
 
 
 def _package(value: object) -> str:

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 
 from gpuferry.arrays import Array
 from gpuferry.blocks import Block, host_blocks
-from gpuferry.errors import Error, InvalidRequest, Unsupported
+from gpuferry.errors import Error, InvalidRequest
 from gpuferry.gpu import driver as drivers
 from gpuferry.gpu.driver import Allocation
 from gpuferry.v1 import ferry_pb2, memory_pb2
@@ -20,6 +20,8 @@ class Export:
         self.descriptors: list[Callable[[], int]] = []
         #: For each memory on a GPU: that GPU, and its size.
         self._on_gpus: dict[int, tuple[int, int]] = {}
+        #: Where there is memory with no handle: a GPU, or None for the host.
+        self.served: set[int | None] = set()
         self._memories: dict[int, int] = {}
         self._chunks: dict[int, tuple[int, Allocation]] = {}
         chunked: list[tuple[memory_pb2.Placement, Array]] = []
@@ -73,11 +75,14 @@ class Export:
         """False for chunked memory, which is placed once all chunks are known."""
         low, high = array.address + array.form.low, array.address + array.form.high
         if array.gpu is None:
-            start = self._host_memory(low)
+            if (start := self._host_memory(low)) is None:
+                return self._serve(placement, array)
         else:
             driver = drivers.load()
             with drivers.on_gpu(driver, array.gpu):
                 allocation = self._allocation(low)
+                if allocation.kind == "private":
+                    return self._serve(placement, array)
                 if allocation.kind == "vmm":
                     self._note_chunks(array.gpu, allocation, high)
                     return False
@@ -89,13 +94,16 @@ class Export:
         placement.memory, placement.offset = self._memories[start], array.address - start
         return True
 
-    def _host_memory(self, address: int) -> int:
+    def _serve(self, placement: memory_pb2.Placement, array: Array) -> bool:
+        where = memory_pb2.Unmapped(address=array.address, gpu=array.gpu, read_only=array.read_only)
+        placement.unmapped.CopyFrom(where)
+        self.served.add(array.gpu)
+        return True
+
+    def _host_memory(self, address: int) -> int | None:
         at = bisect_right(self._blocks, address, key=lambda block: block.address) - 1
         if at < 0 or address >= self._blocks[at].address + self._blocks[at].size:
-            raise Unsupported(
-                "this host memory has no handle that the daemon could map; "
-                "keep the data in memory from Client.allocate"
-            )
+            return None
         block = self._blocks[at]
         if block.address not in self._memories:
             self._add_memory(block.address).memfd = len(self.descriptors)
@@ -105,17 +113,11 @@ class Export:
     @staticmethod
     def _allocation(address: int) -> Allocation:
         try:
-            allocation = drivers.load().allocation(address)
+            return drivers.load().allocation(address)
         except drivers.DriverError as error:
             if error.sticky:
                 raise
             raise InvalidRequest(f"no GPU memory is mapped at {address:#x}: {error}") from None
-        if allocation.kind == "private":
-            raise Unsupported(
-                "this GPU memory (cudaMallocAsync, managed, or made without an exportable handle) "
-                "cannot be mapped by the daemon; use another allocator, or Client.allocate"
-            )
-        return allocation
 
     def _note_chunks(self, gpu: int, chunk: Allocation, high: int) -> None:
         while True:

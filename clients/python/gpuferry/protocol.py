@@ -1,4 +1,4 @@
-"""The client's side of the conversation with a daemon. Does no I/O and never waits."""
+"""The client's side of the conversation with a daemon. Does no I/O."""
 
 import itertools
 import time
@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from gpuferry import errors, short
 from gpuferry.errors import Cancelled, DeadlineExceeded, Error, LimitExceeded, NotFound
+from gpuferry.serving import Server
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Request, Response
 
@@ -79,6 +80,8 @@ class Protocol:
         self.queued: dict[int, _Queued] = {}
         self.inboxes: dict[int, Inbox] = {}
         self.max_in_flight, self.max_message_bytes = 1, 4096
+        #: News that promises quiet waits for it; see `ShareWindowRequest`.
+        self.server: Server | None = None
         #: Why the client has ended.
         self.lost: Error | None = None
 
@@ -190,6 +193,8 @@ class Protocol:
                 if self.queued:
                     self._advance()
                 return
+        if self.server:
+            self.server.settle()
         if number := response.id:
             if call := self._calls.pop(number, None):
                 failed = response.HasField("error")
@@ -210,6 +215,8 @@ class Protocol:
             self._advance()
 
     def lose(self, error: Error) -> None:
+        if self.server:
+            self.server.stop()
         """End everything. The daemon must no longer be touching our memory."""
         if self.lost:
             return

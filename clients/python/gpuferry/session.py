@@ -7,12 +7,13 @@ import operator
 import os
 import secrets
 import sys
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gpuferry import dtypes, signals, streams
+from gpuferry import dtypes, signals, streams, window
 from gpuferry.arrays import Array, describe_all
 from gpuferry.blocks import Block, gpu_named
 from gpuferry.carriers.carrier import Carrier
@@ -24,9 +25,10 @@ from gpuferry.forms import checked_form
 from gpuferry.framing import MAX_DESCRIPTORS, close_all
 from gpuferry.protocol import Inbox, Pending
 from gpuferry.selection import Part
+from gpuferry.serving import Server
 from gpuferry.steward import Steward
 from gpuferry.v1 import ferry_pb2 as pb
-from gpuferry.v1.local_pb2 import DepositRequest, Request, ShareSignalsRequest
+from gpuferry.v1.local_pb2 import DepositRequest, Request, ShareSignalsRequest, ShareWindowRequest
 
 if TYPE_CHECKING:
     import grpc
@@ -58,6 +60,7 @@ class Session:
         self.connection = Connection(_carrier(target, timeout, credentials))
         self.steward = Steward(self.connection)
         self._bundles = itertools.count(1)
+        self._serving = threading.Lock()
         try:
             self._attach()
         except BaseException as error:
@@ -74,6 +77,7 @@ class Session:
         with self.connection as protocol:
             protocol.max_in_flight = welcome.max_in_flight
             protocol.max_message_bytes = welcome.max_message_bytes
+        self._secret = welcome.client
         self._for_nics = welcome.gpudirect and self.connection.carrier.passes_descriptors
         if self.connection.carrier.passes_descriptors:
             bundle = next(self._bundles)
@@ -106,10 +110,12 @@ class Session:
         return self._register(*describe_all(arrays))
 
     def _register(self, names: list[str], arrays: list[Array]) -> Registered:
-        origins = tuple({(a.gpu, a.framework) for a in arrays if a.gpu is not None})
+        origins = tuple({origin for array in arrays if (origin := array.origin)})
         if origins:
             streams.after(streams.current(origins), wait=False)
         export = Export(names, arrays)
+        if export.served:
+            self._serve(export.served)
         if export.descriptors or self._for_nics:
             export.request.bundle = self._send_bundle(export)
         request = Request(register=export.request)
@@ -120,6 +126,25 @@ class Session:
         self.connection.kept[number] = arrays
         parts = tuple(Part.decode(placement.part) for placement in export.request.placements)
         return Registered(self._inbox(number), parts, origins)
+
+    def _serve(self, places: set[int | None]) -> None:
+        carrier = self.connection.carrier
+        if not isinstance(carrier, LocalCarrier):
+            raise Unsupported(
+                "memory with no handle cannot be served over gRPC; "
+                "connect to the daemon's run directory, or use Client.allocate"
+            )
+        with self._serving:
+            if not (server := self.connection.protocol.server):
+                block, bundle = Block(window.SIZE, None), next(self._bundles)
+                self._deposit(bundle, [block.descriptor])
+                self.ask(Request(share_window=ShareWindowRequest(bundle=bundle)))
+                server = Server(carrier.dial(self.timeout), self._secret, block, self.timeout)
+                with self.connection as protocol:
+                    protocol.server = server
+            for gpu in places:
+                if gpu is not None:
+                    server.prepare(gpu)
 
     def _send_bundle(self, export: Export) -> int:
         if not self.connection.carrier.passes_descriptors:

@@ -27,8 +27,9 @@ class Steward:
     def signal_end(self, transfer: Pending, signal: Signal) -> None:
         """Give a signal when a transfer ends, even if that is because the daemon dies."""
         with self._connection as protocol:
-            if self._connection.carrier.passes_descriptors:
-                # The daemon gives it sooner, and also while this process's GIL is taken.
+            if self._connection.carrier.passes_descriptors and not protocol.server:
+                # The daemon gives it sooner, and also while this process's GIL is taken. But it
+                # does not know when our own thread has stopped copying.
                 asked = SignalEndRequest(id=transfer.number, signal=pb.Signal(**signal._asdict()))
                 protocol.follow(transfer, Request(signal_end=asked))
             self._watched += 1

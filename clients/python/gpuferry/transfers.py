@@ -28,7 +28,7 @@ class Receipt(NamedTuple):
     staged: bool
     #: Why each faster path was not used; empty on the fastest.
     reason: str
-    #: What moved the bytes: "copy", "kernel", "gather", "memcpy" or "staging", joined by "+".
+    #: What moved the bytes: such as "copy", "kernel" or "staging", joined by "+".
     path: str
 
 

@@ -39,7 +39,7 @@ class Dispatch:
         self.methods: dict[str, Method] = {
             call.name: getattr(self, f"_{call.name}")
             for call in calls
-            if call.name not in ("attach", "deposit")
+            if call.name not in ("attach", "deposit", "serve", "served")
         }
 
     def welcome(self, client: Client) -> pb.AttachResponse:
@@ -86,11 +86,12 @@ class Dispatch:
     def _share_signals(
         self, client: Client, request: local_pb2.ShareSignalsRequest
     ) -> Awaitable[None]:
-        async def share() -> None:
-            with ExitStack() as stack:
-                await self._registry.share_signals(client, client.withdraw(request.bundle, stack))
+        return self._to_the_end(_hand(self._registry.share_signals, client, request.bundle))
 
-        return self._to_the_end(share())
+    def _share_window(
+        self, client: Client, request: local_pb2.ShareWindowRequest
+    ) -> Awaitable[None]:
+        return self._to_the_end(_hand(self._registry.share_window, client, request.bundle))
 
     def _close(self, client: Client, request: pb.CloseRequest) -> Awaitable[None] | None:
         reason = NotFound("the region has been closed")
@@ -195,6 +196,13 @@ class Dispatch:
             address=self._tokens.address,
             pid=os.getpid(),
         )
+
+
+async def _hand(
+    take: Callable[[Client, list[int]], Awaitable[None]], client: Client, bundle: int
+) -> None:
+    with ExitStack() as stack:
+        await take(client, client.withdraw(bundle, stack))
 
 
 def _seconds(request: Any, field: str) -> float:

@@ -22,6 +22,7 @@ from gpuferry.v1 import local_pb2 as pb
 from gpuferryd.api.dispatch import Dispatch, Result
 from gpuferryd.core.clients import Client
 from gpuferryd.core.job import as_error
+from gpuferryd.core.owner import Owner
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ class LocalServer:
             self._loop.remove_reader(self._listener.fileno())
             self._loop.call_later(0.5, self.start)
             return
-        if len(self._connections) >= 2 * self._dispatch.node.settings.max_clients:
+        if len(self._connections) >= 3 * self._dispatch.node.settings.max_clients:
             sock.close()
         else:
             _Connection(sock, self._dispatch, self._connections)
@@ -78,6 +79,8 @@ class _Connection:
         self._frames = FrameSocket(sock, _ATTACH_BYTES)
         self._fd = sock.fileno()
         self._client: Client | None = None
+        #: Set instead on a connection for orders.
+        self._owner: Owner | None = None
         self._calls: set[asyncio.Future[Result]] = set()
         #: Frames that have been read and not served, last first.
         self._backlog: list[bytes] = []
@@ -133,7 +136,12 @@ class _Connection:
     def _serve(self, request: pb.Request) -> None:
         name, client = request.WhichOneof("call"), self._client
         if client is None:
-            self._attach(request)
+            if self._owner and name == "served":
+                self._owner.hear(request.served)
+            elif not self._owner and name in ("attach", "serve"):
+                (self._attach if name == "attach" else self._take_orders)(request)
+            else:
+                raise InvalidRequest("the first call must be attach")
             return
         try:
             if name in self._methods:
@@ -152,8 +160,6 @@ class _Connection:
                 self._answer(number, result)
 
     def _attach(self, request: pb.Request) -> None:
-        if not request.HasField("attach"):
-            raise InvalidRequest("the first call must be attach")
         self._client = self._node.attach(request.attach, self._tell)
         self._client.send_short = self._send_framed
         self._deadline.cancel()
@@ -166,6 +172,15 @@ class _Connection:
                 descriptors.append(os.pidfd_open(os.getpid()))
                 stack.callback(os.close, descriptors[0])
             self._send(pb.Response(id=request.id, result=welcome), descriptors)
+
+    def _take_orders(self, request: pb.Request) -> None:
+        client = self._node.clients.get(request.serve.client)
+        if client is None or client.farewell or client.owner is None or client.owner.send:
+            raise InvalidRequest("serve: needs a client that has shared its window, and only once")
+        self._owner = client.owner
+        self._owner.send, self._owner.hang_up = self._send, self.close
+        self._deadline.cancel()
+        self._answer(request.id, pb.Done())
 
     def _deposit(self, client: Client, request: pb.DepositRequest) -> Result:
         arrived = self._frames.descriptors
@@ -272,6 +287,8 @@ class _Connection:
             self._loop.remove_writer(self._fd)
             self._frames.close()
             self._everyone.discard(self)
+            if self._owner:
+                self._owner.miss("has gone")
 
 
 def _long_form(putting: bool, number: int, piece: Sequence[int], token: str) -> pb.Request:

@@ -12,6 +12,7 @@ from gpuferry.framing import close_all
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import local_pb2
 from gpuferryd.core.budgets import Budgets
+from gpuferryd.core.owner import Owner
 from gpuferryd.core.polling import Poller
 from gpuferryd.core.regions import Parts, Region
 from gpuferryd.core.scheduling import Pool
@@ -53,6 +54,7 @@ class Client:
         #: Held during a long check, so that one client takes one planning thread.
         self.planning = Pool([None])
         self.signals: Signals | None = None
+        self.owner: Owner | None = None
         self.held = ExitStack()
         #: Why it has ended or is ending.
         self.farewell: Error | None = None

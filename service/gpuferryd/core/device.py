@@ -1,11 +1,11 @@
 """What the core and the transports need from a device."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from contextlib import ExitStack
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias, cast
 
-from gpuferry.errors import Error
+from gpuferry.errors import Error, InvalidRequest
 from gpuferry.v1 import ferry_pb2, memory_pb2
 from gpuferryd.core.layout import Cut, Run
 from gpuferryd.core.scheduling import Pool
@@ -26,7 +26,12 @@ class DmaBuf(NamedTuple):
 class Mapping:
     """Memory in the daemon's address space. Its size is the real one, never a client's claim."""
 
-    def __init__(self, device: "Device", address: int, size: int, chunked: bool = False) -> None:
+    #: Its owner serves it, and its address is not ours.
+    served = False
+    #: The name of its part, if it may not be written.
+    read_only = ""
+
+    def __init__(self, device: "Place", address: int, size: int, chunked: bool = False) -> None:
         self.device, self.address, self.size = device, address, size
         #: Virtual-memory-managed, so other GPUs need their own grant.
         self.chunked = chunked
@@ -42,10 +47,20 @@ class Mapping:
         self.admissions: dict[Hashable, asyncio.Future[str]] = {}
 
 
-class Device(Protocol):
-    #: "cpu", or the GPU's UUID.
+def check_writable(mappings: Iterable[Mapping]) -> None:
+    for mapping in mappings:
+        if mapping.read_only:
+            raise InvalidRequest(f"destination: {mapping.read_only} is read-only")
+
+
+class Place(Protocol):
+    """Where memory is: on a device, or with an owner that serves it."""
+
+    #: "cpu", the GPU's UUID, or "owner".
     name: str
 
+
+class Device(Place, Protocol):
     def cache_key(self, memory: memory_pb2.Memory, descriptors: Sequence[int]) -> Hashable | None:
         """Equal for the same memory of one client. None if it must not be shared."""
 
@@ -107,6 +122,12 @@ class Buffer:
     def __init__(self, device: Device, size: int) -> None:
         self._device, self._size = device, size
         self.made: Mapping | None = None
+
+    @classmethod
+    def around(cls, mapping: Mapping) -> "Buffer":
+        buffer = cls(cast(Device, mapping.device), mapping.size)
+        buffer.made = mapping
+        return buffer
 
     async def mapping(self) -> Mapping:
         if self.made is None:

@@ -5,8 +5,10 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from typing import cast
 
-from gpuferryd.core.device import Device, Gpu, Mapping
+from gpuferry.window import SLOT_BYTES
+from gpuferryd.core.device import Gpu, Mapping, Place
 from gpuferryd.core.layout import TABLE_PIECES, Cut, Layout
+from gpuferryd.core.owner import ORDER_PIECES, Owner, Served
 
 _FEW_PIECES = 8
 
@@ -15,11 +17,13 @@ class Half:
     #: Set, in place of a layout, for one contiguous piece.
     piece: tuple[Mapping, int] | None = None
     _layout: Layout | None = None
+    #: An owner serves some of it.
+    served = False
 
     def __init__(
         self,
         nbytes: int = 0,
-        devices: Sequence[tuple[int, Device]] = (),
+        devices: Sequence[tuple[int, Place]] = (),
         mappings: Collection[Mapping] = (),
     ) -> None:
         """`devices` has each position at which the device changes."""
@@ -28,15 +32,15 @@ class Half:
     @classmethod
     def of_piece(cls, mapping: Mapping, address: int, size: int) -> "Half":
         half = cls(size, ((0, mapping.device),), (mapping,))
-        half.piece = mapping, address
+        half.piece, half.served = (mapping, address), mapping.served
         return half
 
     @classmethod
     def of_layout(
-        cls, layout: Layout, devices: Sequence[tuple[int, Device]], mappings: Collection[Mapping]
+        cls, layout: Layout, devices: Sequence[tuple[int, Place]], mappings: Collection[Mapping]
     ) -> "Half":
         half = cls(layout.nbytes, devices, mappings)
-        half._layout = layout
+        half._layout, half.served = layout, any(mapping.served for mapping in mappings)
         return half
 
     @property
@@ -49,7 +53,26 @@ class Half:
 
     @cached_property
     def gpus(self) -> set[Gpu]:
-        return {cast(Gpu, device) for _, device in self.devices if device.name != "cpu"}
+        return {
+            cast(Gpu, device) for _, device in self.devices if device.name not in ("cpu", "owner")
+        }
+
+    def stretch(self, begin: int, end: int) -> tuple[int, Owner | None]:
+        """How much of a window can share a buffer, and whose slot that must be, if anyone's.
+
+        An owner can read its slots, so they hold nobody else's bytes.
+        """
+        if not self.served:
+            return end, None
+        device, end = self._device_at(begin, end)
+        if not isinstance(device, Served):
+            return end, None
+        return min(end, begin + SLOT_BYTES, self.reach(begin, ORDER_PIECES)), device.owner
+
+    def _device_at(self, begin: int, end: int) -> tuple[Place, int]:
+        after = bisect_right(self.devices, begin, key=lambda change: change[0])
+        change = self.devices[after][0] if after < len(self.devices) else end
+        return self.devices[after - 1][1], min(end, change)
 
     def finer_than(self, size: int) -> bool:
         """Whether it has more than a few pieces, and they are on average smaller than this."""
@@ -59,14 +82,12 @@ class Half:
         """How far a window from `begin` may go if it is to have at most so many pieces."""
         return self._layout.reach(begin, pieces) if self._layout else self.nbytes
 
-    def cuts(self, begin: int, end: int) -> Iterator[tuple[Device, Cut]]:
+    def cuts(self, begin: int, end: int) -> Iterator[tuple[Place, Cut]]:
         """A window, in as few cuts as its devices and the size of a table allow."""
         if self.piece:
             yield self.piece[0].device, Cut(self.piece[1] + begin, end - begin)
             return
         while self._layout and begin < end:
-            after = bisect_right(self.devices, begin, key=lambda change: change[0])
-            change = self.devices[after][0] if after < len(self.devices) else end
-            stop = min(end, change, self._layout.reach(begin, TABLE_PIECES))
-            yield self.devices[after - 1][1], self._layout.cut(begin, stop)
+            device, stop = self._device_at(begin, min(end, self.reach(begin, TABLE_PIECES)))
+            yield device, self._layout.cut(begin, stop)
             begin = stop

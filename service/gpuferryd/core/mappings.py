@@ -60,8 +60,8 @@ class Mappings:
         if unused := self._unused:
             self._unused = []
             for mapping in unused:
-                for release in mapping.releases.values():
-                    await release()
+                while mapping.releases:
+                    await mapping.releases.popitem()[1]()
             await self._poller.in_thread(lambda: _unmap(unused))
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpuferryd.core.device import Device, Mapping
+from gpuferryd.core.device import Mapping, Place
 from gpuferryd.core.layout import TABLE_PIECES, TABLE_WORDS, Cut, Layout
 
 
@@ -12,8 +12,8 @@ class Leg(NamedTuple):
 
     begin: int
     end: int
-    source: Device
-    destination: Device
+    source: Place
+    destination: Place
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,8 @@ class Plan:
 class Windows:
     """Deals a leg out in order. Each taker says how much it can carry."""
 
-    def __init__(self, plan: Plan, leg: Leg) -> None:
+    def __init__(self, plan: Plan, leg: Leg, pieces: int = TABLE_PIECES) -> None:
+        self._pieces = pieces
         self._layouts = plan.source, plan.destination
         self._at, self._end = leg.begin, leg.end
 
@@ -46,6 +47,6 @@ class Windows:
         begin, end = self._at, min(self._at + size, self._end)
         for layout in self._layouts:
             if expanded or layout.words > TABLE_WORDS:
-                end = min(end, layout.reach(begin, TABLE_PIECES))
+                end = min(end, layout.reach(begin, self._pieces))
         self._at = end
         return self._layouts[0].cut(begin, end), self._layouts[1].cut(begin, end)

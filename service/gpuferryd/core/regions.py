@@ -39,7 +39,8 @@ class Part:
         return f"part {self.name!r}" if self.name else f"part {self.position}"
 
     def describe(self) -> pb.Part:
-        form, device = self.form, self.mapping.device.name if self.mapping else "cpu"
+        form, mapping = self.form, self.mapping
+        device = mapping.device.name if mapping and not mapping.served else "cpu"
         return pb.Part(
             name=self.name,
             dtype=form.dtype,

@@ -7,14 +7,16 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 
+from gpuferry import window
 from gpuferry.errors import AccessDenied, Error, InvalidRequest, LimitExceeded, NotFound
-from gpuferry.forms import MAX_BYTES, checked_form
+from gpuferry.forms import MAX_BYTES, Form, checked_form
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import memory_pb2
 from gpuferryd.core.clients import Client
 from gpuferryd.core.device import Device, DmaBuf, Gpu, Host, Mapping
 from gpuferryd.core.mappings import Mappings
 from gpuferryd.core.notifications import Mailbox
+from gpuferryd.core.owner import Owner
 from gpuferryd.core.polling import Poller
 from gpuferryd.core.regions import Part, Region, quiet
 from gpuferryd.core.signals import MAX_PAGE_BYTES, Signals
@@ -73,7 +75,7 @@ class Registry:
             places = [await self._map(client, m, descriptors, held) for m in request.memories]
             parts = []
             for position, placement in enumerate(request.placements):
-                parts.append(_place(position, placement, places))
+                parts.append(_place(client, position, placement, places))
                 if position % 256 == 255:
                     await asyncio.sleep(0)
             names = [part.name for part in parts]
@@ -142,6 +144,23 @@ class Registry:
             client.held.push(held.pop_all())
             client.held.callback(client.signals.close)
 
+    async def share_window(self, client: Client, descriptors: list[int]) -> None:
+        async def slot(number: int) -> Mapping:
+            """A mapping of its own, so that it is pinned only if a GPU or a NIC needs it."""
+            address = whole.address + window.slot_offset(number)
+            return Mapping(self.host, address, window.SLOT_BYTES)
+
+        async with self._holding() as held:
+            whole, _ = await self._map(client, memory_pb2.Memory(memfd=0), descriptors, held)
+            acquire = self.mappings.acquire
+            slots = [await acquire(None, partial(slot, n), held) for n in range(window.SLOTS)]
+            if client.owner or whole.size != window.SIZE:
+                raise InvalidRequest(f"window: a client has one, of {window.SIZE} bytes")
+            client.check_alive()
+            client.owner = Owner(client.alias, whole, slots, self._settings.owner_timeout)
+            client.held.push(held.pop_all())
+            client.held.callback(client.owner.close)
+
     def _open(self, client: Client, parts: list[Part], held: ExitStack) -> Region:
         client.check_alive()
         held.enter_context(client.budgets.regions.held())
@@ -181,8 +200,23 @@ def _kept(mapping: Mapping, offered: memory_pb2.DmaBuf, descriptors: list[int]) 
     return DmaBuf(kept, offered.offset)
 
 
+def _served(client: Client, label: str, form: Form, where: memory_pb2.Unmapped) -> Mapping:
+    if client.owner is None or client.owner.send is None:
+        raise InvalidRequest(f"{label}: is unmapped, but this client does not serve")
+    low, high = where.address + form.low, where.address + form.high
+    if low < 0 or high > MAX_BYTES or where.gpu > 255:
+        raise InvalidRequest(f"{label}: lies outside any address space")
+    device = client.owner.device(where.gpu if where.HasField("gpu") else None)
+    mapping = Mapping(device, client.alias + low, high - low)
+    mapping.served, mapping.read_only = True, label if where.read_only else ""
+    return mapping
+
+
 def _place(
-    position: int, placement: memory_pb2.Placement, places: list[tuple[Mapping, int]]
+    client: Client,
+    position: int,
+    placement: memory_pb2.Placement,
+    places: list[tuple[Mapping, int]],
 ) -> Part:
     described, offset = placement.part, placement.offset
     label = f"part {described.name[:100]!r}" if described.name else f"part {position}"
@@ -194,6 +228,9 @@ def _place(
         raise LimitExceeded(f"{label}: a name has at most {_MAX_NAME} characters")
     if not form.nbytes:
         return Part(position, described, form)
+    if placement.HasField("unmapped"):
+        mapping = _served(client, label, form, placement.unmapped)
+        return Part(position, described, form, mapping, -form.low, mapping.address)
     if not placement.HasField("memory") or placement.memory >= len(places):
         raise InvalidRequest(f"{label}: lies in none of the {len(places)} memories")
     mapping, alias = places[placement.memory]

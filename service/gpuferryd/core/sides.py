@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuferry.errors import InvalidRequest, LimitExceeded
 from gpuferry.forms import MAX_BYTES
-from gpuferryd.core.device import Device, Mapping
+from gpuferryd.core.device import Mapping, Place
 from gpuferryd.core.effort import Effort
 from gpuferryd.core.layout import Int64, Integers, Layout, running_total
 from gpuferryd.core.regions import Part
@@ -72,12 +72,12 @@ class Side:
         self.nbytes = self.pieces = 0
         self.mappings: set[Mapping] = set()
         #: Each position in the sequence at which the device changes.
-        self.devices: list[tuple[int, Device]] = []
+        self.devices: list[tuple[int, Place]] = []
         #: Some view may overlap itself, which its extent cannot show.
         self.tangled = False
         #: If set, each view is noted here, for a peer that will lay this side out.
         self.journal: list[tuple[Part, Pattern]] | None = None
-        self._device: Device | None = None
+        self._device: Place | None = None
         self._patterns: list[Pattern] = []
         # Views are kept as (address, alias, pattern) triples; spans as tables of rows.
         self._batches: list[list[int] | Int64] = []

@@ -4,7 +4,7 @@ from functools import partial
 from typing import cast
 
 from gpuferry.errors import Unsupported
-from gpuferryd.core.device import STAGING_WINDOW, Buffer, Device, Gpu
+from gpuferryd.core.device import STAGING_WINDOW, Buffer, Gpu, Place
 from gpuferryd.core.layout import Cut
 from gpuferryd.core.plan import Leg, Plan, Windows
 from gpuferryd.core.transfer import Route, Transfer
@@ -30,7 +30,7 @@ class Crossing:
         self._settings, self._host, self._staging = settings, staging.host, staging
         self._transfer, self._plan = transfer, plan
 
-    async def open(self, source: Device, destination: Device) -> None:
+    async def open(self, source: Place, destination: Place) -> None:
         """Raises `Unsupported` if the transfer must be direct and cannot be."""
         plan, self._outward = self._plan, source is not self._host
         # The GPU whose copy engine does the work, and the memory that it has to reach.

@@ -5,12 +5,14 @@ import ctypes
 from functools import partial
 from typing import Any, cast
 
-from gpuferryd.core.device import STAGING_WINDOW, Device, Done, Gpu, Mapping
+from gpuferryd.core.device import STAGING_WINDOW, Done, Gpu, Mapping, Place, check_writable
 from gpuferryd.core.layout import Cut
+from gpuferryd.core.owner import Served
 from gpuferryd.core.plan import Plan, Windows
 from gpuferryd.core.transfer import Route, Transfer
 from gpuferryd.settings import Settings
 from gpuferryd.transports.crossing import COPY, KERNEL, Crossing
+from gpuferryd.transports.relay import Relay
 from gpuferryd.transports.staging import Staging
 from gpuferryd.transports.windows import run_windows
 
@@ -37,6 +39,8 @@ class LocalTransport:
         write_at: int,
         done: Done,
     ) -> bool:
+        if source.served or destination.served:
+            return False
         gpu: Any  # A cast would be a call, on the hottest path.
         size, gpu, other = transfer.nbytes, source.device, destination
         if gpu is self._host:
@@ -63,6 +67,8 @@ class LocalTransport:
         _, size, device, other = plan.legs[0]
         if device is not other or device is self._host or size > _GPU_WINDOW or len(plan.legs) > 1:
             return False
+        if isinstance(device, Served):
+            return False
         source, destination = Windows(plan, plan.legs[0]).take(size, expanded=False)
         transfer.route = COPY if source.pieces == 1 == destination.pieces else KERNEL
         if source.size == size and cast(Gpu, device).start_window(source, destination, done):
@@ -72,19 +78,24 @@ class LocalTransport:
 
     async def run(self, transfer: Transfer, plan: Plan) -> None:
         # Crossings are settled first, so that `direct=True` refuses before a byte moves.
-        crossings: dict[tuple[Device, Device], Crossing] = {}
+        check_writable(plan.destination_mappings)
+        crossings: dict[tuple[Place, Place], Crossing | Relay] = {}
         for _, _, source, destination in plan.legs:
-            if source is not destination and (source, destination) not in crossings:
+            if (source, destination) in crossings:
+                continue
+            if isinstance(source, Served) or isinstance(destination, Served):
+                crossings[source, destination] = Relay(self._staging, transfer, plan)
+            elif source is not destination:
                 crossing = Crossing(self._settings, self._staging, transfer, plan)
                 await crossing.open(source, destination)
                 crossings[source, destination] = crossing
         for number, leg in enumerate(plan.legs):
-            if leg.source is not leg.destination:
+            if (leg.source, leg.destination) in crossings:
                 await crossings[leg.source, leg.destination].run(leg)
             elif leg.source is self._host:
                 await self._on_host(transfer, Windows(plan, leg))
             else:
-                await self._on_gpu(transfer, Windows(plan, leg), leg.source)
+                await self._on_gpu(transfer, Windows(plan, leg), cast(Gpu, leg.source))
             if number % 64 == 63:
                 await asyncio.sleep(0)  # Small host legs never yield by themselves.
 
@@ -96,7 +107,7 @@ class LocalTransport:
         await run_windows(transfer, windows, partial(host.copy, transfer), size, 2 * host.threads)
 
     @staticmethod
-    async def _on_gpu(transfer: Transfer, windows: Windows, gpu: Device) -> None:
+    async def _on_gpu(transfer: Transfer, windows: Windows, gpu: Gpu) -> None:
         async def move(source: Cut, destination: Cut) -> None:
             await gpu.copy(transfer, source, destination)
             transfer.took(COPY if source.pieces == 1 == destination.pieces else KERNEL)

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any, TypeAlias, cast
 
 from gpuferry.errors import DeviceError, Error
-from gpuferryd.core.device import Buffer, Gpu, Host, Mapping
+from gpuferryd.core.device import Buffer, Gpu, Host, Mapping, Place, check_writable
 from gpuferryd.core.half import Half
 from gpuferryd.core.job import as_error
 from gpuferryd.core.layout import Cut
+from gpuferryd.core.owner import Served
 from gpuferryd.core.polling import Poller
 from gpuferryd.core.scheduling import Pool
 from gpuferryd.core.transfer import Transfer
@@ -35,13 +36,21 @@ class Staging:
     ) -> None:
         """Copy a window into a buffer, or unless `outward` out of it."""
         at = buffer.address
-        for device, cut in half.cuts(begin, end):
-            packed, at = Cut(at, cut.size), at + cut.size
-            if device is self.host:
-                await device.copy(transfer, *((cut, packed) if outward else (packed, cut)))
-                continue
-            gpu = cast(Gpu, device)
-            await admit(gpu, buffer)
+        for place, cut in half.cuts(begin, end):
+            await self.pack_cut(transfer, place, cut, buffer, at, outward)
+            at += cut.size
+
+    async def pack_cut(
+        self, transfer: Transfer, place: Place, cut: Cut, buffer: Mapping, at: int, outward: bool
+    ) -> None:
+        packed = Cut(at, cut.size)
+        if isinstance(place, Served):
+            assert at == buffer.address
+            await place.pack(transfer, cut, buffer, outward)
+        elif place is self.host:
+            await self.host.copy(transfer, *((cut, packed) if outward else (packed, cut)))
+        else:
+            await admit(gpu := cast(Gpu, place), buffer)
             if outward:
                 await gpu.send(transfer, cut, packed.runs())
             else:
@@ -56,7 +65,7 @@ class Staging:
     ) -> None:
         """Write `data` over a half of at most `SMALL` bytes, or with None read the half."""
         size = half.nbytes
-        if half.piece:
+        if half.piece and not half.served:
             gpu: Any = half.piece[0].device
             address = half.piece[1]
             if gpu is self.host:
@@ -88,13 +97,19 @@ class Staging:
         data: bytes | None,
         done: Copied,
     ) -> None:
+        read, begin, reading = b"", 0, data is None
         try:
-            async with self._small.lend(transfer, half.nbytes) as buffer:
-                made = await buffer.mapping()
-                if data is not None:
-                    ctypes.memmove(made.address, data, half.nbytes)
-                await self.pack(transfer, half, 0, half.nbytes, made, outward=data is None)
-                read = ctypes.string_at(made.address, half.nbytes) if data is None else b""
+            check_writable(() if reading else half.mappings)
+            while begin < half.nbytes:
+                end, owner = half.stretch(begin, half.nbytes)
+                pool = owner.slots(reading) if owner else self._small
+                async with pool.lend(transfer, end - begin) as buffer:
+                    made = await buffer.mapping()
+                    if data is not None:
+                        ctypes.memmove(made.address, data[begin:end], end - begin)
+                    await self.pack(transfer, half, begin, end, made, outward=reading)
+                    read += ctypes.string_at(made.address, end - begin) if reading else b""
+                begin = end
         except Exception as error:
             done(b"", as_error(error))
         else:

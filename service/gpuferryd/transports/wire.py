@@ -47,9 +47,9 @@ class Berth(Protocol):
     async def push(
         self, transfer: Transfer, grant: pb.Grant, begin: int, keys: Any, cuts: Iterable[Cut]
     ) -> bool:
-        """Send the stretch of a window that starts at position `begin`. TCP takes only all."""
+        """Send the stretch of a window that starts at position `begin`."""
 
     def release(self) -> None:
         """Its receiver has finished with it."""
 
-    def close(self, failure: str = "") -> None: ...
+    def close(self) -> None: ...

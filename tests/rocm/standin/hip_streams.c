@@ -147,6 +147,13 @@ int hipStreamIsCapturing(struct Stream* stream, int* status) {
   return *status = stream->capture, SUCCESS;
 }
 
+int hipThreadExchangeStreamCaptureMode(int* mode) {
+  static __thread int current;
+  int previous = current;
+  if (*mode < 0 || *mode > 2) return noted(INVALID_VALUE);
+  return current = *mode, *mode = previous, SUCCESS;
+}
+
 int hipStreamEndCapture(struct Stream* stream, void** graph) {
   NEED_STREAM(stream);
   bool spoiled = stream->capture == SPOILED;

@@ -5,6 +5,7 @@ import socket
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from gpuferry import errors
@@ -20,7 +21,8 @@ class LocalCarrier:
     passes_descriptors = nearby = True
 
     def __init__(self, run_dir: Path, timeout: float) -> None:
-        self._frames = FrameSocket(_dial(run_dir / "local.sock", timeout), max_frame=1 << 31)
+        self.dial = partial(_dial, run_dir.absolute() / "local.sock")
+        self._frames = FrameSocket(self.dial(timeout), max_frame=1 << 31)
         self._given_up = False
         self.fileno = self._frames.sock.fileno
 

@@ -261,6 +261,10 @@ class CudaDriver:
             if previous is not None:
                 self.leave(previous)
 
+    def ignore_captures(self) -> None:
+        relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        self._call(cu.cuThreadExchangeStreamCaptureMode, relaxed)
+
     def synchronize(self, stream: Stream) -> None:
         self._call(cu.cuStreamSynchronize, stream)
 

@@ -97,6 +97,9 @@ class Driver(Protocol):
     def stream_state(self, ordinal: int, stream: Stream) -> StreamState:
         """Needs no current GPU, and does not disturb a capture."""
 
+    def ignore_captures(self) -> None:
+        """Let this thread wait for its own streams without spoiling another thread's capture."""
+
     def synchronize(self, stream: Stream) -> None: ...
     def write_word(self, stream: Stream, address: int, value: int) -> None: ...
     def await_word(self, stream: Stream, address: int, value: int) -> None:

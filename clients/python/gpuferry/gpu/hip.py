@@ -1,8 +1,10 @@
 """Load the HIP runtime, and check every call to it."""
 
+import ctypes
 import logging
 import os
 from collections.abc import Callable, Container
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +46,18 @@ def loaded(library: str) -> list[Path]:
     with open("/proc/self/maps", errors="surrogateescape") as maps:
         paths = {line.split(maxsplit=5)[-1].strip() for line in maps if f"/{library}.so" in line}
     return sorted(map(Path, paths))
+
+
+@cache
+def _runtime() -> ctypes.CDLL:
+    return ctypes.CDLL(loaded("libamdhip64")[0])
+
+
+def relax_thread() -> None:
+    """The bindings take this call's argument for a result, and so cannot set a mode."""
+    mode = ctypes.c_int(int(hip.hipStreamCaptureMode.hipStreamCaptureModeRelaxed))
+    if status := _runtime().hipThreadExchangeStreamCaptureMode(ctypes.byref(mode)):
+        raise DriverError(f"hipThreadExchangeStreamCaptureMode: error {status}")
 
 
 def initialize() -> None:

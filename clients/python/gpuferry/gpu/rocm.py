@@ -15,7 +15,7 @@ from gpuferry import dlpack
 from gpuferry.errors import Unsupported
 from gpuferry.gpu import hiprtc, hsa, rocm_dma_buf
 from gpuferry.gpu.driver import Allocation, DriverError, Event, GpuInfo, Kernel, Stream, StreamState
-from gpuferry.gpu.hip import call, initialize, loaded, text
+from gpuferry.gpu.hip import call, initialize, loaded, relax_thread, text
 
 _INVALID_VALUE, _INVALID_POINTER, _NOT_READY = 1, 17, 600
 _PEER_ALREADY_ENABLED, _NOT_SUPPORTED, _CAPTURE_IMPLICIT = 704, 801, 906
@@ -199,6 +199,9 @@ class RocmDriver:
             return "busy" if call(hip.hipStreamQuery, stream, expect=(_NOT_READY,))[0] else "idle"
         finally:
             self.leave(previous)
+
+    def ignore_captures(self) -> None:
+        relax_thread()
 
     def synchronize(self, stream: Stream) -> None:
         call(hip.hipStreamSynchronize, stream)

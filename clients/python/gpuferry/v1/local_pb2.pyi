@@ -93,6 +93,108 @@ class SignalEndRequest(google.protobuf.message.Message):
 global___SignalEndRequest = SignalEndRequest
 
 @typing.final
+class ShareWindowRequest(google.protobuf.message.Message):
+    """Maps the window through which the client serves memory that has no handle. It
+    has 34 MiB. Its first 8 bytes stand for 8 slots, of 4 MiB each from 2 MiB on.
+    The daemon sets a slot's byte to withdraw its Order, and only then says that
+    a transfer has failed or that a call is done. So a client must skip a
+    withdrawn order, and must finish one that it has begun before it passes on
+    such news, or the loss of the daemon.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BUNDLE_FIELD_NUMBER: builtins.int
+    bundle: builtins.int
+    """A bundle of one sealed memfd."""
+    def __init__(
+        self,
+        *,
+        bundle: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bundle", b"bundle"]) -> None: ...
+
+global___ShareWindowRequest = ShareWindowRequest
+
+@typing.final
+class ServeRequest(google.protobuf.message.Message):
+    """In place of attach, on a second connection, which from then on carries only Orders and Served."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CLIENT_FIELD_NUMBER: builtins.int
+    client: builtins.str
+    """Welcome.client of a client that has shared its window."""
+    def __init__(
+        self,
+        *,
+        client: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["client", b"client"]) -> None: ...
+
+global___ServeRequest = ServeRequest
+
+@typing.final
+class Order(google.protobuf.message.Message):
+    """Has the client copy pieces of its memory to or from a slot, where they lie end to end.
+    Orders are carried out one by one, as they come.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SLOT_FIELD_NUMBER: builtins.int
+    OUTWARD_FIELD_NUMBER: builtins.int
+    GPU_FIELD_NUMBER: builtins.int
+    ADDRESSES_FIELD_NUMBER: builtins.int
+    SIZES_FIELD_NUMBER: builtins.int
+    slot: builtins.int
+    """The slot."""
+    outward: builtins.bool
+    """From the client's memory into the slot, rather than the reverse."""
+    gpu: builtins.int
+    """Unmapped.gpu of the pieces."""
+    addresses: builtins.bytes
+    """Their addresses, as i64."""
+    sizes: builtins.bytes
+    """Their sizes, as i64."""
+    def __init__(
+        self,
+        *,
+        slot: builtins.int = ...,
+        outward: builtins.bool = ...,
+        gpu: builtins.int | None = ...,
+        addresses: builtins.bytes = ...,
+        sizes: builtins.bytes = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_gpu", b"_gpu", "gpu", b"gpu"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_gpu", b"_gpu", "addresses", b"addresses", "gpu", b"gpu", "outward", b"outward", "sizes", b"sizes", "slot", b"slot"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_gpu", b"_gpu"]) -> typing.Literal["gpu"] | None: ...
+
+global___Order = Order
+
+@typing.final
+class Served(google.protobuf.message.Message):
+    """The answer to an Order, withdrawn or not."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SLOT_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
+    slot: builtins.int
+    """Its slot."""
+    failure: builtins.str
+    """Why it could not be done, or empty."""
+    def __init__(
+        self,
+        *,
+        slot: builtins.int = ...,
+        failure: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["failure", b"failure", "slot", b"slot"]) -> None: ...
+
+global___Served = Served
+
+@typing.final
 class Done(google.protobuf.message.Message):
     """The result of a call that only the local socket has."""
 
@@ -133,6 +235,9 @@ class Request(google.protobuf.message.Message):
     DEPOSIT_FIELD_NUMBER: builtins.int
     SHARE_SIGNALS_FIELD_NUMBER: builtins.int
     SIGNAL_END_FIELD_NUMBER: builtins.int
+    SHARE_WINDOW_FIELD_NUMBER: builtins.int
+    SERVE_FIELD_NUMBER: builtins.int
+    SERVED_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Repeated in the response. With 0 there is no response."""
     @property
@@ -223,6 +328,18 @@ class Request(google.protobuf.message.Message):
     def signal_end(self) -> global___SignalEndRequest:
         """Asks for a signal at a transfer's end."""
 
+    @property
+    def share_window(self) -> global___ShareWindowRequest:
+        """Maps the window."""
+
+    @property
+    def serve(self) -> global___ServeRequest:
+        """Makes this connection one for orders."""
+
+    @property
+    def served(self) -> global___Served:
+        """Answers an order."""
+
     def __init__(
         self,
         *,
@@ -249,10 +366,13 @@ class Request(google.protobuf.message.Message):
         deposit: global___DepositRequest | None = ...,
         share_signals: global___ShareSignalsRequest | None = ...,
         signal_end: global___SignalEndRequest | None = ...,
+        share_window: global___ShareWindowRequest | None = ...,
+        serve: global___ServeRequest | None = ...,
+        served: global___Served | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "allocate", b"allocate", "attach", b"attach", "call", b"call", "cancel", b"cancel", "close", b"close", "deposit", b"deposit", "detach", b"detach", "get", b"get", "notify", b"notify", "open", b"open", "put", b"put", "read", b"read", "receive", b"receive", "register", b"register", "revoke", b"revoke", "share", b"share", "share_signals", b"share_signals", "signal_end", b"signal_end", "start", b"start", "status", b"status", "wait", b"wait", "write", b"write"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "allocate", b"allocate", "attach", b"attach", "call", b"call", "cancel", b"cancel", "close", b"close", "deposit", b"deposit", "detach", b"detach", "get", b"get", "id", b"id", "notify", b"notify", "open", b"open", "put", b"put", "read", b"read", "receive", b"receive", "register", b"register", "revoke", b"revoke", "share", b"share", "share_signals", b"share_signals", "signal_end", b"signal_end", "start", b"start", "status", b"status", "wait", b"wait", "write", b"write"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["call", b"call"]) -> typing.Literal["put", "get", "attach", "detach", "register", "allocate", "close", "share", "revoke", "open", "start", "wait", "cancel", "notify", "receive", "acknowledge", "read", "write", "status", "deposit", "share_signals", "signal_end"] | None: ...
+    def HasField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "allocate", b"allocate", "attach", b"attach", "call", b"call", "cancel", b"cancel", "close", b"close", "deposit", b"deposit", "detach", b"detach", "get", b"get", "notify", b"notify", "open", b"open", "put", b"put", "read", b"read", "receive", b"receive", "register", b"register", "revoke", b"revoke", "serve", b"serve", "served", b"served", "share", b"share", "share_signals", b"share_signals", "share_window", b"share_window", "signal_end", b"signal_end", "start", b"start", "status", b"status", "wait", b"wait", "write", b"write"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "allocate", b"allocate", "attach", b"attach", "call", b"call", "cancel", b"cancel", "close", b"close", "deposit", b"deposit", "detach", b"detach", "get", b"get", "id", b"id", "notify", b"notify", "open", b"open", "put", b"put", "read", b"read", "receive", b"receive", "register", b"register", "revoke", b"revoke", "serve", b"serve", "served", b"served", "share", b"share", "share_signals", b"share_signals", "share_window", b"share_window", "signal_end", b"signal_end", "start", b"start", "status", b"status", "wait", b"wait", "write", b"write"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["call", b"call"]) -> typing.Literal["put", "get", "attach", "detach", "register", "allocate", "close", "share", "revoke", "open", "start", "wait", "cancel", "notify", "receive", "acknowledge", "read", "write", "status", "deposit", "share_signals", "signal_end", "share_window", "serve", "served"] | None: ...
 
 global___Request = Request
 
@@ -266,6 +386,7 @@ class Response(google.protobuf.message.Message):
     NEWS_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
     RESULT_FIELD_NUMBER: builtins.int
+    ORDER_FIELD_NUMBER: builtins.int
     id: builtins.int
     """The request's id; 0 for news."""
     result: builtins.bytes
@@ -278,6 +399,10 @@ class Response(google.protobuf.message.Message):
     def error(self) -> gpuferry.v1.ferry_pb2.Error:
         """The call failed."""
 
+    @property
+    def order(self) -> global___Order:
+        """On a connection for orders."""
+
     def __init__(
         self,
         *,
@@ -285,9 +410,10 @@ class Response(google.protobuf.message.Message):
         news: gpuferry.v1.ferry_pb2.AttachResponse | None = ...,
         error: gpuferry.v1.ferry_pb2.Error | None = ...,
         result: builtins.bytes = ...,
+        order: global___Order | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["body", b"body", "error", b"error", "news", b"news", "result", b"result"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["body", b"body", "error", b"error", "id", b"id", "news", b"news", "result", b"result"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["news", "error", "result"] | None: ...
+    def HasField(self, field_name: typing.Literal["body", b"body", "error", b"error", "news", b"news", "order", b"order", "result", b"result"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["body", b"body", "error", b"error", "id", b"id", "news", b"news", "order", b"order", "result", b"result"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["news", "error", "result", "order"] | None: ...
 
 global___Response = Response

@@ -63,6 +63,7 @@ class Placement(google.protobuf.message.Message):
     PART_FIELD_NUMBER: builtins.int
     MEMORY_FIELD_NUMBER: builtins.int
     OFFSET_FIELD_NUMBER: builtins.int
+    UNMAPPED_FIELD_NUMBER: builtins.int
     memory: builtins.int
     """A position in RegisterRequest.memories. Left out for an empty array."""
     offset: builtins.int
@@ -71,18 +72,51 @@ class Placement(google.protobuf.message.Message):
     def part(self) -> global___Part:
         """The array."""
 
+    @property
+    def unmapped(self) -> global___Unmapped:
+        """Instead of those two, for memory that has no handle. Local socket only."""
+
     def __init__(
         self,
         *,
         part: global___Part | None = ...,
         memory: builtins.int | None = ...,
         offset: builtins.int = ...,
+        unmapped: global___Unmapped | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_memory", b"_memory", "memory", b"memory", "part", b"part"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_memory", b"_memory", "memory", b"memory", "offset", b"offset", "part", b"part"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_memory", b"_memory", "memory", b"memory", "part", b"part", "unmapped", b"unmapped"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_memory", b"_memory", "memory", b"memory", "offset", b"offset", "part", b"part", "unmapped", b"unmapped"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_memory", b"_memory"]) -> typing.Literal["memory"] | None: ...
 
 global___Placement = Placement
+
+@typing.final
+class Unmapped(google.protobuf.message.Message):
+    """An array that its owner copies on the daemon's orders; see ShareWindowRequest."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: builtins.int
+    GPU_FIELD_NUMBER: builtins.int
+    READ_ONLY_FIELD_NUMBER: builtins.int
+    address: builtins.int
+    """The owner's address of its first element."""
+    gpu: builtins.int
+    """The owner's number for its GPU. Left out for host memory."""
+    read_only: builtins.bool
+    """It cannot be a destination."""
+    def __init__(
+        self,
+        *,
+        address: builtins.int = ...,
+        gpu: builtins.int | None = ...,
+        read_only: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_gpu", b"_gpu", "gpu", b"gpu"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_gpu", b"_gpu", "address", b"address", "gpu", b"gpu", "read_only", b"read_only"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_gpu", b"_gpu"]) -> typing.Literal["gpu"] | None: ...
+
+global___Unmapped = Unmapped
 
 @typing.final
 class Memory(google.protobuf.message.Message):
@@ -98,7 +132,7 @@ class Memory(google.protobuf.message.Message):
     gpu: builtins.str
     """The UUID of the GPU that holds it. Empty for a memfd."""
     cuda_ipc: builtins.bytes
-    """The 64 bytes from cuIpcGetMemHandle. They name a whole allocation."""
+    """The 64 bytes from cuIpcGetMemHandle. They name a whole allocation. On ROCm, HIP's."""
     memfd: builtins.int
     """The position in the bundle of a memfd sealed with F_SEAL_SHRINK. Local socket only."""
     @property

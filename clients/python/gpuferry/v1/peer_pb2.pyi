@@ -90,6 +90,8 @@ class _CueEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWr
     """From the dialer: stop. The verdict may still be success."""
     CUE_ACCEPT_STAGED: _Cue.ValueType  # 5
     """CUE_ACCEPT from an owner whose side is staged."""
+    CUE_OUT_OF_REACH: _Cue.ValueType  # 6
+    """From a sender, before it closes a berth: new distances rule out its port, for `failure`."""
 
 class Cue(_Cue, metaclass=_CueEnumTypeWrapper):
     """A word that moves a transfer on."""
@@ -106,6 +108,8 @@ CUE_ABORT: Cue.ValueType  # 4
 """From the dialer: stop. The verdict may still be success."""
 CUE_ACCEPT_STAGED: Cue.ValueType  # 5
 """CUE_ACCEPT from an owner whose side is staged."""
+CUE_OUT_OF_REACH: Cue.ValueType  # 6
+"""From a sender, before it closes a berth: new distances rule out its port, for `failure`."""
 global___Cue = Cue
 
 @typing.final
@@ -559,6 +563,7 @@ class PeerMessage(google.protobuf.message.Message):
     PAIRING_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
     DISTANCES_FIELD_NUMBER: builtins.int
+    SERVED_FIELD_NUMBER: builtins.int
     id: builtins.int
     """The dialer's number for the transfer."""
     cue: global___Cue.ValueType
@@ -571,6 +576,8 @@ class PeerMessage(google.protobuf.message.Message):
     """With a put's offer or a get's acceptance: for each of the sender's ports, one byte that grows
     with its distance from the memory. 255: it must not be used.
     """
+    served: builtins.bool
+    """Likewise: the sender's bytes come from a client's thread, which may stall. Grant sparingly."""
     @property
     def offer(self) -> global___Offer:
         """From the dialer."""
@@ -599,9 +606,10 @@ class PeerMessage(google.protobuf.message.Message):
         pairing: global___Pairing | None = ...,
         failure: builtins.str = ...,
         distances: builtins.bytes = ...,
+        served: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["broken", b"broken", "content", b"content", "cue", b"cue", "grant", b"grant", "offer", b"offer", "pairing", b"pairing", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["broken", b"broken", "content", b"content", "cue", b"cue", "distances", b"distances", "failure", b"failure", "grant", b"grant", "id", b"id", "offer", b"offer", "pairing", b"pairing", "verdict", b"verdict"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["broken", b"broken", "content", b"content", "cue", b"cue", "distances", b"distances", "failure", b"failure", "grant", b"grant", "id", b"id", "offer", b"offer", "pairing", b"pairing", "served", b"served", "verdict", b"verdict"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["content", b"content"]) -> typing.Literal["offer", "grant", "cue", "verdict", "broken", "pairing"] | None: ...
 
 global___PeerMessage = PeerMessage

@@ -9,7 +9,7 @@ from gpuferryd.core.device import Done
 from gpuferryd.core.half import Half
 from gpuferryd.core.transfer import Outcome, Transfer
 from gpuferryd.transports.link.link import Link
-from gpuferryd.transports.link.offering import EAGER
+from gpuferryd.transports.link.offering import EAGER, SERVED
 from gpuferryd.transports.link.pipeline import Pipeline
 from gpuferryd.transports.staging import SMALL, Staging
 
@@ -43,7 +43,7 @@ class Answering:
             self._reply = b"" if error else read
             done(error)
 
-        self._transfer.route = EAGER
+        self._transfer.route = SERVED if half.served else EAGER
         self._staging.copy_small(self._transfer, half, self._payload if offer.put else None, copied)
         return True
 
@@ -68,15 +68,15 @@ class Answering:
         if self.offer.held:
             await self._transfer.unless_stopped(self._cues[pb.CUE_GO])
         if self.offer.put:
-            return await pipeline.receive(self.offer.staged, self._message.distances)
+            return await pipeline.receive(self.offer.staged, self._message)
         pipeline.sending = True
         accept = pb.CUE_ACCEPT_STAGED if pipeline.staged else pb.CUE_ACCEPT
-        self._link.cue(self.number, accept, pipeline.distances)
+        self._link.send(pipeline.introduced(pb.PeerMessage(cue=accept)))
         return await self._transfer.unless_stopped(self._cues[pb.CUE_COMMIT])
 
     def hear(self, kind: str, message: pb.PeerMessage, payload: bytes) -> None:
-        if kind == "grant" and self._pipeline:
-            self._pipeline.granted(message.grant)
+        if self._pipeline and (kind == "grant" or message.cue == pb.CUE_OUT_OF_REACH):
+            self._pipeline.hear(message)
         elif message.cue == pb.CUE_ABORT:
             self._transfer.stop(Cancelled("the transfer was stopped on the other node"))
         elif message.cue in self._cues and not self._cues[message.cue].done():
@@ -90,7 +90,7 @@ class Answering:
         message.id = self.number
         if outcome.error:
             message.verdict.error.CopyFrom(outcome.error)
-        elif self._pipeline:
+        elif outcome.route is not EAGER:
             verdict, route = message.verdict, outcome.route
             verdict.path = route.path
             setattr(verdict, "staged" if route.staged else "reason", route.reason)

@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 from gpuferry.errors import Error, Unavailable, Unsupported
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.core.polling import Poller
+from gpuferryd.core.scheduling import Pool
 from gpuferryd.settings import GIB, MIB, Settings
 from gpuferryd.transports.rdma.fabric import Fabric
 from gpuferryd.transports.staging import SMALL
@@ -51,6 +52,10 @@ class Link(asyncio.Protocol):
         self.rails, self.no_rdma = fabric.connect(name, terms, dialled, self.send)
         if not (self.rails or terms.sockets):
             raise Unsupported(f"tcp is not among both daemons' --transports, and {self.no_rdma}")
+        #: Turns for windows that an owner serves, so that one that stalls leaves berths for others.
+        self.served_turns = Pool(
+            [None] * max(1, min(terms.sockets or 4, settings.rdma_queue_pairs) // 2)
+        )
         self.exchanges: dict[int, Exchange] = {}
         self.numbers = itertools.count(1)
         #: Eager bytes that have been sent and not answered.
@@ -93,8 +98,8 @@ class Link(asyncio.Protocol):
             data = message.SerializeToString()
             self._transport.write(b"".join((_HEADER.pack(len(data), len(payload)), data, payload)))
 
-    def cue(self, number: int, cue: "pb.Cue.ValueType", distances: bytes = b"") -> None:
-        self.send(pb.PeerMessage(id=number, cue=cue, distances=distances))
+    def cue(self, number: int, cue: "pb.Cue.ValueType") -> None:
+        self.send(pb.PeerMessage(id=number, cue=cue))
 
     def data_received(self, data: bytes) -> None:
         self._heard = self.poller.loop.time()

@@ -10,6 +10,7 @@ from gpuferry.errors import Error, Unavailable
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.core.device import Done
 from gpuferryd.core.half import Half
+from gpuferryd.core.owner import served_route
 from gpuferryd.core.transfer import Route, Transfer
 from gpuferryd.settings import MIB
 from gpuferryd.transports.link.link import Link
@@ -17,6 +18,7 @@ from gpuferryd.transports.link.pipeline import Pipeline
 from gpuferryd.transports.staging import SMALL, Staging
 
 EAGER = Route(*short.ROUTES[-1])
+SERVED = served_route("tcp")
 _EAGER_BYTES = 8 * MIB
 # A stopped transfer waits this long to hear that the owner has stopped too, or had finished.
 _GRACE_SECONDS = 1.0
@@ -54,6 +56,8 @@ class Eager:
         offer = message.offer
         offer.eager, self._putting, transfer.route = True, offer.put, EAGER
         link.eager_bytes += half.nbytes
+        if half.served:
+            transfer.took(SERVED)
         if self._putting:
             staging.copy_small(transfer, half, None, self._offer)
         else:
@@ -82,6 +86,8 @@ class Eager:
     def hear(self, kind: str, message: pb.PeerMessage, payload: bytes) -> None:
         self._settle()
         verdict = message.verdict
+        if verdict.staged:
+            self._transfer.took(Route("", verdict.path[:99], True, verdict.staged[:2000]))
         if verdict.HasField("error"):
             self._end(b"", errors.decode(verdict.error))
         elif kind != "verdict" or len(payload) != (0 if self._putting else self._half.nbytes):
@@ -129,11 +135,10 @@ class Offering:
         except BaseException:
             await pipeline.quiet()
             raise
-        message.id, message.distances = self._number, pipeline.distances
         message.offer.held, message.offer.staged = gate is not None, pipeline.staged
         link.exchanges[self._number] = self
         try:
-            link.send(message)
+            link.send(pipeline.introduced(message))
             await self._converse(message.offer.put, gate)
         except Error as error:
             transfer.stop(error)
@@ -161,14 +166,14 @@ class Offering:
             self._pipeline.sending = True
         else:
             accepted = await transfer.unless_stopped(self._accepted)
-            await self._pipeline.receive(accepted.cue == pb.CUE_ACCEPT_STAGED, accepted.distances)
+            await self._pipeline.receive(accepted.cue == pb.CUE_ACCEPT_STAGED, accepted)
             link.cue(self._number, pb.CUE_COMMIT)
         self._may_have_succeeded = True
         await transfer.follow(self._verdict)
 
     def hear(self, kind: str, message: pb.PeerMessage, payload: bytes) -> None:
-        if kind == "grant":
-            self._pipeline.granted(message.grant)
+        if kind == "grant" or message.cue == pb.CUE_OUT_OF_REACH:
+            self._pipeline.hear(message)
         elif kind == "verdict" and not self._verdict.done():
             self._verdict.set_result(message.verdict)
             if message.verdict.HasField("error"):

@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import reduce
-from typing import Any
+from typing import Any, TypeVar
 
 from gpuferry.errors import Unavailable, Unsupported
 from gpuferry.v1 import peer_pb2 as pb
-from gpuferryd.core.device import Buffer, Mapping
+from gpuferryd.core.device import Buffer, Mapping, check_writable
 from gpuferryd.core.half import Half
 from gpuferryd.core.job import as_error
 from gpuferryd.core.layout import Cut
@@ -20,6 +20,8 @@ from gpuferryd.transports.staging import LARGE, Staging
 from gpuferryd.transports.tcp import sockets
 from gpuferryd.transports.windows import run_windows
 from gpuferryd.transports.wire import Berth, Domain, Reach
+
+T = TypeVar("T")
 
 # More than any receiver has berths, with room for windows that it has granted again.
 _MOST_PUSHES = 2048
@@ -65,11 +67,12 @@ class Pipeline:
         if not (self._tcp or self._rails):
             reason = self._no_rdma or "tcp is not among both daemons' --transports"
             raise Unsupported(f"transport: {transfer.transport} cannot be used: {reason}")
+        check_writable(half.mappings if receiving else ())
         self._on_tcp = sockets.route_for(half)
         #: Whether this side is staged if it goes by TCP.
         self.staged = self._on_tcp.staged
         #: For each of our ports, how far it is from this side.
-        self.distances = self._rails.distances(half) if self._rails else b""
+        self._distances = self._rails.distances(half) if self._rails else b""
         #: Grants are honoured only while this is set.
         self.sending = False
         #: Bytes handed to the wire.
@@ -81,21 +84,59 @@ class Pipeline:
         self._reaches: dict[Domain, Reach] = {}
         self._reaching, self._held = asyncio.Lock(), ExitStack()
         self._unflushed = False
+        self._far_distances = b""
+        #: Why NICs are out of reach.
+        self._ruled_out: dict[str, None] = {}
 
     async def survey(self) -> None:
-        """Refuse a direct transfer that would be staged, and rule out ports where it would be."""
-        if not (self._transfer.direct and self._half.nbytes):
+        """Register with the nearest NICs, so that no berth waits for that.
+
+        A direct transfer goes on to farther ones if it must, and is refused if none will do.
+        """
+        direct, routes = self._transfer.direct, [self._on_tcp] * self._tcp
+        if not self._half.nbytes or (self._receiving and not direct):
             return
-        nics = self._rails.memories if self._rails else []
-        routes = [(await self._reach(nic)).route for nic in nics]
-        self.distances = bytes(
-            topology.OUT_OF_REACH if route.staged else distance
-            for route, distance in zip(routes, self.distances, strict=True)
-        )
-        routes += [self._on_tcp] * self._tcp
-        if all(route.staged for route in routes):
+        nics = list(zip(self._distances, self._rails.memories if self._rails else (), strict=True))
+        for distance in sorted(set(self._distances)):
+            tier = {nic: (await self._reach(nic)).route for far, nic in nics if far == distance}
+            for nic, route in tier.items():
+                if direct and route.staged:
+                    self._rule_out(nic, route.reason)
+            routes += tier.values()
+            if not (direct and all(route.staged for route in tier.values())):
+                return
+        if direct and all(route.staged for route in routes):
             reason = reduce(Route.joined, routes, Route("", "", True, self._no_rdma)).reason
             raise Unsupported(f"direct: the bytes would bounce through host memory: {reason}")
+
+    def _rule_out(self, nic: Domain, reason: str) -> None:
+        """A NIC is of no use to this transfer, though it may be to others."""
+        assert self._rails is not None
+        self._distances = bytes(
+            topology.OUT_OF_REACH if memory is nic else distance
+            for memory, distance in zip(self._rails.memories, self._distances, strict=True)
+        )
+        self._ruled_out[reason] = None
+
+    def _give_up(self, berth: Berth, reason: str) -> None:
+        self._rule_out(berth.domain, reason)
+        if not self._receiving:
+            news = pb.PeerMessage(cue=pb.CUE_OUT_OF_REACH, failure=reason)
+            self._link.send(self.introduced(news))
+            berth.close()
+
+    def hear(self, message: pb.PeerMessage) -> None:
+        if message.HasField("grant"):
+            self._granted(message.grant)
+        elif len(self._ruled_out) < 64:
+            self._far_distances = message.distances
+            self._ruled_out[f"at the peer, {message.failure[:400]!r}"] = None
+
+    def introduced(self, message: pb.PeerMessage) -> pb.PeerMessage:
+        """An offer or its acceptance, with what a receiver must know of our side."""
+        message.id, message.distances = self._number, self._distances
+        message.served = self._half.served
+        return message
 
     def route(self, verdict: pb.Verdict | None = None) -> Route:
         """How our side went, and with the owner's verdict how both did."""
@@ -121,27 +162,30 @@ class Pipeline:
     def _cuts(self, begin: int, end: int) -> Iterable[Cut]:
         return (cut for _, cut in self._half.cuts(begin, end))
 
-    async def _borrow(
-        self, pool: Pool[Buffer], berth: Berth, size: int, held: ExitStack
-    ) -> tuple[Mapping, Any] | None:
-        """A staging buffer and its keys. A berth that cannot even reach that is of no use."""
+    async def _borrow(self, pool: Pool[T], size: int, held: ExitStack) -> T:
         held.callback(pool.give, lent := await pool.take(self._transfer, size))
+        return lent
+
+    async def _keys(
+        self, berth: Berth, lent: Buffer, held: ExitStack
+    ) -> tuple[Mapping, Any] | None:
+        """A buffer and its keys. A berth that cannot even reach that is of no use."""
         buffer = await lent.mapping()
         whole = Half.of_piece(buffer, buffer.address, buffer.size)
         route, keys = await berth.domain.reach(self._transfer, whole, self._receiving, held)
         if route.staged:
-            berth.close(route.reason)
+            self._give_up(berth, route.reason)
             return None
         return buffer, keys
 
-    async def receive(self, sender_staged: bool, sender_distances: bytes) -> None:
+    async def receive(self, sender_staged: bool, sender: pb.PeerMessage) -> None:
         """Returns once every byte is visible."""
         nbytes, rails, width = self._half.nbytes, self._rails, self._link.sockets.width
-        self._ends = self.distances, sender_distances
+        self._far_distances, self._sender_served = sender.distances, sender.served
         staged = self.staged or sender_staged
         self._tcp &= not (staged and self._transfer.direct)
         self._largest_on_tcp = LARGE if staged else sockets.LARGEST
-        if rails and (berths := rails.berths(*self._ends)):
+        if rails and (berths := rails.berths(self._distances, self._far_distances)):
             size = max(rails.window // 4, _even(nbytes, berths, rails.window))
             width = max(width, berths)
         else:
@@ -159,31 +203,40 @@ class Pipeline:
         while begin < end:
             if failures > patience + link.sockets.width + 3:
                 raise Unavailable(f"peer {link.name}: its data sockets keep breaking")
-            reached = await self._land(
-                await self._berth(end - begin, failures < patience), begin, end
-            )
+            reached = await self._land(begin, end, failures < patience)
             begin, failures = reached, failures + (reached == begin)
 
     async def _berth(self, size: int, by_rdma: bool) -> Berth:
         """The one place that chooses between RDMA and TCP."""
         transfer, rails = self._transfer, self._rails
         if rails:
-            if by_rdma and (berth := await rails.take(transfer, size, self._ends, not self._tcp)):
+            ends, patient = (self._distances, self._far_distances), not self._tcp
+            if by_rdma and (berth := await rails.take(transfer, size, ends, self._reach, patient)):
                 return berth
-            self._routes[_by_tcp(rails.why_none(), "no_rail")] = None
+            self._routes[_by_tcp(rails.why_none(self._ruled_out), "no_rail")] = None
         if not self._tcp:
-            reason = rails.why_none() if rails else self._no_rdma
+            reason = rails.why_none(self._ruled_out) if rails else self._no_rdma
             raise Unavailable(f"peer {self._link.name}: {reason}, and TCP may not be used")
         return await self._link.sockets.take(transfer, size)
 
-    async def _land(self, berth: Berth, begin: int, end: int) -> int:
-        """Receive as much of a window as this berth can take. Returns how far that went."""
-        transfer, half, on_tcp = self._transfer, self._half, berth.domain is self._link.sockets
-        # The berth came first, so that one stuck peer holds no more buffers than it has berths.
+    async def _land(self, begin: int, end: int, by_rdma: bool) -> int:
+        """Receive as much of a window as one berth can take. Returns how far that went."""
+        transfer, half = self._transfer, self._half
+        end, owner = half.stretch(begin, end)
+        # Nothing shared is held while an owner is awaited, and the berth comes before a shared
+        # buffer, so that one stuck peer holds no more of those than it has berths.
         with ExitStack() as held:
-            try:
+            slot = await self._borrow(owner.slots(False), end - begin, held) if owner else None
+            with ExitStack() as landing:
+                if self._sender_served:
+                    await self._borrow(self._link.served_turns, end - begin, landing)
+                berth = await self._berth(end - begin, by_rdma)
+                landing.callback(berth.release)
                 route, keys = await self._reach(berth.domain)
-                if on_tcp or route.staged:
+                if route.staged and transfer.direct:
+                    self._give_up(berth, route.reason)
+                    return begin
+                if (on_tcp := berth.domain is self._link.sockets) or route.staged:
                     largest = self._largest_on_tcp if on_tcp else LARGE
                     end = min(end, begin + _even(end - begin, 1, largest))
                 else:
@@ -191,28 +244,27 @@ class Pipeline:
                     self._unflushed = True
                 cuts = self._cuts(begin, end)
                 if route.staged:
-                    lent = await self._borrow(self._staging.receiving, berth, end - begin, held)
-                    if not lent:
+                    lent = slot or await self._borrow(self._staging.receiving, end - begin, held)
+                    if not (reached := await self._keys(berth, lent, held)):
                         return begin
-                    (buffer, keys), cuts = lent, [Cut(lent[0].address, end - begin)]
+                    (buffer, keys), cuts = reached, [Cut(reached[0].address, end - begin)]
                 message = pb.PeerMessage(id=self._number)
                 grant = message.grant
                 grant.begin, grant.end, grant.berth = begin, end, berth.number
                 grant.serial = next(self._link.numbers)
                 if not await berth.land(transfer, message, keys, cuts):
                     return begin
-            finally:
-                berth.release()
             if route.staged:
                 await self._staging.pack(transfer, half, begin, end, buffer, outward=False)
         self._routes[route] = None
         return end
 
-    def granted(self, grant: pb.Grant) -> None:
+    def _granted(self, grant: pb.Grant) -> None:
         link, largest = self._link, self._half.nbytes
         berth: Berth | None = link.sockets.outward(grant.berth)
         if berth:
-            largest = (LARGE if self.staged else sockets.LARGEST) if self._tcp else 0
+            usable = self._tcp and not (self.staged and self._transfer.direct)
+            largest = usable * (LARGE if self.staged else sockets.LARGEST)
         elif self._rails:
             berth = self._rails.outward(grant.berth)
         inside = grant.begin < grant.end <= min(self._half.nbytes, grant.begin + largest)
@@ -226,30 +278,31 @@ class Pipeline:
         transfer, begin, end = self._transfer, grant.begin, grant.end
         try:
             route, keys = await self._reach(berth.domain)
+            if route.staged and transfer.direct:
+                return self._give_up(berth, route.reason)
             self._routes[route] = None
             if not route.staged:
                 self.pushed += end - begin
                 await berth.push(transfer, grant, begin, keys, self._cuts(begin, end))
                 return
-            if transfer.direct:
-                raise Unavailable(f"peer {self._link.name}: it granted a window out of our reach")
             step = _even(end - begin, 1, LARGE)
-            for at in range(begin, end, step):
-                if not await self._push_staged(berth, grant, at, min(step, end - at)):
-                    return
+            while begin < end:
+                begin = await self._push_staged(berth, grant, begin, min(end, begin + step)) or end
         except Exception as error:
             transfer.stop(as_error(error))
 
-    async def _push_staged(self, berth: Berth, grant: pb.Grant, at: int, size: int) -> bool:
+    async def _push_staged(self, berth: Berth, grant: pb.Grant, begin: int, end: int) -> int | None:
+        """Push as much as one buffer takes. Returns how far that went, unless the berth broke."""
+        transfer, (end, owner) = self._transfer, self._half.stretch(begin, end)
+        pool, size = owner.slots(True) if owner else self._staging.sending, end - begin
         with ExitStack() as held:
-            if not (lent := await self._borrow(self._staging.sending, berth, size, held)):
-                return False
-            buffer, keys = lent
-            await self._staging.pack(
-                self._transfer, self._half, at, at + size, buffer, outward=True
-            )
+            if not (reached := await self._keys(berth, await self._borrow(pool, size, held), held)):
+                return None
+            buffer, keys = reached
+            await self._staging.pack(transfer, self._half, begin, end, buffer, outward=True)
             self.pushed += size
-            return await berth.push(self._transfer, grant, at, keys, [Cut(buffer.address, size)])
+            pushed = await berth.push(transfer, grant, begin, keys, [Cut(buffer.address, size)])
+        return end if pushed else None
 
     async def quiet(self) -> None:
         """Call at the end, whatever has happened."""

@@ -13,6 +13,7 @@ import numpy as np
 
 from gpuferryd.core.device import Gpu, Mapping
 from gpuferryd.core.half import Half
+from gpuferryd.core.owner import served_route
 from gpuferryd.core.transfer import Route, Transfer
 from gpuferryd.transports.rdma import verbs
 from gpuferryd.transports.rdma.ladder import Ladder, Rung
@@ -50,6 +51,8 @@ class Registration:
         self.abandoned = False
         #: If no rung held: when they may be tried again.
         self.retry_at = float("inf")
+        #: Attempts in a row that found no room although it had all of it. Those evict no more.
+        self.hopeless = 0
 
 
 class Registrations:
@@ -63,7 +66,8 @@ class Registrations:
     def acquire(self, nic: Nic, ladder: Ladder, mapping: Mapping, held: ExitStack) -> Registration:
         found = self._all.pop((nic, mapping), None)
         if found is None or found.retry_at < monotonic():
-            found = Registration(nic, mapping)
+            found, hopeless = Registration(nic, mapping), found.hopeless if found else 0
+            found.hopeless = hopeless
             found.making = asyncio.create_task(self._make(found, ladder))
             mapping.releases[nic] = partial(self._forget, nic, mapping)
         self._all[nic, mapping] = found
@@ -89,18 +93,23 @@ class Registrations:
         if mapping.device.name != "cpu":
             await cast(Gpu, mapping.device).admit_nic(mapping)
         failures: dict[str, str] = {}
-        keys, path = None, "staging"
+        keys, path, full = None, "staging", False
         for rung in ladder.rungs(mapping):
             try:
                 keys, path = await self._climb(registration, rung), rung.path
             except OSError as error:
                 failures[rung.path] = str(error.strerror)
+                full |= bool(registration.regions) or error.errno in _FULL
                 await self._empty(registration)
             else:
                 failures.pop(path, None)
                 break
         else:
-            registration.retry_at = monotonic() + nic.settings.rdma_retry_seconds
+            rivals = (it for it in self._all.values() if it.mapping.device is mapping.device)
+            if full and (registration.hopeless or not any(it.regions for it in rivals)):
+                registration.hopeless += 1
+            pause = nic.settings.rdma_retry_seconds * 2 ** min(registration.hopeless, 8)
+            registration.retry_at = monotonic() + pause
         reason = "; ".join(f"{failed}: {cause}" for failed, cause in failures.items())
         causes = frozenset(failed.replace("-", "_") for failed in failures)
         route = Route("rdma", path, keys is None, reason, causes)
@@ -130,7 +139,7 @@ class Registrations:
         return Keys(np.array(chunks, np.int64))
 
     async def _evict(self, needy: Registration, code: int | None) -> bool:
-        for key, idle in self._all.items():
+        for key, idle in () if needy.hopeless else self._all.items():
             if idle.mapping.device is not needy.mapping.device or idle.users or not idle.regions:
                 continue
             # Peer-memory reports a full BAR as it does its own absence.
@@ -138,7 +147,10 @@ class Registrations:
             if full and idle.making.done():
                 del self._all[key]
                 idle.nic.status.evictions += 1
-                await self._empty(idle)
+                emptying = asyncio.create_task(self._empty(idle))
+                idle.mapping.releases[idle] = partial(asyncio.shield, emptying)
+                await emptying
+                idle.mapping.releases.pop(idle, None)
                 return True
         return False
 
@@ -168,6 +180,8 @@ class Memory:
     ) -> Reach:
         settings = self.nic.settings
         setting = "gpudirect_receive" if receiving else "gpudirect_send"
+        if half.served:
+            return Reach(served_route("rdma"))
         if half.gpus and not getattr(settings, setting):
             return _staged(f"{setting} is off", "gpudirect_off")
         if receiving and not all(gpu.takes_remote_writes for gpu in half.gpus):

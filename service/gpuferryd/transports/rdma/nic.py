@@ -31,7 +31,8 @@ class Nic:
     """One port. All calls raise OSError."""
 
     def __init__(self, device: str, port: int, settings: Settings) -> None:
-        self.name, self.port, self.settings = f"{device}:{port}", port, settings
+        self.device, self.port, self.settings = device, port, settings
+        self.name = f"{device}:{port}"
         self.place = Place.of(Path("/sys/class/infiniband", device, "device"))
         self.chain = Chain()
         self.status = NicStatus(name=self.name)
@@ -108,7 +109,7 @@ def discover(settings: Settings) -> tuple[list[Nic], str]:
             nics += _ports(name, settings)
         except OSError as error:
             failures.append(str(error.strerror))
-    found = {name for nic in nics for name in (nic.name, nic.name.partition(":")[0])}
+    found = {name for nic in nics for name in (nic.name, nic.device)}
     failures += [
         f"rdma_devices: {n!r} is not here" for n in settings.rdma_devices if n not in found
     ]

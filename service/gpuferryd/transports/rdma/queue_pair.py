@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.core.layout import Int64
-from gpuferryd.transports.rdma import chain, verbs
+from gpuferryd.transports.rdma import chain, neighbours, verbs
 from gpuferryd.transports.rdma.nic import Nic
 
 #: A send queue is filled in this many batches, so that it is never empty while one is replaced.
@@ -50,9 +50,14 @@ class QueuePair:
         number = self._pair.qp_num
         return pb.Pairing(number=number, sequence=self._sequence, gid=gid, lid=lid, mtu=mtu)
 
-    def connect(self, peer: pb.Pairing) -> None:
+    async def find(self, peer: pb.Pairing) -> None:
+        """Call before `connect`, which could otherwise block."""
         if len(peer.gid) != 16 or (peer.number | peer.sequence) >> 24 or peer.lid >> 16:
             raise OSError(0, "the peer's address makes no sense")
+        if (nic := self._nic).ethernet:
+            await neighbours.find(nic.device, nic.port, self._address.gid_index, peer.gid)
+
+    def connect(self, peer: pb.Pairing) -> None:
         addr, ours, nic = verbs.load().addr, self._address, self._nic
         settings, attributes = nic.settings, self._attributes
         route = addr.GlobalRoute(

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import lru_cache
 from pathlib import Path
 
@@ -108,14 +108,22 @@ class Rails:
         alive = (sum(r.up or r.strikes < _GIVEN_UP for r in t) for t in self._tiers(ours, theirs))
         return next(filter(None, alive), 0) * self._settings.rdma_queue_pairs
 
-    def why_none(self) -> str:
-        failures = [f"{r.name}: {r.failure}" for r in self.rails.values() if r.failure]
+    def why_none(self, more: Iterable[str]) -> str:
+        failures = [*more, *(f"{r.name}: {r.failure}" for r in self.rails.values() if r.failure)]
         return f"no RDMA rail works ({', '.join(failures[:4]) or 'none reaches both sides'})"
 
     async def take(
-        self, transfer: Transfer, size: int, distances: tuple[bytes, bytes], patient: bool
+        self,
+        transfer: Transfer,
+        size: int,
+        distances: tuple[bytes, bytes],
+        prepare: Callable[[Memory], Awaitable[object]],
+        patient: bool,
     ) -> PairEnd | None:
-        """A berth on the nearest rail that works. Only the `patient` wait for a dead one's test."""
+        """A berth on the nearest rail that works. Only the `patient` wait for a dead one's test.
+
+        `prepare` is awaited for its NIC before anything that others need is held.
+        """
         tiers = self._tiers(*distances)
         self._test_those_due(tiers, self._poller.loop.time())
         while True:
@@ -123,7 +131,8 @@ class Rails:
             self._test_those_due(tiers, 0.0)
             for tier in tiers:
                 if up := [rail for rail in tier if rail.up]:
-                    if end := await self._take_on(min(up, key=lambda r: r.load), transfer, size):
+                    rail = min(up, key=lambda rail: rail.load)
+                    if end := await self._take_on(rail, transfer, size, prepare):
                         return end
                     break
                 if any(rail.testing and rail.strikes < _GIVEN_UP for rail in tier):
@@ -140,9 +149,16 @@ class Rails:
                 rail.testing = True
                 self._poller.spawn(self._test(rail))
 
-    async def _take_on(self, rail: Rail, transfer: Transfer, size: int) -> PairEnd | None:
+    async def _take_on(
+        self,
+        rail: Rail,
+        transfer: Transfer,
+        size: int,
+        prepare: Callable[[Memory], Awaitable[object]],
+    ) -> PairEnd | None:
         rail.load += 1
         try:
+            await prepare(rail.memory)
             await rail.turns.take(transfer, size)
         except BaseException:
             rail.load -= 1
@@ -241,12 +257,9 @@ class Rails:
         number, end = pairing.berth, self._ends.get(pairing.berth)
         try:
             if pairing.stage == pb.STAGE_ASK and not end:
-                end = self._answer(pairing)
-                end.pair.connect(pairing)
-                end.say(pb.STAGE_ANSWER)
+                self._poller.spawn(self._connect(self._answer(pairing), pairing, pb.STAGE_ANSWER))
             elif pairing.stage == pb.STAGE_ANSWER and end and end.rail:
-                end.pair.connect(pairing)
-                end.say(pb.STAGE_TEST)
+                self._poller.spawn(self._connect(end, pairing, pb.STAGE_TEST))
             elif pairing.stage == pb.STAGE_TEST and end and not (end.rail or end.pair.pending):
                 end.pair.write(_EMPTY_WRITE, 0)
         except OSError as error:
@@ -254,6 +267,16 @@ class Rails:
                 end.close(str(error.strerror))
             else:
                 self._send(pb.PeerMessage(broken=number, failure=str(error.strerror)))
+
+    @staticmethod
+    async def _connect(end: PairEnd, peer: pb.Pairing, then: "pb.Stage.ValueType") -> None:
+        try:
+            await end.pair.find(peer)
+            if not end.closed:
+                end.pair.connect(peer)
+                end.say(then)
+        except OSError as error:
+            end.close(str(error.strerror))
 
     def _answer(self, asked: pb.Pairing) -> PairEnd:
         number = asked.berth

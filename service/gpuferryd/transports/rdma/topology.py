@@ -9,6 +9,7 @@ from gpuferry.v1.peer_pb2 import Port
 
 OUT_OF_REACH = 255
 _SAME_NUMA_NODE, _FAR = 32, 64
+_IPV4 = bytes(10) + b"\xff\xff"
 
 #: The positions of a port here and a port there.
 Ends: TypeAlias = tuple[int, int]
@@ -42,7 +43,8 @@ def possible(ours: Sequence[Port], theirs: Sequence[Port]) -> list[Ends]:
 
     def unlikeness(ends: Ends) -> tuple[int, bool]:
         here, there = ours[ends[0]], theirs[ends[1]]
-        size = 16 if here.ethernet else 8  # InfiniBand's other half is a serial number.
+        # What is probably the subnet: a /24 of IPv4, or a /64.
+        size = 15 if here.gid.startswith(_IPV4) else 8
         differing = int.from_bytes(here.gid[:size]) ^ int.from_bytes(there.gid[:size])
         return differing.bit_length(), ends[0] != ends[1]
 

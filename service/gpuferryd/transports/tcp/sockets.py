@@ -14,6 +14,7 @@ from gpuferry.errors import Error, Unavailable
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.core.half import Half
 from gpuferryd.core.layout import Cut
+from gpuferryd.core.owner import served_route
 from gpuferryd.core.polling import Poller
 from gpuferryd.core.scheduling import Pool
 from gpuferryd.core.transfer import Route, Transfer
@@ -30,6 +31,8 @@ _Work: TypeAlias = "tuple[Callable[[], None], asyncio.Future[OSError | None]]"
 
 
 def route_for(half: Half) -> Route:
+    if half.served:
+        return served_route("tcp")
     if half.gpus:
         return Route("tcp", "staging", True, "TCP cannot reach GPU memory")
     if half.finer_than(_LARGE_PIECE):
@@ -56,7 +59,8 @@ class _Socket:
     async def push(
         self, transfer: Transfer, grant: pb.Grant, begin: int, keys: None, cuts: Iterable[Cut]
     ) -> bool:
-        return await self._move(transfer, partial(self.stream.send, grant.serial, cuts))
+        serial = grant.serial if begin == grant.begin else None
+        return await self._move(transfer, partial(self.stream.send, serial, cuts))
 
     async def _move(self, transfer: Transfer, work: Callable[[], None]) -> bool:
         if self.domain.open.get(self.number) is not self:
@@ -78,7 +82,7 @@ class _Socket:
         if self.number in self.domain.open:
             self.domain.idle.give(self.number)
 
-    def close(self, failure: str = "") -> None:
+    def close(self) -> None:
         self.domain.drop(self.number)
 
     def do(self, work: Callable[[], None]) -> "asyncio.Future[OSError | None]":

@@ -38,8 +38,10 @@ class Stream:
     def await_ready(self) -> None:
         self._fill([memoryview(bytearray(1))])
 
-    def send(self, serial: int, cuts: Iterable[Cut]) -> None:
-        sock, views = self._sock, [memoryview(_SERIAL.pack(serial)), *_views(cuts)]
+    def send(self, serial: int | None, cuts: Iterable[Cut]) -> None:
+        """With no serial, more of the last window."""
+        header = [] if serial is None else [memoryview(_SERIAL.pack(serial))]
+        sock, views = self._sock, [*header, *_views(cuts)]
         if isinstance(sock, ssl.SSLSocket):
             _work_off(views, lambda some: sock.send(some[0]))
         else:
