@@ -84,7 +84,7 @@ def test_either_end_of_a_put_or_get(ferry, owner, kinds):
         ferry.get(theirs[reads], mine[writes]).wait()
         here[writes] = there[reads]
         assert np.array_equal(source.read(), here.ravel())
-    with pytest.raises(gpuferry.Unsupported, match="direct: .*(allocate|TCP|peer)"):
+    with pytest.raises(gpuferry.Unsupported, match=r"direct: .*(allocate|TCP|peer)"):
         ferry.put(mine, theirs, direct=True).wait()
     assert np.array_equal(destination.read(), there.ravel())
 

@@ -50,7 +50,7 @@ def loaded(library: str) -> list[Path]:
 
 @cache
 def _runtime() -> ctypes.CDLL:
-    return ctypes.CDLL(loaded("libamdhip64")[0])
+    return ctypes.CDLL(str(loaded("libamdhip64")[0]))
 
 
 def relax_thread() -> None:
