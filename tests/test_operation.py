@@ -8,7 +8,7 @@ import pytest
 
 import gpuferry
 from gpuferry import embedding
-from gpuferryd import settings
+from gpuferryd import configuration
 from tests.conftest import checked_daemon
 from tests.hardware import real_gpu_only
 from tests.processes import metric
@@ -20,7 +20,7 @@ def test_flags_win_over_variables_and_both_over_the_file(tmp_path, monkeypatch):
     monkeypatch.setenv("GPUFERRY_CONFIG", str(config))
     monkeypatch.setenv("GPUFERRY_MAX_EVENTS", "4")
     monkeypatch.setenv("GPUFERRY_MAX_POLL", "4")
-    loaded = settings.load(["--max-poll", "5", "--no-mapping-cache"])
+    loaded = configuration.load(["--max-poll", "5", "--no-mapping-cache"])
     assert (loaded.max_streams, loaded.max_events, loaded.max_poll) == (3, 4, 5)
     assert not loaded.mapping_cache
 
@@ -31,13 +31,20 @@ def test_flags_win_over_variables_and_both_over_the_file(tmp_path, monkeypatch):
         ("max_stream = 3", "'max_stream' is not a setting; the nearest is max_streams"),
         ("max_streams = 'many'", "max_streams: .*integer.*'many'"),
         ("max_streams = 1", "max_streams: .*greater than or equal to 2"),
+        ("log_level = 'warn'", "log_level: .*the nearest is warning"),
+        ("transports = ['rmda']", "transports.0: .*the nearest is rdma"),
+        ("[tenants.a]\nwieght = 3", "'tenants.a.wieght' is not a setting; the nearest is weight"),
+        ("[tenants.a]\nweight = 0", "tenants.a.weight: .*greater"),
+        ("[tenants.a]\nweight = 3", "tenants.a.run_dir: .*needs one"),
+        ("[tenants.a]\nrun_dir = '/run/gpuferry/a'", "of tenant a lies within that of default"),
+        ("[tenants.'A b']\nrun_dir = '/a'", "A b.*pattern"),
         ("max_streams = ", "cannot be read as TOML"),
         ("metrics = 'localhost'", "metrics: .*not HOST:PORT"),
         ("api_listen = '0.0.0.0:1'", "mutual TLS, or pass --insecure"),
         ("listen = '0.0.0.0:1'", "listen is off loopback"),
         ("listen = '0.0.0.0:1'\ninsecure = true", "advertise must name"),
         ("peers = ['10.0.0.0/8']", "peers is off loopback"),
-        ("peers = '127.0.0.1/8'", "peers: .*network"),
+        ("peers = '127.0.0.1/8'", "peers.0: .*network"),
         ("encrypt_payloads = true", "needs tls_cert"),
         (f"tls_key = '{__file__}'", "needs all of"),
     ],
@@ -45,7 +52,29 @@ def test_flags_win_over_variables_and_both_over_the_file(tmp_path, monkeypatch):
 def test_a_bad_setting_is_named(tmp_path, text, cause):
     (tmp_path / "config").write_text(text)
     with pytest.raises(ValueError, match=cause):
-        settings.load([f"--config={tmp_path}/config"])
+        configuration.load([f"--config={tmp_path}/config"])
+
+
+def test_a_misspelt_flag_or_variable_is_named_with_the_nearest(monkeypatch):
+    monkeypatch.setenv("GPUFERRY_SERVICE_PORT", "80")  # Kubernetes sets such things.
+    with pytest.raises(ValueError, match=r"'--max-stream' .* the nearest is --max-streams"):
+        configuration.load(["--max-stream", "3"])
+    monkeypatch.setenv("GPUFERRY_LISTN", "127.0.0.1:1")
+    with pytest.raises(ValueError, match=r"'GPUFERRY_LISTN' .* the nearest is GPUFERRY_LISTEN"):
+        configuration.load([])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_file_as_windows_saves_it(tmp_path, encoding):
+    path = tmp_path / "gpuferry.toml"
+    path.write_text("# café\r\n[tenants.a]\r\nrun_dir = '/a'\r\nweight = 3\r\n", encoding)
+    assert configuration.load([f"--config={path}"]).tenants["a"].weight == 3
+    path.write_text("run_dir = '/café'", encoding)
+    if encoding == "cp1252":
+        with pytest.raises(ValueError, match="run_dir is not UTF-8"):
+            configuration.load([f"--config={path}"])
+    else:
+        assert configuration.load([f"--config={path}"]).run_dir.name == "café"
 
 
 def test_a_daemon_that_cannot_start_says_why(daemon, tmp_path):

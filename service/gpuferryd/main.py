@@ -9,20 +9,23 @@ import resource
 import signal
 import socket
 import sys
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from contextlib import AsyncExitStack
+from functools import partial
+from pathlib import Path
 from urllib.parse import quote
 
 import uvloop
 
 from gpuferry.errors import DeviceError, Error, Unavailable, Unsupported
 from gpuferry.gpu import driver as drivers
-from gpuferryd import settings as configuration
+from gpuferryd import configuration
 from gpuferryd.api import peers
 from gpuferryd.api.dispatch import Dispatch
 from gpuferryd.api.grpc import GrpcServer
 from gpuferryd.api.local import LocalServer
 from gpuferryd.api.run_dir import claimed
+from gpuferryd.checkup import Checkup
 from gpuferryd.core.contents import Contents
 from gpuferryd.core.inbound import Inbound
 from gpuferryd.core.job import Runner
@@ -30,11 +33,14 @@ from gpuferryd.core.node import Node
 from gpuferryd.core.outbound import Outbound
 from gpuferryd.core.polling import Poller
 from gpuferryd.core.registry import Registry
+from gpuferryd.core.tenants import Tenant, configured
 from gpuferryd.core.tokens import Tokens
 from gpuferryd.core.transfers import Transfers
 from gpuferryd.devices.gpu.device import GpuDevice
 from gpuferryd.devices.host import HostDevice
-from gpuferryd.settings import Settings, join_address, split_address
+from gpuferryd.report import Report
+from gpuferryd.settings import DEFAULT_TENANT, Settings, host_threads, join_address, split_address
+from gpuferryd.telemetry import logs
 from gpuferryd.telemetry.http import MetricsServer
 from gpuferryd.telemetry.metrics import NodeCollector
 from gpuferryd.tls import Credentials
@@ -57,9 +63,7 @@ def run() -> None:
     except ValueError as error:
         print(f"gpuferryd: {error}", file=sys.stderr)
         sys.exit(2)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    for package in "gpuferry", "gpuferryd":
-        logging.getLogger(package).setLevel(settings.log_level.upper())
+    logs.set_up(settings)
     for limit in resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK:
         most = resource.getrlimit(limit)[1]
         resource.setrlimit(limit, (most, most))
@@ -69,7 +73,8 @@ def run() -> None:
     try:
         uvloop.run(_serve_and_exit(settings))
     except (OSError, Error) as error:
-        sys.exit(f"gpuferryd: {error}")
+        log.critical("cannot start: %s", error)
+        sys.exit(1)
 
 
 def _keep_freed_memory() -> None:
@@ -99,9 +104,10 @@ async def _serve(settings: Settings) -> int:
             stopping.set()
 
     async with AsyncExitStack() as stack:
-        sockets = stack.enter_context(claimed(settings.run_dir))
+        tenants = configured(settings)
+        sockets = {it: stack.enter_context(claimed(it.run_dir)) for it in tenants.values()}
         poller = Poller(settings.spin_seconds)
-        host = HostDevice(poller, configuration.host_threads(settings))
+        host = HostDevice(poller, host_threads(settings))
         gpus, no_gpu = _find_gpus(settings, poller, on_lost)
         tls = _credentials(settings)
         listener = stack.enter_context(peers.bind(settings.listen)) if settings.listen else None
@@ -113,31 +119,28 @@ async def _serve(settings: Settings) -> int:
         dialer = Dialer(settings, poller, staging, fabric, tls, tokens.boot)
         outbound = Outbound(settings, runner, host, dialer)
         transfers = Transfers(settings, runner, tokens, transport, outbound)
-        node = Node(settings, poller, registry, transfers)
+        node = Node(settings, poller, tenants, registry, transfers)
         inbound = Inbound(node, runner)
         accepter = Accepter(settings, poller, staging, fabric, tls, inbound, tokens.boot)
-        dispatch = Dispatch(node, Contents(host, transport))
-        dispatch.gpudirect = fabric.gpudirect
+        report, checkup = Report(node, staging, dialer, accepter), Checkup(settings, fabric, dialer)
+        contents, operator = Contents(host, transport), tenants[DEFAULT_TENANT]
+        dispatch = Dispatch(node, contents, report.status, checkup.run, fabric.gpudirect)
         if settings.eager_contexts:
             await asyncio.gather(*(gpu.start() for gpu in gpus))
 
         if settings.metrics:
-            links: dict[str, Sized] = {"dialled": dialer.peers, "accepted": accepter.links}
-            dispatch.metrics_url = MetricsServer(
+            report.metrics_url = MetricsServer(
                 settings.metrics,
-                NodeCollector(node, links, fabric.status),
+                NodeCollector(node, partial(report.status, operator)),
                 sick=lambda: str(lost[0]) if lost else "",
                 unready=lambda: str(transfers.refusal or ""),
             ).url
-        # The sockets are born with their permissions, so nobody connects before a chmod.
-        umask = os.umask(0o777 & ~int(settings.socket_mode, 8))
-        local, servers = LocalServer(dispatch, sockets[0]), [GrpcServer(dispatch, True)]
-        servers[0].bind(f"unix:{quote(str(sockets[1]))}")
-        os.umask(umask)
+        bound = [_bind(dispatch, tenant, *paths) for tenant, paths in sockets.items()]
+        servers = [server for _, server in bound]
         if settings.api_listen:
-            servers.append(GrpcServer(dispatch, on_this_machine=False))
-            port = servers[1].bind(settings.api_listen, tls.for_grpc_server() if tls else None)
-            dispatch.api_address = join_address(split_address(settings.api_listen)[0], port)
+            servers.append(GrpcServer(dispatch, operator, on_this_machine=False))
+            port = servers[-1].bind(settings.api_listen, tls.for_grpc_server() if tls else None)
+            report.api_address = join_address(split_address(settings.api_listen)[0], port)
         for server in servers:
             await server.start()
             stack.push_async_callback(server.close)
@@ -149,21 +152,34 @@ async def _serve(settings: Settings) -> int:
             stack.push_async_callback(port_server.close)
             log.info("other daemons reach this one at %s", tokens.address)
         _stop_when_asked(settings, stopping)
-        local.start()
-        stack.callback(local.close)
-        log.info("serving %s", settings.run_dir)
+        for local, _ in bound:
+            local.start()
+            stack.callback(local.close)
+        log.info("serving %s", ", ".join(str(tenant.run_dir) for tenant in tenants.values()))
         gc.freeze()  # Spares every later collection a walk through the imported modules.
 
         await stopping.wait()
         for server in servers:
             await server.fail_health()
         if not lost:
+            log.info("draining for at most %g s", settings.drain_timeout)
             await node.drain(settings.drain_timeout)
         reason = lost[0] if lost else Unavailable("the daemon has shut down")
         await asyncio.wait([loop.create_task(node.close(reason))], timeout=_CLOSE_SECONDS)
         if lost:
             await asyncio.sleep(_LINGER_SECONDS)
     return os.EX_SOFTWARE if lost else os.EX_OK
+
+
+def _bind(
+    dispatch: Dispatch, tenant: Tenant, local: Path, grpc: Path
+) -> tuple[LocalServer, GrpcServer]:
+    # The sockets are born with their permissions, so nobody connects before a chmod.
+    umask = os.umask(0o777 & ~tenant.socket_mode)
+    servers = LocalServer(dispatch, local, tenant), GrpcServer(dispatch, tenant, True)
+    servers[1].bind(f"unix:{quote(str(grpc))}")
+    os.umask(umask)
+    return servers
 
 
 def _find_gpus(

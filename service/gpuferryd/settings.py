@@ -1,26 +1,28 @@
 """Every setting, declared once: its flag, variable, TOML key and line in the docs follow."""
 
-import difflib
 import ipaddress
 import os
 import re
-import tomllib
 from collections.abc import Sequence
+from itertools import permutations
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
+    BaseModel,
     BeforeValidator,
     Field,
     FilePath,
     IPvAnyNetwork,
-    ValidationError,
+    StringConstraints,
     model_validator,
 )
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 MIB, GIB = 1 << 20, 1 << 30
+DEFAULT_TENANT = "default"
+_MODE = "^0?[0-7]{3}$"
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -62,6 +64,29 @@ def _count(default: int, description: str, least: int = 1, most: int | None = No
     return Field(default, ge=least, le=most, description=description)
 
 
+def _limit(description: str) -> Any:
+    return Field(None, ge=0, description=description)
+
+
+class TenantSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
+    run_dir: Path | None = Field(None, description="Its sockets' directory. Not for `default`.")
+    socket_mode: str | None = Field(None, pattern=_MODE, description="If not the daemon's.")
+    weight: float = Field(1, ge=0.001, le=1000, description="Its share of what is busy.")
+    clients: int | None = _limit("Its attached clients.")
+    regions: int | None = _limit("As `client_regions`, for all its clients together.")
+    parts: int | None = _limit("Likewise.")
+    mappings: int | None = _limit("Likewise.")
+    mapped_bytes: int | None = _limit("Likewise.")
+    allocated_bytes: int | None = _limit("Likewise.")
+    descriptors: int | None = _limit("Likewise.")
+    tokens: int | None = _limit("Likewise.")
+    queued_bytes: int | None = _limit("Likewise.")
+    unread_bytes: int | None = _limit("Likewise.")
+
+
+TenantName = Annotated[str, StringConstraints(pattern="^[a-z0-9][a-z0-9_-]{0,62}$")]
+
+
 class Settings(BaseSettings):
     """Move bytes between other processes' GPU and host memory."""
 
@@ -82,7 +107,10 @@ class Settings(BaseSettings):
         Path("/run/gpuferry"), description="The directory for local.sock and grpc.sock."
     )
     socket_mode: str = Field(
-        "660", pattern="^0?[0-7]{3}$", description="The sockets' permissions, in octal."
+        "660", pattern=_MODE, description="The sockets' permissions, in octal."
+    )
+    tenants: dict[TenantName, TenantSettings] = Field(
+        {}, max_length=64, description="A table for each tenant; as a flag or variable, JSON."
     )
     metrics: Address = Field("", description="HOST:PORT for /metrics, /healthz and /readyz.")
     listen: Address = Field("", description="HOST:PORT for other daemons.")
@@ -114,6 +142,9 @@ class Settings(BaseSettings):
     exit_with_stdin: bool = Field(False, description="Stop when standard input is closed.")
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         "info", description="With debug, every driver call is logged."
+    )
+    log_format: Literal["auto", "text", "json"] = Field(
+        "auto", description="auto is text on a terminal, and JSON otherwise."
     )
 
     rdma_devices: Annotated[list[str], NoDecode, BeforeValidator(_listed)] = Field(
@@ -189,7 +220,8 @@ class Settings(BaseSettings):
     )
 
     @model_validator(mode="after")
-    def _check_tls(self) -> Self:
+    def _check_together(self) -> Self:
+        self._check_tenants()
         files = (self.tls_cert, self.tls_key, self.tls_ca)
         if any(files) and not all(files):
             raise ValueError("mutual TLS needs all of tls_cert, tls_key and tls_ca")
@@ -209,6 +241,19 @@ class Settings(BaseSettings):
             raise ValueError("listen is on every interface, so advertise must name one")
         return self
 
+    def _check_tenants(self) -> None:
+        folders = {DEFAULT_TENANT: self.run_dir.resolve()}
+        for name, tenant in self.tenants.items():
+            if (tenant.run_dir is None) != (name == DEFAULT_TENANT):
+                raise ValueError(f"tenants.{name}.run_dir: every tenant but the default needs one")
+            folders[name] = (tenant.run_dir or self.run_dir).resolve()
+        for (inner, path), (outer, around) in permutations(folders.items(), 2):
+            if path.is_relative_to(around):
+                raise ValueError(
+                    f"the run_dir of tenant {inner} lies within that of {outer}, "
+                    "whose clients could then pass for its own"
+                )
+
     @property
     def payload_sockets(self) -> int:
         return self.tcp_sockets if "tcp" in self.transports else 0
@@ -218,45 +263,6 @@ class Settings(BaseSettings):
         if self.peers or not (self.listen and is_loopback(self.listen)):
             return [ipaddress.ip_network(network) for network in self.peers]
         return ipaddress.ip_network("127.0.0.0/8"), ipaddress.ip_network("::1/128")
-
-
-class _Given(Settings):
-    """Flags and variables alone, which may be incomplete until the file is added."""
-
-    __doc__ = Settings.__doc__
-
-    @model_validator(mode="after")
-    def _check_tls(self) -> Self:
-        return self
-
-
-def load(arguments: Sequence[str]) -> Settings:
-    """Raises ValueError with a message for the operator."""
-    try:
-        given = _Given(_cli_parse_args=list(arguments))  # type: ignore[call-arg]
-        return Settings(**{**_read(given.config), **given.model_dump(exclude_unset=True)})
-    except SettingsError as error:
-        raise ValueError(str(error)) from None
-    except ValidationError as error:
-        raise ValueError("\n".join(map(_explain, error.errors()))) from None
-
-
-def _read(path: Path | None) -> dict[str, Any]:
-    try:
-        table = tomllib.loads(path.read_text("utf-8-sig")) if path else {}
-    except (OSError, ValueError) as error:
-        raise ValueError(f"{path}: cannot be read as TOML in UTF-8: {error}") from None
-    for key in table.keys() - Settings.model_fields.keys():
-        nearest = difflib.get_close_matches(key.lower(), Settings.model_fields, n=1, cutoff=0)
-        raise ValueError(f"{path}: {key!r} is not a setting; the nearest is {nearest[0]}")
-    return table
-
-
-def _explain(problem: Any) -> str:
-    message: str = problem["msg"].removeprefix("Value error, ")
-    return (
-        f"{problem['loc'][0]}: {message}, got {problem['input']!r}" if problem["loc"] else message
-    )
 
 
 def host_threads(settings: Settings) -> int:

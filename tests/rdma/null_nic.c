@@ -125,6 +125,11 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *address, size_t size, u
     return region;
 }
 
+struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t size, uint64_t iova,
+                                 int fd, int access) {
+    return ibv_reg_mr_iova2(pd, NULL, size, iova, access);
+}
+
 void ibv_free_device_list(struct ibv_device **list) {}
 void ibv_ack_cq_events(struct ibv_cq *cq, unsigned count) {}
 __be64 ibv_get_device_guid(struct ibv_device *device) { return 0; }

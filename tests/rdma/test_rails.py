@@ -91,6 +91,20 @@ def test_a_peer_that_does_not_answer_arp_is_not_connected_to(pair, world):
     assert "cannot connect" not in pair.here.log() + pair.there.log()
 
 
+def test_doctor_sees_the_nics_and_tests_the_rails(pair):
+    with pair.here.connect() as ferry:
+        with down("net2"):
+            troubles = [it.detail for it in ferry.diagnose() if it.cost]
+        assert {"rxe2:1 is down", "rxe0:1 cannot register one"} <= set(troubles)
+        assert "rxe0:1: index 1, 10.77.0.1, MTU 4096" in [it.detail for it in ferry.diagnose()]
+
+        def working():
+            rails = (it for it in ferry.diagnose(pair.there.address) if it.subject == "rails")
+            return [it.detail for it in rails if not it.cost]
+
+        eventually(lambda: working() == ["rxe0:1 to 'rxe1:1'", "rxe2:1 to 'rxe3:1'"], 60)
+
+
 def test_packet_loss_costs_no_byte(world):
     with netem("loss 2%"):
         assert "rdma" in world.put().transport

@@ -221,6 +221,9 @@ class StandIn:
     def admit_nic(self, address):
         self.allocation(address)
 
+    def why_no_dma_buf(self, ordinal):
+        return "it is a stand-in" if self.fault("export") else ""
+
     def export_dma_buf(self, address, size):
         """The file behind an allocation. Chunks are several, so they cannot be exported."""
         found = self.find(address)

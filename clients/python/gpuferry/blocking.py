@@ -151,6 +151,12 @@ class Client:
         """The daemon's GPUs, clients and addresses."""
         return pb.StatusResponse.FromString(self._session.ask(Request(status=pb.StatusRequest())))
 
+    def diagnose(self, peer: str = "") -> list[pb.Finding]:
+        """The daemon's checks of its machine, and of its link to the daemon at HOST:PORT."""
+        call = self._session.call(Request(diagnose=pb.DiagnoseRequest(peer=peer)))
+        answer = self._session.finish(call, max(self._session.timeout, 60))
+        return list(pb.DiagnoseResponse.FromString(answer).findings)
+
     def close(self) -> None:
         """Cancel this client's transfers and close its regions. On return, its memory is quiet."""
         self._session.finish(self._session.detach())

@@ -1,5 +1,6 @@
 """Run a private daemon for the length of a `with` block."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -65,6 +66,7 @@ def embedded(**settings: Any) -> Iterator[Embedded]:
             "metrics": "127.0.0.1:0",
             "drain_timeout": 0,
             "exit_with_stdin": True,
+            "log_format": "text",
         }
         flags = [_flag(*item) for item in {**defaults, "run_dir": run_dir, **settings}.items()]
         # Its own session, so that Ctrl-C reaches us first and clients close in order.
@@ -86,6 +88,8 @@ def _flag(name: str, value: Any) -> str:
     flag = name.replace("_", "-")
     if isinstance(value, bool):
         return f"--{flag}" if value else f"--no-{flag}"
+    if isinstance(value, dict):
+        return f"--{flag}={json.dumps(value, default=str)}"
     return f"--{flag}={','.join(value) if isinstance(value, list | tuple) else value}"
 
 

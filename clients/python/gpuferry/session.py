@@ -55,7 +55,7 @@ class Session:
         """Blocks until attached."""
         if not (timeout := seconds(timeout, "timeout")):
             raise InvalidRequest("timeout: must not be 0")
-        target = os.fspath(target or os.environ.get("GPUFERRY_RUN_DIR") or "/run/gpuferry")
+        target = os.fspath(target or default_target())
         self.timeout = timeout
         self.connection = Connection(_carrier(target, timeout, credentials))
         self.steward = Steward(self.connection)
@@ -231,6 +231,10 @@ class Session:
     def hang_up(self) -> None:
         self.connection.close(Unavailable("the client has been closed"))
         self.steward.stop()
+
+
+def default_target() -> str:
+    return os.environ.get("GPUFERRY_RUN_DIR") or "/run/gpuferry"
 
 
 def _carrier(target: str, timeout: float, credentials: "grpc.ChannelCredentials | None") -> Carrier:

@@ -3,7 +3,6 @@
 import asyncio
 import importlib.metadata
 import math
-import os
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import ExitStack, suppress
 from typing import Any, TypeAlias, TypeVar
@@ -17,6 +16,7 @@ from gpuferryd.core.budgets import WAIT_BYTES
 from gpuferryd.core.clients import Client, write_outcome
 from gpuferryd.core.contents import Contents
 from gpuferryd.core.node import Node
+from gpuferryd.core.tenants import Tenant
 
 T = TypeVar("T")
 #: None stands for the method's empty response.
@@ -27,13 +27,19 @@ Method: TypeAlias = Callable[[Client, Any], Result | Awaitable[Result]]
 class Dispatch:
     """A method takes effect before it returns, so calls act in order, though some answer later."""
 
-    def __init__(self, node: Node, contents: Contents) -> None:
-        self.node, self._contents = node, contents
+    def __init__(
+        self,
+        node: Node,
+        contents: Contents,
+        status: Callable[[Tenant], pb.StatusResponse],
+        check_up: Callable[[str], Coroutine[Any, Any, pb.DiagnoseResponse]],
+        gpudirect: bool,
+    ) -> None:
+        self.node, self._contents, self.status, self._check_up = node, contents, status, check_up
         self._registry, self._transfers = node.registry, node.transfers
         self._tokens = node.registry.tokens
         self._version = importlib.metadata.version("gpuferry")
-        self.metrics_url = self.api_address = ""
-        self.gpudirect = False
+        self._gpudirect = gpudirect
         calls = local_pb2.Request.DESCRIPTOR.oneofs_by_name["call"].fields
         #: By the name of their field in the local socket's envelope.
         self.methods: dict[str, Method] = {
@@ -49,7 +55,7 @@ class Dispatch:
             version=self._version,
             max_message_bytes=settings.max_message_bytes,
             max_in_flight=settings.max_in_flight,
-            gpudirect=self.gpudirect,
+            gpudirect=self._gpudirect,
         )
         return pb.AttachResponse(welcome=welcome)
 
@@ -173,29 +179,11 @@ class Dispatch:
     def _write(self, client: Client, request: pb.WriteRequest) -> Awaitable[Result]:
         return self._to_the_end(self._contents.write(client, request))
 
-    def _status(self, _: Client | None, __: pb.StatusRequest) -> pb.StatusResponse:
-        clients = (
-            pb.ClientStatus(
-                number=client.number,
-                name=client.name,
-                regions=len(client.regions),
-                tokens=client.budgets.tokens.used,
-                transfers=len(client.transfers),
-                mapped_bytes=client.budgets.mapped_bytes.used + client.budgets.allocated_bytes.used,
-            )
-            for client in self.node.clients.values()
-        )
-        return pb.StatusResponse(
-            version=self._version,
-            gpus=[gpu.status() for gpu in self._registry.gpus],
-            no_gpu_reason=self._registry.no_gpu,
-            clients=clients,
-            mappings=len(self._registry.mappings),
-            metrics_url=self.metrics_url,
-            api_address=self.api_address,
-            address=self._tokens.address,
-            pid=os.getpid(),
-        )
+    def _status(self, client: Client, _: pb.StatusRequest) -> Result:
+        return self.status(client.tenant)
+
+    def _diagnose(self, _: Client, request: pb.DiagnoseRequest) -> Awaitable[Result]:
+        return self._to_the_end(self._check_up(request.peer))
 
 
 async def _hand(

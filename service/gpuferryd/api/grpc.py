@@ -18,6 +18,7 @@ from gpuferry.v1 import local_pb2
 from gpuferryd.api.dispatch import Dispatch, Result
 from gpuferryd.core.clients import Client
 from gpuferryd.core.job import as_error
+from gpuferryd.core.tenants import Tenant
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
@@ -34,8 +35,8 @@ _STATUS = {code.value[0]: code for code in grpc.StatusCode}
 
 
 class GrpcServer:
-    def __init__(self, dispatch: Dispatch, on_this_machine: bool) -> None:
-        self._dispatch, self._node = dispatch, dispatch.node
+    def __init__(self, dispatch: Dispatch, tenant: Tenant, on_this_machine: bool) -> None:
+        self._dispatch, self._node, self._tenant = dispatch, dispatch.node, tenant
         self._on_this_machine = on_this_machine
         options = [
             ("grpc.max_receive_message_length", self._node.settings.max_message_bytes),
@@ -93,10 +94,9 @@ class GrpcServer:
             return await self._call(name, decode(kind, data), context) or empty()
 
     async def _call(self, name: str, request: Message, context: Context) -> Any:
-        method = self._dispatch.methods[name]
         if name == "status":
-            return method(None, request)  # type: ignore[arg-type]
-        client = self._client(context)
+            return self._dispatch.status(self._tenant)
+        method, client = self._dispatch.methods[name], self._client(context)
         with client.budgets.calls.held():
             result = method(client, request)
             answer: Result = (
@@ -111,7 +111,7 @@ class GrpcServer:
         client = self._node.clients.get(secret)
         if client is None:
             raise Unavailable("this client has ended, or the daemon has restarted")
-        if client.on_this_machine != self._on_this_machine:
+        if (client.on_this_machine, client.tenant) != (self._on_this_machine, self._tenant):
             raise AccessDenied("a client must call through the listener that it attached to")
         return client
 
@@ -126,7 +126,7 @@ class GrpcServer:
                 node.poller.loop.call_soon(node.detach, client, reason)
 
         async with reporting(context):
-            client = node.attach(decode(pb.AttachRequest, data), send)
+            client = node.attach(decode(pb.AttachRequest, data), self._tenant, send)
         client.on_this_machine = self._on_this_machine
         context.add_done_callback(
             lambda _: node.detach(client, Unavailable("the client has disconnected"))  # type: ignore[arg-type]

@@ -23,6 +23,7 @@ from gpuferryd.api.dispatch import Dispatch, Result
 from gpuferryd.core.clients import Client
 from gpuferryd.core.job import as_error
 from gpuferryd.core.owner import Owner
+from gpuferryd.core.tenants import Tenant
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +36,8 @@ _unpack, _SHORT = short.REQUEST_BODY.unpack_from, short.REQUEST_BODY.size
 
 
 class LocalServer:
-    def __init__(self, dispatch: Dispatch, path: Path) -> None:
-        self._dispatch, self._loop = dispatch, asyncio.get_running_loop()
+    def __init__(self, dispatch: Dispatch, path: Path, tenant: Tenant) -> None:
+        self._dispatch, self._tenant, self._loop = dispatch, tenant, asyncio.get_running_loop()
         self._connections: set[_Connection] = set()
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.setblocking(False)
@@ -60,7 +61,7 @@ class LocalServer:
         if len(self._connections) >= 3 * self._dispatch.node.settings.max_clients:
             sock.close()
         else:
-            _Connection(sock, self._dispatch, self._connections)
+            _Connection(sock, self._dispatch, self._tenant, self._connections)
 
     def close(self) -> None:
         self._loop.remove_reader(self._listener.fileno())
@@ -71,8 +72,9 @@ class LocalServer:
 
 class _Connection:
     def __init__(
-        self, sock: socket.socket, dispatch: Dispatch, everyone: "set[_Connection]"
+        self, sock: socket.socket, dispatch: Dispatch, tenant: Tenant, everyone: "set[_Connection]"
     ) -> None:
+        self._tenant = tenant
         self._dispatch, self._methods, self._node = dispatch, dispatch.methods, dispatch.node
         self._loop, self._poller = asyncio.get_running_loop(), dispatch.node.poller
         self._submit_short = dispatch.node.transfers.submit_short
@@ -160,7 +162,7 @@ class _Connection:
                 self._answer(number, result)
 
     def _attach(self, request: pb.Request) -> None:
-        self._client = self._node.attach(request.attach, self._tell)
+        self._client = self._node.attach(request.attach, self._tenant, self._tell)
         self._client.send_short = self._send_framed
         self._deadline.cancel()
         self._frames.max_frame = self._node.settings.max_message_bytes

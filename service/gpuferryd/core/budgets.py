@@ -1,4 +1,4 @@
-"""What one client may hold, so that it cannot starve the others."""
+"""What one client or tenant may hold, so that it cannot starve the others."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,11 +11,11 @@ WAIT_BYTES = 16 << 10
 
 
 class Budget:
-    __slots__ = ("_limit", "_setting", "used")
+    __slots__ = ("_limit", "_parent", "_setting", "used")
 
-    def __init__(self, settings: Settings, setting: str) -> None:
-        self._setting = setting
-        self._limit: int = getattr(settings, setting)
+    def __init__(self, setting: str, limit: int, parent: "Budget | None" = None) -> None:
+        """What is taken from it is taken from its parent too."""
+        self._setting, self._limit, self._parent = setting, limit, parent
         self.used = 0
 
     def take(self, amount: int = 1) -> None:
@@ -23,10 +23,19 @@ class Budget:
             raise LimitExceeded(
                 f"{self._setting} is {self._limit}; {self.used} in use and {amount} more asked for"
             )
+        if self._parent:
+            self._parent.take(amount)
         self.used += amount
 
     def give(self, amount: int = 1) -> None:
         self.used -= amount
+        if self._parent:
+            self._parent.give(amount)
+
+    def leave_parent(self) -> None:
+        if self._parent:
+            self._parent.give(self.used)
+            self._parent = None
 
     @contextmanager
     def held(self, amount: int = 1) -> Iterator[None]:
@@ -38,14 +47,23 @@ class Budget:
 
 
 class Budgets:
-    def __init__(self, settings: Settings) -> None:
-        self.regions = Budget(settings, "client_regions")
-        self.parts = Budget(settings, "client_parts")
-        self.mappings = Budget(settings, "client_mappings")
-        self.mapped_bytes = Budget(settings, "client_mapped_bytes")
-        self.allocated_bytes = Budget(settings, "client_allocated_bytes")
-        self.descriptors = Budget(settings, "client_descriptors")
-        self.tokens = Budget(settings, "client_tokens")
-        self.calls = Budget(settings, "client_calls")
-        self.queued_bytes = Budget(settings, "client_queued_bytes")
-        self.unread_bytes = Budget(settings, "client_unread_bytes")
+    """A client's."""
+
+    def __init__(self, settings: Settings, tenants: dict[str, Budget]) -> None:
+        def budget(name: str) -> Budget:
+            return Budget(f"client_{name}", getattr(settings, f"client_{name}"), tenants.get(name))
+
+        self.regions = budget("regions")
+        self.parts = budget("parts")
+        self.mappings = budget("mappings")
+        self.mapped_bytes = budget("mapped_bytes")
+        self.allocated_bytes = budget("allocated_bytes")
+        self.descriptors = budget("descriptors")
+        self.tokens = budget("tokens")
+        self.calls = budget("calls")
+        self.queued_bytes = budget("queued_bytes")
+        self.unread_bytes = budget("unread_bytes")
+
+    def close(self) -> None:
+        for budget in vars(self).values():
+            budget.leave_parent()

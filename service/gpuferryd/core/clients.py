@@ -17,6 +17,7 @@ from gpuferryd.core.polling import Poller
 from gpuferryd.core.regions import Parts, Region
 from gpuferryd.core.scheduling import Pool
 from gpuferryd.core.signals import Signals
+from gpuferryd.core.tenants import Tenant
 from gpuferryd.core.transfer import WEIGHTS, Flow, Outcome, Route, Transfer
 from gpuferryd.settings import Settings
 
@@ -29,6 +30,7 @@ class Client:
         self,
         number: int,
         request: pb.AttachRequest,
+        tenant: Tenant,
         alias: int,
         send: Callable[[local_pb2.Response], None],
         settings: Settings,
@@ -41,8 +43,10 @@ class Client:
         self.secret = secrets.token_urlsafe(18)
         #: It may name handles only if it is known to be on this machine.
         self.on_this_machine = True
-        self.budgets = Budgets(settings)
-        self.flows = {priority: Flow(weight) for priority, weight in WEIGHTS.items()}
+        self.tenant, self.tally, self.moved = tenant, tenant.tally, 0
+        # A guest, numbered 0, holds nothing that its tenant's own clients should lack.
+        self.budgets = Budgets(settings, tenant.budgets if number else {})
+        self.flows = {priority: Flow(weight, tenant) for priority, weight in WEIGHTS.items()}
         self.regions: dict[int, Region] = {}
         #: Descriptions of regions on other nodes that it has opened, oldest first.
         self.far_regions: dict[str, Parts] = {}

@@ -85,10 +85,15 @@ class Gpu(Device, Protocol):
     takes_remote_writes: bool
 
     def status(self) -> ferry_pb2.GpuStatus: ...
-    def start_copy(self, destination: int, source: int, size: int, done: Done) -> bool:
+    def pinned_bytes(self) -> int:
+        """Host memory that was pinned through it."""
+
+    def start_copy(
+        self, transfer: Transfer, destination: int, source: int, size: int, done: Done
+    ) -> bool:
         """Start one copy without waiting for a turn, or return False."""
 
-    def start_window(self, source: Cut, destination: Cut, done: Done) -> bool:
+    def start_window(self, transfer: Transfer, source: Cut, destination: Cut, done: Done) -> bool:
         """The same for `copy`."""
 
     def admitted(self, mapping: Mapping) -> bool:

@@ -35,9 +35,8 @@ class Inbound:
         self, guests: dict[int, Client], number: int, offer: pb.Offer, serving: Serving
     ) -> None:
         """The transfer ends whatever happens, which `serving` learns from its job."""
-        job = Job(
-            guests.get(offer.client) or self._guest(guests, offer.client), number, self._node.served
-        )
+        guest = guests.get(offer.client) or self._guest(guests, offer.client, offer.tenant)
+        job = Job(guest, number, guest.tenant.served)
         job.timeout = float("inf")  # The dialer keeps the time, and a silent one loses its link.
         serving.begin(job)
         try:
@@ -45,7 +44,7 @@ class Inbound:
         except Exception as error:
             job.end(as_error(error))
 
-    def _guest(self, guests: dict[int, Client], number: int) -> Client:
+    def _guest(self, guests: dict[int, Client], number: int, tenant: str) -> Client:
         """`guests` stand for the clients at the far end of one link."""
         if len(guests) >= self._settings.max_clients:
             self.dismiss(
@@ -53,7 +52,7 @@ class Inbound:
             )
         if len(guests) >= self._settings.max_clients:
             return next(iter(guests.values()))
-        guests[number] = self._node.new_guest()
+        guests[number] = self._node.new_guest(tenant)
         return guests[number]
 
     def _admit(self, job: Job, offer: pb.Offer, serving: Serving) -> None:

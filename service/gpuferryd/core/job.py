@@ -34,6 +34,8 @@ class Job(Transfer):
     accesses: Sequence[Access] = ()
     #: It came in a short frame, and may be answered in one.
     short = False
+    #: Its other side is on another node.
+    far = False
     _notice: tuple[Access, bytes] | None = None
 
     def __init__(self, client: Client, number: int, tally: Tally) -> None:
@@ -84,10 +86,12 @@ class Job(Transfer):
             access.transfers.discard(self)
         if error is None:
             outcome = tuple.__new__(Outcome, (None, self.nbytes, seconds, route))
-            self._tally.count(route, self.nbytes, seconds)
+            self._tally.count(route, self.nbytes, seconds, self.queued)
+            client.moved += self.nbytes
         else:
             outcome = Outcome(errors.encode(error), 0, seconds, route)
-            self._tally.errors[error.code] += 1
+            transport = "unknown" if self.far and not self.route else route.transport
+            self._tally.errors[transport, error.code] += 1
         if self._notice:
             mailbox = self._notice[0].region.mailbox
             (mailbox.release if error else mailbox.deliver)(*self._notice)
@@ -132,6 +136,7 @@ class Gate:
         for slot, value in self._ready:
             await job.unless_stopped(job.client.page().given(slot, value))
         job.check()
+        job.queued = 0.0  # A turn at planning was not its first at moving.
 
 
 class Runner:

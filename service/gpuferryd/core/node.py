@@ -12,29 +12,33 @@ from gpuferry.v1 import local_pb2
 from gpuferryd.core.clients import Client
 from gpuferryd.core.polling import Poller
 from gpuferryd.core.registry import Registry
-from gpuferryd.core.tally import Tally
+from gpuferryd.core.tenants import Tenant
 from gpuferryd.core.transfer import Transfer
 from gpuferryd.core.transfers import Transfers
-from gpuferryd.settings import Settings
+from gpuferryd.settings import DEFAULT_TENANT, Settings
 
 log = logging.getLogger(__name__)
 
 
 class Node:
     def __init__(
-        self, settings: Settings, poller: Poller, registry: Registry, transfers: Transfers
+        self,
+        settings: Settings,
+        poller: Poller,
+        tenants: dict[str, Tenant],
+        registry: Registry,
+        transfers: Transfers,
     ) -> None:
         self.settings, self.poller = settings, poller
-        self.registry, self.transfers = registry, transfers
+        self.tenants, self.registry, self.transfers = tenants, registry, transfers
         #: By secret.
         self.clients: dict[str, Client] = {}
         #: Each holds the transfers and budgets of a client on another node.
         self._guests: set[Client] = set()
-        self.served = Tally()
         self._numbers = itertools.count(1)
 
     def attach(
-        self, request: pb.AttachRequest, send: Callable[[local_pb2.Response], None]
+        self, request: pb.AttachRequest, tenant: Tenant, send: Callable[[local_pb2.Response], None]
     ) -> Client:
         if self.transfers.refusal:
             raise Unavailable(str(self.transfers.refusal))
@@ -44,14 +48,20 @@ class Node:
             raise InvalidRequest(
                 "attach: name has at most 256 characters, process at most 32 bytes"
             )
-        number = next(self._numbers)
-        client = Client(number, request, self._alias(request), send, self.settings, self.poller)
+        if seats := tenant.budgets.get("clients"):
+            seats.take()
+        number, alias = next(self._numbers), self._alias(request)
+        client = Client(number, request, tenant, alias, send, self.settings, self.poller)
+        client.held.callback(client.budgets.close)
+        if seats:
+            client.held.callback(seats.give)
         self.clients[client.secret] = client
-        log.info("client %d attached: %r", number, request.name)
+        log.info("client %d of tenant %s attached: %r", number, tenant.name, request.name)
         return client
 
-    def new_guest(self) -> Client:
-        guest = Client(0, pb.AttachRequest(), 0, lambda _: None, self.settings, self.poller)
+    def new_guest(self, name: str) -> Client:
+        tenant = self.tenants.get(name, self.tenants[DEFAULT_TENANT])
+        guest = Client(0, pb.AttachRequest(), tenant, 0, lambda _: None, self.settings, self.poller)
         self._guests.add(guest)
         return guest
 

@@ -75,6 +75,8 @@ class Outbound:
         offer, half = envelope.offer, Half.of_piece(mapping, at, job.nbytes)
         offer.token, offer.part, offer.offset = far
         offer.put, offer.nbytes, offer.client = putting, job.nbytes, job.client.number
+        if tenant := job.client.tenant.far_name:
+            offer.tenant = tenant
         waits = message is not NO_OPTIONS and self._read_options(job, message, offer)
         if waits or not self.network.start(job, address, envelope, half, job.end):
             self._runner.run(job, message, partial(self._move, job, address, envelope, half))
@@ -90,7 +92,7 @@ class Outbound:
     ) -> None:
         envelope = peer_pb2.PeerMessage()
         offer, client, size = envelope.offer, job.client, message.ByteSize()
-        offer.put, offer.client = putting, client.number
+        offer.put, offer.client, offer.tenant = putting, client.number, client.tenant.far_name
         self._read_options(job, message, offer)
 
         async def work(gate: Gate, held: ExitStack) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from time import perf_counter
 from typing import NamedTuple, TypeVar
 
 from gpuferry.errors import DeadlineExceeded, Error, again
@@ -12,6 +13,12 @@ T = TypeVar("T")
 #: Shares of a device, indexed by `Priority`.
 WEIGHTS = {pb.PRIORITY_UNSPECIFIED: 4, pb.PRIORITY_HIGH: 16, pb.PRIORITY_LOW: 1}
 
+#: Every cause for which a faster path is left.
+FALLBACKS = (
+    *("no_rdma", "no_rail", "dma_buf", "peer_memory", "verbs", "gpudirect_off"),
+    *("small_pieces", "owner_served", "gpu_busy", "out_of_reach"),
+)
+
 
 class Route(NamedTuple):
     """How bytes went, and why not faster."""
@@ -20,7 +27,7 @@ class Route(NamedTuple):
     path: str
     staged: bool = False
     reason: str = ""
-    #: The kinds of fallback that it took, from a fixed list, for metrics.
+    #: Some of `FALLBACKS`.
     causes: frozenset[str] = frozenset()
 
     def joined(self, other: "Route") -> "Route":
@@ -45,11 +52,18 @@ class Outcome(NamedTuple):
     route: Route
 
 
+class Share:
+    """A tenant, as the scheduler sees it."""
+
+    def __init__(self, weight: float) -> None:
+        self.weight = weight
+
+
 class Flow:
     """The transfers of one client at one priority, which share one turn."""
 
-    def __init__(self, weight: int) -> None:
-        self.weight = weight
+    def __init__(self, weight: int, share: Share) -> None:
+        self.weight, self.share = weight, share
 
 
 class Transfer:
@@ -62,6 +76,9 @@ class Transfer:
     transport = ""
     timeout = 60.0
     nbytes = 0
+    began = 0.0
+    #: Seconds from its arrival to its first turn, if it had to ask for one.
+    queued = 0.0
     route: Route | None = None
     failure: Error | None = None
     #: Resolved by Start, for a held transfer.
@@ -76,6 +93,9 @@ class Transfer:
 
     def flow(self) -> Flow:
         return self._flows[self.priority]
+
+    def note_turn(self) -> None:
+        self.queued = self.queued or perf_counter() - self.began
 
     def stop(self, error: Error) -> None:
         if self.failure is None:

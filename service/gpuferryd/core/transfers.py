@@ -17,7 +17,6 @@ from gpuferryd.core.piece import checked_part, piece_plan
 from gpuferryd.core.plan import Plan
 from gpuferryd.core.planner import make_plan
 from gpuferryd.core.regions import Access
-from gpuferryd.core.tally import Tally
 from gpuferryd.core.tokens import Tokens
 from gpuferryd.core.transport import Transport
 from gpuferryd.settings import Settings
@@ -36,7 +35,6 @@ class Transfers:
         self._transport, self.outbound = transport, outbound
         self._max_in_flight = settings.max_in_flight
         self._local = transport.name in settings.transports
-        self.tally = Tally()
         #: Set while the daemon drains.
         self.refusal: Error | None = None
 
@@ -51,7 +49,7 @@ class Transfers:
             raise InvalidRequest("id: must not be 0")
         if len(client.transfers) >= self._max_in_flight:
             return self._submit_later(client, message, putting)
-        job = Job(client, number, self.tally)
+        job = Job(client, number, client.tally)
         try:
             if refusal := client.farewell or self.refusal:
                 raise errors.again(refusal)
@@ -77,7 +75,7 @@ class Transfers:
             return False
         if client.farewell or self.refusal or not number:
             return False
-        job = Job(client, number, self.tally)
+        job = Job(client, number, client.tally)
         job.short = True
         try:
             self._admit_piece(job, NO_OPTIONS, putting, piece, token)
@@ -104,6 +102,7 @@ class Transfers:
             raise InvalidRequest("piece: length must not be 0")
         job.nbytes, here = size, ours.address + offset
         if token and token not in self._tokens.live and (address := self._tokens.abroad(token)):
+            job.far = True
             job.use((own,))
             far = token, other_position, other_offset
             self.outbound.piece(job, message, putting, address, ours.mapping, here, far)
@@ -140,6 +139,7 @@ class Transfers:
         if len(addresses) > 1:
             raise errors.Unsupported("one transfer cannot reach several nodes; start one for each")
         if addresses and (address := addresses.pop()):
+            job.far = True
             job.use(own)
             self.outbound.lists(job, message, putting, address, ours, far)
             return None

@@ -1,7 +1,10 @@
 """The node's own counts, read out as Prometheus metrics when they are scraped."""
 
-from collections.abc import Callable, Iterator, Mapping, Sized
-from itertools import accumulate
+import asyncio
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate, product
+from time import perf_counter
+from typing import TypeAlias
 
 from prometheus_client.core import (
     CounterMetricFamily,
@@ -12,84 +15,146 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from gpuferry.errors import Error
-from gpuferry.v1.ferry_pb2 import NicStatus
+from gpuferry.v1.ferry_pb2 import StatusResponse
 from gpuferryd.core.node import Node
-from gpuferryd.core.tally import SECONDS_BUCKETS
+from gpuferryd.core.tally import SECONDS_BUCKETS, RouteTally, Times
+from gpuferryd.core.transfer import FALLBACKS
+
+_LAG_PERIOD = 0.25
+_TRANSPORTS = "local", "rdma", "tcp"
+_KINDS: list[type[Error]] = [*Error.__subclasses__(), Error]
+_ERRORS = {kind.code: kind.__name__ for kind in _KINDS}
+# A series that first appears with a count has no rate, so the usual ones start at zero.
+_ROUTES = dict.fromkeys(product(_TRANSPORTS, (False, True)), RouteTally())
+
+#: A value for each list of labels.
+Samples: TypeAlias = Mapping[tuple[str, ...], float]
+
+
+def _gauge(name: str, meaning: str, labels: Sequence[str], samples: Samples) -> Metric:
+    family = GaugeMetricFamily(f"gpuferry_{name}", meaning, labels=labels)
+    for values, value in samples.items():
+        family.add_metric(values, value)
+    return family
+
+
+def _counter(name: str, meaning: str, labels: Sequence[str], samples: Samples) -> Metric:
+    family = CounterMetricFamily(f"gpuferry_{name}", meaning, labels=labels)
+    for values, value in samples.items():
+        family.add_metric(values, value)
+    return family
+
+
+def _histogram(
+    name: str, meaning: str, labels: Sequence[str], samples: Mapping[tuple[str, ...], Times]
+) -> Metric:
+    family = HistogramMetricFamily(f"gpuferry_{name}", meaning, labels=labels)
+    bounds = [*map(str, SECONDS_BUCKETS), "+Inf"]
+    for values, times in samples.items():
+        buckets = list(zip(bounds, accumulate(times.buckets), strict=True))
+        family.add_metric(values, buckets, times.seconds)
+    return family
+
+
+def _queued(route: RouteTally) -> Times:
+    times = Times()
+    times.seconds, times.buckets = route.queued.seconds, route.queued.buckets.copy()
+    times.buckets[0] += sum(route.buckets) - sum(times.buckets)
+    return times
 
 
 class NodeCollector(Collector):
-    """Must be collected on the loop's thread."""
+    """Must be collected on the loop's thread. No label holds anything that a client chose."""
 
-    def __init__(
-        self, node: Node, links: Mapping[str, Sized], nics: Callable[[], list[NicStatus]]
-    ) -> None:
-        self._node, self._links, self._nics = node, links, nics
+    def __init__(self, node: Node, status: Callable[[], StatusResponse]) -> None:
+        self._node, self._status, self._lag = node, status, Times()
+        self._tick(perf_counter())
 
-    def collect(self) -> Iterator[Metric]:
-        yield from self._transfers()
-        yield from self._rdma()
-        registry, clients = self._node.registry, self._node.clients.values()
-        for name, meaning, value in (
-            ("clients", "Attached clients.", len(clients)),
-            ("regions", "Open regions.", sum(len(c.regions) for c in clients)),
-            ("tokens", "Live tokens.", len(registry.tokens.live)),
-            ("transfers_in_flight", "Running transfers.", sum(len(c.transfers) for c in clients)),
-            ("mappings", "Mappings of clients' memory.", len(registry.mappings)),
-            ("gpus", "GPUs that the daemon can see.", len(registry.gpus)),
-        ):
-            yield GaugeMetricFamily(f"gpuferry_{name}", meaning, value)
-        lookups = CounterMetricFamily(
-            "gpuferry_mapping_lookups", "Look-ups in the mapping cache.", labels=["result"]
-        )
-        lookups.add_metric(["hit"], registry.mappings.hits)
-        lookups.add_metric(["miss"], registry.mappings.misses)
-        yield lookups
-        links = GaugeMetricFamily("gpuferry_links", "Links with peers.", labels=["direction"])
-        for direction, group in self._links.items():
-            links.add_metric([direction], len(group))
-        yield links
-        served = sum(route.nbytes for route in self._node.served.routes.values())
-        yield CounterMetricFamily("gpuferry_served_bytes", "Bytes of peers' transfers.", served)
+    def _tick(self, due: float) -> None:
+        now = perf_counter()
+        self._lag.add(max(0.0, now - due))
+        asyncio.get_running_loop().call_later(_LAG_PERIOD, self._tick, now + _LAG_PERIOD)
+
+    def collect(self) -> Iterable[Metric]:
+        status = self._status()
+        return [*self._transfers(), *self._holdings(status), *self._network(status)]
 
     def _transfers(self) -> Iterator[Metric]:
-        tally, labels = self._node.transfers.tally, ["transport", "staged"]
-        count = CounterMetricFamily("gpuferry_transfers", "Successful transfers.", labels=labels)
-        moved = CounterMetricFamily("gpuferry_transfer_bytes", "Their bytes.", labels=labels)
-        took = HistogramMetricFamily(
-            "gpuferry_transfer_seconds", "Their time from arrival to end.", labels=labels
-        )
-        for (transport, staged), route in tally.routes.items():
-            values = [transport, str(staged).lower()]
-            count.add_metric(values, sum(route.buckets))
-            moved.add_metric(values, route.nbytes)
-            bounds = [*map(str, SECONDS_BUCKETS), "+Inf"]
-            buckets = list(zip(bounds, accumulate(route.buckets), strict=True))
-            took.add_metric(values, buckets, route.seconds)
-        failed = CounterMetricFamily(
-            "gpuferry_transfer_errors", "Refused and failed transfers.", labels=["error"]
-        )
-        kinds: list[type[Error]] = [Error, *Error.__subclasses__()]
-        for kind in kinds:
-            failed.add_metric([kind.__name__], tally.errors[kind.code])
-        fallbacks = CounterMetricFamily(
-            "gpuferry_fallbacks", "Transfers that left a faster path.", labels=["reason"]
-        )
-        for cause, times in (tally.fallbacks + self._node.served.fallbacks).items():
-            fallbacks.add_metric([cause], times)
-        yield from (count, moved, took, failed, fallbacks)
+        tenants, labels = self._node.tenants.values(), ("tenant", "transport", "staged")
+        routes: dict[tuple[str, ...], RouteTally] = {
+            (tenant.name, transport, str(staged).lower()): route
+            for tenant in tenants
+            for (transport, staged), route in (_ROUTES | tenant.tally.routes).items()
+        }
+        counts = {key: sum(route.buckets) for key, route in routes.items()}
+        yield _counter("transfers", "Successful transfers.", labels, counts)
+        moved = {key: route.nbytes for key, route in routes.items()}
+        yield _counter("transfer_bytes", "Their bytes.", labels, moved)
+        yield _histogram("transfer_seconds", "Their time from arrival to end.", labels, routes)
+        queued = {key: _queued(route) for key, route in routes.items()}
+        yield _histogram("queue_seconds", "The part of it before their first turn.", labels, queued)
+        errors: Samples = {
+            (tenant.name, transport, _ERRORS[code]): tenant.tally.errors[transport, code]
+            for tenant in tenants
+            for transport, code in {
+                *product((*_TRANSPORTS, "unknown"), _ERRORS),
+                *tenant.tally.errors,
+            }
+        }
+        labels = "tenant", "transport", "error"
+        yield _counter("transfer_errors", "Refused and failed transfers.", labels, errors)
+        fallbacks: Samples = {
+            (tenant.name, cause): tenant.tally.fallbacks[cause] + tenant.served.fallbacks[cause]
+            for tenant, cause in product(tenants, FALLBACKS)
+        }
+        meaning = "Transfers for which this node left a faster path."
+        yield _counter("fallbacks", meaning, ("tenant", "reason"), fallbacks)
 
-    def _rdma(self) -> Iterator[Metric]:
-        nics = self._nics()
-        for kind, field, meaning in (
-            (CounterMetricFamily, "sent_bytes", "Bytes that a NIC has written to peers."),
-            (CounterMetricFamily, "received_bytes", "Bytes that peers have written through it."),
-            (CounterMetricFamily, "failures", "Its queue pairs that have failed."),
-            (CounterMetricFamily, "evictions", "Its idle registrations that had to make room."),
-            (GaugeMetricFamily, "registered_bytes", "Memory that is registered with it."),
-            (GaugeMetricFamily, "rails_up", "Its rails that work, over all links."),
-            (GaugeMetricFamily, "rails_down", "Its rails that have failed, over all links."),
+    def _holdings(self, status: StatusResponse) -> Iterator[Metric]:
+        for make, name, field, meaning in (
+            (_gauge, "clients", "clients", "Attached clients."),
+            (_gauge, "regions", "regions", "Open regions."),
+            (_gauge, "tokens", "tokens", "Live tokens."),
+            (_gauge, "transfers_in_flight", "transfers", "Running transfers."),
+            (_gauge, "mapped_bytes", "mapped_bytes", "Memory mapped or allocated for regions."),
+            (_gauge, "tenant_weight", "weight", "The tenant's share of what is busy."),
+            (_counter, "served_bytes", "served_bytes", "Bytes of transfers that peers started."),
         ):
-            family = kind(f"gpuferry_rdma_{field}", meaning, labels=["nic"])
-            for nic in nics:
-                family.add_metric([nic.name], getattr(nic, field))
-            yield family
+            samples: Samples = {(it.name,): getattr(it, field) for it in status.tenants}
+            yield make(name, meaning, ["tenant"], samples)
+        for name, meaning, value in (
+            ("mappings", "Mappings of clients' memory.", status.mappings),
+            ("gpus", "GPUs that the daemon can see.", len(status.gpus)),
+            ("pinned_bytes", "Host memory that is pinned for GPUs.", status.pinned_bytes),
+            ("draining", "1 from SIGTERM on.", status.draining),
+        ):
+            yield _gauge(name, meaning, (), {(): value})
+        yield _gauge("build_info", "The release.", ["version"], {(status.version,): 1})
+        mappings = self._node.registry.mappings
+        lookups: Samples = {("hit",): mappings.hits, ("miss",): mappings.misses}
+        yield _counter("mapping_lookups", "Look-ups in the mapping cache.", ["result"], lookups)
+        for field, meaning in ("used", "Staging that is lent."), ("limit", "All staging."):
+            samples = {(it.pool,): getattr(it, f"{field}_bytes") for it in status.staging}
+            yield _gauge(f"staging_{field}_bytes", meaning, ["pool"], samples)
+        yield _histogram("loop_lag_seconds", "How late the loop's timer was.", (), {(): self._lag})
+
+    @staticmethod
+    def _network(status: StatusResponse) -> Iterator[Metric]:
+        links: Samples = {
+            (name,): sum(link.dialled == dialled for link in status.links)
+            for name, dialled in (("dialled", True), ("accepted", False))
+        }
+        yield _gauge("links", "Links with peers.", ["direction"], links)
+        meaning = "Links that ended for any reason but idleness, or could not be opened."
+        yield _counter("link_failures", meaning, (), {(): status.link_failures})
+        for make, field, meaning in (
+            (_counter, "sent_bytes", "Bytes that a NIC has written to peers."),
+            (_counter, "received_bytes", "Bytes that peers have written through it."),
+            (_counter, "failures", "Its queue pairs that have failed."),
+            (_counter, "evictions", "Its idle registrations that had to make room."),
+            (_gauge, "registered_bytes", "Memory that is registered with it."),
+            (_gauge, "rails_up", "Its rails that work, over all links."),
+            (_gauge, "rails_down", "Its rails that have failed, over all links."),
+        ):
+            samples: Samples = {(nic.name,): getattr(nic, field) for nic in status.nics}
+            yield make(f"rdma_{field}", meaning, ["nic"], samples)

@@ -16,6 +16,7 @@ COPY = Route("local", "copy")
 KERNEL = Route("local", "kernel")
 _GATHERED = Route("local", "gather")
 _SCATTERED = "the host side is in small pieces"
+_BUSY = f"{_SCATTERED}, and another process is using the GPU"
 
 # The copy engine needs a call per piece, which pays from about this size.
 _LARGE_PIECE, _FEW_PIECES, _MOST_CALLS = MIB // 2, 8, 256
@@ -72,7 +73,7 @@ class Crossing:
             return self._closed
         if not self._settings.kernel_across_pcie:
             return f"{_SCATTERED}, and kernel_across_pcie is off"
-        return "" if self._gpu.idle() else f"{_SCATTERED}, and another process is using the GPU"
+        return "" if self._gpu.idle() else _BUSY
 
     async def _by_kernel(self, source: Cut, destination: Cut) -> None:
         """A kernel reaches into host memory. It holds the GPU for as long as PCIe takes."""
@@ -119,7 +120,10 @@ class Crossing:
                     await self._host.copy(transfer, packed, destination)
                 else:
                     await cast(Gpu, self._far).fetch(transfer, packed.runs(), destination)
-        transfer.took(Route("local", "staging", staged=True, reason=reason))
+        cause = (
+            "out_of_reach" if self._closed else "gpu_busy" if reason == _BUSY else "small_pieces"
+        )
+        transfer.took(Route("local", "staging", True, reason, frozenset({cause})))
 
     async def _admitted(self, buffer: Buffer, size: int) -> Cut:
         mapping = await buffer.mapping()

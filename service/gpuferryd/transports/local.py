@@ -58,7 +58,7 @@ class LocalTransport:
         elif size > STAGING_WINDOW or not gpu.admitted(other):
             return False
         transfer.route = COPY
-        if gpu.start_copy(write_at, read_at, size, done):
+        if gpu.start_copy(transfer, write_at, read_at, size, done):
             return True
         transfer.route = None
         return False
@@ -71,7 +71,9 @@ class LocalTransport:
             return False
         source, destination = Windows(plan, plan.legs[0]).take(size, expanded=False)
         transfer.route = COPY if source.pieces == 1 == destination.pieces else KERNEL
-        if source.size == size and cast(Gpu, device).start_window(source, destination, done):
+        if source.size == size and cast(Gpu, device).start_window(
+            transfer, source, destination, done
+        ):
             return True
         transfer.route = None
         return False

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias, cast
 
 from gpuferry.errors import DeviceError, Error
+from gpuferry.v1.ferry_pb2 import StagingStatus
 from gpuferryd.core.device import Buffer, Gpu, Host, Mapping, Place, check_writable
 from gpuferryd.core.half import Half
 from gpuferryd.core.job import as_error
@@ -30,6 +31,17 @@ class Staging:
         self.sending = Pool(Buffer(host, LARGE) for _ in range(self.width))
         self.receiving = Pool(Buffer(host, LARGE) for _ in range(self.width))
         self._small = Pool(Buffer(host, SMALL) for _ in range(_SMALL_BUFFERS))
+
+    def status(self) -> list[StagingStatus]:
+        pools = (
+            ("sending", self.sending, LARGE),
+            ("receiving", self.receiving, LARGE),
+            ("small", self._small, SMALL),
+        )
+        return [
+            StagingStatus(pool=name, used_bytes=pool.lent * size, limit_bytes=pool.size * size)
+            for name, pool, size in pools
+        ]
 
     async def pack(
         self, transfer: Transfer, half: Half, begin: int, end: int, buffer: Mapping, outward: bool
@@ -73,7 +85,7 @@ class Staging:
                     ctypes.memmove(address, data, size)
                 done(ctypes.string_at(address, size) if data is None else b"", None)
                 return
-            if buffer := self._small.try_take():
+            if buffer := self._small.try_take(transfer):
                 if (made := buffer.made) and gpu.admitted(made):
 
                     def copied(error: Error | None) -> None:
@@ -82,10 +94,10 @@ class Staging:
                         done(read, error)
 
                     if data is None:
-                        gpu.start_copy(made.address, address, size, copied)
+                        gpu.start_copy(transfer, made.address, address, size, copied)
                     else:
                         ctypes.memmove(made.address, data, size)
-                        gpu.start_copy(address, made.address, size, copied)
+                        gpu.start_copy(transfer, address, made.address, size, copied)
                     return
                 self._small.give(buffer)
         self._poller.spawn(self._copy_small(transfer, half, data, done))

@@ -1,20 +1,27 @@
 """The `gpuferry` command line."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Annotated
 
+import rich
 import typer
+from google.protobuf.json_format import MessageToJson
+from google.protobuf.message import Message
 
 from gpuferry.bench import far, report
 from gpuferry.bench.engine import Engine, Ferry
 from gpuferry.bench.measure import Setup
 from gpuferry.bench.workloads import WORKLOADS
 from gpuferry.blocking import connect
+from gpuferry.cli import doctor as checks
+from gpuferry.cli import status as state
 from gpuferry.cli.demo import demo as run_demo
 from gpuferry.embedding import embedded
 from gpuferry.errors import Error, InvalidRequest, Unsupported
 from gpuferry.gpu import driver
+from gpuferry.text import printable
+from gpuferry.v1.ferry_pb2 import DiagnoseResponse
 
 app = typer.Typer(
     help="Move bytes between processes' GPU and host memory.",
@@ -22,9 +29,16 @@ app = typer.Typer(
     add_completion=False,
 )
 
+_PATIENCE = 3
+
 Device = Annotated[
     str | None, typer.Option(help="cpu or cuda:N.", show_default="the first GPU, else cpu")
 ]
+Target = Annotated[
+    str | None,
+    typer.Option(help="A daemon's run directory.", show_default="$GPUFERRY_RUN_DIR, /run/gpuferry"),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
 TwoDaemons = Annotated[
     bool, typer.Option("--two-daemons", help="Go between two private daemons, over loopback TCP.")
 ]
@@ -65,7 +79,7 @@ def bench_command(peers: Callable[[Setup, bool], Sequence[Engine]]) -> Callable[
             bool, typer.Option("--packed-host", help="Use neighbouring rows on a host side.")
         ] = False,
         shrink: Annotated[int, typer.Option(min=1, help="Use so many times fewer rows.")] = 1,
-        json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+        json: Json = False,
     ) -> None:
         """Time the workloads between two processes, verifying every byte."""
         with _explained(), ExitStack() as stack:
@@ -93,6 +107,47 @@ def bench_command(peers: Callable[[Setup, bool], Sequence[Engine]]) -> Callable[
 app.command()(bench_command(lambda *_: ()))
 
 
+@app.command()
+def status(target: Target = None, json: Json = False) -> None:
+    """Show a running daemon's GPUs, tenants, clients, NICs and links."""
+    with _explained(), connect(target, _PATIENCE) as client:
+        now = client.status()
+    typer.echo(_as_json(now)) if json else rich.print(state.shown(now))
+
+
+@app.command()
+def top(
+    target: Target = None,
+    interval: Annotated[float, typer.Option(min=0.05, max=3600, help="Seconds.")] = 1,
+    count: Annotated[int | None, typer.Option(min=1, help="Stop after so many updates.")] = None,
+) -> None:
+    """The same, live, with rates. Ctrl-C ends it."""
+    with _explained(), suppress(KeyboardInterrupt), connect(target, _PATIENCE) as client:
+        state.top(client, interval, count)
+
+
+@app.command()
+def doctor(
+    target: Target = None,
+    peer: Annotated[str, typer.Option(metavar="HOST:PORT", help="Test the link to it too.")] = "",
+    json: Json = False,
+) -> None:
+    """Check this node, and say what each problem costs and how to fix it. Fails if one is fatal."""
+    with _explained():
+        findings = checks.examine(target, peer)
+    if json:
+        typer.echo(_as_json(DiagnoseResponse(findings=findings)))
+    else:
+        rich.print(checks.shown(findings))
+    raise typer.Exit(any(finding.broken for finding in findings))
+
+
+def _as_json(message: Message) -> str:
+    return MessageToJson(
+        message, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
+    )
+
+
 def _best_device() -> str:
     try:
         return "cuda:0" if driver.load().gpus else "cpu"
@@ -104,6 +159,6 @@ def _best_device() -> str:
 def _explained() -> Iterator[None]:
     try:
         yield
-    except Error as error:
-        typer.echo(f"gpuferry: {error}", err=True)
+    except (Error, TimeoutError) as error:
+        typer.echo("\n".join(map(printable, f"gpuferry: {error}".split("\n"))), err=True)
         raise typer.Exit(1) from None

@@ -233,6 +233,11 @@ class CudaDriver:
         # Virtual-memory-managed memory has no such attribute.
         self._call(cu.cuPointerSetAttribute, 1, attribute, address, expect=_NOT_SUPPORTED)
 
+    def why_no_dma_buf(self, ordinal: int) -> str:
+        attribute = _DEVICE.CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED
+        supported = self._call(cu.cuDeviceGetAttribute, attribute, ordinal)[1]
+        return "" if supported else "the NVIDIA driver does not export dma-bufs"
+
     def export_dma_buf(self, address: int, size: int) -> tuple[int, int]:
         offset = address % mmap.PAGESIZE
         pages = address - offset, offset + size + -(offset + size) % mmap.PAGESIZE

@@ -89,6 +89,9 @@ class Driver(Protocol):
     def admit_nic(self, address: int) -> None:
         """Make blocking copies to this allocation end before a NIC may read it, where possible."""
 
+    def why_no_dma_buf(self, ordinal: int) -> str:
+        """Or "" if the GPU exports them. Needs no context."""
+
     def export_dma_buf(self, address: int, size: int) -> tuple[int, int]:
         """A new descriptor that covers a range, and the offset of that range within it."""
 

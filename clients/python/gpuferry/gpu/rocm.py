@@ -177,6 +177,9 @@ class RocmDriver:
     def _dma_buf_obstacle(self) -> str:
         return rocm_dma_buf.obstacle(self._hsa)
 
+    def why_no_dma_buf(self, ordinal: int) -> str:
+        return self._dma_buf_obstacle
+
     def export_dma_buf(self, address: int, size: int) -> tuple[int, int]:
         if self._dma_buf_obstacle:
             raise DriverError(self._dma_buf_obstacle)

@@ -1070,6 +1070,8 @@ class ClientStatus(google.protobuf.message.Message):
     TOKENS_FIELD_NUMBER: builtins.int
     TRANSFERS_FIELD_NUMBER: builtins.int
     MAPPED_BYTES_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
+    MOVED_BYTES_FIELD_NUMBER: builtins.int
     number: builtins.int
     """Its number, as in the logs."""
     name: builtins.str
@@ -1082,6 +1084,10 @@ class ClientStatus(google.protobuf.message.Message):
     """Its transfers that have not ended."""
     mapped_bytes: builtins.int
     """Memory mapped for its regions."""
+    tenant: builtins.str
+    """Its tenant's name."""
+    moved_bytes: builtins.int
+    """Bytes of its successful transfers."""
     def __init__(
         self,
         *,
@@ -1091,10 +1097,144 @@ class ClientStatus(google.protobuf.message.Message):
         tokens: builtins.int = ...,
         transfers: builtins.int = ...,
         mapped_bytes: builtins.int = ...,
+        tenant: builtins.str = ...,
+        moved_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["mapped_bytes", b"mapped_bytes", "name", b"name", "number", b"number", "regions", b"regions", "tokens", b"tokens", "transfers", b"transfers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["mapped_bytes", b"mapped_bytes", "moved_bytes", b"moved_bytes", "name", b"name", "number", b"number", "regions", b"regions", "tenant", b"tenant", "tokens", b"tokens", "transfers", b"transfers"]) -> None: ...
 
 global___ClientStatus = ClientStatus
+
+@typing.final
+class TenantStatus(google.protobuf.message.Message):
+    """A tenant, with the sums over its clients."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class FallbacksEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    NAME_FIELD_NUMBER: builtins.int
+    WEIGHT_FIELD_NUMBER: builtins.int
+    CLIENTS_FIELD_NUMBER: builtins.int
+    REGIONS_FIELD_NUMBER: builtins.int
+    TOKENS_FIELD_NUMBER: builtins.int
+    TRANSFERS_FIELD_NUMBER: builtins.int
+    MAPPED_BYTES_FIELD_NUMBER: builtins.int
+    MOVED_BYTES_FIELD_NUMBER: builtins.int
+    SERVED_BYTES_FIELD_NUMBER: builtins.int
+    ERRORS_FIELD_NUMBER: builtins.int
+    FALLBACKS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """Its name."""
+    weight: builtins.float
+    """Its share of what is busy."""
+    clients: builtins.int
+    """Its attached clients."""
+    regions: builtins.int
+    """Their open regions."""
+    tokens: builtins.int
+    """Their live tokens."""
+    transfers: builtins.int
+    """Their transfers that have not ended."""
+    mapped_bytes: builtins.int
+    """Memory mapped for their regions."""
+    moved_bytes: builtins.int
+    """Bytes of its successful transfers, since the daemon started."""
+    served_bytes: builtins.int
+    """The same for transfers that it started on other nodes."""
+    errors: builtins.int
+    """Its refused and failed transfers."""
+    @property
+    def fallbacks(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """Transfers that left a faster path, by cause."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        weight: builtins.float = ...,
+        clients: builtins.int = ...,
+        regions: builtins.int = ...,
+        tokens: builtins.int = ...,
+        transfers: builtins.int = ...,
+        mapped_bytes: builtins.int = ...,
+        moved_bytes: builtins.int = ...,
+        served_bytes: builtins.int = ...,
+        errors: builtins.int = ...,
+        fallbacks: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["clients", b"clients", "errors", b"errors", "fallbacks", b"fallbacks", "mapped_bytes", b"mapped_bytes", "moved_bytes", b"moved_bytes", "name", b"name", "regions", b"regions", "served_bytes", b"served_bytes", "tokens", b"tokens", "transfers", b"transfers", "weight", b"weight"]) -> None: ...
+
+global___TenantStatus = TenantStatus
+
+@typing.final
+class LinkStatus(google.protobuf.message.Message):
+    """A link with another daemon."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PEER_FIELD_NUMBER: builtins.int
+    DIALLED_FIELD_NUMBER: builtins.int
+    TRANSFERS_FIELD_NUMBER: builtins.int
+    NO_RDMA_REASON_FIELD_NUMBER: builtins.int
+    peer: builtins.str
+    """Its address, or its boot id if it dialled us."""
+    dialled: builtins.bool
+    """Whether this daemon opened it."""
+    transfers: builtins.int
+    """Transfers that run on it."""
+    no_rdma_reason: builtins.str
+    """Why it has no rails, if so."""
+    def __init__(
+        self,
+        *,
+        peer: builtins.str = ...,
+        dialled: builtins.bool = ...,
+        transfers: builtins.int = ...,
+        no_rdma_reason: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dialled", b"dialled", "no_rdma_reason", b"no_rdma_reason", "peer", b"peer", "transfers", b"transfers"]) -> None: ...
+
+global___LinkStatus = LinkStatus
+
+@typing.final
+class StagingStatus(google.protobuf.message.Message):
+    """A pool of staging buffers."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    POOL_FIELD_NUMBER: builtins.int
+    USED_BYTES_FIELD_NUMBER: builtins.int
+    LIMIT_BYTES_FIELD_NUMBER: builtins.int
+    pool: builtins.str
+    """"sending", "receiving" or "small"."""
+    used_bytes: builtins.int
+    """The size of those that are lent."""
+    limit_bytes: builtins.int
+    """The size of all."""
+    def __init__(
+        self,
+        *,
+        pool: builtins.str = ...,
+        used_bytes: builtins.int = ...,
+        limit_bytes: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["limit_bytes", b"limit_bytes", "pool", b"pool", "used_bytes", b"used_bytes"]) -> None: ...
+
+global___StagingStatus = StagingStatus
 
 @typing.final
 class StatusResponse(google.protobuf.message.Message):
@@ -1111,6 +1251,15 @@ class StatusResponse(google.protobuf.message.Message):
     API_ADDRESS_FIELD_NUMBER: builtins.int
     PID_FIELD_NUMBER: builtins.int
     ADDRESS_FIELD_NUMBER: builtins.int
+    TENANTS_FIELD_NUMBER: builtins.int
+    NICS_FIELD_NUMBER: builtins.int
+    NO_RDMA_REASON_FIELD_NUMBER: builtins.int
+    LINKS_FIELD_NUMBER: builtins.int
+    LINK_FAILURES_FIELD_NUMBER: builtins.int
+    STAGING_FIELD_NUMBER: builtins.int
+    PINNED_BYTES_FIELD_NUMBER: builtins.int
+    UPTIME_FIELD_NUMBER: builtins.int
+    DRAINING_FIELD_NUMBER: builtins.int
     version: builtins.str
     """The daemon's release."""
     no_gpu_reason: builtins.str
@@ -1125,13 +1274,39 @@ class StatusResponse(google.protobuf.message.Message):
     """Its process id, in its own namespace."""
     address: builtins.str
     """HOST:PORT at which other daemons reach it, as its tokens say. Empty if they cannot."""
+    no_rdma_reason: builtins.str
+    """Why it has none, if so."""
+    link_failures: builtins.int
+    """Links that ended for any reason but idleness, or could not be opened."""
+    pinned_bytes: builtins.int
+    """Host memory that it has pinned for GPUs."""
+    uptime: builtins.float
+    """Seconds since it started."""
+    draining: builtins.bool
+    """It refuses new work, and will exit."""
     @property
     def gpus(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GpuStatus]:
         """Its GPUs."""
 
     @property
     def clients(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ClientStatus]:
-        """Its clients."""
+        """Its clients. Only the default tenant sees other tenants'."""
+
+    @property
+    def tenants(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TenantStatus]:
+        """The tenants that the caller may see."""
+
+    @property
+    def nics(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NicStatus]:
+        """Its RDMA ports."""
+
+    @property
+    def links(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LinkStatus]:
+        """Its open links. Only for the default tenant."""
+
+    @property
+    def staging(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StagingStatus]:
+        """Its staging."""
 
     def __init__(
         self,
@@ -1145,10 +1320,91 @@ class StatusResponse(google.protobuf.message.Message):
         api_address: builtins.str = ...,
         pid: builtins.int = ...,
         address: builtins.str = ...,
+        tenants: collections.abc.Iterable[global___TenantStatus] | None = ...,
+        nics: collections.abc.Iterable[global___NicStatus] | None = ...,
+        no_rdma_reason: builtins.str = ...,
+        links: collections.abc.Iterable[global___LinkStatus] | None = ...,
+        link_failures: builtins.int = ...,
+        staging: collections.abc.Iterable[global___StagingStatus] | None = ...,
+        pinned_bytes: builtins.int = ...,
+        uptime: builtins.float = ...,
+        draining: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "api_address", b"api_address", "clients", b"clients", "gpus", b"gpus", "mappings", b"mappings", "metrics_url", b"metrics_url", "no_gpu_reason", b"no_gpu_reason", "pid", b"pid", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "api_address", b"api_address", "clients", b"clients", "draining", b"draining", "gpus", b"gpus", "link_failures", b"link_failures", "links", b"links", "mappings", b"mappings", "metrics_url", b"metrics_url", "nics", b"nics", "no_gpu_reason", b"no_gpu_reason", "no_rdma_reason", b"no_rdma_reason", "pid", b"pid", "pinned_bytes", b"pinned_bytes", "staging", b"staging", "tenants", b"tenants", "uptime", b"uptime", "version", b"version"]) -> None: ...
 
 global___StatusResponse = StatusResponse
+
+@typing.final
+class DiagnoseRequest(google.protobuf.message.Message):
+    """The argument of Diagnose."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PEER_FIELD_NUMBER: builtins.int
+    peer: builtins.str
+    """HOST:PORT of a daemon within --peers, to open and test a link to. May be empty."""
+    def __init__(
+        self,
+        *,
+        peer: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["peer", b"peer"]) -> None: ...
+
+global___DiagnoseRequest = DiagnoseRequest
+
+@typing.final
+class Finding(google.protobuf.message.Message):
+    """The result of one check."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SUBJECT_FIELD_NUMBER: builtins.int
+    DETAIL_FIELD_NUMBER: builtins.int
+    COST_FIELD_NUMBER: builtins.int
+    FIX_FIELD_NUMBER: builtins.int
+    BROKEN_FIELD_NUMBER: builtins.int
+    subject: builtins.str
+    """What was checked, such as "memlock"."""
+    detail: builtins.str
+    """What was found."""
+    cost: builtins.str
+    """What it costs. Empty if all is well."""
+    fix: builtins.str
+    """How to put it right."""
+    broken: builtins.bool
+    """Transfers fail, rather than being slow."""
+    def __init__(
+        self,
+        *,
+        subject: builtins.str = ...,
+        detail: builtins.str = ...,
+        cost: builtins.str = ...,
+        fix: builtins.str = ...,
+        broken: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["broken", b"broken", "cost", b"cost", "detail", b"detail", "fix", b"fix", "subject", b"subject"]) -> None: ...
+
+global___Finding = Finding
+
+@typing.final
+class DiagnoseResponse(google.protobuf.message.Message):
+    """The result of Diagnose."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FINDINGS_FIELD_NUMBER: builtins.int
+    @property
+    def findings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Finding]:
+        """Good ones too."""
+
+    def __init__(
+        self,
+        *,
+        findings: collections.abc.Iterable[global___Finding] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["findings", b"findings"]) -> None: ...
+
+global___DiagnoseResponse = DiagnoseResponse
 
 @typing.final
 class NicStatus(google.protobuf.message.Message):

@@ -238,6 +238,7 @@ class Request(google.protobuf.message.Message):
     SHARE_WINDOW_FIELD_NUMBER: builtins.int
     SERVE_FIELD_NUMBER: builtins.int
     SERVED_FIELD_NUMBER: builtins.int
+    DIAGNOSE_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Repeated in the response. With 0 there is no response."""
     @property
@@ -340,6 +341,10 @@ class Request(google.protobuf.message.Message):
     def served(self) -> global___Served:
         """Answers an order."""
 
+    @property
+    def diagnose(self) -> gpuferry.v1.ferry_pb2.DiagnoseRequest:
+        """See FerryService.Diagnose."""
+
     def __init__(
         self,
         *,
@@ -369,10 +374,11 @@ class Request(google.protobuf.message.Message):
         share_window: global___ShareWindowRequest | None = ...,
         serve: global___ServeRequest | None = ...,
         served: global___Served | None = ...,
+        diagnose: gpuferry.v1.ferry_pb2.DiagnoseRequest | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "allocate", b"allocate", "attach", b"attach", "call", b"call", "cancel", b"cancel", "close", b"close", "deposit", b"deposit", "detach", b"detach", "get", b"get", "notify", b"notify", "open", b"open", "put", b"put", "read", b"read", "receive", b"receive", "register", b"register", "revoke", b"revoke", "serve", b"serve", "served", b"served", "share", b"share", "share_signals", b"share_signals", "share_window", b"share_window", "signal_end", b"signal_end", "start", b"start", "status", b"status", "wait", b"wait", "write", b"write"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "allocate", b"allocate", "attach", b"attach", "call", b"call", "cancel", b"cancel", "close", b"close", "deposit", b"deposit", "detach", b"detach", "get", b"get", "id", b"id", "notify", b"notify", "open", b"open", "put", b"put", "read", b"read", "receive", b"receive", "register", b"register", "revoke", b"revoke", "serve", b"serve", "served", b"served", "share", b"share", "share_signals", b"share_signals", "share_window", b"share_window", "signal_end", b"signal_end", "start", b"start", "status", b"status", "wait", b"wait", "write", b"write"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["call", b"call"]) -> typing.Literal["put", "get", "attach", "detach", "register", "allocate", "close", "share", "revoke", "open", "start", "wait", "cancel", "notify", "receive", "acknowledge", "read", "write", "status", "deposit", "share_signals", "signal_end", "share_window", "serve", "served"] | None: ...
+    def HasField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "allocate", b"allocate", "attach", b"attach", "call", b"call", "cancel", b"cancel", "close", b"close", "deposit", b"deposit", "detach", b"detach", "diagnose", b"diagnose", "get", b"get", "notify", b"notify", "open", b"open", "put", b"put", "read", b"read", "receive", b"receive", "register", b"register", "revoke", b"revoke", "serve", b"serve", "served", b"served", "share", b"share", "share_signals", b"share_signals", "share_window", b"share_window", "signal_end", b"signal_end", "start", b"start", "status", b"status", "wait", b"wait", "write", b"write"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "allocate", b"allocate", "attach", b"attach", "call", b"call", "cancel", b"cancel", "close", b"close", "deposit", b"deposit", "detach", b"detach", "diagnose", b"diagnose", "get", b"get", "id", b"id", "notify", b"notify", "open", b"open", "put", b"put", "read", b"read", "receive", b"receive", "register", b"register", "revoke", b"revoke", "serve", b"serve", "served", b"served", "share", b"share", "share_signals", b"share_signals", "share_window", b"share_window", "signal_end", b"signal_end", "start", b"start", "status", b"status", "wait", b"wait", "write", b"write"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["call", b"call"]) -> typing.Literal["put", "get", "attach", "detach", "register", "allocate", "close", "share", "revoke", "open", "start", "wait", "cancel", "notify", "receive", "acknowledge", "read", "write", "status", "deposit", "share_signals", "signal_end", "share_window", "serve", "served", "diagnose"] | None: ...
 
 global___Request = Request
 

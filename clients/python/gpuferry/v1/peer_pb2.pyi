@@ -419,6 +419,7 @@ class Offer(google.protobuf.message.Message):
     CLIENT_FIELD_NUMBER: builtins.int
     STAGED_FIELD_NUMBER: builtins.int
     TRANSPORT_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
     put: builtins.bool
     """Whether bytes go to the owner."""
     nbytes: builtins.int
@@ -445,6 +446,8 @@ class Offer(google.protobuf.message.Message):
     """On TCP the dialer's side is staged. Windows there have at most 14 MiB if either is, else 32."""
     transport: builtins.str
     """"rdma" or "tcp" to allow only that."""
+    tenant: builtins.str
+    """The client's tenant, unless it is the default. It has the weight of the owner's of that name."""
     @property
     def steps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Step]:
         """The owner's side."""
@@ -466,9 +469,10 @@ class Offer(google.protobuf.message.Message):
         client: builtins.int = ...,
         staged: builtins.bool = ...,
         transport: builtins.str = ...,
+        tenant: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_notify", b"_notify", "notify", b"notify"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_notify", b"_notify", "client", b"client", "direct", b"direct", "eager", b"eager", "held", b"held", "nbytes", b"nbytes", "notify", b"notify", "offset", b"offset", "part", b"part", "priority", b"priority", "put", b"put", "staged", b"staged", "steps", b"steps", "token", b"token", "transport", b"transport"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_notify", b"_notify", "client", b"client", "direct", b"direct", "eager", b"eager", "held", b"held", "nbytes", b"nbytes", "notify", b"notify", "offset", b"offset", "part", b"part", "priority", b"priority", "put", b"put", "staged", b"staged", "steps", b"steps", "tenant", b"tenant", "token", b"token", "transport", b"transport"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_notify", b"_notify"]) -> typing.Literal["notify"] | None: ...
 
 global___Offer = Offer

@@ -49,7 +49,9 @@ class GpuDevice:
         self.name, self.reaches_host = info.uuid, info.reaches_host
         self.pci, self.takes_remote_writes = info.pci, info.remote_writes != "unordered"
         self._context = Context(driver, info.ordinal, settings, poller, on_lost)
-        self._lanes = Pool(Lane() for _ in range(settings.max_streams - 1))
+        # Two windows at once keep a GPU busy.
+        self._lanes = Pool((Lane() for _ in range(settings.max_streams - 1)), shared=2)
+        self._pins: dict[int, int] = {}
         self.inboxes = Pool(Buffer(self, STAGING_WINDOW) for _ in range(2))
         self._starting = asyncio.Lock()
         self._launcher: Launcher
@@ -64,6 +66,9 @@ class GpuDevice:
             streams=len(self._context.streams),
             events=self._context.events,
         )
+
+    def pinned_bytes(self) -> int:
+        return sum(self._pins.copy().values())  # A thread may be unpinning.
 
     def _within(self, call: Callable[..., T], *arguments: object) -> T:
         with on_gpu(self._driver, self._info.ordinal):
@@ -145,6 +150,8 @@ class GpuDevice:
         try:
             if not isinstance(owner, GpuDevice):
                 await self._blocking(driver.pin, mapping.address, mapping.size)
+                self._pins[mapping.address] = mapping.size
+                mapping.undo.callback(self._pins.pop, mapping.address)
                 mapping.undo.callback(self._within, driver.unpin, mapping.address)
             elif not driver.can_reach(ordinal, owner._info.ordinal):
                 return f"{self.name} has no peer access to {owner.name}"
@@ -183,9 +190,11 @@ class GpuDevice:
                 self._context.note(error)
                 raise
 
-    def start_copy(self, destination: int, source: int, size: int, done: Done) -> bool:
+    def start_copy(
+        self, transfer: Transfer, destination: int, source: int, size: int, done: Done
+    ) -> bool:
         if size > _SMALL:
-            return self.start_window(Cut(source, size), Cut(destination, size), done)
+            return self.start_window(transfer, Cut(source, size), Cut(destination, size), done)
         express = self._express
         assert express is not None
         try:
@@ -198,8 +207,8 @@ class GpuDevice:
             express.when_done(done)
         return True
 
-    def start_window(self, source: Cut, destination: Cut, done: Done) -> bool:
-        lane = self._lanes.try_take()
+    def start_window(self, transfer: Transfer, source: Cut, destination: Cut, done: Done) -> bool:
+        lane = self._lanes.try_take(transfer)
         if lane is None:
             return False
         if not lane.completions or (

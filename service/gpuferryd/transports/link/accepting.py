@@ -33,6 +33,7 @@ class Accepter:
         self._settings, self._poller, self._staging = settings, poller, staging
         self._fabric, self._tls, self._inbound, self._boot = fabric, tls, inbound, boot
         self.links: dict[bytes, Link] = {}
+        self.failures = 0
         self._secrets: dict[bytes, bytes] = {}
 
     def connect(self, request: pb.ConnectRequest) -> pb.ConnectResponse:
@@ -74,6 +75,7 @@ class Accepter:
 
         def on_lost(_: Error) -> None:
             del self.links[name], self._secrets[name]
+            self.failures += not link.retired
             self._inbound.dismiss(guests.values())
 
         link.on_offer, link.on_lost = on_offer, on_lost

@@ -6,6 +6,8 @@ import itertools
 import logging
 import socket
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from time import perf_counter
 from typing import Any
 
 import grpc
@@ -55,6 +57,7 @@ class Dialer:
         self._staging, self.fabric = staging, fabric
         #: Those that are open, and those being opened.
         self.peers: dict[str, _Peer] = {}
+        self.failures = 0
 
     def _peer(self, address: str) -> "_Peer":
         if address not in self.peers:
@@ -70,13 +73,20 @@ class Dialer:
                     raise LimitExceeded(
                         f"this daemon is busy with max_links ({len(self.peers)}) peers"
                     )
-                min(idle, key=lambda link: link.used).close("it made room for another")
+                min(idle, key=lambda link: link.used).retire("it made room for another")
             self.peers[address] = _Peer(self, address)
         return self.peers[address]
 
     async def describe(self, address: str, token: str) -> pb.DescribeResponse:
         answer = await self._peer(address).call("Describe", pb.DescribeRequest(token=token))
         return pb.DescribeResponse.FromString(answer)
+
+    async def probe(self, address: str) -> tuple[Link, float]:
+        """A link, and the seconds that a call to its peer takes."""
+        link, began = await asyncio.shield(self._peer(address).opening), perf_counter()
+        with suppress(InvalidRequest):  # Its refusal is an answer too.
+            await self.describe(address, "")
+        return link, perf_counter() - began
 
     async def notify(self, address: str, notification: ferry_pb2.NotifyRequest) -> None:
         await self._peer(address).call("Deliver", pb.DeliverRequest(notification=notification))
@@ -140,6 +150,7 @@ class _Peer:
     def _forget(self, _: Exception) -> None:
         if self._dialer.peers.get(self._address) is self:
             del self._dialer.peers[self._address]
+            self._dialer.failures += not (self.link and self.link.retired)
             if self._channel:
                 self._dialer.poller.spawn(self._channel.close(self._seconds))
 
@@ -148,7 +159,7 @@ class _Peer:
         try:
             self._name, self._port = split_address(self._address)
         except ValueError as error:
-            raise InvalidRequest(f"token: {error}") from None
+            raise InvalidRequest(f"peer: {error}") from None
         self._host = await self._resolve()
         ours = pb.Terms(
             boot=dialer.boot,
@@ -215,9 +226,7 @@ class _Peer:
             address = getattr(address, "ipv4_mapped", None) or address
             if not address.is_unspecified and any(address in network for network in allowed):
                 return str(address)
-        raise AccessDenied(
-            f"token: its daemon, {self._address!r}, is outside this daemon's --peers"
-        )
+        raise AccessDenied(f"the daemon at {self._address!r} is outside this daemon's --peers")
 
     def _dial(self, role: Role, number: int) -> Awaitable[socket.socket]:
         agreed = self._agreed

@@ -61,6 +61,8 @@ class Link(asyncio.Protocol):
         #: Eager bytes that have been sent and not answered.
         self.eager_bytes = 0
         self.lost: Error | None = None
+        #: Its end was no failure.
+        self.retired = False
         self.on_offer: Callable[[pb.PeerMessage, bytes], None] | None = None
         self.on_lost: Callable[[Error], None] = lambda error: None
         self._timeout = settings.peer_timeout
@@ -78,6 +80,7 @@ class Link(asyncio.Protocol):
             self._transport = cast(asyncio.Transport, transport)
 
     def connection_lost(self, error: Exception | None) -> None:
+        self.retired |= not (self.lost or self.exchanges)  # The peer had no more use for it.
         self.close(f"the connection has closed ({error})" if error else "the connection has closed")
 
     def _beat(self) -> None:
@@ -85,7 +88,7 @@ class Link(asyncio.Protocol):
         if loop.time() - self._heard > self._timeout:
             self.close(f"silent for {self._timeout:g} s")
         elif not self.on_offer and not self.exchanges and loop.time() - self.used > _IDLE_SECONDS:
-            self.close("it was idle")
+            self.retire("it was idle")
         elif transport and transport.get_write_buffer_size() > GIB:
             self.close("it does not read its messages")
         else:
@@ -145,6 +148,10 @@ class Link(asyncio.Protocol):
         elif kind and (exchange := self.exchanges.get(number)):
             exchange.hear(kind, message, payload)
         return None
+
+    def retire(self, reason: str) -> None:
+        self.retired = True
+        self.close(reason)
 
     def close(self, reason: str) -> None:
         if self.lost:

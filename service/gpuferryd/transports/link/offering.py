@@ -153,6 +153,7 @@ class Offering:
             not message.offer.put or pipeline.pushed >= self._half.nbytes
         )
         if verdict is None or verdict.HasField("error") or not possible:
+            transfer.route = pipeline.route()
             failure = transfer.failure or Unavailable(f"peer {link.name}: it committed too early")
             raise _unknown(failure) if verdict is None and possible else errors.again(failure)
         transfer.route = pipeline.route(verdict)

@@ -147,7 +147,8 @@ class Pipeline:
             route = route.joined(Route("", verdict.path[:99], bool(verdict.staged), "; ".join(new)))
         paths = [path for path in route.path.split("+") if path != "none"] or ["none"]
         return route._replace(
-            transport=route.transport or ("rdma" if self._rails else "tcp"),
+            transport="+".join(sorted(route.transport.split("+")))
+            or ("rdma" if self._rails else "tcp"),
             path="+".join([path for path in paths if path not in _PLAIN] or paths),
         )
 

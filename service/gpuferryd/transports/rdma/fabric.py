@@ -33,7 +33,8 @@ class Fabric:
         else:
             log.info("no RDMA: %s", self.absent)
         registrations = Registrations()
-        self._memories = [Memory(nic, registrations) for nic in nics[:_MOST_PORTS]]
+        self.nics = nics[:_MOST_PORTS]
+        self._memories = [Memory(nic, registrations) for nic in self.nics]
         self._links: WeakSet[Rails] = WeakSet()
         #: Whether clients should prepare GPU memory for NICs.
         self.gpudirect = bool(nics) and (settings.gpudirect_send or settings.gpudirect_receive)

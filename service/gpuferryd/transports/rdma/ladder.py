@@ -1,6 +1,8 @@
 """The ways to register memory with a NIC, fastest first."""
 
+import errno
 import logging
+import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -66,6 +68,16 @@ class Ladder:
     def _by_pointer(self, mapping: Mapping, at: int, size: int) -> tuple[Any, int]:
         address = mapping.address + at
         return self._mr.MR(self._nic.domain, size, _ACCESS, address=address), address
+
+
+def takes_dma_bufs(nic: Nic) -> bool:
+    """Offered what is no dma-buf, a NIC that takes none at all complains of that instead."""
+    try:
+        with open(os.devnull, "rb") as nothing, verbs.doing("register"):
+            verbs.load().mr.DmaBufMR(nic.domain, 4096, _ACCESS, nothing.fileno()).close()
+    except OSError as error:
+        return error.errno not in (errno.EOPNOTSUPP, errno.EPROTONOSUPPORT)
+    return True
 
 
 def _refuse(reason: str, at: int, size: int) -> tuple[Any, int]:

@@ -26,6 +26,10 @@ class Address(NamedTuple):
     #: Every packet needs a global header.
     routed: bool
 
+    def __str__(self) -> str:
+        gid = ipaddress.IPv6Address(self.gid)
+        return f"index {self.gid_index}, {gid.ipv4_mapped or gid}, MTU {128 << self.mtu}"
+
 
 class Nic:
     """One port. All calls raise OSError."""
@@ -98,8 +102,8 @@ def discover(settings: Settings) -> tuple[list[Nic], str]:
             devices = verbs.load().device.get_device_list()
     except ImportError as error:
         return [], f"pyverbs cannot be loaded: {error}"
-    except OSError as error:
-        return [], f"this machine has no RDMA device: {error.strerror}"
+    except OSError:  # The kernel's verbs module is not loaded.
+        return [], "this machine has no RDMA device"
     nics, failures = list[Nic](), []
     # iWARP needs a connection manager, and EFA has no RC.
     for name in sorted(

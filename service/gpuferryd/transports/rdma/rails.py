@@ -143,6 +143,14 @@ class Rails:
                     return None
                 await transfer.follow(self._tested)
 
+    async def test(self) -> list[Rail]:
+        """The matched rails, once each has been tried."""
+        tiers = self._tiers(bytes(len(self.memories)), b"")
+        self._test_those_due(tiers, float("inf"))
+        while any(rail.testing for rail in tiers[0]):
+            await asyncio.shield(self._tested)
+        return tiers[0]
+
     def _test_those_due(self, tiers: list[list[Rail]], now: float) -> None:
         for rail in itertools.chain(*tiers):
             if not (rail.up or rail.testing) and rail.retry_at <= now:

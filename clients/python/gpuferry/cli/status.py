@@ -1,0 +1,112 @@
+"""`gpuferry status` and `gpuferry top`."""
+
+import time
+from collections.abc import Iterable, Iterator
+
+from rich.console import Group, RenderableType
+from rich.filesize import decimal
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from gpuferry.blocking import Client
+from gpuferry.text import printable
+from gpuferry.v1.ferry_pb2 import StatusResponse
+
+
+def table(headings: str, rows: Iterable[Iterable[object]]) -> Table:
+    """Cells are shown as they are, never as markup."""
+    made = Table(box=None, pad_edge=False)
+    for heading in headings.split(","):
+        made.add_column(heading, overflow="fold")
+    for row in rows:
+        made.add_row(*(Text(printable(str(cell))) for cell in row))
+    return made
+
+
+def shown(now: StatusResponse, before: StatusResponse | None = None) -> Group:
+    """With an earlier status, bytes are shown as rates."""
+    sections = (part for it in _sections(now, before) for part in (Text(), it))
+    state = "draining" if now.draining else f"up for {now.uptime:.0f} s"
+    reach = f"at {now.address}" if now.address else "not listening for peers"
+    return Group(
+        Text(printable(f"gpuferryd {now.version}, pid {now.pid}, {state}, {reach}")), *sections
+    )
+
+
+def _sections(now: StatusResponse, before: StatusResponse | None) -> Iterator[RenderableType]:
+    earlier = before or StatusResponse()
+
+    def moved(total: int, then: int) -> str:
+        return (
+            f"{decimal(int((total - then) / (now.uptime - before.uptime)))}/s"
+            if before
+            else decimal(total)
+        )
+
+    gpus = [(gpu.uuid, gpu.name, "yes" if gpu.active else "no") for gpu in now.gpus]
+    yield (
+        table("GPU,model,in use", gpus) if gpus else Text(f"No GPU: {printable(now.no_gpu_reason)}")
+    )
+    tenants = {it.name: it for it in earlier.tenants}
+    yield table(
+        "tenant,weight,clients,running,mapped,moved,served,errors,fallbacks",
+        (
+            (
+                *(it.name, f"{it.weight:g}", it.clients, it.transfers, decimal(it.mapped_bytes)),
+                moved(it.moved_bytes, tenants.get(it.name, it).moved_bytes),
+                moved(it.served_bytes, tenants.get(it.name, it).served_bytes),
+                it.errors,
+                ", ".join(f"{cause} {count}" for cause, count in sorted(it.fallbacks.items())),
+            )
+            for it in now.tenants
+        ),
+    )
+    totals = {it.number: it.moved_bytes for it in earlier.clients}
+    yield table(
+        "client,name,tenant,regions,tokens,running,mapped,moved",
+        (
+            (
+                *(it.number, it.name, it.tenant, it.regions, it.tokens, it.transfers),
+                decimal(it.mapped_bytes),
+                moved(it.moved_bytes, totals.get(it.number, 0)),
+            )
+            for it in sorted(now.clients, key=lambda it: totals.get(it.number, 0) - it.moved_bytes)
+        ),
+    )
+    nics = {it.name: it for it in earlier.nics}
+    rows = [
+        (
+            *(it.name, it.rails_up, it.rails_down, decimal(it.registered_bytes)),
+            moved(it.sent_bytes, nics.get(it.name, it).sent_bytes),
+            moved(it.received_bytes, nics.get(it.name, it).received_bytes),
+        )
+        for it in now.nics
+    ]
+    headings = "NIC,rails up,down,registered,sent,received"
+    yield table(headings, rows) if rows else Text(f"No RDMA: {printable(now.no_rdma_reason)}")
+    if now.links:
+        links = (
+            (
+                it.peer,
+                "dialled" if it.dialled else "accepted",
+                it.transfers,
+                it.no_rdma_reason or "RDMA",
+            )
+            for it in now.links
+        )
+        yield table("peer,link,running,payload", links)
+    staging = (
+        f"{it.pool} {decimal(it.used_bytes)} of {decimal(it.limit_bytes)}" for it in now.staging
+    )
+    yield Text(f"Staging: {', '.join(staging)}. Pinned: {decimal(now.pinned_bytes)}.")
+
+
+def top(client: Client, interval: float, count: int | None) -> None:
+    before, rounds = client.status(), 0
+    with Live(shown(before), auto_refresh=False) as live:
+        while rounds != count:
+            time.sleep(interval)
+            now, rounds = client.status(), rounds + 1
+            live.update(shown(now, before), refresh=True)
+            before = now

@@ -1,0 +1,59 @@
+groups:
+  - name: gpuferry
+    rules:
+      - alert: GpuferryDown
+        expr: up{job=~".*gpuferry.*"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "gpuferryd on {{ $labels.instance }} does not answer, so its node can move nothing."
+      - alert: GpuferryRestarting
+        expr: changes(gpuferry_process_start_time_seconds[30m]) > 2
+        labels: {severity: critical}
+        annotations:
+          summary: "gpuferryd on {{ $labels.instance }} keeps restarting. Exit status 70 means a GPU fault."
+      - alert: GpuferryTransfersFailing
+        # Cancelling and revoking are how applications abort requests, so they do not count.
+        expr: |
+          sum by (instance, tenant) (rate(gpuferry_transfer_errors_total{error=~"Unavailable|DeadlineExceeded|DeviceError|Error"}[5m]))
+            > 0.01 * sum by (instance, tenant) (rate(gpuferry_transfers_total[5m]))
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Over 1% of the transfers of {{ $labels.tenant }} on {{ $labels.instance }} fail."
+      - alert: GpuferryAtALimit
+        expr: sum by (instance, tenant) (rate(gpuferry_transfer_errors_total{error="LimitExceeded"}[5m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.tenant }} on {{ $labels.instance }} is past a budget, which its errors name."
+      - alert: GpuferryFallingBack
+        expr: sum by (instance, reason) (rate(gpuferry_fallbacks_total{reason=~"no_rail|peer_memory|verbs"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Transfers on {{ $labels.instance }} take a slow path ({{ $labels.reason }}). Run gpuferry doctor."
+      - alert: GpuferryRailDown
+        expr: gpuferry_rdma_rails_down > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A rail of {{ $labels.nic }} on {{ $labels.instance }} is down. The log names its peer."
+      - alert: GpuferryLinksFailing
+        expr: rate(gpuferry_link_failures_total[5m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Links of {{ $labels.instance }} keep failing. Run gpuferry doctor --peer."
+      - alert: GpuferryStagingFull
+        expr: min_over_time(gpuferry_staging_used_bytes[10m]) >= gpuferry_staging_limit_bytes
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.pool }} staging on {{ $labels.instance }} is always full. Raise staging_bytes."
+      - alert: GpuferryLoopLagging
+        expr: histogram_quantile(0.9, sum by (instance, le) (rate(gpuferry_loop_lag_seconds_bucket[5m]))) > 0.025
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The loop on {{ $labels.instance }} is late, so every transfer is. Is its CPU throttled?"
