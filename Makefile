@@ -7,8 +7,12 @@ BETWEEN_NODES := tests/test_conformance.py tests/rdma/test_gpudirect.py \
 	tests/test_served.py::test_mixed_with_other_parts_in_one_region
 ACROSS := (two or directly)
 ROCM_PYTEST := GPUFERRY_GPU_DRIVER=rocm $(BIN)/pytest -q tests/rocm tests/test_conformance.py
+ENGINE ?= podman
+BASE ?= debian:bookworm-slim
+# Podman's own format has no health check.
+IMAGE_FLAGS ?= $(if $(filter podman,$(ENGINE)),--format docker)
 
-.PHONY: guest-conformance guest-faults
+.PHONY: guest-conformance guest-faults image test-image test-deploy test-clients
 .PHONY: demo test test-rdma check-rdma test-rocm check-rocm bench bench-rdma lint generate wheel-check
 
 demo: .venv/has-base
@@ -19,6 +23,23 @@ bench: .venv/has-base
 
 test: .venv/has-test
 	$(BIN)/pytest -q
+
+# Needs Node.js, grpcurl and jq.
+test-clients: .venv/has-test
+	command -v grpcurl && command -v jq
+	cd clients/node && npm ci
+	$(BIN)/pytest -q tests/clients
+
+# Needs helm, docker-compose, promtool and systemd-analyze.
+test-deploy: .venv/has-schemas
+	NO_SKIPS=1 $(BIN)/pytest -q tests/deploy --ignore tests/deploy/test_image.py
+
+image:
+	$(ENGINE) build $(IMAGE_FLAGS) --build-arg BASE=$(BASE) --tag gpuferry .
+
+# Needs helm, and podman as root.
+test-image: .venv/has-schemas image
+	NO_SKIPS=1 TEST_IMAGE=localhost/gpuferry $(BIN)/pytest -q tests/deploy/test_image.py
 
 # In a virtual machine with Soft-RoCE. `.ci/run` lists the Debian packages that it needs.
 test-rdma: .venv/has-pyverbs build/dma_buf.so
@@ -82,6 +103,10 @@ build/%.so: tests/rdma/%.c
 .venv/has-pyverbs: .venv/has-test
 	$(BIN)/python -c 'import pyverbs.qp' 2>/dev/null || tests/rdma/guest/install-pyverbs .venv
 	$(BIN)/python -m compileall -q clients service tests
+	touch $@
+
+.venv/has-schemas: tests/deploy/requirements.txt .venv/has-test
+	$(BIN)/pip install --quiet --requirement $<
 	touch $@
 
 .venv/has-%: .venv/has-base

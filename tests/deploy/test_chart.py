@@ -1,0 +1,137 @@
+"""The Helm chart and the example workload, against Kubernetes' schemas and the daemon's own."""
+
+import json
+import os
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+
+from gpuferryd import configuration
+from gpuferryd.settings import split_address
+from tests.deploy import chart
+from tests.deploy.programs import DEPLOY, module, output
+
+OLDEST, NEWEST = "1.27", "1.37"
+OPEN = {"peers": ["10.0.0.0/16", "fd00::/64"], "insecure": True}
+VARIANTS = {
+    "defaults": {},
+    "pod network": {
+        "image": {"repository": "gpuferry", "tag": "1.0", "pullSecrets": ["pull"]},
+        "network": {**OPEN, "hostNetwork": False, "advertiseHost": "$(NODE_NAME).example.com"},
+        "gpus": {"enabled": False},
+        "env": [{"name": "TZ", "value": "UTC"}],
+        "nodeSelector": {"pool": "gpu"},
+        "priorityClassName": "system-node-critical",
+        "maxUnavailable": "10%",
+    },
+    "privileged": {"network": OPEN, "rdma": {"enabled": True}, "privileged": True},
+    "odd tenants": {"tenants": {"a_b": {}, "7": {"clients": 0}, "default": {"weight": 0.5}}},
+}
+
+
+def validate(document):
+    if not document["apiVersion"].startswith("monitoring.coreos.com/"):
+        for version in OLDEST, NEWEST:
+            module("kubernetes_validate").validate(document, version, strict=True)
+        return
+    model = getattr(module("cloudcoil.models.prometheus_operator.v1"), document["kind"])
+    # The models drop the fields that they do not know.
+    kept = model.model_validate(document).model_dump(mode="json", by_alias=True, exclude_unset=True)
+    assert kept == document
+
+
+def daemon_settings(objects, folder):
+    """What the daemon makes of its pod's command line, variables and file."""
+    container = chart.pod(objects)["containers"][0]
+    text = chart.find(objects, "ConfigMap")["data"]["gpuferry.toml"]
+    (folder / "gpuferry.toml").write_text(text.replace("/etc/gpuferry-tls", str(folder)))
+    for name in "tls.crt", "tls.key", "ca.crt":
+        (folder / name).touch()
+    words = [word.replace("/etc/gpuferry", str(folder)) for word in chart.command(container)]
+    with mock.patch.dict(os.environ, chart.environment(container)):
+        return configuration.load(words[words.index("gpuferryd") + 1 :])
+
+
+@pytest.mark.parametrize("name", [*VARIANTS, "example"])
+def test_kubernetes_and_the_daemon_accept_it(name, tmp_path):
+    objects = chart.render(VARIANTS[name] if name in VARIANTS else chart.example("values"))
+    for document in objects:
+        validate(document)
+    settings, pod = daemon_settings(objects, tmp_path), chart.pod(objects)
+    (container,), (init,) = pod["containers"], pod["initContainers"]
+    directories = {str(it.run_dir) for it in (settings, *settings.tenants.values()) if it.run_dir}
+    assert {it["hostPath"]["path"] for it in pod["volumes"] if "hostPath" in it} == directories
+    assert set(init["command"][2:]) == directories
+    assert container["ports"][0]["containerPort"] == split_address(settings.metrics)[1]
+    assert "nvidia.com/gpu" not in json.dumps(container["resources"])
+
+
+def test_a_misspelt_field_would_be_noticed():
+    objects = chart.render(chart.example("values"))
+    chart.pod(objects)["hostNetwrok"] = True
+    with pytest.raises(module("kubernetes_validate").ValidationError, match="hostNetwrok"):
+        validate(chart.find(objects, "DaemonSet"))
+    chart.find(objects, "PodMonitor")["spec"]["jobLable"] = "job"
+    with pytest.raises(AssertionError):
+        validate(chart.find(objects, "PodMonitor"))
+
+
+def test_values_reach_the_daemon(tmp_path):
+    extra = {"client_mapped_bytes": 5 << 40, "socket_mode": "666", "gpudirect_send": False}
+    objects = chart.render({**chart.example("values"), "drainSeconds": 120, "settings": extra})
+    settings, pod = daemon_settings(objects, tmp_path), chart.pod(objects)
+    assert settings.model_dump(include=set(extra)) == extra
+    assert settings.tenants["inference"].weight == 3
+    assert settings.tenants["training"].allocated_bytes == 64 << 30
+    assert split_address(settings.advertise) == ("127.0.0.1", 7470)
+    assert pod["terminationGracePeriodSeconds"] > settings.drain_timeout == 120
+    assert pod["hostNetwork"]
+    assert pod["containers"][0]["resources"]["limits"] == {"rdma/hca_shared_devices_a": 1}
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"image": {}}, "image.repository"),
+        ({"netwrok": {}}, "netwrok"),
+        ({"network": {"peers": ["10.0.0.0/8"]}}, "network.tlsSecret"),
+        ({"network": OPEN, "rdma": {"enabled": True}}, "rdma.resources"),
+        ({"rdma": {"enabled": True}, "privileged": True}, "network.peers"),
+        ({"settings": {"drain_timeout": 60}}, "drainSeconds"),
+        ({"tenants": {"../up": {}}}, "../up"),
+        ({"tenants": {"a": {"run_dir": "/a"}}}, "tenantsDir"),
+    ],
+)
+def test_values_that_cannot_work_are_refused(values, message):
+    done = chart.template(values)
+    assert done.returncode
+    assert message in done.stderr
+
+
+def test_a_packaged_chart_carries_the_dashboard_and_the_rules(tmp_path):
+    values = "--values", DEPLOY / "helm/example-values.yaml"
+    output("helm", "lint", "--strict", chart.CHART, *values)
+    output("helm", "package", chart.CHART, "--destination", tmp_path)
+    objects = chart.documents(output("helm", "template", "fleet", *tmp_path.iterdir(), *values))
+    dashboard = chart.find(objects, "ConfigMap", "fleet-gpuferry-dashboard")["data"]
+    source = DEPLOY / "monitoring"
+    assert json.loads(dashboard["gpuferry.json"]) == json.loads(
+        (source / "dashboard.json").read_text()
+    )
+    (rules,) = chart.documents((source / "rules.yaml").read_text())
+    assert chart.find(objects, "PrometheusRule")["spec"] == rules
+
+
+def test_the_example_workload_is_valid_and_its_program_works(daemon):
+    workload = chart.example("workload")
+    validate(workload)
+    container = workload["spec"]["containers"][0]
+    program = "from tests import standin; standin.install()\n" + container["command"][-1]
+    printed = subprocess.check_output(
+        [sys.executable, "-c", program, *container["args"]],
+        env={**os.environ, "GPUFERRY_RUN_DIR": daemon.run_dir},
+        text=True,
+    )
+    assert printed.endswith("every byte is right\n")
