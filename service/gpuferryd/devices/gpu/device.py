@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 from collections.abc import AsyncIterator, Callable, Hashable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 from importlib import resources
 from time import perf_counter
@@ -29,6 +29,9 @@ T = TypeVar("T")
 
 # Copies up to this size take no turn: they are over before a turn could be arranged.
 _SMALL = 256 << 10
+# A GPU works through its copies in turn, so an urgent one waits for all that are queued. Of windows
+# past this size, only two are.
+_LONG = 64 << 20
 # Up to this many pieces, a copy each is quicker than a kernel and its tables.
 _FEW_PIECES = 4
 # An empty kernel takes some 10 us, or over 1 ms if another process has the time slice.
@@ -51,6 +54,7 @@ class GpuDevice:
         self._context = Context(driver, info.ordinal, settings, poller, on_lost)
         # Two windows at once keep a GPU busy.
         self._lanes = Pool((Lane() for _ in range(settings.max_streams - 1)), shared=2)
+        self._long_turns = Pool([True] * 2)
         self._pins: dict[int, int] = {}
         self.inboxes = Pool(Buffer(self, STAGING_WINDOW) for _ in range(2))
         self._starting = asyncio.Lock()
@@ -208,12 +212,11 @@ class GpuDevice:
         return True
 
     def start_window(self, transfer: Transfer, source: Cut, destination: Cut, done: Done) -> bool:
-        lane = self._lanes.try_take(transfer)
+        lane, long = self._lanes.try_take(transfer), source.size > _LONG
         if lane is None:
             return False
-        if not lane.completions or (
-            source.pieces + destination.pieces > 2 and not lane.host_tables
-        ):
+        ready = lane.host_tables or source.pieces + destination.pieces == 2
+        if not (lane.completions and ready) or (long and not self._long_turns.try_take(transfer)):
             self._lanes.give(lane)
             return False
         failure = None
@@ -223,13 +226,15 @@ class GpuDevice:
         except DriverError as error:
             self._context.note(error)
             failure = error
-        lane.completions.when_done(partial(self._free_lane, lane, done, failure))
+        lane.completions.when_done(partial(self._free_lane, lane, long, done, failure))
         return True
 
     def _free_lane(
-        self, lane: Lane, done: Done, failure: Error | None, error: Error | None
+        self, lane: Lane, long: bool, done: Done, failure: Error | None, error: Error | None
     ) -> None:
         self._lanes.give(lane)
+        if long:
+            self._long_turns.give(True)
         done(failure or error)
 
     def idle(self) -> bool:
@@ -293,7 +298,9 @@ class GpuDevice:
             self._driver.copy(destination, source, size, stream)
 
     async def copy(self, transfer: Transfer, source: Cut, destination: Cut) -> None:
-        await self._copy(transfer, source, destination, across_pcie=False)
+        long = source.size > _LONG
+        async with self._long_turns.lend(transfer, source.size) if long else nullcontext():
+            await self._copy(transfer, source, destination, across_pcie=False)
 
     async def copy_across(self, transfer: Transfer, source: Cut, destination: Cut) -> None:
         await self._copy(transfer, source, destination, across_pcie=True)
