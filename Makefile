@@ -12,7 +12,7 @@ BASE ?= debian:bookworm-slim
 # Podman's own format has no health check.
 IMAGE_FLAGS ?= $(if $(filter podman,$(ENGINE)),--format docker)
 
-.PHONY: guest-conformance guest-faults image test-image test-deploy test-clients
+.PHONY: guest-conformance guest-faults test-nixl test-monitoring image test-image test-deploy test-clients
 .PHONY: demo test test-rdma check-rdma test-rocm check-rocm bench bench-rdma lint generate wheel-check
 
 demo: .venv/has-base
@@ -61,6 +61,17 @@ check-rdma: .venv/has-pyverbs
 test-rocm: .venv/has-test .venv/has-rocm
 	$(MAKE) --directory tests/rocm/standin ROOT=$(CURDIR)/build/rocm
 	ROCM_PATH=$(CURDIR)/build/rocm $(ROCM_PYTEST) -k 'not grpc and not cpu-to-cpu'
+
+# Beside NIXL itself.
+test-nixl: .venv/has-test build/nixl
+	MUST_RUN=1 $(BIN)/pytest -q tests/adapter/test_differential.py
+
+build/nixl: | .venv/has-base
+	$(BIN)/pip install --quiet --no-deps --target $@ nixl==1.5.2 nixl-cu12==1.5.2
+
+# Needs Prometheus and promtool.
+test-monitoring: .venv/has-pyverbs build/null_nic.so
+	MUST_RUN=1 $(BIN)/pytest -q tests/test_monitoring.py
 
 # On real AMD GPUs.
 check-rocm: .venv/has-test .venv/has-rocm

@@ -1,11 +1,13 @@
-"""NIXL over UCX, with the fastest settings that we found for it."""
+"""NIXL over UCX, with the fastest settings that we found for it, and our adapter in its place."""
 
+import importlib
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from gpuferry.bench.engine import Ferry
 from gpuferry.bench.tensors import Rows, Tensor
 from gpuferry.errors import Unavailable
 
@@ -13,7 +15,7 @@ _TCP = {"UCX_TLS": "tcp,cuda_copy", "UCX_TCP_TX_SEG_SIZE": "1M", "UCX_TCP_RX_SEG
 
 
 class Nixl:
-    name = "NIXL"
+    name, _module, _path = "NIXL", "nixl", "UCX"
 
     def __init__(self, tcp: bool) -> None:
         self._settings = _TCP if tcp else {"NIXL_UCX_SGL_ENABLE": "true"}
@@ -21,9 +23,8 @@ class Nixl:
     def start(self, sending: bool) -> None:
         os.environ.update(self._settings, UCX_NET_DEVICES="lo", NIXL_LOG_LEVEL="ERROR")
         os.dup2(2, 1)  # It logs to standard output, where the results go.
-        from nixl import nixl_agent, nixl_agent_config
-
-        self._agent = nixl_agent(f"bench-{sending}", nixl_agent_config(backends=["UCX"]))
+        nixl = importlib.import_module(self._module)
+        self._agent = nixl.nixl_agent(f"bench-{sending}", nixl.nixl_agent_config(backends=["UCX"]))
 
     def register(self, tensors: Sequence[Tensor]) -> Any:
         self._tensors, self._kind = tensors, "DRAM" if tensors[0].gpu is None else "VRAM"
@@ -66,7 +67,7 @@ class Nixl:
         def move() -> str:
             handle = agent.make_prepped_xfer("WRITE", ours, read, theirs, write)
             self._finish(handle, agent.transfer(handle))
-            return "UCX"
+            return self._path
 
         return move
 
@@ -88,3 +89,17 @@ class Nixl:
         for last in running[-depth:]:
             self._finish(*last)
         return True
+
+
+class Adapter(Nixl):
+    """The same calls, with only the import changed."""
+
+    name, _module, _path = "adapter", "gpuferry.nixl", "gpuferry"
+
+    def __init__(self, ours: Ferry) -> None:
+        super().__init__(tcp=False)
+        self._targets = ours.targets
+
+    def start(self, sending: bool) -> None:
+        os.environ["GPUFERRY_RUN_DIR"] = self._targets[sending] or ""
+        super().start(sending)

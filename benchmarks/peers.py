@@ -2,16 +2,16 @@
 
 import typer
 from mooncake_engine import Mooncake
-from nixl_engine import Nixl
+from nixl_engine import Adapter, Nixl
 
-from gpuferry.bench.engine import Engine
+from gpuferry.bench.engine import Engine, Ferry
 from gpuferry.bench.measure import Setup
 from gpuferry.cli.main import bench_command
 
 
-def peers(setup: Setup, tcp: bool) -> list[Engine]:
+def peers(ours: Ferry, setup: Setup, tcp: bool) -> list[Engine]:
     # Within a node Mooncake has IPC for GPU memory, and only TCP for host memory.
-    return [Nixl(tcp), Mooncake(tcp or "cpu" in (setup.source, setup.destination))]
+    return [Adapter(ours), Nixl(tcp), Mooncake(tcp or "cpu" in (setup.source, setup.destination))]
 
 
 if __name__ == "__main__":

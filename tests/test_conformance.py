@@ -10,6 +10,7 @@ import pytest
 import gpuferry
 from tests.conftest import target
 from tests.hardware import busy_stream, noise, on_gpu
+from tests.processes import eventually
 
 ROWS, WIDTH = 64, 1000
 
@@ -68,6 +69,16 @@ def test_lists_and_spans_make_one_transfer(world):
     expected.ravel()[20_001:21_001] = world.data[2:4, ::2].ravel()
     assert receipt.nbytes == 3000
     assert np.array_equal(contents(world.owned), expected)
+
+
+def test_notifications_of_all_regions_come_in_order(world):
+    second = world.receiver.allocate(1)
+    for number, region in enumerate([world.theirs, world.sender.open(second.share())] * 2):
+        region.notify(bytes([number]))
+    taken = []
+    eventually(lambda: taken.extend(world.receiver.notifications()) or len(taken) == 4)
+    assert taken == [b"\0", b"\1", b"\2", b"\3"]
+    assert world.receiver.notifications() == []
 
 
 def test_an_empty_transfer_still_notifies(world):

@@ -128,6 +128,45 @@ def test_spans_cut_differently_on_the_two_sides(ferry, owner, devices):
         assert np.array_equal(destination.read(), expected), case
 
 
+def test_spans_of_one_length_alone_or_in_a_list(ferry, owner, devices):
+    random, rows = np.random.default_rng(10), SIZE // 16
+    source, destination = Memory(3 * SIZE, devices[0], seed=1), Memory(3 * SIZE, devices[1])
+    mine, owned = (
+        client.register([memory.view((SIZE,), offset=n * SIZE) for n in range(3)])
+        for client, memory in ((ferry, source), (owner, destination))
+    )
+    theirs = ferry.open(owned.share(write=True))
+    data, expected, verdicts = source.read(), destination.read(), set()
+    for case in range(60):
+        length, parts = int(random.integers(1, 18)), random.integers(3, size=(2, 3)).repeat(6, 1)
+        reads, writes = (16 * random.choice(rows - 2, 18, replace=case % 5 == 0) for _ in "ab")
+        writes[1] = writes[0] + 8 if case % 7 == 0 else writes[1]
+        which = (int(parts[0, 0]), int(parts[1, 0])) if case % 3 == 0 else parts
+        sides = [mine.spans(reads, length, which[0])], [theirs.spans(writes, length, which[1])]
+        read, written = (
+            np.add.outer(at + SIZE * part, np.arange(length)).ravel()
+            for at, part in zip((reads, writes), which, strict=True)
+        )
+        if case % 2:
+            sides[0].append(mine.part(0)[:1] if case % 4 == 1 else mine.spans(0, 1, 0))
+            sides[1].append(theirs.part(2)[-1:] if case % 4 == 1 else theirs.spans(SIZE - 1, 1, 2))
+            read, written = np.append(read, 0), np.append(written, 3 * SIZE - 1)
+        verdicts.add(apart := len(set(written)) == len(written))
+        if apart:
+            ferry.put(*sides).wait()
+            expected[written] = data[read]
+        else:
+            with pytest.raises(gpuferry.InvalidRequest, match="written twice"):
+                ferry.put(*sides).wait()
+        assert np.array_equal(destination.read(), expected), case
+    assert verdicts == {True, False}
+    for offset in -1, SIZE - 3:
+        with pytest.raises(gpuferry.InvalidRequest, match=r"span 7 .* outside"):
+            ferry.put(
+                mine.spans([0] * 8, 4, 0), theirs.spans([*range(0, 28, 4), offset], 4, 1)
+            ).wait()
+
+
 def test_overlap_is_refused_exactly_when_a_byte_is_shared(ferry, device):
     random = np.random.default_rng(9)
     memory, verdicts = Memory(SIZE, device, seed=1), set()

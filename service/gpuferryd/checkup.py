@@ -104,7 +104,7 @@ class Checkup:
             "memlock",
             f"{limit} bytes",
             "RDMA stages host memory past that, and gives way to TCP if staging does not fit.",
-            "Start the daemon with `ulimit -l unlimited`, LimitMEMLOCK=infinity or CAP_IPC_LOCK.",
+            "Start the daemon with `ulimit -l unlimited`, LimitMEMLOCK=infinity or with-ipc-lock.",
         )
 
     async def _link(self, peer: str) -> list[Finding]:

@@ -242,6 +242,10 @@ class Client:
             if not await session.ended(transfer, max(0, deadline - session.loop.time())):
                 raise TimeoutError(f"some transfers have not ended in {timeout:g} s")
 
+    def notifications(self) -> list[bytes]:
+        """Take the unread notifications of all regions, oldest first. Asks nobody."""
+        return self._session.notifications()
+
     async def status(self) -> pb.StatusResponse:
         answer = await self._session.answer(Request(status=pb.StatusRequest()))
         return pb.StatusResponse.FromString(answer)

@@ -147,6 +147,10 @@ class Client:
         if not connection.wait_until(ended, seconds(timeout, "timeout")):
             raise TimeoutError(f"some transfers have not ended in {timeout:g} s")
 
+    def notifications(self) -> list[bytes]:
+        """Take the unread notifications of all regions, oldest first. Asks nobody."""
+        return self._session.notifications()
+
     def status(self) -> pb.StatusResponse:
         """The daemon's GPUs, clients and addresses."""
         return pb.StatusResponse.FromString(self._session.ask(Request(status=pb.StatusRequest())))

@@ -55,7 +55,7 @@ class Connection:
         finally:
             self.lock.release()
 
-    def pump(self) -> None:
+    def pump(self, everything: bool = False) -> None:
         """Take in what has arrived. The caller holds the lock."""
         protocol = self.protocol
         try:
@@ -64,7 +64,7 @@ class Connection:
                     protocol.feed(response)
                 if self._polling:
                     os.eventfd_write(self._wake, 1)
-                if len(responses) == 1:
+                if len(responses) == 1 and not everything:
                     break
         except BaseException:
             # Ctrl-C can land between reading an outcome and noting it. Better an end than a hang.

@@ -50,7 +50,8 @@ class Inbox:
 
     def __init__(self, region: int) -> None:
         self.region = region
-        self.payloads: deque[bytes] = deque()
+        #: Each with its place in the order of arrival.
+        self.payloads: deque[tuple[int, bytes]] = deque()
         self.closed: Error | None = None
         #: Ends, and is replaced, whenever there is something new to see.
         self.change = Pending()
@@ -79,6 +80,7 @@ class Protocol:
         self.transfers: dict[int, Pending] = {}
         self.queued: dict[int, _Queued] = {}
         self.inboxes: dict[int, Inbox] = {}
+        self._unread: set[Inbox] = set()
         self.max_in_flight, self.max_message_bytes = 1, 4096
         #: News that promises quiet waits for it; see `ShareWindowRequest`.
         self.server: Server | None = None
@@ -172,12 +174,30 @@ class Protocol:
             if inbox.closed:
                 raise errors.again(inbox.closed)
             return None
+        self._acknowledge(inbox, 1)
+        return inbox.payloads.popleft()[1]
+
+    def take_all(self) -> list[bytes]:
+        """The unread notifications of all regions."""
+        if self.lost and not self._unread:
+            raise errors.again(self.lost)
+        taken: list[tuple[int, bytes]] = []
+        while self._unread:
+            if (inbox := self._unread.pop()).payloads:
+                self._acknowledge(inbox, len(inbox.payloads))
+                taken += inbox.payloads
+                inbox.payloads.clear()
+        return [payload for _, payload in sorted(taken)]
+
+    def _acknowledge(self, inbox: Inbox, count: int) -> None:
         if not inbox.closed:
-            self._send(Request(acknowledge=pb.AcknowledgeRequest(region=inbox.region, count=1)), ())
-        return inbox.payloads.popleft()
+            request = pb.AcknowledgeRequest(region=inbox.region, count=count)
+            self._send(Request(acknowledge=request), ())
 
     def close_inbox(self, inbox: Inbox) -> None:
         self.inboxes.pop(inbox.region, None)
+        if not inbox.payloads:
+            self._unread.discard(inbox)
         inbox.closed = NotFound("the region has been closed")
         inbox.changed()
 
@@ -203,7 +223,8 @@ class Protocol:
         news = response.news
         for note in news.notifications[:]:
             if inbox := self.inboxes.get(note.region):
-                inbox.payloads.append(note.payload)
+                inbox.payloads.append((next(self._numbers), note.payload))
+                self._unread.add(inbox)
                 inbox.changed()
         for it in news.outcomes[:]:
             if transfer := self.transfers.pop(it.id, None):

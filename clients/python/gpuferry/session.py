@@ -197,6 +197,11 @@ class Session:
             inbox.closed = protocol.lost
         return inbox
 
+    def notifications(self) -> list[bytes]:
+        with self.connection as protocol:
+            self.connection.pump(everything=True)
+            return protocol.take_all()
+
     def close_region(self, inbox: Inbox) -> Pending:
         """Succeeds once the region's memory is quiet."""
         closed = Pending()

@@ -197,15 +197,17 @@ class Pairing:
             ) from None
         if not len(which):
             return
-        if which.min() < 0 or which.max() >= len(parts):
-            bad = which.min() if which.min() < 0 else which.max()
+        distinct = which if which.strides[0] else which[:1]
+        if distinct.min() < 0 or distinct.max() >= len(parts):
+            bad = distinct.min() if distinct.min() < 0 else distinct.max()
             raise InvalidRequest(f"{name} spans: no part {bad} among {len(parts)}")
-        used = np.bincount(which) > 0
+        used = np.bincount(distinct) > 0
         parts = [parts[position] for position in np.flatnonzero(used).tolist()]
         for part in parts:
             if not part.form.contiguous:
                 raise InvalidRequest(f"{name} spans: {part} is not contiguous")
-        side.add_spans(parts, (used.cumsum() - 1)[which], offsets, lengths)
+        which = np.broadcast_to((used.cumsum() - 1)[distinct], which.shape)
+        side.add_spans(parts, which, offsets, lengths)
 
     def finish(self) -> Plan | None:
         source, destination = self._source, self._destination

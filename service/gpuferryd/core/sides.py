@@ -82,6 +82,8 @@ class Side:
         # Views are kept as (address, alias, pattern) triples; spans as tables of rows.
         self._batches: list[list[int] | Int64] = []
         self._triples: list[int] | None = None
+        #: Stands for the first batch, as long as that is the only one; see `_add_even`.
+        self._even: Extents | None = None
 
     def add(self, part: Part, pattern: Pattern) -> None:
         if self.journal is not None:
@@ -90,6 +92,7 @@ class Side:
             pattern.number = len(self._patterns)
             self._patterns.append(pattern)
         if self._triples is None:
+            self._spell_out()
             self._triples = []
             self._batches.append(self._triples)
         self._triples += (part.address, part.alias, pattern.number)
@@ -106,8 +109,14 @@ class Side:
         self, parts: Sequence[Part], which: Integers, offsets: Integers, lengths: Integers
     ) -> None:
         """`which` gives each span's position in `parts`. All three arrays are equally long."""
-        self._effort.spend(60 * len(which) + 500 * len(parts))
+        self._effort.spend(500 * len(parts))
         facts = np.array([(part.address, part.alias, part.form.nbytes) for part in parts])
+        if not (self._batches or lengths.strides[0]) and self._add_even(
+            parts, facts, which, offsets, lengths.item(0)
+        ):
+            return
+        self._spell_out()
+        self._effort.spend(60 * len(which))
         addresses, aliases, sizes = facts.T[:, which]
         offsets, lengths = offsets.astype(np.int64), lengths.astype(np.int64)
         # Compared one by one first, so that the sum cannot overflow.
@@ -129,6 +138,43 @@ class Side:
             self._triples = None
             self.nbytes += int(rows[2].sum())
             self.pieces += len(which)
+
+    def _add_even(
+        self, parts: Sequence[Part], facts: Int64, which: Integers, offsets: Integers, length: int
+    ) -> bool:
+        """Spans of one length, in long runs within a part, become a row for each run.
+
+        False for anything else, and for anything wrong, which the general way then words.
+        """
+        self._effort.spend(15 * len(which))
+        heads = np.flatnonzero(np.diff(which, prepend=-1)) if which.strides[0] else _ZERO
+        if 4 * len(heads) > len(which) or not 0 < length * len(which) < MAX_BYTES:
+            return False
+        addresses, aliases, sizes = facts.T[:, which[heads]]
+        least, most = (
+            extreme.reduceat(offsets, heads).astype(np.int64)
+            for extreme in (np.minimum, np.maximum)
+        )
+        if (least < 0).any() or (most > sizes - length).any():
+            return False
+        counts = np.diff(heads, append=len(which))
+        if self.name == "destination":  # Extents show overlap between rows, but not within one.
+            starts = offsets + aliases.repeat(counts) if len(heads) > 1 else offsets.copy()
+            starts.sort()
+            self.tangled |= int((starts[1:] - starts[:-1]).min()) < length
+        layout = Layout(addresses, np.full_like(heads, length), counts, heads, offsets)
+        self._even = Extents(layout, aliases, aliases + least, aliases + most + length)
+        self._note_devices(parts, which[heads], counts * length)
+        self._batches.append(_ZERO)
+        self.nbytes, self.pieces = layout.nbytes, len(which)
+        return True
+
+    def _spell_out(self) -> None:
+        """More follows even spans, so they need the general form after all."""
+        if even := self._even:
+            self._even, exact = None, even.exact(self._effort)
+            addresses = even.layout.cut(0, even.layout.nbytes).expand()[0]
+            self._batches[0] = np.stack((addresses, exact.lows, exact.highs - exact.lows))
 
     def _note_devices(self, parts: Sequence[Part], which: Integers, lengths: Int64) -> None:
         mappings = [part.mapping for part in parts if part.mapping]
@@ -155,6 +201,8 @@ class Side:
             raise LimitExceeded(f"{self.name}: {self.nbytes} bytes are more than any memory holds")
 
     def finish(self) -> "Extents":
+        if self._even:
+            return self._even
         expanded = [pattern.expand(self._effort) for pattern in self._patterns]
         if len(self._batches) == 1 == len(expanded) and self._triples:
             return self._one_pattern(self._triples, *expanded[0])

@@ -29,10 +29,10 @@ class Ferry:
     name = "gpuferry"
 
     def __init__(self, sender: str | None, receiver: str | None) -> None:
-        self._targets = receiver, sender
+        self.targets = receiver, sender
 
     def start(self, sending: bool) -> None:
-        self._client = gpuferry.connect(self._targets[sending])
+        self._client = gpuferry.connect(self.targets[sending])
 
     def register(self, tensors: Sequence[Tensor]) -> str:
         named = {f"tensor.{number}": tensor for number, tensor in enumerate(tensors)}

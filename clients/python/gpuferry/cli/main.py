@@ -1,7 +1,9 @@
 """The `gpuferry` command line."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Annotated
 
 import rich
@@ -51,7 +53,7 @@ def demo(device: Device = None, two_daemons: TwoDaemons = False) -> None:
         raise typer.Exit(not run_demo(device or _best_device(), 1 + two_daemons))
 
 
-def bench_command(peers: Callable[[Setup, bool], Sequence[Engine]]) -> Callable[..., None]:
+def bench_command(peers: Callable[[Ferry, Setup, bool], Sequence[Engine]]) -> Callable[..., None]:
     """The `bench` command, with other engines to measure beside ours."""
 
     def bench(
@@ -98,7 +100,8 @@ def bench_command(peers: Callable[[Setup, bool], Sequence[Engine]]) -> Callable[
             there = stack.enter_context(embedded()).run_dir if two_daemons else target
             ferry = stack.enter_context(connect(target))
             other = far.FarReceiver(ferry, receiver) if receiver else None
-            engines = [Ferry(target, there), *(() if other else peers(setup, two_daemons))]
+            ours = Ferry(target, there)
+            engines = [ours, *(() if other else peers(ours, setup, two_daemons))]
             raise typer.Exit(not report.run(engines, chosen, setup, json, other))
 
     return bench
@@ -140,6 +143,25 @@ def doctor(
     else:
         rich.print(checks.shown(findings))
     raise typer.Exit(any(finding.broken for finding in findings))
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    command: Annotated[list[str], typer.Argument(help="The program and its arguments, after --.")],
+    nixl: Annotated[
+        bool, typer.Option("--nixl", help="Make `import nixl` give our adapter.")
+    ] = False,
+) -> None:
+    """Run a program, and its children, on gpuferry. Their Python must have gpuferry installed."""
+    with _explained():
+        if not nixl:
+            raise InvalidRequest("say what gpuferry is to stand in for: --nixl")
+        shadow = Path(__file__).parents[1] / "nixl" / "shadow"
+        paths = filter(None, (str(shadow), os.environ.get("PYTHONPATH")))
+        try:
+            os.execvpe(command[0], command, {**os.environ, "PYTHONPATH": os.pathsep.join(paths)})
+        except OSError as error:
+            raise InvalidRequest(f"cannot run {command[0]!r}: {error.strerror}") from None
 
 
 def _as_json(message: Message) -> str:

@@ -1,0 +1,324 @@
+"""The agent: one client of this node's daemon."""
+
+import enum
+import logging
+import threading
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import gpuferry
+from gpuferry.nixl import descriptors, errors, peers
+from gpuferry.nixl.descriptors import DescriptorList, Table, nixl_mem_t, nixlRegDList, nixlXferDList
+from gpuferry.nixl.errors import nixlInvalidParamError, nixlNotFoundError, translated
+from gpuferry.nixl.memory import Memory, Registration, Spans, arrays_at, nixl_prepped_dlist_handle
+from gpuferry.nixl.peers import Peer
+from gpuferry.nixl.transfers import nixl_xfer_handle, nixlXferTelemetry
+
+log = logging.getLogger(__name__)
+
+#: NIXL's back ends for networks. Each stands for the daemon.
+_PLUGINS = "LIBFABRIC", "UCX"
+
+
+class nixl_thread_sync_t(enum.Enum):
+    NIXL_THREAD_SYNC_NONE = NIXL_THREAD_SYNC_DEFAULT = 0
+    NIXL_THREAD_SYNC_STRICT = 1
+    NIXL_THREAD_SYNC_RW = 2
+
+
+@dataclass
+class nixl_agent_config:
+    """Only `backends` and `capture_telemetry` have an effect. An agent is always thread-safe."""
+
+    enable_prog_thread: bool = True
+    enable_listen_thread: bool = False
+    listen_port: int = 8888
+    capture_telemetry: bool = False
+    num_threads: int = 0
+    backends: Sequence[str] = ("UCX",)
+    sync_mode: nixl_thread_sync_t | None = None
+
+
+class nixl_agent:
+    """Its methods are NIXL's. Arguments that choose among back ends are accepted and unused."""
+
+    def __init__(
+        self,
+        agent_name: str,
+        nixl_conf: nixl_agent_config | None = None,
+        instantiate_all: bool = False,
+    ) -> None:
+        if not agent_name or "\0" in agent_name:
+            raise nixlInvalidParamError("agent_name: must not be empty, or hold a null")
+        self.name, self._config = agent_name, nixl_conf or nixl_agent_config()
+        self.backends: dict[str, int] = {}
+        #: What `check_remote_xfer_done` has taken in and not yet matched.
+        self.notifs: dict[str, list[bytes]] = {}
+        for backend in self._config.backends:
+            if backend in _PLUGINS:
+                self.create_backend(backend)
+            else:
+                log.warning("gpuferry's NIXL adapter has no back end %r", backend)
+        self._memory, self._lock = Memory(agent_name), threading.RLock()
+        with translated():
+            self._client = gpuferry.connect()
+            weakref.finalize(self, _close, self._client)
+            self._mailbox = self._client.allocate(0)
+            self._token = self._mailbox.share(write=True)
+            self._peers = {agent_name: self._new_peer(self._memory, self._token)}
+
+    def __getattr__(self, name: str) -> Any:
+        raise errors.Missing(f"nixl_agent.{name}")
+
+    def get_plugin_list(self) -> list[str]:
+        return list(_PLUGINS)
+
+    def create_backend(self, backend: str, initParams: dict[str, str] | None = None) -> None:
+        if backend not in _PLUGINS:
+            raise nixlNotFoundError(f"gpuferry's NIXL adapter has no back end {backend!r}")
+        if backend in self.backends:
+            raise nixlInvalidParamError(f"the back end {backend} has already been created")
+        self.backends[backend] = len(self.backends) + 1
+
+    # Memory.
+
+    def get_reg_descs(self, descs: Any, mem_type: str | None = None) -> nixlRegDList:
+        return nixlRegDList.of(descs, mem_type)
+
+    def get_xfer_descs(self, descs: Any, mem_type: str | None = None) -> nixlXferDList:
+        return nixlXferDList.of(descs, mem_type)
+
+    def get_serialized_descs(self, descs: DescriptorList) -> bytes:
+        return descriptors.serialize(descs)
+
+    def deserialize_descs(self, serialized_descs: bytes) -> DescriptorList:
+        return descriptors.deserialize(serialized_descs)
+
+    def register_memory(
+        self, reg_list: Any, mem_type: str | None = None, backends: Sequence[str] = ()
+    ) -> nixlRegDList:
+        descs = nixlRegDList.of(reg_list, mem_type)
+        self._register(descs.kind, descs.table)
+        return descs
+
+    def _register(self, kind: nixl_mem_t, table: Table) -> None:
+        with translated():
+            region = self._client.register(arrays_at(kind, table))
+            for number, part in enumerate(region.parts):
+                if kind == nixl_mem_t.VRAM_SEG and part.device == "cpu" and part.shape[0]:
+                    region.close()
+                    raise nixlInvalidParamError(f"descriptor {number}: it is not a GPU's memory")
+            made = Registration(region, region.share(write=True), kind, table)
+        with self._lock:
+            self._memory.registrations += (made,)
+
+    def deregister_memory(self, dereg_list: nixlRegDList, backends: Sequence[str] = ()) -> None:
+        """On return nobody reaches that memory. What was registered with it gets a new token."""
+        descs = nixlRegDList.of(dereg_list, None)
+        with self._lock:
+            for registration, kept in self._without(descs).items():
+                registration.closed = True
+                alive = (it for it in self._memory.registrations if not it.closed)
+                self._memory.registrations = tuple(alive)
+                assert isinstance(registration.region, gpuferry.Region)
+                with translated():
+                    registration.region.close()
+                if kept.any():
+                    self._register(descs.kind, registration.table[kept])
+
+    def _without(self, descs: nixlRegDList) -> dict[Registration, Any]:
+        """The registrations that hold these descriptors, each with a mask of its other ones."""
+        places: dict[tuple[int, ...], list[tuple[Registration, int]]] = {}
+        for it in self._memory.registrations:
+            for number, row in enumerate(it.table.tolist() if it.kind == descs.kind else ()):
+                places.setdefault(tuple(row), []).append((it, number))
+        masks: dict[Registration, Any] = {}
+        for row in map(tuple, descs.table.tolist()):
+            if not places.get(row):
+                raise nixlNotFoundError(f"({row[0]:#x}, {row[1]}, {row[2]}) is not registered")
+            it, number = places[row].pop()
+            if it not in masks:
+                masks[it] = np.ones(len(it.table), bool)
+            masks[it][number] = False
+        return masks
+
+    # Peers.
+
+    def get_agent_metadata(self) -> bytes:
+        """It holds tokens, so whoever has it can read and write all that is registered."""
+        return peers.describe(self._memory, self._token)
+
+    def add_remote_agent(self, metadata: bytes) -> bytes:
+        name, token, regions = peers.read_metadata(metadata)
+        if name == self.name:
+            raise nixlInvalidParamError("an agent cannot add itself")
+        with translated(with_peer=True):
+            peer = self._peers.get(name)
+            if peer is None or peer.token != token:
+                peer = self._new_peer(Memory(name), token)
+            peer.load(regions)
+        if self._peers.get(name) is not peer:
+            self.remove_remote_agent(name)
+            self._peers[name] = peer
+        return name.encode()
+
+    def _new_peer(self, memory: Memory, token: str) -> Peer:
+        return Peer(self._client, self.name, self._mailbox, memory, token)
+
+    def _peer(self, name: str | bytes) -> Peer:
+        if (peer := self._peers.get(_text(name))) is None:
+            raise nixlNotFoundError(f"no agent {_text(name)!r} has been added")
+        return peer
+
+    def remove_remote_agent(self, agent: str | bytes) -> None:
+        if peer := self._peers.get(_text(agent)):
+            self._forget(peer)
+
+    def _forget(self, peer: Peer) -> None:
+        with self._lock:
+            if peer.memory is not self._memory and not peer.memory.removed:
+                peer.memory.removed = True
+                del self._peers[peer.memory.name]
+
+    def check_remote_metadata(self, agent: str | bytes, descs: nixlXferDList | None = None) -> bool:
+        with suppress(nixlNotFoundError):
+            memory = self._peer(agent).memory
+            return descs is None or descs.isEmpty() or bool(memory.locate(descs.kind, descs.table))
+        return False
+
+    # Transfers.
+
+    def prep_xfer_dlist(
+        self,
+        agent_name: str | bytes,
+        xfer_list: Any,
+        mem_type: str | None = None,
+        backends: Sequence[str] = (),
+    ) -> nixl_prepped_dlist_handle:
+        local = _text(agent_name) in ("NIXL_INIT_AGENT", "")
+        memory = self._memory if local else self._peer(agent_name).memory
+        if isinstance(xfer_list, np.ndarray) and xfer_list.shape[1:] == (5,):
+            kind, table = descriptors.kind_named(mem_type), descriptors.table_of(xfer_list, 5)
+        else:
+            descs = nixlXferDList.of(xfer_list, mem_type)
+            kind, table = descs.kind, descs.table
+        return nixl_prepped_dlist_handle(memory, local, kind, table)
+
+    def make_prepped_xfer(
+        self,
+        operation: str,
+        local_xfer_side: nixl_prepped_dlist_handle,
+        local_indices: Any,
+        remote_xfer_side: nixl_prepped_dlist_handle,
+        remote_indices: Any,
+        notif_msg: bytes | str = b"",
+        backends: Sequence[str] = (),
+        skip_desc_merge: bool = False,
+    ) -> nixl_xfer_handle:
+        if not local_xfer_side.local or remote_xfer_side.local:
+            raise nixlInvalidParamError("the first list must be NIXL_INIT_AGENT's, and only that")
+        if (far := remote_xfer_side.memory).removed:
+            raise nixlNotFoundError(f"agent {far.name!r} has been removed")
+        sides = local_xfer_side.pick(local_indices), remote_xfer_side.pick(remote_indices)
+        return self._handle(operation, *sides, self._peer(far.name), notif_msg)
+
+    def initialize_xfer(
+        self,
+        operation: str,
+        local_descs: nixlXferDList,
+        remote_descs: nixlXferDList,
+        remote_agent: str | bytes,
+        notif_msg: bytes | str = b"",
+        backends: Sequence[str] = (),
+    ) -> nixl_xfer_handle:
+        peer = self._peer(remote_agent)
+        ours, theirs = (nixlXferDList.of(descs, None) for descs in (local_descs, remote_descs))
+        sides = (
+            self._memory.locate(ours.kind, ours.table),
+            peer.memory.locate(theirs.kind, theirs.table),
+        )
+        return self._handle(operation, *sides, peer, notif_msg)
+
+    def _handle(
+        self, operation: str, ours: Spans, theirs: Spans, peer: Peer, note: bytes | str
+    ) -> nixl_xfer_handle:
+        if operation not in ("READ", "WRITE"):
+            raise nixlInvalidParamError(f"operation: {operation!r} is not 'READ' or 'WRITE'")
+        writing = operation == "WRITE"
+        return nixl_xfer_handle(
+            self._client, writing, ours, theirs, peer, _bytes(note), self._forget
+        )
+
+    def transfer(self, handle: nixl_xfer_handle, notif_msg: bytes | str = b"") -> str:
+        handle.note = _bytes(notif_msg) or handle.note
+        return handle.post()
+
+    def check_xfer_state(self, handle: nixl_xfer_handle) -> str:
+        return handle.state()
+
+    def get_xfer_telemetry(self, handle: nixl_xfer_handle) -> nixlXferTelemetry:
+        if not self._config.capture_telemetry:
+            raise errors.nixlNoTelemetryError("the agent was made without capture_telemetry")
+        return handle.telemetry()
+
+    def release_xfer_handle(self, handle: nixl_xfer_handle) -> None:
+        handle.release()
+
+    def release_dlist_handle(self, handle: nixl_prepped_dlist_handle) -> None:
+        handle.release()
+
+    # Notifications.
+
+    def send_notif(
+        self, remote_agent_name: str | bytes, notif_msg: bytes | str, backend: str | None = None
+    ) -> None:
+        with self._lock:
+            self._peer(remote_agent_name).notify(_bytes(notif_msg))
+
+    def get_new_notifs(self, backends: Sequence[str] = ()) -> dict[str, list[bytes]]:
+        news: dict[str, list[bytes]] = {}
+        with translated():
+            for sender, note in map(peers.sender_and_note, self._client.notifications()):
+                news.setdefault(sender, []).append(note)
+        return news
+
+    def check_remote_xfer_done(
+        self,
+        remote_agent_name: str | bytes,
+        lookup_tag: bytes,
+        backends: Sequence[str] = (),
+        tag_is_prefix: bool = True,
+    ) -> bool:
+        with self._lock:
+            for sender, notes in self.get_new_notifs().items():
+                self.notifs.setdefault(sender, []).extend(notes)
+            notes = self.notifs.get(_text(remote_agent_name), [])
+            for position, note in enumerate(notes):
+                if note.startswith(lookup_tag) if tag_is_prefix else lookup_tag in note:
+                    del notes[position]
+                    return True
+        return False
+
+
+def _text(name: str | bytes) -> str:
+    return name.decode() if isinstance(name, bytes) else name
+
+
+def _bytes(note: bytes | str) -> bytes:
+    return note.encode() if isinstance(note, str) else bytes(note)
+
+
+def _close(client: gpuferry.Client) -> None:
+    def close() -> None:
+        with suppress(gpuferry.Error, TimeoutError):
+            client.close()
+
+    # A collection can start inside one of the client's own calls, which closing would wait for.
+    with suppress(RuntimeError):  # The interpreter is ending, and the client with it.
+        (closing := threading.Thread(target=close, name="gpuferry-close", daemon=True)).start()
+        closing.join(1)

@@ -1,0 +1,175 @@
+"""From NIXL's raw addresses to regions, parts and offsets."""
+
+import ctypes
+import mmap
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import gpuferry
+from gpuferry.nixl.descriptors import Table, nixl_mem_t
+from gpuferry.nixl.errors import nixlInvalidParamError, nixlNotFoundError
+
+# An address, with its device's number above it, makes one sortable key.
+_ADDRESS_BITS, _DEVICES = 54, 256
+_MS_ASYNC = 1
+_msync = ctypes.CDLL(None).msync
+
+
+class _OnGpu:
+    def __init__(self, address: int, size: int) -> None:
+        self.__cuda_array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (size,),
+            "data": (address, False),
+        }
+
+
+def arrays_at(kind: nixl_mem_t, table: Table) -> list[Any]:
+    """What `Client.register` takes for these descriptors."""
+    arrays: list[Any] = []
+    for number, (address, size, device) in enumerate(table.tolist()):
+        if not (0 <= address <= address + size < 1 << _ADDRESS_BITS and 0 <= device < _DEVICES):
+            raise nixlInvalidParamError(f"descriptor {number}: it lies outside any memory")
+        skip = address % mmap.PAGESIZE
+        if kind == nixl_mem_t.VRAM_SEG:
+            arrays.append(_OnGpu(address, size))
+        elif _msync(ctypes.c_void_p(address - skip), ctypes.c_size_t(skip + size), _MS_ASYNC):
+            raise nixlInvalidParamError(f"descriptor {number}: no memory is mapped at {address:#x}")
+        else:
+            arrays.append(np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8))
+    return arrays
+
+
+class Registration:
+    """One call of register_memory, here or at a peer: a region with a part for each descriptor."""
+
+    def __init__(
+        self,
+        region: gpuferry.Region | gpuferry.RemoteRegion,
+        token: str,
+        kind: nixl_mem_t,
+        table: Table,
+    ) -> None:
+        self.region, self.token, self.kind, self.table = region, token, kind, table
+        self.closed = False
+
+
+class Spans(NamedTuple):
+    """For each descriptor: a position in `registrations`, a part, an offset and a length.
+
+    A column whose values are all the same is one int, which travels and is checked far faster.
+    """
+
+    registrations: Sequence[Registration]
+    which: Table | int
+    parts: Table | int
+    offsets: Table
+    lengths: Table | int
+
+    def picked(self, rows: Any) -> "Spans":
+        which, parts, offsets, lengths = (c if type(c) is int else c[rows] for c in self[1:])  # type: ignore[index]
+        return Spans(self.registrations, which, parts, offsets, lengths)  # type: ignore[arg-type]
+
+    def selection(self, which: int) -> gpuferry.Selection:
+        region = self.registrations[which].region
+        if len(self.offsets) > 1:
+            return region.spans(self.offsets, self.lengths, self.parts)
+        part, length = (
+            it if isinstance(it, int) else it.item() for it in (self.parts, self.lengths)
+        )
+        return region.part(part).spans(self.offsets.item(), length)
+
+
+def _single(column: Table) -> Table | int:
+    return column.item(0) if (column == column[0]).all() else column
+
+
+class Memory:
+    """All that one agent has registered."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.removed = name, False
+        self.registrations: tuple[Registration, ...] = ()
+        self._indexed: tuple[object, dict[nixl_mem_t, Table]] = (), {}
+
+    def _index(self, registrations: tuple[Registration, ...], kind: nixl_mem_t) -> Table:
+        """Sorted keys of starts; and for each, of those up to it, the one that reaches farthest."""
+        if (indexed := self._indexed)[0] is not registrations:
+            indexed = self._indexed = registrations, {}
+        if kind not in indexed[1]:
+            rows = [np.array([[-1, -1, -1, 0, 0]])]
+            for which, it in enumerate(registrations):
+                if it.kind == kind:
+                    starts, parts = (
+                        it.table[:, 2] << _ADDRESS_BITS | it.table[:, 0],
+                        np.arange(len(it.table)),
+                    )
+                    columns = starts, starts, starts + it.table[:, 1], parts * 0 + which, parts
+                    rows.append(np.stack(columns, axis=1))
+            index = np.concatenate(rows)
+            index = index[index[:, 0].argsort()]
+            farthest = index[:, 2] == np.maximum.accumulate(index[:, 2])
+            index[:, 1:] = index[np.maximum.accumulate(farthest * np.arange(len(index))), 1:]
+            indexed[1][kind] = index.T.copy()
+        return indexed[1][kind]
+
+    def locate(self, kind: nixl_mem_t, table: Table, extents: Table | None = None) -> Spans:
+        """Each descriptor, or the `extents` from its start, must lie within one registered one."""
+        if not len(table):
+            raise nixlNotFoundError("the descriptor list is empty")
+        registrations, (addresses, lengths, devices) = self.registrations, table.T[:3]
+        extents = lengths if extents is None else extents
+        keys, starts, ends, which, parts = self._index(registrations, kind)
+        wanted = devices << _ADDRESS_BITS | addresses
+        at = keys.searchsorted(wanted, "right") - 1
+        wild = ((addresses | extents) >> _ADDRESS_BITS != 0) | (devices // _DEVICES != 0)
+        if (outside := wild | (wanted + extents > ends[at])).any():
+            bad = int(outside.argmax())
+            raise nixlNotFoundError(
+                f"descriptor {bad} ({addresses[bad]:#x}, {extents[bad]} bytes, device "
+                f"{devices[bad]}) lies in no {kind.name[:4]} that {self.name!r} has registered"
+            )
+        columns = _single(which[at]), _single(parts[at]), wanted - starts[at], _single(lengths)
+        return Spans(registrations, *columns)
+
+
+class nixl_prepped_dlist_handle:
+    """A located list. A strided one stays compressed, since it may stand for millions of blocks."""
+
+    def __init__(self, memory: Memory, local: bool, kind: nixl_mem_t, table: Table) -> None:
+        self.memory, self.local, self._strides = memory, local, None
+        extents, self._count = None, len(table)
+        if table.shape[1] == 5:
+            _, lengths, _, self._strides, counts = table.T.copy()
+            unfit = (counts < 1) | (self._strides < lengths) | (lengths < 0)
+            if (unfit | (counts * self._strides.astype(float) >= 1 << _ADDRESS_BITS)).any():
+                raise nixlNotFoundError("a strided descriptor has no blocks, or ones that overlap")
+            extents = (counts - 1) * self._strides + lengths
+            self._firsts, self._count = counts.cumsum() - counts, int(counts.sum())
+            self._each = _single(counts) if len(counts) else 0
+        self._spans: Spans | None = memory.locate(kind, table, extents)
+
+    def pick(self, indices: Any) -> Spans:
+        rows = np.asarray(indices)
+        if self._spans is None:
+            raise nixlInvalidParamError("this descriptor list has been released")
+        if rows.ndim != 1 or rows.dtype.kind not in "iu" or not len(rows):
+            raise nixlInvalidParamError("indices: need a list of integers that is not empty")
+        rows = rows.astype(np.int64, copy=False)
+        if int(rows.view(np.uint64).max()) >= self._count:
+            raise nixlInvalidParamError(
+                f"indices: some are not among the {self._count} descriptors"
+            )
+        if self._strides is None:
+            return self._spans.picked(rows)
+        even = isinstance(self._each, int)
+        runs = rows // self._each if even else self._firsts.searchsorted(rows, "right") - 1
+        spans = self._spans.picked(runs)
+        within = (rows - self._firsts[runs]) * self._strides[runs]
+        return spans._replace(offsets=spans.offsets + within)
+
+    def release(self) -> None:
+        self._spans = None

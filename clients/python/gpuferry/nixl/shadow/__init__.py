@@ -1,0 +1,1 @@
+"""`gpuferry run --nixl` puts this folder on PYTHONPATH. Nothing else ever imports from it."""

@@ -1,0 +1,132 @@
+"""A transfer handle, which can be posted again and again."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import gpuferry
+from gpuferry.nixl import errors
+from gpuferry.nixl.memory import Spans
+from gpuferry.nixl.peers import Peer
+
+
+class nixlXferTelemetry(NamedTuple):
+    """Times are in microseconds."""
+
+    startTime: int
+    postDuration: int
+    xferDuration: int
+    totalBytes: int
+    descCount: int
+
+
+class nixl_xfer_handle:
+    def __init__(
+        self,
+        client: gpuferry.Client,
+        writing: bool,
+        ours: Spans,
+        theirs: Spans,
+        peer: Peer,
+        note: bytes,
+        on_disconnect: Callable[[Peer], None],
+    ) -> None:
+        if len(ours.offsets) != len(theirs.offsets) or not _equal(ours.lengths, theirs.lengths):
+            raise errors.nixlInvalidParamError(
+                "the two sides' descriptors differ in number or length"
+            )
+        self._client, self._writing, self._peer = client, writing, peer
+        self._ours, self._theirs, self.note, self._on_disconnect = ours, theirs, note, on_disconnect
+        self._running: list[gpuferry.Transfer] = []
+        self._released = False
+        self._select(ours, theirs)
+
+    def _select(self, ours: Spans, theirs: Spans) -> None:
+        """One pair of selections for each pair of regions."""
+        if isinstance(ours.which, int) and isinstance(theirs.which, int):
+            groups = [(ours.which, theirs.which, ours, theirs)]
+        else:
+            pairs, groups = ours.which * len(theirs.registrations) + theirs.which, []
+            for pair in np.flatnonzero(np.bincount(pairs)).tolist():
+                near, far = divmod(pair, len(theirs.registrations))
+                groups.append((near, far, ours.picked(pairs == pair), theirs.picked(pairs == pair)))
+        self._registrations = [ours.registrations[near] for near, *_ in groups]
+        self._one_region = len({far for _, far, *_ in groups}) == 1
+        here = [spans.selection(near) for near, _, spans, _ in groups]
+        there = [spans.selection(far) for _, far, _, spans in groups]
+        sides = (here, there) if len(groups) > 1 else (here[0], there[0])
+        self._sides = sides if self._writing else sides[::-1]
+
+    def post(self) -> str:
+        if self._released:
+            raise errors.nixlInvalidParamError("this transfer handle has been released")
+        if self._running and not self._running[-1].done():
+            raise errors.nixlRepostActiveError("this handle's transfer has not ended")
+        if self._peer.memory.removed:
+            raise errors.nixlNotFoundError(f"agent {self._peer.memory.name!r} has been removed")
+        if any(registration.closed for registration in self._registrations):
+            raise errors.nixlNotFoundError("some of its local memory has been deregistered")
+        start, options = self._client.put if self._writing else self._client.get, dict[str, Any]()
+        if self.note and self._one_region:
+            options["notify"] = self._peer.addressed(self.note)
+        self._began = time.monotonic()
+        try:
+            self._running = [start(*self._sides, stream=False, **options)]
+            if self.note and not self._one_region:
+                self._running.append(self._peer.notify_after(self._running, self.note))
+        except gpuferry.Error as error:
+            raise errors.translate(error) from error
+        self._posting = time.monotonic() - self._began
+        return "PROC"
+
+    def state(self) -> str:
+        if not self._running:
+            raise errors.nixlNotPostedError("this handle has not been posted")
+        if not self._running[-1].done():
+            return "PROC"
+        try:
+            for transfer in self._running:
+                transfer.wait()
+        except gpuferry.Error as error:
+            if isinstance(error, gpuferry.InvalidRequest) and self._drop_repeats():
+                return self.post()
+            closed_here = any(registration.closed for registration in self._registrations)
+            failure = errors.translate(error, with_peer=not closed_here)
+            if isinstance(failure, errors.nixlRemoteDisconnectError):
+                self._on_disconnect(self._peer)
+            raise failure from error
+        return "DONE"
+
+    def _drop_repeats(self) -> bool:
+        """NIXL lets a pair appear twice. That is rare, so it is looked for only after a refusal."""
+        columns = np.stack(np.broadcast_arrays(*self._ours[1:], *self._theirs[1:]), axis=1)
+        firsts = np.sort(np.unique(columns, axis=0, return_index=True)[1])
+        if len(firsts) == len(columns):
+            return False
+        self._ours, self._theirs = self._ours.picked(firsts), self._theirs.picked(firsts)
+        self._select(self._ours, self._theirs)
+        return True
+
+    def telemetry(self) -> nixlXferTelemetry:
+        if self.state() != "DONE":
+            raise errors.nixlNoTelemetryError("this handle's transfer has not ended")
+        receipt = self._running[0].wait()
+        times = self._began, self._posting, self._posting + receipt.seconds
+        began, posting, whole = (round(1e6 * seconds) for seconds in times)
+        return nixlXferTelemetry(began, posting, whole, receipt.nbytes, len(self._ours.offsets))
+
+    def release(self) -> None:
+        """On return its memory is quiet."""
+        self._released = True
+        for transfer in self._running:
+            if not transfer.done():
+                transfer.cancel()
+                with suppress(gpuferry.Error):
+                    transfer.wait()
+
+
+def _equal(a: Any, b: Any) -> bool:
+    return a == b if isinstance(a, int) and isinstance(b, int) else bool((a == b).all())

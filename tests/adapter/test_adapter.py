@@ -1,0 +1,183 @@
+"""What the adapter promises beyond NIXL's own behaviour, on GPUs and between nodes too."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import psutil
+import pytest
+
+from gpuferry import nixl
+from tests.hardware import Memory, fault, standin_only
+from tests.processes import child, eventually
+
+BLOCK, BLOCKS = 4096, 96
+
+
+@pytest.fixture
+def agents(daemon, far_daemon, monkeypatch):
+    made = []
+    for name, node in ("near", daemon), ("far", far_daemon):
+        monkeypatch.setenv("GPUFERRY_RUN_DIR", node.run_dir)
+        made.append(nixl.nixl_agent(name, nixl.nixl_agent_config(capture_telemetry=True)))
+    yield made
+    for agent in made:
+        agent._client.close()
+
+
+def register(agent, layers):
+    kind = "DRAM" if layers[0].gpu is None else "VRAM"
+    descs = agent.register_memory([(it.address, it.size, it.gpu or 0, "") for it in layers], kind)
+    rows = [(it.address, BLOCK, it.gpu or 0, BLOCK, it.size // BLOCK) for it in layers]
+    return descs, (np.array(rows, np.uint64), kind)
+
+
+def finish(agent, handle):
+    state = agent.transfer(handle)
+    while state == "PROC":
+        state = agent.check_xfer_state(handle)
+    return state
+
+
+@pytest.mark.parametrize("operation", ["READ", "WRITE"])
+def test_blocks_of_every_layer_as_vllm_moves_them(agents, devices, operation):
+    (near, far), random = agents, np.random.default_rng(1)
+    ours, theirs = (
+        [Memory(BLOCK * BLOCKS, device, seed + layer) for layer in range(3)]
+        for seed, device in zip((0, 9), devices, strict=True)
+    )
+    here = near.prep_xfer_dlist("NIXL_INIT_AGENT", *register(near, ours)[1])
+    blocks = register(far, theirs)[1]
+    there = near.prep_xfer_dlist(near.add_remote_agent(far.get_agent_metadata()), *blocks)
+
+    def contents():
+        return [
+            np.concatenate([it.read() for it in side]).reshape(-1, BLOCK) for side in (ours, theirs)
+        ]
+
+    ids = [
+        np.add.outer(BLOCKS * np.arange(3), random.permutation(BLOCKS)[:20]).ravel() for _ in "ab"
+    ]
+    expected, (source, target) = contents(), (0, 1) if operation == "WRITE" else (1, 0)
+    expected[target][ids[target]] = expected[source][ids[source]]
+    handle = near.make_prepped_xfer(operation, here, ids[0], there, ids[1], notif_msg=b"req-17")
+    assert finish(near, handle) == "DONE"
+    assert eventually(far.get_new_notifs) == {"near": [b"req-17"]}
+    assert np.array_equal(contents(), expected)
+    assert near.get_xfer_telemetry(handle)[3:] == (60 * BLOCK, 60)
+
+
+@standin_only
+def test_a_live_handle_cannot_be_posted_and_is_quiet_once_released(agents, daemon):
+    (near, far), source, target = agents, Memory(1 << 20, "cuda:0", 1), Memory(1 << 20, "cuda:0")
+    ours, theirs = register(near, [target])[0].trim(), register(far, [source])[0].trim()
+    handle = near.initialize_xfer(
+        "READ", ours, theirs, near.add_remote_agent(far.get_agent_metadata())
+    )
+    with fault(daemon, "slow"):
+        with fault(daemon, "stall"):
+            assert near.transfer(handle) == "PROC"
+            with pytest.raises(nixl.nixlRepostActiveError):
+                near.transfer(handle)
+            os.kill(daemon.pid, signal.SIGSTOP)  # A poll must not need it.
+            try:
+                assert (near.check_xfer_state(handle), near.get_new_notifs()) == ("PROC", {})
+            finally:
+                os.kill(daemon.pid, signal.SIGCONT)
+        near.release_xfer_handle(handle)
+        target.write(np.zeros(1 << 20, np.uint8))
+    with pytest.raises(nixl.nixlInvalidParamError, match="released"):
+        near.transfer(handle)
+    eventually(lambda: not any(it.transfers for it in near._client.status().clients))
+    assert not target.read().any()
+
+
+def test_deregistered_memory_is_out_of_a_peers_reach(agents):
+    (near, far), layers = agents, [Memory(BLOCK, "cpu") for _ in range(2)]
+    ours = register(near, [source := Memory(BLOCK, "cpu", 1)])[0].trim()
+    register(far, layers)
+    near.add_remote_agent(far.get_agent_metadata())
+
+    def write(layer):
+        theirs = near.get_xfer_descs([(layer.address, BLOCK, 0)], "DRAM")
+        return finish(near, near.initialize_xfer("WRITE", ours, theirs, "far"))
+
+    far.deregister_memory(far.get_reg_descs([(layers[0].address, BLOCK, 0, "")], "DRAM"))
+    with pytest.raises(nixl.nixlRemoteDisconnectError):
+        write(layers[0])
+    near.add_remote_agent(far.get_agent_metadata())
+    assert write(layers[1]) == "DONE"
+    assert not layers[0].read().any()
+    assert np.array_equal(layers[1].read(), source.read())
+
+
+def doomed():
+    from gpuferry.nixl import nixl_agent
+
+    agent, data = nixl_agent("doomed"), np.ones(9, np.uint8)
+    agent.register_memory([(data.ctypes.data, 9, 0, "")], "DRAM")
+    print(data.ctypes.data, agent.get_agent_metadata().hex())
+    input()
+
+
+def test_a_dead_peer_is_a_disconnect_and_is_forgotten(agents, far_daemon):
+    near, target = agents[0], Memory(9, "cpu")
+    ours = register(near, [target])[0].trim()
+    with child(doomed, env={"GPUFERRY_RUN_DIR": far_daemon.run_dir}) as process:
+        address, metadata = process.hear().split()
+        near.add_remote_agent(bytes.fromhex(metadata))
+        theirs = near.get_xfer_descs([(int(address), 9, 0)], "DRAM")
+        handle = near.initialize_xfer("READ", ours, theirs, "doomed")
+        assert finish(near, handle) == "DONE"
+        assert target.read().all()
+    eventually(lambda: not psutil.pid_exists(process.pid))
+    with pytest.raises(nixl.nixlRemoteDisconnectError):
+        finish(near, handle)
+    near.release_xfer_handle(handle)
+    assert not near.check_remote_metadata("doomed")
+    with pytest.raises(nixl.nixlRemoteDisconnectError):
+        near.add_remote_agent(bytes.fromhex(metadata))
+
+
+def test_what_it_lacks_and_bad_memory_are_named(agents):
+    agent, host = agents[0], np.zeros(9)
+    for error, cause, attempt in (
+        (nixl.nixlNotSupportedError, "query_memory", lambda: agent.query_memory),
+        (nixl.nixlNotSupportedError, "nixlAgentConfig", lambda: nixl.nixlBind.nixlAgentConfig),
+        (
+            nixl.nixlNotSupportedError,
+            "FILE",
+            lambda: agent.register_memory([(0, 1, 3, "")], "FILE"),
+        ),
+        (
+            nixl.nixlInvalidParamError,
+            "mapped",
+            lambda: agent.register_memory([(4096, 9, 0, "")], "DRAM"),
+        ),
+        (
+            nixl.nixlInvalidParamError,
+            "not a GPU's",
+            lambda: agent.register_memory([(host.ctypes.data, 9, 0, "")], "VRAM"),
+        ),
+        (nixl.nixlMismatchError, "serialized", lambda: agent.deserialize_descs(b"\x80\x04K\x01.")),
+    ):
+        with pytest.raises(error, match=cause):
+            attempt()
+    assert not hasattr(agent, "prep_mem_view")
+
+
+def test_run_reaches_children_and_passes_arguments_and_status_on():
+    inner = "import nixl._bindings as b, nixl_rocm._api as r; print(b.__name__, r.__name__)"
+    outer = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {inner!r}])"
+    outer += "; print(sys.argv[1:]); sys.exit(7)"
+    run = [sys.executable, "-m", "gpuferry", "run", "--nixl", "--"]
+    done = subprocess.run(
+        [*run, sys.executable, "-c", outer, "--help", "$a b"], capture_output=True, text=True
+    )
+    assert done.stdout == "gpuferry.nixl gpuferry.nixl\n['--help', '$a b']\n"
+    assert done.returncode == 7
+    assert (
+        "cannot run 'nope'" in subprocess.run([*run, "nope"], capture_output=True, text=True).stderr
+    )
