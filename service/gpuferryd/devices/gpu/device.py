@@ -30,7 +30,7 @@ T = TypeVar("T")
 # Copies up to this size take no turn: they are over before a turn could be arranged.
 _SMALL = 256 << 10
 # A GPU works through its copies in turn, so an urgent one waits for all that are queued. Of windows
-# past this size, only two are.
+# past this size, only three are.
 _LONG = 64 << 20
 # Up to this many pieces, a copy each is quicker than a kernel and its tables.
 _FEW_PIECES = 4
@@ -54,7 +54,7 @@ class GpuDevice:
         self._context = Context(driver, info.ordinal, settings, poller, on_lost)
         # Two windows at once keep a GPU busy.
         self._lanes = Pool((Lane() for _ in range(settings.max_streams - 1)), shared=2)
-        self._long_turns = Pool([True] * 2)
+        self._long_turns = Pool([True] * 3)
         self._pins: dict[int, int] = {}
         self.inboxes = Pool(Buffer(self, STAGING_WINDOW) for _ in range(2))
         self._starting = asyncio.Lock()
