@@ -72,6 +72,35 @@ class Memory:
         return np.ndarray(shape, dtype, whole, offset, strides)
 
 
+class Plain:
+    def __init__(self, size):
+        self.bytes = np.zeros(size, np.uint8)
+        self.read = self.bytes.copy
+
+    def write(self, data):
+        self.bytes[:] = data
+
+    def view(self, shape):
+        return self.bytes.reshape(shape)
+
+
+def memory(kind, size):
+    """Zeroed: on a device, or with no handle as "plain" host or "private" GPU memory."""
+    if kind == "plain":
+        return Plain(size)
+    if kind != "private":
+        return Memory(size, kind)
+    made = Memory(0, "cuda:0")
+    if STANDIN:
+        made.size, made.address = size, on_gpu("allocate", size, "private")
+    else:
+        from cuda.bindings import driver as cu
+
+        made.size, made.address = size, int(on_gpu("_call", cu.cuMemAllocManaged, size, 1)[1])
+    made.write(np.zeros(size, np.uint8))
+    return made
+
+
 def _cuda_chunks(sizes):
     from cuda.bindings import driver as cu
 

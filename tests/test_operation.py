@@ -38,6 +38,8 @@ def test_flags_win_over_variables_and_both_over_the_file(tmp_path, monkeypatch):
         ("[tenants.a]\nweight = 3", "tenants.a.run_dir: .*needs one"),
         ("[tenants.a]\nrun_dir = '/run/gpuferry/a'", "of tenant a lies within that of default"),
         ("[tenants.'A b']\nrun_dir = '/a'", "A b.*pattern"),
+        ("max_clients = true", "max_clients: it is no switch"),
+        ("[tenants.default]\nweight = true", "weight: it is no switch"),
         ("max_streams = ", "cannot be read as TOML"),
         ("metrics = 'localhost'", "metrics: .*not HOST:PORT"),
         ("api_listen = '0.0.0.0:1'", "mutual TLS, or pass --insecure"),

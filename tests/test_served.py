@@ -20,38 +20,10 @@ import gpuferry.aio
 from gpuferry import serving
 from gpuferry.gpu import driver as drivers
 from tests.conftest import checked_daemon
-from tests.hardware import STANDIN, Memory, noise, on_gpu
-from tests.processes import child, eventually
+from tests.hardware import memory, noise, on_gpu
+from tests.processes import child, eventually, metric
 
 MIB = 1 << 20
-
-
-class Plain:
-    def __init__(self, size):
-        self.bytes = np.zeros(size, np.uint8)
-        self.read = self.bytes.copy
-
-    def write(self, data):
-        self.bytes[:] = data
-
-    def view(self, shape):
-        return self.bytes.reshape(shape)
-
-
-def memory(kind, size):
-    if kind == "plain":
-        return Plain(size)
-    if kind != "private":
-        return Memory(size, kind)
-    made = Memory(0, "cuda:0")
-    if STANDIN:
-        made.size, made.address = size, on_gpu("allocate", size, "private")
-    else:
-        from cuda.bindings import driver as cu
-
-        made.size, made.address = size, int(on_gpu("_call", cu.cuMemAllocManaged, size, 1)[1])
-    made.write(np.zeros(size, np.uint8))
-    return made
 
 
 KINDS = "plain", "private", "cpu", "cuda:0"
@@ -313,6 +285,48 @@ def test_a_stopped_caller_does_not_hold_up_a_revoke_and_times_out():
                 return None
 
         assert eventually(served).nbytes == 48 * MIB
+
+
+def test_a_stalled_owner_holds_no_buffer_of_others_reads(ferry, other, monkeypatch):
+    plain, release = ferry.register(bytearray(b"abcd")), threading.Event()
+    monkeypatch.setattr(serving, "copy_pieces", lambda *_: release.wait(30))
+    readers = [threading.Thread(target=plain.read) for _ in range(3)]
+    for reader in readers:
+        reader.start()
+    time.sleep(0.2)
+    assert other.allocate(4).read() == bytes(4)
+    assert all(reader.is_alive() for reader in readers)
+    release.set()
+    for reader in readers:
+        reader.join()
+
+
+def test_a_stopped_owner_on_another_node_leaves_staging_for_others(second_daemon):
+    with (
+        checked_daemon(staging_bytes=64 * MIB) as here,
+        here.connect() as ferry,
+        second_daemon.connect() as healthy,
+        child(plain_owner, second_daemon.run_dir) as process,
+    ):
+        theirs, mine = ferry.open(process.hear()), ferry.allocate(48 * MIB, device="cuda:0")
+        process.send_signal(signal.SIGSTOP)
+        eventually(lambda: psutil.Process(process.pid).status() == "stopped")
+        stuck = ferry.get(theirs, mine)
+        eventually(lambda: metric(here, "gpuferry_staging_used_bytes", pool="receiving"))
+        source = ferry.open(healthy.allocate(MIB).share())
+        ferry.get(source, ferry.allocate(MIB, device="cuda:0")).wait(30)
+        assert not stuck.done()
+
+
+def test_serving_can_start_after_a_failed_attempt(ferry, monkeypatch):
+    def refuse(_):
+        raise gpuferry.Unavailable("not now")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ferry._session.connection.carrier, "dial", refuse)
+        with pytest.raises(gpuferry.Unavailable, match="not now"):
+            ferry.register(bytearray(4))
+    assert ferry.register(b"abcd").read() == b"abcd"
 
 
 def test_a_failed_copy_reaches_the_caller(ferry, monkeypatch):

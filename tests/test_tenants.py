@@ -118,6 +118,45 @@ def test_weights_hold_whatever_a_tenants_clients_priorities_and_windows(items, s
     assert moved["high"] / moved["low"] == pytest.approx(16, rel=0.1)
 
 
+def test_windows_that_were_stopped_while_waiting_are_not_held_against_their_client():
+    async def run():
+        pool, share, order = Pool([None]), Share(1), []
+        ours, theirs = ({pb.PRIORITY_UNSPECIFIED: Flow(4, share)} for _ in range(2))
+
+        async def window(name, transfer):
+            async with pool.lend(transfer, 1000):
+                order.append(name)
+
+        async with pool.lend(Transfer(theirs), 1):
+            doomed = Transfer(ours)
+            backlog = asyncio.gather(
+                *(window("", doomed) for _ in range(99)), return_exceptions=True
+            )
+            await asyncio.sleep(0)
+            doomed.stop(gpuferry.Cancelled("enough"))
+            await backlog
+            rest = [window("theirs", Transfer(theirs)) for _ in range(50)]
+            waiting = asyncio.gather(*rest, window("ours", Transfer(ours)))
+            await asyncio.sleep(0)
+        await waiting
+        return order.index("ours")
+
+    assert asyncio.run(run()) <= 1
+
+
+def test_one_token_cannot_use_up_a_tenants_notifications(folders):
+    with (
+        checked_daemon(tenants=tenants(folders, unread_bytes=100_000)),
+        gpuferry.connect(folders["red"]) as red,
+    ):
+        region = red.allocate(1)
+        greedy, modest = (red.open(region.share()) for _ in range(2))
+        with pytest.raises(gpuferry.LimitExceeded, match=r"a quarter of tenants\.red"):
+            [greedy.notify(b"") for _ in range(1000)]
+        modest.notify(b"heard")
+        assert red.notifications()[-1] == b"heard"
+
+
 @standin_only
 def test_a_daemon_serves_its_tenants_by_weight(folders):
     with ExitStack() as stack:

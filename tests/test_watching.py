@@ -119,6 +119,14 @@ def test_doctor_finds_no_daemon_an_open_directory_and_a_hidden_gpu(tmp_path_fact
     assert "the daemon does not" in found["GPUs"]["detail"]
 
 
+def test_a_full_daemon_can_still_be_looked_at():
+    with checked_daemon(max_clients=2) as daemon, daemon.connect():
+        eventually(lambda: metric(daemon, "gpuferry_clients") == 1)
+        with daemon.connect():
+            assert run("status", "--target", daemon.run_dir).exit_code == 0
+            assert "Raise that setting" in findings("--target", daemon.run_dir)["sockets"]["fix"]
+
+
 def test_sigterm_fails_readiness_drains_and_releases_everything():
     with checked_daemon(drain_timeout=30) as daemon, daemon.connect() as ferry:
         region = ferry.allocate((2, 4), device="cuda:0")
@@ -130,6 +138,7 @@ def test_sigterm_fails_readiness_drains_and_releases_everything():
             with pytest.raises(urllib.error.HTTPError, match="503"):
                 urllib.request.urlopen(daemon.metrics_url.replace("metrics", "readyz"))
             urllib.request.urlopen(daemon.metrics_url.replace("metrics", "healthz")).close()
+            assert "draining" in run("status", "--target", daemon.run_dir).stdout
             for attempt in daemon.connect, lambda: ferry.allocate(4):
                 with pytest.raises(gpuferry.Unavailable, match="shutting down"):
                     attempt()

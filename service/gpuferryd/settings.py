@@ -16,6 +16,8 @@ from pydantic import (
     FilePath,
     IPvAnyNetwork,
     StringConstraints,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
@@ -68,7 +70,19 @@ def _limit(description: str) -> Any:
     return Field(None, ge=0, description=description)
 
 
-class TenantSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
+class _Typed(BaseModel, frozen=True):
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_switch_for_a_number(cls, value: object, info: ValidationInfo) -> object:
+        if (
+            isinstance(value, bool)
+            and cls.model_fields[info.field_name or ""].annotation is not bool
+        ):
+            raise ValueError("it is no switch")
+        return value
+
+
+class TenantSettings(_Typed, extra="forbid", frozen=True, allow_inf_nan=False):
     run_dir: Path | None = Field(None, description="Its sockets' directory. Not for `default`.")
     socket_mode: str | None = Field(None, pattern=_MODE, description="If not the daemon's.")
     weight: float = Field(1, ge=0.001, le=1000, description="Its share of what is busy.")
@@ -87,7 +101,7 @@ class TenantSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False
 TenantName = Annotated[str, StringConstraints(pattern="^[a-z0-9][a-z0-9_-]{0,62}$")]
 
 
-class Settings(BaseSettings):
+class Settings(BaseSettings, _Typed):
     """Move bytes between other processes' GPU and host memory."""
 
     model_config = SettingsConfigDict(

@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -136,15 +137,20 @@ class Session:
             )
         with self._serving:
             if not (server := self.connection.protocol.server):
-                block, bundle = Block(window.SIZE, None), next(self._bundles)
-                self._deposit(bundle, [block.descriptor])
-                self.ask(Request(share_window=ShareWindowRequest(bundle=bundle)))
+                block = self._window
                 server = Server(carrier.dial(self.timeout), self._secret, block, self.timeout)
                 with self.connection as protocol:
                     protocol.server = server
             for gpu in places:
                 if gpu is not None:
                     server.prepare(gpu)
+
+    @cached_property
+    def _window(self) -> Block:
+        block, bundle = Block(window.SIZE, None), next(self._bundles)
+        self._deposit(bundle, [block.descriptor])
+        self.ask(Request(share_window=ShareWindowRequest(bundle=bundle)))
+        return block
 
     def _send_bundle(self, export: Export) -> int:
         if not self.connection.carrier.passes_descriptors:

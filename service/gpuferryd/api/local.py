@@ -177,10 +177,10 @@ class _Connection:
 
     def _take_orders(self, request: pb.Request) -> None:
         client = self._node.clients.get(request.serve.client)
-        if client is None or client.farewell or client.owner is None or client.owner.send:
-            raise InvalidRequest("serve: needs a client that has shared its window, and only once")
+        if client is None or client.farewell or client.owner is None:
+            raise InvalidRequest("serve: needs a client that has shared its window")
+        client.owner.connect(self._send, self.close)
         self._owner = client.owner
-        self._owner.send, self._owner.hang_up = self._send, self.close
         self._deadline.cancel()
         self._answer(request.id, pb.Done())
 
@@ -290,7 +290,7 @@ class _Connection:
             self._frames.close()
             self._everyone.discard(self)
             if self._owner:
-                self._owner.miss("has gone")
+                self._owner.disconnect()
 
 
 def _long_form(putting: bool, number: int, piece: Sequence[int], token: str) -> pb.Request:

@@ -32,6 +32,11 @@ class Budget:
         if self._parent:
             self._parent.give(amount)
 
+    def tightest(self) -> tuple[str, int]:
+        """The name and limit of itself or its parent."""
+        least = self._parent if self._parent and self._parent._limit < self._limit else self
+        return least._setting, least._limit
+
     def leave_parent(self) -> None:
         if self._parent:
             self._parent.give(self.used)

@@ -36,8 +36,9 @@ class Mailbox:
         if sender.unread >= count:
             raise LimitExceeded(f"notify: the owner has max_unread ({count}) unread notifications")
         # So that one token's holder cannot shut out all the others.
-        if sender.unread_bytes + len(payload) > self._limits.client_unread_bytes // 4:
-            raise LimitExceeded("notify: this token has a quarter of client_unread_bytes unread")
+        setting, limit = self._budget.tightest()
+        if sender.unread_bytes + len(payload) + _OVERHEAD * sender.unread > limit // 4:
+            raise LimitExceeded(f"notify: this token has a quarter of {setting} unread")
         self._budget.take(len(payload) + _OVERHEAD)
         sender.unread_bytes += len(payload)
         sender.unread += 1

@@ -56,7 +56,7 @@ class Owner:
         self.pending: dict[Mapping | None, asyncio.Future[str]] = {}
         #: Set once its thread has connected.
         self.send: Callable[[pb.Response], None] | None = None
-        self.hang_up: Callable[[], None] = lambda: None
+        self._hang_up: Callable[[], None] = lambda: None
         self._devices: dict[int | None, Served] = {}
         self._waiting: list[Transfer] = []
         self._absent = ""
@@ -79,9 +79,9 @@ class Owner:
             self._waiting.remove(transfer)
 
     async def obey(self, transfer: Transfer, slot: Mapping, response: pb.Response) -> None:
-        assert self.send is not None
         transfer.check()
         with self.awaited_by(transfer):
+            assert self.send is not None
             number = response.order.slot = self._slots.index(slot)
             self._withdrawn[number] = 0
             served = self.pending[slot] = asyncio.get_running_loop().create_future()
@@ -96,6 +96,15 @@ class Owner:
         if failure:
             raise DeviceError(f"the memory's owner could not copy it: {failure[:300]!r}")
 
+    def connect(self, send: Callable[[pb.Response], None], hang_up: Callable[[], None]) -> None:
+        if self.send or self.pending:
+            raise InvalidRequest("serve: this client has already served")
+        self.send, self._hang_up, self._absent = send, hang_up, ""
+
+    def disconnect(self) -> None:
+        self.send = None
+        self._miss("has gone")
+
     def hear(self, served: pb.Served) -> None:
         if served.slot >= len(self._slots) or self._slots[served.slot] not in self.pending:
             raise InvalidRequest("served: that slot has no order")
@@ -108,9 +117,9 @@ class Owner:
             self._timer.cancel()
         if self.pending:
             reason = f"has not answered for owner_timeout ({self._timeout:g} s)"
-            self._timer = asyncio.get_running_loop().call_later(self._timeout, self.miss, reason)
+            self._timer = asyncio.get_running_loop().call_later(self._timeout, self._miss, reason)
 
-    def miss(self, reason: str) -> None:
+    def _miss(self, reason: str) -> None:
         """Fail all that waits for it, and all that would until it is heard again."""
         self._absent = f"the memory's owner {reason}"
         for transfer in self._waiting:
@@ -119,7 +128,7 @@ class Owner:
     def close(self) -> None:
         self.pending.clear()
         self._watch()
-        self.hang_up()
+        self._hang_up()
 
 
 class Served:

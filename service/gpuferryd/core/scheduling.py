@@ -9,6 +9,7 @@ from time import perf_counter
 from typing import Generic, TypeVar
 from weakref import WeakKeyDictionary
 
+from gpuferry.errors import Error
 from gpuferryd.core.transfer import Flow, Share, Transfer
 
 T = TypeVar("T")
@@ -85,7 +86,11 @@ class Pool(Generic[T]):
         queue.finishes[flow] = finish
         turn: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         heapq.heappush(queue.waiting, (finish, next(self._arrivals), nbytes, turn))
-        return await transfer.unless_stopped(turn)
+        try:
+            return await transfer.unless_stopped(turn)
+        except Error:
+            queue.finishes[flow] -= nbytes / flow.weight  # It never had that turn.
+            raise
 
     def give(self, item: T) -> None:
         self._free.append(item)

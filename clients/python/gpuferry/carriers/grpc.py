@@ -26,13 +26,29 @@ _OPTIONS = (
 )
 
 
+def _address(target: str) -> str:
+    address = target.partition("://")[2]
+    return f"unix:{quote(address)}" if target.startswith("grpc+unix://") else address
+
+
+def status_of(target: str, timeout: float) -> pb.StatusResponse:
+    """Without attaching, so it works while a daemon drains or is full."""
+    address = _address(target if "://" in target else f"grpc+unix://{target}/grpc.sock")
+    with grpc.insecure_channel(address, _OPTIONS) as channel:
+        try:
+            call: Any = channel.unary_unary(_SERVICE + "Status")
+            answer: bytes = call(b"", timeout=timeout)
+        except grpc.RpcError as error:
+            raise Unavailable(f"no daemon answers at {target}: {error.details()}") from None
+    return pb.StatusResponse.FromString(answer)
+
+
 class GrpcCarrier:
     passes_descriptors = False
 
     def __init__(self, target: str, credentials: grpc.ChannelCredentials | None) -> None:
         self.nearby = target.startswith("grpc+unix://")
-        address = target.partition("://")[2]
-        address = f"unix:{quote(address)}" if self.nearby else address
+        address = _address(target)
         self._channel = (
             grpc.secure_channel(address, credentials, _OPTIONS)
             if credentials

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from gpuferry.blocking import Client, connect
 from gpuferry.embedding import embedded
-from gpuferry.errors import AccessDenied, Error, Unsupported
+from gpuferry.errors import AccessDenied, Error, LimitExceeded, Unsupported
 from gpuferry.gpu import driver
 from gpuferry.session import default_target
 from gpuferry.text import printable
@@ -28,7 +28,11 @@ def examine(target: str | None, peer: str) -> list[Finding]:
             fix = "Start gpuferryd, and mount its run directory or set GPUFERRY_RUN_DIR."
             if isinstance(error, AccessDenied):
                 fix = "Join the group that owns the sockets, or change the daemon's socket_mode."
-            cost = "Nothing works. What follows is from a private daemon, run as you."
+            elif isinstance(error, LimitExceeded):
+                fix = "Raise that setting, or end some of the clients that `gpuferry status` lists."
+            elif "shutting down" in str(error):
+                fix = "Wait for it to be started again."
+            cost = "No new client can attach. What follows is from a private daemon, run as you."
             findings = [
                 Finding(subject="sockets", detail=str(error), cost=cost, fix=fix, broken=True)
             ]

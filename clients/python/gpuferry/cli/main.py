@@ -31,8 +31,6 @@ app = typer.Typer(
     add_completion=False,
 )
 
-_PATIENCE = 3
-
 Device = Annotated[
     str | None, typer.Option(help="cpu or cuda:N.", show_default="the first GPU, else cpu")
 ]
@@ -113,8 +111,8 @@ app.command()(bench_command(lambda *_: ()))
 @app.command()
 def status(target: Target = None, json: Json = False) -> None:
     """Show a running daemon's GPUs, tenants, clients, NICs and links."""
-    with _explained(), connect(target, _PATIENCE) as client:
-        now = client.status()
+    with _explained():
+        now = state.fetch(target)
     typer.echo(_as_json(now)) if json else rich.print(state.shown(now))
 
 
@@ -125,8 +123,8 @@ def top(
     count: Annotated[int | None, typer.Option(min=1, help="Stop after so many updates.")] = None,
 ) -> None:
     """The same, live, with rates. Ctrl-C ends it."""
-    with _explained(), suppress(KeyboardInterrupt), connect(target, _PATIENCE) as client:
-        state.top(client, interval, count)
+    with _explained(), suppress(KeyboardInterrupt):
+        state.top(target, interval, count)
 
 
 @app.command()

@@ -9,9 +9,15 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from gpuferry.blocking import Client
+from gpuferry.session import default_target
 from gpuferry.text import printable
 from gpuferry.v1.ferry_pb2 import StatusResponse
+
+
+def fetch(target: str | None) -> StatusResponse:
+    from gpuferry.carriers.grpc import status_of  # Slow to import, and other commands need none.
+
+    return status_of(target or default_target(), timeout=10)
 
 
 def table(headings: str, rows: Iterable[Iterable[object]]) -> Table:
@@ -102,11 +108,11 @@ def _sections(now: StatusResponse, before: StatusResponse | None) -> Iterator[Re
     yield Text(f"Staging: {', '.join(staging)}. Pinned: {decimal(now.pinned_bytes)}.")
 
 
-def top(client: Client, interval: float, count: int | None) -> None:
-    before, rounds = client.status(), 0
+def top(target: str | None, interval: float, count: int | None) -> None:
+    before, rounds = fetch(target), 0
     with Live(shown(before), auto_refresh=False) as live:
         while rounds != count:
             time.sleep(interval)
-            now, rounds = client.status(), rounds + 1
-            live.update(shown(now, before), refresh=True)
+            now, rounds = fetch(target), rounds + 1
+            live.update(shown(now, before if now.uptime > before.uptime else None), refresh=True)
             before = now

@@ -231,6 +231,8 @@ class Pipeline:
             with ExitStack() as landing:
                 if self._sender_served:
                     await self._borrow(self._link.served_turns, end - begin, landing)
+                    if self.staged and not slot:
+                        await self._borrow(self._staging.served_turns, end - begin, landing)
                 berth = await self._berth(end - begin, by_rdma)
                 landing.callback(berth.release)
                 route, keys = await self._reach(berth.domain)

@@ -1,0 +1,180 @@
+"""Random steps by several clients of two daemons, with a model of every byte."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+
+import gpuferry
+from tests.hardware import STANDIN, memory, noise
+from tests.processes import eventually
+
+ROWS, CLIENTS = 24, 4
+WIDTHS = 1, 700, 40_000, 400_000
+# Managed memory is never freed here, which a soak on a real GPU would notice.
+KINDS = "plain", "cpu", "cuda:0", *["private"] * STANDIN
+
+
+@dataclass(eq=False)
+class Held:
+    client: gpuferry.Client
+    memory: object
+    region: gpuferry.Region
+    expected: np.ndarray
+    #: Rows that this round's transfers have not yet taken.
+    free: list = field(default_factory=list)
+    open: bool = True
+
+    def read(self):
+        return self.memory.read().reshape(self.expected.shape)
+
+
+@dataclass(eq=False)
+class Move:
+    ours: Held
+    theirs: Held
+    token: str
+    target: Held
+    where: tuple
+    data: np.ndarray
+    note: bytes
+    transfer: gpuferry.Transfer
+    #: What it may fail with, after what was done to it.
+    excuses: set
+
+
+class Model:
+    def __init__(self, daemons, seed):
+        self.daemons, self.random = daemons, np.random.default_rng(seed)
+        self.clients = [daemons[n % 2].connect() for n in range(CLIENTS)]
+        self.held, self.notes, self.outcomes = [], 0, set()
+        #: Memory of closed regions, which is registered again later.
+        self.spare = {}
+
+    def pick(self, choices):
+        return choices[self.random.integers(len(choices))]
+
+    def register(self):
+        client, kind, width = self.pick(self.clients), self.pick(KINDS), self.pick(WIDTHS)
+        spare = self.spare.setdefault((kind, width), [])
+        made = spare.pop() if spare else memory(kind, ROWS * width)
+        made.write(data := noise(ROWS * width, self.random.integers(1 << 30)))
+        made.spare = spare
+        region = client.register(made.view((ROWS, width)))
+        self.held.append(Held(client, made, region, data.reshape(ROWS, width)))
+
+    def start(self):
+        ours = self.pick(self.held)
+        theirs = self.pick([it for it in self.held if it.expected.shape == ours.expected.shape])
+        count, putting = int(self.random.integers(1, 9)), self.random.random() < 0.5
+        if min(len(ours.free), len(theirs.free)) < 2 * count:
+            return None
+        width = ours.expected.shape[1]
+        columns = self.pick([np.s_[:], np.s_[width // 3 :]])
+        near, far = (([it.free.pop() for _ in range(count)], columns) for it in (ours, theirs))
+        if count == 1:
+            near, far = (near[0][0], columns), (far[0][0], columns)
+        token, excuses = theirs.region.share(write=True), set()
+        self.notes += 1
+        options = {"notify": b"%d" % self.notes, "priority": self.pick(["high", "normal", "low"])}
+        if self.random.random() < 0.1:
+            options["timeout"], excuses = (
+                self.random.random() / 200 + 1e-6,
+                {gpuferry.DeadlineExceeded},
+            )
+        remote = ours.client.open(token)
+        sides = ours.region[near], remote[far]
+        if self.random.random() < 0.1:
+            refused = ours.client.put(ours.region[[0, 1]], remote[[0, ROWS]], notify=b"refused")
+            assert isinstance(failure_of(refused), gpuferry.InvalidRequest)
+        transfer = (
+            ours.client.put(*sides, **options)
+            if putting
+            else ours.client.get(*sides[::-1], **options)
+        )
+        (source, reads), (target, writes) = ((ours, near), (theirs, far))[:: 1 if putting else -1]
+        data = source.expected[reads].copy()
+        return Move(ours, theirs, token, target, writes, data, options["notify"], transfer, excuses)
+
+    def disturb(self, moves):
+        move, how = self.pick(moves), self.pick(["cancel", "revoke", "close", "kill", "", ""])
+        if how == "cancel":
+            move.excuses.add(gpuferry.Cancelled)
+            move.transfer.cancel()
+        elif how == "revoke":
+            move.excuses.add(gpuferry.AccessDenied)
+            move.theirs.region.revoke(move.token)
+        elif how:
+            victim = self.pick([move.ours, move.theirs])
+            gone = [
+                it
+                for it in self.held
+                if it is victim or (how == "kill" and it.client is victim.client)
+            ]
+            for it in moves:
+                if it.ours in gone or it.theirs in gone:
+                    it.excuses |= {gpuferry.NotFound, gpuferry.Unavailable}
+            for it in gone:
+                it.open = False
+            victim.region.close() if how == "close" else self.kill(victim.client)
+
+    def kill(self, client):
+        """Its connection drops with no farewell, and all that it held must go."""
+        position = self.clients.index(client)
+        self.clients[position] = watcher = self.daemons[position % 2].connect()
+        before = len(watcher.status().clients)
+        client._session.hang_up()
+        eventually(lambda: len(watcher.status().clients) < before)
+
+    def judge(self, moves):
+        failures = {move: failure_of(move.transfer) for move in moves}
+        for move in moves:  # Only from now on can no byte of a failed put land late.
+            if move.theirs.open:
+                move.theirs.region.revoke(move.token)
+        notes = [note for client in self.clients for note in client.notifications()]
+        assert len(set(notes)) == len(notes)
+        assert set(notes) <= {move.note for move in moves}
+        found = {it: it.read() for it in self.held}
+        for move, failure in failures.items():
+            self.outcomes.add(type(failure))
+            now, before = found[move.target][move.where], move.target.expected[move.where]
+            assert failure is None or type(failure) in move.excuses, failure
+            if failure is None:
+                receipt = move.transfer.wait()
+                assert receipt.nbytes == move.data.size
+                assert receipt.reason or not receipt.staged
+                assert move.note in notes or not move.theirs.open
+            if failure is None or move.note in notes:
+                assert np.array_equal(now, move.data)
+            assert ((now == move.data) | (now == before)).all()
+            move.target.expected[move.where] = now
+        for it, contents in found.items():
+            assert np.array_equal(contents, it.expected)
+
+    def round(self):
+        # A closed region is watched for one round more, in case a byte lands late.
+        closed = [it for it in self.held if not it.open]
+        self.held = [it for it in self.held if it.open]
+        while len(self.held) < 10:
+            self.register()
+        for it in self.held:
+            it.free = self.random.permutation(ROWS).tolist()
+        if moves := list(filter(None, (self.start() for _ in range(8)))):
+            self.disturb(moves)
+            self.judge(moves)
+        for it in closed:
+            assert np.array_equal(it.read(), it.expected)
+            it.memory.spare.append(it.memory)
+
+    def close(self):
+        for client in self.clients:
+            with suppress(gpuferry.Error):
+                client.close()
+
+
+def failure_of(transfer):
+    try:
+        transfer.wait(60)
+    except gpuferry.Error as error:
+        return error
+    return None

@@ -1,0 +1,70 @@
+"""The promises, under random steps. `make soak` keeps it up for ten minutes."""
+
+import gc
+import os
+import time
+from contextlib import closing
+
+import psutil
+import pytest
+
+from tests.conftest import checked_daemon, shared_settings
+from tests.hardware import STANDIN, on_gpu
+from tests.model import Model
+from tests.processes import eventually
+
+
+@pytest.fixture(scope="module")
+def daemons(request):
+    """Their own, since the model counts clients."""
+    with (
+        checked_daemon(**shared_settings(request.config, 0)) as here,
+        checked_daemon(**shared_settings(request.config, -1)) as there,
+    ):
+        yield here, there
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_every_byte_and_notification_follows_the_model(daemons, seed):
+    with closing(Model(daemons, seed)) as model:
+        for _ in range(30):
+            model.round()
+    assert {type(None)} < model.outcomes
+
+
+def holdings(daemons):
+    """Once their clients have gone: MiB, descriptors and threads, and the GPU's used MiB."""
+    for daemon in daemons:
+        with daemon.connect() as ferry:
+            eventually(lambda: len(ferry.status().clients) == 1 == ferry.status().mappings)
+    processes = [psutil.Process(daemon.pid) for daemon in daemons]
+    gpu = 0
+    if not STANDIN:
+        from cuda.bindings import driver as cu
+
+        _, free, total = on_gpu("_call", cu.cuMemGetInfo)
+        gpu = (total - free) >> 20
+    return {
+        "MiB": sum(it.memory_info().rss - it.memory_info().shared for it in processes) >> 20,
+        "descriptors": sum(it.num_fds() for it in processes),
+        "threads": sum(it.num_threads() for it in processes),
+        "GPU MiB": gpu,
+    }
+
+
+@pytest.mark.timeout(0)
+@pytest.mark.skipif("SOAK_SECONDS" not in os.environ, reason="takes long: run `make soak`")
+def test_soak(daemons):
+    seconds, samples = float(os.environ["SOAK_SECONDS"]), []
+    for seed in range(100, 110):
+        until = time.monotonic() + seconds / 10
+        with closing(Model(daemons, seed)) as model:
+            while time.monotonic() < until:
+                model.round()
+        transfers, model = model.notes, None
+        gc.collect()
+        samples.append(holdings(daemons))
+        print(f"seed {seed}: {transfers} transfers; {samples[-1]}", flush=True)
+    # Buffers, streams and threads are made on first use, so the first half is the baseline.
+    for name, slack in {"MiB": 64, "descriptors": 8, "threads": 8, "GPU MiB": 64}.items():
+        assert samples[-1][name] <= max(sample[name] for sample in samples[:5]) + slack, name
