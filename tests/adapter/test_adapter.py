@@ -9,6 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
+import gpuferry
 from gpuferry import nixl
 from tests.hardware import Memory, fault, standin_only
 from tests.processes import child, eventually
@@ -111,6 +112,38 @@ def test_deregistered_memory_is_out_of_a_peers_reach(agents):
     assert write(layers[1]) == "DONE"
     assert not layers[0].read().any()
     assert np.array_equal(layers[1].read(), source.read())
+
+
+def test_notifications_of_any_length_arrive_whole_and_in_order(agents):
+    (near, far), random, heard = agents, np.random.default_rng(1), []
+    near.add_remote_agent(far.get_agent_metadata())
+    notes = [random.bytes(size) for size in (300_000, 0, 65_531, 65_532, 131_045, 9)]
+    for note in notes:
+        near.send_notif("far", note)
+    eventually(lambda: heard.extend(far.get_new_notifs().get("near", [])) or len(heard) >= 6)
+    assert heard == notes
+
+
+def test_a_refused_notification_does_not_lose_the_next(monkeypatch):
+    with gpuferry.embedded(max_notification_bytes=100) as daemon:
+        monkeypatch.setenv("GPUFERRY_RUN_DIR", daemon.run_dir)
+        agent = nixl.nixl_agent("a")
+        agent.send_notif("a", bytes(200))
+        eventually(agent._peer("a")._last.done)
+        with pytest.raises(nixl.nixlBackendError, match="max_notification_bytes"):
+            agent.send_notif("a", b"next")
+        assert eventually(agent.get_new_notifs) == {"a": [b"next"]}
+
+
+def test_a_peer_removed_during_a_handshake_can_be_added_again(agents, monkeypatch):
+    near, far = agents
+    near.add_remote_agent(metadata := far.get_agent_metadata())
+    monkeypatch.setattr(near._peer("far"), "load", lambda _: near.remove_remote_agent("far"))
+    with pytest.raises(nixl.nixlRemoteDisconnectError):
+        near.add_remote_agent(metadata)
+    assert not near.check_remote_metadata("far")
+    near.send_notif(near.add_remote_agent(metadata), b"again")
+    assert eventually(far.get_new_notifs) == {"near": [b"again"]}
 
 
 def doomed():

@@ -68,7 +68,7 @@ class nixl_agent:
         with translated():
             self._client = gpuferry.connect()
             weakref.finalize(self, _close, self._client)
-            self._mailbox = self._client.allocate(0)
+            self._mailbox, self._inbox = self._client.allocate(0), peers.Inbox(self._client)
             self._token = self._mailbox.share(write=True)
             self._peers = {agent_name: self._new_peer(self._memory, self._token)}
 
@@ -162,9 +162,13 @@ class nixl_agent:
             if peer is None or peer.token != token:
                 peer = self._new_peer(Memory(name), token)
             peer.load(regions)
-        if self._peers.get(name) is not peer:
-            self.remove_remote_agent(name)
-            self._peers[name] = peer
+        with self._lock:
+            # Another thread's failed transfer may have removed it while it was loading.
+            if peer.memory.removed:
+                raise errors.nixlRemoteDisconnectError(f"agent {name!r} was removed meanwhile")
+            if self._peers.get(name) is not peer:
+                self.remove_remote_agent(name)
+                self._peers[name] = peer
         return name.encode()
 
     def _new_peer(self, memory: Memory, token: str) -> Peer:
@@ -281,11 +285,7 @@ class nixl_agent:
             self._peer(remote_agent_name).notify(_bytes(notif_msg))
 
     def get_new_notifs(self, backends: Sequence[str] = ()) -> dict[str, list[bytes]]:
-        news: dict[str, list[bytes]] = {}
-        with translated():
-            for sender, note in map(peers.sender_and_note, self._client.notifications()):
-                news.setdefault(sender, []).append(note)
-        return news
+        return self._inbox.take()
 
     def check_remote_xfer_done(
         self,
