@@ -13,6 +13,7 @@ BASE ?= debian:bookworm-slim
 IMAGE_FLAGS ?= $(if $(filter podman,$(ENGINE)),--format docker)
 
 .PHONY: guest-conformance guest-faults test-nixl test-monitoring image test-image test-deploy test-clients
+.PHONY: test-vllm test-sglang
 .PHONY: demo test test-rdma check-rdma test-rocm check-rocm bench bench-rdma lint generate wheel-check
 
 demo: .venv/has-base
@@ -65,6 +66,15 @@ test-rocm: .venv/has-test .venv/has-rocm
 # Beside NIXL itself.
 test-nixl: .venv/has-test build/nixl
 	MUST_RUN=1 $(BIN)/pytest -q tests/adapter/test_differential.py
+
+# vLLM's engine and SGLang's transport over the adapter, with no GPU.
+test-vllm test-sglang: test-%: .venv/has-test build/%/ready
+	MUST_RUN=1 $(BIN)/pytest -q tests/adapter/test_$*.py
+
+build/%/ready: tests/adapter/%.txt | .venv/has-base
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $(@D) --requirement $<
+	touch $@
 
 build/nixl: | .venv/has-base
 	$(BIN)/pip install --quiet --no-deps --target $@ nixl==1.5.2 nixl-cu12==1.5.2
