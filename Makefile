@@ -12,6 +12,7 @@ BASE ?= debian:bookworm-slim
 # Podman's own format has no health check.
 IMAGE_FLAGS ?= $(if $(filter podman,$(ENGINE)),--format docker)
 
+.PHONY: soak fuzz record-surface
 .PHONY: guest-conformance guest-faults test-nixl test-monitoring image test-image test-deploy test-clients
 .PHONY: test-vllm test-sglang
 .PHONY: demo test test-rdma check-rdma test-rocm check-rocm bench bench-rdma lint generate wheel-check
@@ -79,6 +80,14 @@ build/%/ready: tests/adapter/%.txt | .venv/has-base
 build/nixl: | .venv/has-base
 	$(BIN)/pip install --quiet --no-deps --target $@ nixl==1.5.2 nixl-cu12==1.5.2
 
+soak: .venv/has-test
+	SOAK_SECONDS=600 $(BIN)/pytest -q -s tests/test_model.py -k soak
+
+fuzz: .venv/has-fuzz
+	for target in envelope token link offers selections; do \
+		$(BIN)/python -m tests.fuzz $$target -max_total_time=60 || exit; \
+	done
+
 # Needs Prometheus and promtool.
 test-monitoring: .venv/has-pyverbs build/null_nic.so
 	MUST_RUN=1 $(BIN)/pytest -q tests/test_monitoring.py
@@ -98,12 +107,18 @@ lint: .venv/has-lint .venv-tools/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	npx --yes @bufbuild/buf@1.76.0 lint protos
+	npx --yes @bufbuild/buf@1.76.0 breaking protos --against protos/released.binpb
 	$(TOOLS)/python tools/generate.py --check
 	$(BIN)/python tools/settings_page.py | diff docs/settings.md -
 
 generate: .venv/has-base .venv-tools/ready
 	$(TOOLS)/python tools/generate.py
 	$(BIN)/python tools/settings_page.py > docs/settings.md
+
+# Whatever this records must keep working in every later release.
+record-surface: .venv/has-test
+	$(BIN)/python -m tests.test_surface
+	npx --yes @bufbuild/buf@1.76.0 build protos --exclude-source-info --output protos/released.binpb
 
 # The wheel, installed far from the source, must run the demo.
 wheel-check: .venv/has-base

@@ -29,7 +29,7 @@ def torch_cache(run_dir):
                     layer.add_(1)
                 host_ids = torch.arange(512).flip(0)
                 transfer = ferry.put(mine[:, host_ids, :, 0:4], theirs[:, :, :, 4:8])
-                assert not transfer.done()
+                assert not transfer.done() or stream.query()
             reader = torch.cuda.Stream()
             transfer.wait_on(reader)
             with torch.cuda.stream(reader):

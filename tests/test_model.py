@@ -17,9 +17,10 @@ from tests.processes import eventually
 @pytest.fixture(scope="module")
 def daemons(request):
     """Their own, since the model counts clients."""
+    few = {"host_threads": 2, "max_streams": 3}  # So that their pools are soon full.
     with (
-        checked_daemon(**shared_settings(request.config, 0)) as here,
-        checked_daemon(**shared_settings(request.config, -1)) as there,
+        checked_daemon(**few, **shared_settings(request.config, 0)) as here,
+        checked_daemon(**few, **shared_settings(request.config, -1)) as there,
     ):
         yield here, there
 

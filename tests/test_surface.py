@@ -1,4 +1,4 @@
-"""What is released stays. `python -m tests.test_surface` adds new names to the record."""
+"""What is released stays. `make record-surface` adds new names to the record."""
 
 import inspect
 from pathlib import Path

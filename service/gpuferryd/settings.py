@@ -70,19 +70,13 @@ def _limit(description: str) -> Any:
     return Field(None, ge=0, description=description)
 
 
-class _Typed(BaseModel, frozen=True):
-    @field_validator("*", mode="before")
-    @classmethod
-    def _no_switch_for_a_number(cls, value: object, info: ValidationInfo) -> object:
-        if (
-            isinstance(value, bool)
-            and cls.model_fields[info.field_name or ""].annotation is not bool
-        ):
-            raise ValueError("it is no switch")
-        return value
+def _no_switch_for_a_number(cls: type[BaseModel], value: object, info: ValidationInfo) -> object:
+    if isinstance(value, bool) and cls.model_fields[info.field_name or ""].annotation is not bool:
+        raise ValueError("it is no switch")
+    return value
 
 
-class TenantSettings(_Typed, extra="forbid", frozen=True, allow_inf_nan=False):
+class TenantSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     run_dir: Path | None = Field(None, description="Its sockets' directory. Not for `default`.")
     socket_mode: str | None = Field(None, pattern=_MODE, description="If not the daemon's.")
     weight: float = Field(1, ge=0.001, le=1000, description="Its share of what is busy.")
@@ -97,11 +91,13 @@ class TenantSettings(_Typed, extra="forbid", frozen=True, allow_inf_nan=False):
     queued_bytes: int | None = _limit("Likewise.")
     unread_bytes: int | None = _limit("Likewise.")
 
+    _typed = field_validator("*", mode="before")(_no_switch_for_a_number)
+
 
 TenantName = Annotated[str, StringConstraints(pattern="^[a-z0-9][a-z0-9_-]{0,62}$")]
 
 
-class Settings(BaseSettings, _Typed):
+class Settings(BaseSettings):
     """Move bytes between other processes' GPU and host memory."""
 
     model_config = SettingsConfigDict(
@@ -232,6 +228,8 @@ class Settings(BaseSettings, _Typed):
     client_unread_bytes: int = _count(
         256 * MIB, "A client's unread notifications. One token may take a quarter."
     )
+
+    _typed = field_validator("*", mode="before")(_no_switch_for_a_number)
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
