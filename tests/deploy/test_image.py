@@ -114,7 +114,7 @@ def test_the_demo_runs_and_pyverbs_loads():
 def test_it_is_not_root_and_its_health_check_follows_the_daemon(start):
     name = start("--read-only", "--volume=/run/gpuferry", "--cap-drop=ALL", IMAGE)
     assert "Uid:\t7470" in output("podman", "exec", name, "cat", "/proc/1/status")
-    output("podman", "exec", name, "rm", "/run/gpuferry/local.sock")
+    output("podman", "exec", name, "rm", "/run/gpuferry/grpc.sock")
     assert attempt("podman", "healthcheck", "run", name).stdout.strip() == "unhealthy"
 
 
