@@ -3,6 +3,7 @@
 import hmac
 import socket
 import struct
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import grpc
@@ -211,6 +212,25 @@ def test_wrong_certificates_are_refused_and_rotation_needs_no_restart(certificat
         assert veteran.open(token).parts == owned.parts
         with pytest.raises(gpuferry.Unavailable):
             client(**old.issue(tmp_path / "late")).open(token)
+
+
+def test_many_handshakes_at_once_leave_the_daemon_standing(certificates, tmp_path):
+    files = certificates.Authority("ours").issue(tmp_path / "node")
+    identity = [files[name].read_bytes() for name in ("tls_ca", "tls_key", "tls_cert")]
+    with checked_daemon(**files) as daemon:
+
+        def knock(_):
+            credentials = grpc.ssl_channel_credentials(*identity)
+            options = [("grpc.use_local_subchannel_pool", 1)]
+            with (
+                grpc.secure_channel(daemon.address, credentials, options) as channel,
+                pytest.raises(grpc.RpcError) as caught,
+            ):
+                channel.unary_unary("/no/such")(b"", timeout=30)
+            return caught.value.code()
+
+        with ThreadPoolExecutor(6) as threads:
+            assert set(threads.map(knock, range(1500))) == {grpc.StatusCode.UNIMPLEMENTED}
 
 
 def test_a_link_that_is_never_used_expires():

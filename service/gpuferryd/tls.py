@@ -3,7 +3,7 @@
 import logging
 import ssl
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import grpc
 
@@ -55,8 +55,14 @@ class Credentials:
         return self._loaded
 
     def for_grpc_server(self) -> grpc.ServerCredentials:
-        def fetch() -> grpc.ServerCertificateConfiguration:
-            now = self.current()
+        given: _Loaded | None = None
+
+        def fetch() -> Any:
+            """None if unchanged: gRPC may crash if it swaps identities amid other handshakes."""
+            nonlocal given
+            before, given = given, (now := self.current())
+            if now is before:
+                return None
             identity = [(now.key, now.certificate)]
             return grpc.ssl_server_certificate_configuration(identity, now.authorities)
 
