@@ -36,9 +36,13 @@ def nodes(device="cpu", size=SIZE, **settings):
 
 
 def under_way(world, start):
-    """Start a transfer over a slow network, and return once bytes are flowing."""
+    """Start a transfer over a slow network, and return once bytes are flowing.
+
+    It gets no further than half way until `proxy.pause` is cleared, however slow the test is.
+    """
     proxy = world.proxy
     proxy.pause, before = 0.05, proxy.payload_bytes
+    proxy.gates["payload"] = lambda: proxy.pause and proxy.payload_bytes > before + world.size // 2
     transfer = start()
     eventually(lambda: proxy.payload_bytes > before + (1 << 19))
     return transfer

@@ -14,6 +14,8 @@ class Proxy:
         self.upstream = None
         #: Kinds of connection ("grpc", "messages", "payload") on which nothing passes.
         self.stalled = set()
+        #: By kind, a function. While it is true, that kind is stalled too.
+        self.gates = {}
         #: Seconds between reads on payload connections.
         self.pause = 0
         self.recording = None
@@ -43,17 +45,19 @@ class Proxy:
         with suppress(OSError):
             source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(1 << 18):
-                while kind in self.stalled:
-                    time.sleep(0.005)
+                self.wait_to_pass(kind)
                 if self.recording is not None:
                     self.recording.append(data)
                 sink.sendall(data)
                 if kind == "payload":
                     self.payload_bytes += len(data)
                     time.sleep(self.pause)
-        while kind in self.stalled:  # A partition hides a hang-up too.
-            time.sleep(0.005)
+        self.wait_to_pass(kind)  # A partition hides a hang-up too.
         self.reset(source, sink)
+
+    def wait_to_pass(self, kind):
+        while kind in self.stalled or self.gates.get(kind, bool)():
+            time.sleep(0.005)
 
     def cut(self, *kinds):
         for kind, near, far in list(self.pairs):
@@ -71,7 +75,7 @@ class Proxy:
         return self
 
     def __exit__(self, *_):
-        self.stalled = set()
+        self.stalled, self.gates = set(), {}
         self.reset(self.listener)
         self.listener.close()
         self.cut("grpc", "messages", "payload")

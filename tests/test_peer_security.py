@@ -71,8 +71,8 @@ def test_garbage_and_silence_on_every_port_disturb_no_transfer():
         socks = [stack.enter_context(dial(port)) for port in ports for _ in openings]
         for sock, opening in zip(socks, openings * len(ports), strict=True):
             sock.sendall(opening)
-        assert all(map(hung_up, socks))
         world.proxy.pause = 0
+        assert all(map(hung_up, socks))
         transfer.wait(20)
         assert np.array_equal(world.source.read(), world.destination.read())
 

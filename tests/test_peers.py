@@ -110,7 +110,8 @@ def test_revoke_during_a_partition_returns_and_no_byte_lands_late(device, ending
 def test_a_get_stopped_during_a_partition_is_quiet(device, ending):
     with nodes(device, peer_timeout=60) as world:
         world.destination.write(np.ones(SIZE, np.uint8))
-        timeout = 0.7 if ending == "timeout" else 60
+        world.ferry.get(world.theirs[: 1 << 20], world.mine[: 1 << 20]).wait()  # It connects.
+        timeout = 2 if ending == "timeout" else 60
         transfer = under_way(
             world, lambda: world.ferry.get(world.theirs, world.mine, timeout=timeout)
         )

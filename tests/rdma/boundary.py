@@ -1,10 +1,12 @@
 """gpuferryd on the stand-in GPU, with a NIC that has small limits and can be made to fail.
 
-The faults are files, as for the stand-in: no_peer_memory, small_bar (4 MiB), bad_key (once).
+The faults are files, as for the stand-in: no_peer_memory, small_bar (4 MiB), bad_key (once),
+slow_registration.
 """
 
 import errno
 import os
+import time
 from types import SimpleNamespace
 
 from gpuferry.gpu import driver as drivers
@@ -46,6 +48,8 @@ class Region(api.mr.MR):
             refuse(errno.EFAULT)
         if on_gpu and gpus.fault("small_bar") and sum(in_bar.values()) + size > BAR:
             refuse(errno.ENOMEM)
+        if gpus.fault("slow_registration"):
+            time.sleep(0.2)
         super().__init__(domain, size, access, address=address)
         in_bar[id(self)] = size * on_gpu
 

@@ -44,13 +44,19 @@ def rdma_daemon(devices, prefix=(), **settings):
         yield daemon
 
 
+@contextmanager
+def behind_a_proxy(devices):
+    with Proxy() as proxy:
+        proxy.upstream = free_address()
+        with rdma_daemon(devices, listen=proxy.upstream, advertise=proxy.address) as daemon:
+            yield proxy, daemon
+
+
 @pytest.fixture(scope="session")
 def pair():
     """Daemons take long to start in the guest, so most tests share these."""
-    with Proxy() as proxy, rdma_daemon(NEAR) as here:
-        proxy.upstream = free_address()
-        with rdma_daemon(FAR, listen=proxy.upstream, advertise=proxy.address) as there:
-            yield SimpleNamespace(here=here, there=there, proxy=proxy)
+    with rdma_daemon(NEAR) as here, behind_a_proxy(FAR) as (proxy, there):
+        yield SimpleNamespace(here=here, there=there, proxy=proxy)
 
 
 @pytest.fixture

@@ -139,13 +139,15 @@ def test_others_are_served_while_much_memory_is_being_registered(pair, ends, put
         warm.put()
     before, large = registered(pair.there), world.owner.allocate(1000 * MIB)
     theirs = world.ferry.open(large.share(write=True))[: 16 * MIB]
-    slow = world.ferry.put(world.mine, theirs) if putting else world.ferry.get(theirs, world.mine)
-    eventually(lambda: registered(pair.there) > before, 60)
-    ferry, sides = bystander.ferry, (bystander.mine, bystander.theirs)
-    receipt = (ferry.put(*sides) if putting else ferry.get(*sides[::-1])).wait(60)
-    assert receipt.transport == "rdma"
-    assert registered(pair.there) - before < 1000 * MIB
-    large.close()  # In the midst of it.
+    with fault(pair.there, "slow_registration"):
+        near = world.ferry
+        slow = near.put(world.mine, theirs) if putting else near.get(theirs, world.mine)
+        eventually(lambda: registered(pair.there) > before, 60)
+        ferry, sides = bystander.ferry, (bystander.mine, bystander.theirs)
+        receipt = (ferry.put(*sides) if putting else ferry.get(*sides[::-1])).wait(60)
+        assert receipt.transport == "rdma"
+        assert registered(pair.there) - before < 1000 * MIB
+        large.close()  # In the midst of it.
     with pytest.raises(gpuferry.NotFound):
         slow.wait()
     assert registered(pair.there) - before < MIB

@@ -3,7 +3,7 @@
 import os
 import signal
 import subprocess
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,7 @@ import pytest
 import gpuferry
 from tests.nodes import EVERYTHING
 from tests.processes import eventually, metric
-from tests.rdma.conftest import FAR, guest_only, rdma_daemon, shell
+from tests.rdma.conftest import FAR, behind_a_proxy, guest_only, rdma_daemon, shell
 
 pytestmark = guest_only
 MIB = 1 << 20
@@ -51,11 +51,20 @@ def down(*links):
         shell(*(f"ip link set {link} up" for link in links))
 
 
-def under_way(daemon, start):
-    before, transfer = received(daemon), start()
-    eventually(lambda: received(daemon) > before, 60)
-    assert not transfer.done()
-    return transfer
+@contextmanager
+def midway(proxy, world):
+    """A put that is granted no more windows from its first byte until the block ends.
+
+    The guest has one CPU, so a test that only watches may not run again before the last byte.
+    """
+    begun = world.destination.view()[::MIB].any
+    proxy.gates["messages"] = begun
+    try:
+        transfer = world.ferry.put(world.mine, world.theirs)
+        eventually(begun, 60)
+        yield transfer
+    finally:
+        proxy.gates.clear()
 
 
 @pytest.fixture
@@ -68,17 +77,18 @@ def world(pair, ends):
 @pytest.mark.parametrize(("links", "used"), [(["net3"], "rdma"), (["net0", "net3"], "rdma+tcp")])
 def test_windows_leave_a_dead_rail_and_return_to_it(pair, world, ends, links, used):
     large = ends(64 * MIB)
-    with netem("rate 80mbit"):
-        transfer = under_way(pair.there, lambda: large.ferry.put(large.mine, large.theirs))
-        with down(*links):
-            receipt = transfer.wait(120)
-            assert np.array_equal(large.source.read(), large.destination.read())
-            assert set(receipt.transport.split("+")) == set(used.split("+"))
-            assert ("no RDMA rail works" in receipt.reason) == ("tcp" in used)
-            assert metric(pair.there, "gpuferry_rdma_rails_down") == len(links)
-            if "tcp" in used:
-                with pytest.raises(gpuferry.Unavailable, match="no RDMA rail works"):
-                    world.put(transport="rdma")
+    with netem("rate 80mbit"), ExitStack() as outage:
+        with midway(pair.proxy, large) as transfer:
+            outage.enter_context(down(*links))
+            assert not transfer.done()
+        receipt = transfer.wait(120)
+        assert np.array_equal(large.source.read(), large.destination.read())
+        assert set(receipt.transport.split("+")) == set(used.split("+"))
+        assert ("no RDMA rail works" in receipt.reason) == ("tcp" in used)
+        assert metric(pair.there, "gpuferry_rdma_rails_down") == len(links)
+        if "tcp" in used:
+            with pytest.raises(gpuferry.Unavailable, match="no RDMA rail works"):
+                world.put(transport="rdma")
     eventually(lambda: both_rails_work(pair, world), 60)
     assert "works again" in pair.there.log()
 
@@ -193,11 +203,10 @@ def test_a_killed_peer_fails_its_transfers_and_leaves_no_queue_pair_alive(pair, 
         )
 
     before = queue_pairs()
-    with rdma_daemon(FAR) as there, netem("rate 80mbit"):
-        doomed = ends(64 * MIB, there=there)
-        transfer = under_way(there, lambda: doomed.ferry.put(doomed.mine, doomed.theirs))
-        assert queue_pairs() > before
-        os.kill(there.pid, signal.SIGKILL)
+    with behind_a_proxy(FAR) as (proxy, there), netem("rate 80mbit"):
+        with midway(proxy, ends(64 * MIB, there=there)) as transfer:
+            assert queue_pairs() > before
+            os.kill(there.pid, signal.SIGKILL)
         with pytest.raises(gpuferry.Unavailable):
             transfer.wait(60)
     assert queue_pairs() == before
