@@ -19,10 +19,16 @@ def memfd(size, seals=fcntl.F_SEAL_SHRINK):
     return file
 
 
+def result_of(response):
+    if response.HasField("error"):
+        raise errors.decode(response.error)
+    return response.result
+
+
 class Raw:
     def __init__(self, daemon, attach=True, push=False):
         self.sock = socket.socket(socket.AF_UNIX)
-        self.sock.settimeout(10)
+        self.sock.settimeout(60)
         self.sock.connect(f"{daemon.run_dir}/local.sock")
         self.file = self.sock.makefile("rb")
         self.numbers = itertools.count(1)
@@ -48,9 +54,16 @@ class Raw:
         number = self.send(descriptors, **call)
         while (response := Response.FromString(self.frame())).id != number:
             pass
-        if response.HasField("error"):
-            raise errors.decode(response.error)
-        return response.result
+        return result_of(response)
+
+    def repeat(self, count, **call):
+        """Make one call many times, without waiting for each."""
+        data = framed(Request(id=next(self.numbers), **call).SerializeToString())
+        batch = max(1, min(1000, 100_000 // len(data)))
+        for done in range(0, count, batch):
+            self.sock.sendall(data * min(batch, count - done))
+            for _ in range(min(batch, count - done)):
+                result_of(Response.FromString(self.frame()))
 
     def register(self, memory, part, offset=0, descriptors=()):
         self.call(descriptors, deposit={"bundle": 1, "count": len(descriptors)})
