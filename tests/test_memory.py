@@ -2,6 +2,7 @@
 
 import gc
 import os
+from itertools import product
 
 import numpy as np
 import psutil
@@ -69,6 +70,15 @@ def test_new_memory_at_an_old_address_is_not_taken_for_the_old(ferry, device):
             ferry.put(region, destination).wait()
         assert np.array_equal(np.asarray(destination), memory.read())
         del memory, region
+
+
+def test_a_view_anywhere_in_allocated_host_memory_is_mapped_not_served(ferry):
+    size, sink = (5 << 20) + 3, ferry.allocate(1)
+    views = [np.asarray(ferry.allocate(size)) for _ in range(2)]
+    for value, (view, at) in enumerate(product(views, (0, 2 << 20, size - 1)), start=1):
+        view[at] = value
+        assert not ferry.put(ferry.register(view[at : at + 1]), sink).wait().staged
+        assert sink.read() == bytes([value])
 
 
 def test_thousands_of_rounds_leave_nothing_behind():

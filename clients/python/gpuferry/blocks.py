@@ -14,8 +14,9 @@ from gpuferry import dlpack, dtypes
 from gpuferry.errors import Error, InvalidRequest, LimitExceeded, NotFound, Unsupported
 from gpuferry.forms import Form
 from gpuferry.gpu import driver as drivers
-from gpuferry.pages import fill_file, map_pages, unmap_pages
+from gpuferry.pages import HUGE_PAGE, fill_file, map_pages, unmap_pages
 
+#: By the number of each huge page that they touch. They begin on one, so no two share it.
 _HOST_BLOCKS: "weakref.WeakValueDictionary[int, Block]" = weakref.WeakValueDictionary()
 
 
@@ -44,7 +45,8 @@ class Block:
         except OSError as error:
             raise LimitExceeded(f"cannot allocate {self.size} bytes: {error.strerror}") from None
         weakref.finalize(self, unmap_pages, self.address, self.size).atexit = False
-        _HOST_BLOCKS[self.address] = self
+        for address in range(self.address, self.address + self.size, HUGE_PAGE):
+            _HOST_BLOCKS[address // HUGE_PAGE] = self
 
     def _allocate_on_gpu(self, gpu: int) -> None:
         driver = drivers.load()
@@ -102,10 +104,9 @@ def _free(owner: int, gpu: int, address: int) -> None:
             drivers.load().free(address)
 
 
-def host_blocks() -> list[Block]:
-    """The living blocks of host memory, by address."""
-    blocks = (reference() for reference in _HOST_BLOCKS.valuerefs())
-    return sorted(filter(None, blocks), key=lambda block: block.address)
+def host_block_at(address: int) -> Block | None:
+    block = _HOST_BLOCKS.get(address // HUGE_PAGE)
+    return block if block and address < block.address + block.size else None
 
 
 def gpu_named(device: object) -> int | None:

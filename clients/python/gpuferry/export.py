@@ -3,10 +3,10 @@
 import os
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import partial
 
 from gpuferry.arrays import Array
-from gpuferry.blocks import Block, host_blocks
+from gpuferry.blocks import host_block_at
 from gpuferry.errors import Error, InvalidRequest
 from gpuferry.gpu import driver as drivers
 from gpuferry.gpu.driver import Allocation
@@ -63,10 +63,6 @@ class Export:
             dma_buf.descriptor, position = position, position + 1
             yield descriptor
 
-    @cached_property
-    def _blocks(self) -> list[Block]:
-        return host_blocks()
-
     def _add_memory(self, start: int) -> memory_pb2.Memory:
         self._memories[start] = len(self.request.memories)
         return self.request.memories.add()
@@ -101,10 +97,8 @@ class Export:
         return True
 
     def _host_memory(self, address: int) -> int | None:
-        at = bisect_right(self._blocks, address, key=lambda block: block.address) - 1
-        if at < 0 or address >= self._blocks[at].address + self._blocks[at].size:
+        if (block := host_block_at(address)) is None:
             return None
-        block = self._blocks[at]
         if block.address not in self._memories:
             self._add_memory(block.address).memfd = len(self.descriptors)
             self.descriptors.append(partial(os.dup, block.descriptor))

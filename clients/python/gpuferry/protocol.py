@@ -236,9 +236,9 @@ class Protocol:
             self._advance()
 
     def lose(self, error: Error) -> None:
+        """End everything. The daemon must no longer be touching our memory."""
         if self.server:
             self.server.stop()
-        """End everything. The daemon must no longer be touching our memory."""
         if self.lost:
             return
         self.lost = error

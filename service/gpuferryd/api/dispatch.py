@@ -100,8 +100,8 @@ class Dispatch:
         return self._to_the_end(_hand(self._registry.share_window, client, request.bundle))
 
     def _close(self, client: Client, request: pb.CloseRequest) -> Awaitable[None] | None:
-        reason = NotFound("the region has been closed")
-        closing = self._registry.close(client, request.region, reason)
+        self._registry.close(client, [request.region], NotFound("the region has been closed"))
+        closing = client.closing.get(request.region)
         return asyncio.shield(closing) if closing else None
 
     def _share(self, client: Client, request: pb.ShareRequest) -> Result:

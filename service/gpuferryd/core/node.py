@@ -87,8 +87,7 @@ class Node:
                 transfer.stop(reason)
             # Others learn only that the region has gone, unless the whole daemon is going.
             gone = self.transfers.refusal or NotFound("token: its region's owner has gone")
-            for number in list(client.regions):
-                self.registry.close(client, number, gone)
+            self.registry.close(client, list(client.regions), gone)
             client.drop_bundles()
             client.ending = asyncio.create_task(self._release(client, reason))
         return client.ending
@@ -96,7 +95,7 @@ class Node:
     async def _release(self, client: Client, reason: Error) -> None:
         while client.transfers:
             await next(iter(client.transfers.values())).ended()
-        await asyncio.gather(*client.closing.values())
+        await asyncio.gather(*set(client.closing.values()))
         client.held.close()
         await self.registry.mappings.sweep()
         del self.clients[client.secret]

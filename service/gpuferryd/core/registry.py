@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import os
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 
@@ -24,6 +24,8 @@ from gpuferryd.core.tokens import Tokens
 from gpuferryd.settings import Settings
 
 _MAX_NAME = 1024
+# Parts or regions, before the loop gets a turn.
+_AT_A_TIME = 256
 
 
 class Registry:
@@ -76,7 +78,7 @@ class Registry:
             parts = []
             for position, placement in enumerate(request.placements):
                 parts.append(_place(client, position, placement, places))
-                if position % 256 == 255:
+                if not len(parts) % _AT_A_TIME:
                     await asyncio.sleep(0)
             names = [part.name for part in parts]
             if any(names) and (not all(names) or len(set(names)) < len(names)):
@@ -170,20 +172,26 @@ class Registry:
         region = client.regions[number] = Region(number, parts, mailbox, held.pop_all())
         return region
 
-    def close(self, client: Client, number: int, error: Error) -> "asyncio.Task[None] | None":
-        """Shut a region off now. The task, if there is one, ends when its memory is let go."""
-        if region := client.regions.pop(number, None):
+    def close(self, client: Client, numbers: Iterable[int], error: Error) -> None:
+        """Shut regions off now. Their task in `client.closing` ends when their memory is let go."""
+        regions = [client.regions.pop(number) for number in numbers if number in client.regions]
+        for region in regions:
             self.tokens.close(region, error)
             region.own.stop(error)
             region.mailbox.close(error)
-            client.closing[number] = asyncio.create_task(self._release(client, region))
-        return client.closing.get(number)
+        if regions:
+            releasing = asyncio.create_task(self._release(client, regions))
+            client.closing.update((region.number, releasing) for region in regions)
 
-    async def _release(self, client: Client, region: Region) -> None:
-        await quiet([region.own, *region.draining.values()])
-        region.held.close()
+    async def _release(self, client: Client, regions: list[Region]) -> None:
+        for count, region in enumerate(regions, start=1):
+            await quiet([region.own, *region.draining.values()])
+            region.held.close()
+            if not count % _AT_A_TIME:
+                await asyncio.sleep(0)
         await self.mappings.sweep()
-        del client.closing[region.number]
+        for region in regions:
+            del client.closing[region.number]
 
 
 def _kept(mapping: Mapping, offered: memory_pb2.DmaBuf, descriptors: list[int]) -> DmaBuf | str:
