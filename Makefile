@@ -84,7 +84,7 @@ soak: .venv/has-test
 	SOAK_SECONDS=600 $(BIN)/pytest -q -s tests/test_model.py -k soak
 
 fuzz: .venv/has-fuzz
-	for target in envelope token link offers selections; do \
+	for target in envelope token selections offers grant hello window client peer; do \
 		$(BIN)/python -m tests.fuzz $$target -max_total_time=60 || exit; \
 	done
 

@@ -1,0 +1,177 @@
+"""A whole daemon in this process, fed by a client or a peer.
+
+Whatever they say, it meets no internal error, releases all that they held, and leaves a
+bystander's memory alone. It has no GPU, and neither listens on the network nor dials.
+"""
+
+import asyncio
+import ctypes
+import itertools
+import logging
+import socket
+import struct
+import tempfile
+from functools import cache
+from unittest import mock
+
+from gpuferry import short
+from gpuferry.errors import Unavailable
+from gpuferry.framing import framed
+from gpuferry.v1 import ferry_pb2, peer_pb2
+from gpuferry.v1.local_pb2 import Request
+from gpuferryd import main
+from gpuferryd.settings import Settings
+from tests.fuzz.parsers import SIDES, frames_in
+
+#: Stands for a live token of the region that may be written, which is the third.
+TOKEN, SHAPE = "gf1.000000000000..3." + "t" * 24, (6, 8, 10)
+BYSTANDER = 1000
+LOOP = asyncio.new_event_loop()
+
+
+class Daemon(logging.Handler):
+    def __init__(self):
+        super().__init__(logging.ERROR)
+        self.failures, self.folder = [], tempfile.TemporaryDirectory()
+        logging.getLogger().addHandler(self)
+
+    def emit(self, record):
+        self.failures.append(self.format(record))
+
+    async def start(self):
+        limits = {"client_allocated_bytes": 1 << 20, "max_pieces": 2000, "spin_seconds": 0}
+        settings = Settings(run_dir=self.folder.name, transports="local,tcp", **limits)
+        main._find_gpus = mock.Mock(return_value=([], "this daemon uses none"))
+        main.Dialer._peer = mock.Mock(side_effect=Unavailable("this daemon does not dial"))
+        main.Checkup.run = mock.AsyncMock(return_value=ferry_pb2.DiagnoseResponse())
+        with mock.patch.object(main, "Report", wraps=main.Report) as report:
+            self.serving = asyncio.create_task(main._serve(settings))
+            await asyncio.sleep(1)
+        self.node, _, _, self.accepter = report.call_args.args
+        self.registry = self.node.registry
+        self.registry.tokens.boot = "000000000000"
+        attach = ferry_pb2.AttachRequest()
+        self.owner = self.node.attach(attach, self.node.tenants["default"], lambda _: None)
+        self.bystander = (await self.allocate(BYSTANDER)).parts[0]
+
+    async def allocate(self, number):
+        self.registry._numbers = itertools.count(number)
+        return await self.registry.allocate(self.owner, ferry_pb2.AllocateRequest(shape=SHAPE))
+
+    async def endure(self, conversation):
+        region = await self.allocate(3)
+        with mock.patch("secrets.token_urlsafe", return_value="t" * 24):
+            self.registry.tokens.share(region, self.owner.budgets.tokens, True, True, 60)
+        self.registry._numbers = (number for number in itertools.count(1) if number != 3)
+        async with asyncio.timeout(20):
+            await conversation
+            while len(self.node.clients) > 1:
+                await asyncio.sleep(0)
+            self.registry.close(self.owner, [3], Unavailable("it is over"))
+            await self.owner.closing[3]
+            while len(self.registry.mappings) > 1:
+                await asyncio.sleep(0.0002)
+        assert not self.failures, self.failures[0]
+        assert self.owner.budgets.tokens.used == self.owner.budgets.unread_bytes.used == 0
+        assert not any(ctypes.string_at(self.bystander.address, self.bystander.span))
+
+    async def as_client(self, data):
+        with socket.socket(socket.AF_UNIX) as sock:
+            sock.connect(f"{self.folder.name}/local.sock")
+            sock.setblocking(False)
+            for part in OPENING, OPENING_ENDS, data + _frames({"id": 99, "status": {}}):
+                await LOOP.sock_sendall(sock, part)
+                for _ in range(3):
+                    await asyncio.sleep(0.0002)
+
+    async def as_peer(self, data):
+        asked = peer_pb2.ConnectRequest(versions=[1], terms={"sockets": 1, "timeout": 60})
+        link = self.accepter.links[self.accepter.connect(asked).link]
+        for frame in frames_in(data):
+            payload = b"x" * 32 * (b"\x08\x01\x10" in frame)  # If it looks like a put.
+            sent = struct.pack("<II", len(frame), len(payload)) + frame + payload
+            link.data_received(sent[: (cut := sum(frame) % len(sent))])
+            link.data_received(sent[cut:])
+            for _ in range(5):
+                await asyncio.sleep(0)
+        link.close("it is over")
+        while link.exchanges:
+            await asyncio.sleep(0)
+
+
+@cache
+def running():
+    LOOP.run_until_complete((daemon := Daemon()).start())
+    return daemon
+
+
+def client(data):
+    LOOP.run_until_complete(running().endure(running().as_client(data)))
+
+
+def peer(data):
+    LOOP.run_until_complete(running().endure(running().as_peer(data)))
+
+
+def _frames(*calls):
+    return b"".join(framed(Request(**call).SerializeToString()) for call in calls)
+
+
+def _messages(*messages):
+    return b"".join(framed(peer_pb2.PeerMessage(id=1, **it).SerializeToString()) for it in messages)
+
+
+OPENING = _frames({"attach": {"push": True}}, {"allocate": {"shape": SHAPE}})
+OPENING_ENDS = _frames({"allocate": {"shape": SHAPE}}, {"write": {"region": 1, "data": b"x" * 480}})
+_PIECE = {"length": 8, "region": 1, "token": TOKEN}
+_HELD = {"id": 1, "piece": _PIECE, "held": True, "timeout": 1.5, "notify": b"n", "priority": 1}
+_CALLS = [
+    short.REQUEST.pack(short.REQUEST_BODY.size, 1, 1, 8, 1, 0, 0, 2, 0, 8),
+    short.REQUEST.pack(short.REQUEST_BODY.size + len(TOKEN), 0, 1, 8, 1, 0, 0, 0, 0, 8)
+    + TOKEN.encode(),
+    _frames(
+        {"put": {"transfer": _HELD}},
+        {"get": {"transfer": {"id": 2, "piece": _PIECE, "after": [1], "ready": [{"slot": 1}]}}},
+        {"id": 1, "wait": {"id": 2, "timeout": 0.5}},
+        {"start": {"id": 1}},
+        {"cancel": {"id": 2}},
+        {"signal_end": {"id": 1, "signal": {"value": 1}}},
+    ),
+    _frames(
+        {"id": 1, "share": {"region": 1, "read": True, "ttl": 2.5}},
+        {"id": 2, "open": {"token": TOKEN}},
+        {"id": 3, "notify": {"token": TOKEN, "payload": b"n"}},
+        {"id": 4, "revoke": {"region": 1, "token": TOKEN}},
+        {"id": 5, "receive": {"region": 1, "timeout": 0.5}},
+        {"acknowledge": {"region": 1, "count": 1}},
+    ),
+    _frames(
+        {"id": 1, "read": {"region": 1, "offset": 3, "length": 5}},
+        {"id": 2, "close": {"region": 1}},
+        {"id": 3, "deposit": {"bundle": 1, "discard": True}},
+        {"id": 4, "share_window": {"bundle": 1}},
+        {"id": 5, "detach": {}},
+    ),
+    _frames(
+        {
+            "id": 1,
+            "register": {
+                "placements": [{"part": {"name": "a", "dtype": "int8", "shape": [0, 2]}}],
+            },
+        },
+        {"id": 2, "register": {"memories": [{"gpu": "g", "cuda_vmm": {"chunks": [{"size": 1}]}}]}},
+    ),
+    *(
+        _frames({"put": {"transfer": {"id": 1, "sources": [near], "destinations": [far]}}})
+        for near, far in (({**it, "region": 1}, {**it, "token": TOKEN}) for it in SIDES)
+    ),
+]
+_OFFER = {"nbytes": 32, "token": TOKEN, "client": 1}
+_STEPS = [{"selection": {**it, "token": TOKEN}, "parts": [0], "orders": [b""]} for it in SIDES]
+_OFFERS = [
+    _messages({"offer": {**_OFFER, "put": True, "eager": True, "notify": b"n"}}),
+    _messages({"offer": _OFFER}, {"grant": {"end": 8, "berth": 1}}, {"cue": peer_pb2.CUE_COMMIT}),
+    _messages({"offer": {**_OFFER, "put": True, "held": True}}, {"cue": 1}, {"broken": 1}),
+    *(_messages({"offer": {"nbytes": 32, "eager": True, "steps": [it]}}) for it in _STEPS),
+]
+TARGETS = {"client": (client, Request, _CALLS), "peer": (peer, peer_pb2.PeerMessage, _OFFERS)}

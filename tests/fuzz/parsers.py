@@ -1,0 +1,161 @@
+"""Each parser alone, with what must hold of anything that it accepts."""
+
+import asyncio
+import socket
+import struct
+from contextlib import suppress
+
+import numpy as np
+
+from gpuferry.forms import checked_form
+from gpuferry.framing import FrameSocket, framed
+from gpuferry.v1 import ferry_pb2, memory_pb2, peer_pb2
+from gpuferryd.core import tokens
+from gpuferryd.core.device import Mapping
+from gpuferryd.core.effort import Effort
+from gpuferryd.core.layout import Cut
+from gpuferryd.core.planner import make_plan, plan_answer
+from gpuferryd.core.regions import Part, Parts
+from gpuferryd.settings import Settings
+from gpuferryd.transports.rdma import work
+from gpuferryd.transports.tcp import handshake
+from gpuferryd.transports.tcp.stream import Stream
+
+LIMITS, SIZE, FIRST = Settings(max_pieces=2000, transports="tcp"), 960, 1 << 20
+
+
+def region(number):
+    """Two parts, far apart: one row-major, and one transposed."""
+    parts, device = [], object()
+    for position, strides in enumerate([(), (2, 12, 96)]):
+        mapping = Mapping(device, FIRST * (2 * number + position + 1), SIZE)
+        form = checked_form("float16", (6, 8, 10), strides)
+        parts.append(Part(position, memory_pb2.Part(), form, mapping, 0, mapping.address))
+    return Parts(number, parts)
+
+
+REGIONS = region(0), region(1)
+
+
+def check(cuts, written):
+    """Every byte lies in a part, and none is written twice."""
+    addresses, edges = zip(*(cut.expand() for cut in cuts), strict=True)
+    starts, sizes = np.concatenate(addresses), np.concatenate([np.diff(it) for it in edges])
+    assert (sizes > 0).all()
+    assert ((starts >= FIRST) & (starts % FIRST + sizes <= SIZE)).all()
+    order = starts.argsort()
+    assert not written or (starts[order][1:] >= (starts + sizes)[order][:-1]).all()
+
+
+def selections(data):
+    message = ferry_pb2.Transfer.FromString(data)
+    count = min(len(message.sources), len(message.destinations))
+    sides = (
+        [(REGIONS[it.region % 2], it) for it in side[:count]]
+        for side in (message.sources, message.destinations)
+    )
+    if plan := make_plan(*sides, LIMITS, Effort(lambda: None)):
+        assert plan.source.nbytes == plan.destination.nbytes
+        for layout in plan.source, plan.destination:
+            check([layout.cut(0, layout.nbytes)], layout is plan.destination)
+
+
+def offers(data):
+    offer = peer_pb2.Offer.FromString(data)
+    half = plan_answer([REGIONS[0]] * len(offer.steps), offer, LIMITS, Effort(lambda: None))
+    if half.nbytes:
+        check([cut for _, cut in half.cuts(0, half.nbytes)], offer.put)
+
+
+def token(data):
+    with suppress(UnicodeError):
+        tokens._parse(data.decode())
+
+
+def frames_in(data):
+    frames, at = [], 0
+    while (end := at + 4 + int.from_bytes(data[at : at + 4], "little")) <= len(data):
+        frames.append(data[at + 4 : (at := end)])
+    return frames
+
+
+def envelope(data):
+    """However the bytes are cut up, the frames are the same."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        frames, found, step = FrameSocket(ours, 1 << 16), [], 1 + sum(data[-1:])
+        for at in range(0, len(data), step):
+            theirs.send(data[at : at + step])
+            found += frames.read()
+        assert found == frames_in(data)
+
+
+def grant(data):
+    message = peer_pb2.Grant.FromString(data)
+    assert work.read_grant(message).edges[-1] == message.end - message.begin
+
+
+def hello(data):
+    """Nothing gets in without the secret."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs, suppress(ConnectionError):
+        ours.setblocking(False)
+        theirs.sendall(data[8:])
+        theirs.shutdown(socket.SHUT_WR)
+        asyncio.run(handshake.answer(ours, data[:8], {bytes(16): b"secret"}.get))
+        raise AssertionError("it was let in")
+
+
+def window(data):
+    """Only the granted window is taken, and no byte lands outside it."""
+    memory, granted = np.zeros(64, np.uint8), np.r_[3:10, 20:21, 40:60]
+    cuts = [Cut(memory.ctypes.data + at, size) for at, size in ((3, 7), (20, 1), (40, 20))]
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        theirs = socket.create_connection(listener.getsockname())
+        stream = Stream(listener.accept()[0], timeout=5)
+    with theirs:
+        theirs.sendall(data)
+        theirs.shutdown(socket.SHUT_WR)
+        try:
+            stream.receive(7, cuts)
+        except ConnectionError:
+            assert len(data) < 36 or data[:8] != struct.pack("<Q", 7)
+        else:
+            assert struct.pack("<Q", 7) + memory[granted].tobytes() == data[:36]
+        stream.close()
+    assert not np.delete(memory, granted).any()
+
+
+SIDES = [
+    {
+        "index": [
+            {"array": {"packed16": b"\1\0\3\0"}},
+            {"ellipsis": True},
+            {"slice": {"stop": 4, "step": 2}},
+        ]
+    },
+    {
+        "spans": {
+            "offsets": {"values": [0, 16, 32, 48]},
+            "lengths": {"values": [8]},
+            "parts": {"values": [0]},
+        }
+    },
+]
+_TRANSFERS = [ferry_pb2.Transfer(sources=[it], destinations=[{**it, "region": 1}]) for it in SIDES]
+_OFFERS = [
+    peer_pb2.Offer(put=True, steps=[{"selection": it, "parts": [1], "orders": [b"\2\0\1"]}])
+    for it in SIDES
+]
+_GRANT = peer_pb2.Grant(end=4, addresses=bytes(8), sizes=b"\4\0\0\0", keys=bytes(4))
+
+#: A function, the kind of message that it takes, and examples.
+TARGETS = {
+    "envelope": (envelope, None, [framed(b"one") + framed(b"\xff" * 5000)]),
+    "token": (token, None, [b"gf1.0123456789ab.6162.7." + b"x" * 24]),
+    "selections": (selections, ferry_pb2.Transfer, [it.SerializeToString() for it in _TRANSFERS]),
+    "offers": (offers, peer_pb2.Offer, [it.SerializeToString() for it in _OFFERS]),
+    "grant": (grant, peer_pb2.Grant, [_GRANT.SerializeToString()]),
+    "hello": (hello, None, [b"gpuferry" + bytes(69)]),
+    "window": (window, None, [struct.pack("<Q", 7) + b"x" * 30]),
+}
