@@ -1,5 +1,7 @@
 """Random steps by several clients of two daemons, with a model of every byte."""
 
+import signal
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -7,7 +9,7 @@ import numpy as np
 
 import gpuferry
 from tests.hardware import STANDIN, memory, noise
-from tests.processes import eventually
+from tests.processes import child, eventually
 
 ROWS, CLIENTS = 24, 4
 WIDTHS = 1, 700, 40_000, 400_000
@@ -41,6 +43,17 @@ class Move:
     transfer: gpuferry.Transfer
     #: What it may fail with, after what was done to it.
     excuses: set
+
+
+def doomed(run_dir, token, kind, shape):
+    """Owns a region, and puts it over the first rows of another until it is killed."""
+    ferry, made = gpuferry.connect(run_dir), memory(kind, shape[0] * shape[1])
+    made.write(noise(shape[0] * shape[1], 0))
+    mine, theirs = ferry.register(made.view(shape)), ferry.open(token)
+    print(mine.share())
+    while True:
+        for transfer in [ferry.put(mine[row], theirs[row]) for row in range(shape[0])]:
+            transfer.wait()
 
 
 class Model:
@@ -97,7 +110,7 @@ class Model:
         return Move(ours, theirs, token, target, writes, data, options["notify"], transfer, excuses)
 
     def disturb(self, moves):
-        move, how = self.pick(moves), self.pick(["cancel", "revoke", "close", "kill", "", ""])
+        move, how = self.pick(moves), self.pick(["cancel", "revoke", "close", "drop", "", ""])
         if how == "cancel":
             move.excuses.add(gpuferry.Cancelled)
             move.transfer.cancel()
@@ -109,22 +122,49 @@ class Model:
             gone = [
                 it
                 for it in self.held
-                if it is victim or (how == "kill" and it.client is victim.client)
+                if it is victim or (how == "drop" and it.client is victim.client)
             ]
             for it in moves:
                 if it.ours in gone or it.theirs in gone:
                     it.excuses |= {gpuferry.NotFound, gpuferry.Unavailable}
             for it in gone:
                 it.open = False
-            victim.region.close() if how == "close" else self.kill(victim.client)
+            victim.region.close() if how == "close" else self.drop(victim.client)
 
-    def kill(self, client):
+    def drop(self, client):
         """Its connection drops with no farewell, and all that it held must go."""
         position = self.clients.index(client)
         self.clients[position] = watcher = self.daemons[position % 2].connect()
         before = len(watcher.status().clients)
         client._session.hang_up()
         eventually(lambda: len(watcher.status().clients) < before)
+
+    def kill_a_process(self):
+        """SIGKILL, perhaps after SIGSTOP, while it writes to one of us and we read from it."""
+        self.round()
+        held, daemon = self.pick([it for it in self.held if it.open]), self.pick(self.daemons)
+        data = noise(held.expected.size // 2, 0).reshape(ROWS // 2, -1)
+        token, kind = held.region.share(write=True), self.pick(KINDS)
+        with daemon.connect() as watcher:
+            before = len(watcher.status().clients)
+            with child(doomed, daemon.run_dir, token, kind, data.shape) as process:
+                theirs = held.client.open(process.hear())
+                time.sleep(self.random.random() / 100)
+                if self.random.random() < 0.3:
+                    process.send_signal(signal.SIGSTOP)
+                gets = [
+                    held.client.get(theirs[row], held.region[len(data) + row])
+                    for row in range(len(data))
+                ]
+            failures = [failure_of(get) for get in gets]
+            eventually(lambda: len(watcher.status().clients) == before)
+        held.region.revoke(token)
+        now = held.read()
+        assert ((now == np.vstack([data, data])) | (now == held.expected)).all()
+        for failure, got, wanted in zip(failures, now[len(data) :], data, strict=True):
+            assert isinstance(failure, gpuferry.NotFound | gpuferry.Unavailable | None), failure
+            assert failure or np.array_equal(got, wanted)
+        held.expected[:] = now
 
     def judge(self, moves):
         failures = {move: failure_of(move.transfer) for move in moves}

@@ -28,9 +28,11 @@ def daemons(request):
 @pytest.mark.parametrize("seed", range(3))
 def test_every_byte_and_notification_follows_the_model(daemons, seed):
     with closing(Model(daemons, seed)) as model:
-        for _ in range(30):
-            model.round()
+        for number in range(30):
+            model.kill_a_process() if number % 10 == 5 else model.round()
     assert {type(None)} < model.outcomes
+    for daemon in daemons:  # A loop that spins never sleeps.
+        eventually(lambda: psutil.Process(daemon.pid).status() == psutil.STATUS_SLEEPING)
 
 
 def holdings(daemons):
@@ -61,7 +63,7 @@ def test_soak(daemons):
         until = time.monotonic() + seconds / 10
         with closing(Model(daemons, seed)) as model:
             while time.monotonic() < until:
-                model.round()
+                model.kill_a_process() if model.random.random() < 0.02 else model.round()
         transfers, model = model.notes, None
         gc.collect()
         samples.append(holdings(daemons))
