@@ -14,7 +14,12 @@ from gpuferryd.__main__ import main
 from gpuferryd.transports.rdma import queue_pair, verbs
 from tests import standin
 
-MAX_REGION, MAX_MESSAGE, BAR = 3 << 20, 1 << 20, 4 << 20
+BAR = 4 << 20
+#: The largest region and message. Each is the tighter limit on one rail, and less than a window.
+LIMITS = {
+    **dict.fromkeys(("rxe0", "rxe1"), (3 << 20, 384 << 10)),
+    **dict.fromkeys(("rxe2", "rxe3"), (768 << 10, 3 << 20)),
+}
 
 standin.install()
 api, gpus = verbs.load(), drivers.load()
@@ -33,16 +38,22 @@ def limited(attributes, **limits):
 
 class Context(api.device.Context):
     def query_device(self):
-        return limited(super().query_device(), max_mr_size=MAX_REGION)
+        return limited(super().query_device(), max_mr_size=LIMITS[self.name][0])
 
     def query_port(self, port):
-        return limited(super().query_port(port), max_msg_sz=MAX_MESSAGE)
+        return limited(super().query_port(port), max_msg_sz=LIMITS[self.name][1])
+
+
+class Domain(api.pd.PD):
+    def __init__(self, context):
+        super().__init__(context)
+        self.largest = LIMITS[context.name][0]
 
 
 class Region(api.mr.MR):
     def __init__(self, domain, size, access, address):
         on_gpu = gpus.gpu_of(address) is not None
-        if size > MAX_REGION:
+        if size > domain.largest:
             refuse(errno.EINVAL)
         if on_gpu and gpus.fault("no_peer_memory"):
             refuse(errno.EFAULT)
@@ -59,12 +70,13 @@ class Region(api.mr.MR):
 
 
 def write(self, columns, immediate, real=queue_pair.QueuePair.write):
-    assert max(columns[1]) <= MAX_MESSAGE
+    assert max(columns[1]) <= LIMITS[self._nic.device][1]
     if columns[1][0] and gpus.fault("bad_key"):
         (gpus.folder / f"{os.getpid()}.bad_key").unlink()
         columns[2][-1] ^= 0x55
     return real(self, columns, immediate)
 
 
-api.device.Context, api.mr.MR, queue_pair.QueuePair.write = Context, Region, write
+api.device.Context, api.pd.PD, api.mr.MR = Context, Domain, Region
+queue_pair.QueuePair.write = write
 main()
