@@ -125,6 +125,9 @@ def test_the_owner_checks_a_lying_peers_offers_for_itself(daemon, ferry):
         assert ask(sock, id=20, offer={"token": token, "nbytes": 8}).cue == pb.CUE_ACCEPT
         answer = ask(sock, id=20, grant={"begin": 0, "end": 9, "berth": 1})
         assert "wrong window" in answer.verdict.error.message
+        assert ask(sock, id=21, offer={"token": token, "nbytes": 8}).cue == pb.CUE_ACCEPT
+        answer = ask(sock, id=21, grant={"end": 8, "berth": 1 << 40, "keys": bytes(4)})
+        assert "wrong window" in answer.verdict.error.message
         sock.sendall(struct.pack("<II", 3, 0) + b"\xff\xff\xff")
         assert hung_up(sock)
 

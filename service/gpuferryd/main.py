@@ -28,11 +28,11 @@ from gpuferryd.api.run_dir import claimed
 from gpuferryd.checkup import Checkup
 from gpuferryd.core.contents import Contents
 from gpuferryd.core.inbound import Inbound
-from gpuferryd.core.job import Runner
 from gpuferryd.core.node import Node
 from gpuferryd.core.outbound import Outbound
 from gpuferryd.core.polling import Poller
 from gpuferryd.core.registry import Registry
+from gpuferryd.core.runner import Runner
 from gpuferryd.core.tenants import Tenant, configured
 from gpuferryd.core.tokens import Tokens
 from gpuferryd.core.transfers import Transfers

@@ -85,9 +85,8 @@ class Connection:
     def wait_for(self, pending: Pending, timeout: float | None) -> bool:
         """Whether it ended in time."""
         began, carrier = perf_counter(), self.carrier
-        if (
-            carrier.passes_descriptors and not self.closed
-        ):  # The other carrier's threads need the GIL.
+        # The other carrier's threads need the GIL.
+        if carrier.passes_descriptors and not self.closed:
             until = began + (_SPIN_SECONDS if timeout is None else min(timeout, _SPIN_SECONDS))
             poll, yield_at = select.poll(), began + _YIELD_EVERY
             poll.register(self._fd, select.POLLIN)

@@ -86,3 +86,8 @@ def decode(error: pb.Error) -> Error:
 def again(error: Error) -> Error:
     """A copy to raise. A stored error, raised itself, would collect every caller's frames."""
     return type(error)(str(error), error.outcome_unknown)
+
+
+def in_doubt(error: Error) -> Error:
+    """A copy, for a transfer that may have succeeded all the same."""
+    return type(error)(str(error), outcome_unknown=True)

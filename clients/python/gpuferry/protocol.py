@@ -245,7 +245,7 @@ class Protocol:
         while self.transfers:
             number, transfer = self.transfers.popitem()
             sent = self.queued.pop(number, None) is None
-            transfer.end(None, type(error)(str(error), outcome_unknown=sent))
+            transfer.end(None, errors.in_doubt(error) if sent else error)
         while self._calls:
             self._calls.popitem()[1].end(None, error)
         for inbox in self.inboxes.values():

@@ -1,8 +1,8 @@
 """Read and write a region's bytes on behalf of a client that cannot map it."""
 
 import ctypes
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from gpuferry.errors import LimitExceeded
 from gpuferry.v1 import ferry_pb2 as pb
@@ -11,6 +11,7 @@ from gpuferryd.core.device import Buffer, Host, Mapping, check_writable
 from gpuferryd.core.layout import Cut
 from gpuferryd.core.owner import Served
 from gpuferryd.core.piece import checked_part, piece_plan
+from gpuferryd.core.regions import Region
 from gpuferryd.core.scheduling import Pool
 from gpuferryd.core.transfer import Outcome, Route, Transfer
 from gpuferryd.core.transport import Transport
@@ -32,14 +33,8 @@ class Contents:
         size = min(length, READ_CHUNK)
         if not part.mapping or not size:
             return pb.ReadResponse()
-        async with self._buffer(client, request.region, part.mapping, size, True) as (
-            transfer,
-            buffer,
-        ):
-            await self._move(
-                transfer, part.mapping, Cut(part.address + request.offset, size), buffer, True
-            )
-            data = ctypes.string_at(buffer.address, size)
+        cut = Cut(part.address + request.offset, size)
+        data = await self._move(client, region, part.mapping, cut, None)
         return pb.ReadResponse(data=data, remaining=length - size)
 
     async def write(self, client: Client, request: pb.WriteRequest) -> pb.WriteResponse:
@@ -47,44 +42,42 @@ class Contents:
         size = len(data)
         if size >= _BUFFER:
             raise LimitExceeded(f"data: a chunk must be under 4 MiB, not {size} bytes")
-        part = checked_part(client.region(request.region), request.part, request.offset, size)
+        region = client.region(request.region)
+        part = checked_part(region, request.part, request.offset, size)
         if part.mapping and size:
             check_writable([part.mapping])
             cut = Cut(part.address + request.offset, size)
-            async with self._buffer(client, request.region, part.mapping, size, False) as (
-                transfer,
-                buffer,
-            ):
-                ctypes.memmove(buffer.address, data, size)
-                await self._move(transfer, part.mapping, cut, buffer, False)
+            await self._move(client, region, part.mapping, cut, data)
         return pb.WriteResponse(nbytes=size)
 
     async def _move(
-        self, transfer: Transfer, mapping: Mapping, cut: Cut, buffer: Mapping, outward: bool
-    ) -> None:
-        if isinstance(mapping.device, Served):
-            return await mapping.device.pack(transfer, cut, buffer, outward)
-        theirs, ours = (mapping, cut.address), (buffer, buffer.address)
-        source, destination = (theirs, ours) if outward else (ours, theirs)
-        return await self._transport.run(transfer, piece_plan(*source, *destination, cut.size))
-
-    @asynccontextmanager
-    async def _buffer(
-        self, client: Client, region: int, mapping: Mapping, size: int, outward: bool
-    ) -> AsyncIterator[tuple[Transfer, Mapping]]:
-        """A buffer, and a transfer that keeps the region from being unmapped meanwhile."""
-        transfer, access = Transfer(client.flows), client.region(region).own
-        access.transfers.add(transfer)
+        self, client: Client, region: Region, mapping: Mapping, cut: Cut, data: bytes | None
+    ) -> bytes:
+        """Write `data` over a cut, or with None read it."""
+        size, reading = cut.size, data is None
+        served = mapping.device if isinstance(mapping.device, Served) else None
         # An owner may stall, so it is awaited only in a slot of its own.
-        pool = (
-            mapping.device.owner.slots(outward)
-            if isinstance(mapping.device, Served)
-            else self._buffers
-        )
-        try:
-            with client.budgets.queued_bytes.held(size):
-                async with pool.lend(transfer, size) as buffer:
-                    yield transfer, await buffer.mapping()
-        finally:
-            access.transfers.discard(transfer)
-            transfer.announce(Outcome(None, size, 0.0, Route("local", "copy")))
+        pool = served.owner.slots(reading) if served else self._buffers
+        with _using(client, region) as transfer, client.budgets.queued_bytes.held(size):
+            async with pool.lend(transfer, size) as lent:
+                buffer = await lent.mapping()
+                if data is not None:
+                    ctypes.memmove(buffer.address, data, size)
+                if served:
+                    await served.pack(transfer, cut, buffer, reading)
+                else:
+                    theirs, ours = (mapping, cut.address), (buffer, buffer.address)
+                    source, destination = (theirs, ours) if reading else (ours, theirs)
+                    await self._transport.run(transfer, piece_plan(*source, *destination, size))
+                return ctypes.string_at(buffer.address, size) if reading else b""
+
+
+@contextmanager
+def _using(client: Client, region: Region) -> Iterator[Transfer]:
+    """A transfer that keeps the region from being unmapped."""
+    region.own.transfers.add(transfer := Transfer(client.flows))
+    try:
+        yield transfer
+    finally:
+        region.own.transfers.discard(transfer)
+        transfer.announce(Outcome(None, 0, 0.0, Route("local", "copy")))

@@ -12,10 +12,11 @@ from gpuferry.v1 import memory_pb2, peer_pb2
 from gpuferryd.core.clients import Client
 from gpuferryd.core.device import Host, Mapping
 from gpuferryd.core.half import Half
-from gpuferryd.core.job import NO_OPTIONS, Gate, Job, Runner
+from gpuferryd.core.job import NO_OPTIONS, Job
 from gpuferryd.core.pairing import Selected
 from gpuferryd.core.planner import plan_offer
 from gpuferryd.core.regions import Part, Parts
+from gpuferryd.core.runner import Gate, Runner
 from gpuferryd.core.tokens import region_key
 from gpuferryd.core.transport import Network
 from gpuferryd.settings import Settings

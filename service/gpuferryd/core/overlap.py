@@ -4,7 +4,22 @@ import numpy as np
 
 from gpuferry.errors import InvalidRequest
 from gpuferryd.core.effort import Effort
-from gpuferryd.core.sides import Extents
+from gpuferryd.core.layout import Int64, Layout
+
+
+class Extents:
+    """A layout, with the alias range that each of its views and spans stays within."""
+
+    def __init__(self, layout: Layout, aliases: Int64, lows: Int64, highs: Int64) -> None:
+        self.layout, self._aliases, self.lows, self.highs = layout, aliases, lows, highs
+
+    def exact(self, effort: Effort) -> "Extents":
+        """The same with one range for each piece."""
+        old = self.layout
+        effort.spend(60 * old.pieces)
+        aliased = Layout(self._aliases, old.lengths, old.counts, old.firsts, old.offsets, old.scale)
+        lows, edges = aliased.cut(0, old.nbytes).expand()
+        return Extents(old, self._aliases, lows, lows + np.diff(edges))
 
 
 def check_overlap(

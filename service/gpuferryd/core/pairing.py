@@ -14,9 +14,10 @@ from gpuferry.v1 import peer_pb2
 from gpuferryd.core.effort import Effort
 from gpuferryd.core.half import Half
 from gpuferryd.core.overlap import check_overlap
+from gpuferryd.core.pattern import Pattern
 from gpuferryd.core.plan import Leg, Plan
 from gpuferryd.core.regions import Part, Parts
-from gpuferryd.core.sides import Pattern, Side
+from gpuferryd.core.sides import Side
 from gpuferryd.core.views import Term, View, integers, terms_of, view_of
 from gpuferryd.settings import Settings
 

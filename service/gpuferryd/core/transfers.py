@@ -11,12 +11,13 @@ from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import memory_pb2
 from gpuferryd.core.clients import Client
 from gpuferryd.core.effort import Effort, TooLong
-from gpuferryd.core.job import NO_OPTIONS, Gate, Job, Runner, as_error
+from gpuferryd.core.job import NO_OPTIONS, Job, as_error
 from gpuferryd.core.outbound import Outbound
 from gpuferryd.core.piece import checked_part, piece_plan
 from gpuferryd.core.plan import Plan
 from gpuferryd.core.planner import make_plan
 from gpuferryd.core.regions import Access
+from gpuferryd.core.runner import Gate, Runner
 from gpuferryd.core.tokens import Tokens
 from gpuferryd.core.transport import Transport
 from gpuferryd.settings import Settings

@@ -10,16 +10,15 @@ from gpuferryd.core.layout import Cut
 from gpuferryd.core.owner import Served
 from gpuferryd.core.plan import Plan, Windows
 from gpuferryd.core.transfer import Route, Transfer
-from gpuferryd.settings import Settings
+from gpuferryd.settings import GIB, MIB, Settings
 from gpuferryd.transports.crossing import COPY, KERNEL, Crossing
 from gpuferryd.transports.relay import Relay
 from gpuferryd.transports.staging import Staging
 from gpuferryd.transports.windows import run_windows
 
-MIB = 1 << 20
 # Each launch on a busy GPU waits for a time slice, so windows there are as large as a prompt
 # cancel allows: about a millisecond.
-_GPU_WINDOW = 1024 * MIB
+_GPU_WINDOW = GIB
 _HOST_WINDOW, _HOST_INLINE = 16 * MIB, MIB // 4
 _MEMCPY = Route("local", "memcpy")
 

@@ -72,13 +72,8 @@ def shown(findings: list[Finding]) -> Table:
     table.add_column(no_wrap=True)
     table.add_column(overflow="fold")
     for it in findings:
-        verdict = (
-            ("broken", "red")
-            if it.broken
-            else ("warning", "yellow")
-            if it.cost
-            else ("ok", "green")
-        )
+        sound = ("warning", "yellow") if it.cost else ("ok", "green")
+        verdict = ("broken", "red") if it.broken else sound
         lines = [it.detail, *((f"Cost: {it.cost}", f"Fix: {it.fix}") if it.cost else ())]
         table.add_row(
             Text(*verdict), Text(printable(it.subject)), Text("\n".join(map(printable, lines)))

@@ -113,7 +113,10 @@ def status(target: Target = None, json: Json = False) -> None:
     """Show a running daemon's GPUs, tenants, clients, NICs and links."""
     with _explained():
         now = state.fetch(target)
-    typer.echo(_as_json(now)) if json else rich.print(state.shown(now))
+    if json:
+        typer.echo(_as_json(now))
+    else:
+        rich.print(state.shown(now))
 
 
 @app.command()

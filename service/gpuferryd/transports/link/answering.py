@@ -8,8 +8,8 @@ from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.core.device import Done
 from gpuferryd.core.half import Half
 from gpuferryd.core.transfer import Outcome, Transfer
+from gpuferryd.transports.link.eager import EAGER, SERVED
 from gpuferryd.transports.link.link import Link
-from gpuferryd.transports.link.offering import EAGER, SERVED
 from gpuferryd.transports.link.pipeline import Pipeline
 from gpuferryd.transports.staging import SMALL, Staging
 
@@ -61,7 +61,7 @@ class Answering:
             await self._converse(pipeline)
         finally:
             await pipeline.quiet()
-        transfer.route = pipeline.route()
+        transfer.route = pipeline.routes.summary()
 
     async def _converse(self, pipeline: Pipeline) -> None:
         await pipeline.survey()

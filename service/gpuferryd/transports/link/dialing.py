@@ -29,8 +29,9 @@ from gpuferryd.core.polling import Poller
 from gpuferryd.core.transfer import Transfer
 from gpuferryd.settings import Settings, join_address, split_address
 from gpuferryd.tls import Credentials
+from gpuferryd.transports.link.eager import Eager
 from gpuferryd.transports.link.link import SETUP_SECONDS, VERSIONS, Link
-from gpuferryd.transports.link.offering import Eager, Offering
+from gpuferryd.transports.link.offering import Offering
 from gpuferryd.transports.rdma.fabric import Fabric
 from gpuferryd.transports.staging import SMALL, Staging
 from gpuferryd.transports.tcp import handshake

@@ -24,6 +24,8 @@ VERSIONS = (1,)
 #: How long dialling and handshakes may take, unless peer_timeout is shorter.
 SETUP_SECONDS = 5.0
 
+#: A stopped transfer waits this long to hear that the owner has stopped too, or had finished.
+GRACE_SECONDS = 1.0
 _IDLE_SECONDS = 600
 _HEADER = struct.Struct("<II")
 _HEARTBEAT = _HEADER.pack(0, 0)

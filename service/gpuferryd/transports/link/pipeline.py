@@ -15,18 +15,18 @@ from gpuferryd.core.layout import Cut
 from gpuferryd.core.scheduling import Pool
 from gpuferryd.core.transfer import Route, Transfer
 from gpuferryd.transports.link.link import Link
-from gpuferryd.transports.rdma import topology, work
+from gpuferryd.transports.link.reaches import Reaches
+from gpuferryd.transports.link.routes import Routes
+from gpuferryd.transports.rdma import work
 from gpuferryd.transports.staging import LARGE, Staging
 from gpuferryd.transports.tcp import sockets
 from gpuferryd.transports.windows import run_windows
-from gpuferryd.transports.wire import Berth, Domain, Reach
+from gpuferryd.transports.wire import Berth
 
 T = TypeVar("T")
 
 # More than any receiver has berths, with room for windows that it has granted again.
 _MOST_PUSHES = 2048
-# A path that is not worth a mention beside another.
-_PLAIN = "sockets", "verbs"
 
 
 class _Ranges:
@@ -36,10 +36,6 @@ class _Ranges:
     def take(self, size: int, expanded: bool) -> tuple[int, int]:
         begin, self.left = self._size - self.left, max(0, self.left - size)
         return begin, self._size - self.left
-
-
-def _by_tcp(reason: str, cause: str) -> Route:
-    return Route("tcp", "", False, reason, frozenset({cause}))
 
 
 def _even(nbytes: int, width: int, largest: int) -> int:
@@ -71,55 +67,29 @@ class Pipeline:
         self._on_tcp = sockets.route_for(half)
         #: Whether this side is staged if it goes by TCP.
         self.staged = self._on_tcp.staged
-        #: For each of our ports, how far it is from this side.
-        self._distances = self._rails.distances(half) if self._rails else b""
+        self._reaches = Reaches(self._rails, transfer, half, receiving)
         #: Grants are honoured only while this is set.
         self.sending = False
         #: Bytes handed to the wire.
         self.pushed = 0
         self._pushes: set[asyncio.Task[None]] = set()
-        self._routes = {Route("", "none"): None}
+        self.routes = Routes("rdma" if self._rails else "tcp")
         if self._no_rdma:  # Both ends know it, so the verdict need not repeat it.
-            self._routes[_by_tcp(self._no_rdma if link.dialled else "", "no_rdma")] = None
-        self._reaches: dict[Domain, Reach] = {}
-        self._reaching, self._held = asyncio.Lock(), ExitStack()
+            self.routes.fell_to_tcp(self._no_rdma if link.dialled else "", "no_rdma")
         self._unflushed = False
-        self._far_distances = b""
-        #: Why NICs are out of reach.
-        self._ruled_out: dict[str, None] = {}
 
     async def survey(self) -> None:
-        """Register with the nearest NICs, so that no berth waits for that.
-
-        A direct transfer goes on to farther ones if it must, and is refused if none will do.
-        """
-        direct, routes = self._transfer.direct, [self._on_tcp] * self._tcp
+        """Register with NICs now, so that no berth waits for that, or refuse a direct transfer."""
+        direct = self._transfer.direct
         if not self._half.nbytes or (self._receiving and not direct):
             return
-        nics = list(zip(self._distances, self._rails.memories if self._rails else (), strict=True))
-        for distance in sorted(set(self._distances)):
-            tier = {nic: (await self._reach(nic)).route for far, nic in nics if far == distance}
-            for nic, route in tier.items():
-                if direct and route.staged:
-                    self._rule_out(nic, route.reason)
-            routes += tier.values()
-            if not (direct and all(route.staged for route in tier.values())):
-                return
+        routes = [self._on_tcp] * self._tcp + await self._reaches.nearest()
         if direct and all(route.staged for route in routes):
             reason = reduce(Route.joined, routes, Route("", "", True, self._no_rdma)).reason
             raise Unsupported(f"direct: the bytes would bounce through host memory: {reason}")
 
-    def _rule_out(self, nic: Domain, reason: str) -> None:
-        """A NIC is of no use to this transfer, though it may be to others."""
-        assert self._rails is not None
-        self._distances = bytes(
-            topology.OUT_OF_REACH if memory is nic else distance
-            for memory, distance in zip(self._rails.memories, self._distances, strict=True)
-        )
-        self._ruled_out[reason] = None
-
     def _give_up(self, berth: Berth, reason: str) -> None:
-        self._rule_out(berth.domain, reason)
+        self._reaches.rule_out(berth.domain, reason)
         if not self._receiving:
             news = pb.PeerMessage(cue=pb.CUE_OUT_OF_REACH, failure=reason)
             self._link.send(self.introduced(news))
@@ -128,37 +98,14 @@ class Pipeline:
     def hear(self, message: pb.PeerMessage) -> None:
         if message.HasField("grant"):
             self._granted(message.grant)
-        elif len(self._ruled_out) < 64:
-            self._far_distances = message.distances
-            self._ruled_out[f"at the peer, {message.failure[:400]!r}"] = None
+        else:
+            self._reaches.peer_ruled_out(message.distances, message.failure)
 
     def introduced(self, message: pb.PeerMessage) -> pb.PeerMessage:
         """An offer or its acceptance, with what a receiver must know of our side."""
-        message.id, message.distances = self._number, self._distances
+        message.id, message.distances = self._number, self._reaches.ours
         message.served = self._half.served
         return message
-
-    def route(self, verdict: pb.Verdict | None = None) -> Route:
-        """How our side went, and with the owner's verdict how both did."""
-        route = reduce(Route.joined, self._routes)
-        if verdict:
-            reasons = (verdict.staged or verdict.reason)[:2000].split("; ")
-            new = (f"at the peer, {r}" for r in reasons if r and r not in route.reason)
-            route = route.joined(Route("", verdict.path[:99], bool(verdict.staged), "; ".join(new)))
-        paths = [path for path in route.path.split("+") if path != "none"] or ["none"]
-        return route._replace(
-            transport="+".join(sorted(route.transport.split("+")))
-            or ("rdma" if self._rails else "tcp"),
-            path="+".join([path for path in paths if path not in _PLAIN] or paths),
-        )
-
-    async def _reach(self, domain: Domain) -> Reach:
-        if domain not in self._reaches:
-            async with self._reaching:
-                self._reaches[domain] = self._reaches.get(domain) or await domain.reach(
-                    self._transfer, self._half, self._receiving, self._held
-                )
-        return self._reaches[domain]
 
     def _cuts(self, begin: int, end: int) -> Iterable[Cut]:
         return (cut for _, cut in self._half.cuts(begin, end))
@@ -182,11 +129,11 @@ class Pipeline:
     async def receive(self, sender_staged: bool, sender: pb.PeerMessage) -> None:
         """Returns once every byte is visible."""
         nbytes, rails, width = self._half.nbytes, self._rails, self._link.sockets.width
-        self._far_distances, self._sender_served = sender.distances, sender.served
+        self._reaches.theirs, self._sender_served = sender.distances, sender.served
         staged = self.staged or sender_staged
         self._tcp &= not (staged and self._transfer.direct)
         self._largest_on_tcp = LARGE if staged else sockets.LARGEST
-        if rails and (berths := rails.berths(self._distances, self._far_distances)):
+        if rails and (berths := rails.berths(self._reaches.ours, sender.distances)):
             size = max(rails.window // 4, _even(nbytes, berths, rails.window))
             width = max(width, berths)
         else:
@@ -209,14 +156,13 @@ class Pipeline:
 
     async def _berth(self, size: int, by_rdma: bool) -> Berth:
         """The one place that chooses between RDMA and TCP."""
-        transfer, rails = self._transfer, self._rails
+        transfer, rails, reaches, reason = self._transfer, self._rails, self._reaches, self._no_rdma
         if rails:
-            ends, patient = (self._distances, self._far_distances), not self._tcp
-            if by_rdma and (berth := await rails.take(transfer, size, ends, self._reach, patient)):
+            ends, patient = (reaches.ours, reaches.theirs), not self._tcp
+            if by_rdma and (berth := await rails.take(transfer, size, ends, reaches.by, patient)):
                 return berth
-            self._routes[_by_tcp(rails.why_none(self._ruled_out), "no_rail")] = None
+            self.routes.fell_to_tcp(reason := rails.why_none(reaches.ruled_out), "no_rail")
         if not self._tcp:
-            reason = rails.why_none(self._ruled_out) if rails else self._no_rdma
             raise Unavailable(f"peer {self._link.name}: {reason}, and TCP may not be used")
         return await self._link.sockets.take(transfer, size)
 
@@ -235,7 +181,7 @@ class Pipeline:
                         await self._borrow(self._staging.served_turns, end - begin, landing)
                 berth = await self._berth(end - begin, by_rdma)
                 landing.callback(berth.release)
-                route, keys = await self._reach(berth.domain)
+                route, keys = await self._reaches.by(berth.domain)
                 if route.staged and transfer.direct:
                     self._give_up(berth, route.reason)
                     return begin
@@ -259,7 +205,7 @@ class Pipeline:
                     return begin
             if route.staged:
                 await self._staging.pack(transfer, half, begin, end, buffer, outward=False)
-        self._routes[route] = None
+        self.routes.took(route)
         return end
 
     def _granted(self, grant: pb.Grant) -> None:
@@ -270,6 +216,8 @@ class Pipeline:
             largest = usable * (LARGE if self.staged else sockets.LARGEST)
         elif self._rails:
             berth = self._rails.outward(grant.berth)
+        elif grant.keys:  # For RDMA, which this transfer may not use.
+            largest = 0
         inside = grant.begin < grant.end <= min(self._half.nbytes, grant.begin + largest)
         if not (self.sending and inside) or len(self._pushes) > _MOST_PUSHES:
             self._transfer.stop(Unavailable(f"peer {link.name}: it granted a wrong window"))
@@ -280,10 +228,10 @@ class Pipeline:
     async def _push(self, berth: Berth, grant: pb.Grant) -> None:
         transfer, begin, end = self._transfer, grant.begin, grant.end
         try:
-            route, keys = await self._reach(berth.domain)
+            route, keys = await self._reaches.by(berth.domain)
             if route.staged and transfer.direct:
                 return self._give_up(berth, route.reason)
-            self._routes[route] = None
+            self.routes.took(route)
             if not route.staged:
                 self.pushed += end - begin
                 await berth.push(transfer, grant, begin, keys, self._cuts(begin, end))
@@ -312,4 +260,4 @@ class Pipeline:
         self.sending = False
         for push in list(self._pushes):
             await push
-        self._held.close()
+        self._reaches.close()

@@ -1,7 +1,8 @@
 """The two ends of a queue pair, as berths."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from gpuferry.v1 import peer_pb2 as pb
@@ -49,16 +50,11 @@ class PairEnd:
         transfer.check()
         if self.closed:
             return False
-        try:
+        mark = None
+        with self._fenced_on_failure():
             marked = self.pair.expect()
             self._send(message)
             mark = await transfer.follow(marked)
-        except OSError as error:
-            self.close(str(error.strerror))
-            return False
-        except BaseException:
-            self.close()
-            raise
         if mark != grant.serial & _SERIAL_BITS:
             self.close("the peer ended a window that was not granted")
             return False
@@ -72,7 +68,7 @@ class PairEnd:
     ) -> bool:
         theirs, pair, at = work.read_grant(grant), self.pair, begin
         written: asyncio.Future[int | None] | None = None
-        try:
+        with self._fenced_on_failure():
             for cut in cuts:
                 columns = work.requests(keys.locate(cut, remote=False), theirs, at - grant.begin)
                 at, count = at + cut.size, len(columns[0])
@@ -86,16 +82,21 @@ class PairEnd:
                     batch = [column[first : first + pair.batch] for column in columns]
                     written = pair.write(batch, grant.serial & _SERIAL_BITS if last else None)
             assert written is not None
-            if await transfer.follow(written) is None:
-                return False
+            if await transfer.follow(written) is not None:
+                self.domain.nic.status.sent_bytes += at - begin
+                return True
+        return False
+
+    @contextmanager
+    def _fenced_on_failure(self) -> Iterator[None]:
+        """The NIC's own failure is not raised, since another berth can take the window."""
+        try:
+            yield
         except OSError as error:
             self.close(str(error.strerror))
-            return False
         except BaseException:
             self.close()
             raise
-        self.domain.nic.status.sent_bytes += at - begin
-        return True
 
     def release(self) -> None:
         assert self.rail is not None

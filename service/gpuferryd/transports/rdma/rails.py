@@ -207,9 +207,10 @@ class Rails:
             await written
             timer.cancel()
         except OSError as error:
-            end.close(str(error.strerror)) if end else self._strike(
-                rail, epoch, str(error.strerror)
-            )
+            if end:
+                end.close(str(error.strerror))
+            else:
+                self._strike(rail, epoch, str(error.strerror))
         if end is None or end.closed:
             self._strike(rail, epoch, "the peer closed its queue pair")
             return False
