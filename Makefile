@@ -12,7 +12,7 @@ BASE ?= debian:bookworm-slim
 # Podman's own format has no health check.
 IMAGE_FLAGS ?= $(if $(filter podman,$(ENGINE)),--format docker)
 
-.PHONY: soak fuzz record-surface
+.PHONY: soak check-kernel fuzz record-surface
 .PHONY: guest-conformance guest-faults test-nixl test-monitoring image test-image test-deploy test-clients
 .PHONY: test-vllm test-sglang
 .PHONY: demo test test-rdma check-rdma test-rocm check-rocm bench bench-rdma lint generate wheel-check
@@ -82,6 +82,10 @@ build/nixl: | .venv/has-base
 
 soak: .venv/has-test
 	SOAK_SECONDS=600 $(BIN)/pytest -q -s tests/test_model.py -k soak
+
+# On an NVIDIA GPU, with the CUDA toolkit.
+check-kernel: .venv/has-test
+	compute-sanitizer --error-exitcode 1 $(BIN)/python -m tests.kernel
 
 fuzz: .venv/has-fuzz
 	for target in envelope token selections offers grant hello window client peer; do \

@@ -1,5 +1,7 @@
 """Streams, events, wake-ups, paths and driver faults."""
 
+import subprocess
+import sys
 import time
 import urllib.error
 import urllib.request
@@ -163,3 +165,9 @@ def test_put_straight_after_a_slow_kernel_on_the_current_stream(daemon, carrier)
         on_gpu("copy", source.address, output.ctypes.data, 8, 0)
         ferry.put(mine, theirs).wait()
         assert np.array_equal(destination.read(), output)
+
+
+@standin_only
+def test_the_script_for_the_sanitizer_runs():
+    said = subprocess.check_output([sys.executable, "-m", "tests.kernel"], text=True)
+    assert said.startswith("90 launches")
