@@ -96,5 +96,5 @@ class Answering:
             setattr(verdict, "staged" if route.staged else "reason", route.reason)
         else:
             message.verdict.staged = ""
-        self._link.send(message, self._reply)
+        self._link.send(message, self._reply, self.offer.eager)
         del self._link.exchanges[self.number]

@@ -57,7 +57,7 @@ class Eager:
         if error := error or transfer.failure or link.lost:
             return self._end(b"", error)
         self._number = self._message.id = next(link.numbers)
-        link.send(self._message, payload)
+        link.send(self._message, payload, eager=True)
         link.exchanges[self._number], transfer.on_stop = self, self._stopped
         if transfer.timeout < math.inf:
             self._timer = link.poller.loop.call_later(transfer.timeout, transfer.expire)

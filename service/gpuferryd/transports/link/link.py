@@ -27,6 +27,7 @@ SETUP_SECONDS = 5.0
 #: A stopped transfer waits this long to hear that the owner has stopped too, or had finished.
 GRACE_SECONDS = 1.0
 _IDLE_SECONDS = 600
+_TOGETHER = 16
 _HEADER = struct.Struct("<II")
 _HEARTBEAT = _HEADER.pack(0, 0)
 
@@ -70,7 +71,7 @@ class Link(asyncio.Protocol):
         self._timeout = settings.peer_timeout
         self._max_frame = settings.max_message_bytes + 4 * MIB
         self._transport: asyncio.Transport | None = None
-        self._inbox = bytearray()
+        self._inbox, self._outbox = bytearray(), list[bytes]()
         self._heard = self.used = poller.loop.time()
         self._period = max(0.005, min(self._timeout, terms.timeout) / 10)
         self._timer = poller.loop.call_later(self._period, self._beat)
@@ -98,10 +99,19 @@ class Link(asyncio.Protocol):
                 transport.write(_HEARTBEAT)
             self._timer = loop.call_later(self._period, self._beat)
 
-    def send(self, message: pb.PeerMessage, payload: bytes = b"") -> None:
-        if self._transport and not self._transport.is_closing():
-            data = message.SerializeToString()
-            self._transport.write(b"".join((_HEADER.pack(len(data), len(payload)), data, payload)))
+    def send(self, message: pb.PeerMessage, payload: bytes = b"", eager: bool = False) -> None:
+        """An `eager` one among many waits a moment for company, since a write costs it the most."""
+        data, outbox = message.SerializeToString(), self._outbox
+        outbox += _HEADER.pack(len(data), len(payload)), data, payload
+        if not (eager and len(self.exchanges) > 1) or len(outbox) >= 3 * _TOGETHER:
+            self._flush()
+        elif len(outbox) == 3:
+            self.poller.defer(self._flush)
+
+    def _flush(self) -> None:
+        if self._outbox and self._transport and not self._transport.is_closing():
+            self._transport.write(b"".join(self._outbox))
+        self._outbox.clear()
 
     def cue(self, number: int, cue: "pb.Cue.ValueType") -> None:
         self.send(pb.PeerMessage(id=number, cue=cue))
