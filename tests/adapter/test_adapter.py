@@ -70,6 +70,32 @@ def test_blocks_of_every_layer_as_vllm_moves_them(agents, devices, operation):
     assert near.get_xfer_telemetry(handle)[3:] == (60 * BLOCK, 60)
 
 
+@pytest.mark.parametrize("strided", [False, True])
+def test_a_lone_block_is_found_in_any_layer(agents, strided):
+    near, far = agents
+    ours, theirs = ([Memory(BLOCK * n, "cpu", seed) for n in (2, 3)] for seed in (1, None))
+    lists = [register(agent, layers)[1][0] for agent, layers in ((near, ours), (far, theirs))]
+    if not strided:
+        lists = [
+            [(int(it[0]) + n * BLOCK, BLOCK, 0) for it in rows for n in range(it[4])]
+            for rows in lists
+        ]
+    here = near.prep_xfer_dlist("", lists[0], "DRAM")
+    there = near.prep_xfer_dlist(near.add_remote_agent(far.get_agent_metadata()), lists[1], "DRAM")
+    order = [3, 0, 4, 2, 1]
+    for block, source in enumerate(order):
+        handle = near.make_prepped_xfer("WRITE", here, [source], there, [block])
+        assert finish(near, handle) == "DONE"
+    sent, got = (
+        np.concatenate([it.read() for it in side]).reshape(5, -1) for side in (ours, theirs)
+    )
+    assert np.array_equal(got, sent[order])
+    assert near.get_xfer_telemetry(handle)[3:] == (BLOCK, 1)
+    for wrong, cause in ([5], "not among"), ([-1], "not among"), ([0, 1], "differ"):
+        with pytest.raises(nixl.nixlInvalidParamError, match=cause):
+            near.make_prepped_xfer("WRITE", here, [0], there, wrong)
+
+
 @standin_only
 def test_a_live_handle_cannot_be_posted_and_is_quiet_once_released(agents, daemon):
     (near, far), source, target = agents, Memory(1 << 20, "cuda:0", 1), Memory(1 << 20, "cuda:0")

@@ -15,7 +15,14 @@ import gpuferry
 from gpuferry.nixl import descriptors, errors, peers
 from gpuferry.nixl.descriptors import DescriptorList, Table, nixl_mem_t, nixlRegDList, nixlXferDList
 from gpuferry.nixl.errors import nixlInvalidParamError, nixlNotFoundError, translated
-from gpuferry.nixl.memory import Memory, Registration, Spans, arrays_at, nixl_prepped_dlist_handle
+from gpuferry.nixl.memory import (
+    Memory,
+    Registration,
+    Span,
+    Spans,
+    arrays_at,
+    nixl_prepped_dlist_handle,
+)
 from gpuferry.nixl.peers import Peer
 from gpuferry.nixl.transfers import nixl_xfer_handle, nixlXferTelemetry
 
@@ -242,14 +249,19 @@ class nixl_agent:
     ) -> nixl_xfer_handle:
         peer = self._peer(remote_agent)
         ours, theirs = (nixlXferDList.of(descs, None) for descs in (local_descs, remote_descs))
-        sides = (
-            self._memory.locate(ours.kind, ours.table),
-            peer.memory.locate(theirs.kind, theirs.table),
-        )
-        return self._handle(operation, *sides, peer, notif_msg)
+        near = self._memory.locate(ours.kind, ours.table)
+        far = peer.memory.locate(theirs.kind, theirs.table)
+        if ours.descCount() == theirs.descCount() == 1:
+            return self._handle(operation, near.one(0), far.one(0), peer, notif_msg)
+        return self._handle(operation, near, far, peer, notif_msg)
 
     def _handle(
-        self, operation: str, ours: Spans, theirs: Spans, peer: Peer, note: bytes | str
+        self,
+        operation: str,
+        ours: Spans | Span,
+        theirs: Spans | Span,
+        peer: Peer,
+        note: bytes | str,
     ) -> nixl_xfer_handle:
         if operation not in ("READ", "WRITE"):
             raise nixlInvalidParamError(f"operation: {operation!r} is not 'READ' or 'WRITE'")

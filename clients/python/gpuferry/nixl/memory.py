@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,6 +56,7 @@ class Registration:
     ) -> None:
         self.region, self.token, self.kind, self.table = region, token, kind, table
         self.closed = False
+        self.part = cache(region.part)
 
 
 class Spans(NamedTuple):
@@ -73,14 +75,29 @@ class Spans(NamedTuple):
         which, parts, offsets, lengths = (c if type(c) is int else c[rows] for c in self[1:])  # type: ignore[index]
         return Spans(self.registrations, which, parts, offsets, lengths)  # type: ignore[arg-type]
 
-    def selection(self, which: int) -> gpuferry.Selection:
-        region = self.registrations[which].region
-        if len(self.offsets) > 1:
-            return region.spans(self.offsets, self.lengths, self.parts)
-        part, length = (
-            it if isinstance(it, int) else it.item() for it in (self.parts, self.lengths)
+    def one(self, row: int, further: int = 0) -> "Span":
+        registrations, which, parts, offsets, lengths = self
+        return Span(
+            registrations[which if isinstance(which, int) else which.item(row)],
+            parts if isinstance(parts, int) else parts.item(row),
+            offsets.item(row) + further,
+            lengths if isinstance(lengths, int) else lengths.item(row),
         )
-        return region.part(part).spans(self.offsets.item(), length)
+
+    def selection(self, which: int) -> gpuferry.Selection:
+        return self.registrations[which].region.spans(self.offsets, self.lengths, self.parts)
+
+
+class Span(NamedTuple):
+    """A lone descriptor, for which NumPy would take longer than the transfer."""
+
+    registration: Registration
+    part: int
+    offset: int
+    length: int
+
+    def selection(self) -> gpuferry.Selection:
+        return self.registration.part(self.part).spans(self.offset, self.length)
 
 
 def _single(column: Table) -> Table | int:
@@ -152,12 +169,17 @@ class nixl_prepped_dlist_handle:
             self._each = _single(counts) if len(counts) else 0
         self._spans: Spans | None = memory.locate(kind, table, extents)
 
-    def pick(self, indices: Any) -> Spans:
+    def pick(self, indices: Any) -> Spans | Span:
         rows = np.asarray(indices)
         if self._spans is None:
             raise nixlInvalidParamError("this descriptor list has been released")
         if rows.ndim != 1 or rows.dtype.kind not in "iu" or not len(rows):
             raise nixlInvalidParamError("indices: need a list of integers that is not empty")
+        if len(rows) == 1 and 0 <= (row := rows.item()) < self._count:
+            if self._strides is None:
+                return self._spans.one(row)
+            run = int(self._firsts.searchsorted(row, "right")) - 1
+            return self._spans.one(run, (row - self._firsts.item(run)) * self._strides.item(run))
         rows = rows.astype(np.int64, copy=False)
         if int(rows.view(np.uint64).max()) >= self._count:
             raise nixlInvalidParamError(

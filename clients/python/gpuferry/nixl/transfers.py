@@ -3,14 +3,18 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import gpuferry
 from gpuferry.nixl import errors
-from gpuferry.nixl.memory import Spans
+from gpuferry.nixl.memory import Span, Spans
 from gpuferry.nixl.peers import Peer
+
+_CLOSED = attrgetter("closed")
+_UNORDERED: dict[str, Any] = {"stream": False}
 
 
 class nixlXferTelemetry(NamedTuple):
@@ -28,24 +32,31 @@ class nixl_xfer_handle:
         self,
         client: gpuferry.Client,
         writing: bool,
-        ours: Spans,
-        theirs: Spans,
+        ours: Spans | Span,
+        theirs: Spans | Span,
         peer: Peer,
         note: bytes,
         on_disconnect: Callable[[Peer], None],
     ) -> None:
-        if len(ours.offsets) != len(theirs.offsets) or not _equal(ours.lengths, theirs.lengths):
+        self._client, self._writing, self._peer = client, writing, peer
+        self.note, self._on_disconnect = note, on_disconnect
+        self._running: list[gpuferry.Transfer] = []
+        self._released = False
+        self._lists: tuple[Spans, Spans] | None = None
+        self._sides: tuple[Any, Any]
+        if isinstance(ours, Span) and isinstance(theirs, Span) and ours.length == theirs.length:
+            self._registrations, self._one_region = [ours.registration], True
+            self._sides = ours.selection(), theirs.selection()
+        elif isinstance(ours, Spans) and isinstance(theirs, Spans) and _alike(ours, theirs):
+            self._select(ours, theirs)
+        else:
             raise errors.nixlInvalidParamError(
                 "the two sides' descriptors differ in number or length"
             )
-        self._client, self._writing, self._peer = client, writing, peer
-        self._ours, self._theirs, self.note, self._on_disconnect = ours, theirs, note, on_disconnect
-        self._running: list[gpuferry.Transfer] = []
-        self._released = False
-        self._select(ours, theirs)
 
     def _select(self, ours: Spans, theirs: Spans) -> None:
         """One pair of selections for each pair of regions."""
+        self._lists = ours, theirs
         if isinstance(ours.which, int) and isinstance(theirs.which, int):
             groups = [(ours.which, theirs.which, ours, theirs)]
         else:
@@ -57,8 +68,7 @@ class nixl_xfer_handle:
         self._one_region = len({far for _, far, *_ in groups}) == 1
         here = [spans.selection(near) for near, _, spans, _ in groups]
         there = [spans.selection(far) for _, far, _, spans in groups]
-        sides = (here, there) if len(groups) > 1 else (here[0], there[0])
-        self._sides = sides if self._writing else sides[::-1]
+        self._sides = here, there
 
     def post(self) -> str:
         if self._released:
@@ -67,20 +77,27 @@ class nixl_xfer_handle:
             raise errors.nixlRepostActiveError("this handle's transfer has not ended")
         if self._peer.memory.removed:
             raise errors.nixlNotFoundError(f"agent {self._peer.memory.name!r} has been removed")
-        if any(registration.closed for registration in self._registrations):
+        if self._closed_here():
             raise errors.nixlNotFoundError("some of its local memory has been deregistered")
-        start, options = self._client.put if self._writing else self._client.get, dict[str, Any]()
+        (ours, theirs), options = self._sides, _UNORDERED
         if self.note and self._one_region:
-            options["notify"] = self._peer.addressed(self.note)
+            options = {**options, "notify": self._peer.addressed(self.note)}
         self._began = time.monotonic()
         try:
-            self._running = [start(*self._sides, stream=False, **options)]
+            self._running = [
+                self._client.put(ours, theirs, **options)
+                if self._writing
+                else self._client.get(theirs, ours, **options)
+            ]
             if self.note and not self._one_region:
                 self._running.append(self._peer.notify_after(self._running, self.note))
         except gpuferry.Error as error:
             raise errors.translate(error) from error
         self._posting = time.monotonic() - self._began
         return "PROC"
+
+    def _closed_here(self) -> bool:
+        return any(map(_CLOSED, self._registrations))
 
     def state(self) -> str:
         if not self._running:
@@ -93,8 +110,7 @@ class nixl_xfer_handle:
         except gpuferry.Error as error:
             if isinstance(error, gpuferry.InvalidRequest) and self._drop_repeats():
                 return self.post()
-            closed_here = any(registration.closed for registration in self._registrations)
-            failure = errors.translate(error, with_peer=not closed_here)
+            failure = errors.translate(error, with_peer=not self._closed_here())
             if isinstance(failure, errors.nixlRemoteDisconnectError):
                 self._on_disconnect(self._peer)
             raise failure from error
@@ -102,12 +118,14 @@ class nixl_xfer_handle:
 
     def _drop_repeats(self) -> bool:
         """NIXL lets a pair appear twice. That is rare, so it is looked for only after a refusal."""
-        columns = np.stack(np.broadcast_arrays(*self._ours[1:], *self._theirs[1:]), axis=1)
+        if self._lists is None:
+            return False
+        ours, theirs = self._lists
+        columns = np.stack(np.broadcast_arrays(*ours[1:], *theirs[1:]), axis=1)
         firsts = np.sort(np.unique(columns, axis=0, return_index=True)[1])
         if len(firsts) == len(columns):
             return False
-        self._ours, self._theirs = self._ours.picked(firsts), self._theirs.picked(firsts)
-        self._select(self._ours, self._theirs)
+        self._select(ours.picked(firsts), theirs.picked(firsts))
         return True
 
     def telemetry(self) -> nixlXferTelemetry:
@@ -116,7 +134,8 @@ class nixl_xfer_handle:
         receipt = self._running[0].wait()
         times = self._began, self._posting, self._posting + receipt.seconds
         began, posting, whole = (round(1e6 * seconds) for seconds in times)
-        return nixlXferTelemetry(began, posting, whole, receipt.nbytes, len(self._ours.offsets))
+        count = len(self._lists[0].offsets) if self._lists else 1
+        return nixlXferTelemetry(began, posting, whole, receipt.nbytes, count)
 
     def release(self) -> None:
         """On return its memory is quiet."""
@@ -128,5 +147,5 @@ class nixl_xfer_handle:
                     transfer.wait()
 
 
-def _equal(a: Any, b: Any) -> bool:
-    return a == b if isinstance(a, int) and isinstance(b, int) else bool((a == b).all())
+def _alike(ours: Spans, theirs: Spans) -> bool:
+    return len(ours.offsets) == len(theirs.offsets) and bool(np.all(ours.lengths == theirs.lengths))
