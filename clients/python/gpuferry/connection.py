@@ -15,10 +15,10 @@ from types import TracebackType
 from gpuferry.carriers.carrier import Carrier
 from gpuferry.errors import Error, Unavailable
 from gpuferry.protocol import Pending, Piece, Protocol
+from gpuferry.spinning import YIELD_EVERY
 
 # Sleeping and waking take longer than a small transfer does, so short waits poll.
 _SPIN_SECONDS = 0.002
-_YIELD_EVERY = 0.00006
 _LONGEST_SLEEP = 86_400
 
 # Also keeps registered arrays alive while a daemon may reach them, even if the client is dropped.
@@ -88,14 +88,14 @@ class Connection:
         # The other carrier's threads need the GIL.
         if carrier.passes_descriptors and not self.closed:
             until = began + (_SPIN_SECONDS if timeout is None else min(timeout, _SPIN_SECONDS))
-            poll, yield_at = select.poll(), began + _YIELD_EVERY
+            poll, yield_at = select.poll(), began + YIELD_EVERY
             poll.register(self._fd, select.POLLIN)
             while (now := perf_counter()) < until:
                 if poll.poll(0):
                     with self.lock:
                         self.pump()
                 elif now > yield_at:
-                    yield_at = now + _YIELD_EVERY
+                    yield_at = now + YIELD_EVERY
                     os.sched_yield()  # The daemon may be waiting for this core.
                 if pending.ended:
                     return True

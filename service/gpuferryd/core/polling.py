@@ -9,11 +9,12 @@ from time import perf_counter
 from typing import Any, Protocol, TypeVar
 
 from gpuferry.errors import Error
+from gpuferry.spinning import YIELD_EVERY
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_HURRY_SECONDS, _YIELD_EVERY = 0.00002, 0.00006
+_HURRY_SECONDS = 0.00002
 
 
 class Pollable(Protocol):
@@ -41,7 +42,7 @@ class Poller:
 
     def stay_awake(self) -> None:
         now = perf_counter()
-        self._until, self._yield_at = now + self._spin, now + _YIELD_EVERY
+        self._until, self._yield_at = now + self._spin, now + YIELD_EVERY
         if not self._scheduled:
             self.look()
 
@@ -100,7 +101,7 @@ class Poller:
                     del self._sources[source]
             if not self._deferred and perf_counter() > self._yield_at:
                 os.sched_yield()  # The client that we wait for may share this core.
-                self._yield_at = perf_counter() + _YIELD_EVERY
+                self._yield_at = perf_counter() + YIELD_EVERY
             while self._deferred:
                 self._deferred.pop()()
         finally:
