@@ -117,6 +117,7 @@ lint: .venv/has-lint .venv-tools/ready
 
 generate: .venv/has-base .venv-tools/ready
 	$(TOOLS)/python tools/generate.py
+	$(TOOLS)/python tools/chart.py
 	$(BIN)/python tools/settings_page.py > docs/settings.md
 
 # Whatever this records must keep working in every later release.
