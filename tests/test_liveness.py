@@ -51,6 +51,21 @@ def test_a_killed_client_leaves_nothing_and_its_waiters_get_an_error(
     assert ferry.put(mine[0], mine[1]).wait().nbytes == 1 << 16
 
 
+@standin_only
+def test_a_copy_that_is_stuck_keeps_only_its_own_region_of_a_dead_client(daemon, ferry):
+    before, doomed = ferry.status().mappings, daemon.connect()
+    busy = doomed.allocate((2, 1 << 20), device="cuda:0")
+    for _ in range(20):
+        doomed.allocate(1)
+    doomed.put(busy[0], busy[1]).wait()
+    with fault(daemon, "stall"):
+        doomed.put(busy[0], busy[1])
+        doomed.status()
+        doomed._session.hang_up()
+        eventually(lambda: ferry.status().mappings == before + 1)
+    eventually(lambda: ferry.status().mappings == before)
+
+
 def forking_parent(where):
     ferry = gpuferry.connect(where)
     region = ferry.allocate(4)

@@ -24,7 +24,7 @@ from gpuferryd.core.tokens import Tokens
 from gpuferryd.settings import Settings
 
 _MAX_NAME = 1024
-# Parts or regions, before the loop gets a turn.
+# Parts that are placed, or regions that are released, in one step.
 _AT_A_TIME = 256
 
 
@@ -179,16 +179,18 @@ class Registry:
             self.tokens.close(region, error)
             region.own.stop(error)
             region.mailbox.close(error)
-        if regions:
-            releasing = asyncio.create_task(self._release(client, regions))
-            client.closing.update((region.number, releasing) for region in regions)
+        # Idle ones go together, which is far quicker. A busy one must not hold up the others.
+        busy = {region for region in regions if region.own.transfers or region.draining}
+        idle = [region for region in regions if region not in busy]
+        batches = [idle[at : at + _AT_A_TIME] for at in range(0, len(idle), _AT_A_TIME)]
+        for batch in *batches, *([region] for region in busy):
+            releasing = asyncio.create_task(self._release(client, batch))
+            client.closing.update((region.number, releasing) for region in batch)
 
     async def _release(self, client: Client, regions: list[Region]) -> None:
-        for count, region in enumerate(regions, start=1):
+        for region in regions:
             await quiet([region.own, *region.draining.values()])
             region.held.close()
-            if not count % _AT_A_TIME:
-                await asyncio.sleep(0)
         await self.mappings.sweep()
         for region in regions:
             del client.closing[region.number]
