@@ -50,6 +50,7 @@ def doomed(run_dir, token, kind, shape):
     ferry, made = gpuferry.connect(run_dir), memory(kind, shape[0] * shape[1])
     made.write(noise(shape[0] * shape[1], 0))
     mine, theirs = ferry.register(made.view(shape)), ferry.open(token)
+    ferry.put(mine[0], theirs[0]).wait()
     print(mine.share())
     while True:
         for transfer in [ferry.put(mine[row], theirs[row]) for row in range(shape[0])]:
@@ -161,6 +162,7 @@ class Model:
         held.region.revoke(token)
         now = held.read()
         assert ((now == np.vstack([data, data])) | (now == held.expected)).all()
+        assert np.array_equal(now[0], data[0])
         for failure, got, wanted in zip(failures, now[len(data) :], data, strict=True):
             assert isinstance(failure, gpuferry.NotFound | gpuferry.Unavailable | None), failure
             assert failure or np.array_equal(got, wanted)

@@ -1,5 +1,6 @@
 """Each limit as it ships, reached and then passed by one, while the daemon's memory is capped."""
 
+import os
 import resource
 import struct
 from contextlib import ExitStack
@@ -19,7 +20,8 @@ from tests.processes import eventually
 from tests.raw import Raw, memfd
 
 MOST = Settings()
-HEADROOM = 512 << 20
+# The cap counts threads' stacks too, and asyncio makes more threads where there are more cores.
+HEADROOM = (512 << 20) + min(32, os.cpu_count() + 4) * (8 << 20)
 EMPTY = {"part": {"dtype": "uint8", "shape": [0]}}
 
 

@@ -46,7 +46,8 @@ class Daemon(logging.Handler):
         main.Checkup.run = mock.AsyncMock(return_value=ferry_pb2.DiagnoseResponse())
         with mock.patch.object(main, "Report", wraps=main.Report) as report:
             self.serving = asyncio.create_task(main._serve(settings))
-            await asyncio.sleep(1)
+            while not report.called:
+                await asyncio.sleep(0.01)
         self.node, _, _, self.accepter = report.call_args.args
         self.registry = self.node.registry
         self.registry.tokens.boot = "000000000000"
@@ -77,12 +78,16 @@ class Daemon(logging.Handler):
 
     async def as_client(self, data):
         with socket.socket(socket.AF_UNIX) as sock:
-            sock.connect(f"{self.folder.name}/local.sock")
+            while sock.connect_ex(f"{self.folder.name}/local.sock"):
+                await asyncio.sleep(0.01)
             sock.setblocking(False)
-            for part in OPENING, OPENING_ENDS, data + _frames({"id": 99, "status": {}}):
-                await LOOP.sock_sendall(sock, part)
-                for _ in range(3):
+            for regions, opening in enumerate(OPENINGS, start=2):
+                await LOOP.sock_sendall(sock, opening)
+                while sum(len(it.regions) for it in self.node.clients.values()) <= regions:
                     await asyncio.sleep(0.0002)
+            await LOOP.sock_sendall(sock, data)
+            for _ in range(3):
+                await asyncio.sleep(0.0002)
 
     async def as_peer(self, data):
         asked = peer_pb2.ConnectRequest(versions=[1], terms={"sockets": 1, "timeout": 60})
@@ -121,8 +126,8 @@ def _messages(*messages):
     return b"".join(framed(peer_pb2.PeerMessage(id=1, **it).SerializeToString()) for it in messages)
 
 
-OPENING = _frames({"attach": {"push": True}}, {"allocate": {"shape": SHAPE}})
-OPENING_ENDS = _frames({"allocate": {"shape": SHAPE}}, {"write": {"region": 1, "data": b"x" * 480}})
+_ALLOCATE, _FILL = {"allocate": {"shape": SHAPE}}, {"write": {"region": 1, "data": b"x" * 480}}
+OPENINGS = _frames({"attach": {"push": True}}, _ALLOCATE), _frames(_FILL, _ALLOCATE)
 _PIECE = {"length": 8, "region": 1, "token": TOKEN}
 _HELD = {"id": 1, "piece": _PIECE, "held": True, "timeout": 1.5, "notify": b"n", "priority": 1}
 _CALLS = [

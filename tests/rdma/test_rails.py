@@ -80,7 +80,7 @@ def test_windows_leave_a_dead_rail_and_return_to_it(pair, world, ends, links, us
     with netem("rate 80mbit"), ExitStack() as outage:
         with midway(pair.proxy, large) as transfer:
             outage.enter_context(down(*links))
-            assert not transfer.done()
+            assert not large.destination.view()[-1]
         receipt = transfer.wait(120)
         assert np.array_equal(large.source.read(), large.destination.read())
         assert set(receipt.transport.split("+")) == set(used.split("+"))

@@ -7,8 +7,8 @@ from typing import Any
 
 from gpuferry.gpu.driver import DriverError
 
-#: Kinds of memory: none that it knows, allocated by this process, and the two kinds of import.
-UNKNOWN, ALLOCATED, IMPORTED = 0, 1, (3, 4)
+#: Kinds of memory: allocated by this process, and the two kinds of import.
+ALLOCATED, IMPORTED = 1, (3, 4)
 
 _DMA_BUF_SUPPORTED, _AGENT_BDF, _AGENT_DOMAIN = 0x204, 0xA006, 0xA00F
 _EXPORT = "hsa_amd_portable_export_dmabuf"
