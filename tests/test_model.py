@@ -8,6 +8,7 @@ from contextlib import closing
 import psutil
 import pytest
 
+from tests.census import census, countable
 from tests.conftest import checked_daemon, shared_settings
 from tests.hardware import STANDIN, on_gpu
 from tests.model import Model
@@ -19,6 +20,7 @@ def daemons(request):
     """Their own, since the model counts clients."""
     few = {"host_threads": 2, "max_streams": 3}  # So that their pools are soon full.
     with (
+        countable(),
         checked_daemon(**few, **shared_settings(request.config, 0)) as here,
         checked_daemon(**few, **shared_settings(request.config, -1)) as there,
     ):
@@ -36,7 +38,7 @@ def test_every_byte_and_notification_follows_the_model(daemons, seed):
 
 
 def holdings(daemons):
-    """Once their clients have gone: MiB, descriptors and threads, and the GPU's used MiB."""
+    """Once their clients have gone: what the daemons hold, and the GPU's used MiB."""
     for daemon in daemons:
         with daemon.connect() as ferry:
             eventually(lambda: len(ferry.status().clients) == 1 == ferry.status().mappings)
@@ -49,6 +51,7 @@ def holdings(daemons):
         gpu = (total - free) >> 20
     return {
         "MiB": sum(it.memory_info().rss - it.memory_info().shared for it in processes) >> 20,
+        "objects": sum(census(daemon).total() for daemon in daemons),
         "descriptors": sum(it.num_fds() for it in processes),
         "threads": sum(it.num_threads() for it in processes),
         "GPU MiB": gpu,
@@ -69,5 +72,6 @@ def test_soak(daemons):
         samples.append(holdings(daemons))
         print(f"seed {seed}: {transfers} transfers; {samples[-1]}", flush=True)
     # Buffers, streams and threads are made on first use, so the first half is the baseline.
-    for name, slack in {"MiB": 64, "descriptors": 8, "threads": 8, "GPU MiB": 64}.items():
+    slacks = {"MiB": 64, "objects": 2000, "descriptors": 8, "threads": 8, "GPU MiB": 64}
+    for name, slack in slacks.items():
         assert samples[-1][name] <= max(sample[name] for sample in samples[:5]) + slack, name

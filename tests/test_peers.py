@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 import gpuferry
+from tests.census import census, countable
 from tests.conftest import checked_daemon
 from tests.hardware import fault, standin_only
 from tests.nodes import EVERYTHING, SIZE, nodes, under_way
@@ -262,3 +263,22 @@ def test_limits_between_nodes(daemon, second_daemon):
         assert ferry.get(theirs, mine[:4]).wait().nbytes == 4
         with owner, pytest.raises(gpuferry.Unsupported, match="local is not in"):
             owner.put(owned[0], owned[1]).wait()
+
+
+def test_an_owner_keeps_nothing_of_far_clients_that_have_gone():
+    with countable(), nodes(size=1 << 20, peer_timeout=1) as world:
+        token = world.owner.allocate(8).share(write=True)
+
+        def visit():
+            with world.here.connect() as ferry:
+                ferry.put(ferry.allocate(8), ferry.open(token)).wait()
+
+        visit()
+        before = census(world.there)
+        for _ in range(20):
+            visit()
+        time.sleep(1)
+        visit()
+        after = census(world.there)
+        assert after["Outcome"] == 0
+        assert after["Client"] == before["Client"] == 2  # The owner, and the last visitor.

@@ -64,9 +64,12 @@ class Client:
         self.farewell: Error | None = None
         self.ending: asyncio.Task[None] | None = None
         self.released = False
+        #: When a guest's latest transfer began.
+        self.heard = 0.0
         self._send, self._poller = send, poller
         self._remembered: deque[int] = deque()
-        self._memory = 2 * settings.max_in_flight
+        # Nobody can ask a guest for an outcome: its verdict has gone to the dialer.
+        self._memory = 2 * settings.max_in_flight if number else 0
         self._bundles: dict[int, list[int]] = {}
         self._news: local_pb2.Response | None = None
         self._shorts: list[bytes] = []

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from functools import partial
+from time import perf_counter
 
 from gpuferry import errors
 from gpuferry.errors import InvalidRequest, LimitExceeded
@@ -38,6 +39,7 @@ class Inbound:
         """The transfer ends whatever happens, which `serving` learns from its job."""
         guest = guests.get(offer.client) or self._guest(guests, offer.client, offer.tenant)
         job = Job(guest, number, guest.tenant.served)
+        guest.heard = job.began
         job.timeout = float("inf")  # The dialer keeps the time, and a silent one loses its link.
         serving.begin(job)
         try:
@@ -47,10 +49,11 @@ class Inbound:
 
     def _guest(self, guests: dict[int, Client], number: int, tenant: str) -> Client:
         """`guests` stand for the clients at the far end of one link."""
-        if len(guests) >= self._settings.max_clients:
-            self.dismiss(
-                [guests.pop(n) for n, guest in list(guests.items()) if not guest.transfers]
-            )
+        # No word comes of a far client's end. An idle guest holds nothing, and can be made again.
+        full = len(guests) >= self._settings.max_clients
+        stale = perf_counter() - (0 if full else self._settings.peer_timeout)
+        idle = [n for n, guest in guests.items() if guest.heard <= stale and not guest.transfers]
+        self.dismiss([guests.pop(n) for n in idle])
         if len(guests) >= self._settings.max_clients:
             return next(iter(guests.values()))
         guests[number] = self._node.new_guest(tenant)
