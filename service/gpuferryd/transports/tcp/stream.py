@@ -5,14 +5,13 @@ import errno
 import socket
 import ssl
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from gpuferryd.core.layout import Cut
+from gpuferryd.transports.tcp.vectors import Vectors
 
 _SERIAL = struct.Struct("<Q")
-_MAX_VECTORS = 1024
-_Everything = ctypes.c_char * (1 << 56)
 
 
 class Stream:
@@ -36,31 +35,19 @@ class Stream:
         self._sock.sendall(b"\1")
 
     def await_ready(self) -> None:
-        self._fill([memoryview(bytearray(1))])
+        _work_off(Vectors(ctypes.create_string_buffer(1), ()), self._sock, Vectors.receive)
 
     def send(self, serial: int | None, cuts: Iterable[Cut]) -> None:
         """With no serial, more of the last window."""
-        header = [] if serial is None else [memoryview(_SERIAL.pack(serial))]
-        sock, views = self._sock, [*header, *_views(cuts)]
-        if isinstance(sock, ssl.SSLSocket):
-            _work_off(views, lambda some: sock.send(some[0]))
-        else:
-            _work_off(views, lambda some: sock.sendmsg(some, (), socket.MSG_NOSIGNAL))
+        packed = b"" if serial is None else _SERIAL.pack(serial)
+        header = ctypes.create_string_buffer(packed, len(packed))
+        _work_off(Vectors(header, cuts), self._sock, Vectors.send)
 
     def receive(self, serial: int, cuts: Iterable[Cut]) -> None:
-        header = bytearray(_SERIAL.size)
-        self._fill([memoryview(header), *_views(cuts)], patient=True)
-        if header != _SERIAL.pack(serial):
+        header = ctypes.create_string_buffer(_SERIAL.size)
+        _work_off(Vectors(header, cuts), self._sock, Vectors.receive, patient=True)
+        if header.raw != _SERIAL.pack(serial):
             raise ConnectionError("the peer pushed a window that was not granted")
-
-    def _fill(self, views: list[memoryview], patient: bool = False) -> None:
-        sock = self._sock
-        if isinstance(sock, ssl.SSLSocket):
-            _work_off(views, lambda some: sock.recv_into(some[0]), patient)
-        else:
-            _work_off(
-                views, lambda some: sock.recvmsg_into(some, 0, socket.MSG_WAITALL)[0], patient
-            )
 
     def interrupt(self) -> None:
         """Make a blocked call fail. Safe from another thread, unlike `close`."""
@@ -74,23 +61,18 @@ class Stream:
         self._sock.close()
 
 
-def _views(cuts: Iterable[Cut]) -> Iterator[memoryview]:
-    for cut in cuts:
-        runs = cut.runs()
-        low = min(runs).address
-        memory = memoryview(_Everything.from_address(low)).cast("B")
-        for address, size in runs:
-            yield memory[address - low : address - low + size]
-
-
 def _work_off(
-    views: list[memoryview], move: Callable[[list[memoryview]], int], patient: bool = False
+    vectors: Vectors,
+    sock: socket.socket,
+    move: Callable[[Vectors, socket.socket], int],
+    patient: bool = False,
 ) -> None:
     """If `patient`, the timeout starts with the first byte: a sender may wait long for its turn."""
-    at = 0
-    while at < len(views):
+    while vectors.left:
         try:
-            moved = move(views[at : at + _MAX_VECTORS])
+            moved = move(vectors, sock)
+        except InterruptedError:
+            continue
         except (TimeoutError, BlockingIOError) as error:
             if patient and error.errno != errno.ETIMEDOUT:
                 continue
@@ -98,8 +80,4 @@ def _work_off(
         patient = False
         if not moved:
             raise ConnectionResetError("the peer closed the socket")
-        while at < len(views) and moved >= len(views[at]):
-            moved -= len(views[at])
-            at += 1
-        if moved:
-            views[at] = views[at][moved:]
+        vectors.advance(moved)
