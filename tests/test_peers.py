@@ -282,3 +282,22 @@ def test_an_owner_keeps_nothing_of_far_clients_that_have_gone():
         after = census(world.there)
         assert after["Outcome"] == 0
         assert after["Client"] == before["Client"] == 2  # The owner, and the last visitor.
+
+
+@pytest.mark.parametrize("putting", [True, False], ids=["put", "get"])
+def test_more_small_transfers_than_small_buffers_all_arrive(putting):
+    with nodes(size=1 << 20) as world:
+        ferry, rows = world.ferry, np.random.default_rng(0).permutation(1000).tolist()
+        mine = ferry.allocate((1000, 512), device="cuda:0")
+        owned = world.owner.allocate((1000, 512), device="cuda:0")
+        theirs, sent = ferry.open(owned.share(write=True)), os.urandom(1000 * 512)
+        source, destination = (mine, owned) if putting else (owned, mine)
+        source.write(sent)
+        start, ends = (ferry.put, (mine, theirs)) if putting else (ferry.get, (theirs, mine))
+        for _ in range(2):  # Buffers are made during the first round.
+            destination.write(bytes(len(sent)))
+            running = [start(ends[0][row], ends[1][at]) for at, row in enumerate(rows)]
+            assert {transfer.wait(30).path for transfer in running} == {"eager"}
+            assert destination.read() == b"".join(sent[512 * row :][:512] for row in rows)
+        for client in ferry, world.owner:
+            assert not any(pool.used_bytes for pool in client.status().staging)

@@ -11,7 +11,8 @@ from gpuferryd.core.transfer import Outcome, Transfer
 from gpuferryd.transports.link.eager import EAGER, SERVED
 from gpuferryd.transports.link.link import Link
 from gpuferryd.transports.link.pipeline import Pipeline
-from gpuferryd.transports.staging import SMALL, Staging
+from gpuferryd.transports.small import SMALL
+from gpuferryd.transports.staging import Staging
 
 
 class Answering:
@@ -44,7 +45,7 @@ class Answering:
             done(error)
 
         self._transfer.route = SERVED if half.served else EAGER
-        self._staging.copy_small(self._transfer, half, self._payload if offer.put else None, copied)
+        self._staging.small.copy(self._transfer, half, self._payload if offer.put else None, copied)
         return True
 
     async def run(self, half: Half) -> None:

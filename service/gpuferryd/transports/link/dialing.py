@@ -33,7 +33,8 @@ from gpuferryd.transports.link.eager import Eager
 from gpuferryd.transports.link.link import SETUP_SECONDS, VERSIONS, Link
 from gpuferryd.transports.link.offering import Offering
 from gpuferryd.transports.rdma.fabric import Fabric
-from gpuferryd.transports.staging import SMALL, Staging
+from gpuferryd.transports.small import SMALL
+from gpuferryd.transports.staging import Staging
 from gpuferryd.transports.tcp import handshake
 from gpuferryd.transports.tcp.handshake import Role
 

@@ -12,7 +12,8 @@ from gpuferryd.core.owner import served_route
 from gpuferryd.core.transfer import Route, Transfer
 from gpuferryd.settings import MIB
 from gpuferryd.transports.link.link import GRACE_SECONDS, Link
-from gpuferryd.transports.staging import SMALL, Staging
+from gpuferryd.transports.small import SMALL
+from gpuferryd.transports.staging import Staging
 
 EAGER = Route(*short.ROUTES[-1])
 SERVED = served_route("tcp")
@@ -48,7 +49,7 @@ class Eager:
         if half.served:
             transfer.took(SERVED)
         if self._putting:
-            staging.copy_small(transfer, half, None, self._offer)
+            staging.small.copy(transfer, half, None, self._offer)
         else:
             self._offer(b"", None)
 
@@ -87,7 +88,7 @@ class Eager:
         elif self._putting or self._transfer.failure:
             self._end(b"", None if self._putting else self._transfer.failure)
         else:
-            self._staging.copy_small(self._transfer, self._half, payload, self._end)
+            self._staging.small.copy(self._transfer, self._half, payload, self._end)
 
     def lose(self, error: Error) -> None:
         self._settle()

@@ -15,7 +15,7 @@ from gpuferryd.core.polling import Poller
 from gpuferryd.core.scheduling import Pool
 from gpuferryd.settings import GIB, MIB, Settings
 from gpuferryd.transports.rdma.fabric import Fabric
-from gpuferryd.transports.staging import SMALL
+from gpuferryd.transports.small import SMALL
 from gpuferryd.transports.tcp.sockets import Sockets
 
 log = logging.getLogger(__name__)
