@@ -1,7 +1,7 @@
 """Mooncake's transfer engine, with the fastest settings that we found for it."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -67,7 +67,7 @@ class Mooncake:
 
         return move
 
-    def pipeline(self, pairs: Sequence[tuple[int, int]], depth: int) -> bool:
+    def pipeline(self, pairs: Iterable[tuple[int, int]], depth: int) -> bool:
         return False
 
 

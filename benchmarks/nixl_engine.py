@@ -2,7 +2,7 @@
 
 import importlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -78,7 +78,7 @@ class Nixl:
             raise Unavailable(f"NIXL reports {state}")
         self._agent.release_xfer_handle(handle)
 
-    def pipeline(self, pairs: Sequence[tuple[int, int]], depth: int) -> bool:
+    def pipeline(self, pairs: Iterable[tuple[int, int]], depth: int) -> bool:
         agent, (ours, theirs) = self._agent, self._prepared(by_row=True)
         running: list[tuple[Any, str]] = []
         for number, (source, destination) in enumerate(pairs):

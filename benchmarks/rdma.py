@@ -35,7 +35,7 @@ def main(sender: str, receiver: str, gid_index: int = 1, shrink: int = 1) -> Non
         for _ in range(ROUNDS):
             theirs.append(ib_write_bw(sender, receiver, gid_index, workload.nbytes))
             engine = Ferry(here.run_dir, there.run_dir)
-            result = measure(engine, workload, Setup("cpu", "cpu"), lambda _: None)
+            result = measure(engine, workload, Setup("cpu", "cpu"))
             ours.append(result.nbytes / result.median_seconds)
             print(
                 f"ib_write_bw {theirs[-1] / 1e6:.1f} MB/s, gpuferry {ours[-1] / 1e6:.1f} MB/s "

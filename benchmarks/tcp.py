@@ -80,7 +80,7 @@ def case(label: str, names: list[str], device: str, **settings: Any) -> None:
     with gpuferry.embedded(**settings) as here, gpuferry.embedded(**settings) as there:
         for name in names:
             engine, workload = Ferry(here.run_dir, there.run_dir), WORKLOADS[name]
-            result = measure(engine, workload, Setup(device, device), lambda _: None)
+            result = measure(engine, workload, Setup(device, device))
             print(
                 f"{label:24} {name:8} {duration(result.median_seconds):>8} "
                 f"{result.nbytes / result.median_seconds / 1e9:6.2f} GB/s, "

@@ -1,7 +1,7 @@
 """What is measured: gpuferry here, and its peers in the repository's `benchmarks/`."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import gpuferry
@@ -21,7 +21,7 @@ class Engine(Protocol):
     def mover(self, sources: Rows | None, destinations: Rows | None) -> Callable[[], str]:
         """The call to time: it moves these rows, or all if None, waits, and names the path."""
 
-    def pipeline(self, pairs: Sequence[tuple[int, int]], depth: int) -> bool:
+    def pipeline(self, pairs: Iterable[tuple[int, int]], depth: int) -> bool:
         """Move single rows, `depth` at a time. False if the engine has no such mode."""
 
 
@@ -49,7 +49,7 @@ class Ferry:
         source, destination = (int(r[0]) if len(r) == 1 else r for r in (sources, destinations))
         return lambda: _named(put(ours[source], theirs[destination]).wait())
 
-    def pipeline(self, pairs: Sequence[tuple[int, int]], depth: int) -> bool:
+    def pipeline(self, pairs: Iterable[tuple[int, int]], depth: int) -> bool:
         running: deque[gpuferry.Transfer] = deque()
         for source, destination in pairs:
             if len(running) == depth:

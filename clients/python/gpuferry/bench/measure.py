@@ -3,9 +3,10 @@
 import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from gpuferry.bench.workloads import Workload
 from gpuferry.errors import LimitExceeded
 
 IN_FLIGHT = 256
-_TIME_BUDGET, _FEWEST_REPEATS = 3.0, 3
+_TIME_BUDGET = 3.0
 
 
 @dataclass(frozen=True)
@@ -72,14 +73,12 @@ class End:
             return np.arange(count) + self._random.integers(rows - count + 1)
         return self._random.choice(rows, count, replace=False)
 
-    def move(self, repeats: int, budget: float = _TIME_BUDGET) -> tuple[list[float], str, Rows]:
+    def move(self, repeats: int, budget: float = 0) -> tuple[list[float], str, Rows]:
         """Times, the last path, and the source row that each destination row should now hold."""
         times: list[float] = []
         picks, setup, path = self._workload.picks, self._setup, ""
         deadline = time.monotonic() + budget
-        while len(times) < repeats and (
-            len(times) < _FEWEST_REPEATS or time.monotonic() < deadline
-        ):
+        while not times or (len(times) < repeats and time.monotonic() < deadline):
             if picks:
                 rows = self._draw(setup.source, picks), self._draw(setup.destination, picks)
                 move, self._origins[rows[1]] = self._engine.mover(*rows), rows[0]
@@ -92,15 +91,22 @@ class End:
                 time.sleep(setup.pause)
         return times, path, self._origins
 
-    def pipeline(self) -> tuple[float | None, Rows]:
+    def pipeline(self, budget: float) -> tuple[float | None, Rows]:
         count = self._workload.rows[0]
         sources, destinations = self._random.permutation(count), self._random.permutation(count)
         pairs = list(zip(sources.tolist(), destinations.tolist(), strict=True))
-        began = time.perf_counter()
-        if not self._engine.pipeline(pairs, IN_FLIGHT):
+        began, sent = time.perf_counter(), 0
+
+        def in_time() -> Iterator[tuple[int, int]]:
+            nonlocal sent
+            while sent < count and time.perf_counter() < began + budget:
+                yield from (batch := pairs[sent : sent + IN_FLIGHT])
+                sent += len(batch)
+
+        if not self._engine.pipeline(in_time(), IN_FLIGHT):
             return None, self._origins
-        rate = count / (time.perf_counter() - began)
-        self._origins[destinations] = sources
+        rate = sent / (time.perf_counter() - began)
+        self._origins[destinations[:sent]] = sources[:sent]
         return rate, self._origins
 
     def wrong_bytes(self, origins: Rows) -> int:
@@ -117,54 +123,81 @@ def near_receiver(engine: Engine, workload: Workload, setup: Setup) -> Worker:
     return Process(End, engine, workload, setup, False)
 
 
-def connect(sender: Worker, receiver: Worker) -> float:
-    """Returns the time that the sender took to register."""
-    sender.begin("forget")  # Both set up their memory meanwhile.
-    reach, _ = receiver.call("register")
-    sender.finish()
-    seconds: float = sender.call("register")[1]
-    sender.call("connect", reach)
-    return seconds
+class Pair:
+    """A sender and a receiver that are connected and warm."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        workload: Workload,
+        setup: Setup,
+        report: Callable[[str], None] = lambda stage: None,
+        start_receiver: StartReceiver = near_receiver,
+    ) -> None:
+        _check_memory(workload, setup)
+        self._name, self._workload, self._report = engine.name, workload, report
+        with ExitStack() as stack:
+            self.sender = sender = stack.enter_context(Process(End, engine, workload, setup, True))
+            self._receiver = stack.enter_context(start_receiver(engine, workload, setup))
+            report("filling")
+            sender.begin("forget")  # Both set up their memory meanwhile.
+            reach, _ = self._receiver.call("register")
+            sender.finish()
+            self._registering = sender.call("register")[1]
+            sender.call("connect", reach)
+            report("warming up")
+            sender.call("move", 1)
+            self._processes = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._processes.close()
+
+    def measure(
+        self,
+        budget: float = _TIME_BUDGET,
+        repeats: int = 0,
+        beside: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> Result:
+        """`beside` is entered only while transfers are being timed."""
+        sender, receiver, workload = self.sender, self._receiver, self._workload
+        # Wiped, so that what is checked below was moved by the timed transfers.
+        receiver.call("clear")
+        sender.call("forget")
+        self._report("timing")
+        with beside():
+            times, path, origins = sender.call("move", repeats or workload.repeats, budget)
+        self._report("verifying")
+        wrong, rate = receiver.call("wrong_bytes", origins), None
+        if workload.name == "small":
+            with beside():
+                rate, origins = sender.call("pipeline", budget)
+            wrong += receiver.call("wrong_bytes", origins)
+        return Result(
+            workload=workload.name,
+            engine=self._name,
+            nbytes=workload.nbytes,
+            repeats=len(times),
+            median_seconds=statistics.median(times),
+            p90_seconds=float(np.quantile(times, 0.9)),
+            register_seconds=self._registering,
+            path=path,
+            per_second=rate,
+            wrong_bytes=wrong,
+        )
 
 
 def measure(
     engine: Engine,
     workload: Workload,
     setup: Setup,
-    report: Callable[[str], None],
+    report: Callable[[str], None] = lambda stage: None,
     start_receiver: StartReceiver = near_receiver,
 ) -> Result:
-    _check_memory(workload, setup)
-    with (
-        Process(End, engine, workload, setup, True) as sender,
-        start_receiver(engine, workload, setup) as receiver,
-    ):
-        report("filling")
-        registering = connect(sender, receiver)
-        report("warming up")
-        sender.call("move", 1)
-        # Wiped, so that what is checked below was moved by the timed transfers.
-        receiver.call("clear")
-        sender.call("forget")
-        report("timing")
-        times, path, origins = sender.call("move", workload.repeats)
-        report("verifying")
-        wrong, rate = receiver.call("wrong_bytes", origins), None
-        if workload.name == "small":
-            rate, origins = sender.call("pipeline")
-            wrong += receiver.call("wrong_bytes", origins)
-    return Result(
-        workload=workload.name,
-        engine=engine.name,
-        nbytes=workload.nbytes,
-        repeats=len(times),
-        median_seconds=statistics.median(times),
-        p90_seconds=float(np.quantile(times, 0.9)),
-        register_seconds=registering,
-        path=path,
-        per_second=rate,
-        wrong_bytes=wrong,
-    )
+    with Pair(engine, workload, setup, report, start_receiver) as pair:
+        return pair.measure()
 
 
 class _Bare:

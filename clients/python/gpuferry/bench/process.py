@@ -24,6 +24,9 @@ class Worker(Protocol):
 
 
 class Process(Worker):
+    #: Seconds that a call may take.
+    patience: float = CALL_SECONDS
+
     def __init__(self, make: Callable[..., object], *arguments: object) -> None:
         context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork.
         self._pipe, theirs = context.Pipe()
@@ -36,8 +39,8 @@ class Process(Worker):
 
     def finish(self) -> Any:
         try:
-            if not self._pipe.poll(CALL_SECONDS):
-                raise Unavailable(f"a worker process has not answered in {CALL_SECONDS} s")
+            if not self._pipe.poll(self.patience):
+                raise Unavailable(f"a worker process has not answered in {self.patience:g} s")
             answer = self._pipe.recv()
         except (EOFError, ConnectionError):
             raise Unavailable("a worker process has died") from None
