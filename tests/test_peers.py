@@ -294,7 +294,7 @@ def test_more_small_transfers_than_small_buffers_all_arrive(putting):
         source, destination = (mine, owned) if putting else (owned, mine)
         source.write(sent)
         start, ends = (ferry.put, (mine, theirs)) if putting else (ferry.get, (theirs, mine))
-        for _ in range(2):  # Buffers are made during the first round.
+        for _ in range(2):  # The slots are pinned during the first round.
             destination.write(bytes(len(sent)))
             running = [start(ends[0][row], ends[1][at]) for at, row in enumerate(rows)]
             assert {transfer.wait(30).path for transfer in running} == {"eager"}

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple, Protocol, TypeAlias, cast
 
-from gpuferry.errors import Error, InvalidRequest
+from gpuferry.errors import DeviceError, Error, InvalidRequest
 from gpuferry.v1 import ferry_pb2, memory_pb2
 from gpuferryd.core.layout import Cut, Run
 from gpuferryd.core.scheduling import Pool
@@ -138,3 +138,9 @@ class Buffer:
         if self.made is None:
             self.made = await self._device.allocate(self._size)
         return self.made
+
+
+async def admit(gpu: Gpu, buffer: Mapping) -> None:
+    if closed := await gpu.admit(buffer):
+        buffer.admissions.clear()  # The buffer outlives this transfer, so let others retry.
+        raise DeviceError(f"staging: {closed}")

@@ -4,12 +4,12 @@ from functools import partial
 from typing import cast
 
 from gpuferry.errors import Unsupported
-from gpuferryd.core.device import STAGING_WINDOW, Buffer, Gpu, Place
+from gpuferryd.core.device import STAGING_WINDOW, Buffer, Gpu, Place, admit
 from gpuferryd.core.layout import Cut
 from gpuferryd.core.plan import Leg, Plan, Windows
 from gpuferryd.core.transfer import Route, Transfer
 from gpuferryd.settings import GIB, MIB, Settings
-from gpuferryd.transports.staging import LARGE, Staging, admit
+from gpuferryd.transports.staging import LARGE, Staging
 from gpuferryd.transports.windows import run_windows
 
 COPY = Route("local", "copy")

@@ -1,19 +1,23 @@
 """Read or write the few bytes of an eager transfer, with no task where one piece allows."""
 
+import asyncio
 import ctypes
 from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
 from gpuferry.errors import Error
-from gpuferryd.core.device import Buffer, Host, Mapping, check_writable
+from gpuferryd.core.device import Buffer, Gpu, Host, Mapping, admit, check_writable
 from gpuferryd.core.half import Half
 from gpuferryd.core.job import as_error
 from gpuferryd.core.polling import Poller
 from gpuferryd.core.scheduling import Pool
 from gpuferryd.core.transfer import Transfer
 
-SMALL, SMALL_BUFFERS = 32 << 10, 64
+SMALL = 32 << 10
+_SLOTS, _BUFFERS = 64, 32
+#: All the memory that small copies use.
+SMALL_BYTES = (_SLOTS + _BUFFERS) * SMALL
 
 #: Takes the bytes that were read, if any, and the failure.
 Copied: TypeAlias = Callable[[bytes, Error | None], None]
@@ -23,60 +27,73 @@ Pack: TypeAlias = Callable[[Transfer, Half, int, int, Mapping, bool], Awaitable[
 class SmallCopies:
     def __init__(self, poller: Poller, host: Host, pack: Pack) -> None:
         self._poller, self._host, self._pack = poller, host, pack
-        self.buffers = Pool(Buffer(host, SMALL) for _ in range(SMALL_BUFFERS))
-        #: Pieces that a GPU is copying, and those that wait for one of their buffers.
-        self._copying = 0
+        self._buffers = Pool(Buffer(host, SMALL) for _ in range(_BUFFERS))
+        #: Slots for single pieces of GPU memory, and the offsets of those that are free.
+        self._slots, self._making = Buffer(host, _SLOTS * SMALL), asyncio.Lock()
+        self._free = list(range(0, _SLOTS * SMALL, SMALL))
         self._line: deque[tuple[Transfer, Half, bytes | None, Copied]] = deque()
+
+    @property
+    def used_bytes(self) -> int:
+        return (_SLOTS - len(self._free) + self._buffers.lent) * SMALL
 
     def copy(self, transfer: Transfer, half: Half, data: bytes | None, done: Copied) -> None:
         """Write `data` over a half of at most `SMALL` bytes, or with None read the half."""
         if not half.piece or half.served:
             self._poller.spawn(self._in_task(transfer, half, data, done))
-        elif half.piece[0].device is self._host:
+            return
+        gpu: Any = half.piece[0].device
+        if gpu is self._host:
             address = half.piece[1]
             if data is not None:
                 ctypes.memmove(address, data, half.nbytes)
             done(ctypes.string_at(address, half.nbytes) if data is None else b"", None)
-        elif self._line or not self._on_gpu(transfer, half, data, done):
+        elif not (self._slots.made and gpu.admitted(self._slots.made)):
+            self._poller.spawn(self._after_pinning(gpu, transfer, half, data, done))
+        elif self._free and not self._line:
+            self._in_slot(transfer, half, data, done)
+        else:
             self._line.append((transfer, half, data, done))
 
-    def _on_gpu(self, transfer: Transfer, half: Half, data: bytes | None, done: Copied) -> bool:
-        """False if it should wait for a copy to end."""
+    async def _after_pinning(
+        self, gpu: Gpu, transfer: Transfer, half: Half, data: bytes | None, done: Copied
+    ) -> None:
+        try:
+            async with self._making:
+                await admit(gpu, await self._slots.mapping())
+            transfer.check()
+        except Exception as error:
+            done(b"", as_error(error))
+        else:
+            self.copy(transfer, half, data, done)
+
+    def _in_slot(self, transfer: Transfer, half: Half, data: bytes | None, done: Copied) -> None:
         assert half.piece
+        assert self._slots.made
         gpu: Any = half.piece[0].device
-        address, size, buffer = half.piece[1], half.nbytes, self.buffers.try_take(transfer)
-        if not (buffer and (made := buffer.made) and gpu.admitted(made)):
-            if buffer:
-                self.buffers.give(buffer)
-            elif self._copying:
-                return False
-            self._poller.spawn(self._in_task(transfer, half, data, done))
-            return True
+        address, size, offset = half.piece[1], half.nbytes, self._free.pop()
+        slot = self._slots.made.address + offset
 
         def copied(error: Error | None) -> None:
-            read = ctypes.string_at(made.address, size) if data is None else b""
-            self._copying -= 1
-            self.buffers.give(buffer)
-            if self._line:
+            read = ctypes.string_at(slot, size) if data is None and not error else b""
+            self._free.append(offset)
+            if self._line:  # Not at once: copies that fail as they start would recurse.
                 self._poller.defer(self._advance)
             done(read, error)
 
-        self._copying += 1
         if data is None:
-            gpu.start_copy(transfer, made.address, address, size, copied)
+            gpu.start_copy(transfer, slot, address, size, copied)
         else:
-            ctypes.memmove(made.address, data, size)
-            gpu.start_copy(transfer, address, made.address, size, copied)
-        return True
+            ctypes.memmove(slot, data, size)
+            gpu.start_copy(transfer, address, slot, size, copied)
 
     def _advance(self) -> None:
-        while self._line:
-            transfer, _, _, done = first = self._line[0]
+        while self._line and self._free:
+            transfer, _, _, done = first = self._line.popleft()
             if transfer.failure:
                 done(b"", transfer.failure)
-            elif not self._on_gpu(*first):
-                return
-            self._line.popleft()
+            else:
+                self._in_slot(*first)
 
     async def _in_task(
         self, transfer: Transfer, half: Half, data: bytes | None, done: Copied
@@ -86,7 +103,7 @@ class SmallCopies:
             check_writable(() if reading else half.mappings)
             while begin < half.nbytes:
                 end, owner = half.stretch(begin, half.nbytes)
-                pool = owner.slots(reading) if owner else self.buffers
+                pool = owner.slots(reading) if owner else self._buffers
                 async with pool.lend(transfer, end - begin) as buffer:
                     made = await buffer.mapping()
                     if data is not None:

@@ -2,9 +2,8 @@
 
 from typing import cast
 
-from gpuferry.errors import DeviceError
 from gpuferry.v1.ferry_pb2 import StagingStatus
-from gpuferryd.core.device import Buffer, Gpu, Host, Mapping, Place
+from gpuferryd.core.device import Buffer, Gpu, Host, Mapping, Place, admit
 from gpuferryd.core.half import Half
 from gpuferryd.core.layout import Cut
 from gpuferryd.core.owner import Served
@@ -12,7 +11,7 @@ from gpuferryd.core.polling import Poller
 from gpuferryd.core.scheduling import Pool
 from gpuferryd.core.transfer import Transfer
 from gpuferryd.settings import MIB, Settings
-from gpuferryd.transports.small import SMALL, SMALL_BUFFERS, SmallCopies
+from gpuferryd.transports.small import SMALL_BYTES, SmallCopies
 
 LARGE = 14 * MIB
 
@@ -20,7 +19,7 @@ LARGE = 14 * MIB
 class Staging:
     def __init__(self, settings: Settings, poller: Poller, host: Host) -> None:
         self.host = host
-        self.width = (settings.staging_bytes - SMALL_BUFFERS * SMALL) // (2 * LARGE)
+        self.width = (settings.staging_bytes - SMALL_BYTES) // (2 * LARGE)
         # Apart, or two nodes that put to each other could each wait for the other's buffers.
         self.sending = Pool(Buffer(host, LARGE) for _ in range(self.width))
         self.receiving = Pool(Buffer(host, LARGE) for _ in range(self.width))
@@ -30,13 +29,13 @@ class Staging:
 
     def status(self) -> list[StagingStatus]:
         pools = (
-            ("sending", self.sending, LARGE),
-            ("receiving", self.receiving, LARGE),
-            ("small", self.small.buffers, SMALL),
+            ("sending", self.sending.lent * LARGE, self.width * LARGE),
+            ("receiving", self.receiving.lent * LARGE, self.width * LARGE),
+            ("small", self.small.used_bytes, SMALL_BYTES),
         )
         return [
-            StagingStatus(pool=name, used_bytes=pool.lent * size, limit_bytes=pool.size * size)
-            for name, pool, size in pools
+            StagingStatus(pool=name, used_bytes=used, limit_bytes=limit)
+            for name, used, limit in pools
         ]
 
     async def pack(
@@ -63,9 +62,3 @@ class Staging:
                 await gpu.send(transfer, cut, packed.runs())
             else:
                 await gpu.fetch(transfer, packed.runs(), cut)
-
-
-async def admit(gpu: Gpu, buffer: Mapping) -> None:
-    if closed := await gpu.admit(buffer):
-        buffer.admissions.clear()  # The buffer outlives this transfer, so let others retry.
-        raise DeviceError(f"staging: {closed}")
