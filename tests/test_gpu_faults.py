@@ -1,5 +1,6 @@
 """Streams, events, wake-ups, paths and driver faults."""
 
+import os
 import subprocess
 import sys
 import time
@@ -15,6 +16,7 @@ import gpuferry
 from gpuferry.gpu import driver as drivers
 from tests.conftest import checked_daemon, target
 from tests.hardware import Memory, fault, on_gpu, standin_only
+from tests.processes import eventually, metric
 
 ROWS = np.random.default_rng(0).permutation(64)
 
@@ -76,6 +78,45 @@ def test_scattered_host_memory_can_be_kept_away_from_kernels():
             receipt = shuffle(ferry, *ends)
             assert (receipt.path, receipt.staged) == ("staging", True)
             assert "kernel_across_pcie is off" in receipt.reason
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 255, 4096, 4097, (32 << 10) - 1, 32 << 10])
+def test_a_small_upload_writes_its_own_bytes_and_no_others(ferry, size):
+    host, gpu = (ferry.allocate(1 << 16, device=device) for device in ("cpu", "cuda:0"))
+    host.write(sent := np.random.default_rng(size).bytes(1 << 16))
+    for at in 0, 7, (1 << 16) - size:  # The first one also pins the host's memory.
+        gpu.write(bytes(1 << 16))
+        ferry.put(host[-size:], gpu[at : at + size]).wait(20)
+        assert gpu.read() == (bytes(at) + sent[-size:]).ljust(1 << 16, b"\0")
+
+
+def small_copy(ferry, rows, **options):
+    rows.write(sent := os.urandom(4097))
+    receipt = ferry.put(rows[0], rows[1], **options).wait(20)
+    assert rows.read() == 2 * sent
+    return receipt
+
+
+@standin_only
+def test_a_small_copy_goes_round_by_the_host_only_while_the_gpu_is_busy():
+    with checked_daemon() as daemon, daemon.connect() as ferry:
+        rows = ferry.allocate((2, 4097), device="cuda:0")
+        with fault(daemon, "busy"):
+            eventually(lambda: small_copy(ferry, rows).staged)
+            assert "time slice" in small_copy(ferry, rows).reason
+            assert small_copy(ferry, rows, direct=True).path == "copy"
+        eventually(lambda: small_copy(ferry, rows).path == "copy")
+        assert metric(daemon, "gpuferry_fallbacks_total", reason="gpu_busy") >= 2
+        assert not any(pool.used_bytes for pool in ferry.status().staging)
+
+
+@standin_only
+def test_a_small_copy_on_a_busy_gpu_needs_no_pinned_memory():
+    with checked_daemon() as daemon, daemon.connect() as ferry:
+        rows = ferry.allocate((2, 4097), device="cuda:0")
+        small_copy(ferry, rows)
+        with fault(daemon, "busy"), fault(daemon, "pin"):
+            assert {small_copy(ferry, rows).path for _ in range(20)} == {"copy"}
 
 
 @standin_only

@@ -2,7 +2,7 @@
 
 It is as strict as hardware: touching an address that the GPU cannot reach poisons the context.
 GPUs 0 and 1 are peers. A file named PID.FAULT in the memory folder injects a fault:
-stall (streams stop), slow (20 ms an operation), busy (kernels wait for a time slice),
+stall (streams stop), slow (20 ms an operation), busy (work within a GPU waits 5 ms),
 sticky (the next operation poisons the context), pin (pinning fails), full (allocating fails),
 reject (launches and copies are refused), export (no dma-buf can be exported),
 flush (flushing a NIC's writes fails).
@@ -270,6 +270,8 @@ class StandIn:
     def stream_state(self, ordinal, stream):
         with on_gpu(self, ordinal):
             found = self.stream(stream)
+        if found.work.unfinished_tasks:
+            time.sleep(0.001)  # Its thread needs the GIL, as a GPU would not.
         return "capturing" if found.capturing else "busy" if found.work.unfinished_tasks else "idle"
 
     def ignore_captures(self):
@@ -321,9 +323,13 @@ class StandIn:
             if stream:  # Tests fill and read memory on the default stream, from plain arrays.
                 self.reach(gpu, source, size, engine=True)
                 self.reach(gpu, destination, size, engine=True)
+                if self.fault("busy") and self.gpu_of(source) == gpu == self.gpu_of(destination):
+                    time.sleep(0.005)
             ctypes.memmove(destination, source, size)
 
         self.enqueue(stream, run)
+
+    upload = copy
 
     def load_kernel(self, source, ptx, name):
         assert f" {name}(".encode() in source

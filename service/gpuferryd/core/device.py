@@ -89,9 +89,15 @@ class Gpu(Device, Protocol):
         """Host memory that was pinned through it."""
 
     def start_copy(
-        self, transfer: Transfer, destination: int, source: int, size: int, done: Done
+        self,
+        transfer: Transfer,
+        destination: int,
+        source: int,
+        size: int,
+        done: Done,
+        upload: bool = False,
     ) -> bool:
-        """Start one copy without waiting for a turn, or return False."""
+        """Start one copy with no wait for a turn, or return False. An `upload` is from the host."""
 
     def start_window(self, transfer: Transfer, source: Cut, destination: Cut, done: Done) -> bool:
         """The same for `copy`."""
@@ -110,6 +116,9 @@ class Gpu(Device, Protocol):
 
     def idle(self) -> bool:
         """Whether no other process is using the GPU's multiprocessors."""
+
+    def contended(self) -> bool:
+        """Whether a lone small copy within it would wait for a time slice. Cheaper than `idle`."""
 
     async def copy_across(self, transfer: Transfer, source: Cut, destination: Cut) -> None:
         """`copy`, with one side in pinned host memory."""

@@ -13,6 +13,7 @@ from gpuferryd.core.transfer import Route, Transfer
 from gpuferryd.settings import GIB, MIB, Settings
 from gpuferryd.transports.crossing import COPY, KERNEL, Crossing
 from gpuferryd.transports.relay import Relay
+from gpuferryd.transports.small import SMALL
 from gpuferryd.transports.staging import Staging
 from gpuferryd.transports.windows import run_windows
 
@@ -21,6 +22,8 @@ from gpuferryd.transports.windows import run_windows
 _GPU_WINDOW = GIB
 _HOST_WINDOW, _HOST_INLINE = 16 * MIB, MIB // 4
 _MEMCPY = Route("local", "memcpy")
+_WAITS = "another process is using the GPU, so a copy within it would wait for a time slice"
+_BOUNCE = Route("local", "staging", True, _WAITS, frozenset({"gpu_busy"}))
 
 
 class LocalTransport:
@@ -42,7 +45,7 @@ class LocalTransport:
             return False
         gpu: Any  # A cast would be a call, on the hottest path.
         size, gpu, other = transfer.nbytes, source.device, destination
-        if gpu is self._host:
+        if upload := source.device is self._host:
             gpu, other = destination.device, source
         if gpu is self._host:
             if size > _HOST_INLINE:
@@ -51,13 +54,17 @@ class LocalTransport:
             transfer.route = _MEMCPY
             done(None)
             return True
-        if other.device is gpu:
+        if source.device is destination.device:
             if size > _GPU_WINDOW:
                 return False
+            if size <= SMALL and not transfer.direct and gpu.contended():
+                transfer.route = _BOUNCE
+                if self._staging.small.bounce(transfer, gpu, write_at, read_at, done):
+                    return True
         elif size > STAGING_WINDOW or not gpu.admitted(other):
             return False
         transfer.route = COPY
-        if gpu.start_copy(transfer, write_at, read_at, size, done):
+        if gpu.start_copy(transfer, write_at, read_at, size, done, upload):
             return True
         transfer.route = None
         return False

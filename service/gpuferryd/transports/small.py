@@ -1,4 +1,4 @@
-"""Read or write the few bytes of an eager transfer, with no task where one piece allows."""
+"""Pass a few bytes through host memory, with no task where one piece allows."""
 
 import asyncio
 import ctypes
@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
 from gpuferry.errors import Error
-from gpuferryd.core.device import Buffer, Gpu, Host, Mapping, admit, check_writable
+from gpuferryd.core.device import Buffer, Done, Gpu, Host, Mapping, admit, check_writable
 from gpuferryd.core.half import Half
 from gpuferryd.core.job import as_error
 from gpuferryd.core.polling import Poller
@@ -31,6 +31,7 @@ class SmallCopies:
         #: Slots for single pieces of GPU memory, and the offsets of those that are free.
         self._slots, self._making = Buffer(host, _SLOTS * SMALL), asyncio.Lock()
         self._free = list(range(0, _SLOTS * SMALL, SMALL))
+        self._asked: asyncio.Task[None] | None = None
         self._line: deque[tuple[Transfer, Half, bytes | None, Copied]] = deque()
 
     @property
@@ -55,12 +56,15 @@ class SmallCopies:
         else:
             self._line.append((transfer, half, data, done))
 
+    async def _pin(self, gpu: Gpu) -> None:
+        async with self._making:
+            await admit(gpu, await self._slots.mapping())
+
     async def _after_pinning(
         self, gpu: Gpu, transfer: Transfer, half: Half, data: bytes | None, done: Copied
     ) -> None:
         try:
-            async with self._making:
-                await admit(gpu, await self._slots.mapping())
+            await self._pin(gpu)
             transfer.check()
         except Exception as error:
             done(b"", as_error(error))
@@ -76,16 +80,42 @@ class SmallCopies:
 
         def copied(error: Error | None) -> None:
             read = ctypes.string_at(slot, size) if data is None and not error else b""
-            self._free.append(offset)
-            if self._line:  # Not at once: copies that fail as they start would recurse.
-                self._poller.defer(self._advance)
+            self._release(offset)
             done(read, error)
 
         if data is None:
             gpu.start_copy(transfer, slot, address, size, copied)
         else:
             ctypes.memmove(slot, data, size)
-            gpu.start_copy(transfer, address, slot, size, copied)
+            gpu.start_copy(transfer, address, slot, size, copied, True)
+
+    def bounce(self, transfer: Transfer, gpu: Gpu, write_at: int, read_at: int, done: Done) -> bool:
+        """Start a copy within a GPU by way of a slot. False if none is at hand."""
+        if not (self._slots.made and gpu.admitted(self._slots.made)):
+            if not self._asked:  # Once, since memory that cannot be pinned fails nothing here.
+                self._asked = self._poller.spawn(self._pin(gpu))
+            return False
+        if not self._free:
+            return False
+        size, offset = transfer.nbytes, self._free.pop()
+        slot = self._slots.made.address + offset
+
+        def end(error: Error | None) -> None:
+            self._release(offset)
+            done(error)
+
+        def turn(error: Error | None) -> None:
+            if error:
+                end(error)
+            else:
+                gpu.start_copy(transfer, write_at, slot, size, end, True)
+
+        return gpu.start_copy(transfer, slot, read_at, size, turn)
+
+    def _release(self, offset: int) -> None:
+        self._free.append(offset)
+        if self._line:  # Not at once: copies that fail as they start would recurse.
+            self._poller.defer(self._advance)
 
     def _advance(self) -> None:
         while self._line and self._free:

@@ -13,6 +13,7 @@ from gpuferryd.core.transfer import Transfer
 from gpuferryd.settings import MIB, Settings
 from gpuferryd.transports.small import SMALL_BYTES, SmallCopies
 
+#: At most `STAGING_WINDOW`, which a GPU gathers at once.
 LARGE = 14 * MIB
 
 

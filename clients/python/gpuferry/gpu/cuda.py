@@ -20,6 +20,7 @@ log = logging.getLogger("gpuferry.driver")
 
 _OUT_OF_MEMORY, _NOT_READY, _PEER_ALREADY_ENABLED, _CAPTURE_IMPLICIT = 2, 600, 704, 906
 _NOT_SUPPORTED = 801
+_UNIFIED = cu.CUmemorytype.CU_MEMORYTYPE_UNIFIED
 _SUCCESS = cu.CUresult.CUDA_SUCCESS
 _STICKY = frozenset({214, 226, 700, 702, 710, *range(714, 720), 721, 810})
 _POINTER, _DEVICE = cu.CUpointer_attribute, cu.CUdevice_attribute
@@ -297,6 +298,19 @@ class CudaDriver:
 
     def copy(self, destination: int, source: int, size: int, stream: Stream) -> None:
         self._call(cu.cuMemcpyAsync, destination, source, size, stream)
+
+    def upload(self, destination: int, source: int, size: int, stream: Stream) -> None:
+        # Driver 580 holds a plain upload under 32 KiB until the next time slice, but not two rows.
+        if not 1 < size < 32 << 10:
+            self.copy(destination, source, size, stream)
+            return
+        rows = cu.CUDA_MEMCPY2D()
+        rows.srcMemoryType = rows.dstMemoryType = _UNIFIED
+        rows.dstDevice, rows.srcDevice, rows.Height = destination, source, 2
+        rows.srcPitch = rows.dstPitch = rows.WidthInBytes = size // 2
+        self._call(cu.cuMemcpy2DAsync, rows, stream)
+        if size % 2:
+            self.upload(destination + size - 2, source + size - 2, 2, stream)
 
     def load_kernel(self, source: bytes, ptx: bytes, name: str) -> Kernel:
         module = self._call(cu.cuModuleLoadData, ptx + b"\0")[1]

@@ -117,6 +117,9 @@ class Driver(Protocol):
         """Block the thread, using no CPU, until the event is done or the context fails."""
 
     def copy(self, destination: int, source: int, size: int, stream: Stream) -> None: ...
+    def upload(self, destination: int, source: int, size: int, stream: Stream) -> None:
+        """`copy` from pinned host memory, if possible without waiting for a time slice."""
+
     def load_kernel(self, source: bytes, ptx: bytes, name: str) -> Kernel:
         """`ptx` is `source` compiled for NVIDIA. Other vendors compile `source` themselves."""
 

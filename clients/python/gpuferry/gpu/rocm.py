@@ -233,6 +233,8 @@ class RocmDriver:
     def copy(self, destination: int, source: int, size: int, stream: Stream) -> None:
         call(hip.hipMemcpyAsync, destination, source, size, _ANY_DIRECTION, stream)
 
+    upload = copy
+
     def load_kernel(self, source: bytes, ptx: bytes, name: str) -> Kernel:
         architecture = call(hip.hipGetDeviceProperties, self._current())[1].gcnArchName
         module = call(hip.hipModuleLoadData, hiprtc.compiled(source, architecture))[1]

@@ -15,6 +15,8 @@ from gpuferryd.core.device import Done
 from gpuferryd.core.polling import Poller
 from gpuferryd.settings import Settings
 
+_SLOW_SECONDS = 0.001
+
 
 class Context:
     """What the streams of one GPU share: its driver context, and a bounded pool of events."""
@@ -78,7 +80,9 @@ class Completions:
     def __init__(self, context: Context, stream: Stream) -> None:
         self._context, self._driver, self._poller = context, context.driver, context.poller
         self.stream = stream
-        self._marks: deque[tuple[Event, list[Done]]] = deque()
+        #: Set when an event takes as long as a time slice.
+        self.was_slow = False
+        self._marks: deque[tuple[Event, list[Done], float]] = deque()
         self._unmarked: list[Done] = []
         self._alarm: Event | None = None
         self._armed = False
@@ -87,6 +91,10 @@ class Completions:
         self._poller.loop.add_reader(self._eventfd, self._woken)
         threading.Thread(target=self._sleep, name="gpu-wake", daemon=True).start()
         context.streams.append(self)
+
+    @property
+    def pending(self) -> bool:
+        return bool(self._marks or self._unmarked)
 
     def when_done(self, done: Done) -> None:
         """Call back once everything queued so far has finished."""
@@ -123,7 +131,7 @@ class Completions:
             event = context.take_event(self)
             if event is not None:
                 self._driver.record(event, self.stream)
-                self._marks.append((event, self._unmarked))
+                self._marks.append((event, self._unmarked, perf_counter() + _SLOW_SECONDS))
                 self._unmarked = []
                 self._poller.watch(self)
         except DriverError as error:
@@ -140,7 +148,9 @@ class Completions:
             except DriverError as error:
                 context.lose(error)
                 break
-            event, callbacks = marks.popleft()
+            event, callbacks, due = marks.popleft()
+            if perf_counter() > due:
+                self.was_slow = True
             for done in callbacks:
                 done(None)
             context.give_event(event)
@@ -148,7 +158,7 @@ class Completions:
         return bool(marks)
 
     def fail(self, error: Error) -> None:
-        callbacks = [done for _, batch in self._marks for done in batch] + self._unmarked
+        callbacks = [done for _, batch, _ in self._marks for done in batch] + self._unmarked
         self._marks.clear()
         self._unmarked = []
         for done in callbacks:

@@ -76,7 +76,13 @@ class GpuDevice(GpuMemory):
                 log.info("made a context on %s", self.name)
 
     def start_copy(
-        self, transfer: Transfer, destination: int, source: int, size: int, done: Done
+        self,
+        transfer: Transfer,
+        destination: int,
+        source: int,
+        size: int,
+        done: Done,
+        upload: bool = False,
     ) -> bool:
         if size > _SMALL:
             return self.start_window(transfer, Cut(source, size), Cut(destination, size), done)
@@ -84,7 +90,8 @@ class GpuDevice(GpuMemory):
         assert express is not None
         try:
             self._context.use()
-            self._driver.copy(destination, source, size, express.stream)
+            copy = self._driver.upload if upload else self._driver.copy
+            copy(destination, source, size, express.stream)
         except DriverError as error:
             self._context.note(error)
             done(error)
@@ -117,6 +124,14 @@ class GpuDevice(GpuMemory):
         if long:
             self._long_turns.give(True)
         done(failure or error)
+
+    def contended(self) -> bool:
+        express = self._express
+        assert express is not None
+        if not express.was_slow or express.pending:  # Copies in a queue share one wait.
+            return False
+        express.was_slow = not self.idle()
+        return express.was_slow
 
     def idle(self) -> bool:
         assert self._express is not None
