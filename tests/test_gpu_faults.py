@@ -15,7 +15,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import gpuferry
 from gpuferry.gpu import driver as drivers
 from tests.conftest import checked_daemon, target
-from tests.hardware import Memory, fault, on_gpu, standin_only
+from tests.hardware import CHUNK, Memory, fault, on_gpu, standin_only
 from tests.processes import eventually, metric
 
 ROWS = np.random.default_rng(0).permutation(64)
@@ -88,6 +88,30 @@ def test_a_small_upload_writes_its_own_bytes_and_no_others(ferry, size):
         gpu.write(bytes(1 << 16))
         ferry.put(host[-size:], gpu[at : at + size]).wait(20)
         assert gpu.read() == (bytes(at) + sent[-size:]).ljust(1 << 16, b"\0")
+
+
+@pytest.mark.parametrize(("before", "size"), [(100, 4096), (4000, 4097), (2048, 4096), (1, 3)])
+def test_a_small_upload_may_straddle_two_chunks(ferry, before, size):
+    memory, host = Memory.chunked(2), ferry.allocate(size)
+    gpu, expected, at = ferry.register(memory.view((2 * CHUNK,))), memory.read(), CHUNK - before
+    for seed in range(2):
+        host.write(sent := np.random.default_rng(seed).bytes(size))
+        ferry.put(host, gpu[at : at + size]).wait(20)
+        expected[at : at + size] = np.frombuffer(sent, np.uint8)
+        assert np.array_equal(memory.read(), expected)
+
+
+@standin_only
+def test_an_upload_that_fails_halfway_ends_only_once_it_is_quiet(daemon, ferry):
+    host, gpu = (ferry.allocate(15, device=device) for device in ("cpu", "cuda:0"))
+    ferry.put(host, gpu).wait(20)
+    with fault(daemon, "half"):
+        with fault(daemon, "stall"):
+            transfer = ferry.put(host, gpu)
+            with pytest.raises(TimeoutError):
+                transfer.wait(0.2)
+        with pytest.raises(gpuferry.DeviceError, match="INVALID_VALUE"):
+            transfer.wait(20)
 
 
 def small_copy(ferry, rows, **options):

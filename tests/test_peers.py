@@ -301,3 +301,33 @@ def test_more_small_transfers_than_small_buffers_all_arrive(putting):
             assert destination.read() == b"".join(sent[512 * row :][:512] for row in rows)
         for client in ferry, world.owner:
             assert not any(pool.used_bytes for pool in client.status().staging)
+
+
+@standin_only
+def test_small_transfers_that_wait_for_a_slot_can_be_stopped():
+    with nodes(size=1 << 20) as world:
+        ferry, theirs = world.ferry, world.theirs
+        mine = ferry.allocate(100, device="cuda:0")
+        ferry.put(mine[0], theirs[0]).wait()
+        with fault(world.here, "stall"):
+            running = [ferry.put(mine[at], theirs[at]) for at in range(100)]
+            (cancelled := running.pop()).cancel()
+            with pytest.raises(gpuferry.Cancelled):
+                cancelled.wait(20)
+            with pytest.raises(gpuferry.DeadlineExceeded):
+                ferry.put(mine[0], theirs[0], timeout=0.1).wait(20)
+            assert not any(transfer.done() for transfer in running)
+        assert {transfer.wait(20).path for transfer in running} == {"eager"}
+
+
+@standin_only
+def test_an_urgent_small_transfer_does_not_wait_behind_a_line_of_others():
+    with nodes(size=1 << 20) as world:
+        ferry, theirs = world.ferry, world.theirs
+        mine = ferry.allocate(400, device="cuda:0")
+        ferry.put(mine[0], theirs[0]).wait()
+        with fault(world.here, "slow"):
+            running = [ferry.put(mine[at], theirs[at], priority="low") for at in range(400)]
+            ferry.put(mine[0], theirs[400], priority="high").wait(20)
+            assert not running[-1].done()
+        assert {transfer.wait(20).path for transfer in running} == {"eager"}

@@ -5,7 +5,7 @@ GPUs 0 and 1 are peers. A file named PID.FAULT in the memory folder injects a fa
 stall (streams stop), slow (20 ms an operation), busy (work within a GPU waits 5 ms),
 sticky (the next operation poisons the context), pin (pinning fails), full (allocating fails),
 reject (launches and copies are refused), export (no dma-buf can be exported),
-flush (flushing a NIC's writes fails).
+half (an upload fails after it has queued a copy), flush (flushing a NIC's writes fails).
 """
 
 import ctypes
@@ -329,7 +329,10 @@ class StandIn:
 
         self.enqueue(stream, run)
 
-    upload = copy
+    def upload(self, destination, source, size, stream):
+        self.copy(destination, source, size, stream)
+        if self.fault("half"):
+            raise DriverError("CUDA_ERROR_INVALID_VALUE")
 
     def load_kernel(self, source, ptx, name):
         assert f" {name}(".encode() in source

@@ -2,8 +2,9 @@
 
 import asyncio
 import ctypes
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable
+from time import perf_counter
 from typing import Any, TypeAlias
 
 from gpuferry.errors import Error
@@ -16,6 +17,7 @@ from gpuferryd.core.transfer import Transfer
 
 SMALL = 32 << 10
 _SLOTS, _BUFFERS = 64, 32
+_RETRY_SECONDS = 60
 #: All the memory that small copies use.
 SMALL_BYTES = (_SLOTS + _BUFFERS) * SMALL
 
@@ -31,8 +33,10 @@ class SmallCopies:
         #: Slots for single pieces of GPU memory, and the offsets of those that are free.
         self._slots, self._making = Buffer(host, _SLOTS * SMALL), asyncio.Lock()
         self._free = list(range(0, _SLOTS * SMALL, SMALL))
-        self._asked: asyncio.Task[None] | None = None
-        self._line: deque[tuple[Transfer, Half, bytes | None, Copied]] = deque()
+        self._pin_at = 0.0
+        #: Those that wait for a slot: all of one flow and GPU, since a line knows no fairness.
+        self._line: OrderedDict[Transfer, tuple[Half, bytes | None, Copied]] = OrderedDict()
+        self._in_line: object = None
 
     @property
     def used_bytes(self) -> int:
@@ -53,8 +57,15 @@ class SmallCopies:
             self._poller.spawn(self._after_pinning(gpu, transfer, half, data, done))
         elif self._free and not self._line:
             self._in_slot(transfer, half, data, done)
+        elif self._line and self._in_line != (transfer.flow(), gpu):
+            self._poller.spawn(self._in_task(transfer, half, data, done))
         else:
-            self._line.append((transfer, half, data, done))
+            self._in_line, self._line[transfer] = (transfer.flow(), gpu), (half, data, done)
+            transfer.on_stop = lambda why: self._poller.defer(lambda: self._drop(transfer, why))
+
+    def _drop(self, transfer: Transfer, error: Error) -> None:
+        if waiting := self._line.pop(transfer, None):
+            waiting[2](b"", error)
 
     async def _pin(self, gpu: Gpu) -> None:
         async with self._making:
@@ -92,8 +103,9 @@ class SmallCopies:
     def bounce(self, transfer: Transfer, gpu: Gpu, write_at: int, read_at: int, done: Done) -> bool:
         """Start a copy within a GPU by way of a slot. False if none is at hand."""
         if not (self._slots.made and gpu.admitted(self._slots.made)):
-            if not self._asked:  # Once, since memory that cannot be pinned fails nothing here.
-                self._asked = self._poller.spawn(self._pin(gpu))
+            if perf_counter() > self._pin_at:
+                self._pin_at = perf_counter() + _RETRY_SECONDS
+                self._poller.spawn(self._pin(gpu))
             return False
         if not self._free:
             return False
@@ -114,16 +126,17 @@ class SmallCopies:
 
     def _release(self, offset: int) -> None:
         self._free.append(offset)
-        if self._line:  # Not at once: copies that fail as they start would recurse.
+        if self._line:  # Later, so that no copy starts inside another's ending.
             self._poller.defer(self._advance)
 
     def _advance(self) -> None:
         while self._line and self._free:
-            transfer, _, _, done = first = self._line.popleft()
+            transfer, (half, data, done) = self._line.popitem(last=False)
+            transfer.on_stop = None
             if transfer.failure:
                 done(b"", transfer.failure)
             else:
-                self._in_slot(*first)
+                self._in_slot(transfer, half, data, done)
 
     async def _in_task(
         self, transfer: Transfer, half: Half, data: bytes | None, done: Copied

@@ -35,6 +35,10 @@ _FEW_PIECES = 4
 _BUSY_LATENCY, _BUSY_MEMORY = 0.0002, 0.25
 
 
+def _report(done: Done, failure: Error, _: Error | None) -> None:
+    done(failure)
+
+
 class GpuDevice(GpuMemory):
     def __init__(
         self,
@@ -94,7 +98,8 @@ class GpuDevice(GpuMemory):
             copy(destination, source, size, express.stream)
         except DriverError as error:
             self._context.note(error)
-            done(error)
+            # An upload may have been queued in part.
+            express.when_done(partial(_report, done, error))
         else:
             express.when_done(done)
         return True

@@ -41,7 +41,7 @@ class Eager:
     ) -> None:
         self._link, self._staging, self._transfer = link, staging, transfer
         self._message, self._half, self._done = message, half, done
-        self._number = 0
+        self._number, self._ended = 0, False
         self._timer: asyncio.TimerHandle | None = None
         offer = message.offer
         offer.eager, self._putting, transfer.route = True, offer.put, EAGER
@@ -52,6 +52,8 @@ class Eager:
             staging.small.copy(transfer, half, None, self._offer)
         else:
             self._offer(b"", None)
+        if transfer.timeout < math.inf and not self._ended:  # Last, to delay nothing.
+            self._timer = link.poller.loop.call_later(transfer.timeout, transfer.expire)
 
     def _offer(self, payload: bytes, error: Error | None) -> None:
         link, transfer = self._link, self._transfer
@@ -60,8 +62,6 @@ class Eager:
         self._number = self._message.id = next(link.numbers)
         link.send(self._message, payload, eager=True)
         link.exchanges[self._number], transfer.on_stop = self, self._stopped
-        if transfer.timeout < math.inf:
-            self._timer = link.poller.loop.call_later(transfer.timeout, transfer.expire)
         return None
 
     def _stopped(self, error: Error) -> None:
@@ -96,6 +96,7 @@ class Eager:
 
     def _end(self, _: bytes, error: Error | None) -> None:
         self._done(error)
+        self._ended = True
         self._link.eager_bytes -= self._half.nbytes
         if self._timer:
             self._timer.cancel()
