@@ -33,7 +33,7 @@ def row(engine: Engine, workload: Workload, gemm: Gemm) -> None:
             print(label, f"idle {told(idle)}, registered in {duration(idle.register_seconds)}")
             pair.sender.patience = SECONDS + PATIENCE
             busy = pair.measure(SECONDS, beside=gemm.running)
-            print(label, f"busy {told(busy)}, GEMM {gemm.teraflops:.0f} TFLOP/s", flush=True)
+            print(label, f"busy {told(busy)}", flush=True)
     except gpuferry.Error as error:
         print(label, error, flush=True)
 
@@ -44,7 +44,7 @@ def main(
     only: Annotated[list[str] | None, typer.Option(help="An engine's name.")] = None,
 ) -> None:
     with gpuferry.embedded() as here, gpuferry.embedded() as there, Gemm() as gemm:
-        print(f"{hardware(SETUP.source)}; the GEMM alone does {gemm.alone(SECONDS):.0f} TFLOP/s")
+        print(hardware(SETUP.source))
         ours = Ferry(here.run_dir, (there if two_daemons else here).run_dir)
         for workload in map(WORKLOADS.__getitem__, workloads or WORKLOADS):
             if not two_daemons:

@@ -1,5 +1,9 @@
 """What transfers between a GPU and host memory cost a GEMM in another process."""
 
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from gemm import Gemm
 
 import gpuferry
@@ -12,9 +16,20 @@ SECONDS = 1.5
 
 
 def case(gemm: Gemm, engine: Ferry, name: str, setup: Setup) -> str:
+    alone = 0.0
+
+    @contextmanager
+    def beside() -> Iterator[None]:
+        nonlocal alone
+        for share in 0.5, 1:  # A GPU slows as it warms up, so it is measured alone straight before.
+            with gemm.running():
+                time.sleep(share * SECONDS)
+        alone = gemm.teraflops
+        with gemm.running():
+            yield
+
     with Pair(engine, WORKLOADS[name], setup) as pair:
-        alone = gemm.alone(SECONDS)
-        result = pair.measure(SECONDS, 10**6, gemm.running)
+        result = pair.measure(SECONDS, 10**6, beside)
     return (
         f"{name:4} {setup.source:>6} to {setup.destination:6} "
         f"host {'packed' if setup.packed_host else 'shuffled':8}  "

@@ -55,9 +55,3 @@ class Gemm(Process):
             yield
         finally:
             self.teraflops = self.call("stop")
-
-    def alone(self, seconds: float) -> float:
-        for share in 0.5, 1:  # A GPU slows as it warms up.
-            with self.running():
-                time.sleep(share * seconds)
-        return self.teraflops

@@ -74,9 +74,9 @@ class End:
         return self._random.choice(rows, count, replace=False)
 
     def move(self, repeats: int, budget: float = 0) -> tuple[list[float], str, Rows]:
-        """Times, the last path, and the source row that each destination row should now hold."""
+        """Times, the usual path, and the source row that each destination row should now hold."""
         times: list[float] = []
-        picks, setup, path = self._workload.picks, self._setup, ""
+        picks, setup, paths = self._workload.picks, self._setup, []
         deadline = time.monotonic() + budget
         while not times or (len(times) < repeats and time.monotonic() < deadline):
             if picks:
@@ -87,9 +87,10 @@ class End:
             began = time.perf_counter()
             path = move()
             times.append(time.perf_counter() - began)
+            paths.append(path)
             if setup.pause:
                 time.sleep(setup.pause)
-        return times, path, self._origins
+        return times, statistics.mode(paths), self._origins
 
     def pipeline(self, budget: float) -> tuple[float | None, Rows]:
         count = self._workload.rows[0]
