@@ -79,7 +79,7 @@ def test_our_commands_are_understood_as_written(tmp_path, monkeypatch):
 def test_the_chart_shows_todays_figures():
     chart, page = ((ROOT / f"docs/benchmarks.{kind}").read_text() for kind in ("svg", "md"))
     figures = re.findall(r">([\d.]+ (?:us|ms|s|GB/s))</text>", chart)
-    assert len(figures) == 27
+    assert len(figures) == 30
     assert [figure for figure in figures if f"| {figure} |" not in page] == []
 
 

@@ -18,7 +18,7 @@ WORKLOADS = {
 #: A section of the page, and its panel's title and workloads.
 PANELS = {
     "GPU to GPU": ("Between processes", ["kv", "fine", "weights", "bulk", "small"]),
-    "Between two daemons": ("Over loopback TCP", ["kv", "fine", "bulk", "small"]),
+    "Between two daemons": ("Over loopback TCP", ["kv", "fine", "weights", "bulk", "small"]),
 }
 SECONDS = {"s": 1, "ms": 1e-3, "us": 1e-6}
 
@@ -49,8 +49,8 @@ def main() -> None:
         axes.set_yticks(range(1, 4 * len(rows), 4), [WORKLOADS[name] for name in workloads])
         axes.set(title=title, xlim=(0, 1.4), ylim=(19, -1), xticks=[], frame_on=False)
         axes.tick_params(length=0)
-    chart.legend(*axes.get_legend_handles_labels(), loc="lower right", ncols=3, frameon=False)
-    chart.suptitle("GPU to GPU on one H100. A longer bar is faster")
+    chart.legend(*axes.get_legend_handles_labels(), loc="outside lower right", ncols=3, frameon=False)
+    chart.suptitle("GPU to GPU on an idle H100. A longer bar is faster")
     chart.savefig(DOCS / "benchmarks.svg", metadata={"Date": None, "Creator": None})
 
 
