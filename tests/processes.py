@@ -7,7 +7,8 @@ import sys
 import textwrap
 import time
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -64,3 +65,12 @@ def metric(daemon, name, **labels):
         families = text_string_to_metric_families(page.read().decode())
     samples = [sample for family in families for sample in family.samples if sample.name == name]
     return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+
+def open_files(pid):
+    """Without sockets: a client that has just left, as the start-up probe has, keeps its own."""
+    count = 0
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            count += not os.readlink(descriptor).startswith("socket:")
+    return count

@@ -13,7 +13,7 @@ import gpuferry
 from gpuferry.gpu import driver as drivers
 from tests.conftest import GPUS, checked_daemon
 from tests.hardware import CHUNK, STANDIN, Memory, View
-from tests.processes import metric, run_child
+from tests.processes import metric, open_files, run_child
 
 
 def test_an_array_over_several_chunks_arrives_whole_by_the_fast_path(ferry, other):
@@ -87,7 +87,7 @@ def test_thousands_of_rounds_leave_nothing_behind():
         free = 0 if STANDIN else torch.cuda.mem_get_info()[0]
         with open(f"/proc/{daemon.pid}/maps") as maps:
             shared = [line for line in maps if line.split()[1].endswith("s")]
-        descriptors = psutil.Process(daemon.pid).num_fds(), psutil.Process().num_fds()
+        descriptors = open_files(daemon.pid), psutil.Process().num_fds()
         return len(shared), descriptors, ferry.status().mappings, free
 
     def rounds(count):

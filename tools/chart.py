@@ -49,7 +49,9 @@ def main() -> None:
         axes.set_yticks(range(1, 4 * len(rows), 4), [WORKLOADS[name] for name in workloads])
         axes.set(title=title, xlim=(0, 1.4), ylim=(19, -1), xticks=[], frame_on=False)
         axes.tick_params(length=0)
-    chart.legend(*axes.get_legend_handles_labels(), loc="outside lower right", ncols=3, frameon=False)
+    chart.legend(
+        *axes.get_legend_handles_labels(), loc="outside lower right", ncols=3, frameon=False
+    )
     chart.suptitle("GPU to GPU on an idle H100. A longer bar is faster")
     chart.savefig(DOCS / "benchmarks.svg", metadata={"Date": None, "Creator": None})
 
