@@ -7,9 +7,9 @@ import sys
 import textwrap
 import time
 import urllib.request
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 PRELUDE = """
@@ -67,10 +67,11 @@ def metric(daemon, name, **labels):
     return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
 
-def open_files(pid):
-    """Without sockets: a client that has just left, as the start-up probe has, keeps its own."""
-    count = 0
-    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
-        with suppress(FileNotFoundError):
-            count += not os.readlink(descriptor).startswith("socket:")
-    return count
+def await_probe_gone(daemon):
+    """For a new daemon with one client: the start-up probe's socket outlives it for a moment."""
+
+    def local_sockets():
+        sockets = psutil.Process(daemon.pid).net_connections("unix")
+        return sum(it.laddr.endswith("/local.sock") for it in sockets)
+
+    eventually(lambda: local_sockets() == 2)  # The listener, and that client's.

@@ -13,7 +13,7 @@ import gpuferry
 from gpuferry.gpu import driver as drivers
 from tests.conftest import GPUS, checked_daemon
 from tests.hardware import CHUNK, STANDIN, Memory, View
-from tests.processes import metric, open_files, run_child
+from tests.processes import await_probe_gone, metric, run_child
 
 
 def test_an_array_over_several_chunks_arrives_whole_by_the_fast_path(ferry, other):
@@ -87,7 +87,7 @@ def test_thousands_of_rounds_leave_nothing_behind():
         free = 0 if STANDIN else torch.cuda.mem_get_info()[0]
         with open(f"/proc/{daemon.pid}/maps") as maps:
             shared = [line for line in maps if line.split()[1].endswith("s")]
-        descriptors = open_files(daemon.pid), psutil.Process().num_fds()
+        descriptors = psutil.Process(daemon.pid).num_fds(), psutil.Process().num_fds()
         return len(shared), descriptors, ferry.status().mappings, free
 
     def rounds(count):
@@ -99,6 +99,7 @@ def test_thousands_of_rounds_leave_nothing_behind():
     with checked_daemon() as daemon, daemon.connect() as ferry:
         memories = Memory(4096, "cpu"), Memory(CHUNK, "cuda:0"), Memory.chunked(1)
         sink = ferry.allocate(16, device="cuda:0")
+        await_probe_gone(daemon)
         rounds(20)
         before, size = usage(), psutil.Process(daemon.pid).memory_info().vms
         rounds(700)

@@ -5,12 +5,13 @@ import mmap
 import sys
 
 import numpy as np
+import psutil
 import pytest
 
 from gpuferry import embedding
 from tests.conftest import checked_daemon
 from tests.hardware import CHUNK, STANDIN, Memory, on_gpu, real_gpu_only
-from tests.processes import open_files, run_child
+from tests.processes import await_probe_gone, run_child
 from tests.standin.driver import MARGIN
 
 
@@ -30,15 +31,16 @@ def places(daemon):
 
 
 def test_the_clients_dma_buf_reaches_the_daemon_and_is_closed_with_its_region(witness):
-    margin = MARGIN * STANDIN
+    margin, daemon = MARGIN * STANDIN, psutil.Process(witness.pid)
     large, small = Memory(3 * CHUNK, "cuda:0"), [Memory(1000, "cuda:0") for _ in range(2)][1]
     with witness.connect() as ferry:
         first = ferry.register(small.view())
-        before = open_files(witness.pid)
+        await_probe_gone(witness)
+        before = daemon.num_fds()
         region = ferry.register([large.view(), large.view((100,), offset=CHUNK + 5)])
-        assert open_files(witness.pid) == before + 1
+        assert daemon.num_fds() == before + 1
         region.close()
-        assert open_files(witness.pid) == before
+        assert daemon.num_fds() == before
         on_gpu("flush_remote_writes")
         first.close()
     length = margin + 1000 if STANDIN else mmap.PAGESIZE
