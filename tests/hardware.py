@@ -3,6 +3,7 @@
 import gc
 import os
 import threading
+import weakref
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -50,8 +51,7 @@ class Memory:
         """Virtual-memory-managed, as PyTorch's expandable segments are. Never freed."""
         self, driver = cls(0, "cuda:0"), drivers.load()
         with drivers.on_gpu(driver, 0):
-            make = driver.allocate_chunks if STANDIN else _cuda_chunks
-            self.size, self.address = chunks * CHUNK, make([CHUNK] * chunks)
+            self.size, self.address = chunks * CHUNK, _cuda_chunks([CHUNK] * chunks)
         self.write(np.zeros(self.size, np.uint8) if seed is None else noise(self.size, seed))
         return self
 
@@ -91,12 +91,8 @@ def memory(kind, size):
     if kind != "private":
         return Memory(size, kind)
     made = Memory(0, "cuda:0")
-    if STANDIN:
-        made.size, made.address = size, on_gpu("allocate", size, "private")
-    else:
-        from cuda.bindings import driver as cu
-
-        made.size, made.address = size, int(on_gpu("_call", cu.cuMemAllocManaged, size, 1)[1])
+    made.size, made.address = size, int(cuda("cuMemAllocManaged", size, 1)[0])
+    weakref.finalize(made, on_gpu, "free", made.address).atexit = False
     made.write(np.zeros(size, np.uint8))
     return made
 
@@ -125,6 +121,18 @@ def noise(size, seed):
 def on_gpu(method, *arguments):
     with drivers.on_gpu(drivers.load(), 0):
         return getattr(drivers.load(), method)(*arguments)
+
+
+def cuda(name, *arguments):
+    """The results of a call to NVIDIA's driver, or to its stand-in."""
+    from cuda.bindings import driver as cu
+
+    return on_gpu("_call", getattr(cu, name), *arguments)[1:]
+
+
+def used_gpu_bytes():
+    free, total = cuda("cuMemGetInfo")
+    return total - free
 
 
 @contextmanager

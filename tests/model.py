@@ -8,13 +8,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 import gpuferry
-from tests.hardware import STANDIN, memory, noise
+from tests.hardware import memory, noise
 from tests.processes import child, eventually
 
 ROWS, CLIENTS = 24, 4
 WIDTHS = 1, 700, 40_000, 400_000
-# Managed memory is never freed here, which a soak on a real GPU would notice.
-KINDS = "plain", "cpu", "cuda:0", *["private"] * STANDIN
+KINDS = "plain", "cpu", "cuda:0", "private"
 
 
 @dataclass(eq=False)

@@ -9,13 +9,13 @@ import urllib.request
 
 import grpc
 import numpy as np
+import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import gpuferry
-from gpuferry.gpu import driver as drivers
 from tests.conftest import checked_daemon, target
-from tests.hardware import CHUNK, Memory, fault, on_gpu, standin_only
+from tests.hardware import CHUNK, Memory, cuda, fault, on_gpu, standin_only
 from tests.processes import eventually, metric
 
 ROWS = np.random.default_rng(0).permutation(64)
@@ -211,13 +211,14 @@ def test_a_sticky_error_fails_every_waiter_and_health_and_ends_the_daemon():
 def test_calls_during_capture_are_refused(ferry):
     region, stream = ferry.allocate((2, 4), device="cuda:0"), on_gpu("create_stream", False)
     transfer = ferry.put(region[0], region[1])
-    drivers.load().streams[stream].capturing = True
+    cuda("cuStreamBeginCapture", stream, 0)
     for call in (
         lambda: ferry.put(region[0], region[1], stream=stream),
         lambda: transfer.wait_on(stream),
     ):
         with pytest.raises(gpuferry.InvalidRequest, match="capturing"):
             call()
+    cuda("cuStreamEndCapture", stream)
 
 
 @standin_only
@@ -226,9 +227,11 @@ def test_put_straight_after_a_slow_kernel_on_the_current_stream(daemon, carrier)
         source, destination = Memory(8, "cuda:0"), Memory(8, "cuda:0")
         mine, theirs = ferry.register(source.view()), ferry.register(destination.view())
         output = np.arange(8, dtype=np.uint8)
-        on_gpu("enqueue", 0, lambda _: time.sleep(0.1))
-        on_gpu("copy", source.address, output.ctypes.data, 8, 0)
-        ferry.put(mine, theirs).wait()
+        with fault(psutil.Process(), "stall"):
+            on_gpu("copy", source.address, output.ctypes.data, 8, 0)
+            transfer = ferry.put(mine, theirs)
+            time.sleep(0.1)
+        transfer.wait()
         assert np.array_equal(destination.read(), output)
 
 

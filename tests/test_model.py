@@ -10,7 +10,7 @@ import pytest
 
 from tests.census import census, countable
 from tests.conftest import checked_daemon, shared_settings
-from tests.hardware import STANDIN, on_gpu
+from tests.hardware import used_gpu_bytes
 from tests.model import Model
 from tests.processes import eventually
 
@@ -43,18 +43,12 @@ def holdings(daemons):
         with daemon.connect() as ferry:
             eventually(lambda: len(ferry.status().clients) == 1 == ferry.status().mappings)
     processes = [psutil.Process(daemon.pid) for daemon in daemons]
-    gpu = 0
-    if not STANDIN:
-        from cuda.bindings import driver as cu
-
-        _, free, total = on_gpu("_call", cu.cuMemGetInfo)
-        gpu = (total - free) >> 20
     return {
         "MiB": sum(it.memory_info().rss - it.memory_info().shared for it in processes) >> 20,
         "objects": sum(census(daemon).total() for daemon in daemons),
         "descriptors": sum(it.num_fds() for it in processes),
         "threads": sum(it.num_threads() for it in processes),
-        "GPU MiB": gpu,
+        "GPU MiB": used_gpu_bytes() >> 20,
     }
 
 

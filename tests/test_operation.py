@@ -10,7 +10,6 @@ import gpuferry
 from gpuferry import embedding
 from gpuferryd import configuration
 from tests.conftest import checked_daemon
-from tests.hardware import real_gpu_only
 from tests.processes import metric
 
 
@@ -135,7 +134,6 @@ def test_metrics_count_from_the_first_transfer():
         assert metric(daemon, "gpuferry_clients") == metric(daemon, "gpuferry_regions") == 1
 
 
-@real_gpu_only
 def test_the_debug_log_shows_driver_calls_and_no_secret():
     with checked_daemon(log_level="debug") as daemon, daemon.connect() as ferry:
         region = ferry.allocate((4, 8), device="cuda:0")

@@ -13,6 +13,7 @@ from gpuferry.gpu import driver as drivers
 from gpuferryd.__main__ import main
 from gpuferryd.transports.rdma import queue_pair, verbs
 from tests import standin
+from tests.standin.machine import FOLDER, fault
 
 BAR = 4 << 20
 #: The largest region and message. Each is the tighter limit on one rail, and less than a window.
@@ -55,11 +56,11 @@ class Region(api.mr.MR):
         on_gpu = gpus.gpu_of(address) is not None
         if size > domain.largest:
             refuse(errno.EINVAL)
-        if on_gpu and gpus.fault("no_peer_memory"):
+        if on_gpu and fault("no_peer_memory"):
             refuse(errno.EFAULT)
-        if on_gpu and gpus.fault("small_bar") and sum(in_bar.values()) + size > BAR:
+        if on_gpu and fault("small_bar") and sum(in_bar.values()) + size > BAR:
             refuse(errno.ENOMEM)
-        if gpus.fault("slow_registration"):
+        if fault("slow_registration"):
             time.sleep(0.2)
         super().__init__(domain, size, access, address=address)
         in_bar[id(self)] = size * on_gpu
@@ -71,8 +72,8 @@ class Region(api.mr.MR):
 
 def write(self, columns, immediate, real=queue_pair.QueuePair.write):
     assert max(columns[1]) <= LIMITS[self._nic.device][1]
-    if columns[1][0] and gpus.fault("bad_key"):
-        (gpus.folder / f"{os.getpid()}.bad_key").unlink()
+    if columns[1][0] and fault("bad_key"):
+        (FOLDER / f"{os.getpid()}.bad_key").unlink()
         columns[2][-1] ^= 0x55
     return real(self, columns, immediate)
 

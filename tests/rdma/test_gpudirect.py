@@ -12,7 +12,6 @@ from gpuferry import embedding
 from tests.conftest import checked_daemon
 from tests.hardware import CHUNK, STANDIN, Memory, on_gpu, real_gpu_only
 from tests.processes import await_probe_gone, run_child
-from tests.standin.driver import MARGIN
 
 
 @pytest.fixture
@@ -31,7 +30,7 @@ def places(daemon):
 
 
 def test_the_clients_dma_buf_reaches_the_daemon_and_is_closed_with_its_region(witness):
-    margin, daemon = MARGIN * STANDIN, psutil.Process(witness.pid)
+    daemon = psutil.Process(witness.pid)
     large, small = Memory(3 * CHUNK, "cuda:0"), [Memory(1000, "cuda:0") for _ in range(2)][1]
     with witness.connect() as ferry:
         first = ferry.register(small.view())
@@ -43,11 +42,10 @@ def test_the_clients_dma_buf_reaches_the_daemon_and_is_closed_with_its_region(wi
         assert daemon.num_fds() == before
         on_gpu("flush_remote_writes")
         first.close()
-    length = margin + 1000 if STANDIN else mmap.PAGESIZE
     assert places(witness) == [
-        (margin + small.address % mmap.PAGESIZE, length),
-        (margin, margin + 3 * CHUNK),
-        (margin + CHUNK + 5, margin + 3 * CHUNK),
+        (small.address % mmap.PAGESIZE, mmap.PAGESIZE),
+        (0, 3 * CHUNK),
+        (CHUNK + 5, 3 * CHUNK),
     ]
 
 

@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 import gpuferry
+from gpuferry.gpu import driver as drivers
 from tests.conftest import checked_daemon
 from tests.hardware import Memory, fault
 from tests.processes import eventually, metric
@@ -34,13 +35,13 @@ def test_host_regions_are_written_directly_and_registered_once(pair, ends):
 
 
 def test_a_tensor_in_the_middle_of_a_dma_buf_has_its_true_offset(pair, ends):
-    world, size = ends(4 * MIB, GPUS), 2 * MIB + 77
+    world, size = ends(4 * MIB + 1, GPUS), 2 * MIB + 77
     mine = world.ferry.register(world.source.view((size,), offset=12_345))
     owned = world.owner.register(world.destination.view((size,), offset=MIB - 3))
     with fault(pair.here, "gpudirect"), fault(pair.there, "gpudirect"):
         receipt = world.ferry.put(mine, world.ferry.open(owned.share(write=True))).wait()
     assert receipt[2:] == ("rdma", False, "", "dma-buf")
-    expected = np.zeros(4 * MIB, np.uint8)
+    expected = np.zeros(4 * MIB + 1, np.uint8)
     expected[MIB - 3 :][:size] = world.source.read(12_345, size)
     assert np.array_equal(world.destination.read(), expected)
 
@@ -67,7 +68,8 @@ def test_each_failed_rung_is_in_the_receipt_a_metric_and_one_log_line(pair, ends
     )
     assert "at the peer, peer-memory: cannot register: Bad address" in receipt.reason
     assert (fallbacks("dma_buf") - before[0], fallbacks("peer_memory") - before[1]) == (3, 2)
-    assert pair.there.log().count("rxe1:1 reaches memory of GPU-standin-0 by staging") == 1
+    gpu = drivers.load().gpus[0].uuid
+    assert pair.there.log().count(f"rxe1:1 reaches memory of {gpu} by staging") == 1
     eventually(lambda: not world.put().staged, 60)  # The failure is not held against it for ever.
 
 
@@ -82,7 +84,8 @@ def test_a_sender_that_cannot_register_stages_its_own_side(pair, ends):
 def test_a_failed_export_is_named(ends):
     with fault(psutil.Process(), "export"):
         world = ends(MIB, ("cuda:0", "cpu"))
-    assert "dma-buf: its owner could not export one: 'CUDA_ERROR_NOT_SUPP" in world.put().reason
+    reason = world.put().reason
+    assert "its owner could not export one: 'cuMemGetHandleForAddressRange: CUDA_ERROR_NOT_S" in reason
 
 
 def test_a_full_bar_evicts_idle_registrations_and_then_stages(pair, ends):
