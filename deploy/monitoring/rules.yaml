@@ -57,3 +57,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The loop on {{ $labels.instance }} is late, so every transfer is. Is its CPU throttled?"
+      - alert: GpuferryLogStalled
+        expr: rate(gpuferry_log_lines_dropped_total[5m]) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is dropping log lines. Is its log collector stalled?"

@@ -6,6 +6,8 @@ import os
 def main() -> None:
     # NumPy's BLAS would start a thread per core at import, and the daemon never uses it.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # gRPC's own log goes straight to standard error, where a stalled reader would block it.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     from gpuferryd.main import run
 
     run()

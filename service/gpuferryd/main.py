@@ -63,7 +63,7 @@ def run() -> None:
     except ValueError as error:
         print(f"gpuferryd: {error}", file=sys.stderr)
         sys.exit(2)
-    logs.set_up(settings)
+    log_writer = logs.set_up(settings)
     for limit in resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK:
         most = resource.getrlimit(limit)[1]
         resource.setrlimit(limit, (most, most))
@@ -71,7 +71,7 @@ def run() -> None:
     sys.setswitchinterval(0.0005)
     _keep_freed_memory()
     try:
-        uvloop.run(_serve_and_exit(settings))
+        uvloop.run(_serve_and_exit(settings, log_writer))
     except (OSError, Error) as error:
         log.critical("cannot start: %s", error)
         sys.exit(1)
@@ -85,14 +85,16 @@ def _keep_freed_memory() -> None:
     mallopt(trim_threshold, 16 << 20)
 
 
-async def _serve_and_exit(settings: Settings) -> None:
-    status = await _serve(settings)
+async def _serve_and_exit(settings: Settings, log_writer: logs.Writer) -> None:
+    status = await _serve(settings, lambda: log_writer.dropped)
     logging.shutdown()
     os._exit(status)  # An orderly exit would wait for threads that may be stuck in a driver.
 
 
-async def _serve(settings: Settings) -> int:
+async def _serve(settings: Settings, dropped_lines: Callable[[], int]) -> int:
     loop = asyncio.get_running_loop()
+    # libuv starts its threads at the first look-up, and aborts if it cannot. This one asks nobody.
+    await loop.getnameinfo(("127.0.0.1", 0), socket.NI_NUMERICHOST | socket.NI_NUMERICSERV)
     stopping = asyncio.Event()
     lost: list[DeviceError] = []
 
@@ -131,7 +133,7 @@ async def _serve(settings: Settings) -> int:
         if settings.metrics:
             report.metrics_url = MetricsServer(
                 settings.metrics,
-                NodeCollector(node, partial(report.status, operator)),
+                NodeCollector(node, partial(report.status, operator), dropped_lines),
                 sick=lambda: str(lost[0]) if lost else "",
                 unready=lambda: str(transfers.refusal or ""),
             ).url

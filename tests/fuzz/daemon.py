@@ -45,7 +45,7 @@ class Daemon(logging.Handler):
         main.Dialer._peer = mock.Mock(side_effect=Unavailable("this daemon does not dial"))
         main.Checkup.run = mock.AsyncMock(return_value=ferry_pb2.DiagnoseResponse())
         with mock.patch.object(main, "Report", wraps=main.Report) as report:
-            self.serving = asyncio.create_task(main._serve(settings))
+            self.serving = asyncio.create_task(main._serve(settings, int))
             while not report.called:
                 await asyncio.sleep(0.01)
         self.node, _, _, self.accepter = report.call_args.args

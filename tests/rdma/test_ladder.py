@@ -85,7 +85,9 @@ def test_a_failed_export_is_named(ends):
     with fault(psutil.Process(), "export"):
         world = ends(MIB, ("cuda:0", "cpu"))
     reason = world.put().reason
-    assert "its owner could not export one: 'cuMemGetHandleForAddressRange: CUDA_ERROR_NOT_S" in reason
+    assert (
+        "its owner could not export one: 'cuMemGetHandleForAddressRange: CUDA_ERROR_NOT_S" in reason
+    )
 
 
 def test_a_full_bar_evicts_idle_registrations_and_then_stages(pair, ends):

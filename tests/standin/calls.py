@@ -171,7 +171,8 @@ def cuPointerGetAttribute(attribute, address):
         _POINTER.CU_POINTER_ATTRIBUTE_MEMORY_TYPE: int(kind),
         _POINTER.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: found.gpu or 0,
         _POINTER.CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE: found.kind == "ipc",
-        _POINTER.CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES: int(_DESCRIPTOR) * (found.kind == "vmm"),
+        _POINTER.CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES: int(_DESCRIPTOR)
+        * (found.kind == "vmm"),
         _POINTER.CU_POINTER_ATTRIBUTE_IS_MANAGED: found.kind == "managed",
         _POINTER.CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE: 0,
         _POINTER.CU_POINTER_ATTRIBUTE_BUFFER_ID: found.id,
@@ -355,6 +356,10 @@ def cuStreamWaitValue64(handle, address, value, flags):
 def cuEventCreate(flags):
     fail_if("handles", "OUT_OF_MEMORY")
     return machine.Event()
+
+
+def cuEventDestroy(event):
+    pass
 
 
 def cuEventRecord(event, handle):

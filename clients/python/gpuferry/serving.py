@@ -113,7 +113,6 @@ class Server:
     def _copy_on_gpu(self, gpu: int, reads: Int64, writes: Int64, sizes: Int64) -> None:
         driver, stream = drivers.load(), self._streams[gpu]
         with drivers.on_gpu(driver, gpu):
-            driver.ignore_captures()
             try:
                 for piece in zip(writes.tolist(), reads.tolist(), sizes.tolist(), strict=True):
                     driver.copy(*piece, stream)

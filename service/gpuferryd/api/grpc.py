@@ -17,7 +17,7 @@ from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import local_pb2
 from gpuferryd.api.dispatch import Dispatch, Result
 from gpuferryd.core.clients import Client
-from gpuferryd.core.job import as_error
+from gpuferryd.core.failures import as_error
 from gpuferryd.core.tenants import Tenant
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"

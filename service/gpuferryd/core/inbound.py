@@ -10,8 +10,9 @@ from gpuferry.errors import InvalidRequest, LimitExceeded
 from gpuferry.v1 import ferry_pb2
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.core.clients import Client
+from gpuferryd.core.failures import as_error
 from gpuferryd.core.half import Half
-from gpuferryd.core.job import NO_OPTIONS, Job, as_error
+from gpuferryd.core.job import NO_OPTIONS, Job
 from gpuferryd.core.node import Node
 from gpuferryd.core.piece import checked_part
 from gpuferryd.core.planner import plan_answer

@@ -1,6 +1,5 @@
 """A client's transfer: its options, and its end."""
 
-import logging
 from collections.abc import Sequence
 from time import perf_counter
 
@@ -11,8 +10,6 @@ from gpuferryd.core.clients import Client
 from gpuferryd.core.regions import Access
 from gpuferryd.core.tally import Tally
 from gpuferryd.core.transfer import WEIGHTS, Outcome, Route, Transfer
-
-log = logging.getLogger(__name__)
 
 _TRANSPORTS = ("local", "rdma", "tcp")
 _NOTHING = Route("local", "none")
@@ -88,11 +85,3 @@ class Job(Transfer):
         client.record(self.number, outcome, told)
         if self._endings:
             self.announce(outcome)
-
-
-def as_error(error: Exception) -> Error:
-    """Keeps a bug of ours from leaving its caller waiting."""
-    if isinstance(error, Error):
-        return error
-    log.error("internal error", exc_info=error)
-    return Error(f"internal error in the daemon: {error!r}")

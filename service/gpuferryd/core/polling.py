@@ -1,17 +1,15 @@
 """Spin briefly after work, then sleep: the loop's way of waiting for what has no descriptor."""
 
 import asyncio
-import logging
 import os
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Executor
 from time import perf_counter
 from typing import Any, Protocol, TypeVar
 
-from gpuferry.errors import Error
 from gpuferry.spinning import YIELD_EVERY
+from gpuferryd.core.failures import as_error
+from gpuferryd.core.workers import Workers
 
-log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _HURRY_SECONDS = 0.00002
@@ -19,7 +17,7 @@ _HURRY_SECONDS = 0.00002
 
 class Pollable(Protocol):
     def poll(self) -> bool:
-        """Resolve what has finished. Returns whether anything is still pending."""
+        """Resolve what has finished. Returns whether anything is pending, new work included."""
 
     def arm(self) -> None:
         """Arrange for `Poller.look` to be called when something may have finished."""
@@ -35,6 +33,8 @@ class Poller:
         self._tasks: set[asyncio.Task[Any]] = set()
         self._sources: dict[Pollable, None] = {}
         self._deferred: list[Callable[[], None]] = []
+        # Mapping and pinning many gigabytes takes seconds, so there are threads to spare.
+        self._workers = Workers("blocking", min(32, len(os.sched_getaffinity(0)) + 4))
 
     def watch(self, source: Pollable) -> None:
         self._sources[source] = None
@@ -76,17 +76,14 @@ class Poller:
 
     def _forget(self, task: "asyncio.Task[Any]") -> None:
         self._tasks.discard(task)
-        error = None if task.cancelled() else task.exception()
-        if error and not isinstance(error, Error):
-            log.error("internal error", exc_info=error)
+        if error := None if task.cancelled() else task.exception():
+            as_error(error)  # It logs a bug that nobody may be left to see.
 
     def in_thread(
-        self, work: Callable[[], T], executor: Executor | None = None
+        self, work: Callable[[], T], workers: Workers | None = None
     ) -> "asyncio.Future[T]":
-        return self.while_busy(self.loop.run_in_executor(executor, work))
-
-    def while_busy(self, future: "asyncio.Future[T]") -> "asyncio.Future[T]":
-        """A spinning loop would keep the GIL from a thread, so it stops until that is done."""
+        """A spinning loop would keep the GIL from the thread, so it stops until that is done."""
+        future = (workers or self._workers).run(work)
         self._threads += 1
         future.add_done_callback(self._thread_done)
         return future
@@ -105,7 +102,7 @@ class Poller:
             while self._deferred:
                 self._deferred.pop()()
         finally:
-            if not self._threads and perf_counter() < self._until:
+            if (not self._threads and perf_counter() < self._until) or self._deferred:
                 self.loop.call_soon(self._pass)
             else:
                 self._scheduled = False

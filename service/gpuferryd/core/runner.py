@@ -12,7 +12,8 @@ from gpuferry.errors import Cancelled, InvalidRequest
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferryd.core.budgets import WAIT_BYTES
 from gpuferryd.core.effort import Effort, TooLong
-from gpuferryd.core.job import Job, as_error
+from gpuferryd.core.failures import as_error
+from gpuferryd.core.job import Job
 from gpuferryd.core.polling import Poller
 from gpuferryd.core.transfer import Outcome
 

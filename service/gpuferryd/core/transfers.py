@@ -11,7 +11,8 @@ from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import memory_pb2
 from gpuferryd.core.clients import Client
 from gpuferryd.core.effort import Effort, TooLong
-from gpuferryd.core.job import NO_OPTIONS, Job, as_error
+from gpuferryd.core.failures import as_error
+from gpuferryd.core.job import NO_OPTIONS, Job
 from gpuferryd.core.outbound import Outbound
 from gpuferryd.core.piece import checked_part, piece_plan
 from gpuferryd.core.plan import Plan

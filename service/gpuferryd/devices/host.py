@@ -4,17 +4,18 @@ import fcntl
 import mmap
 import os
 from collections.abc import Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from gpuferry.errors import InvalidRequest, LimitExceeded
 from gpuferry.pages import map_pages, unmap_pages
 from gpuferry.v1 import memory_pb2 as pb
 from gpuferryd.core.device import Mapping
+from gpuferryd.core.failures import EXHAUSTED
 from gpuferryd.core.layout import Cut
 from gpuferryd.core.polling import Poller
 from gpuferryd.core.scheduling import Pool
 from gpuferryd.core.transfer import Transfer
+from gpuferryd.core.workers import Workers
 from gpuferryd.devices.host_copy import copy_cut
 
 # Below this, handing a copy to a thread takes longer than the copy.
@@ -26,7 +27,7 @@ class HostDevice:
 
     def __init__(self, poller: Poller, threads: int) -> None:
         self._poller, self.threads = poller, threads
-        self._executor = ThreadPoolExecutor(threads, thread_name_prefix="host-copy")
+        self._workers = Workers("host-copy", threads)
         # Twice the threads, so that each finds its next window waiting.
         self._turns = Pool(range(2 * threads))
 
@@ -54,7 +55,8 @@ class HostDevice:
         try:
             mapping = await self._map(status.st_size, descriptors[0], populate=not absent)
         except OSError as error:
-            raise InvalidRequest(
+            kind = LimitExceeded if error.errno in EXHAUSTED else InvalidRequest
+            raise kind(
                 f"memory: cannot map a memfd of {status.st_size} bytes: {error.strerror}"
             ) from None
         mapping.absent = absent
@@ -77,4 +79,4 @@ class HostDevice:
             copy_cut(source, destination)
             return
         async with self._turns.lend(transfer, source.size):
-            await self._poller.in_thread(partial(copy_cut, source, destination), self._executor)
+            await self._poller.in_thread(partial(copy_cut, source, destination), self._workers)

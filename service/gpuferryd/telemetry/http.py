@@ -1,7 +1,9 @@
 """The metrics port: /metrics, /healthz and /readyz."""
 
 import asyncio
+import logging
 import socket
+import sys
 import threading
 from collections.abc import Callable
 from http import HTTPStatus
@@ -11,6 +13,8 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.registry import Collector
 
 from gpuferryd.settings import join_address, split_address
+
+log = logging.getLogger(__name__)
 
 _TEXT = "text/plain; version=0.0.4; charset=utf-8"
 _SECONDS = 5
@@ -60,6 +64,10 @@ class MetricsServer:
 
         class Server(ThreadingHTTPServer):
             address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+
+            def handle_error(self, request: object, client_address: object) -> None:
+                """In the log, since the default writes straight to standard error."""
+                log.warning("a request on the metrics port failed: %r", sys.exception())
 
         try:
             server = Server((host, port), Handler)

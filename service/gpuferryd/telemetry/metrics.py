@@ -66,7 +66,10 @@ def _queued(route: RouteTally) -> Times:
 class NodeCollector(Collector):
     """Must be collected on the loop's thread. No label holds anything that a client chose."""
 
-    def __init__(self, node: Node, status: Callable[[], StatusResponse]) -> None:
+    def __init__(
+        self, node: Node, status: Callable[[], StatusResponse], dropped_lines: Callable[[], int]
+    ) -> None:
+        self._dropped_lines = dropped_lines
         self._node, self._status, self._lag = node, status, Times()
         self._tick(perf_counter())
 
@@ -136,6 +139,8 @@ class NodeCollector(Collector):
         for field, meaning in ("used", "Staging that is lent."), ("limit", "All staging."):
             samples = {(it.pool,): getattr(it, f"{field}_bytes") for it in status.staging}
             yield _gauge(f"staging_{field}_bytes", meaning, ["pool"], samples)
+        meaning = "Lines of the log that were dropped, since it was not being read."
+        yield _counter("log_lines_dropped", meaning, (), {(): self._dropped_lines()})
         yield _histogram("loop_lag_seconds", "How late the loop's timer was.", (), {(): self._lag})
 
     @staticmethod

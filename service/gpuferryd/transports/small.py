@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 from gpuferry.errors import Error
 from gpuferryd.core.device import Buffer, Done, Gpu, Host, Mapping, admit, check_writable
+from gpuferryd.core.failures import as_error
 from gpuferryd.core.half import Half
-from gpuferryd.core.job import as_error
 from gpuferryd.core.polling import Poller
 from gpuferryd.core.scheduling import Pool
 from gpuferryd.core.transfer import Transfer

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Protocol, TypeVar
 
-from gpuferryd.core.job import as_error
+from gpuferryd.core.failures import as_error
 from gpuferryd.core.transfer import Transfer
 
 T = TypeVar("T")

@@ -19,11 +19,13 @@ from gpuferry.gpu.driver import Allocation, DriverError, Event, GpuInfo, Kernel,
 log = logging.getLogger("gpuferry.driver")
 
 _OUT_OF_MEMORY, _NOT_READY, _PEER_ALREADY_ENABLED, _CAPTURE_IMPLICIT = 2, 600, 704, 906
-_NOT_SUPPORTED = 801
+_INVALID_VALUE, _NOT_SUPPORTED = 1, 801
+_RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _UNIFIED = cu.CUmemorytype.CU_MEMORYTYPE_UNIFIED
 _SUCCESS = cu.CUresult.CUDA_SUCCESS
 _STICKY = frozenset({214, 226, 700, 702, 710, *range(714, 720), 721, 810})
 _POINTER, _DEVICE = cu.CUpointer_attribute, cu.CUdevice_attribute
+_BUFFER_ID = _POINTER.CU_POINTER_ATTRIBUTE_BUFFER_ID
 _DESCRIPTOR = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 _FLUSH_FROM_HOST = int(
     cu.CUflushGPUDirectRDMAWritesOptions.CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST
@@ -111,27 +113,41 @@ class CudaDriver:
         )
         return ordinal if kind == int(cu.CUmemorytype.CU_MEMORYTYPE_DEVICE) else None
 
+    def buffer_id(self, address: int) -> int:
+        status, number = self._call(
+            cu.cuPointerGetAttribute, _BUFFER_ID, address, expect=_INVALID_VALUE
+        )
+        return 0 if status else int(number)
+
     def can_reach(self, ordinal: int, peer: int) -> bool:
         return bool(self._call(cu.cuDeviceCanAccessPeer, ordinal, peer)[1])
 
     def enter(self, ordinal: int) -> Any:
-        previous = self._call(cu.cuCtxGetCurrent)[1]
-        if int(previous) == self._handles.get(ordinal):
-            return None
-        self._call(cu.cuCtxSetCurrent, self._context(ordinal))
-        return previous
+        context = self._call(cu.cuCtxGetCurrent)[1]
+        if int(context) == self._handles.get(ordinal):
+            context = None
+        else:
+            self._call(cu.cuCtxSetCurrent, self._context(ordinal))
+        return context, self._call(cu.cuThreadExchangeStreamCaptureMode, _RELAXED)[1]
 
     def leave(self, previous: Any) -> None:
-        if previous is not None:
-            self._call(cu.cuCtxSetCurrent, previous)
+        context, capture_mode = previous
+        self._call(cu.cuThreadExchangeStreamCaptureMode, capture_mode)
+        if context is not None:
+            self._call(cu.cuCtxSetCurrent, context)
 
     def allocate(self, size: int) -> int:
         address = int(self._call(cu.cuMemAlloc, size)[1])
-        # A stream of its own, because the default one would wait for the application's work.
-        stream = self.create_stream(urgent=False)
-        self._call(cu.cuMemsetD8Async, address, 0, size, stream)
-        self.synchronize(stream)
-        self._call(cu.cuStreamDestroy, stream)
+        with ExitStack() as undo:
+            undo.callback(self.free, address)
+            # A stream of its own, because the default one would wait for the application's work.
+            stream = self.create_stream(urgent=False)
+            try:
+                self._call(cu.cuMemsetD8Async, address, 0, size, stream)
+                self.synchronize(stream)
+            finally:
+                self.destroy_stream(stream)
+            undo.pop_all()
         return address
 
     def free(self, address: int) -> None:
@@ -255,6 +271,9 @@ class CudaDriver:
         flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
         return self._call(cu.cuStreamCreateWithPriority, flags, greatest if urgent else least)[1]
 
+    def destroy_stream(self, stream: Stream) -> None:
+        self._call(cu.cuStreamDestroy, stream)
+
     def stream_state(self, ordinal: int, stream: Stream) -> StreamState:
         previous, call = self.enter(ordinal), self._call
         try:
@@ -264,12 +283,7 @@ class CudaDriver:
                 return "capturing"
             return "busy" if call(cu.cuStreamQuery, stream, expect=_NOT_READY)[0] else "idle"
         finally:
-            if previous is not None:
-                self.leave(previous)
-
-    def ignore_captures(self) -> None:
-        relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        self._call(cu.cuThreadExchangeStreamCaptureMode, relaxed)
+            self.leave(previous)
 
     def synchronize(self, stream: Stream) -> None:
         self._call(cu.cuStreamSynchronize, stream)
@@ -286,6 +300,9 @@ class CudaDriver:
         flags = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
         flags |= cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC if blocking else 0
         return self._call(cu.cuEventCreate, flags)[1]
+
+    def destroy_event(self, event: Event) -> None:
+        self._call(cu.cuEventDestroy, event)
 
     def record(self, event: Event, stream: Stream) -> None:
         self._call(cu.cuEventRecord, event, stream)

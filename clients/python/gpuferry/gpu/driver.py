@@ -57,9 +57,16 @@ class Driver(Protocol):
     def gpu_of(self, address: int) -> int | None:
         """The ordinal of the GPU that holds an address, or None for host memory."""
 
+    def buffer_id(self, address: int) -> int:
+        """The `Allocation.id` of what is mapped at an address now, or 0 if nothing is."""
+
     def can_reach(self, ordinal: int, peer: int) -> bool: ...
     def enter(self, ordinal: int) -> Any:
-        """Make a GPU current, creating its context if need be. Returns what `leave` needs."""
+        """Make a GPU current, creating its context if need be. Returns what `leave` needs.
+
+        It also relaxes the thread's capture mode. By default, while any thread captures a graph,
+        calls such as allocating or querying a stream fail in all threads and spoil that capture.
+        """
 
     def leave(self, previous: Any) -> None: ...
     def allocate(self, size: int) -> int:
@@ -97,11 +104,9 @@ class Driver(Protocol):
 
     def flush_remote_writes(self) -> None: ...
     def create_stream(self, urgent: bool) -> Stream: ...
+    def destroy_stream(self, stream: Stream) -> None: ...
     def stream_state(self, ordinal: int, stream: Stream) -> StreamState:
         """Needs no current GPU, and does not disturb a capture."""
-
-    def ignore_captures(self) -> None:
-        """Let this thread wait for its own streams without spoiling another thread's capture."""
 
     def synchronize(self, stream: Stream) -> None: ...
     def write_word(self, stream: Stream, address: int, value: int) -> None: ...
@@ -111,6 +116,7 @@ class Driver(Protocol):
     def create_event(self, blocking: bool) -> Event:
         """Only a blocking one will do for `sleep_until`, but it takes some 5 us longer to fire."""
 
+    def destroy_event(self, event: Event) -> None: ...
     def record(self, event: Event, stream: Stream) -> None: ...
     def event_done(self, event: Event) -> bool: ...
     def sleep_until(self, event: Event) -> None:

@@ -53,11 +53,12 @@ def _runtime() -> ctypes.CDLL:
     return ctypes.CDLL(str(loaded("libamdhip64")[0]))
 
 
-def relax_thread() -> None:
-    """The bindings take this call's argument for a result, and so cannot set a mode."""
-    mode = ctypes.c_int(int(hip.hipStreamCaptureMode.hipStreamCaptureModeRelaxed))
+def exchange_capture_mode(wanted: int) -> int:
+    """Returns the thread's earlier mode. The bindings take this call's argument for a result."""
+    mode = ctypes.c_int(wanted)
     if status := _runtime().hipThreadExchangeStreamCaptureMode(ctypes.byref(mode)):
         raise DriverError(f"hipThreadExchangeStreamCaptureMode: error {status}")
+    return mode.value
 
 
 def initialize() -> None:

@@ -15,12 +15,13 @@ from gpuferry import dlpack
 from gpuferry.errors import Unsupported
 from gpuferry.gpu import hiprtc, hsa, rocm_dma_buf
 from gpuferry.gpu.driver import Allocation, DriverError, Event, GpuInfo, Kernel, Stream, StreamState
-from gpuferry.gpu.hip import call, initialize, loaded, relax_thread, text
+from gpuferry.gpu.hip import call, exchange_capture_mode, initialize, loaded, text
 
 _INVALID_VALUE, _INVALID_POINTER, _NOT_READY = 1, 17, 600
 _PEER_ALREADY_ENABLED, _NOT_SUPPORTED, _CAPTURE_IMPLICIT = 704, 801, 906
 _POINTER, _DEVICE = hip.hipPointer_attribute, hip.hipDeviceAttribute_t
 _ANY_DIRECTION = hip.hipMemcpyKind.hipMemcpyDefault
+_RELAXED = int(hip.hipStreamCaptureMode.hipStreamCaptureModeRelaxed)
 _ALL_BITS = 2**64 - 1
 _RELEASE_TO_SYSTEM = hip.hipEventReleaseToSystem % 2**32  # The bindings make it negative.
 _ARGUMENTS, _ARGUMENTS_SIZE, _END = 1, 2, 3
@@ -57,19 +58,23 @@ class RocmDriver:
         )
         return int(found.device) if on_gpu else None
 
+    def buffer_id(self, address: int) -> int:
+        return _attribute(address, _POINTER.HIP_POINTER_ATTRIBUTE_BUFFER_ID)
+
     def can_reach(self, ordinal: int, peer: int) -> bool:
         return bool(call(hip.hipDeviceCanAccessPeer, ordinal, peer)[1])
 
     def enter(self, ordinal: int) -> Any:
-        previous = self._current()
-        if previous == ordinal:
-            return None
-        call(hip.hipSetDevice, ordinal)
-        return previous
+        device = self._current()
+        if device != ordinal:
+            call(hip.hipSetDevice, ordinal)
+        return None if device == ordinal else device, exchange_capture_mode(_RELAXED)
 
     def leave(self, previous: Any) -> None:
-        if previous is not None:
-            call(hip.hipSetDevice, previous)
+        device, capture_mode = previous
+        exchange_capture_mode(capture_mode)
+        if device is not None:
+            call(hip.hipSetDevice, device)
 
     def allocate(self, size: int) -> int:
         address = int(call(hip.hipMalloc, size)[1])
@@ -81,7 +86,7 @@ class RocmDriver:
                 call(hip.hipMemsetAsync, address, 0, size, stream)
                 self.synchronize(stream)
             finally:
-                call(hip.hipStreamDestroy, stream)
+                self.destroy_stream(stream)
             undo.pop_all()
         return address
 
@@ -102,7 +107,7 @@ class RocmDriver:
     def allocation(self, address: int) -> Allocation:
         _, base, size = call(hip.hipMemGetAddressRange, address)
         kind: Any = "ipc" if self._has_handle(int(base)) else "private"
-        return Allocation(kind, int(base), size, _buffer_id(address))
+        return Allocation(kind, int(base), size, self.buffer_id(address))
 
     def _has_handle(self, base: int) -> bool:
         if (
@@ -119,7 +124,7 @@ class RocmDriver:
     def export_ipc(self, address: int) -> bytes:
         # HIP's handle may be no more than a pid and an address, which a later allocation can
         # repeat. Mappings are cached by handle, so a tag follows that none repeats.
-        tag = self._process_tag + _buffer_id(address).to_bytes(8, "little")
+        tag = self._process_tag + self.buffer_id(address).to_bytes(8, "little")
         return _bytes_of(call(hip.hipIpcGetMemHandle, address)[1]) + tag
 
     def open_ipc(self, handle: bytes) -> tuple[int, int]:
@@ -193,6 +198,9 @@ class RocmDriver:
         priority = greatest if urgent else least
         return int(call(hip.hipStreamCreateWithPriority, hip.hipStreamNonBlocking, priority)[1])
 
+    def destroy_stream(self, stream: Stream) -> None:
+        call(hip.hipStreamDestroy, stream)
+
     def stream_state(self, ordinal: int, stream: Stream) -> StreamState:
         previous = self.enter(ordinal)
         try:
@@ -202,9 +210,6 @@ class RocmDriver:
             return "busy" if call(hip.hipStreamQuery, stream, expect=(_NOT_READY,))[0] else "idle"
         finally:
             self.leave(previous)
-
-    def ignore_captures(self) -> None:
-        relax_thread()
 
     def synchronize(self, stream: Stream) -> None:
         call(hip.hipStreamSynchronize, stream)
@@ -220,6 +225,9 @@ class RocmDriver:
         flags = hip.hipEventDisableTiming | _RELEASE_TO_SYSTEM
         flags |= hip.hipEventBlockingSync if blocking else 0
         return call(hip.hipEventCreateWithFlags, flags)[1]
+
+    def destroy_event(self, event: Event) -> None:
+        call(hip.hipEventDestroy, event)
 
     def record(self, event: Event, stream: Stream) -> None:
         call(hip.hipEventRecord, event, stream)
@@ -274,10 +282,6 @@ def _attribute(address: int, attribute: Any) -> int:
     unknown = _INVALID_VALUE, _NOT_SUPPORTED
     call(hip.hipPointerGetAttribute, ctypes.addressof(value), attribute, address, expect=unknown)
     return value.value
-
-
-def _buffer_id(address: int) -> int:
-    return _attribute(address, _POINTER.HIP_POINTER_ATTRIBUTE_BUFFER_ID)
 
 
 def _bytes_of(structure: Any) -> bytes:

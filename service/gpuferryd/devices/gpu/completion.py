@@ -2,17 +2,17 @@
 
 import asyncio
 import os
-import queue
-import threading
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from time import perf_counter
 
 from gpuferry.errors import DeviceError, Error
 from gpuferry.gpu.driver import Driver, DriverError, Event, Stream
 from gpuferryd.core.device import Done
+from gpuferryd.core.failures import as_error
 from gpuferryd.core.polling import Poller
+from gpuferryd.core.workers import Workers
 from gpuferryd.settings import Settings
 
 _SLOW_SECONDS = 0.001
@@ -45,14 +45,20 @@ class Context:
             self.driver.enter(self.ordinal)
             Context._current = self
 
+    def make_event(self) -> None:
+        self._free.append(self.driver.create_event(blocking=False))
+        self.events += 1
+
     def take_event(self, taker: "Completions") -> Event | None:
         """None if all are in use; the taker is then told when one comes back."""
+        if not self._free and self.events < self._max_events:
+            try:
+                self.make_event()
+            except DriverError as error:  # One was made with the first stream, and will come back.
+                if error.sticky:
+                    raise
         if self._free:
             return self._free.pop()
-        if self.events < self._max_events:
-            event = self.driver.create_event(blocking=False)
-            self.events += 1
-            return event
         self._starved[taker] = None
         return None
 
@@ -78,18 +84,25 @@ class Completions:
     """A stream and its FIFO of events. One event stands for all work queued since the last."""
 
     def __init__(self, context: Context, stream: Stream) -> None:
+        """Makes all that it takes to learn of work's end, so that none can be missing later."""
         self._context, self._driver, self._poller = context, context.driver, context.poller
         self.stream = stream
         #: Set when an event takes as long as a time slice.
         self.was_slow = False
         self._marks: deque[tuple[Event, list[Done], float]] = deque()
         self._unmarked: list[Done] = []
-        self._alarm: Event | None = None
         self._armed = False
-        self._orders: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        self._eventfd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        context.use()
+        if not context.events:
+            context.make_event()
+        with ExitStack() as undo:
+            self._alarm = self._driver.create_event(blocking=True)
+            undo.callback(self._driver.destroy_event, self._alarm)
+            self._eventfd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+            undo.callback(os.close, self._eventfd)
+            self._thread = Workers("gpu-wake", 1)
+            undo.pop_all()
         self._poller.loop.add_reader(self._eventfd, self._woken)
-        threading.Thread(target=self._sleep, name="gpu-wake", daemon=True).start()
         context.streams.append(self)
 
     @property
@@ -139,8 +152,6 @@ class Completions:
 
     def poll(self) -> bool:
         context, marks = self._context, self._marks
-        if self._unmarked:
-            self.mark()
         for _ in range(context.max_poll):
             try:
                 if not marks or not self._driver.event_done(marks[0][0]):
@@ -151,18 +162,19 @@ class Completions:
             event, callbacks, due = marks.popleft()
             if perf_counter() > due:
                 self.was_slow = True
-            for done in callbacks:
-                done(None)
+            _call_all(callbacks, None)
             context.give_event(event)
             self._poller.stay_awake()
+        # Last, since a callback may have queued more work while earlier events were pending.
+        if self._unmarked:
+            self.mark()
         return bool(marks)
 
     def fail(self, error: Error) -> None:
         callbacks = [done for _, batch, _ in self._marks for done in batch] + self._unmarked
         self._marks.clear()
         self._unmarked = []
-        for done in callbacks:
-            done(error)
+        _call_all(callbacks, error)
 
     def arm(self) -> None:
         # No wake-up can be lost: on a stream that has just finished, the alarm fires at once.
@@ -170,24 +182,28 @@ class Completions:
             return
         try:
             self._context.use()
-            if self._alarm is None:
-                self._alarm = self._driver.create_event(blocking=True)
             self._driver.record(self._alarm, self.stream)
         except DriverError as error:
             self._context.lose(error)
         else:
             self._armed = True
-            self._orders.put(self._alarm)
+            self._thread.start(self._sleep)
 
     def _sleep(self) -> None:
-        while True:
-            event = self._orders.get()
-            with suppress(DriverError):  # The loop meets the same error when it polls.
-                self._driver.enter(self._context.ordinal)
-                self._driver.sleep_until(event)
-            os.eventfd_write(self._eventfd, 1)
+        with suppress(DriverError):  # The loop meets the same error when it polls.
+            self._driver.enter(self._context.ordinal)
+            self._driver.sleep_until(self._alarm)
+        os.eventfd_write(self._eventfd, 1)
 
     def _woken(self) -> None:
         os.eventfd_read(self._eventfd)
         self._armed = False
         self._poller.look()
+
+
+def _call_all(callbacks: list[Done], error: Error | None) -> None:
+    for done in callbacks:
+        try:
+            done(error)
+        except Exception as problem:  # Other transfers still need to hear of their end.
+            as_error(problem)

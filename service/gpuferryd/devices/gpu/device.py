@@ -10,9 +10,10 @@ from time import perf_counter
 
 from gpuferry.errors import DeviceError, Error
 from gpuferry.gpu.driver import Driver, DriverError, GpuInfo, Stream
-from gpuferry.pages import map_pages
+from gpuferry.pages import map_pages, unmap_pages
 from gpuferry.v1 import ferry_pb2
 from gpuferryd.core.device import STAGING_WINDOW, Buffer, Done
+from gpuferryd.core.failures import as_error
 from gpuferryd.core.layout import Cut, Run
 from gpuferryd.core.polling import Poller
 from gpuferryd.core.scheduling import Pool
@@ -70,14 +71,22 @@ class GpuDevice(GpuMemory):
 
     async def start(self) -> None:
         async with self._starting:
-            if self._express is None:
+            if not hasattr(self, "_launcher"):
                 here = resources.files(__package__)
                 source, ptx = ((here / f"scatter.{kind}").read_bytes() for kind in ("cu", "ptx"))
                 kernel = await self._blocking(self._driver.load_kernel, source, ptx, "scatter")
                 self._launcher = Launcher(self._driver, self._info, kernel)
-                stream: Stream = await self._blocking(self._driver.create_stream, True)
-                self._express = Completions(self._context, stream)
+            if self._express is None:
+                self._express = await self._new_stream(urgent=True)
                 log.info("made a context on %s", self.name)
+
+    async def _new_stream(self, urgent: bool) -> Completions:
+        stream = await self._blocking(self._driver.create_stream, urgent)
+        try:
+            return Completions(self._context, stream)
+        except (DriverError, OSError):
+            await self._blocking(self._driver.destroy_stream, stream)
+            raise
 
     def start_copy(
         self,
@@ -96,10 +105,9 @@ class GpuDevice(GpuMemory):
             self._context.use()
             copy = self._driver.upload if upload else self._driver.copy
             copy(destination, source, size, express.stream)
-        except DriverError as error:
-            self._context.note(error)
+        except Exception as error:
             # An upload may have been queued in part.
-            express.when_done(partial(_report, done, error))
+            express.when_done(partial(_report, done, self._failure(error)))
         else:
             express.when_done(done)
         return True
@@ -112,23 +120,24 @@ class GpuDevice(GpuMemory):
         if not (lane.completions and ready) or (long and not self._long_turns.try_take(transfer)):
             self._lanes.give(lane)
             return False
-        failure = None
         try:
             self._context.use()
             self._queue_copy(source, destination, False, lane, lane.completions.stream)
-        except DriverError as error:
-            self._context.note(error)
-            failure = error
-        lane.completions.when_done(partial(self._free_lane, lane, long, done, failure))
+        except Exception as error:
+            done = partial(_report, done, self._failure(error))
+        lane.completions.when_done(partial(self._free_lane, lane, long, done))
         return True
 
-    def _free_lane(
-        self, lane: Lane, long: bool, done: Done, failure: Error | None, error: Error | None
-    ) -> None:
+    def _failure(self, error: Exception) -> Error:
+        if isinstance(error, DriverError):
+            self._context.note(error)
+        return as_error(error)
+
+    def _free_lane(self, lane: Lane, long: bool, done: Done, error: Error | None) -> None:
         self._lanes.give(lane)
         if long:
             self._long_turns.give(True)
-        done(failure or error)
+        done(error)
 
     def contended(self) -> bool:
         express = self._express
@@ -176,8 +185,7 @@ class GpuDevice(GpuMemory):
         lane = await self._lanes.take(transfer, size)
         try:
             if lane.completions is None:
-                stream = await self._blocking(self._driver.create_stream, False)
-                lane.completions = Completions(self._context, stream)
+                lane.completions = await self._new_stream(urgent=False)
             if tables and not lane.host_tables:
                 lane.gpu_tables = lane.gpu_tables or await self._reserve(TABLE_BYTES)
                 lane.host_tables = await self._blocking(self._pinned, TABLE_BYTES)
@@ -191,7 +199,11 @@ class GpuDevice(GpuMemory):
 
     def _pinned(self, size: int) -> int:
         address = map_pages(size)
-        self._driver.pin(address, size)
+        try:
+            self._driver.pin(address, size)
+        except DriverError:
+            unmap_pages(address, size)
+            raise
         return address
 
     def _copy_runs(self, sources: Sequence[Run], targets: Sequence[Run], stream: Stream) -> None:

@@ -62,7 +62,7 @@ class GpuMemory(ABC):
                 raise InvalidRequest("memory: needs chunks, of sizes that a GPU can have")
             address = await self._blocking(driver.map_chunks, descriptors, sizes)
         except DriverError as error:
-            if error.sticky:
+            if error.sticky or error.out_of_memory:
                 raise
             raise InvalidRequest(f"memory: cannot be mapped on {self.name}: {error}") from None
         mapping = Mapping(self, address, sum(sizes), chunked=True)

@@ -262,7 +262,8 @@ class _Peer:
             answer: bytes = await call(request.SerializeToString(), timeout=self._seconds)
         except grpc.aio.AioRpcError as failure:
             if failure.code().name in _NO_ANSWER:
-                message = f"peer {self._address}: {failure.details()}"
+                details = (failure.details() or "").partition("\0")[0].strip()
+                message = f"peer {self._address}: {details}"
                 raise Unavailable(message, outcome_unknown=method == "Deliver") from None
             refusal = ferry_pb2.Error(code=failure.code().value[0], message=failure.details() or "")
             raise errors.decode(refusal) from None

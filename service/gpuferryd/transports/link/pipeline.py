@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from gpuferry.errors import Unavailable, Unsupported
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.core.device import Buffer, Mapping, check_writable
+from gpuferryd.core.failures import as_error
 from gpuferryd.core.half import Half
-from gpuferryd.core.job import as_error
 from gpuferryd.core.layout import Cut
 from gpuferryd.core.scheduling import Pool
 from gpuferryd.core.transfer import Route, Transfer

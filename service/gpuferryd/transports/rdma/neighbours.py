@@ -5,19 +5,23 @@ the GIL meanwhile. Making an address handle does the same look-up and leaves it 
 cache, so that is done first, through ctypes and a context of its own.
 """
 
-import asyncio
 import ctypes
 import os
 import struct
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+
+from gpuferryd.core.workers import Workers
 
 # struct ibv_ah_attr: a GID, our own GID's index, a hop limit, is_global and the port.
 _ADDRESS = struct.Struct("<16s4xBB2x5xBBx")
-_THREADS = ThreadPoolExecutor(16, thread_name_prefix="neighbour")
 _OPENING = threading.Lock()
 _Pointer = ctypes.c_void_p
+
+
+@cache
+def _workers() -> Workers:
+    return Workers("neighbour", 16)
 
 
 @cache
@@ -58,4 +62,4 @@ async def find(device: str, port: int, gid_index: int, peer: bytes) -> None:
         address = _ADDRESS.pack(peer, gid_index, 255, 1, port)
         _library().ibv_destroy_ah(_checked(_library().ibv_create_ah(domain, address)))
 
-    await asyncio.get_running_loop().run_in_executor(_THREADS, look_up)
+    await _workers().run(look_up)

@@ -1,23 +1,22 @@
 """A link's payload sockets, as berths."""
 
 import asyncio
-import queue
 import socket
 import ssl
-import threading
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
-from typing import TypeAlias
 
 from gpuferry.errors import Error, Unavailable
 from gpuferry.v1 import peer_pb2 as pb
+from gpuferryd.core.failures import drop_frames
 from gpuferryd.core.half import Half
 from gpuferryd.core.layout import Cut
 from gpuferryd.core.owner import served_route
 from gpuferryd.core.polling import Poller
 from gpuferryd.core.scheduling import Pool
 from gpuferryd.core.transfer import Route, Transfer
+from gpuferryd.core.workers import Workers
 from gpuferryd.settings import MIB
 from gpuferryd.transports.tcp.stream import Stream
 from gpuferryd.transports.wire import Reach
@@ -26,8 +25,6 @@ from gpuferryd.transports.wire import Reach
 SMALLEST, LARGEST = MIB // 2, 32 * MIB
 # From this size on, a piece is worth its own entry in a system call.
 _LARGE_PIECE = 16 << 10
-
-_Work: TypeAlias = "tuple[Callable[[], None], asyncio.Future[OSError | None]]"
 
 
 def route_for(half: Half) -> Route:
@@ -47,8 +44,7 @@ class _Socket:
     def __init__(self, sockets: "Sockets", number: int, stream: Stream, inward: bool) -> None:
         self.domain, self.number, self.stream, self.inward = sockets, number, stream, inward
         self._poller = sockets.poller
-        self._work: queue.SimpleQueue[_Work | None] = queue.SimpleQueue()
-        threading.Thread(target=self._run, name="tcp", daemon=True).start()
+        self._thread = Workers("tcp", 1)
 
     async def land(
         self, transfer: Transfer, message: pb.PeerMessage, keys: None, cuts: Iterable[Cut]
@@ -87,27 +83,22 @@ class _Socket:
 
     def do(self, work: Callable[[], None]) -> "asyncio.Future[OSError | None]":
         """Work is done in order, and gives its failure as a result."""
-        done: asyncio.Future[OSError | None] = self._poller.loop.create_future()
-        self._work.put((work, done))
-        return self._poller.while_busy(done)
+        return self._poller.in_thread(partial(self._attempt, work), self._thread)
+
+    def _attempt(self, work: Callable[[], None]) -> OSError | None:
+        try:
+            work()
+        except Exception as error:
+            self.stream.interrupt()  # Its place in the stream of windows is lost.
+            drop_frames(error)
+            return error if isinstance(error, OSError) else OSError(repr(error))
+        return None
 
     def end(self) -> None:
         """What is queued fails at once. The thread frees the descriptor, being its last user."""
         self.stream.interrupt()
-        self._work.put(None)
-
-    def _run(self) -> None:
-        report = self._poller.loop.call_soon_threadsafe
-        while work := self._work.get():
-            try:
-                work[0]()
-            except Exception as error:
-                self.stream.interrupt()  # Its place in the stream of windows is lost.
-                failure = error if isinstance(error, OSError) else OSError(repr(error))
-                report(work[1].set_result, failure)
-            else:
-                report(work[1].set_result, None)
-        self.stream.close()
+        self._thread.start(self.stream.close)
+        self._thread.stop()
 
 
 class Sockets:
@@ -130,7 +121,11 @@ class Sockets:
         hostname: str | None,
     ) -> None:
         """Raises OSError."""
-        held = _Socket(self, number, Stream(sock, self._timeout), inward)
+        try:
+            held = _Socket(self, number, Stream(sock, self._timeout), inward)
+        except OSError:
+            sock.close()
+            raise
         failure = await held.do(partial(held.stream.encrypt, tls, hostname)) if tls else None
         if inward and not failure:  # It is not granted before its sender knows it.
             failure = await held.do(held.stream.await_ready)
