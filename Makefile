@@ -7,6 +7,7 @@ BETWEEN_NODES := tests/test_conformance.py tests/rdma/test_gpudirect.py \
 	tests/test_served.py::test_mixed_with_other_parts_in_one_region
 ACROSS := (two or directly)
 ROCM_PYTEST := GPUFERRY_GPU_DRIVER=rocm $(BIN)/pytest -q tests/rocm tests/test_conformance.py
+RELEASE := 28aacab
 ENGINE ?= podman
 BASE ?= debian:bookworm-slim
 # Podman's own format has no health check.
@@ -14,7 +15,7 @@ IMAGE_FLAGS ?= $(if $(filter podman,$(ENGINE)),--format docker)
 
 .PHONY: soak check-kernel fuzz record-surface
 .PHONY: guest-conformance guest-faults test-nixl test-monitoring image test-image test-deploy test-clients
-.PHONY: test-vllm test-sglang
+.PHONY: test-vllm test-sglang test-containers test-releases
 .PHONY: demo test test-rdma check-rdma test-rocm check-rocm bench bench-rdma lint generate wheel-check
 
 demo: .venv/has-base
@@ -25,6 +26,19 @@ bench: .venv/has-base
 
 test: .venv/has-test
 	$(BIN)/pytest -q
+
+# Needs root, to make namespaces.
+test-containers: .venv/has-test
+	MUST_RUN=1 $(BIN)/pytest -q tests/test_liveness.py -k containers
+
+# Each mix of today's client and daemons with the last release's.
+test-releases: .venv/has-test build/release-$(RELEASE)
+	RELEASE_PATH=$(CURDIR)/build/release-$(RELEASE) $(BIN)/pytest -q tests/test_releases.py
+
+build/release-%: | .venv/has-base
+	set -e; source=$$(mktemp -d); trap 'rm -r "$$source"' EXIT; \
+	git archive $* | tar -x -C "$$source"; \
+	$(BIN)/pip install --quiet --no-deps --target $@ "$$source"
 
 # Needs Node.js, grpcurl and jq.
 test-clients: .venv/has-test
@@ -88,7 +102,7 @@ check-kernel: .venv/has-test
 	compute-sanitizer --error-exitcode 1 $(BIN)/python -m tests.kernel
 
 fuzz: .venv/has-fuzz
-	for target in envelope token selections offers grant hello window client peer; do \
+	for target in scan envelope token selections offers grant hello window client peer; do \
 		$(BIN)/python -m tests.fuzz $$target -max_total_time=60 || exit; \
 	done
 

@@ -48,12 +48,22 @@ class Memory:
 
     @classmethod
     def chunked(cls, chunks, seed=None):
-        """Virtual-memory-managed, as PyTorch's expandable segments are. Never freed."""
-        self, driver = cls(0, "cuda:0"), drivers.load()
-        with drivers.on_gpu(driver, 0):
-            self.size, self.address = chunks * CHUNK, _cuda_chunks([CHUNK] * chunks)
+        """Virtual-memory-managed, as PyTorch's expandable segments are."""
+        self = cls(0, "cuda:0")
+        self.size = chunks * CHUNK
+        self.address = int(cuda("cuMemAddressReserve", self.size, 0, 0, 0)[0])
+        _map_new_chunks(self.address, self.size)
+        weakref.finalize(
+            self, on_gpu, "unmap_chunks", self.address, [CHUNK] * chunks
+        ).atexit = False
         self.write(np.zeros(self.size, np.uint8) if seed is None else noise(self.size, seed))
         return self
+
+    def remap(self):
+        """Put new chunks at the same addresses, as an allocator does after it has freed them."""
+        for at in range(self.address, self.address + self.size, CHUNK):
+            cuda("cuMemUnmap", at, CHUNK)
+        _map_new_chunks(self.address, self.size)
 
     def write(self, data, offset=0):
         data = np.ascontiguousarray(data)
@@ -97,7 +107,7 @@ def memory(kind, size):
     return made
 
 
-def _cuda_chunks(sizes):
+def _map_new_chunks(address, size):
     from cuda.bindings import driver as cu
 
     properties = cu.CUmemAllocationProp()
@@ -105,13 +115,11 @@ def _cuda_chunks(sizes):
     properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
     kinds = cu.CUmemAllocationHandleType
     properties.requestedHandleTypes = kinds.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
-    call = drivers.load()._call
-    at = address = int(call(cu.cuMemAddressReserve, sum(sizes), 0, 0, 0)[1])
-    for size in sizes:
-        call(cu.cuMemMap, at, size, 0, call(cu.cuMemCreate, size, properties, 0)[1], 0)
-        at += size
-    drivers.load().share_chunks(address, sum(sizes), 0)
-    return address
+    for at in range(address, address + size, CHUNK):
+        (handle,) = cuda("cuMemCreate", CHUNK, properties, 0)
+        cuda("cuMemMap", at, CHUNK, 0, handle, 0)
+        cuda("cuMemRelease", handle)
+    on_gpu("share_chunks", address, size, 0)
 
 
 def noise(size, seed):
@@ -141,7 +149,7 @@ def busy_stream():
     stream, page = on_gpu("create_stream", False), signals.page()
     signal = page.issue()
     # Freeing GPU memory waits for every stream, so nothing may be collected meanwhile.
-    gc.collect()
+    collecting = gc.isenabled()
     gc.disable()
     rescue = threading.Timer(30, page.give, [signal])
     rescue.start()
@@ -151,7 +159,8 @@ def busy_stream():
     finally:
         page.give(signal)
         rescue.cancel()
-        gc.enable()
+        if collecting:
+            gc.enable()
 
 
 @contextmanager
@@ -159,6 +168,6 @@ def fault(daemon, name):
     flag = Path(os.environ["STANDIN_MEMORY"], f"{daemon.pid}.{name}")
     flag.touch()
     try:
-        yield
+        yield flag
     finally:
         flag.unlink()

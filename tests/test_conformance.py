@@ -168,9 +168,9 @@ def test_a_waiting_transfer_ends_and_nothing_lands_late(world, ending):
             "leave": world.receiver.close,
         }.get(ending, lambda: None)()
         with pytest.raises(error):
-            transfer.wait(10)
+            transfer.wait(2)
         with pytest.raises(gpuferry.Cancelled, match="earlier transfer failed"):
-            follower.wait(10)
+            follower.wait(2)
         finish()
         on_gpu("synchronize", stream)
     del kept

@@ -1,5 +1,7 @@
 """The API as a plain gRPC client in any language sees it."""
 
+import time
+
 import grpc
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from gpuferry.v1 import ferry_pb2 as pb
 from tests.conftest import checked_daemon, target
 from tests.hardware import Memory, noise
 from tests.processes import eventually
+from tests.proxy import Proxy
 
 SERVICE = pb.DESCRIPTOR.services_by_name["FerryService"]
 
@@ -107,6 +110,56 @@ def test_each_error_has_its_status_code(channel):
     assert client.fails("Share", region=region) == "UNAVAILABLE"
     client.header = ()
     assert client.fails("Share", region=region) == "INVALID_ARGUMENT"
+
+
+def test_an_id_can_be_retried_but_not_reused(channel):
+    client = Plain(channel)
+    region = client("Allocate", shape=[8]).region
+    client("Write", [{"region": region, "data": b"ab"}])
+    piece = {"length": 1, "region": region, "other_region": region, "other_offset": 4}
+    for state in "running", "ended":
+        for timeout in 30, 29:
+            client("Put", transfer={"id": 1, "piece": piece, "held": True, "timeout": timeout})
+        for method, other in ("Put", {**piece, "offset": 1}), ("Get", piece):
+            with pytest.raises(grpc.RpcError, match="id: 1 already names another transfer"):
+                client(method, transfer={"id": 1, "piece": other, "held": True})
+        client("Start", id=1)
+        assert client("Wait", id=1).outcome.nbytes == 1, state
+    assert next(client("Read", region=region)).data == b"ab\0\0a\0\0\0"
+
+
+@pytest.mark.parametrize(
+    ("offsets", "expected"),
+    [
+        ([0, 0], b"aa\0\0\0\0"),
+        ([2, 0, 3], b"bbaa\0\0"),
+        ([0, 4, 2, 1], b"aaccbb"),
+        ([3, 2], b"\0\0\0aa\0"),
+    ],
+)
+def test_a_chunk_that_overlaps_an_earlier_one_is_refused(channel, offsets, expected):
+    client = Plain(channel)
+    region = client("Allocate", shape=[6]).region
+    chunks = [
+        {"region": region, "offset": at, "data": bytes([letter, letter])}
+        for at, letter in zip(offsets, b"abcd", strict=False)
+    ]
+    with pytest.raises(grpc.RpcError, match="overlaps an earlier one"):
+        client("Write", chunks)
+    assert next(client("Read", region=region)).data == expected
+    assert client("Write", chunks[:-1]).nbytes == 2 * len(chunks) - 2  # A retry is a new call.
+
+
+def test_both_ends_notice_within_20_seconds_when_the_others_machine_dies():
+    with checked_daemon(api_listen="127.0.0.1:0") as daemon, daemon.connect() as local:
+        proxy = Proxy()
+        proxy.upstream = local.status().api_address
+        with proxy, gpuferry.connect(f"grpc://{proxy.address}") as ferry:
+            region = ferry.allocate(1)
+            proxy.stalled, deadline = {"grpc"}, time.monotonic() + 22
+            with pytest.raises(gpuferry.Unavailable):
+                region.receive(22)
+            eventually(lambda: len(local.status().clients) == 1, deadline - time.monotonic())
 
 
 def test_a_call_past_the_limit_in_flight_waits():

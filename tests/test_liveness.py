@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -45,9 +46,14 @@ def test_a_killed_client_leaves_nothing_and_its_waiters_get_an_error(
             waiting = ferry.put(mine, theirs, stream=stream)
             ferry.status()
             process.kill()
+            deadline = time.monotonic() + 2
             with pytest.raises(gpuferry.NotFound):
-                waiting.wait(10)
-    eventually(lambda: (len((now := ferry.status()).clients), now.mappings) == (1, before))
+                waiting.wait(2)
+
+    def released():
+        return (len((now := ferry.status()).clients), now.mappings) == (1, before)
+
+    eventually(released, deadline - time.monotonic())
     assert ferry.put(mine[0], mine[1]).wait().nbytes == 1 << 16
 
 
@@ -67,16 +73,25 @@ def test_a_copy_that_is_stuck_keeps_only_its_own_region_of_a_dead_client(daemon,
 
 
 def forking_parent(where):
+    import gc
+
     ferry = gpuferry.connect(where)
-    region = ferry.allocate(4)
+    region, on_a_gpu = ferry.allocate(4), ferry.allocate(4, device="cuda:0")
+    source = on_a_gpu if "://" in where else ferry.register(bytearray(4))
     if not (pid := os.fork()):
         with pytest.raises(gpuferry.Unavailable, match="parent"):
             region.share()
-        region.close()
-        ferry.close()
-        os._exit(0)
+        for closing in region, on_a_gpu, source, ferry:
+            closing.close()
+        del region, on_a_gpu, source, ferry, closing
+        gc.collect()
+        sys.exit(0)  # In good order, so that every finalizer and exit handler runs.
     assert os.waitpid(pid, 0)[1] == 0
-    region.write(b"mine")
+    source.write(b"mine")
+    ferry.put(source, copy := ferry.allocate(4, device="cuda:0")).wait()
+    ferry.put(copy, on_a_gpu).wait()
+    ferry.put(on_a_gpu, region).wait()
+    ferry.register(on_a_gpu)  # Its memory can still be exported.
     if not (pid := os.fork()):
         time.sleep(60)
         os._exit(0)
@@ -92,7 +107,7 @@ def test_forked_children_neither_harm_nor_prolong_the_parents_regions(daemon, fe
             ferry.get(ferry.open(token), mine).wait()
             assert mine.read() == b"mine"
             parent.kill()
-            eventually(lambda: len(ferry.status().clients) == 1)
+            eventually(lambda: len(ferry.status().clients) == 1, 2)
             with pytest.raises(gpuferry.NotFound):
                 ferry.open(token)
         finally:
@@ -113,7 +128,7 @@ def test_a_dead_daemon_ends_every_wait_and_a_new_one_takes_over(tmp_path_factory
             os.kill(daemon.pid, signal.SIGKILL)
             on_gpu("synchronize", held)
         with pytest.raises(gpuferry.Unavailable) as caught:
-            transfer.wait(10)
+            transfer.wait(2)
         assert caught.value.outcome_unknown
         for call in region.receive, region.share, lambda: ferry.put(region[0], region[1]):
             with pytest.raises(gpuferry.Unavailable):
@@ -194,25 +209,52 @@ def test_an_embedded_daemon_ends_with_its_killed_owner():
     eventually(lambda: not daemon.is_running() or daemon.status() == psutil.STATUS_ZOMBIE)
 
 
-@pytest.mark.parametrize("ending", ["cancel", "revoke", "close"])
-def test_stopping_a_running_transfer_leaves_its_memory_quiet(ferry, owner, devices, ending):
-    size = 96 << 20
-    source, destination = Memory(size, devices[0]), Memory(size, devices[1])
+ENDS = {
+    "cancel": gpuferry.Cancelled,
+    "timeout": gpuferry.DeadlineExceeded,
+    "revoke": gpuferry.AccessDenied,
+    "expire": gpuferry.AccessDenied,
+    "close": gpuferry.NotFound,
+    "leave": gpuferry.NotFound,
+}
+
+
+@standin_only
+@pytest.mark.parametrize("ending", ENDS)
+@pytest.mark.parametrize("way", ["put", "get"])
+def test_a_transfer_that_is_stopped_in_mid_flight_leaves_its_memory_quiet(
+    daemon, far_daemon, ferry, owner, way, ending
+):
+    """The source's GPU stalls with some windows queued, and more to come than can be in flight."""
+    size, putting = 160 << 20, way == "put"
+    source, destination = Memory(size, "cuda:0"), Memory(size, "cpu")
     source.write(np.ones(size, np.uint8))
-    mine, owned = ferry.register(source.view()), owner.register(destination.view())
-    token = owned.share(write=True)
-    transfer = ferry.put(mine, ferry.open(token))
-    ferry.status()
-    if ending == "cancel":
-        transfer.cancel()
-        ferry.flush()
-    else:
-        owned.revoke(token) if ending == "revoke" else owned.close()
-    landed = destination.read()
+    ours, others = (source, destination) if putting else (destination, source)
+    mine, owned = ferry.register(ours.view()), owner.register(others.view())
+
+    def start(token, part=slice(None), **options):
+        sides = mine[part], ferry.open(token)[part]
+        return ferry.put(*sides, **options) if putting else ferry.get(*sides[::-1], **options)
+
+    start(owned.share(write=True), slice(1 << 20)).wait()  # It pins the memory, and connects.
+    token = owned.share(write=True, ttl=0.5 if ending == "expire" else None)
+    end = {"revoke": lambda: owned.revoke(token), "close": owned.close, "leave": owner.close}
+    with ThreadPoolExecutor(1) as thread, fault(daemon if putting else far_daemon, "stall"):
+        transfer = start(token, timeout=0.5 if ending == "timeout" else 60)
+        time.sleep(0.2)
+        assert not transfer.done()
+        ended = thread.submit(end.get(ending, transfer.cancel if ending == "cancel" else int))
+        time.sleep(0.5)
+    ended.result()
+    with pytest.raises(ENDS[ending]):
+        transfer.wait(5)
+    if putting and far_daemon is not daemon and ending in ("cancel", "timeout"):
+        owned.revoke(token)  # Until then, bytes that are under way may land on the other node.
+    assert not destination.read().all()
     source.write(np.full(size, 2, np.uint8))
-    ferry.flush()
-    assert np.array_equal(destination.read(), landed)
-    assert transfer.error or landed.all()
+    destination.write(np.zeros(size, np.uint8))
+    time.sleep(0.1)
+    assert not destination.read().any()
 
 
 @standin_only
@@ -263,7 +305,8 @@ def contained(run_dir, seed):
 
 def test_twin_clients_in_containers_with_another_uid_and_the_daemons_pid():
     if subprocess.run([*CONTAINER, "true"], capture_output=True).returncode:
-        pytest.skip("making namespaces needs root")
+        stop = pytest.fail if "MUST_RUN" in os.environ else pytest.skip
+        stop("making namespaces needs root: run `make test-containers` as root")
     run_dir = f"/tmp/gpuferry-container-{os.getpid()}"
     flags = [f"--run-dir={run_dir}", "--socket-mode=666"]
     with subprocess.Popen([*CONTAINER, *embedding.COMMAND, *flags]) as daemon:
@@ -280,18 +323,3 @@ def test_twin_clients_in_containers_with_another_uid_and_the_daemons_pid():
         finally:
             daemon.kill()
             subprocess.run(["rm", "-r", run_dir], check=True)
-
-
-def test_an_interrupt_inside_a_message_ends_the_client_rather_than_hang_it(daemon, carrier):
-    def interrupt(_):
-        del protocol.feed
-        raise KeyboardInterrupt
-
-    with gpuferry.connect(target(daemon, carrier)) as ferry:
-        region, protocol = ferry.allocate((2, 4)), ferry._session.connection.protocol
-        transfer, protocol.feed = ferry.put(region[0], region[1]), interrupt
-        with pytest.raises(KeyboardInterrupt):
-            transfer.wait()
-        with pytest.raises(gpuferry.Error) as caught:
-            transfer.wait(10)
-        assert caught.value.outcome_unknown

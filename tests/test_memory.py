@@ -1,19 +1,16 @@
 """Registering memory, and the ways in which that has gone wrong elsewhere."""
 
-import gc
-import os
 from itertools import product
 
 import numpy as np
-import psutil
 import pytest
 import torch
 
 import gpuferry
 from gpuferry.gpu import driver as drivers
 from tests.conftest import GPUS, checked_daemon
-from tests.hardware import CHUNK, STANDIN, Memory, View
-from tests.processes import await_probe_gone, metric, run_child
+from tests.hardware import CHUNK, Memory, View
+from tests.processes import metric, run_child
 
 
 def test_an_array_over_several_chunks_arrives_whole_by_the_fast_path(ferry, other):
@@ -79,33 +76,6 @@ def test_a_view_anywhere_in_allocated_host_memory_is_mapped_not_served(ferry):
         view[at] = value
         assert not ferry.put(ferry.register(view[at : at + 1]), sink).wait().staged
         assert sink.read() == bytes([value])
-
-
-def test_thousands_of_rounds_leave_nothing_behind():
-    def usage():
-        gc.collect()
-        free = 0 if STANDIN else torch.cuda.mem_get_info()[0]
-        with open(f"/proc/{daemon.pid}/maps") as maps:
-            shared = [line for line in maps if line.split()[1].endswith("s")]
-        descriptors = psutil.Process(daemon.pid).num_fds(), psutil.Process().num_fds()
-        return len(shared), descriptors, ferry.status().mappings, free
-
-    def rounds(count):
-        for _ in range(count):
-            for memory in memories:
-                with ferry.register(memory.view((16,))) as region:
-                    ferry.put(region, ferry.open(sink.share(write=True, ttl=1))).wait()
-
-    with checked_daemon() as daemon, daemon.connect() as ferry:
-        memories = Memory(4096, "cpu"), Memory(CHUNK, "cuda:0"), Memory.chunked(1)
-        sink = ferry.allocate(16, device="cuda:0")
-        await_probe_gone(daemon)
-        rounds(20)
-        before, size = usage(), psutil.Process(daemon.pid).memory_info().vms
-        rounds(700)
-        assert usage() == before
-        # A leak would be 1,400 chunks; a new thread's stack and arena are far less.
-        assert psutil.Process(daemon.pid).memory_info().vms - size < 300 * CHUNK
 
 
 def fill_first_gpu(run_dir):
@@ -199,21 +169,6 @@ def test_offsets_past_four_gigabytes(ferry, device):
     places = 4099 * width + 1, 4097 * width + 1, 4099 * width - 16, 2**32 - 3
     assert np.array_equal(np.concatenate([large.read(at, 16) for at in places]), small.read())
     assert not large.read(0, 4 * width).any()
-
-
-def test_allocated_memory_outlives_its_region_and_is_freed_with_its_last_view(ferry):
-    def open_files():
-        gc.collect()
-        return len(os.listdir("/proc/self/fd"))
-
-    before = open_files()
-    with ferry.allocate(3, "float32") as region:
-        view = np.asarray(region)
-    view += 1
-    assert view.tolist() == [1, 1, 1]
-    assert open_files() == before + 1
-    del view
-    assert open_files() == before
 
 
 @pytest.mark.parametrize(

@@ -53,10 +53,10 @@ def test_a_lost_peer_fails_its_transfers_and_new_work_reconnects(how, putting):
             world.proxy.stalled = EVERYTHING if how == "cut off" else {"payload"}
         try:
             with pytest.raises(gpuferry.Unavailable):
-                transfer.wait(20)
+                transfer.wait(3 if how == "no payload" else 1.7)  # Its buffers fill first.
             if how != "no payload":
                 with pytest.raises(gpuferry.Unavailable):
-                    start().wait(20)
+                    start().wait(1.7)
         finally:
             os.kill(world.there.pid, signal.SIGCONT)
         world.proxy.stalled, world.proxy.pause = set(), 0
@@ -82,7 +82,7 @@ def test_losing_contact_after_the_last_byte_leaves_the_outcome_unknown(size):
         time.sleep(0.3)
         world.proxy.stalled = EVERYTHING
         with pytest.raises(gpuferry.Unavailable) as caught:
-            transfer.wait(20)
+            transfer.wait(1.7)
         assert caught.value.outcome_unknown
 
 
@@ -93,7 +93,9 @@ def test_revoke_during_a_partition_returns_and_no_byte_lands_late(device, ending
         transfer = under_way(world, lambda: ferry.put(mine, world.theirs, notify=b"never"))
         world.proxy.stalled = EVERYTHING
         late = ferry.put(mine[-9:], world.theirs[-9:])
+        began = time.monotonic()
         world.owned.revoke(world.token) if ending == "revoke" else world.owned.close()
+        assert time.monotonic() - began < 1
         world.destination.write(np.zeros(SIZE, np.uint8))
         world.proxy.stalled, world.proxy.pause = set(), 0
         for stopped in transfer, late:
@@ -124,7 +126,7 @@ def test_a_get_stopped_during_a_partition_is_quiet(device, ending):
             with pytest.raises(
                 gpuferry.Cancelled if ending == "cancel" else gpuferry.DeadlineExceeded
             ):
-                stopped.wait(20)
+                stopped.wait(1.7 + 2 * (ending == "timeout"))
         world.source.write(np.zeros(SIZE, np.uint8))
         world.proxy.stalled, world.proxy.pause = set(), 0
         spare = world.ferry.allocate(SIZE)

@@ -236,7 +236,7 @@ def test_a_stopped_or_killed_owner_holds_up_nobody(ferry, far_daemon, owner, put
         process.send_signal(signal.SIGSTOP)
         eventually(lambda: psutil.Process(process.pid).status() == "stopped")
         with pytest.raises(gpuferry.DeadlineExceeded):
-            start(timeout=0.3).wait(10)
+            start(timeout=0.3).wait(2)
         stuck = [start() for _ in range(12)]
         here, there = (
             ferry.allocate(30 * MIB, device="cuda:0"),
@@ -249,7 +249,7 @@ def test_a_stopped_or_killed_owner_holds_up_nobody(ferry, far_daemon, owner, put
             transfer.cancel()
         for transfer in stuck:
             with pytest.raises(gpuferry.Cancelled):
-                transfer.wait(5)
+                transfer.wait(2)
         process.send_signal(signal.SIGCONT)
         ferry.get(theirs, mine).wait(20)  # It follows the withdrawn orders.
         assert np.asarray(mine).all()
@@ -258,7 +258,7 @@ def test_a_stopped_or_killed_owner_holds_up_nobody(ferry, far_daemon, owner, put
         doomed = start()
         process.kill()
         with pytest.raises((gpuferry.NotFound, gpuferry.Unavailable)):
-            doomed.wait(5)
+            doomed.wait(2)
 
 
 def test_a_stopped_caller_does_not_hold_up_a_revoke_and_times_out():
@@ -275,7 +275,7 @@ def test_a_stopped_caller_does_not_hold_up_a_revoke_and_times_out():
         mine.revoke(token)
         for _ in range(2):
             with pytest.raises(gpuferry.Unavailable, match="owner_timeout"):
-                ferry.get(theirs, mine).wait(10)
+                ferry.get(theirs, mine).wait(1.7)
         process.send_signal(signal.SIGCONT)
 
         def served():

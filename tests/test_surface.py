@@ -13,7 +13,7 @@ from gpuferryd.settings import Settings, TenantSettings
 
 RECORD = Path(__file__).with_name("public_surface.txt")
 # The rest of these classes' attributes are for the package's own use.
-OWN_USE = {"end", "on_end", "unwrap", "encode", "decode"}
+OWN_USE = {"end", "on_end", "forget", "unwrap", "encode", "decode", "only_part"}
 
 
 def parameters(path, function):

@@ -28,6 +28,7 @@ from gpuferryd.api.run_dir import claimed
 from gpuferryd.checkup import Checkup
 from gpuferryd.core.contents import Contents
 from gpuferryd.core.inbound import Inbound
+from gpuferryd.core.intake import Intake
 from gpuferryd.core.node import Node
 from gpuferryd.core.outbound import Outbound
 from gpuferryd.core.polling import Poller
@@ -118,15 +119,16 @@ async def _serve(settings: Settings, dropped_lines: Callable[[], int]) -> int:
         runner, staging = Runner(poller), Staging(settings, poller, host)
         transport = LocalTransport(settings, staging)
         fabric = Fabric(settings, poller)
-        dialer = Dialer(settings, poller, staging, fabric, tls, tokens.boot)
+        intake = Intake(settings, runner.checks)
+        dialer = Dialer(settings, poller, staging, fabric, intake, tls, tokens.boot)
         outbound = Outbound(settings, runner, host, dialer)
         transfers = Transfers(settings, runner, tokens, transport, outbound)
         node = Node(settings, poller, tenants, registry, transfers)
         inbound = Inbound(node, runner)
-        accepter = Accepter(settings, poller, staging, fabric, tls, inbound, tokens.boot)
+        accepter = Accepter(settings, poller, staging, fabric, intake, tls, inbound, tokens.boot)
         report, checkup = Report(node, staging, dialer, accepter), Checkup(settings, fabric, dialer)
         contents, operator = Contents(host, transport), tenants[DEFAULT_TENANT]
-        dispatch = Dispatch(node, contents, report.status, checkup.run, fabric.gpudirect)
+        dispatch = Dispatch(node, contents, report.status, checkup.run, fabric.gpudirect, intake)
         if settings.eager_contexts:
             await asyncio.gather(*(gpu.start() for gpu in gpus))
 
@@ -148,7 +150,7 @@ async def _serve(settings: Settings, dropped_lines: Callable[[], int]) -> int:
             stack.push_async_callback(server.close)
         if listener:
             port_server = peers.PeerServer(
-                listener, poller, inbound, accepter, tls.for_grpc_server() if tls else None
+                listener, poller, intake, inbound, accepter, tls.for_grpc_server() if tls else None
             )
             await port_server.start()
             stack.push_async_callback(port_server.close)

@@ -210,6 +210,14 @@ class Settings(BaseSettings):
     max_pieces: int = _count(2_097_152, "Pieces on either side of one transfer.")
     max_parts: int = _count(65_536, "Parts in one region.")
     max_message_bytes: int = _count(128 * MIB, "The size of one request.", 4 * MIB, GIB)
+    inbound_bytes: int = _count(
+        384 * MIB,
+        "Requests over 256 KiB, from all senders, until checked. At least 3 x `max_message_bytes`.",
+        least=16 * MIB,
+    )
+    message_timeout: float = Field(
+        60, ge=0.1, description="Seconds that a request over 256 KiB, or over gRPC, has to arrive."
+    )
     max_notification_bytes: int = _count(65_536, "The size of one notification.", most=MIB)
     max_unread: int = _count(65_536, "Unread notifications per token.")
     max_in_flight: int = _count(4096, "A client's running transfers; its next one waits.")

@@ -1,16 +1,19 @@
 """Each parser alone, with what must hold of anything that it accepts."""
 
 import asyncio
+import math
 import socket
 import struct
 from contextlib import suppress
 
 import numpy as np
+from google.protobuf.message import DecodeError
 
 from gpuferry.forms import checked_form
 from gpuferry.framing import FrameSocket, framed
 from gpuferry.v1 import ferry_pb2, memory_pb2, peer_pb2
-from gpuferryd.core import tokens
+from gpuferry.v1.local_pb2 import Request
+from gpuferryd.core import scanning, tokens
 from gpuferryd.core.device import Mapping
 from gpuferryd.core.effort import Effort
 from gpuferryd.core.layout import Cut
@@ -54,7 +57,7 @@ def selections(data):
         [(REGIONS[it.region % 2], it) for it in side[:count]]
         for side in (message.sources, message.destinations)
     )
-    if plan := make_plan(*sides, LIMITS, Effort(lambda: None)):
+    if plan := make_plan(*sides, LIMITS, Effort(limit=math.inf)):
         assert plan.source.nbytes == plan.destination.nbytes
         for layout in plan.source, plan.destination:
             check([layout.cut(0, layout.nbytes)], layout is plan.destination)
@@ -62,7 +65,7 @@ def selections(data):
 
 def offers(data):
     offer = peer_pb2.Offer.FromString(data)
-    half = plan_answer([REGIONS[0]] * len(offer.steps), offer, LIMITS, Effort(lambda: None))
+    half = plan_answer([REGIONS[0]] * len(offer.steps), offer, LIMITS, Effort(limit=math.inf))
     if half.nbytes:
         check([cut for _, cut in half.cuts(0, half.nbytes)], offer.put)
 
@@ -88,6 +91,20 @@ def envelope(data):
             theirs.send(data[at : at + step])
             found += frames.read()
         assert found == frames_in(data)
+
+
+def scan(data):
+    """Whatever protobuf decodes is scanned too, and takes no less than its size."""
+    message = Request.FromString(data)
+    size = scanning.decoded_size(Request.DESCRIPTOR, data, LIMITS, Effort(limit=math.inf))
+    assert size >= message.ByteSize()
+
+
+def garbled_scan(data):
+    scanning.leading_number(data, (2, 1, 1))
+    with suppress(DecodeError):
+        scanning.decoded_size(Request.DESCRIPTOR, data, LIMITS, Effort(limit=math.inf))
+    scan(data)
 
 
 def grant(data):
@@ -155,6 +172,11 @@ TARGETS = {
     "token": (token, None, [b"gf1.0123456789ab.6162.7." + b"x" * 24]),
     "selections": (selections, ferry_pb2.Transfer, [it.SerializeToString() for it in _TRANSFERS]),
     "offers": (offers, peer_pb2.Offer, [it.SerializeToString() for it in _OFFERS]),
+    "scan": (
+        garbled_scan,
+        Request,
+        [Request(put={"transfer": it}).SerializeToString() for it in _TRANSFERS],
+    ),
     "grant": (grant, peer_pb2.Grant, [_GRANT.SerializeToString()]),
     "hello": (hello, None, [b"gpuferry" + bytes(69)]),
     "window": (window, None, [struct.pack("<Q", 7) + b"x" * 30]),

@@ -1,6 +1,7 @@
 """How memory reaches a NIC, and what is said when it cannot."""
 
 import time
+import zlib
 
 import numpy as np
 import psutil
@@ -84,10 +85,8 @@ def test_a_sender_that_cannot_register_stages_its_own_side(pair, ends):
 def test_a_failed_export_is_named(ends):
     with fault(psutil.Process(), "export"):
         world = ends(MIB, ("cuda:0", "cpu"))
-    reason = world.put().reason
-    assert (
-        "its owner could not export one: 'cuMemGetHandleForAddressRange: CUDA_ERROR_NOT_S" in reason
-    )
+    cause = "cuMemGetHandleForAddressRange: CUDA_ERROR_NOT_SUPPORTED"
+    assert f"dma-buf: its owner could not export one: '{cause}" in world.put().reason
 
 
 def test_a_full_bar_evicts_idle_registrations_and_then_stages(pair, ends):
@@ -104,6 +103,13 @@ def test_a_full_bar_evicts_idle_registrations_and_then_stages(pair, ends):
         assert metric(pair.there, "gpuferry_rdma_evictions_total") == evictions
     assert receipt.staged
     assert "peer-memory: cannot register: Cannot allocate memory" in receipt.reason
+
+
+def test_the_receiver_flushes_after_the_last_write(pair, ends):
+    world = ends(3 * MIB, GPUS)
+    with fault(pair.there, "flush_record") as flushed:
+        world.put()
+        assert str(zlib.crc32(world.source.read())) in flushed.read_text().split()
 
 
 def test_the_receiver_flushes_before_success_and_before_the_notification(pair, ends):

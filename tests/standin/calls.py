@@ -9,6 +9,7 @@ import itertools
 import mmap
 import os
 import time
+import zlib
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -229,6 +230,10 @@ def cuMemGetHandleForAddressRange(address, size, kind, flags):
 
 def cuFlushGPUDirectRDMAWrites(target, scope):
     current(), fail_if("flush", "UNKNOWN")
+    if fault("flush_record"):
+        opened = [it for it in list(memory.ranges.values()) if it.kind == "imported"]
+        sums = [zlib.crc32(ctypes.string_at(it.address, it.size)) for it in opened]
+        (machine.FOLDER / f"{os.getpid()}.flush_record").write_text(" ".join(map(str, sums)))
 
 
 # Virtual memory management. A handle is its file's path.

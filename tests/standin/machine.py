@@ -15,6 +15,8 @@ import   opening an IPC handle finds no room
 handles  making a stream or an event fails
 export   no dma-buf can be exported
 flush    flushing a NIC's writes fails
+
+If PID.flush_record exists, each flush writes to it the CRC-32 of every allocation that is open.
 """
 
 import os

@@ -1,16 +1,20 @@
 """The client for asyncio. It mirrors the blocking one: calls that wait are coroutines."""
 
 import asyncio
+import concurrent.futures
 import math
 import os
 import threading
+import traceback
 from collections.abc import Callable, Coroutine, Generator
 from contextlib import suppress
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from gpuferry.protocol import Pending
 from gpuferry.regions import OtherRegion, OwnRegion, opening
 from gpuferry.session import Registered, Session, seconds
+from gpuferry.threads import start_thread
 from gpuferry.transfers import Options, Receipt, Side, TransferBase
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Request
@@ -43,12 +47,25 @@ def connect(
 
 async def _in_thread(make: Callable[[], T], discard: Callable[[T], object]) -> T:
     """A thread cannot be cancelled, so what it makes for a caller that has left is discarded."""
-    making = asyncio.get_running_loop().run_in_executor(None, make)
+    making = asyncio.wrap_future(made := concurrent.futures.Future[T]())
+    # Not the loop's executor, which runs work later even if it has failed to start a thread.
+    start_thread("gpuferry-call", partial(_make, make, made))
     try:
         return await asyncio.shield(making)
     except asyncio.CancelledError:
         making.add_done_callback(lambda _: making.exception() or discard(making.result()))
         raise
+
+
+def _make(make: Callable[[], T], made: "concurrent.futures.Future[T]") -> None:
+    try:
+        made.set_result(make())
+    except Exception as error:
+        # Its frames hold the caller's arrays, in a cycle with the future.
+        traceback.clear_frames(error.__traceback__)
+        made.set_exception(error)
+    finally:
+        del make, made
 
 
 class _Connecting(Coroutine[Any, Any, "Client"]):
@@ -88,8 +105,7 @@ class _LoopSession(Session):
             self._fd = -1
 
     def _pump(self) -> None:
-        with self.connection.lock:
-            self.connection.pump()
+        self.connection.run(self.connection.pump, wake=False)
         if self.connection.protocol.lost:
             self.leave_loop()
         elif not self.keep_sending():
@@ -112,16 +128,14 @@ class _LoopSession(Session):
                 with suppress(RuntimeError):  # The loop has closed.
                     self.loop.call_soon_threadsafe(event.set)
 
-        with self.connection.lock:
-            pending.on_end(wake)
+        self.connection.run(pending.on_end, wake, wake=False)
         self.keep_sending()
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(timeout if timeout < math.inf else None):
                     await event.wait()
         finally:
-            with self.connection.lock:
-                pending.endings = tuple(e for e in pending.endings if e is not wake)
+            self.connection.run(pending.forget, wake, wake=False)
         return pending.ended
 
     async def answer(self, asked: Request | Pending) -> bytes:
@@ -150,23 +164,36 @@ class Region(OwnRegion):
     session: _LoopSession
 
     async def share(self, read: bool = True, write: bool = False, ttl: float | None = None) -> str:
-        answer = await self.session.answer(self._share(read, write, ttl))
-        return pb.ShareResponse.FromString(answer).token
+        return self._token_in(await self.session.answer(self._share(read, write, ttl)))
 
     async def revoke(self, token: str) -> None:
         await self.session.answer(self._revoke(token))
 
     async def receive(self, timeout: float | None = None) -> bytes:
-        session = self.session
-        deadline = session.loop.time() + seconds(timeout, "timeout")
-        while True:
-            with session.connection as protocol:
-                session.connection.pump()
-                payload, change = protocol.take(self._inbox), self._inbox.change
-            if payload is not None:
-                return payload
-            if not await session.ended(change, max(0, deadline - session.loop.time())):
-                raise TimeoutError(f"no notification in {timeout:g} s")
+        limit = seconds(timeout, "timeout")
+        if (payload := self._take()) is not None:
+            return payload
+        try:
+            # Receivers take turns, or each notification would wake them all.
+            async with asyncio.timeout(limit if limit < math.inf else None), self._receiving:
+                while True:
+                    change = self._inbox.change
+                    if (payload := self._take()) is not None:
+                        return payload
+                    await self.session.ended(change, math.inf)
+        except TimeoutError:
+            raise TimeoutError(f"no notification in {timeout:g} s") from None
+
+    @cached_property
+    def _receiving(self) -> asyncio.Lock:
+        return asyncio.Lock()
+
+    def _take(self) -> bytes | None:
+        connection = self.session.connection
+        connection.run(connection.pump, wake=False)
+        if (payload := connection.run(connection.protocol.take, self._inbox)) is None:
+            self._inbox.check_open()
+        return payload
 
     async def read(self, part: str | int = 0, offset: int = 0, length: int | None = None) -> bytes:
         answers = [await self.session.answer(read) for read in self._reads(part, offset, length)]
@@ -230,15 +257,13 @@ class Client:
         return transfer
 
     def _expire(self, transfer: Transfer) -> None:
-        with self._session.connection as protocol:
-            protocol.expire(transfer)
+        connection = self._session.connection
+        connection.run(connection.protocol.expire, transfer)
 
     async def flush(self, timeout: float | None = None) -> None:
         session = self._session
         deadline = session.loop.time() + seconds(timeout, "timeout")
-        with session.connection as protocol:
-            running = list(protocol.transfers.values())
-        for transfer in running:
+        for transfer in session.connection.run(session.connection.protocol.running):
             if not await session.ended(transfer, max(0, deadline - session.loop.time())):
                 raise TimeoutError(f"some transfers have not ended in {timeout:g} s")
 

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,13 @@ from gpuferry.forms import Form, checked_form
 from gpuferry.gpu import driver
 
 _ELSEWHERE = "a copy on the CPU, or on a CUDA or ROCm GPU"
+
+
+class Probe(NamedTuple):
+    """A question whose answer stays the same for as long as some memory stays in its place."""
+
+    ask: Callable[[], int]
+    answer: int
 
 
 class Array(NamedTuple):
@@ -27,6 +34,9 @@ class Array(NamedTuple):
     read_only: bool = False
     #: For pinned host memory: the GPU whose stream may still be copying to it.
     pinned_for: int | None = None
+    probes: tuple[Probe, ...] = ()
+    #: Its export has made the default stream wait for the work that was queued on it.
+    ordered_default_stream: bool = False
 
     @property
     def origin(self) -> tuple[int, str | int] | None:
@@ -63,7 +73,13 @@ def _describe(value: Any) -> Array:
         if str(value.dtype) not in dtypes.DTYPES:
             raise InvalidRequest(f"dtype: {value.dtype} cannot be served; pass view('uint8')")
         form = checked_form(dtypes.name_of(value.dtype), value.shape, value.strides)
-        return Array(value.ctypes.data, form, None, "", value, not value.flags.writeable)
+        array = Array(value.ctypes.data, form, None, "", value, not value.flags.writeable)
+        base: Any = value
+        while isinstance(base, np.ndarray):
+            base = base.base
+        # A view from `Tensor.numpy()` goes wherever that tensor's memory goes.
+        from_torch = torch and isinstance(base, torch.Tensor)
+        return array._replace(probes=_torch_probes(base)) if from_torch else array
     if hasattr(value, "toarray"):
         raise Unsupported("it is sparse; pass toarray(), or its data and index arrays")
     if hasattr(value, "__dlpack__"):
@@ -98,10 +114,18 @@ def _from_torch(tensor: Any, torch: Any) -> Array:
     strides = [stride * tensor.element_size() for stride in tensor.stride()]
     form = checked_form(dtypes.name_of(tensor.dtype), tensor.shape, strides)
     gpu = tensor.device.index if tensor.is_cuda else None
+    storage = tensor.untyped_storage()
+    if form.nbytes and storage.nbytes() < tensor.storage_offset() * form.itemsize + form.high:
+        raise InvalidRequest("its storage has been freed or shrunk, as resize_(0) does")
     # The storage too, since assigning to `.data` would let go of it.
-    array = Array(tensor.data_ptr(), form, gpu, "torch", (tensor, tensor.untyped_storage()))
+    array = Array(tensor.data_ptr(), form, gpu, "torch", (tensor, storage))
+    array = array._replace(probes=_torch_probes(tensor) if form.nbytes else ())
     pinned = gpu is None and torch.cuda.is_initialized() and tensor.is_pinned()
     return array._replace(pinned_for=torch.cuda.current_device()) if pinned else array
+
+
+def _torch_probes(tensor: Any) -> tuple[Probe, ...]:
+    return tuple(Probe(ask, ask()) for ask in (tensor.data_ptr, tensor.untyped_storage().nbytes))
 
 
 def _from_dlpack(value: Any) -> Array:
@@ -109,13 +133,15 @@ def _from_dlpack(value: Any) -> Array:
     if framework == "jax":
         value.block_until_ready()  # Its arrays never change, so this is the only wait needed.
     try:
-        capsule = value.__dlpack__()
+        flags = dlpack.flags_of(capsule := dlpack.export(value))
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise Unsupported(f"it cannot be exported: {error}") from None
+    if flags & dlpack.IS_COPIED:
+        raise Unsupported("it can only be exported as a copy, and a put would land in that copy")
     tensor = dlpack.tensor_in(capsule)
     kind = dtypes.Dtype(tensor.code, tensor.bits * tensor.lanes // 8)
     names = [name for name, dtype in dtypes.DTYPES.items() if dtype == kind]
-    if not names:
+    if not names or flags & dlpack.PADDED:
         raise Unsupported(f"DLPack type {tensor.code} of {tensor.bits} bits: pass a view as uint8")
     on_gpu = tensor.device_type in dlpack.ON_GPU
     if not on_gpu and tensor.device_type not in dlpack.ON_HOST:
@@ -123,7 +149,17 @@ def _from_dlpack(value: Any) -> Array:
     steps = tensor.strides[: tensor.ndim] if tensor.strides else []
     form = checked_form(names[0], tensor.shape[: tensor.ndim], [s * kind.itemsize for s in steps])
     address = (tensor.data or 0) + tensor.byte_offset
-    return Array(address, form, tensor.device_id if on_gpu else None, framework, (value, capsule))
+    array = Array(address, form, None, framework, (value, capsule), bool(flags & dlpack.READ_ONLY))
+    if tensor.device_type == dlpack.CPU or not form.nbytes:
+        return array._replace(gpu=tensor.device_id) if on_gpu else array
+    # For managed and pinned memory, DLPack's device id is always 0.
+    if tensor.device_type == dlpack.CUDA_MANAGED:
+        array = array._replace(gpu=driver.load().gpu_of(address) or 0)
+    elif on_gpu:
+        array = array._replace(gpu=tensor.device_id)
+    else:
+        array = array._replace(pinned_for=driver.load().pinned_by(address))
+    return array._replace(ordered_default_stream=framework != "jax")
 
 
 def _from_interface(value: Any) -> Array:
@@ -133,7 +169,8 @@ def _from_interface(value: Any) -> Array:
     address = interface["data"][0]
     gpu = driver.load().gpu_of(address) if form.nbytes else None
     framework = interface.get("stream") or _package(value)
-    return Array(address, form, gpu, framework, value, bool(interface["data"][1]))
+    pinned_for = driver.load().pinned_by(address) if form.nbytes and gpu is None else None
+    return Array(address, form, gpu, framework, value, bool(interface["data"][1]), pinned_for)
 
 
 def _package(value: object) -> str:

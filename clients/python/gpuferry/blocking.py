@@ -45,7 +45,7 @@ class Region(OwnRegion):
 
     def share(self, read: bool = True, write: bool = False, ttl: float | None = None) -> str:
         """A new token, which lets any holder get from the region, put to it, or both."""
-        return pb.ShareResponse.FromString(self.session.ask(self._share(read, write, ttl))).token
+        return self._token_in(self.session.ask(self._share(read, write, ttl)))
 
     def revoke(self, token: str) -> None:
         """End a token. On return, nobody reaches the region through it."""
@@ -58,10 +58,11 @@ class Region(OwnRegion):
         def take() -> bool:
             nonlocal payload
             payload = connection.protocol.take(self._inbox)
-            return payload is not None
+            return payload is not None or self._inbox.closed is not None
 
         connection.wait_until(take, seconds(timeout, "timeout"))
         if payload is None:
+            self._inbox.check_open()
             raise TimeoutError(f"no notification in {timeout:g} s")
         return payload
 
@@ -128,16 +129,14 @@ class Client:
         if queued or backed_up():
             limit = options.get("timeout", 60)
             if not connection.wait_until(lambda: transfer.number not in queued, limit):
-                with connection as protocol:
-                    protocol.expire(transfer)
+                connection.run(connection.protocol.expire, transfer)
             connection.wait_until(lambda: not backed_up(), self._session.timeout)
         return transfer
 
     def flush(self, timeout: float | None = None) -> None:
         """Wait until every transfer started so far has ended. Each one's `wait` says how."""
         connection = self._session.connection
-        with connection as protocol:
-            running = list(protocol.transfers.values())[::-1]
+        running = connection.run(connection.protocol.running)[::-1]
 
         def ended() -> bool:
             while running and running[-1].ended:

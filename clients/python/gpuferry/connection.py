@@ -1,86 +1,123 @@
-"""Drive the protocol over a carrier from any number of threads.
+"""Drive the protocol over a carrier, from any number of threads and at any interruption.
 
 Whoever waits reads the carrier, so an answer is never handed from one thread to another.
+
+Python can raise an exception (Ctrl-C), or run a signal handler or a finalizer, between any two
+calls. So the protocol changes only in short steps, under a lock that is written in C, and nobody
+sleeps inside one. An exception in a step ends the client cleanly. A handler that arrives in a step
+cannot start another, and gets `Reentered`. Anywhere else, both are harmless.
 """
 
+import io
 import math
 import os
 import select
+import sys
 import threading
+from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from time import perf_counter
-from types import TracebackType
+from typing import Any, TypeVar
 
 from gpuferry.carriers.carrier import Carrier
-from gpuferry.errors import Error, Unavailable
-from gpuferry.protocol import Pending, Piece, Protocol
+from gpuferry.errors import Error, Unavailable, Unsupported
+from gpuferry.held import HeldArrays
+from gpuferry.protocol import Pending, Protocol
 from gpuferry.spinning import YIELD_EVERY
+
+T = TypeVar("T")
 
 # Sleeping and waking take longer than a small transfer does, so short waits poll.
 _SPIN_SECONDS = 0.002
 _LONGEST_SLEEP = 86_400
+# For a thread that could not have an eventfd, and so cannot be woken.
+_SHORT_SLEEP = 0.01
+_WAKE = (1).to_bytes(8, sys.byteorder)
 
 # Also keeps registered arrays alive while a daemon may reach them, even if the client is dropped.
 _OPEN: set["Connection"] = set()
 
 
+class Reentered(Unsupported):
+    """A signal handler or a finalizer has called the client from inside the client's own code."""
+
+
 class Connection:
-    """`with connection as protocol:` is the way to the protocol."""
+    """Owns a carrier and its protocol until `close`. Use the protocol only through `run`."""
 
     def __init__(self, carrier: Carrier) -> None:
         self.carrier, self._fd = carrier, carrier.fileno()
         self.protocol = Protocol(carrier.send, carrier.send_short)
         #: What must stay alive while the daemon can reach it, by region.
-        self.kept: dict[int, object] = {}
+        self.kept: dict[int, HeldArrays] = {}
         self.closed = False
-        self.lock = threading.Lock()
-        self._changed = threading.Condition(self.lock)
-        self._polling = False
-        self._wake = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self._lock = threading.RLock()
+        self._in_step = self._interrupted = False
+        #: The eventfd of each thread that sleeps.
+        self._sleepers: set[io.FileIO] = set()
+        self._after_step: deque[Callable[[], object]] = deque()
         _OPEN.add(self)
 
-    def __enter__(self) -> Protocol:
-        self.lock.acquire()
-        return self.protocol
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
-    ) -> None:
+    def run(self, step: Callable[..., T], *arguments: Any, wake: bool = True) -> T:
+        """Run one step. With `wake`, threads that sleep then look again at what they wait for."""
+        # Steps wait for the serving thread's copies, so a finalizer there may not wait for a step.
+        if (server := self.protocol.server) and server.ident == threading.get_ident():
+            raise _reentered()
         try:
-            if kind and not issubclass(kind, Error):
-                self.carrier.give_up()
-            if self._polling:
-                os.eventfd_write(self._wake, 1)
+            with self._lock:
+                if self._in_step:
+                    raise _reentered()
+                try:
+                    self._in_step = True
+                    if self._interrupted:  # The attempt below may have been interrupted too.
+                        self.carrier.give_up()
+                    result = step(*arguments)
+                    if self._sleepers and wake:
+                        self._wake_sleepers()
+                    return result
+                except BaseException:
+                    # A message may be half sent or half noted. Better an end than a hang.
+                    self._interrupted = True
+                    self.carrier.give_up()
+                    raise
+                finally:
+                    self._in_step = False
         finally:
-            self.lock.release()
+            while self._after_step and not self._in_step:
+                try:
+                    work = self._after_step.popleft()
+                except IndexError:  # Another thread was quicker.
+                    break
+                work()
+
+    def submit_short(self, *arguments: Any) -> bool:
+        """A step. Sleepers need to know of it only if they must help to send it."""
+        sent = self.protocol.submit_short(*arguments)
+        if self._sleepers and self.carrier.backed_up():
+            self._wake_sleepers()
+        return sent
+
+    def after_this_step(self, work: Callable[[], object]) -> None:
+        """For a caller that got `Reentered`."""
+        self._after_step.append(work)
+
+    def _wake_sleepers(self) -> None:
+        for sleeper in tuple(self._sleepers):
+            sleeper.write(_WAKE)
+        self._sleepers.clear()
 
     def pump(self, everything: bool = False) -> None:
-        """Take in what has arrived. The caller holds the lock."""
+        """A step that takes in what has arrived."""
         protocol = self.protocol
-        try:
-            while not protocol.lost and (responses := self.carrier.receive()):
-                for response in responses:
-                    protocol.feed(response)
-                if self._polling:
-                    os.eventfd_write(self._wake, 1)
-                if len(responses) == 1 and not everything:
-                    break
-        except BaseException:
-            # Ctrl-C can land between reading an outcome and noting it. Better an end than a hang.
-            self.carrier.give_up()
-            raise
-
-    def submit_short(self, transfer: Pending, putting: bool, piece: Piece, token: bytes) -> bool:
-        with self.lock:
-            try:
-                sent = self.protocol.submit_short(transfer, putting, piece, token)
-            except BaseException:
-                self.carrier.give_up()
-                raise
-            if self._polling and self.carrier.backed_up():
-                os.eventfd_write(self._wake, 1)
-        return sent
+        while not protocol.lost and (responses := self.carrier.receive()):
+            for response in responses:
+                protocol.feed(response)
+            if self._sleepers:
+                self._wake_sleepers()
+            if len(responses) == 1 and not everything:
+                return
+        if protocol.lost and self._interrupted:
+            protocol.lose(protocol.lost)  # That, too, may have been cut short.
 
     def wait_for(self, pending: Pending, timeout: float | None) -> bool:
         """Whether it ended in time."""
@@ -92,8 +129,7 @@ class Connection:
             poll.register(self._fd, select.POLLIN)
             while (now := perf_counter()) < until:
                 if poll.poll(0):
-                    with self.lock:
-                        self.pump()
+                    self.run(self.pump, wake=False)
                 elif now > yield_at:
                     yield_at = now + YIELD_EVERY
                     os.sched_yield()  # The daemon may be waiting for this core.
@@ -103,61 +139,71 @@ class Connection:
         return self.wait_until(lambda: pending.ended, left)
 
     def wait_until(self, ready: Callable[[], object], timeout: float | None) -> bool:
-        """Sleep until `ready`, which is called with the lock held."""
+        """Sleep until `ready`, which is called inside a step."""
         deadline = math.inf if timeout is None else perf_counter() + timeout
-        with self.lock:
-            while True:
-                self.pump()
-                if ready():
-                    return True
-                left = deadline - perf_counter()
-                if not left > 0 or self.protocol.lost:
-                    return False
-                if self._polling:
-                    self._changed.wait(min(left, _LONGEST_SLEEP))
-                else:
-                    self._poll(min(left, _LONGEST_SLEEP))
+        if self.run(self._look, ready, wake=False):
+            return True
+        while not self.protocol.lost and (left := deadline - perf_counter()) > 0:
+            if self._sleep(ready, left):
+                return True
+        return self.run(self._look, ready, wake=False)
 
-    def _poll(self, seconds: float) -> None:
+    def _look(self, ready: Callable[[], object], sleeper: io.FileIO | None = None) -> bool:
+        self.pump()
+        if ready():
+            return True
+        if sleeper:
+            self._sleepers.add(sleeper)
+        return False
+
+    def _sleep(self, ready: Callable[[], object], seconds: float) -> bool:
+        """Unless `ready` already, sleep until the carrier or another thread has news."""
         poll = select.poll()
-        writable = select.POLLOUT if self.carrier.backed_up() else 0
-        poll.register(self._fd, select.POLLIN | writable)
-        poll.register(self._wake, select.POLLIN)
-        self._polling = True
-        self.lock.release()
         try:
-            poll.poll(1000 * seconds)
+            eventfd = io.FileIO(os.eventfd(0, os.EFD_CLOEXEC), "w")
+            poll.register(eventfd, select.POLLIN)
+        except OSError:
+            eventfd, seconds = None, min(seconds, _SHORT_SLEEP)
+        try:
+            if self.run(self._look, ready, eventfd, wake=False):
+                return True
+            if not self.protocol.lost:
+                writable = select.POLLOUT if self.carrier.backed_up() else 0
+                poll.register(self._fd, select.POLLIN | writable)
+                poll.poll(1000 * min(seconds, _LONGEST_SLEEP))
+            return False
         finally:
-            self.lock.acquire()
-            self._polling = False
-            with suppress(BlockingIOError):
-                os.eventfd_read(self._wake)
-            self._changed.notify_all()
+            if eventfd:
+                with self._lock:
+                    self._sleepers.discard(eventfd)
+                    eventfd.close()
 
     def close(self, reason: Error) -> None:
-        with self.lock:
-            if self.closed:
-                return
-            self.closed = True
-            self.protocol.lose(reason)
-            self.protocol.lost = reason
-            while self._polling:
-                os.eventfd_write(self._wake, 1)
-                self._changed.wait()
-            self.carrier.close()
-            os.close(self._wake)
+        self.run(self._close, reason)
+        for held in list(self.kept.values()):
+            held.release()
         self.kept.clear()
         _OPEN.discard(self)
 
+    def _close(self, reason: Error) -> None:
+        self.protocol.lose(reason)
+        self.protocol.lost, self.closed = reason, True
+        self.carrier.close()
+
     def _abandon(self) -> None:
-        self.lock = threading.Lock()
-        self._changed = threading.Condition(self.lock)
-        self._polling, self.closed = False, True
+        self._lock, self._sleepers = threading.RLock(), set()
+        self._in_step, self.closed, self.protocol.server = False, True, None
         # Endings belong to the parent: they would write its signal page and wake its loops.
         self.protocol.forget_endings()
         self.protocol.lose(Unavailable("this client belongs to the parent process; connect anew"))
         self.carrier.abandon()
-        os.close(self._wake)
+
+
+def _reentered() -> Reentered:
+    return Reentered(
+        "this call comes from a signal handler or a finalizer that has interrupted the client; "
+        "there it can close, revoke and cancel, but not register, start or wait"
+    )
 
 
 def _after_fork() -> None:

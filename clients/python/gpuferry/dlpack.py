@@ -6,6 +6,7 @@ from typing import Any
 CPU, CUDA, CUDA_HOST, ROCM, ROCM_HOST, CUDA_MANAGED = 1, 2, 3, 10, 11, 13
 ON_GPU = (CUDA, CUDA_MANAGED, ROCM)
 ON_HOST = (CPU, CUDA_HOST, ROCM_HOST)
+READ_ONLY, IS_COPIED, PADDED = 1, 2, 4
 
 
 class Tensor(ctypes.Structure):
@@ -31,6 +32,25 @@ _pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
 )
 # In the versioned layout, a version, a context, a deleter and flags come before the tensor.
 _OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
+_FLAGS_OFFSET = 24
+
+
+def export(array: Any) -> Any:
+    """A capsule of the array's own memory. Raises what its `__dlpack__` raises."""
+    try:
+        return array.__dlpack__(max_version=(1, 0), copy=False)
+    except TypeError:  # It predates these keywords, and with them the right to copy.
+        return array.__dlpack__()
+
+
+def flags_of(capsule: Any) -> int:
+    """Raises BufferError if the capsule has a layout that we do not know."""
+    if (name := _name(capsule)) == b"dltensor":
+        return 0
+    address = _pointer(capsule, name)
+    if name not in _OFFSETS or ctypes.c_uint32.from_address(address).value != 1:
+        raise BufferError("its capsule is not one of DLPack 0 or 1")
+    return ctypes.c_uint64.from_address(address + _FLAGS_OFFSET).value
 
 
 def tensor_in(capsule: Any) -> Tensor:

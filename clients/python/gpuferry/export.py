@@ -5,8 +5,8 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from gpuferry.arrays import Array
-from gpuferry.blocks import host_block_at
+from gpuferry.arrays import Array, Probe
+from gpuferry.blocks import Block, host_block_at
 from gpuferry.errors import Error, InvalidRequest
 from gpuferry.gpu import driver as drivers
 from gpuferry.gpu.driver import Allocation
@@ -22,6 +22,9 @@ class Export:
         self._on_gpus: dict[int, tuple[int, int]] = {}
         #: Where there is memory with no handle: a GPU, or None for the host.
         self.served: set[int | None] = set()
+        #: For each part: what shows that its memory is still the memory that the daemon maps.
+        self.probes: list[list[Probe]] = [list(array.probes) for array in arrays]
+        self._probes_by_address: dict[int, Probe] = {}
         self._memories: dict[int, int] = {}
         self._chunks: dict[int, tuple[int, Allocation]] = {}
         chunked: list[tuple[memory_pb2.Placement, Array]] = []
@@ -38,7 +41,7 @@ class Export:
                 )
             )
             try:
-                if form.nbytes and not self._place(placement, array):
+                if form.nbytes and not self._place(placement, array, self.probes[position]):
                     chunked.append((placement, array))
             except Error as error:
                 raise type(error)(f"part {name or position!r}: {error}") from None
@@ -67,7 +70,7 @@ class Export:
         self._memories[start] = len(self.request.memories)
         return self.request.memories.add()
 
-    def _place(self, placement: memory_pb2.Placement, array: Array) -> bool:
+    def _place(self, placement: memory_pb2.Placement, array: Array, probes: list[Probe]) -> bool:
         """False for chunked memory, which is placed once all chunks are known."""
         low, high = array.address + array.form.low, array.address + array.form.high
         if array.gpu is None:
@@ -80,8 +83,13 @@ class Export:
                 if allocation.kind == "private":
                     return self._serve(placement, array)
                 if allocation.kind == "vmm":
-                    self._note_chunks(array.gpu, allocation, high)
+                    chunks = self._note_chunks(array.gpu, allocation, high)
+                    # There can be thousands. A free unmaps all that the array has to itself.
+                    some = chunks if len(chunks) < 3 else [chunks[len(chunks) // 2]]
+                    probes += map(self._probe, some)
                     return False
+                if not isinstance(array.owner, Block):  # Our own stay until their region closes.
+                    probes.append(self._probe(allocation))
                 start = allocation.address
                 if start not in self._memories:
                     handle, memory = driver.export_ipc(start), self._add_memory(start)
@@ -89,6 +97,11 @@ class Export:
                     self._on_gpus[start] = array.gpu, allocation.size
         placement.memory, placement.offset = self._memories[start], array.address - start
         return True
+
+    def _probe(self, allocation: Allocation) -> Probe:
+        """Memory that is freed and allocated again often has the old address, but never the id."""
+        probe = Probe(partial(drivers.load().buffer_id, allocation.address), allocation.id)
+        return self._probes_by_address.setdefault(allocation.address, probe)
 
     def _serve(self, placement: memory_pb2.Placement, array: Array) -> bool:
         where = memory_pb2.Unmapped(address=array.address, gpu=array.gpu, read_only=array.read_only)
@@ -113,11 +126,13 @@ class Export:
                 raise
             raise InvalidRequest(f"no GPU memory is mapped at {address:#x}: {error}") from None
 
-    def _note_chunks(self, gpu: int, chunk: Allocation, high: int) -> None:
+    def _note_chunks(self, gpu: int, chunk: Allocation, high: int) -> list[Allocation]:
+        chunks = []
         while True:
+            chunks.append(chunk)
             self._chunks[chunk.address] = gpu, chunk
             if chunk.address + chunk.size >= high:
-                return
+                return chunks
             chunk = self._allocation(chunk.address + chunk.size)
 
     def _join_chunks(self) -> list[int]:

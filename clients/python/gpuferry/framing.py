@@ -5,44 +5,65 @@ import os
 import socket
 import struct
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from gpuferry.errors import LimitExceeded
 
 #: The kernel passes at most 253 descriptors in one message.
 MAX_DESCRIPTORS = 250
+#: A longer frame does not pass through the socket's own buffer, but is a `LargeFrame`.
+LARGE_FRAME = 256 << 10
 
 _LENGTH = struct.Struct("<I")
-_BUFFER = 512 << 10
 _ANCILLARY = socket.CMSG_SPACE(253 * 4)
 _CLOEXEC, _TRUNCATED = int(socket.MSG_CMSG_CLOEXEC), int(socket.MSG_CTRUNC)
 _NOTHING: list[tuple[int, int, bytes]] = []
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 
 
+class LargeFrame:
+    """Collects one frame. It grows only with bytes that really arrive."""
+
+    def __init__(self, size: int) -> None:
+        self.data, self.missing = bytearray(), size
+
+    def add(self, data: memoryview) -> None:
+        self.data += data
+        self.missing -= len(data)
+
+    def whole(self) -> Any:
+        """What `FrameSocket.read` gives for it."""
+        return bytes(self.data)
+
+
 class FrameSocket:
     """Never blocks. Reading and writing raise OSError once the other end has gone."""
 
-    def __init__(self, sock: socket.socket, max_frame: int) -> None:
+    def __init__(
+        self, sock: socket.socket, max_frame: int, collect: Callable[[int], LargeFrame] = LargeFrame
+    ) -> None:
         sock.setblocking(False)
         # Lets a large transfer's indices leave in one call. The kernel caps it at wmem_max.
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
-        self.sock = sock
+        self.sock, self.max_frame, self._collect = sock, max_frame, collect
         #: Received and not yet taken, oldest first.
         self.descriptors: list[int] = []
+        #: Set when the kernel drops some, because this process has too many open files.
+        self.dropped_descriptors = False
         #: Bytes that the socket has not accepted yet.
         self.unsent = 0
-        self.max_frame = max_frame
         #: Reading is quicker once none are expected.
         self.takes_descriptors = True
         self._inbox = memoryview(bytearray(4096))
         self._filled = 0
+        self._large: LargeFrame | None = None
         self._outbox: deque[tuple[bytes | memoryview, list[int]]] = deque()
 
-    def read(self) -> list[bytes]:
+    def read(self) -> list[Any]:
         """The frames that have become complete."""
-        inbox = self._inbox
-        room = inbox[self._filled :] if self._filled else inbox
+        inbox, large = self._inbox, self._large
+        room = inbox[: large.missing] if large else inbox[self._filled :] if self._filled else inbox
         try:
             if self.takes_descriptors:
                 count, ancillary, flags, _ = self.sock.recvmsg_into((room,), _ANCILLARY, _CLOEXEC)
@@ -50,70 +71,80 @@ class FrameSocket:
                 count, ancillary, flags = self.sock.recv_into(room), _NOTHING, 0
         except BlockingIOError:
             return []
+        if flags & _TRUNCATED:
+            self.dropped_descriptors = True
         if room is inbox and not ancillary and count - 4 == _LENGTH.unpack_from(inbox)[0] < 256:
             return [inbox[4:count].tobytes()]  # The common case: one small frame.
         for _, _, data in ancillary:
             self.descriptors.extend(array.array("i", data))
         if not count:
             raise ConnectionResetError("the other end closed the connection")
-        if flags & _TRUNCATED:
-            raise LimitExceeded("descriptors were dropped: the limit on open files is too low")
-        filled, at, frames, needed = self._filled + count, 0, [], 0
+        if not large:
+            return self._split(self._filled + count)
+        large.add(inbox[:count])
+        if large.missing:
+            return []
+        self._large = None
+        return [large.whole()]
+
+    def _split(self, filled: int) -> list[Any]:
+        inbox, at, frames = self._inbox, 0, []
         while filled - at >= 4:
             (length,) = _LENGTH.unpack_from(inbox, at)
             if length > self.max_frame:
                 raise LimitExceeded(
                     f"a message of {length} bytes exceeds max_message_bytes ({self.max_frame})"
                 )
-            if at + 4 + length > filled:
-                needed = 4 + length
+            if length > LARGE_FRAME:
+                self._large = self._collect(length)
+                self._large.add(inbox[at + 4 : filled])
+                at = filled
+            elif at + 4 + length <= filled:
+                at += 4 + length
+                frames.append(inbox[at - length : at].tobytes())
+            else:
                 break
-            at += 4 + length
-            frames.append(inbox[at - length : at].tobytes())
         self._filled = rest = filled - at
-        if filled == len(inbox) or (at and len(inbox) > _BUFFER):
-            # Grows only with bytes that really arrive, and shrinks after a large frame.
-            self._inbox = memoryview(bytearray(max(_BUFFER, min(needed, 4 * rest), rest)))
+        if filled == len(inbox) < (largest := 4 + min(self.max_frame, LARGE_FRAME)):
+            self._inbox = memoryview(bytearray(largest))
         if rest and (at or self._inbox is not inbox):
             self._inbox[:rest] = inbox[at:filled]
         return frames
 
     def write(self, data: bytes, descriptors: Sequence[int] = ()) -> None:
         """Send whole frames, or queue them for `flush`. The caller keeps its descriptors."""
-        if self.unsent or descriptors:
-            self._outbox.append((data, [os.dup(fd) for fd in descriptors]))
-            self.unsent += len(data)
-            self.flush()
-            return
-        try:
-            sent = self.sock.send(data, _NO_SIGNAL)
-        except BlockingIOError:
-            sent = 0
+        sent = 0 if self.unsent else self._send(data, descriptors)
         if sent < len(data):
-            self._outbox.append((memoryview(data)[sent:], []))
-            self.unsent = len(data) - sent
+            kept = [] if sent else [os.dup(descriptor) for descriptor in descriptors]
+            self._outbox.append((memoryview(data)[sent:], kept))
+            self.unsent += len(data) - sent
+            if len(self._outbox) > 1:
+                self.flush()
 
     def flush(self) -> None:
-        while self._outbox:
-            data, descriptors = self._outbox[0]
-            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))]
-            try:
-                sent = self.sock.sendmsg((data,), rights if descriptors else (), _NO_SIGNAL)
-            except BlockingIOError:
-                return
+        while self._outbox and (sent := self._send(*self._outbox[0])):
+            data, descriptors = self._outbox.popleft()
             close_all(descriptors)
             self.unsent -= sent
             if sent < len(data):
-                self._outbox[0] = (memoryview(data)[sent:], [])
+                self._outbox.appendleft((data[sent:], []))
                 return
-            self._outbox.popleft()
+
+    def _send(self, data: bytes | memoryview, descriptors: Sequence[int]) -> int:
+        try:
+            if not descriptors:
+                return self.sock.send(data, _NO_SIGNAL)
+            rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors)
+            return self.sock.sendmsg((data,), (rights,), _NO_SIGNAL)
+        except BlockingIOError:
+            return 0
 
     def close(self) -> None:
         self.sock.close()
         close_all(self.descriptors)
         while self._outbox:
             close_all(self._outbox.pop()[1])
-        self.unsent = 0
+        self.unsent, self._large = 0, None
 
 
 def framed(message: bytes) -> bytes:

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -26,18 +26,28 @@ class Pending:
     ended = False
     result: Any = None
     error: Error | None = None
-    endings: tuple[Callable[[], None], ...] = ()
+    endings: dict[Callable[[], None], None] | None = None
 
     def end(self, result: Any, error: Error | None) -> None:
-        self.result, self.error, self.ended = result, error, True
-        for ending in self.endings:
-            ending()
+        """May be repeated after an interruption, so an ending must bear being called twice."""
+        if not self.ended:
+            self.result, self.error, self.ended = result, error, True
+        if self.endings:
+            for ending in self.endings:
+                ending()
+            self.endings = None
 
     def on_end(self, ending: Callable[[], None]) -> None:
         if self.ended:
             ending()
+        elif self.endings is None:
+            self.endings = {ending: None}
         else:
-            self.endings += (ending,)
+            self.endings[ending] = None
+
+    def forget(self, ending: Callable[[], None]) -> None:
+        if self.endings:
+            self.endings.pop(ending, None)
 
     def unwrap(self) -> Any:
         if self.error:
@@ -56,9 +66,13 @@ class Inbox:
         #: Ends, and is replaced, whenever there is something new to see.
         self.change = Pending()
 
+    def check_open(self) -> None:
+        if self.closed:
+            raise errors.again(self.closed)
+
     def changed(self) -> None:
-        change, self.change = self.change, Pending()
-        change.end(None, None)
+        self.change.end(None, None)
+        self.change = Pending()
 
 
 class _Queued:
@@ -70,6 +84,12 @@ class _Queued:
 
 
 class Protocol:
+    """Every call and transfer that has no answer yet, and every unread notification.
+
+    A method may be cut short at any point, after which only `lose` is sure to work. So nothing
+    leaves these tables before it has ended.
+    """
+
     def __init__(
         self, send: Callable[[Request, Sequence[int]], None], send_short: Callable[[bytes], None]
     ) -> None:
@@ -78,7 +98,7 @@ class Protocol:
         self._calls: dict[int, Pending] = {}
         #: Submitted and not ended, whether sent or queued.
         self.transfers: dict[int, Pending] = {}
-        self.queued: dict[int, _Queued] = {}
+        self.queued: OrderedDict[int, _Queued] = OrderedDict()
         self.inboxes: dict[int, Inbox] = {}
         self._unread: set[Inbox] = set()
         self.max_in_flight, self.max_message_bytes = 1, 4096
@@ -89,17 +109,19 @@ class Protocol:
 
     def call(self, request: Request, descriptors: Sequence[int] = ()) -> Pending:
         """The result is the serialized response."""
-        if self.lost:
-            raise errors.again(self.lost)
+        self.check_alive()
         pending = Pending()
         pending.number = request.id = next(self._numbers)
-        self.check_size(request)
         self._calls[pending.number] = pending
         self._send(request, descriptors)
         return pending
 
+    def check_alive(self) -> None:
+        if self.lost:
+            raise errors.again(self.lost)
+
     def check_size(self, request: Request) -> None:
-        # A transfer still gains an id and a few signals after this check.
+        # A request still gains an id, and a transfer a few signals, after this check.
         if (size := request.ByteSize()) + 1024 > self.max_message_bytes:
             raise LimitExceeded(
                 f"a request of {size} bytes exceeds max_message_bytes ({self.max_message_bytes})"
@@ -109,8 +131,7 @@ class Protocol:
         self, transfer: Pending, request: Request, message: pb.Transfer, after: Sequence[Pending]
     ) -> None:
         """`message` is the transfer inside `request`. The result is its receipt's fields."""
-        if self.lost:
-            raise errors.again(self.lost)
+        self.check_alive()
         transfer.number = message.id = next(self._numbers)
         self.transfers[transfer.number] = transfer
         if after or len(self.transfers) > self.max_in_flight or self.queued:
@@ -128,6 +149,9 @@ class Protocol:
         self._send_short(_pack(_SHORT + len(token), putting, number, *piece) + token)
         return True
 
+    def running(self) -> list[Pending]:
+        return list(self.transfers.values())
+
     def follow(self, transfer: Pending, request: Request) -> None:
         """Send a request about a transfer, but not ahead of it."""
         if transfer.number in self.queued:
@@ -144,9 +168,10 @@ class Protocol:
 
     def withdraw(self, transfer: Pending, error: Error) -> bool:
         """End a transfer here, if it has not been sent."""
-        if self.queued.pop(transfer.number, None) is None:
+        if transfer.number not in self.queued:
             return False
-        self.transfers.pop(transfer.number).end(None, error)
+        transfer.end(None, error)
+        del self.queued[transfer.number], self.transfers[transfer.number]
         return True
 
     def _advance(self) -> None:
@@ -171,16 +196,14 @@ class Protocol:
     def take(self, inbox: Inbox) -> bytes | None:
         """The next notification, if there is one."""
         if not inbox.payloads:
-            if inbox.closed:
-                raise errors.again(inbox.closed)
             return None
         self._acknowledge(inbox, 1)
         return inbox.payloads.popleft()[1]
 
     def take_all(self) -> list[bytes]:
         """The unread notifications of all regions."""
-        if self.lost and not self._unread:
-            raise errors.again(self.lost)
+        if not self._unread:
+            self.check_alive()
         taken: list[tuple[int, bytes]] = []
         while self._unread:
             if (inbox := self._unread.pop()).payloads:
@@ -209,16 +232,18 @@ class Protocol:
                 route, number, nbytes, seconds = _unpack(response)
                 transport, path, staged, reason = short.ROUTES[route]
                 receipt = nbytes, seconds, transport, staged, reason, path
-                self.transfers.pop(number).end(receipt, None)
+                self.transfers[number].end(receipt, None)
+                del self.transfers[number]
                 if self.queued:
                     self._advance()
                 return
         if self.server:
             self.server.settle()
         if number := response.id:
-            if call := self._calls.pop(number, None):
+            if call := self._calls.get(number):
                 failed = response.HasField("error")
                 call.end(response.result, errors.decode(response.error) if failed else None)
+                del self._calls[number]
             return
         news = response.news
         for note in news.notifications[:]:
@@ -227,9 +252,10 @@ class Protocol:
                 self._unread.add(inbox)
                 inbox.changed()
         for it in news.outcomes[:]:
-            if transfer := self.transfers.pop(it.id, None):
+            if transfer := self.transfers.get(it.id):
                 receipt = it.nbytes, it.seconds, it.transport, it.staged, it.reason, it.path
                 transfer.end(receipt, errors.decode(it.error) if it.HasField("error") else None)
+                del self.transfers[it.id]
         if news.HasField("farewell"):
             self.lose(errors.decode(news.farewell))
         elif self.queued:
@@ -239,20 +265,18 @@ class Protocol:
         """End everything. The daemon must no longer be touching our memory."""
         if self.server:
             self.server.stop()
-        if self.lost:
-            return
-        self.lost = error
-        while self.transfers:
-            number, transfer = self.transfers.popitem()
-            sent = self.queued.pop(number, None) is None
-            transfer.end(None, errors.in_doubt(error) if sent else error)
-        while self._calls:
-            self._calls.popitem()[1].end(None, error)
+        error = self.lost = self.lost or error
+        for number, transfer in self.transfers.items():
+            transfer.end(None, error if number in self.queued else errors.in_doubt(error))
+        for call in self._calls.values():
+            call.end(None, error)
         for inbox in self.inboxes.values():
             inbox.closed = error
             inbox.changed()
+        for table in self.transfers, self.queued, self._calls, self.inboxes:
+            table.clear()
 
     def forget_endings(self) -> None:
         changes = [inbox.change for inbox in self.inboxes.values()]
         for pending in *self.transfers.values(), *self._calls.values(), *changes:
-            pending.endings = ()
+            pending.endings = None

@@ -12,6 +12,7 @@ from gpuferry import dtypes, streams
 from gpuferry.blocks import Block
 from gpuferry.errors import InvalidRequest, Unsupported
 from gpuferry.forms import Form, form_of
+from gpuferry.held import HeldArrays, held_behind
 from gpuferry.selection import Part, Selectable
 from gpuferry.session import Registered, Session, seconds
 from gpuferry.v1 import ferry_pb2 as pb
@@ -22,6 +23,8 @@ _CHUNK = 2 << 20
 
 class RegionBase(Selectable):
     origins: tuple[streams.Origin, ...] = ()
+    #: Its arrays, if they are this process's and a transfer has reason to look at them.
+    held: HeldArrays | None = None
 
     def __init__(self, session: Session, parts: tuple[Part, ...]) -> None:
         super().__init__(parts)
@@ -37,6 +40,8 @@ class OwnRegion(RegionBase):
         super().__init__(session, registered.parts)
         self._inbox, self._block = registered.inbox, registered.block
         self.number, self.origins = registered.inbox.region, registered.origins
+        if registered.held and registered.held.matters:
+            self.held = registered.held
 
     def _viewed(self) -> tuple[Block, Form]:
         if self._block is None:
@@ -72,6 +77,12 @@ class OwnRegion(RegionBase):
         share = pb.ShareRequest(region=self.number, read=bool(read), write=bool(write), ttl=life)
         return Request(share=share)
 
+    def _token_in(self, answer: bytes) -> str:
+        token = pb.ShareResponse.FromString(answer).token
+        if self.held:
+            self.held.note_token(token)
+        return token
+
     def _revoke(self, token: str) -> Request:
         return Request(revoke=pb.RevokeRequest(region=self.number, token=checked_token(token)))
 
@@ -96,6 +107,8 @@ class OwnRegion(RegionBase):
 
     def _range(self, position: int, offset: int, length: int | None) -> tuple[int, int]:
         """Checked here too, since the daemon sees only one chunk at a time."""
+        if self.held:
+            self.held.check(position)
         part = self.parts[position]
         size = form_of(part.dtype, part.shape, part.strides).nbytes
         if not isinstance(offset, Integral) or not isinstance(length or 0, Integral):
@@ -110,7 +123,7 @@ class OtherRegion(RegionBase):
     def __init__(self, session: Session, token: str, answer: bytes) -> None:
         super().__init__(session, tuple(map(Part.decode, pb.OpenResponse.FromString(answer).parts)))
         self.token = checked_token(token)
-        self.token_bytes = self.token.encode()
+        self.token_bytes, self.held = self.token.encode(), held_behind(self.token)
 
     def _notify(self, payload: bytes) -> Request:
         return Request(

@@ -63,6 +63,13 @@ class Selection:
         self.piece = piece
         self.region, self._part, self._index, self._spans = region, part, index, spans
 
+    def only_part(self) -> int | None:
+        """The position of the one part that it touches, if that is plain to see."""
+        which = self._spans and self._spans[2]
+        if self._part is None and isinstance(which, int) and 0 <= which < len(self.region.parts):
+            return which
+        return self._part
+
     def encode(self, message: pb.Selection) -> int:
         """Returns an upper bound on the bytes written."""
         region = self.region
@@ -171,6 +178,14 @@ class Selectable(Indexable):
         self.parts = parts
         super().__init__(self, None)
         self._positions = {part.name: at for at, part in enumerate(parts) if part.name}
+
+    @property
+    def region(self) -> "Selectable":
+        """Not stored: a region that referred to itself would stay until a garbage collection."""
+        return self
+
+    @region.setter
+    def region(self, _: "Selectable") -> None: ...
 
     def part(self, key: str | int) -> Indexable:
         """One part, by name or position."""

@@ -1,60 +1,83 @@
 """Serve memory that has no handle: a thread copies it to and from a window that the daemon maps."""
 
 import atexit
-import ctypes
 import os
 import socket
 import threading
+from collections.abc import Mapping
 from contextlib import suppress
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpuferry import errors, window
 from gpuferry.blocks import Block
-from gpuferry.errors import Unavailable
+from gpuferry.errors import InvalidRequest, Unavailable
+from gpuferry.forms import checked_form
 from gpuferry.framing import framed
 from gpuferry.gpu import driver as drivers
+from gpuferry.held import HeldArrays
 from gpuferry.pieces import Int64, copy_pieces
+from gpuferry.threads import start_thread
 from gpuferry.v1.local_pb2 import Order, Request, Response, Served, ServeRequest
+
+_WITHDRAWALS = checked_form("uint8", [window.SLOTS])
 
 
 class Server:
-    """It has a connection of its own, so it goes on whatever the application waits for."""
+    """It has a connection of its own, so it goes on whatever the application waits for.
 
-    def __init__(self, sock: socket.socket, secret: str, block: Block, timeout: float) -> None:
-        self._sock, self._reader, self._block = sock, sock.makefile("rb"), block
-        self._withdrawn = (ctypes.c_uint8 * window.SLOTS).from_address(block.address)
+    Its thread lets go of the window and of its streams when it ends, after `stop`.
+    """
+
+    def __init__(
+        self,
+        sock: socket.socket,
+        secret: str,
+        block: Block,
+        regions: Mapping[int, HeldArrays],
+        timeout: float,
+    ) -> None:
+        self._sock, self._reader, self._regions = sock, sock.makefile("rb"), regions
+        self._block: Block = block
         self._streams: dict[int, drivers.Stream] = {}
-        #: The slot that is being copied, and what says that it no longer is.
-        self._copying: tuple[int, threading.Event] | None = None
+        #: The byte that withdraws the order being copied, and a lock that is held until its end.
+        self._copying: tuple[NDArray[np.uint8], threading.RLock] | None = None
         self._stopped, self._pid = False, os.getpid()
+        #: Its thread's, for as long as that runs.
+        self.ident = 0
         try:
             sock.settimeout(timeout)
             self._send(Request(id=1, serve=ServeRequest(client=secret)))
             if (answer := self._receive()).HasField("news"):
                 raise errors.decode(answer.news.farewell)
             sock.settimeout(None)
+            self.thread = start_thread("gpuferry-server", self._run)
         except BaseException as error:
             self._hang_up()
             if isinstance(error, OSError):
                 raise Unavailable(f"lost the daemon: {error}") from None
             raise
-        threading.Thread(target=self._run, name="gpuferry-server", daemon=True).start()
         atexit.register(self.stop)  # Before the interpreter frees the arrays.
+
+    @property
+    def uses_a_gpu(self) -> bool:
+        return bool(self._streams)
 
     def prepare(self, gpu: int) -> None:
         """Get ready to serve a GPU's memory. This may wait for it, which a copy must not."""
         if gpu not in self._streams:
             driver = drivers.load()
             with drivers.on_gpu(driver, gpu):
-                if not self._streams:
+                if driver.pinned_by(self._block.address) is None:
                     driver.pin(self._block.address, self._block.size)
                 self._streams[gpu] = driver.create_stream(urgent=True)
 
     def settle(self) -> None:
         """Return once no order that the daemon has withdrawn will touch memory any more."""
-        if (copying := self._copying) and self._withdrawn[copying[0]]:
-            copying[1].wait()
+        if (copying := self._copying) and copying[0][0]:
+            with copying[1]:
+                pass
 
     def stop(self) -> None:
         """On return no memory is touched any more."""
@@ -64,7 +87,8 @@ class Server:
             with suppress(OSError):
                 self._sock.shutdown(socket.SHUT_RDWR)
             if copying := self._copying:
-                copying[1].wait()
+                with copying[1]:
+                    pass
 
     def _send(self, request: Request) -> None:
         self._sock.sendall(framed(request.SerializeToString()), socket.MSG_NOSIGNAL)
@@ -80,35 +104,53 @@ class Server:
         self._sock.close()
 
     def _run(self) -> None:
+        self.ident = threading.get_ident()
         with suppress(OSError):
-            while (response := self._receive()).HasField("order"):
-                order, failure, copied = response.order, "", threading.Event()
-                # Shown before the checks, so that whoever sets either one then finds us here.
-                self._copying = order.slot, copied
-                try:
-                    if self._stopped:
-                        break
-                    if not self._withdrawn[order.slot]:
-                        self._copy(order)
-                except Exception as error:
-                    failure = str(error) or repr(error)
-                finally:
-                    self._copying = None
-                    copied.set()
-                self._send(Request(served=Served(slot=order.slot, failure=failure)))
+            while (response := self._receive()).HasField("order") and not self._stopped:
+                self._send(Request(served=self._obey(response.order)))
         self._hang_up()
-        for gpu in list(self._streams)[:1]:
-            with suppress(errors.Error), drivers.on_gpu(drivers.load(), gpu):
-                drivers.load().unpin(self._block.address)
+        with suppress(errors.Error):
+            for number, (gpu, stream) in enumerate(list(self._streams.items())):
+                with drivers.on_gpu(driver := drivers.load(), gpu):
+                    driver.destroy_stream(stream)
+                    if not number:
+                        driver.unpin(self._block.address)
+        self._block, self.ident = Block(0, None), 0
+
+    def _obey(self, order: Order) -> Served:
+        answer, lock = Served(slot=order.slot), threading.RLock()
+        withdrawn = self._block.numpy(_WITHDRAWALS)[order.slot :]
+        with lock:
+            # Shown before the checks, so that whoever sets either one then finds us here.
+            self._copying = withdrawn, lock
+            try:
+                if self._stopped:
+                    answer.failure = "its client has ended"
+                elif not withdrawn[0]:
+                    self._copy(order)
+            except Exception as error:
+                answer.failure = str(error) or repr(error)
+                answer.gone = isinstance(error, InvalidRequest)
+            finally:
+                self._copying = None
+        return answer
 
     def _copy(self, order: Order) -> None:
         ours, sizes = np.frombuffer(order.addresses, "<i8"), np.frombuffer(order.sizes, "<i8")
         packed = self._block.address + window.slot_offset(order.slot) + sizes.cumsum() - sizes
         reads, writes = (ours, packed) if order.outward else (packed, ours)
+        self._check_in_place(order, ours, sizes)
         if order.HasField("gpu"):
             self._copy_on_gpu(order.gpu, reads, writes, sizes)
         else:
             copy_pieces(reads, writes, sizes, not order.outward, order.outward)
+        self._check_in_place(order, ours, sizes)  # It may have moved during the copy.
+
+    def _check_in_place(self, order: Order, addresses: Int64, sizes: Int64) -> None:
+        # An older daemon does not name the regions.
+        for number in order.regions or list(self._regions):
+            if held := self._regions.get(number):
+                held.check_pieces(addresses, sizes)
 
     def _copy_on_gpu(self, gpu: int, reads: Int64, writes: Int64, sizes: Int64) -> None:
         driver, stream = drivers.load(), self._streams[gpu]

@@ -8,9 +8,9 @@ import os
 import secrets
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,11 +19,12 @@ from gpuferry.arrays import Array, describe_all
 from gpuferry.blocks import Block, gpu_named
 from gpuferry.carriers.carrier import Carrier
 from gpuferry.carriers.local import LocalCarrier
-from gpuferry.connection import Connection
+from gpuferry.connection import Connection, Reentered
 from gpuferry.errors import Error, InvalidRequest, Unavailable, Unsupported
 from gpuferry.export import Export
 from gpuferry.forms import checked_form
 from gpuferry.framing import MAX_DESCRIPTORS, close_all
+from gpuferry.held import HeldArrays
 from gpuferry.protocol import Inbox, Pending
 from gpuferry.selection import Part
 from gpuferry.serving import Server
@@ -36,12 +37,14 @@ if TYPE_CHECKING:
 
 # Mapping may have to make a GPU context and fault in many gigabytes.
 _MAPPING_SECONDS = 120
+_JOIN_SECONDS = 1
 _SECRET = secrets.token_bytes(16)
 
 
 class Registered(NamedTuple):
     inbox: Inbox
     parts: tuple[Part, ...]
+    held: HeldArrays | None = None
     origins: tuple[streams.Origin, ...] = ()
     block: Block | None = None
 
@@ -61,7 +64,8 @@ class Session:
         self.connection = Connection(_carrier(target, timeout, credentials))
         self.steward = Steward(self.connection)
         self._bundles = itertools.count(1)
-        self._serving = threading.Lock()
+        self._serving = threading.RLock()
+        self._window: Block | None = None
         try:
             self._attach()
         except BaseException as error:
@@ -75,9 +79,8 @@ class Session:
         process = _SECRET + os.getpid().to_bytes(4)
         attach = pb.AttachRequest(name=f"{program}[{os.getpid()}]", push=True, process=process)
         welcome = pb.AttachResponse.FromString(self.ask(Request(attach=attach))).welcome
-        with self.connection as protocol:
-            protocol.max_in_flight = welcome.max_in_flight
-            protocol.max_message_bytes = welcome.max_message_bytes
+        self.connection.protocol.max_in_flight = welcome.max_in_flight
+        self.connection.protocol.max_message_bytes = welcome.max_message_bytes
         self._secret = welcome.client
         self._for_nics = welcome.gpudirect and self.connection.carrier.passes_descriptors
         if self.connection.carrier.passes_descriptors:
@@ -86,12 +89,12 @@ class Session:
             self.ask(Request(share_signals=ShareSignalsRequest(bundle=bundle)))
 
     def call(self, request: Request, descriptors: Sequence[int] = ()) -> Pending:
-        with self.connection as protocol:
-            return protocol.call(request, descriptors)
+        (protocol := self.connection.protocol).check_size(request)
+        return self.connection.run(protocol.call, request, descriptors)
 
     def finish(self, pending: Pending, timeout: float | None = None) -> bytes:
         """Block for a call's answer."""
-        if not self.connection.wait_for(pending, timeout or self.timeout):
+        if not (pending.ended or self.connection.wait_for(pending, timeout or self.timeout)):
             raise self.late(timeout)
         result: bytes = pending.unwrap()
         return result
@@ -100,7 +103,32 @@ class Session:
         return TimeoutError(f"the daemon has not answered in {timeout or self.timeout:g} s")
 
     def ask(self, request: Request) -> bytes:
-        return self.finish(self.call(request))
+        try:
+            return self.finish(self.call(request))
+        except Reentered:
+            pass
+        return self._ask_aside(request)
+
+    def _ask_aside(self, request: Request) -> bytes:
+        """For a signal handler or a finalizer that has interrupted a step of the connection."""
+        protocol = self.connection.protocol
+        protocol.check_alive()
+        answer = self.connection.carrier.call_aside(request, self._secret, self.timeout)
+        if protocol.server:
+            protocol.server.settle()
+        return answer
+
+    def _close_aside(self, request: Request) -> None:
+        """A client that has ended holds nothing, so its closing has succeeded."""
+        protocol = self.connection.protocol
+        try:
+            self._ask_aside(request)
+        except Error as error:
+            gone = isinstance(error, Unavailable) and self.connection.carrier.has_ended()
+            if not (protocol.lost or gone):
+                raise
+            if protocol.server:
+                protocol.server.stop()
 
     def _deposit(self, bundle: int, descriptors: list[int]) -> None:
         deposit = DepositRequest(bundle=bundle, count=len(descriptors))
@@ -115,20 +143,38 @@ class Session:
         if origins:
             streams.after(streams.current(origins), wait=False)
         export = Export(names, arrays)
+        held = HeldArrays(names, arrays, export.probes)
+        ordered = {it.origin[0] for it in arrays if it.origin and it.ordered_default_stream}
+        if ordered:
+            held.exported = streams.after([(gpu, streams.DEFAULT) for gpu in ordered])
         if export.served:
-            self._serve(export.served)
+            held.server = self._serve(export.served)
         if export.descriptors or self._for_nics:
             export.request.bundle = self._send_bundle(export)
-        request = Request(register=export.request)
         for gpu, _ in origins:
             signals.page().address_on(gpu)  # Pinning is slow, so not during the first transfer.
-        answer = self.finish(self.call(request), max(self.timeout, _MAPPING_SECONDS))
+        answer = self._make_region(Request(register=export.request))
         number = pb.RegisterResponse.FromString(answer).region
-        self.connection.kept[number] = arrays
+        self.connection.kept[number] = held
         parts = tuple(Part.decode(placement.part) for placement in export.request.placements)
-        return Registered(self._inbox(number), parts, origins)
+        return Registered(self.connection.run(self._open_inbox, number), parts, held, origins)
 
-    def _serve(self, places: set[int | None]) -> None:
+    def _make_region(self, request: Request) -> bytes:
+        call = self.call(request)
+        try:
+            return self.finish(call, max(self.timeout, _MAPPING_SECONDS))
+        except BaseException:
+            self.connection.run(call.on_end, partial(self._close_unwanted, call))
+            raise
+
+    def _close_unwanted(self, call: Pending) -> None:
+        """Its caller timed out or was interrupted, so nobody else could ever close that region."""
+        if not (call.error or self.connection.protocol.lost):
+            # The region is field 1 of Allocate's answer too.
+            region = pb.RegisterResponse.FromString(call.result).region
+            self.connection.protocol.call(Request(close=pb.CloseRequest(region=region)))
+
+    def _serve(self, places: set[int | None]) -> Server:
         carrier = self.connection.carrier
         if not isinstance(carrier, LocalCarrier):
             raise Unsupported(
@@ -136,21 +182,29 @@ class Session:
                 "connect to the daemon's run directory, or use Client.allocate"
             )
         with self._serving:
-            if not (server := self.connection.protocol.server):
-                block = self._window
-                server = Server(carrier.dial(self.timeout), self._secret, block, self.timeout)
-                with self.connection as protocol:
-                    protocol.server = server
+            try:
+                server = self.connection.protocol.server or self._start_serving(carrier)
+            except Error:
+                raise
+            except BaseException:
+                carrier.give_up()  # The daemon may hold a window or a thread that we do not know.
+                raise
             for gpu in places:
                 if gpu is not None:
                     server.prepare(gpu)
+        return server
 
-    @cached_property
-    def _window(self) -> Block:
-        block, bundle = Block(window.SIZE, None), next(self._bundles)
-        self._deposit(bundle, [block.descriptor])
-        self.ask(Request(share_window=ShareWindowRequest(bundle=bundle)))
-        return block
+    def _start_serving(self, carrier: LocalCarrier) -> Server:
+        connection = self.connection
+        if not (block := self._window):
+            block, bundle = Block(window.SIZE, None), next(self._bundles)
+            self._deposit(bundle, [block.descriptor])
+            self.ask(Request(share_window=ShareWindowRequest(bundle=bundle)))
+            self._window = block
+        sock = carrier.dial(self.timeout)
+        server = Server(sock, self._secret, block, connection.kept, self.timeout)
+        connection.protocol.server = server
+        return server
 
     def _send_bundle(self, export: Export) -> int:
         if not self.connection.carrier.passes_descriptors:
@@ -191,57 +245,85 @@ class Session:
             registered = self._register([""], [Array(block.address, form, gpu, "", block)])
             return registered._replace(block=block)
         allocate = pb.AllocateRequest(shape=sizes, dtype=form.dtype, device=str(device))
-        pending = self.call(Request(allocate=allocate))
-        answer = pb.AllocateResponse.FromString(
-            self.finish(pending, max(self.timeout, _MAPPING_SECONDS))
-        )
-        return Registered(self._inbox(answer.region), (Part.decode(answer.part),))
+        answer = pb.AllocateResponse.FromString(self._make_region(Request(allocate=allocate)))
+        inbox = self.connection.run(self._open_inbox, answer.region)
+        return Registered(inbox, (Part.decode(answer.part),))
 
-    def _inbox(self, region: int) -> Inbox:
-        with self.connection as protocol:
-            inbox = protocol.inboxes[region] = Inbox(region)
-            inbox.closed = protocol.lost
+    def _open_inbox(self, region: int) -> Inbox:
+        protocol = self.connection.protocol
+        inbox = protocol.inboxes[region] = Inbox(region)
+        inbox.closed = protocol.lost
         return inbox
 
     def notifications(self) -> list[bytes]:
-        with self.connection as protocol:
-            self.connection.pump(everything=True)
-            return protocol.take_all()
+        return self.connection.run(self._take_notifications)
+
+    def _take_notifications(self) -> list[bytes]:
+        self.connection.pump(everything=True)
+        return self.connection.protocol.take_all()
 
     def close_region(self, inbox: Inbox) -> Pending:
         """Succeeds once the region's memory is quiet."""
-        closed = Pending()
-
-        def let_go(call: Pending) -> None:
-            if call.error and not protocol.lost:
-                closed.end(None, call.error)
-                return
-            protocol.close_inbox(inbox)
-            # Freeing may wait for the GPU, so the caller does it, outside the lock.
-            closed.end(self.connection.kept.pop(inbox.region, None), None)
-
-        with self.connection as protocol:
-            if protocol.lost:
-                let_go(closed)
-            else:
-                call = protocol.call(Request(close=pb.CloseRequest(region=inbox.region)))
-                call.on_end(lambda: let_go(call))
+        request, closed = Request(close=pb.CloseRequest(region=inbox.region)), Pending()
+        let_go = partial(self._let_go, inbox, closed)
+        try:
+            self.connection.run(self._close, request, closed, let_go)
+        except Reentered:
+            self._close_aside(request)
+            self.connection.after_this_step(partial(self.connection.run, let_go))
+            return _succeeded()
         return closed
 
+    def _let_go(self, inbox: Inbox, closed: Pending) -> None:
+        self.connection.protocol.close_inbox(inbox)
+        held = self.connection.kept.pop(inbox.region, None)
+        # Freeing may wait for the GPU, so it is left to whoever has `closed`, outside the step.
+        closed.end(held and held.release(), None)
+
     def detach(self) -> Pending:
-        """Succeeds once all of the client's memory is quiet."""
-        gone = Pending()
-        with self.connection as protocol:
-            if protocol.lost:
-                gone.end(None, None)
-            else:
-                call = protocol.call(Request(detach=pb.DetachRequest()))
-                call.on_end(lambda: gone.end(None, None if protocol.lost else call.error))
+        """Succeeds once all of the client's memory is quiet. Follow it with `hang_up`."""
+        request, gone = Request(detach=pb.DetachRequest()), Pending()
+        try:
+            self.connection.run(self._close, request, gone, partial(gone.end, None, None))
+        except Reentered:
+            self._close_aside(request)
+            return _succeeded()
         return gone
 
+    def _close(self, request: Request, closed: Pending, succeed: Callable[[], None]) -> None:
+        """A step. The end of the client closes everything, and so counts as success."""
+        protocol = self.connection.protocol
+        if protocol.lost:
+            succeed()
+            return
+
+        def answered() -> None:
+            if call.error and not protocol.lost:
+                closed.end(None, call.error)
+            else:
+                succeed()
+
+        call = protocol.call(request)
+        call.on_end(answered)
+
     def hang_up(self) -> None:
-        self.connection.close(Unavailable("the client has been closed"))
+        server = self.connection.protocol.server
+        try:
+            self.connection.close(Unavailable("the client has been closed"))
+        except Reentered:
+            if server:
+                server.stop()
+            self.connection.after_this_step(self.hang_up)
+            return
         self.steward.stop()
+        self._window = None
+        if server:  # It lets go of the window as it ends.
+            server.thread.join(_JOIN_SECONDS)
+
+
+def _succeeded() -> Pending:
+    (pending := Pending()).end(None, None)
+    return pending
 
 
 def default_target() -> str:

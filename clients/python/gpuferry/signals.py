@@ -1,6 +1,7 @@
 """The process's signal page: words by which its GPU streams and daemons wait for each other."""
 
 import ctypes
+import itertools
 import os
 import threading
 from collections import deque
@@ -28,24 +29,30 @@ class Page:
         self._words = (ctypes.c_uint64 * _SLOTS).from_address(self.block.address)
         self._issued: deque[Signal] = deque()
         self._addresses: dict[int, int] = {}
-        self._lock = threading.Lock()
+        self._slots = itertools.count()
+        # Reentrant, since a signal handler may close a client while this thread holds it.
+        self._lock = threading.RLock()
 
     def issue(self) -> Signal:
         """A slot is reused only once its last signal is given, so words never go down."""
         with self._lock:
             issued = self._issued
-            # Looking at a few is enough to keep the page compact, until it is full.
-            looks = len(issued) if len(issued) == _SLOTS else 4
-            for _ in range(looks if len(issued) >= _REST else 0):
-                old = issued.popleft()
-                reusable = self.given(old)
-                issued.append(Signal(old.slot, old.value + 1) if reusable else old)
-                if reusable:
-                    return issued[-1]
-            if len(issued) == _SLOTS:
-                raise LimitExceeded(f"{_SLOTS} waits between streams and transfers are pending")
-            issued.append(Signal(len(issued), 1))
-            return issued[-1]
+            for _ in range(4 if len(issued) >= _REST else 0):  # A few looks keep the page compact.
+                if signal := self._reuse_oldest():
+                    return signal
+            if (slot := next(self._slots)) < _SLOTS:
+                issued.append(signal := Signal(slot, 1))
+                return signal
+            for _ in range(len(issued)):
+                if signal := self._reuse_oldest():
+                    return signal
+            raise LimitExceeded(f"{_SLOTS} waits between streams and transfers are pending")
+
+    def _reuse_oldest(self) -> Signal | None:
+        old = self._issued.popleft()
+        new = Signal(old.slot, old.value + 1) if self.given(old) else None
+        self._issued.append(new or old)
+        return new
 
     def given(self, signal: Signal) -> bool:
         return bool(self._words[signal.slot] >= signal.value)
@@ -59,9 +66,11 @@ class Page:
         if gpu not in self._addresses:
             driver, block = drivers.load(), self.block
             with self._lock, drivers.on_gpu(driver, gpu):
+                # Asked of the driver, since an interruption may have come just after pinning.
+                pinned = driver.pinned_by(block.address) is not None
                 self._addresses[gpu] = (
                     driver.pinned_address(block.address)
-                    if self._addresses
+                    if pinned
                     else driver.pin(block.address, block.size)
                 )
         return self._addresses[gpu]

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from gpuferry import signals
 from gpuferry.errors import InvalidRequest
 from gpuferry.gpu import driver as drivers
+from gpuferry.gpu.driver import DriverError
 from gpuferry.signals import Signal
 
 #: A GPU's ordinal, and the framework that works on an array there (or the array's own stream).
@@ -14,6 +15,8 @@ Origin: TypeAlias = tuple[int, str | int]
 #: A GPU's ordinal and a stream's handle.
 Stream: TypeAlias = tuple[int, int]
 
+#: The legacy default stream, which DLPack orders unless it is told another.
+DEFAULT = 0
 _CAPTURING = "stream: it is capturing a graph, and a replay would not repeat this call"
 
 
@@ -34,7 +37,7 @@ def current(origins: Iterable[Origin]) -> list[Stream]:
                 found += current([(gpu, "torch")])
             if "cupy" in sys.modules:
                 found += current([(gpu, "cupy")])
-            streams += set(found) if found else [(gpu, 0)]
+            streams += set(found) if found else [(gpu, DEFAULT)]
     return streams
 
 
@@ -59,8 +62,12 @@ def after(streams: Iterable[Stream], wait: bool = True) -> list[Signal]:
         if wait and state == "busy":
             page = signals.page()
             base, signal = page.address_on(gpu), page.issue()
-            with drivers.on_gpu(driver, gpu):
-                driver.write_word(stream, base + 8 * signal.slot, signal.value)
+            try:
+                with drivers.on_gpu(driver, gpu):
+                    driver.write_word(stream, base + 8 * signal.slot, signal.value)
+            except DriverError:
+                page.give(signal)  # Or its slot would never be reused.
+                raise
             pending.append(signal)
     return pending
 
@@ -68,7 +75,5 @@ def after(streams: Iterable[Stream], wait: bool = True) -> list[Signal]:
 def hold(stream: Stream, signal: Signal) -> None:
     """Keep later work on a stream from starting until a signal is given."""
     driver, (gpu, handle) = drivers.load(), stream
-    if driver.stream_state(gpu, handle) == "capturing":
-        raise InvalidRequest(_CAPTURING)
     with drivers.on_gpu(driver, gpu):
         driver.await_word(handle, signals.page().address_on(gpu) + 8 * signal.slot, signal.value)

@@ -4,10 +4,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
 
 from gpuferry import short, signals, streams
+from gpuferry.connection import Reentered
 from gpuferry.errors import InvalidRequest
 from gpuferry.protocol import Pending, Piece
 from gpuferry.regions import RegionBase, as_bytes
 from gpuferry.selection import Selection
+from gpuferry.serving import Server
 from gpuferry.session import Session, seconds
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Request
@@ -46,6 +48,10 @@ class Options(TypedDict, total=False):
 
 class TransferBase(Pending):
     _origins: tuple[streams.Origin, ...]
+    #: This process's threads that must copy memory before it can end.
+    _servers: frozenset[Server] = frozenset()
+    #: Signals for work that was queued on its arrays when they were registered.
+    _exported: tuple[signals.Signal, ...] = ()
 
     def __init__(
         self, session: Session, putting: bool, source: Side, destination: Side, options: Options
@@ -54,10 +60,15 @@ class TransferBase(Pending):
         self._session, connection = session, session.connection
         ours, theirs = (source, destination) if putting else (destination, source)
         piece, ready = self._as_piece(ours, theirs), None
+        if piece and (ours.region.held or theirs.region.held):  # type: ignore[union-attr]
+            self._note_held(source, "source")  # type: ignore[arg-type]
+            self._note_held(destination, "destination")  # type: ignore[arg-type]
         if piece and connection.carrier.passes_descriptors and (not options or _unordered(options)):
             ready = self._ready(options) if self._origins else ()
             token: bytes = theirs.region.token_bytes  # type: ignore[union-attr]
-            if not ready and connection.submit_short(self, putting, piece, token):
+            if not ready and connection.run(
+                connection.submit_short, self, putting, piece, token, wake=False
+            ):
                 return
 
         request = Request()
@@ -78,13 +89,35 @@ class TransferBase(Pending):
         held = ready and not connection.carrier.passes_descriptors
         if held:
             message.held = True
+            session.steward.start()
         else:
             for slot, value in ready:
                 message.ready.add(slot=slot, value=value)
-        with connection as protocol:
-            protocol.submit(self, request, message, after)
-        if held:
-            session.steward.start_after(self, list(ready))
+        connection.run(self._submit, request, message, after, list(ready) if held else [])
+
+    def _submit(
+        self,
+        request: Request,
+        message: pb.Transfer,
+        after: "Sequence[TransferBase]",
+        held_for: list[signals.Signal],
+    ) -> None:
+        self._session.connection.protocol.submit(self, request, message, after)
+        if held_for:
+            self._session.steward.start_after(self, held_for)
+
+    def _note_held(self, selection: Selection, what: str) -> None:
+        region: RegionBase = selection.region  # type: ignore[assignment]
+        if held := region.held:
+            try:
+                held.check(selection.only_part())
+            except InvalidRequest as error:
+                raise InvalidRequest(f"{what} {error}") from None
+            if held.server:
+                self._servers |= {held.server}
+            if held.exported and not region.token:
+                held.exported = [it for it in held.exported if not signals.page().given(it)]
+                self._exported += tuple(held.exported)
 
     def _ready(self, options: Options) -> Sequence[signals.Signal]:
         """What the caller's streams will signal once their queued work is done."""
@@ -92,10 +125,12 @@ class TransferBase(Pending):
         if self._session.connection.closed:
             return ()
         if stream is not None and stream is not False:
-            return streams.after([streams.named(stream, self._origins)])
-        return (
-            streams.after(streams.current(self._origins), stream is None) if self._origins else ()
-        )
+            busy = streams.after([streams.named(stream, self._origins)])
+        elif self._origins:
+            busy = streams.after(streams.current(self._origins), stream is None)
+        else:
+            return ()
+        return [*busy, *set(self._exported)] if self._exported and stream is not False else busy
 
     def _as_piece(self, ours: Any, theirs: Any) -> Piece | None:
         """None unless both sides are one piece and plainly go together."""
@@ -130,6 +165,8 @@ class TransferBase(Pending):
             if region.session is not self._session and not region.token:
                 raise InvalidRequest(f"{what}: it is another client's region; open a token for it")
             size += selection.encode(messages.add())
+            if region.held:
+                self._note_held(selection, what)
             if region.origins:
                 self._origins = (*{*self._origins, *region.origins},)
         return size
@@ -152,28 +189,46 @@ class TransferBase(Pending):
         after = list(given) if isinstance(given, Iterable) else [given]
         if not all(isinstance(t, TransferBase) and t._session is self._session for t in after):
             raise InvalidRequest("after: must be a list of this client's transfers")
+        self._servers = self._servers.union(*(earlier._servers for earlier in after))
         return after
 
     def done(self) -> bool:
         """Whether it has ended, in any way. Asks nobody."""
         if not self.ended:
             connection = self._session.connection
-            with connection.lock:
-                connection.pump()
+            try:
+                connection.run(connection.pump, wake=False)
+            except Reentered:
+                return False
         return self.ended
 
     def cancel(self) -> None:
         """Ask it to stop. Only `wait` marks the end, and it may still succeed."""
-        with self._session.connection as protocol:
-            protocol.cancel(self)
+        connection = self._session.connection
+        try:
+            connection.run(connection.protocol.cancel, self)
+        except Reentered:
+            connection.after_this_step(self.cancel)
 
     def wait_on(self, stream: Any) -> None:
-        """Hold a GPU stream, not the CPU, until this ends. Only `wait` says if it succeeded."""
-        named, signal = streams.named(stream, self._origins), signals.page().issue()
-        try:
-            streams.hold(named, signal)
-        finally:
-            self._session.steward.signal_end(self, signal)
+        """Hold a GPU stream, not the CPU, until this ends. Only `wait` says if it succeeded.
+
+        If this process has to serve GPU memory for it, this call waits for the end itself.
+        """
+        named, connection = streams.named(stream, self._origins), self._session.connection
+        streams.after([named], wait=False)  # It refuses a stream that is capturing.
+        if any(server.uses_a_gpu for server in self._servers):
+            # A free or a kernel's first launch waits for every stream, and holds back our thread's
+            # copies meanwhile. If a stream were waiting for those, nothing would ever move again.
+            connection.wait_for(self, None)
+            return
+        # The daemon does not know when a thread of ours has stopped copying.
+        daemon_too = connection.carrier.passes_descriptors and not self._servers
+        steward, signal = self._session.steward, signals.page().issue()
+        steward.start()
+        # The signal is promised first, so that an interruption cannot leave the stream held.
+        connection.run(steward.signal_end, self, signal, daemon_too)
+        streams.hold(named, signal)
 
     def _receipt(self) -> Receipt:
         return tuple.__new__(Receipt, self.unwrap())

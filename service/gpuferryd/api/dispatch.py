@@ -15,6 +15,7 @@ from gpuferry.v1 import local_pb2
 from gpuferryd.core.budgets import WAIT_BYTES
 from gpuferryd.core.clients import Client, write_outcome
 from gpuferryd.core.contents import Contents
+from gpuferryd.core.intake import Intake
 from gpuferryd.core.node import Node
 from gpuferryd.core.tenants import Tenant
 
@@ -34,7 +35,9 @@ class Dispatch:
         status: Callable[[Tenant], pb.StatusResponse],
         check_up: Callable[[str], Coroutine[Any, Any, pb.DiagnoseResponse]],
         gpudirect: bool,
+        intake: Intake,
     ) -> None:
+        self.intake = intake
         self.node, self._contents, self.status, self._check_up = node, contents, status, check_up
         self._registry, self._transfers = node.registry, node.transfers
         self._tokens = node.registry.tokens
@@ -56,6 +59,7 @@ class Dispatch:
             max_message_bytes=settings.max_message_bytes,
             max_in_flight=settings.max_in_flight,
             gpudirect=self._gpudirect,
+            allows_pings=True,
         )
         return pb.AttachResponse(welcome=welcome)
 
@@ -118,10 +122,10 @@ class Dispatch:
         return self._tokens.find(request.token).describe()
 
     def _put(self, client: Client, request: pb.PutRequest) -> Awaitable[None] | None:
-        return self._transfers.submit(client, request.transfer, True)
+        return self._transfers.submit(client, request.transfer, True, _fingerprint(request))
 
     def _get(self, client: Client, request: pb.GetRequest) -> Awaitable[None] | None:
-        return self._transfers.submit(client, request.transfer, False)
+        return self._transfers.submit(client, request.transfer, False, _fingerprint(request))
 
     def _start(self, client: Client, request: pb.StartRequest) -> None:
         transfer = client.running(request.id)
@@ -191,6 +195,17 @@ async def _hand(
 ) -> None:
     with ExitStack() as stack:
         await take(client, client.withdraw(bundle, stack))
+
+
+def _fingerprint(request: pb.PutRequest | pb.GetRequest) -> int:
+    """Equal for a request and its retry, which may well have less time left."""
+    transfer = request.transfer
+    timeout = transfer.timeout if transfer.HasField("timeout") else None
+    transfer.ClearField("timeout")
+    fingerprint = hash((type(request), transfer.SerializeToString()))
+    if timeout is not None:
+        transfer.timeout = timeout
+    return fingerprint
 
 
 def _seconds(request: Any, field: str) -> float:

@@ -1,21 +1,23 @@
 """The gRPC servers: FerryService over the dispatch table, with health and reflection."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeAlias
 
 import grpc
 from google.protobuf import message_factory
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import Message
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from gpuferry.errors import AccessDenied, InvalidRequest, LimitExceeded, Unavailable
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import local_pb2
-from gpuferryd.api.dispatch import Dispatch, Result
+from gpuferryd.api.dispatch import Dispatch
+from gpuferryd.api.grpc_reading import GuardedReads, server_options
+from gpuferryd.api.written import WrittenRanges
 from gpuferryd.core.clients import Client
 from gpuferryd.core.failures import as_error
 from gpuferryd.core.tenants import Tenant
@@ -27,7 +29,12 @@ SERVICE = pb.DESCRIPTOR.services_by_name["FerryService"]
 TCP_OPTIONS = [
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 10_000),
+    # Without this one, a keepalive ping's answer is awaited for a minute.
+    ("grpc.http2.ping_timeout_ms", 10_000),
     ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_pings_without_data", 0),
+    # How often the other end may ping us.
+    ("grpc.http2.min_ping_interval_without_data_ms", 4000),
     ("grpc.server_handshake_timeout_ms", 3000),
 ]
 _HEADER = "gpuferry-client"
@@ -43,7 +50,10 @@ class GrpcServer:
             ("grpc.so_reuseport", 0),  # A second daemon must fail to bind, not share the port.
         ]
         options += [] if on_this_machine else TCP_OPTIONS
-        self._server = grpc.aio.server(options=options)
+        self._intake, settings = dispatch.intake, self._node.settings
+        self._server = grpc.aio.server(
+            interceptors=[GuardedReads(settings)], options=options + server_options(settings)
+        )
         handlers = {method.name: self._handler(method) for method in SERVICE.methods}
         self._server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)]
@@ -89,20 +99,24 @@ class GrpcServer:
 
     async def _unary(
         self, name: str, kind: type[Message], empty: type[Message], data: bytes, context: Context
-    ) -> Message:
-        async with reporting(context):
-            return await self._call(name, decode(kind, data), context) or empty()
-
-    async def _call(self, name: str, request: Message, context: Context) -> Any:
-        if name == "status":
-            return self._dispatch.status(self._tenant)
-        method, client = self._dispatch.methods[name], self._client(context)
-        with client.budgets.calls.held():
-            result = method(client, request)
-            answer: Result = (
-                result if result is None or isinstance(result, Message) else await result
-            )
+    ) -> Message | None:
+        with reporting(context), ExitStack() as held:
+            if name == "status":
+                return self._dispatch.status(self._tenant)
+            client = self._client(context)
+            decoding = self._intake.decode(kind, data, client.budgets.queued_bytes, held)
+            del data  # It may be large, and the call may wait for long.
+            answer: Message = await self._call(name, client, await decoding) or empty()
+            if name == "open":  # The one large answer, which stays here until its caller reads.
+                client.budgets.queued_bytes.take(size := answer.ByteSize())
+                context.add_done_callback(lambda _: client.budgets.queued_bytes.give(size))  # type: ignore[arg-type]
             return answer
+        return None
+
+    async def _call(self, name: str, client: Client, request: Message) -> Any:
+        with client.budgets.calls.held():
+            result = self._dispatch.methods[name](client, request)
+            return result if result is None or isinstance(result, Message) else await result
 
     def _client(self, context: Context) -> Client:
         secret = dict(tuple(context.invocation_metadata() or ())).get(_HEADER)
@@ -119,14 +133,20 @@ class GrpcServer:
         node, outbox = self._node, asyncio.Queue[pb.AttachResponse]()
 
         def send(response: local_pb2.Response) -> None:
+            assert client is not None
             outbox.put_nowait(response.news)
             # Notifications have their own budget, and outcomes are limited by their number here.
             if outbox.qsize() > node.settings.client_calls + client.budgets.unread_bytes.used:
                 reason = LimitExceeded("the client does not read its attach stream")
                 node.poller.loop.call_soon(node.detach, client, reason)
 
-        async with reporting(context):
-            client = node.attach(decode(pb.AttachRequest, data), self._tenant, send)
+        client = None
+        with reporting(context), ExitStack() as held:
+            request = await self._intake.decode(pb.AttachRequest, data, None, held)
+            client = node.attach(request, self._tenant, send)
+            del data, request  # This call lasts as long as the client.
+        if client is None:
+            return
         client.on_this_machine = self._on_this_machine
         context.add_done_callback(
             lambda _: node.detach(client, Unavailable("the client has disconnected"))  # type: ignore[arg-type]
@@ -138,37 +158,39 @@ class GrpcServer:
         yield news
 
     async def _read(self, data: bytes, context: Context) -> AsyncIterator[pb.ReadResponse]:
-        async with reporting(context):
-            request = decode(pb.ReadRequest, data)
-        while True:
-            async with reporting(context):
-                chunk: pb.ReadResponse = await self._call("read", request, context)
-            yield chunk
-            if not chunk.remaining:
-                return
-            request.offset += len(chunk.data)
-            request.length = chunk.remaining
+        with reporting(context), ExitStack() as held:
+            budget = (client := self._client(context)).budgets.queued_bytes
+            request = await self._intake.decode(pb.ReadRequest, data, budget, held)
+            while True:
+                chunk: pb.ReadResponse = await self._call("read", client, request)
+                with budget.held(size := len(chunk.data)):  # Until the caller has taken it.
+                    yield chunk
+                if not chunk.remaining:
+                    return
+                request.offset, request.length = request.offset + size, chunk.remaining
 
-    async def _write(self, chunks: AsyncIterator[bytes], context: Context) -> pb.WriteResponse:
-        total = pb.WriteResponse()
+    async def _write(self, chunks: AsyncIterator[bytes], context: Context) -> Message | None:
+        total, written = pb.WriteResponse(), WrittenRanges()
         async for data in chunks:
-            async with reporting(context):
-                written = await self._call("write", decode(pb.WriteRequest, data), context)
-            total.nbytes += written.nbytes
+            with reporting(context), ExitStack() as held:
+                budget = (client := self._client(context)).budgets.queued_bytes
+                chunk = await self._intake.decode(pb.WriteRequest, data, budget, held)
+                written.add(chunk.region, chunk.part, chunk.offset, len(chunk.data))
+                total.nbytes += (await self._call("write", client, chunk)).nbytes
+                continue
+            return None
         return total
 
 
-def decode(kind: type[Message], data: bytes) -> Any:
-    try:
-        return kind.FromString(data)
-    except DecodeError:
-        raise InvalidRequest(f"the request is not a {kind.DESCRIPTOR.full_name}") from None
+@contextmanager
+def reporting(context: Context) -> Iterator[None]:
+    """Makes an exception the call's status.
 
-
-@asynccontextmanager
-async def reporting(context: Context) -> AsyncIterator[None]:
+    `context.abort` would raise one that gRPC keeps in a cycle, with the request in its frames.
+    """
     try:
         yield
     except Exception as problem:
         error = as_error(problem)
-        await context.abort(_STATUS[error.code], str(error)[:600])
+        context.set_code(_STATUS[error.code])
+        context.set_details(str(error)[:600])

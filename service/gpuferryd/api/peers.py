@@ -5,7 +5,7 @@ import logging
 import secrets
 import socket
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -13,8 +13,10 @@ import grpc
 from google.protobuf.message import Message
 
 from gpuferry.v1 import peer_pb2 as pb
-from gpuferryd.api.grpc import TCP_OPTIONS, Context, decode, reporting
+from gpuferryd.api.grpc import TCP_OPTIONS, Context, reporting
+from gpuferryd.api.grpc_reading import GuardedReads, server_options
 from gpuferryd.core.inbound import Inbound
+from gpuferryd.core.intake import Intake
 from gpuferryd.core.polling import Poller
 from gpuferryd.core.transport import Acceptor
 from gpuferryd.settings import MIB, split_address
@@ -43,13 +45,19 @@ class PeerServer:
         self,
         listener: socket.socket,
         poller: Poller,
+        intake: Intake,
         inbound: Inbound,
         acceptor: Acceptor,
         credentials: grpc.ServerCredentials | None,
     ) -> None:
         self._listener, self._poller, self._acceptor = listener, poller, acceptor
         self._server = grpc.aio.server(
-            options=[*TCP_OPTIONS, ("grpc.max_receive_message_length", 2 * MIB)]
+            interceptors=[GuardedReads(intake.settings)],
+            options=[
+                *TCP_OPTIONS,
+                *server_options(intake.settings),
+                ("grpc.max_receive_message_length", 2 * MIB),
+            ],
         )
 
         def deliver(request: pb.DeliverRequest) -> Message:
@@ -62,7 +70,7 @@ class PeerServer:
             "Deliver": (pb.DeliverRequest, deliver),
         }
         handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
-            name: grpc.unary_unary_rpc_method_handler(partial(_serve, *method))
+            name: grpc.unary_unary_rpc_method_handler(partial(_serve, intake, *method))
             for name, method in methods.items()
         }
         self._server.add_generic_rpc_handlers(
@@ -126,7 +134,12 @@ class PeerServer:
 
 
 async def _serve(
-    kind: type[Message], method: Callable[[Any], Message], data: bytes, context: Context
-) -> bytes:
-    async with reporting(context):
-        return method(decode(kind, data)).SerializeToString()
+    intake: Intake,
+    kind: type[Message],
+    method: Callable[[Any], Message],
+    data: bytes,
+    context: Context,
+) -> bytes | None:
+    with reporting(context), ExitStack() as held:
+        return method(await intake.decode(kind, data, None, held)).SerializeToString()
+    return None

@@ -53,6 +53,8 @@ class Client:
         self.closing: dict[int, asyncio.Task[None]] = {}
         self.transfers: dict[int, Transfer] = {}
         self.outcomes: dict[int, Outcome] = {}
+        #: For transfers that may be retried: a hash of the request, which a retry repeats.
+        self.fingerprints: dict[int, int] = {}
         #: Callers waiting for fewer than `max_in_flight` transfers.
         self.crowd: deque[asyncio.Future[None]] = deque()
         #: Held during a long check, so that one client takes one planning thread.
@@ -147,7 +149,8 @@ class Client:
         self.outcomes[number] = outcome
         self._remembered.append(number)
         if len(self._remembered) > self._memory:
-            self.outcomes.pop(self._remembered.popleft(), None)
+            self.outcomes.pop(forgotten := self._remembered.popleft(), None)
+            self.fingerprints.pop(forgotten, None)
         if self.push and not told:
             if self._news is None:
                 self._open_news()

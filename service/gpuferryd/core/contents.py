@@ -1,7 +1,7 @@
 """Read and write a region's bytes on behalf of a client that cannot map it."""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from gpuferry.errors import LimitExceeded
@@ -72,10 +72,21 @@ class Contents:
                 return ctypes.string_at(buffer.address, size) if reading else b""
 
 
+class _Access(Transfer):
+    """One Read or Write, as the code that moves its bytes sees it."""
+
+    def __init__(self, client: Client, region: Region) -> None:
+        super().__init__(client.flows)
+        self._region = region.number
+
+    def regions(self) -> Iterable[int]:
+        return (self._region,)
+
+
 @contextmanager
 def _using(client: Client, region: Region) -> Iterator[Transfer]:
     """A transfer that keeps the region from being unmapped."""
-    region.own.transfers.add(transfer := Transfer(client.flows))
+    region.own.transfers.add(transfer := _Access(client, region))
     try:
         yield transfer
     finally:

@@ -9,6 +9,7 @@ from gpuferry import errors
 from gpuferry.errors import InvalidRequest, LimitExceeded
 from gpuferry.v1 import ferry_pb2
 from gpuferry.v1 import peer_pb2 as pb
+from gpuferryd.core.budgets import Budget
 from gpuferryd.core.clients import Client
 from gpuferryd.core.failures import as_error
 from gpuferryd.core.half import Half
@@ -18,6 +19,16 @@ from gpuferryd.core.piece import checked_part
 from gpuferryd.core.planner import plan_answer
 from gpuferryd.core.runner import Gate, Runner
 from gpuferryd.core.transport import Serving
+from gpuferryd.settings import Settings
+
+
+class Guests:
+    """The clients at the far end of one link. Together they may queue as much as one of ours."""
+
+    def __init__(self, settings: Settings) -> None:
+        #: By the dialer's number.
+        self.clients: dict[int, Client] = {}
+        self.budgets = {"queued_bytes": Budget("client_queued_bytes", settings.client_queued_bytes)}
 
 
 class Inbound:
@@ -34,11 +45,9 @@ class Inbound:
     def notify(self, notification: ferry_pb2.NotifyRequest) -> None:
         self._tokens.find(notification.token).notify(notification.payload)
 
-    def admit(
-        self, guests: dict[int, Client], number: int, offer: pb.Offer, serving: Serving
-    ) -> None:
+    def admit(self, guests: Guests, number: int, offer: pb.Offer, serving: Serving) -> None:
         """The transfer ends whatever happens, which `serving` learns from its job."""
-        guest = guests.get(offer.client) or self._guest(guests, offer.client, offer.tenant)
+        guest = guests.clients.get(offer.client) or self._guest(guests, offer.client, offer.tenant)
         job = Job(guest, number, guest.tenant.served)
         guest.heard = job.began
         job.timeout = float("inf")  # The dialer keeps the time, and a silent one loses its link.
@@ -48,17 +57,16 @@ class Inbound:
         except Exception as error:
             job.end(as_error(error))
 
-    def _guest(self, guests: dict[int, Client], number: int, tenant: str) -> Client:
-        """`guests` stand for the clients at the far end of one link."""
+    def _guest(self, guests: Guests, number: int, tenant: str) -> Client:
         # No word comes of a far client's end. An idle guest holds nothing, and can be made again.
-        full = len(guests) >= self._settings.max_clients
-        stale = perf_counter() - (0 if full else self._settings.peer_timeout)
-        idle = [n for n, guest in guests.items() if guest.heard <= stale and not guest.transfers]
-        self.dismiss([guests.pop(n) for n in idle])
-        if len(guests) >= self._settings.max_clients:
-            return next(iter(guests.values()))
-        guests[number] = self._node.new_guest(tenant)
-        return guests[number]
+        known, most = guests.clients, self._settings.max_clients
+        stale = perf_counter() - (0 if len(known) >= most else self._settings.peer_timeout)
+        idle = [n for n, guest in known.items() if guest.heard <= stale and not guest.transfers]
+        self.dismiss([known.pop(n) for n in idle])
+        if len(known) >= most:
+            return next(iter(known.values()))
+        known[number] = self._node.new_guest(tenant, guests.budgets)
+        return known[number]
 
     def _admit(self, job: Job, offer: pb.Offer, serving: Serving) -> None:
         if refusal := self._node.transfers.refusal:
@@ -84,6 +92,9 @@ class Inbound:
         if not job.nbytes or part.mapping is None:
             raise InvalidRequest("piece: length must not be 0")
         half = Half.of_piece(part.mapping, part.address + offer.offset, job.nbytes)
+        if half.served and offer.eager:  # Its payload waits here for as long as the owner takes.
+            (budget := job.client.budgets.queued_bytes).take(job.nbytes)
+            job.on_end(lambda _: budget.give(half.nbytes))
         if not serving.start(half, job.end):
             self._runner.run(job, NO_OPTIONS, lambda *_: serving.run(half))
 

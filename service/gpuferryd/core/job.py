@@ -1,6 +1,6 @@
 """A client's transfer: its options, and its end."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from time import perf_counter
 
 from gpuferry import errors
@@ -36,6 +36,9 @@ class Job(Transfer):
         self.accesses = accesses
         for access in accesses:
             access.transfers.add(self)
+
+    def regions(self) -> Iterable[int]:
+        return {access.region.number for access in self.accesses}
 
     def read_options(self, message: pb.Transfer, transports: Sequence[str]) -> bool:
         """Returns whether it has to wait for something."""

@@ -9,11 +9,12 @@ from gpuferry.errors import Error, InvalidRequest, LimitExceeded, NotFound, Unav
 from gpuferry.forms import MAX_BYTES
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import local_pb2
+from gpuferryd.core.budgets import Budget, Budgets
 from gpuferryd.core.clients import Client
 from gpuferryd.core.polling import Poller
 from gpuferryd.core.registry import Registry
 from gpuferryd.core.tenants import Tenant
-from gpuferryd.core.transfer import Transfer
+from gpuferryd.core.transfer import Transfer, ended
 from gpuferryd.core.transfers import Transfers
 from gpuferryd.settings import DEFAULT_TENANT, Settings
 
@@ -59,9 +60,10 @@ class Node:
         log.info("client %d of tenant %s attached: %r", number, tenant.name, request.name)
         return client
 
-    def new_guest(self, name: str) -> Client:
+    def new_guest(self, name: str, shared: dict[str, Budget]) -> Client:
         tenant = self.tenants.get(name, self.tenants[DEFAULT_TENANT])
         guest = Client(0, pb.AttachRequest(), tenant, 0, lambda _: None, self.settings, self.poller)
+        guest.budgets = Budgets(self.settings, shared)
         self._guests.add(guest)
         return guest
 
@@ -93,8 +95,7 @@ class Node:
         return client.ending
 
     async def _release(self, client: Client, reason: Error) -> None:
-        while client.transfers:
-            await next(iter(client.transfers.values())).ended()
+        await ended(client.transfers.values())
         await asyncio.gather(*set(client.closing.values()))
         client.held.close()
         await self.registry.mappings.sweep()

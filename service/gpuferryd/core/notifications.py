@@ -23,7 +23,7 @@ class Mailbox:
         """With `push`, payloads go out at once and count as unread until acknowledged."""
         self._limits, self._budget, self._push = limits, budget, push
         self._unread: deque[tuple[Sender, bytes]] = deque()
-        self._arrived = asyncio.Event()
+        self._arrived, self._receiving = asyncio.Event(), asyncio.Lock()
         self._closed: Error | None = None
 
     def reserve(self, sender: Sender, payload: bytes) -> None:
@@ -62,11 +62,15 @@ class Mailbox:
             self.release(*self._unread.popleft())
 
     async def receive(self) -> bytes:
-        while not self._unread:
-            if self._closed:
-                raise again(self._closed)
-            self._arrived.clear()
-            await self._arrived.wait()
+        if not self._unread:
+            async with (
+                self._receiving
+            ):  # Receivers take turns, or each arrival would wake them all.
+                while not self._unread:
+                    if self._closed:
+                        raise again(self._closed)
+                    self._arrived.clear()
+                    await self._arrived.wait()
         payload = self._unread[0][1]
         self.acknowledge(1)
         return payload

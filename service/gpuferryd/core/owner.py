@@ -6,16 +6,18 @@ transfer has stopped is withdrawn, not awaited. The owner's library sees to the 
 
 import asyncio
 import ctypes
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 
-from gpuferry.errors import DeviceError, Error, InvalidRequest, Unavailable
+from gpuferry.errors import DeviceError, Error, InvalidRequest, NotFound, Unavailable
 from gpuferry.v1 import local_pb2 as pb
 from gpuferryd.core.device import Buffer, Mapping
 from gpuferryd.core.layout import Cut
 from gpuferryd.core.scheduling import Pool
+from gpuferryd.core.stalls import Party
 from gpuferryd.core.transfer import Route, Transfer
 
 #: The most pieces in one order.
@@ -52,13 +54,14 @@ class Owner:
         self._withdrawn = (ctypes.c_uint8 * len(slots)).from_address(window.address)
         # Apart, or two owners that put to each other could each wait for the other's slots.
         self._pools = _Slots(self, slots[::2]), _Slots(self, slots[1::2])
-        #: Each ends in "" or the owner's reason for failing.
-        self.pending: dict[Mapping | None, asyncio.Future[str]] = {}
+        #: Each ends in the owner's answer.
+        self.pending: dict[Mapping | None, asyncio.Future[pb.Served]] = {}
         #: Set once its thread has connected.
         self.send: Callable[[pb.Response], None] | None = None
         self._hang_up: Callable[[], None] = lambda: None
         self._devices: dict[int | None, Served] = {}
-        self._waiting: list[Transfer] = []
+        self.party = Party()
+        self._waiting: Counter[Transfer] = Counter()
         self._absent = ""
         self._timer: asyncio.TimerHandle | None = None
 
@@ -72,11 +75,13 @@ class Owner:
     def awaited_by(self, transfer: Transfer) -> Iterator[None]:
         if self._absent:
             raise Unavailable(self._absent)
-        self._waiting.append(transfer)
+        self._waiting[transfer] += 1
         try:
             yield
         finally:
-            self._waiting.remove(transfer)
+            self._waiting[transfer] -= 1
+            if not self._waiting[transfer]:
+                del self._waiting[transfer]
 
     async def obey(self, transfer: Transfer, slot: Mapping, response: pb.Response) -> None:
         transfer.check()
@@ -89,12 +94,13 @@ class Owner:
                 self._watch()
             self.send(response)
             try:
-                failure = await transfer.follow(served)
+                answer = await transfer.follow(served)
             except Error:
                 self._withdrawn[number] = 1
                 raise
-        if failure:
-            raise DeviceError(f"the memory's owner could not copy it: {failure[:300]!r}")
+        if answer.failure:
+            kind = NotFound if answer.gone else DeviceError
+            raise kind(f"the memory's owner could not copy it: {answer.failure[:300]!r}")
 
     def connect(self, send: Callable[[pb.Response], None], hang_up: Callable[[], None]) -> None:
         if self.send or self.pending:
@@ -108,8 +114,9 @@ class Owner:
     def hear(self, served: pb.Served) -> None:
         if served.slot >= len(self._slots) or self._slots[served.slot] not in self.pending:
             raise InvalidRequest("served: that slot has no order")
-        self.pending.pop(self._slots[served.slot]).set_result(served.failure)
+        self.pending.pop(self._slots[served.slot]).set_result(served)
         self._absent = ""
+        self.party.answered()
         self._watch()
 
     def _watch(self) -> None:
@@ -122,7 +129,7 @@ class Owner:
     def _miss(self, reason: str) -> None:
         """Fail all that waits for it, and all that would until it is heard again."""
         self._absent = f"the memory's owner {reason}"
-        for transfer in self._waiting:
+        for transfer in list(self._waiting):
             transfer.stop(Unavailable(self._absent))
 
     def close(self) -> None:
@@ -147,5 +154,6 @@ class Served:
             gpu=self._gpu,
             addresses=(addresses - self.owner.alias).astype("<i8").tobytes(),
             sizes=np.diff(edges).astype("<i8").tobytes(),
+            regions=transfer.regions(),
         )
         await self.owner.obey(transfer, slot, pb.Response(order=order))

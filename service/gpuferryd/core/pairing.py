@@ -51,6 +51,8 @@ class Pairing:
 
     def add_step(self, side: Side, region: Parts, step: peer_pb2.Step) -> None:
         self._effort.spend(20_000)
+        if max(len(step.parts), len(step.orders)) > len(region.parts):
+            raise InvalidRequest(f"{side.name}: the offer names parts that the region lacks")
         selection, positions, orders = step.selection, step.parts[:], step.orders[:]
         if selection.HasField("spans"):
             self._add_spans(side, _parts(side.name, (region, selection)), selection)

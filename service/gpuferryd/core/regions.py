@@ -10,7 +10,7 @@ from gpuferry.v1 import ferry_pb2
 from gpuferry.v1 import memory_pb2 as pb
 from gpuferryd.core.device import Mapping
 from gpuferryd.core.notifications import Mailbox, Sender
-from gpuferryd.core.transfer import Transfer
+from gpuferryd.core.transfer import Transfer, ended
 
 
 class Part:
@@ -103,5 +103,4 @@ class Region(Parts):
 async def quiet(accesses: list[Access]) -> None:
     """Wait until no transfer uses these, which must admit no new ones."""
     for access in accesses:
-        while access.transfers:
-            await next(iter(access.transfers)).ended()
+        await ended(access.transfers)

@@ -3,7 +3,6 @@
 import asyncio
 import math
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from typing import TypeVar
@@ -11,7 +10,7 @@ from typing import TypeVar
 from gpuferry.errors import Cancelled, InvalidRequest
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferryd.core.budgets import WAIT_BYTES
-from gpuferryd.core.effort import Effort, TooLong
+from gpuferryd.core.effort import Effort, LongChecks, TooLong
 from gpuferryd.core.failures import as_error
 from gpuferryd.core.job import Job
 from gpuferryd.core.polling import Poller
@@ -62,7 +61,7 @@ class Gate:
 class Runner:
     def __init__(self, poller: Poller) -> None:
         self.poller = poller
-        self._planners = ThreadPoolExecutor(2, thread_name_prefix="plan")
+        self.checks = LongChecks(poller)
 
     def run(
         self, job: Job, message: pb.Transfer, work: Callable[[Gate, ExitStack], Awaitable[None]]
@@ -96,6 +95,4 @@ class Runner:
                 pass
         with job.client.budgets.queued_bytes.held(size):
             async with job.client.planning.lend(job, 1):
-                return await self.poller.in_thread(
-                    partial(check, Effort(job.check)), self._planners
-                )
+                return await self.checks.run(check, job.check)

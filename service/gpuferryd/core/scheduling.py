@@ -3,10 +3,11 @@
 import asyncio
 import heapq
 import itertools
-from collections.abc import AsyncIterator, Iterable
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from time import perf_counter
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 from gpuferry.errors import Error
@@ -16,6 +17,17 @@ T = TypeVar("T")
 
 # Tenants that have asked within this time count as sharing.
 _SHARING_SECONDS = 0.05
+#: A pool that has had nothing back for this long recalls what stalled windows hold.
+STALL_SECONDS = 0.25
+
+
+class Loan(NamedTuple):
+    """An item whose holder is waiting for another process; see `stalls.py`."""
+
+    party: object
+    since: float
+    silence: Callable[[], float]
+    recall: Callable[[], None]
 
 
 class _Queue(Generic[T]):
@@ -48,7 +60,11 @@ class Pool(Generic[T]):
         self._arrivals = itertools.count()
         self._clock = 0.0
         self._last: Share | None = None
-        self._asked_at = self._shared_until = 0.0
+        self._asked_at = self._shared_until = self._given_at = 0.0
+        self.at_risk: set[Loan] = set()
+        #: How many windows wait here, by the party that each will then wait for.
+        self._parties: Counter[object] = Counter()
+        self._watching = False
 
     @property
     def lent(self) -> int:
@@ -86,13 +102,34 @@ class Pool(Generic[T]):
         queue.finishes[flow] = finish
         turn: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         heapq.heappush(queue.waiting, (finish, next(self._arrivals), nbytes, turn))
+        self._parties[transfer.party] += 1
+        self._watch()
         try:
             return await transfer.unless_stopped(turn)
         except Error:
             queue.finishes[flow] -= nbytes / flow.weight  # It never had that turn.
             raise
+        finally:
+            self._parties[transfer.party] -= 1
+            if not self._parties[transfer.party]:
+                del self._parties[transfer.party]
+
+    def _watch(self) -> None:
+        if self._parties and not self._watching:
+            self._watching = True
+            asyncio.get_running_loop().call_later(STALL_SECONDS / 4, self._recall_if_jammed)
+
+    def _recall_if_jammed(self) -> None:
+        self._watching, long_ago = False, perf_counter() - STALL_SECONDS
+        for loan in list(self.at_risk) if self._given_at < long_ago else ():
+            # A party gains nothing from a recall of its own windows.
+            wanted = len(self._parties) > (loan.party in self._parties)
+            if wanted and loan.since < long_ago and loan.silence() > STALL_SECONDS:
+                loan.recall()
+        self._watch()
 
     def give(self, item: T) -> None:
+        self._given_at = perf_counter()
         self._free.append(item)
         while self._queues and self._has_room():
             ready = [

@@ -1,7 +1,8 @@
 """A running transfer, as the code that moves its bytes sees it."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from time import perf_counter
 from typing import NamedTuple, TypeVar
 
@@ -9,6 +10,7 @@ from gpuferry.errors import DeadlineExceeded, Error, again
 from gpuferry.v1 import ferry_pb2 as pb
 
 T = TypeVar("T")
+A = TypeVar("A", bound="Transfer")
 
 #: Shares of a device, indexed by `Priority`.
 WEIGHTS = {pb.PRIORITY_UNSPECIFIED: 4, pb.PRIORITY_HIGH: 16, pb.PRIORITY_LOW: 1}
@@ -85,6 +87,9 @@ class Transfer:
     started: "asyncio.Future[None] | None" = None
     #: For a transfer that runs on callbacks, with no wait to be woken from.
     on_stop: Callable[[Error], None] | None = None
+    #: The process that it waits for, if it is one attempt at a window.
+    party: object = None
+    _attempts: "set[Transfer] | None" = None
     _endings: dict[Callable[[Outcome], None], None] | None = None
     _waits: "set[asyncio.Future[object]] | None" = None
 
@@ -93,6 +98,10 @@ class Transfer:
 
     def flow(self) -> Flow:
         return self._flows[self.priority]
+
+    def regions(self) -> Iterable[int]:
+        """The numbers of the regions that it touches on this node."""
+        return ()
 
     def note_turn(self) -> None:
         self.queued = self.queued or perf_counter() - self.began
@@ -103,8 +112,22 @@ class Transfer:
             for wait in self._waits or ():
                 if not wait.done():
                     wait.set_exception(again(error))
+            for attempt in tuple(self._attempts or ()):
+                attempt.stop(error)
             if self.on_stop:
                 self.on_stop(error)
+
+    @contextmanager
+    def containing(self, attempt: A) -> Iterator[A]:
+        """Within the block, stopping this transfer stops `attempt` too."""
+        self.check()
+        if self._attempts is None:
+            self._attempts = set()
+        self._attempts.add(attempt)
+        try:
+            yield attempt
+        finally:
+            self._attempts.discard(attempt)
 
     def expire(self) -> None:
         self.stop(DeadlineExceeded(f"timeout: not finished after {self.timeout:g} s"))
@@ -166,3 +189,9 @@ class Transfer:
     def announce(self, outcome: Outcome) -> None:
         for ending in tuple(self._endings or ()):
             ending(outcome)
+
+
+async def ended(running: Collection[Transfer]) -> None:
+    """Wait until a collection, from which transfers are removed as they end, is empty."""
+    while running:
+        await asyncio.wait([transfer.ended() for transfer in running])

@@ -40,18 +40,24 @@ class Transfers:
         #: Set while the daemon drains.
         self.refusal: Error | None = None
 
-    def submit(self, client: Client, message: pb.Transfer, putting: bool) -> Awaitable[None] | None:
+    def submit(
+        self, client: Client, message: pb.Transfer, putting: bool, fingerprint: int | None = None
+    ) -> Awaitable[None] | None:
         """Raises a refusal, or returns something that may yet. A refusal is an outcome too."""
         number = message.id
-        if number in client.outcomes and (refused := client.outcomes[number].error):
-            raise errors.decode(refused)
         if number in client.transfers or number in client.outcomes:
+            if fingerprint is not None and fingerprint != client.fingerprints.get(number):
+                raise InvalidRequest(f"id: {number} already names another transfer; use a new one")
+            if number in client.outcomes and (refused := client.outcomes[number].error):
+                raise errors.decode(refused)
             return None
         if not number:
             raise InvalidRequest("id: must not be 0")
         if len(client.transfers) >= self._max_in_flight:
-            return self._submit_later(client, message, putting)
+            return self._submit_later(client, message, putting, fingerprint)
         job = Job(client, number, client.tally)
+        if fingerprint is not None:
+            client.fingerprints[number] = fingerprint
         try:
             if refusal := client.farewell or self.refusal:
                 raise errors.again(refusal)
@@ -85,12 +91,20 @@ class Transfers:
             job.end(as_error(error))
         return True
 
-    async def _submit_later(self, client: Client, message: pb.Transfer, putting: bool) -> None:
+    @staticmethod
+    def refuse(client: Client, number: int, error: Error) -> None:
+        """Give an outcome to a transfer whose request could not even be decoded."""
+        if number and number not in client.transfers and number not in client.outcomes:
+            Job(client, number, client.tally).end(error)
+
+    async def _submit_later(
+        self, client: Client, message: pb.Transfer, putting: bool, fingerprint: int | None
+    ) -> None:
         with client.budgets.queued_bytes.held(message.ByteSize()):
             while len(client.transfers) >= self._max_in_flight:
                 client.crowd.append(room := asyncio.get_running_loop().create_future())
                 await room
-        if checking := self.submit(client, message, putting):
+        if checking := self.submit(client, message, putting, fingerprint):
             await checking
 
     def _admit_piece(

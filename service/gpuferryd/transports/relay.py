@@ -2,13 +2,14 @@
 
 from contextlib import AsyncExitStack
 from functools import partial
+from typing import cast
 
 from gpuferry.errors import Unsupported
 from gpuferry.window import SLOT_BYTES, SLOTS
-from gpuferryd.core.device import Mapping, Place
 from gpuferryd.core.layout import Cut
 from gpuferryd.core.owner import ORDER_PIECES, Served, served_route
 from gpuferryd.core.plan import Leg, Plan, Windows
+from gpuferryd.core.stalls import Attempt
 from gpuferryd.core.transfer import Transfer
 from gpuferryd.transports.staging import Staging
 from gpuferryd.transports.windows import run_windows
@@ -26,30 +27,34 @@ class Relay:
 
     async def run(self, leg: Leg) -> None:
         windows, move = Windows(self._plan, leg, ORDER_PIECES), partial(self._move, leg)
-        # One slot is left, in case the other side is an owner that stalls.
-        await run_windows(self._transfer, windows, move, SLOT_BYTES, SLOTS // 2 - 1)
+        await run_windows(self._transfer, windows, move, SLOT_BYTES, SLOTS // 2)
         self._transfer.took(_ROUTE)
 
     async def _move(self, leg: Leg, source: Cut, destination: Cut) -> None:
-        transfer, pack, size = self._transfer, self._staging.pack_cut, source.size
-        async with AsyncExitStack() as receiving:
-            inbox = await self._slot(leg.destination, False, size, receiving)
-            async with AsyncExitStack() as sending:
-                outbox = await self._slot(leg.source, True, size, sending)
-                first, last = outbox or inbox, inbox or outbox
-                assert first is not None
-                assert last is not None
-                await pack(transfer, leg.source, source, first, first.address, True)
-                if first is not last:
-                    ends = Cut(first.address, size), Cut(last.address, size)
-                    await self._staging.host.copy(transfer, *ends)
-                    await sending.aclose()
-                await pack(transfer, leg.destination, destination, last, last.address, False)
+        sender, receiver = leg.source, leg.destination
+        if isinstance(sender, Served) and isinstance(receiver, Served):
+            between = partial(self._between_owners, sender, source, receiver, destination)
+            return await sender.owner.party.attempt(self._transfer, between)
+        served = sender if isinstance(sender, Served) else cast(Served, receiver)
+        transfer, pack = self._transfer, self._staging.pack_cut
+        async with served.owner.slots(served is sender).lend(transfer, source.size) as lent:
+            slot = await lent.mapping()
+            await pack(transfer, sender, source, slot, slot.address, True)
+            await pack(transfer, receiver, destination, slot, slot.address, False)
+        return None
 
-    async def _slot(
-        self, place: Place, outward: bool, size: int, held: AsyncExitStack
-    ) -> Mapping | None:
-        if not isinstance(place, Served):
-            return None
-        lent = place.owner.slots(outward).lend(self._transfer, size)
-        return await (await held.enter_async_context(lent)).mapping()
+    async def _between_owners(
+        self, sender: Served, source: Cut, receiver: Served, destination: Cut, attempt: Attempt
+    ) -> None:
+        """An owner can read its own slots, so each has one, and the daemon copies between them."""
+        size, inboxes = source.size, receiver.owner.slots(False)
+        async with inboxes.lend(attempt, size) as lent, AsyncExitStack() as sending:
+            with attempt.holding([inboxes] if sender.owner is not receiver.owner else []):
+                lending = sender.owner.slots(True).lend(attempt, size)
+                outbox = await (await sending.enter_async_context(lending)).mapping()
+                await sender.pack(attempt, source, outbox, True)
+            inbox = await lent.mapping()
+            ends = Cut(outbox.address, size), Cut(inbox.address, size)
+            await self._staging.host.copy(attempt, *ends)
+            await sending.aclose()
+            await receiver.pack(attempt, destination, inbox, False)

@@ -24,8 +24,6 @@ class Staging:
         # Apart, or two nodes that put to each other could each wait for the other's buffers.
         self.sending = Pool(Buffer(host, LARGE) for _ in range(self.width))
         self.receiving = Pool(Buffer(host, LARGE) for _ in range(self.width))
-        #: For receiving buffers that wait on another node's owner, which may stall.
-        self.served_turns = Pool([None] * max(1, self.width // 2))
         self.small = SmallCopies(poller, host, self.pack)
 
     def status(self) -> list[StagingStatus]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.core.half import Half
 from gpuferryd.core.layout import Cut
+from gpuferryd.core.scheduling import Pool
 from gpuferryd.core.transfer import Route, Transfer
 
 
@@ -38,6 +39,13 @@ class Berth(Protocol):
 
     @property
     def domain(self) -> Domain: ...
+
+    @property
+    def pool(self) -> Pool[Any]:
+        """What lends it to its receiver."""
+
+    def silence(self) -> float:
+        """Seconds for which it has moved no byte, or infinity if it cannot tell."""
 
     async def land(
         self, transfer: Transfer, message: pb.PeerMessage, keys: Any, cuts: Iterable[Cut]

@@ -29,6 +29,14 @@ class Carrier(Protocol):
     def give_up(self) -> None:
         """A message may have been torn or dropped. Have the daemon end the client."""
 
-    def close(self) -> None: ...
+    def call_aside(self, request: Request, secret: str, timeout: float) -> bytes:
+        """Make one call on a new connection, touching none of this carrier's state."""
+
+    def has_ended(self) -> bool:
+        """After a call aside was `Unavailable`: whether the client's memory is quiet."""
+
+    def close(self) -> None:
+        """May be repeated."""
+
     def abandon(self) -> None:
         """Let go of a connection inherited by fork, without a word to the daemon."""

@@ -12,7 +12,9 @@ from urllib.parse import quote
 
 import grpc
 
+from gpuferry import errors
 from gpuferry.errors import Unavailable, Unsupported
+from gpuferry.threads import start_thread
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Request, Response
 
@@ -24,17 +26,55 @@ _OPTIONS = (
     ("grpc.max_reconnect_backoff_ms", 500),
     ("grpc.enable_http_proxy", 0),
 )
+_PING_SECONDS = 10
+# A machine that dies closes no socket, so over TCP the daemon is pinged.
+_KEEPALIVE = (
+    ("grpc.keepalive_time_ms", 1000 * _PING_SECONDS),
+    ("grpc.keepalive_timeout_ms", 1000 * _PING_SECONDS),
+    ("grpc.http2.ping_timeout_ms", 1000 * _PING_SECONDS),
+    ("grpc.http2.max_pings_without_data", 0),
+)
 
 
-def _address(target: str) -> str:
-    address = target.partition("://")[2]
-    return f"unix:{quote(address)}" if target.startswith("grpc+unix://") else address
+def _channel(target: str, credentials: grpc.ChannelCredentials | None) -> Any:
+    address, options = target.partition("://")[2], _OPTIONS + _KEEPALIVE
+    if target.startswith("grpc+unix://"):
+        address, options = f"unix:{quote(address)}", _OPTIONS  # type: ignore[assignment]
+    if credentials:
+        return grpc.secure_channel(address, credentials, options)
+    return grpc.insecure_channel(address, options)
+
+
+def _method_and_argument(request: Request) -> tuple[str, bytes]:
+    name = request.WhichOneof("call") or ""
+    return _SERVICE + name.title(), getattr(request, name).SerializeToString()
+
+
+def call_once(
+    target: str,
+    credentials: grpc.ChannelCredentials | None,
+    request: Request,
+    secret: str,
+    timeout: float,
+) -> bytes:
+    """One call in a client's name, on a channel of its own."""
+    method, argument = _method_and_argument(request)
+    with _channel(target, credentials) as channel:
+        try:
+            call, header = channel.unary_unary(method), (("gpuferry-client", secret),)
+            answer: bytes = call(argument, metadata=header, timeout=min(timeout, 1e6))
+        except grpc.RpcError as failure:
+            if failure.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                raise TimeoutError(f"the daemon has not answered in {timeout:g} s") from None
+            raise errors.decode(_error(failure)) from None
+    return answer
 
 
 def status_of(target: str, timeout: float) -> pb.StatusResponse:
     """Without attaching, so it works while a daemon drains or is full."""
-    address = _address(target if "://" in target else f"grpc+unix://{target}/grpc.sock")
-    with grpc.insecure_channel(address, _OPTIONS) as channel:
+    with _channel(
+        target if "://" in target else f"grpc+unix://{target}/grpc.sock", None
+    ) as channel:
         try:
             call: Any = channel.unary_unary(_SERVICE + "Status")
             answer: bytes = call(b"", timeout=timeout)
@@ -48,18 +88,22 @@ class GrpcCarrier:
 
     def __init__(self, target: str, credentials: grpc.ChannelCredentials | None) -> None:
         self.nearby = target.startswith("grpc+unix://")
-        address = _address(target)
-        self._channel = (
-            grpc.secure_channel(address, credentials, _OPTIONS)
-            if credentials
-            else grpc.insecure_channel(address, _OPTIONS)
-        )
+        self._channel = _channel(target, credentials)
+        self._where = target, credentials
+        #: How long the channel may go without a call, if its daemon objects to pings otherwise.
+        self._most_idle: float | None = None
+        self._farewell: Response | None = None
+        self._given_up = self._forked = False
         self._header: tuple[tuple[str, str], ...] = ()
         self._outbox: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
         self._inbox: deque[Response] = deque()
         self._eventfd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        self._closing = threading.Lock()
-        threading.Thread(target=self._make_calls, name="gpuferry-calls", daemon=True).start()
+        self._closing = threading.RLock()
+        try:
+            start_thread("gpuferry-calls", self._make_calls)
+        except errors.Error:
+            self.close()
+            raise
 
     def fileno(self) -> int:
         return self._eventfd
@@ -74,22 +118,42 @@ class GrpcCarrier:
         raise Unsupported("gRPC has no short frames")
 
     def receive(self) -> list[Response]:
-        with suppress(BlockingIOError):
-            os.eventfd_read(self._eventfd)
-        return [self._inbox.popleft() for _ in range(len(self._inbox))]
+        # The farewell is repeated, like a socket's end, in case its first reader is interrupted.
+        if not (farewell := self._farewell):
+            with suppress(BlockingIOError):
+                os.eventfd_read(self._eventfd)
+        arrived = [self._inbox.popleft() for _ in range(len(self._inbox))]
+        if self._farewell and not farewell:
+            os.eventfd_write(self._eventfd, 1)
+        return [*arrived, farewell] if farewell else arrived
 
     def give_up(self) -> None:
-        self._outbox.put(Request(detach=pb.DetachRequest()))
+        if not self._given_up:
+            self._outbox.put(Request(detach=pb.DetachRequest()))
+            self._given_up = True
+
+    def call_aside(self, request: Request, secret: str, timeout: float) -> bytes:
+        return call_once(*self._where, request, secret, timeout)
+
+    def has_ended(self) -> bool:
+        return True  # Over gRPC nothing more can be known.
 
     def close(self) -> None:
         self._outbox.put(None)
         with self._closing:
-            os.close(self._eventfd)
-            self._eventfd = -1
-        self._channel.close()
+            self._close_eventfd()
+        if not self._forked:
+            self._channel.close()
 
     def abandon(self) -> None:
-        os.close(self._eventfd)
+        # Collecting the parent's channel here would talk on its socket, so it stays referenced.
+        self._closing, self._forked = threading.RLock(), True
+        self._close_eventfd()
+
+    def _close_eventfd(self) -> None:
+        eventfd, self._eventfd = self._eventfd, -1
+        if eventfd >= 0:
+            os.close(eventfd)
 
     def _deliver(self, response: Response) -> None:
         with self._closing:
@@ -99,19 +163,23 @@ class GrpcCarrier:
 
     def _make_calls(self) -> None:
         with suppress(ValueError):  # The channel was closed under us.
-            while (request := self._outbox.get()) is not None:
+            while request := self._next_request():
                 self._make(request)
+                del request  # It may be large, and the next one far off.
+
+    def _next_request(self) -> Request | None:
+        try:
+            return self._outbox.get(timeout=self._most_idle)
+        except queue.Empty:
+            return Request(status=pb.StatusRequest())
 
     def _make(self, request: Request) -> None:
-        name = request.WhichOneof("call") or ""
-        method, argument = _SERVICE + name.title(), getattr(request, name).SerializeToString()
-        channel: Any = self._channel
+        name, channel = request.WhichOneof("call"), self._channel
+        method, argument = _method_and_argument(request)
         try:
             if name == "attach":
                 stream = channel.unary_stream(method)(argument, wait_for_ready=True)
-                threading.Thread(
-                    target=self._listen, args=(request.id, stream), daemon=True
-                ).start()
+                start_thread("gpuferry-news", partial(self._listen, request.id, stream))
             elif name == "read":
                 (chunk,) = channel.unary_stream(method)(argument, metadata=self._header)
                 self._deliver(Response(id=request.id, result=chunk))
@@ -125,6 +193,9 @@ class GrpcCarrier:
                 channel.unary_unary(method)(argument, metadata=self._header)
         except grpc.RpcError as failure:
             self._failed(request, failure)
+        except (errors.Error, RuntimeError) as error:  # gRPC starts threads too.
+            cause = errors.LimitExceeded(f"the call could not be made: {error}")
+            self._deliver(Response(id=request.id, error=errors.encode(cause)))
 
     def _answered(self, request: Request, call: Any) -> None:
         if call.code() == grpc.StatusCode.OK:
@@ -148,6 +219,9 @@ class GrpcCarrier:
                 news = pb.AttachResponse.FromString(data)
                 if news.HasField("welcome"):
                     self._header = (("gpuferry-client", news.welcome.client),)
+                    if not (self.nearby or news.welcome.allows_pings):
+                        self._most_idle = _PING_SECONDS
+                        self._outbox.put(Request(status=pb.StatusRequest()))
                     self._deliver(Response(id=number, result=data))
                 else:
                     self._deliver(Response(news=news))
@@ -155,7 +229,8 @@ class GrpcCarrier:
             error.message += f": {failure.details()}"
             if not self._header:
                 error = _error(failure)
-        self._deliver(Response(news=pb.AttachResponse(farewell=error)))
+        self._farewell = Response(news=pb.AttachResponse(farewell=error))
+        self._deliver(self._farewell)
 
 
 def _error(failure: Any) -> pb.Error:

@@ -21,7 +21,8 @@ class LocalCarrier:
     passes_descriptors = nearby = True
 
     def __init__(self, run_dir: Path, timeout: float) -> None:
-        self.dial = partial(_dial, run_dir.absolute() / "local.sock")
+        self._run_dir = run_dir.absolute()
+        self.dial = partial(_dial, self._run_dir / "local.sock")
         self._frames = FrameSocket(self.dial(timeout), max_frame=1 << 31)
         self._given_up = False
         self.fileno = self._frames.sock.fileno
@@ -52,13 +53,25 @@ class LocalCarrier:
             elif frames.unsent:
                 frames.flush()
         except (ConnectionError, LimitExceeded) as error:
-            # The pidfd from attach: a killed daemon's GPU work has stopped once it is readable.
-            exited = select.poll()
-            for descriptor in frames.descriptors[:1]:
-                exited.register(descriptor, select.POLLIN)
-                exited.poll(_EXIT_MILLISECONDS)
+            self._await_exit()
             return [_farewell(f"lost the daemon: {error}")]
         return arrived
+
+    def _await_exit(self) -> None:
+        """A killed daemon's GPU work has stopped once the pidfd from attach is readable."""
+        for descriptor in self._frames.descriptors[:1]:
+            _await(descriptor, select.POLLIN)
+
+    def call_aside(self, request: Request, secret: str, timeout: float) -> bytes:
+        from gpuferry.carriers.grpc import call_once  # Slow to import, and rarely needed.
+
+        return call_once(f"grpc+unix://{self._run_dir}/grpc.sock", None, request, secret, timeout)
+
+    def has_ended(self) -> bool:
+        if self.fileno() >= 0 and not _await(self.fileno(), select.POLLRDHUP):
+            return False
+        self._await_exit()
+        return True
 
     def give_up(self) -> None:
         self._given_up = True
@@ -77,6 +90,12 @@ class LocalCarrier:
         self._frames.close()
 
     abandon = close
+
+
+def _await(descriptor: int, event: int) -> bool:
+    poll = select.poll()
+    poll.register(descriptor, event)
+    return bool(poll.poll(_EXIT_MILLISECONDS))
 
 
 def _farewell(reason: str) -> Response:

@@ -106,12 +106,18 @@ class CudaDriver:
         return self._contexts[ordinal]
 
     def gpu_of(self, address: int) -> int | None:
+        return self._ordinal_if(cu.CUmemorytype.CU_MEMORYTYPE_DEVICE, address)
+
+    def pinned_by(self, address: int) -> int | None:
+        return self._ordinal_if(cu.CUmemorytype.CU_MEMORYTYPE_HOST, address)
+
+    def _ordinal_if(self, wanted: Any, address: int) -> int | None:
         kind, ordinal = self._attributes(
             address,
             _POINTER.CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
             _POINTER.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
         )
-        return ordinal if kind == int(cu.CUmemorytype.CU_MEMORYTYPE_DEVICE) else None
+        return ordinal if kind == int(wanted) else None
 
     def buffer_id(self, address: int) -> int:
         status, number = self._call(

@@ -57,6 +57,9 @@ class Driver(Protocol):
     def gpu_of(self, address: int) -> int | None:
         """The ordinal of the GPU that holds an address, or None for host memory."""
 
+    def pinned_by(self, address: int) -> int | None:
+        """The ordinal of the GPU through which host memory was pinned, if it was."""
+
     def buffer_id(self, address: int) -> int:
         """The `Allocation.id` of what is mapped at an address now, or 0 if nothing is."""
 

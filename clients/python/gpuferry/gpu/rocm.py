@@ -58,6 +58,11 @@ class RocmDriver:
         )
         return int(found.device) if on_gpu else None
 
+    def pinned_by(self, address: int) -> int | None:
+        status, found = call(hip.hipPointerGetAttributes, address, expect=(_INVALID_VALUE,))
+        pinned = not status and found.type == hip.hipMemoryType.hipMemoryTypeHost
+        return int(found.device) if pinned else None
+
     def buffer_id(self, address: int) -> int:
         return _attribute(address, _POINTER.HIP_POINTER_ATTRIBUTE_BUFFER_ID)
 

@@ -110,12 +110,13 @@ class nixl_agent:
         self, reg_list: Any, mem_type: str | None = None, backends: Sequence[str] = ()
     ) -> nixlRegDList:
         descs = nixlRegDList.of(reg_list, mem_type)
-        self._register(descs.kind, descs.table)
+        # Tensors themselves, unlike their addresses, show when their memory has been moved.
+        self._register(descs.kind, descs.table, descriptors.tensors_in(reg_list))
         return descs
 
-    def _register(self, kind: nixl_mem_t, table: Table) -> None:
+    def _register(self, kind: nixl_mem_t, table: Table, tensors: Sequence[Any] = ()) -> None:
         with translated():
-            region = self._client.register(arrays_at(kind, table))
+            region = self._client.register(list(tensors) or arrays_at(kind, table))
             for number, part in enumerate(region.parts):
                 if kind == nixl_mem_t.VRAM_SEG and part.device == "cpu" and part.shape[0]:
                     region.close()
@@ -326,11 +327,5 @@ def _bytes(note: bytes | str) -> bytes:
 
 
 def _close(client: gpuferry.Client) -> None:
-    def close() -> None:
-        with suppress(gpuferry.Error, TimeoutError):
-            client.close()
-
-    # A collection can start inside one of the client's own calls, which closing would wait for.
-    with suppress(RuntimeError):  # The interpreter is ending, and the client with it.
-        (closing := threading.Thread(target=close, name="gpuferry-close", daemon=True)).start()
-        closing.join(1)
+    with suppress(gpuferry.Error, TimeoutError):
+        client.close()

@@ -45,6 +45,18 @@ def table_of(rows: Any, width: int) -> Table:
     return table.astype(np.int64, copy=False)
 
 
+def tensors_in(descs: Any) -> list[Any]:
+    """Empty unless the descriptors are a PyTorch tensor, or a list of them."""
+    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
+    if isinstance(descs, tensor):
+        return [descs]
+    return (
+        list(descs)
+        if isinstance(descs, Sequence) and descs and isinstance(descs[0], tensor)
+        else []
+    )
+
+
 class DescriptorList:
     """Like NIXL's, it has no `len` and is true even when empty."""
 
@@ -63,11 +75,9 @@ class DescriptorList:
             return descs
         if not hasattr(descs, "__len__"):
             raise nixlInvalidParamError(f"a {type(descs).__name__} is no {cls.__name__}")
-        tensor = getattr(sys.modules.get("torch"), "Tensor", ())
-        if isinstance(descs, tensor):
-            descs = [descs]
-        if not len(descs) or not isinstance(descs[0], tensor):
+        if not (tensors := tensors_in(descs)):
             return cls(kind_named(mem_type), descs)
+        descs = tensors
         if len({it.device for it in descs}) > 1 or not all(it.is_contiguous() for it in descs):
             raise nixlInvalidParamError("tensors: must be contiguous, and on one device")
         rows = [(it.data_ptr(), it.nbytes, it.device.index or 0) for it in descs]

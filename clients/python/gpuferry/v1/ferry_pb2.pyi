@@ -111,9 +111,10 @@ class Transfer(google.protobuf.message.Message):
     READY_FIELD_NUMBER: builtins.int
     PIECE_FIELD_NUMBER: builtins.int
     id: builtins.int
-    """Chosen by the client, and not 0. Repeating a running or remembered id does
-    nothing, so a retry is safe. The daemon remembers a client's last
-    2 * max_in_flight outcomes.
+    """Chosen by the client, and not 0. Repeating a request with a running or
+    remembered id does nothing, so a retry is safe; only its timeout may differ.
+    Any other request with that id is refused. The daemon remembers a client's
+    last 2 * max_in_flight outcomes.
     """
     notify: builtins.bytes
     """Sent to the owner of the other side once the bytes have arrived."""
@@ -280,6 +281,7 @@ class Welcome(google.protobuf.message.Message):
     MAX_MESSAGE_BYTES_FIELD_NUMBER: builtins.int
     MAX_IN_FLIGHT_FIELD_NUMBER: builtins.int
     GPUDIRECT_FIELD_NUMBER: builtins.int
+    ALLOWS_PINGS_FIELD_NUMBER: builtins.int
     client: builtins.str
     """The secret value for the "gpuferry-client" header."""
     version: builtins.str
@@ -290,6 +292,10 @@ class Welcome(google.protobuf.message.Message):
     """With this many transfers running, the next Put or Get waits."""
     gpudirect: builtins.bool
     """Its NICs may reach GPU memory: set SYNC_MEMOPS on what you register, and add a DmaBuf."""
+    allows_pings: builtins.bool
+    """It takes a gRPC keepalive ping every 5 seconds. Otherwise it hangs up at the
+    third ping within five minutes, unless it has answered a call in between.
+    """
     def __init__(
         self,
         *,
@@ -298,8 +304,9 @@ class Welcome(google.protobuf.message.Message):
         max_message_bytes: builtins.int = ...,
         max_in_flight: builtins.int = ...,
         gpudirect: builtins.bool = ...,
+        allows_pings: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["client", b"client", "gpudirect", b"gpudirect", "max_in_flight", b"max_in_flight", "max_message_bytes", b"max_message_bytes", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allows_pings", b"allows_pings", "client", b"client", "gpudirect", b"gpudirect", "max_in_flight", b"max_in_flight", "max_message_bytes", b"max_message_bytes", "version", b"version"]) -> None: ...
 
 global___Welcome = Welcome
 
@@ -966,7 +973,9 @@ global___ReadResponse = ReadResponse
 
 @typing.final
 class WriteRequest(google.protobuf.message.Message):
-    """One chunk of a Write. Each is checked and applied on its own."""
+    """One chunk of a Write. Each is checked and applied on its own. One that
+    overlaps an earlier chunk of the same call is refused.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

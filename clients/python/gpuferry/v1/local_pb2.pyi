@@ -16,7 +16,9 @@ form, in little-endian fields with no padding:
 """
 
 import builtins
+import collections.abc
 import google.protobuf.descriptor
+import google.protobuf.internal.containers
 import google.protobuf.message
 import gpuferry.v1.ferry_pb2
 import typing
@@ -147,6 +149,7 @@ class Order(google.protobuf.message.Message):
     GPU_FIELD_NUMBER: builtins.int
     ADDRESSES_FIELD_NUMBER: builtins.int
     SIZES_FIELD_NUMBER: builtins.int
+    REGIONS_FIELD_NUMBER: builtins.int
     slot: builtins.int
     """The slot."""
     outward: builtins.bool
@@ -157,6 +160,10 @@ class Order(google.protobuf.message.Message):
     """Their addresses, as i64."""
     sizes: builtins.bytes
     """Their sizes, as i64."""
+    @property
+    def regions(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The regions of the transfer, among which are those that the pieces lie in."""
+
     def __init__(
         self,
         *,
@@ -165,9 +172,10 @@ class Order(google.protobuf.message.Message):
         gpu: builtins.int | None = ...,
         addresses: builtins.bytes = ...,
         sizes: builtins.bytes = ...,
+        regions: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_gpu", b"_gpu", "gpu", b"gpu"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_gpu", b"_gpu", "addresses", b"addresses", "gpu", b"gpu", "outward", b"outward", "sizes", b"sizes", "slot", b"slot"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_gpu", b"_gpu", "addresses", b"addresses", "gpu", b"gpu", "outward", b"outward", "regions", b"regions", "sizes", b"sizes", "slot", b"slot"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_gpu", b"_gpu"]) -> typing.Literal["gpu"] | None: ...
 
 global___Order = Order
@@ -180,17 +188,21 @@ class Served(google.protobuf.message.Message):
 
     SLOT_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
+    GONE_FIELD_NUMBER: builtins.int
     slot: builtins.int
     """Its slot."""
     failure: builtins.str
     """Why it could not be done, or empty."""
+    gone: builtins.bool
+    """The failure is that the memory has been freed or moved since it was registered."""
     def __init__(
         self,
         *,
         slot: builtins.int = ...,
         failure: builtins.str = ...,
+        gone: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["failure", b"failure", "slot", b"slot"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["failure", b"failure", "gone", b"gone", "slot", b"slot"]) -> None: ...
 
 global___Served = Served
 

@@ -6,14 +6,14 @@ import socket
 
 from gpuferry.errors import Error, InvalidRequest, LimitExceeded, Unsupported
 from gpuferry.v1 import peer_pb2 as pb
-from gpuferryd.core.clients import Client
-from gpuferryd.core.inbound import Inbound
+from gpuferryd.core.inbound import Guests, Inbound
+from gpuferryd.core.intake import Intake
 from gpuferryd.core.polling import Poller
 from gpuferryd.settings import Settings
 from gpuferryd.tls import Credentials
 from gpuferryd.transports.link.answering import Answering
 from gpuferryd.transports.link.link import SETUP_SECONDS, VERSIONS, Link
-from gpuferryd.transports.rdma.fabric import Fabric
+from gpuferryd.transports.rdma.fabric import MOST_PORTS, Fabric
 from gpuferryd.transports.staging import Staging
 from gpuferryd.transports.tcp import handshake
 from gpuferryd.transports.tcp.handshake import Role
@@ -26,12 +26,14 @@ class Accepter:
         poller: Poller,
         staging: Staging,
         fabric: Fabric,
+        intake: Intake,
         tls: Credentials | None,
         inbound: Inbound,
         boot: str,
     ) -> None:
         self._settings, self._poller, self._staging = settings, poller, staging
         self._fabric, self._tls, self._inbound, self._boot = fabric, tls, inbound, boot
+        self._intake = intake
         self.links: dict[bytes, Link] = {}
         self.failures = 0
         self._secrets: dict[bytes, bytes] = {}
@@ -48,13 +50,13 @@ class Accepter:
         if len(self.links) >= settings.max_links:
             raise LimitExceeded(f"the peer has accepted max_links ({settings.max_links}) links")
         terms = pb.Terms(
-            boot=asked.boot,
+            boot=asked.boot[:32],
             sockets=min(asked.sockets, settings.payload_sockets),
             encrypt_payloads=asked.encrypt_payloads or settings.encrypt_payloads,
             timeout=asked.timeout,
             max_message_bytes=settings.max_message_bytes,
-            ports=() if asked.encrypt_payloads else asked.ports,
-            no_rdma=asked.no_rdma,
+            ports=() if asked.encrypt_payloads else asked.ports[:MOST_PORTS],
+            no_rdma=asked.no_rdma[:300],
         )
         name, secret = secrets.token_bytes(16), secrets.token_bytes(32)
         self.links[name] = self._link(name, terms)
@@ -66,8 +68,8 @@ class Accepter:
 
     def _link(self, name: bytes, terms: pb.Terms) -> Link:
         label = f"with boot id {terms.boot[:32]!r}"
-        link = Link(label, terms, False, self._settings, self._poller, self._fabric)
-        guests: dict[int, Client] = {}
+        link = Link(label, terms, False, self._intake, self._poller, self._fabric)
+        guests = Guests(self._settings)
 
         def on_offer(message: pb.PeerMessage, payload: bytes) -> None:
             answering = Answering(link, self._staging, message, payload)
@@ -76,7 +78,7 @@ class Accepter:
         def on_lost(_: Error) -> None:
             del self.links[name], self._secrets[name]
             self.failures += not link.retired
-            self._inbound.dismiss(guests.values())
+            self._inbound.dismiss(guests.clients.values())
 
         link.on_offer, link.on_lost = on_offer, on_lost
         return link

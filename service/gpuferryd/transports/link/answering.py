@@ -56,7 +56,8 @@ class Answering:
             if error := await ended:
                 raise error
             return
-        pipeline = Pipeline(link, self._staging, self.number, transfer, half, self.offer.put)
+        party = link.party(self.offer.client)
+        pipeline = Pipeline(link, self._staging, self.number, transfer, half, self.offer.put, party)
         self._pipeline = pipeline
         try:
             await self._converse(pipeline)

@@ -6,7 +6,7 @@ import itertools
 import logging
 import socket
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from time import perf_counter
 from typing import Any
 
@@ -25,6 +25,7 @@ from gpuferry.v1 import ferry_pb2
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.core.device import Done
 from gpuferryd.core.half import Half
+from gpuferryd.core.intake import Intake
 from gpuferryd.core.polling import Poller
 from gpuferryd.core.transfer import Transfer
 from gpuferryd.settings import Settings, join_address, split_address
@@ -52,11 +53,12 @@ class Dialer:
         poller: Poller,
         staging: Staging,
         fabric: Fabric,
+        intake: Intake,
         tls: Credentials | None,
         boot: str,
     ) -> None:
         self.settings, self.poller, self.tls, self.boot = settings, poller, tls, boot
-        self._staging, self.fabric = staging, fabric
+        self._staging, self.fabric, self.intake = staging, fabric, intake
         #: Those that are open, and those being opened.
         self.peers: dict[str, _Peer] = {}
         self.failures = 0
@@ -81,7 +83,8 @@ class Dialer:
 
     async def describe(self, address: str, token: str) -> pb.DescribeResponse:
         answer = await self._peer(address).call("Describe", pb.DescribeRequest(token=token))
-        return pb.DescribeResponse.FromString(answer)
+        with ExitStack() as held:
+            return await self.intake.decode(pb.DescribeResponse, answer, None, held)
 
     async def probe(self, address: str) -> tuple[Link, float]:
         """A link, and the seconds that a call to its peer takes."""
@@ -119,7 +122,7 @@ class Dialer:
             raise LimitExceeded(f"a request of {size} bytes exceeds the peer's max_message_bytes")
         ended: asyncio.Future[Error | None] = self.poller.loop.create_future()
         if gate or not self.start(transfer, address, offer, half, ended.set_result):
-            await Offering(link, self._staging, transfer, half, offer.offer.put).run(offer, gate)
+            await Offering(link, self._staging, transfer, half, offer.offer).run(offer, gate)
         elif error := await ended:
             raise error
 
@@ -177,7 +180,7 @@ class _Peer:
         if agreed.version not in VERSIONS or terms.sockets > ours.sockets:
             raise ConnectionError("it answered with terms that we did not offer")
         terms.encrypt_payloads |= ours.encrypt_payloads
-        link = Link(self._address, terms, True, settings, dialer.poller, dialer.fabric)
+        link = Link(self._address, terms, True, dialer.intake, dialer.poller, dialer.fabric)
         link.on_lost = self._forget
         link.sockets.on_broken = lambda inward: self._add_socket(link, inward)
         try:
@@ -234,7 +237,7 @@ class _Peer:
         agreed = self._agreed
         return handshake.dial(self._host, self._port, agreed.link, agreed.secret, role, number)
 
-    def _add_socket(self, link: Link, inward: bool, attempts: int = 3) -> None:
+    def _add_socket(self, link: Link, inward: bool, attempts: float = 3) -> None:
         async def add() -> None:
             number, tls = next(self._numbers), self._dialer.tls
             context = tls.current().client if tls and link.terms.encrypt_payloads else None
@@ -243,8 +246,11 @@ class _Peer:
                     sock = await self._dial(Role.TO_DIALER if inward else Role.TO_OWNER, number)
                 await link.sockets.adopt(sock, number, inward, context, self._name)
             except OSError as error:
-                if attempts > 1 and not link.lost:
-                    self._add_socket(link, inward, attempts - 1)
+                # A peer that is only frozen keeps its link for all of peer_timeout.
+                silent = isinstance(error, TimeoutError)
+                spent = min(1, 3 * self._seconds / self._settings.peer_timeout) if silent else 1
+                if attempts > spent and not link.lost:
+                    self._add_socket(link, inward, attempts - spent)
                 else:
                     link.close(f"a data socket could not be opened: {error!r}")
 

@@ -6,14 +6,20 @@ import logging
 import struct
 from collections.abc import Callable
 from typing import Protocol, cast
+from weakref import WeakValueDictionary
 
 from google.protobuf.message import DecodeError
 
+from gpuferry import errors
 from gpuferry.errors import Error, Unavailable, Unsupported
+from gpuferry.framing import LARGE_FRAME
 from gpuferry.v1 import peer_pb2 as pb
+from gpuferryd.core.failures import as_error
+from gpuferryd.core.intake import Arrival, Intake
 from gpuferryd.core.polling import Poller
-from gpuferryd.core.scheduling import Pool
-from gpuferryd.settings import GIB, MIB, Settings
+from gpuferryd.core.scanning import leading_number
+from gpuferryd.core.stalls import Party
+from gpuferryd.settings import MIB
 from gpuferryd.transports.rdma.fabric import Fabric
 from gpuferryd.transports.small import SMALL
 from gpuferryd.transports.tcp.sockets import Sockets
@@ -45,20 +51,18 @@ class Link(asyncio.Protocol):
         name: str,
         terms: pb.Terms,
         dialled: bool,
-        settings: Settings,
+        intake: Intake,
         poller: Poller,
         fabric: Fabric,
     ) -> None:
         """`terms` are the agreed ones, with the peer's boot id, timeout and ports."""
+        self._intake, settings = intake, intake.settings
         self.name, self.terms, self.dialled, self.poller = name, terms, dialled, poller
         self.sockets = Sockets(poller, terms.sockets, settings.peer_timeout, self.send)
         self.rails, self.no_rdma = fabric.connect(name, terms, dialled, self.send)
         if not (self.rails or terms.sockets):
             raise Unsupported(f"tcp is not among both daemons' --transports, and {self.no_rdma}")
-        #: Turns for windows that an owner serves, so that one that stalls leaves berths for others.
-        self.served_turns = Pool(
-            [None] * max(1, min(terms.sockets or 4, settings.rdma_queue_pairs) // 2)
-        )
+        self._parties: WeakValueDictionary[object, Party] = WeakValueDictionary()
         self.exchanges: dict[int, Exchange] = {}
         self.numbers = itertools.count(1)
         #: Eager bytes that have been sent and not answered.
@@ -72,9 +76,19 @@ class Link(asyncio.Protocol):
         self._max_frame = settings.max_message_bytes + 4 * MIB
         self._transport: asyncio.Transport | None = None
         self._inbox, self._outbox = bytearray(), list[bytes]()
+        #: A large message that is still arriving, and the size of the payload that follows it.
+        self._large: tuple[Arrival, int] | None = None
+        #: The socket is not read while a large message's items are being counted.
+        self._decoding = False
+        # A dialer's offers are charged to its clients. An owner sends little but eager payloads.
+        self._most_unsent = settings.client_queued_bytes + self._max_frame if dialled else 64 * MIB
         self._heard = self.used = poller.loop.time()
         self._period = max(0.005, min(self._timeout, terms.timeout) / 10)
         self._timer = poller.loop.call_later(self._period, self._beat)
+
+    def party(self, key: object) -> Party:
+        """One for each of the peer's clients or regions, for as long as a transfer uses it."""
+        return self._parties.setdefault(key, Party())
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         if self.lost or self._transport:
@@ -88,12 +102,10 @@ class Link(asyncio.Protocol):
 
     def _beat(self) -> None:
         loop, transport = self.poller.loop, self._transport
-        if loop.time() - self._heard > self._timeout:
+        if loop.time() - self._heard > self._timeout and not self._decoding:
             self.close(f"silent for {self._timeout:g} s")
         elif not self.on_offer and not self.exchanges and loop.time() - self.used > _IDLE_SECONDS:
             self.retire("it was idle")
-        elif transport and transport.get_write_buffer_size() > GIB:
-            self.close("it does not read its messages")
         else:
             if transport:
                 transport.write(_HEARTBEAT)
@@ -111,6 +123,10 @@ class Link(asyncio.Protocol):
     def _flush(self) -> None:
         if self._outbox and self._transport and not self._transport.is_closing():
             self._transport.write(b"".join(self._outbox))
+            if self._transport.get_write_buffer_size() > self._most_unsent:
+                self._transport.pause_reading()
+                # Not now: our caller may be in the middle of ending one of the link's transfers.
+                self.poller.loop.call_soon(self.close, "it does not read its messages")
         self._outbox.clear()
 
     def cue(self, number: int, cue: "pb.Cue.ValueType") -> None:
@@ -121,17 +137,30 @@ class Link(asyncio.Protocol):
         if self._inbox:
             self._inbox += data
         received, at, busy = self._inbox or data, 0, False
-        while len(received) - at >= _HEADER.size and not self.lost:
-            size, extra = _HEADER.unpack_from(received, at)
-            if size > self._max_frame or extra > SMALL:
-                return self.close("it sent a message past max_message_bytes")
-            middle = at + _HEADER.size + size
-            if middle + extra > len(received):
-                break
-            at = middle + extra
-            if size:
-                busy = True
-                self._hear(bytes(received[middle - size : middle]), bytes(received[middle:at]))
+        try:
+            while not (self.lost or self._decoding):
+                if self._large:
+                    at = self._collect(received, at)
+                    if self._large:
+                        break
+                    continue
+                if len(received) - at < _HEADER.size:
+                    break
+                size, extra = _HEADER.unpack_from(received, at)
+                if size > self._max_frame or extra > SMALL:
+                    return self.close("it sent a message past max_message_bytes")
+                if size > LARGE_FRAME:
+                    self._large, at = (Arrival(self._intake, None, size), extra), at + _HEADER.size
+                    continue
+                middle = at + _HEADER.size + size
+                if middle + extra > len(received):
+                    break
+                at = middle + extra
+                if size:
+                    busy, message = True, bytes(received[middle - size : middle])
+                    self._hear(pb.PeerMessage.FromString(message), bytes(received[middle:at]))
+        except DecodeError:
+            return self.close("it sent garbage")
         if self._inbox:
             del self._inbox[:at]
         elif at < len(data):
@@ -141,11 +170,45 @@ class Link(asyncio.Protocol):
             self.poller.hurry()
         return None
 
-    def _hear(self, data: bytes, payload: bytes) -> None:
+    def _collect(self, received: bytes | bytearray, at: int) -> int:
+        """Add to the large message, and hear it once it is whole. Returns how far that went."""
+        assert self._large is not None
+        arrival, extra = self._large
+        end = min(len(received), at + arrival.missing)
+        arrival.add(memoryview(received[at:end]))
+        if arrival.missing or len(received) - end < extra:
+            return end
+        self._large, self._decoding = None, True
+        if self._transport:
+            self._transport.pause_reading()  # Later messages must not overtake it.
+        self.poller.spawn(self._hear_large(arrival, bytes(received[end : end + extra])))
+        return end + extra
+
+    async def _hear_large(self, arrival: Arrival, payload: bytes) -> None:
         try:
-            message = pb.PeerMessage.FromString(data)
-        except DecodeError:
-            return self.close("it sent garbage")
+            message = await arrival.decoded(pb.PeerMessage)
+            if not self.lost:
+                self._hear(message, payload)
+        except Exception as problem:
+            self._refuse(arrival, problem)
+        finally:
+            arrival.close()
+        self._decoding = False
+        if not self.lost:
+            if self._transport:
+                self._transport.resume_reading()
+            self.data_received(b"")
+
+    def _refuse(self, arrival: Arrival, problem: Exception) -> None:
+        """Only an offer can be refused alone, with a verdict."""
+        number = leading_number(arrival.head, (1,))
+        if isinstance(problem, DecodeError) or not self.on_offer or number in self.exchanges:
+            self.close("it sent garbage")
+        else:
+            verdict = pb.Verdict(error=errors.encode(as_error(problem)))
+            self.send(pb.PeerMessage(id=number, verdict=verdict))
+
+    def _hear(self, message: pb.PeerMessage, payload: bytes) -> None:
         kind, number = message.WhichOneof("content"), message.id
         if kind == "offer":
             if self.on_offer is None or number in self.exchanges:
@@ -173,6 +236,8 @@ class Link(asyncio.Protocol):
         self._timer.cancel()
         if self._transport:
             self._transport.abort()
+        if self._large:
+            self._large[0].close()
         for exchange in list(self.exchanges.values()):
             exchange.lose(error)
         self.sockets.close()

@@ -8,6 +8,7 @@ from gpuferry import errors
 from gpuferry.errors import Error, Unavailable
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.core.half import Half
+from gpuferryd.core.tokens import region_key
 from gpuferryd.core.transfer import Transfer
 from gpuferryd.transports.link.link import GRACE_SECONDS, Link
 from gpuferryd.transports.link.pipeline import Pipeline
@@ -16,11 +17,14 @@ from gpuferryd.transports.staging import Staging
 
 class Offering:
     def __init__(
-        self, link: Link, staging: Staging, transfer: Transfer, half: Half, putting: bool
+        self, link: Link, staging: Staging, transfer: Transfer, half: Half, offer: pb.Offer
     ) -> None:
         self._link, self._transfer, self._half = link, transfer, half
         self._number = next(link.numbers)
-        self._pipeline = Pipeline(link, staging, self._number, transfer, half, not putting)
+        # The far region stands for its owner, which we cannot know.
+        token = offer.token or (offer.steps[0].selection.token if offer.steps else "")
+        party = link.party(region_key(token))
+        self._pipeline = Pipeline(link, staging, self._number, transfer, half, not offer.put, party)
         self._accepted: asyncio.Future[pb.PeerMessage] = link.poller.loop.create_future()
         #: None if the link is lost first.
         self._verdict: asyncio.Future[pb.Verdict | None] = link.poller.loop.create_future()

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterable
 from contextlib import ExitStack
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, TypeVar
 
 from gpuferry.errors import Unavailable, Unsupported
@@ -13,6 +13,7 @@ from gpuferryd.core.failures import as_error
 from gpuferryd.core.half import Half
 from gpuferryd.core.layout import Cut
 from gpuferryd.core.scheduling import Pool
+from gpuferryd.core.stalls import Attempt, Party
 from gpuferryd.core.transfer import Route, Transfer
 from gpuferryd.transports.link.link import Link
 from gpuferryd.transports.link.reaches import Reaches
@@ -45,6 +46,11 @@ def _even(nbytes: int, width: int, largest: int) -> int:
     return min(largest, size + -size % 4096)
 
 
+async def _borrow(pool: Pool[T], transfer: Transfer, size: int, held: ExitStack) -> T:
+    held.callback(pool.give, lent := await pool.take(transfer, size))
+    return lent
+
+
 class Pipeline:
     def __init__(
         self,
@@ -54,7 +60,9 @@ class Pipeline:
         transfer: Transfer,
         half: Half,
         receiving: bool,
+        party: Party,
     ) -> None:
+        self._party = party
         self._link, self._staging, self._number = link, staging, number
         self._transfer, self._half, self._receiving = transfer, half, receiving
         self._tcp = link.sockets.width > 0 and transfer.transport != "rdma"
@@ -110,10 +118,6 @@ class Pipeline:
     def _cuts(self, begin: int, end: int) -> Iterable[Cut]:
         return (cut for _, cut in self._half.cuts(begin, end))
 
-    async def _borrow(self, pool: Pool[T], size: int, held: ExitStack) -> T:
-        held.callback(pool.give, lent := await pool.take(self._transfer, size))
-        return lent
-
     async def _keys(
         self, berth: Berth, lent: Buffer, held: ExitStack
     ) -> tuple[Mapping, Any] | None:
@@ -129,7 +133,7 @@ class Pipeline:
     async def receive(self, sender_staged: bool, sender: pb.PeerMessage) -> None:
         """Returns once every byte is visible."""
         nbytes, rails, width = self._half.nbytes, self._rails, self._link.sockets.width
-        self._reaches.theirs, self._sender_served = sender.distances, sender.served
+        self._reaches.theirs = sender.distances
         staged = self.staged or sender_staged
         self._tcp &= not (staged and self._transfer.direct)
         self._largest_on_tcp = LARGE if staged else sockets.LARGEST
@@ -151,12 +155,13 @@ class Pipeline:
         while begin < end:
             if failures > patience + link.sockets.width + 3:
                 raise Unavailable(f"peer {link.name}: its data sockets keep breaking")
-            reached = await self._land(begin, end, failures < patience)
+            landing = partial(self._land, begin, end, failures < patience)
+            reached = await self._party.attempt(self._transfer, landing)
             begin, failures = reached, failures + (reached == begin)
 
-    async def _berth(self, size: int, by_rdma: bool) -> Berth:
+    async def _berth(self, transfer: Transfer, size: int, by_rdma: bool) -> Berth:
         """The one place that chooses between RDMA and TCP."""
-        transfer, rails, reaches, reason = self._transfer, self._rails, self._reaches, self._no_rdma
+        rails, reaches, reason = self._rails, self._reaches, self._no_rdma
         if rails:
             ends, patient = (reaches.ours, reaches.theirs), not self._tcp
             if by_rdma and (berth := await rails.take(transfer, size, ends, reaches.by, patient)):
@@ -166,21 +171,19 @@ class Pipeline:
             raise Unavailable(f"peer {self._link.name}: {reason}, and TCP may not be used")
         return await self._link.sockets.take(transfer, size)
 
-    async def _land(self, begin: int, end: int, by_rdma: bool) -> int:
+    async def _land(self, begin: int, end: int, by_rdma: bool, transfer: Attempt) -> int:
         """Receive as much of a window as one berth can take. Returns how far that went."""
-        transfer, half = self._transfer, self._half
+        half = self._half
         end, owner = half.stretch(begin, end)
-        # Nothing shared is held while an owner is awaited, and the berth comes before a shared
-        # buffer, so that one stuck peer holds no more of those than it has berths.
+        pool = owner.slots(False) if owner else self._staging.receiving
+        # Our owner's slot comes first, so that nothing shared is held while that owner is awaited.
+        # The berth comes before a shared buffer, so a peer holds no more buffers than berths.
         with ExitStack() as held:
-            slot = await self._borrow(owner.slots(False), end - begin, held) if owner else None
+            slot = await _borrow(pool, transfer, end - begin, held) if owner else None
             with ExitStack() as landing:
-                if self._sender_served:
-                    await self._borrow(self._link.served_turns, end - begin, landing)
-                    if self.staged and not slot:
-                        await self._borrow(self._staging.served_turns, end - begin, landing)
-                berth = await self._berth(end - begin, by_rdma)
-                landing.callback(berth.release)
+                with transfer.holding([pool] if slot else []):
+                    berth = await self._berth(transfer, end - begin, by_rdma)
+                    landing.callback(berth.release)
                 route, keys = await self._reaches.by(berth.domain)
                 if route.staged and transfer.direct:
                     self._give_up(berth, route.reason)
@@ -193,7 +196,7 @@ class Pipeline:
                     self._unflushed = True
                 cuts = self._cuts(begin, end)
                 if route.staged:
-                    lent = slot or await self._borrow(self._staging.receiving, end - begin, held)
+                    lent = slot or await _borrow(pool, transfer, end - begin, held)
                     if not (reached := await self._keys(berth, lent, held)):
                         return begin
                     (buffer, keys), cuts = reached, [Cut(reached[0].address, end - begin)]
@@ -201,8 +204,11 @@ class Pipeline:
                 grant = message.grant
                 grant.begin, grant.end, grant.berth = begin, end, berth.number
                 grant.serial = next(self._link.numbers)
-                if not await berth.land(transfer, message, keys, cuts):
-                    return begin
+                pools = [berth.pool, pool] if route.staged else [berth.pool]
+                with transfer.holding(pools, berth.silence):
+                    if not await berth.land(transfer, message, keys, cuts):
+                        return begin
+                self._party.answered()
             if route.staged:
                 await self._staging.pack(transfer, half, begin, end, buffer, outward=False)
         self.routes.took(route)
@@ -238,22 +244,31 @@ class Pipeline:
                 return
             step = _even(end - begin, 1, LARGE)
             while begin < end:
-                begin = await self._push_staged(berth, grant, begin, min(end, begin + step)) or end
+                pushing = partial(self._push_staged, berth, grant, begin, min(end, begin + step))
+                reached = await self._party.attempt(transfer, pushing)
+                begin = reached or end
         except Exception as error:
             transfer.stop(as_error(error))
 
-    async def _push_staged(self, berth: Berth, grant: pb.Grant, begin: int, end: int) -> int | None:
+    async def _push_staged(
+        self, berth: Berth, grant: pb.Grant, begin: int, end: int, transfer: Attempt
+    ) -> int | None:
         """Push as much as one buffer takes. Returns how far that went, unless the berth broke."""
-        transfer, (end, owner) = self._transfer, self._half.stretch(begin, end)
+        end, owner = self._half.stretch(begin, end)
         pool, size = owner.slots(True) if owner else self._staging.sending, end - begin
         with ExitStack() as held:
-            if not (reached := await self._keys(berth, await self._borrow(pool, size, held), held)):
+            if not (
+                reached := await self._keys(berth, await _borrow(pool, transfer, size, held), held)
+            ):
                 return None
             buffer, keys = reached
             await self._staging.pack(transfer, self._half, begin, end, buffer, outward=True)
-            self.pushed += size
-            pushed = await berth.push(transfer, grant, begin, keys, [Cut(buffer.address, size)])
-        return end if pushed else None
+            with transfer.holding([pool], berth.silence):
+                self.pushed += size
+                if not await berth.push(transfer, grant, begin, keys, [Cut(buffer.address, size)]):
+                    return None
+        self._party.answered()
+        return end
 
     async def quiet(self) -> None:
         """Call at the end, whatever has happened."""

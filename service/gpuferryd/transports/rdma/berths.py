@@ -1,12 +1,14 @@
 """The two ends of a queue pair, as berths."""
 
 import asyncio
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.core.layout import Cut
+from gpuferryd.core.scheduling import Pool
 from gpuferryd.core.transfer import Transfer
 from gpuferryd.transports.rdma import work
 from gpuferryd.transports.rdma.memory import Memory
@@ -36,6 +38,14 @@ class PairEnd:
         self.epoch = rail.epoch if rail else 0
         self.closed = False
         self.pair = QueuePair(memory.nic, rail is not None, self.close)
+
+    @property
+    def pool(self) -> Pool[None]:
+        assert self.rail is not None
+        return self.rail.turns
+
+    def silence(self) -> float:
+        return math.inf  # A NIC says nothing until a window's last write.
 
     def say(self, stage: "pb.Stage.ValueType", port: int = 0) -> None:
         pairing = self.pair.describe()

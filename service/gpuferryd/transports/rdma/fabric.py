@@ -15,7 +15,7 @@ from gpuferryd.transports.rdma.rails import Rails
 
 log = logging.getLogger(__name__)
 
-_MOST_PORTS = 64
+MOST_PORTS = 64
 
 
 class Fabric:
@@ -33,7 +33,7 @@ class Fabric:
         else:
             log.info("no RDMA: %s", self.absent)
         registrations = Registrations()
-        self.nics = nics[:_MOST_PORTS]
+        self.nics = nics[:MOST_PORTS]
         self._memories = [Memory(nic, registrations) for nic in self.nics]
         self._links: WeakSet[Rails] = WeakSet()
         #: Whether clients should prepare GPU memory for NICs.
@@ -53,7 +53,7 @@ class Fabric:
             return None, f"no RDMA: {self.absent}"
         if not theirs.ports:
             return None, f"no RDMA at the peer: {theirs.no_rdma[:300] or 'it is too old'!r}"
-        ports = [memory.nic.describe() for memory in self._memories], theirs.ports[:_MOST_PORTS]
+        ports = [memory.nic.describe() for memory in self._memories], theirs.ports[:MOST_PORTS]
         if not topology.possible(*ports):
             return None, "no RDMA: one node has InfiniBand and the other RoCE"
         rails = Rails(peer, self._memories, ports, dialled, self._settings, self._poller, send)

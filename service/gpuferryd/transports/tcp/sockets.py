@@ -44,7 +44,10 @@ class _Socket:
     def __init__(self, sockets: "Sockets", number: int, stream: Stream, inward: bool) -> None:
         self.domain, self.number, self.stream, self.inward = sockets, number, stream, inward
         self._poller = sockets.poller
-        self._thread = Workers("tcp", 1)
+        self._thread, self.pool = Workers("tcp", 1), sockets.idle
+
+    def silence(self) -> float:
+        return self.stream.silence(self.inward)
 
     async def land(
         self, transfer: Transfer, message: pb.PeerMessage, keys: None, cuts: Iterable[Cut]

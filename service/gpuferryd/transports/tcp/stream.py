@@ -12,6 +12,8 @@ from gpuferryd.core.layout import Cut
 from gpuferryd.transports.tcp.vectors import Vectors
 
 _SERIAL = struct.Struct("<Q")
+# tcpi_last_data_sent and tcpi_last_data_recv in struct tcp_info.
+_LAST_DATA = struct.Struct("=44xI4xI")
 
 
 class Stream:
@@ -48,6 +50,15 @@ class Stream:
         _work_off(Vectors(header, cuts), self._sock, Vectors.receive, patient=True)
         if header.raw != _SERIAL.pack(serial):
             raise ConnectionError("the peer pushed a window that was not granted")
+
+    def silence(self, receiving: bool) -> float:
+        """Seconds since data last arrived, or left. Safe from another thread."""
+        try:
+            info = self._sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_DATA.size)
+        except OSError:  # It has just been closed.
+            return 0.0
+        milliseconds: int = _LAST_DATA.unpack(info)[receiving]
+        return milliseconds / 1000
 
     def interrupt(self) -> None:
         """Make a blocked call fail. Safe from another thread, unlike `close`."""

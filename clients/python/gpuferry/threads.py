@@ -1,0 +1,16 @@
+"""Start the client library's own threads."""
+
+import threading
+from collections.abc import Callable
+
+from gpuferry.errors import LimitExceeded
+
+
+def start_thread(name: str, run: Callable[[], object]) -> threading.Thread:
+    """It does not keep the process alive. If this raises, `run` is never called."""
+    thread = threading.Thread(target=run, name=name, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError as error:
+        raise LimitExceeded(f"this process cannot start another thread: {error}") from None
+    return thread
