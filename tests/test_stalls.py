@@ -64,7 +64,7 @@ def test_frozen_peers_give_up_staging_and_finish_once_they_thaw(way):
         with ExitStack() as thaw:
             with frozen(*(peer.pid for peer in peers)):
                 stuck = [move(victim, *pair) for pair in pairs for _ in range(2)]
-                victim.status()
+                time.sleep(0.5)  # They are planned and offered.
                 thaw.enter_context(frozen(here.pid))
             time.sleep(0.3)  # The peers answer the offers, and freeze again before any window.
             with frozen(*(peer.pid for peer in peers)):

@@ -1,11 +1,9 @@
 """The client for asyncio. It mirrors the blocking one: calls that wait are coroutines."""
 
 import asyncio
-import concurrent.futures
 import math
 import os
 import threading
-import traceback
 from collections.abc import Callable, Coroutine, Generator
 from contextlib import suppress
 from functools import cached_property, partial
@@ -47,25 +45,40 @@ def connect(
 
 async def _in_thread(make: Callable[[], T], discard: Callable[[T], object]) -> T:
     """A thread cannot be cancelled, so what it makes for a caller that has left is discarded."""
-    making = asyncio.wrap_future(made := concurrent.futures.Future[T]())
+    loop = asyncio.get_running_loop()
+    made: asyncio.Future[list[Any]] = loop.create_future()
+
+    def deliver(outcome: list[Any]) -> None:
+        if not made.cancelled():
+            made.set_result(outcome)
+        elif outcome[1] is None:
+            discard(outcome[0])
+
+    def run(work: list[Callable[[], T]]) -> None:
+        outcome = _outcome_of(work.pop())  # So that the caller's arrays do not outlast the call.
+        with suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(deliver, outcome)
+
     # Not the loop's executor, which runs work later even if it has failed to start a thread.
-    start_thread("gpuferry-call", partial(_make, make, made))
+    start_thread("gpuferry-call", partial(run, [make]))
     try:
-        return await asyncio.shield(making)
+        outcome = await made
     except asyncio.CancelledError:
-        making.add_done_callback(lambda _: making.exception() or discard(making.result()))
+        if made.done() and not made.cancelled() and made.result()[1] is None:
+            discard(made.result()[0])
         raise
+    if outcome[1] is not None:
+        raise outcome.pop()  # No frame may keep it, or they would make a cycle.
+    result: T = outcome[0]
+    return result
 
 
-def _make(make: Callable[[], T], made: "concurrent.futures.Future[T]") -> None:
+def _outcome_of(work: Callable[[], object]) -> list[Any]:
+    """Its result and its error, of which one is None."""
     try:
-        made.set_result(make())
+        return [work(), None]
     except Exception as error:
-        # Its frames hold the caller's arrays, in a cycle with the future.
-        traceback.clear_frames(error.__traceback__)
-        made.set_exception(error)
-    finally:
-        del make, made
+        return [None, error]
 
 
 class _Connecting(Coroutine[Any, Any, "Client"]):

@@ -144,7 +144,7 @@ class FrameSocket:
         close_all(self.descriptors)
         while self._outbox:
             close_all(self._outbox.pop()[1])
-        self.unsent, self._large = 0, None
+        self.unsent, self._large, self._collect = 0, None, LargeFrame
 
 
 def framed(message: bytes) -> bytes:

@@ -168,6 +168,7 @@ class Client:
         self.released = True
         self._open_news().farewell.CopyFrom(errors.encode(error))
         self.flush()
+        self._send = self.send_short = lambda _: None  # Their carrier refers back to us.
 
     def _open_news(self) -> pb.AttachResponse:
         if self._news is None:

@@ -136,6 +136,7 @@ class Owner:
         self.pending.clear()
         self._watch()
         self._hang_up()
+        del self._pools, self._devices, self._hang_up  # They refer back to us.
 
 
 class Served:

@@ -191,6 +191,7 @@ class Registry:
         for region in regions:
             await quiet([region.own, *region.draining.values()])
             region.held.close()
+            del region.own  # It refers back to the region.
         await self.mappings.sweep()
         for region in regions:
             del client.closing[region.number]

@@ -18,8 +18,9 @@ from gpuferryd.settings import MIB, Settings
 Data: TypeAlias = bytes | bytearray
 
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
-# What upb holds for each of these, with room for its arrays' doubling.
-_MESSAGE_BYTES, _FIELD_BYTES, _NUMBER_BYTES = 128, 32, 16
+# What upb holds for each of these, with room for its arrays' doubling. A plain field takes far
+# less, but counting it as this much also bounds the time that a scan can take.
+_MESSAGE_BYTES, _FIELD_BYTES, _NUMBER_BYTES = 128, 64, 16
 # No name, token or path comes near this, and errors quote them.
 _LONGEST_TEXT = 64 << 10
 _TEXT, _BYTES, _NUMBERS = "text", "bytes", "numbers"
@@ -59,7 +60,11 @@ class _Scan:
     def walk(self, contents: dict[int, Any], at: int, end: int) -> None:
         data, items = self._data, 0
         while at < end:
-            self._count_field()
+            self.size += _FIELD_BYTES
+            self._fields += 1
+            if not self._fields & 1023:
+                self._effort.spend(1024 * 700)
+                self.check_size()
             tag, at = (data[at], at + 1) if data[at] < 128 else _varint(data, at)
             if (wire := tag & 7) not in (_VARINT, _DELIMITED):
                 at += 8 if wire == _FIXED64 else 4 if wire == _FIXED32 else 0
@@ -80,13 +85,6 @@ class _Scan:
             else:
                 self._count_value(kind, at, length)
             at += length
-
-    def _count_field(self) -> None:
-        self.size += _FIELD_BYTES
-        self._fields += 1
-        if not self._fields % 1024:
-            self._effort.spend(1024 * 700)
-            self.check_size()
 
     def _count_value(self, kind: str, at: int, length: int) -> None:
         if kind == _TEXT and length > _LONGEST_TEXT:

@@ -110,8 +110,7 @@ class Transfer:
         if self.failure is None:
             self.failure = error
             for wait in self._waits or ():
-                if not wait.done():
-                    wait.set_exception(again(error))
+                wait.cancel()
             for attempt in tuple(self._attempts or ()):
                 attempt.stop(error)
             if self.on_stop:
@@ -138,15 +137,20 @@ class Transfer:
 
     async def unless_stopped(self, wait: "asyncio.Future[T]") -> T:
         """Await a future that belongs to this transfer alone, and that no hardware depends on."""
-        if self.failure is not None and not wait.done():
-            wait.set_exception(again(self.failure))
+        # The future is cancelled, not failed: holding the error, it would be in a cycle with it.
+        if self.failure is not None:
+            wait.cancel()
         if self._waits is None:
             self._waits = set()
         self._waits.add(wait)  # type: ignore[arg-type]
         try:
             return await wait
+        except asyncio.CancelledError:
+            if self.failure is None:
+                raise
         finally:
             self._waits.discard(wait)
+        raise again(self.failure)
 
     async def follow(self, shared: "asyncio.Future[T]") -> T:
         """`unless_stopped` for a future that must go on if this transfer does not."""
@@ -187,7 +191,8 @@ class Transfer:
         return self._endings
 
     def announce(self, outcome: Outcome) -> None:
-        for ending in tuple(self._endings or ()):
+        endings, self._endings = tuple(self._endings or ()), None
+        for ending in endings:
             ending(outcome)
 
 

@@ -205,9 +205,10 @@ class Transfers:
         try:
             plan = await self._runner.check(job, planning, size, short=False)
         except Exception as error:
+            refusal = as_error(error)
             if not checked.done():
-                checked.set_exception(error)
-            raise
+                checked.set_exception(errors.again(refusal))
+            raise errors.again(refusal) from None
         if not checked.done():
             checked.set_result(None)
         job.nbytes = plan.source.nbytes if plan else 0

@@ -229,6 +229,7 @@ class GrpcCarrier:
             error.message += f": {failure.details()}"
             if not self._header:
                 error = _error(failure)
+            failure.__traceback__ = None  # The failure is the stream, which these frames hold.
         self._farewell = Response(news=pb.AttachResponse(farewell=error))
         self._deliver(self._farewell)
 

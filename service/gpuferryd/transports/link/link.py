@@ -244,3 +244,4 @@ class Link(asyncio.Protocol):
         if self.rails:
             self.rails.close()
         self.on_lost(error)
+        self.on_lost, self.on_offer = lambda error: None, None  # They refer back to us.

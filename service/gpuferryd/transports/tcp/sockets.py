@@ -168,3 +168,4 @@ class Sockets:
         self._closed = True
         for number in list(self.open):
             self.drop(number)
+        self.send = self.on_broken = lambda _: None  # They refer to the link.
