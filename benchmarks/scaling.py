@@ -1,19 +1,25 @@
-"""How time and the daemon's memory grow at ten times the usual pieces, parts, tokens and clients.
+"""How time and the daemon's memory grow at ten times the usual counts and lengths of queues.
 
-All memory is on the host, and small, so that what is measured is the bookkeeping.
+All memory is small, so that what is measured is the bookkeeping. Rows that involve streams need
+PyTorch and a GPU, and run with `--gpu`. Other arguments choose rows by name.
 """
 
+import argparse
+import asyncio
+import os
 import re
 import resource
+import signal
 import statistics
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
 
 import gpuferry
+from gpuferry import aio, nixl
 
 ROUNDS = 3
 Work = Callable[[gpuferry.Embedded, int], None]
@@ -58,7 +64,145 @@ def clients(daemon: gpuferry.Embedded, count: int) -> None:
             ferry.put(region[0], region[1]).wait()
 
 
-USUAL: dict[Work, int] = {pieces: 32_768, parts: 2910, tokens: 5000, regions: 1000, clients: 100}
+@contextmanager
+def paused(daemon: gpuferry.Embedded) -> Iterator[None]:
+    """So that a queue reaches its whole length before any of it is served."""
+    os.kill(daemon.pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(daemon.pid, signal.SIGCONT)
+
+
+def queued_transfers(daemon: gpuferry.Embedded, count: int) -> None:
+    """Most wait in the client, past `max_in_flight`, and a task awaits each."""
+
+    async def run() -> None:
+        async with aio.connect(daemon.run_dir) as ferry:
+            region = await ferry.allocate((2, 4))
+            with paused(daemon):
+                transfers = [ferry.put(region[0], region[1]) for _ in range(count)]
+            await asyncio.gather(*(transfer.wait() for transfer in transfers))
+
+    asyncio.run(run())
+
+
+def cancelled_transfers(daemon: gpuferry.Embedded, count: int) -> None:
+    async def run() -> None:
+        async with aio.connect(daemon.run_dir) as ferry:
+            region = await ferry.allocate((2, 4))
+            with paused(daemon):
+                for transfer in [ferry.put(region[0], region[1]) for _ in range(count)][::-1]:
+                    transfer.cancel()
+            await ferry.flush()
+
+    asyncio.run(run())
+
+
+def chained_transfers(daemon: gpuferry.Embedded, count: int) -> None:
+    with daemon.connect() as ferry:
+        region = ferry.allocate((2, 1 << 20))
+        last = ferry.put(region[0], region[1])
+        for _ in range(count):
+            last = ferry.put(region[0, :4], region[1, :4], after=[last])
+        last.wait()
+
+
+def transfers_for_an_owner(daemon: gpuferry.Embedded, count: int) -> None:
+    """They queue for the few slots through which an owner serves memory that has no handle."""
+    with daemon.connect() as ferry:
+        served, region = ferry.register(bytearray(4)), ferry.allocate(4)
+        with paused(daemon):
+            for _ in range(count):
+                ferry.put(served, region)
+        ferry.flush()
+
+
+def transfers_ended_by_close(daemon: gpuferry.Embedded, count: int) -> None:
+    with daemon.connect() as ferry:
+        region = ferry.allocate((2, 64 << 20))
+        with paused(daemon):
+            for _ in range(count):
+                ferry.put(region[0], region[1])
+
+
+def unread_notifications(daemon: gpuferry.Embedded, count: int) -> None:
+    with daemon.connect() as ferry:
+        region = ferry.allocate((2, 4))
+        for _ in range(count):
+            ferry.put(region[0], region[1], notify=b"note")
+        ferry.flush()
+        for _ in range(count):
+            region.receive()
+
+
+def waiting_receivers(daemon: gpuferry.Embedded, count: int) -> None:
+    async def run() -> None:
+        async with aio.connect(daemon.run_dir) as ferry:
+            region = await ferry.allocate(1)
+            remote = await ferry.open(await region.share(write=True))
+            receivers = asyncio.gather(*(region.receive() for _ in range(count)))
+            for _ in range(count):
+                await remote.notify(b"note")
+            await receivers
+
+    asyncio.run(run())
+
+
+def waiting_grpc_calls(daemon: gpuferry.Embedded, count: int) -> None:
+    with gpuferry.connect(f"grpc+unix://{daemon.run_dir}/grpc.sock") as ferry:
+        region = ferry.allocate((2, 4))
+        with paused(daemon):
+            for _ in range(count):
+                ferry.put(region[0], region[1])
+        ferry.flush()
+
+
+def nixl_notifications(daemon: gpuferry.Embedded, count: int) -> None:
+    os.environ["GPUFERRY_RUN_DIR"] = str(daemon.run_dir)
+    sender, receiver = nixl.nixl_agent("sender"), nixl.nixl_agent("receiver")
+    sender.add_remote_agent(receiver.get_agent_metadata())
+    notes = [b"%09d" % number for number in range(count)]
+    for note in notes:
+        sender.send_notif("receiver", note)
+    for note in notes:
+        while not receiver.check_remote_xfer_done("sender", note):
+            sender.get_new_notifs()
+
+
+def transfers_behind_a_stream(daemon: gpuferry.Embedded, count: int) -> None:
+    """Each waits for a kernel of its own, and holds a second stream until its end."""
+    import torch
+
+    producer, consumer = torch.cuda.Stream(), torch.cuda.Stream()
+    with daemon.connect() as ferry, torch.cuda.stream(producer):
+        region = ferry.allocate((2, 4))
+        transfers = []
+        for _ in range(count):
+            torch.cuda._sleep(400_000)
+            transfers.append(ferry.put(region[0], region[1], stream=producer))
+        for transfer in transfers:
+            transfer.wait_on(consumer)
+        consumer.synchronize()
+
+
+USUAL: dict[Work, int] = {
+    pieces: 32_768,
+    parts: 2910,
+    tokens: 5000,
+    regions: 1000,
+    clients: 100,
+    queued_transfers: 10_000,
+    cancelled_transfers: 10_000,
+    chained_transfers: 2000,
+    transfers_for_an_owner: 400,
+    transfers_ended_by_close: 400,
+    unread_notifications: 1000,
+    waiting_receivers: 1000,
+    waiting_grpc_calls: 400,
+    nixl_notifications: 3000,
+}
+ON_A_GPU: dict[Work, int] = {transfers_behind_a_stream: 400}
 
 
 def peak(daemon: gpuferry.Embedded) -> int:
@@ -76,9 +220,15 @@ def measure(work: Work, count: int) -> tuple[float, int]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gpu", action="store_true")
+    parser.add_argument("rows", nargs="*")
+    chosen = parser.parse_args()
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # Each allocation keeps a file open.
-    for work, usual in USUAL.items():
+    for work, usual in (USUAL | ON_A_GPU if chosen.gpu else USUAL).items():
+        if chosen.rows and work.__name__ not in chosen.rows:
+            continue
         (seconds, size), (longer, larger) = (
             map(statistics.median, zip(*(measure(work, count) for _ in range(ROUNDS)), strict=True))
             for count in (usual, 10 * usual)

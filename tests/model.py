@@ -2,18 +2,25 @@
 
 import signal
 import time
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
+import pytest
 
 import gpuferry
-from tests.hardware import memory, noise
+from tests import faults
+from tests.hardware import STANDIN, fault, memory, noise
 from tests.processes import child, eventually
 
 ROWS, CLIENTS = 24, 4
 WIDTHS = 1, 700, 40_000, 400_000
 KINDS = "plain", "cpu", "cuda:0", "private"
+SHORTAGES = ["descriptors", "address space", *["full", "pin", "handles"] * STANDIN]
+SHORTAGE_ERRORS = {gpuferry.LimitExceeded, gpuferry.DeviceError, gpuferry.Unavailable}
+DELAYS = ["frozen", "huge request", *["erratic", "erratic", "busy"] * STANDIN]
 
 
 @dataclass(eq=False)
@@ -39,9 +46,10 @@ class Move:
     where: tuple
     data: np.ndarray
     note: bytes
-    transfer: gpuferry.Transfer
+    start: Callable[[], gpuferry.Transfer]
     #: What it may fail with, after what was done to it.
     excuses: set
+    transfer: gpuferry.Transfer | None = None
 
 
 def doomed(run_dir, token, kind, shape):
@@ -76,7 +84,7 @@ class Model:
         region = client.register(made.view((ROWS, width)))
         self.held.append(Held(client, made, region, data.reshape(ROWS, width)))
 
-    def start(self):
+    def choose_move(self):
         ours = self.pick(self.held)
         theirs = self.pick([it for it in self.held if it.expected.shape == ours.expected.shape])
         count, putting = int(self.random.integers(1, 9)), self.random.random() < 0.5
@@ -100,36 +108,70 @@ class Model:
         if self.random.random() < 0.1:
             refused = ours.client.put(ours.region[[0, 1]], remote[[0, ROWS]], notify=b"refused")
             assert isinstance(failure_of(refused), gpuferry.InvalidRequest)
-        transfer = (
-            ours.client.put(*sides, **options)
+        start = (
+            partial(ours.client.put, *sides, **options)
             if putting
-            else ours.client.get(*sides[::-1], **options)
+            else partial(ours.client.get, *sides[::-1], **options)
         )
         (source, reads), (target, writes) = ((ours, near), (theirs, far))[:: 1 if putting else -1]
         data = source.expected[reads].copy()
-        return Move(ours, theirs, token, target, writes, data, options["notify"], transfer, excuses)
+        return Move(ours, theirs, token, target, writes, data, options["notify"], start, excuses)
 
     def disturb(self, moves):
-        move, how = self.pick(moves), self.pick(["cancel", "revoke", "close", "drop", "", ""])
-        if how == "cancel":
-            move.excuses.add(gpuferry.Cancelled)
-            move.transfer.cancel()
-        elif how == "revoke":
-            move.excuses.add(gpuferry.AccessDenied)
-            move.theirs.region.revoke(move.token)
-        elif how:
-            victim = self.pick([move.ours, move.theirs])
-            gone = [
-                it
-                for it in self.held
-                if it is victim or (how == "drop" and it.client is victim.client)
-            ]
-            for it in moves:
-                if it.ours in gone or it.theirs in gone:
-                    it.excuses |= {gpuferry.NotFound, gpuferry.Unavailable}
-            for it in gone:
-                it.open = False
-            victim.region.close() if how == "close" else self.drop(victim.client)
+        move = self.pick(moves)
+        victim = self.pick([move.ours, move.theirs])
+        match self.pick(["cancel", "revoke", "close", "drop", "ctrl-c", "handler", "", ""]):
+            case "cancel":
+                move.excuses.add(gpuferry.Cancelled)
+                move.transfer.cancel()
+            case "revoke":
+                move.excuses.add(gpuferry.AccessDenied)
+                move.theirs.region.revoke(move.token)
+            case "close":
+                self.note_closed([victim], moves)
+                victim.region.close()
+            case "drop":
+                self.note_closed([it for it in self.held if it.client is victim.client], moves)
+                self.drop(victim.client)
+            case "ctrl-c":
+                self.ctrl_c(move, moves)
+            case "handler":
+                with faults.at_point(self.random.integers(20), victim.region.close) as reached:
+                    failure_of(move.transfer)
+                self.note_closed([victim] * len(reached), moves)
+
+    def note_closed(self, gone, moves):
+        for it in moves:
+            if it.ours in gone or it.theirs in gone:
+                it.excuses |= {gpuferry.NotFound, gpuferry.Unavailable}
+        for it in gone:
+            it.open = False
+
+    def ctrl_c(self, move, moves):
+        client = move.ours.client
+        with suppress(KeyboardInterrupt), faults.at_point(self.random.integers(20), faults.ctrl_c):
+            failure_of(move.transfer)
+        try:
+            client.status()
+        except gpuferry.Unavailable:
+            self.note_closed([it for it in self.held if it.client is client], moves)
+            client.close()
+            position = self.clients.index(client)
+            self.clients[position] = self.daemons[position % 2].connect()
+
+    def move_a_tensor(self):
+        """Its old address soon belongs to another tensor, which a put must not reach."""
+        import torch
+
+        owner, held = self.pick(self.clients), self.pick([it for it in self.held if it.open])
+        tensor = torch.zeros(held.expected.shape, dtype=torch.uint8)
+        with owner.register(tensor) as region:
+            remote = held.client.open(region.share(write=True))
+            tensor.untyped_storage().resize_(0)
+            successors = [torch.zeros(held.expected.shape, dtype=torch.uint8) for _ in range(4)]
+            with pytest.raises(gpuferry.Error, match="freed or moved"):
+                held.client.put(held.region, remote).wait()
+        assert not any(it.any() for it in successors)
 
     def drop(self, client):
         """Its connection drops with no farewell, and all that it held must go."""
@@ -167,6 +209,19 @@ class Model:
             assert failure or np.array_equal(got, wanted)
         held.expected[:] = now
 
+    def run(self, moves):
+        trouble = self.pick(SHORTAGES + DELAYS) if self.random.random() < 0.25 else None
+        with inflicted(trouble, self.pick(self.daemons)):
+            for move in moves:
+                move.transfer = move.start()
+            if trouble in SHORTAGES:
+                for move in moves:
+                    move.excuses |= SHORTAGE_ERRORS
+            else:
+                self.disturb(moves)
+            for move in moves:
+                failure_of(move.transfer)
+
     def judge(self, moves):
         failures = {move: failure_of(move.transfer) for move in moves}
         for move in moves:  # Only from now on can no byte of a failed put land late.
@@ -200,9 +255,11 @@ class Model:
             self.register()
         for it in self.held:
             it.free = self.random.permutation(ROWS).tolist()
-        if moves := list(filter(None, (self.start() for _ in range(8)))):
-            self.disturb(moves)
+        if moves := list(filter(None, (self.choose_move() for _ in range(8)))):
+            self.run(moves)
             self.judge(moves)
+        if self.random.random() < 0.05 and any(it.open for it in self.held):
+            self.move_a_tensor()
         for it in closed:
             assert np.array_equal(it.read(), it.expected)
             it.memory.spare.append(it.memory)
@@ -211,6 +268,16 @@ class Model:
         for client in self.clients:
             with suppress(gpuferry.Error):
                 client.close()
+
+
+def inflicted(trouble, daemon):
+    if trouble in SHORTAGES:
+        return faults.short_of(trouble, daemon)
+    if trouble == "frozen":  # Long enough for the other daemon to recall its windows.
+        return faults.frozen_for(0.4, daemon)
+    if trouble == "huge request":
+        return faults.beside_a_huge_request(daemon)
+    return fault(daemon, trouble) if trouble else nullcontext()
 
 
 def failure_of(transfer):

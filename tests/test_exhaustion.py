@@ -1,42 +1,22 @@
 """The daemon runs out of something. The transfer fails, is quiet, and the daemon serves on."""
 
 import os
-import resource
 import signal
 import subprocess
 import time
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import numpy as np
-import psutil
 import pytest
 
 import gpuferry
 from gpuferry import embedding
 from tests.conftest import checked_daemon
-from tests.hardware import Memory, fault, noise, standin_only
+from tests.faults import short_of
+from tests.hardware import Memory, noise, standin_only
 from tests.processes import eventually, metric
 
 MIB = 1 << 20
-
-
-@contextmanager
-def limited(daemon, kind, limit):
-    before = resource.prlimit(daemon.pid, kind)
-    resource.prlimit(daemon.pid, kind, (limit, before[1]))
-    try:
-        yield
-    finally:
-        resource.prlimit(daemon.pid, kind, before)
-
-
-def short_of(what, daemon):
-    process = psutil.Process(daemon.pid)
-    if what == "descriptors":
-        return limited(daemon, resource.RLIMIT_NOFILE, 3)
-    if what == "address space":  # Less than a thread's stack, so it is short of threads too.
-        return limited(daemon, resource.RLIMIT_AS, process.memory_info().vms + 6 * MIB)
-    return fault(daemon, what)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gpuferry
-from tests.hardware import real_gpu_only
+from tests.hardware import memory, real_gpu_only
 from tests.processes import run_child
 
 pytestmark = real_gpu_only
@@ -134,3 +134,61 @@ def test_jax_and_cupy(daemon):
     pytest.importorskip("cupy")
     env = {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.05"}
     assert run_child(jax_to_cupy, daemon.run_dir, env=env) == "True"
+
+
+def freed_and_remapped(run_dir):
+    import torch
+
+    with gpuferry.connect(run_dir) as ferry:
+        weight, sevens = torch.zeros(64 << 20, device="cuda"), torch.full([64 << 20], 7.0).cuda()
+        region, source = ferry.register(weight), ferry.register(sevens)
+        ferry.put(source, region).wait()
+        storage = weight.untyped_storage()
+        storage.resize_(0)
+        successor = torch.zeros_like(sevens)
+        with pytest.raises(gpuferry.InvalidRequest, match="freed or moved"):
+            ferry.put(source, region)
+        assert not successor.any()
+        # As FSDP does: the tensor comes back at its old address, but perhaps on other pages.
+        del successor
+        torch.cuda.empty_cache()
+        storage.resize_(sevens.nbytes)
+        weight.zero_()
+        try:
+            ferry.put(source, region).wait()
+            print("arrived" if torch.equal(weight, sevens) else "lost")
+        except gpuferry.InvalidRequest:
+            print("refused")
+
+
+@pytest.mark.parametrize("allocator", ["expandable_segments:False", "expandable_segments:True"])
+def test_a_put_never_misses_a_tensor_whose_memory_was_freed(daemon, allocator):
+    env = {"PYTORCH_CUDA_ALLOC_CONF": allocator}
+    assert run_child(freed_and_remapped, daemon.run_dir, env=env) in ("arrived", "refused")
+
+
+def blocked_after_wait_on(run_dir, action):
+    import torch
+
+    with gpuferry.connect(run_dir) as ferry:
+        size, side, slow = 64 << 20, torch.cuda.Stream(), torch.cuda.Stream()
+        served = memory("private", size)
+        source, region = ferry.allocate(size, device="cuda:0"), ferry.register(served.view())
+        spare, small = torch.empty(300 << 20, device="cuda"), torch.ones(4, device="cuda")
+        source.write(b"1234")
+        with torch.cuda.stream(slow):
+            torch.cuda._sleep(300_000_000)
+        ferry.put(source, region, stream=slow, timeout=5).wait_on(side)
+        if action == "launch":  # A kernel's first launch loads it, which waits for every stream.
+            with torch.cuda.stream(side):
+                small.erfinv().cumsum(0)
+        else:
+            del spare
+            torch.cuda.empty_cache()
+        side.synchronize()
+        print(served.read(0, 4).tobytes().decode())
+
+
+@pytest.mark.parametrize("action", ["launch", "free"])
+def test_wait_on_cannot_deadlock_with_memory_that_this_process_serves(daemon, action):
+    assert run_child(blocked_after_wait_on, daemon.run_dir, action) == "1234"

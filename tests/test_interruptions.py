@@ -5,7 +5,7 @@ import signal
 import sys
 import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,32 +14,11 @@ import pytest
 import gpuferry
 from gpuferry import serving
 from tests.conftest import target
+from tests.faults import at_point, ctrl_c
 from tests.hardware import busy_stream, on_gpu
 from tests.processes import child, eventually
 
 pytestmark = pytest.mark.timeout(170, method="thread")  # A signal could not end a hang on a lock.
-
-
-@contextmanager
-def at_point(number, interrupt):
-    """Python runs handlers as a function starts, and after a call into C. Yields whether it did."""
-    points, reached = itertools.count(), []
-
-    def count(frame, event, _):
-        ours = frame.f_globals["__name__"].startswith("gpuferry")
-        if ours and event in ("call", "c_return") and next(points) == number:
-            reached.append(True)
-            interrupt()
-
-    sys.setprofile(count)
-    try:
-        yield reached
-    finally:
-        sys.setprofile(None)
-
-
-def ctrl_c():
-    raise KeyboardInterrupt
 
 
 CALLS = {
@@ -55,10 +34,9 @@ def worlds(daemon, carrier, monkeypatch):
     """A new client for each point in turn."""
     monkeypatch.setattr("gpuferry.connection._SPIN_SECONDS", 0)  # It would make endless points.
     for point in itertools.count():
-        ferry = gpuferry.connect(target(daemon, carrier))
-        (mine := ferry.allocate((2, 4))).write(b"1234")
-        yield SimpleNamespace(point=point, ferry=ferry, mine=mine, token=mine.share())
-        ferry.close()
+        with gpuferry.connect(target(daemon, carrier)) as ferry:
+            (mine := ferry.allocate((2, 4))).write(b"1234")
+            yield SimpleNamespace(point=point, ferry=ferry, mine=mine, token=mine.share())
 
 
 def assert_unreachable(other, token):

@@ -21,6 +21,7 @@ from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import peer_pb2
 from gpuferry.v1.local_pb2 import Request, Response
 from tests.conftest import checked_daemon, target
+from tests.faults import field
 from tests.processes import eventually
 from tests.raw import Raw, result_of
 from tests.test_grpc_api import Plain
@@ -28,13 +29,6 @@ from tests.test_peer_security import ask, connect, prove
 
 MIB = 1 << 20
 SIZE = 96 * MIB
-
-
-def field(number, content):
-    size, length = len(content), b""
-    while size > 127:
-        length, size = length + bytes([size & 127 | 128]), size >> 7
-    return bytes([number << 3 | 2]) + length + bytes([size]) + content
 
 
 def repeated(item):

@@ -12,7 +12,7 @@ from tests.census import census, countable
 from tests.conftest import checked_daemon, shared_settings
 from tests.hardware import used_gpu_bytes
 from tests.model import Model
-from tests.processes import eventually
+from tests.processes import child, eventually
 
 
 @pytest.fixture(scope="module")
@@ -52,9 +52,32 @@ def holdings(daemons):
     }
 
 
+@pytest.fixture
+def busy_gpu():
+    """With SOAK_BESIDE_GEMM set, another process multiplies matrices on the GPU meanwhile."""
+    if "SOAK_BESIDE_GEMM" not in os.environ:
+        yield
+        return
+    with child(multiply_for_ever) as process:
+        assert process.hear() == "multiplying"
+        yield
+        assert process.poll() is None
+
+
+def multiply_for_ever():
+    import torch
+
+    matrix = torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda")
+    print("multiplying")
+    while True:
+        for _ in range(20):
+            matrix @ matrix
+        torch.cuda.synchronize()
+
+
 @pytest.mark.timeout(0)
 @pytest.mark.skipif("SOAK_SECONDS" not in os.environ, reason="takes long: run `make soak`")
-def test_soak(daemons):
+def test_soak(daemons, busy_gpu):
     seconds, samples = float(os.environ["SOAK_SECONDS"]), []
     for seed in range(100, 110):
         until = time.monotonic() + seconds / 10

@@ -243,7 +243,9 @@ class _Connection:
 
     def _take_orders(self, request: pb.Request) -> None:
         client = self._node.clients.get(request.serve.client)
-        if client is None or client.farewell or client.owner is None:
+        if client is None or client.farewell:
+            raise Unavailable("serve: that client has ended, or never attached")
+        if client.owner is None:
             raise InvalidRequest("serve: needs a client that has shared its window")
         client.owner.connect(self._send, self.close)
         self._owner = client.owner

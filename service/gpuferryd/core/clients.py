@@ -37,7 +37,6 @@ class Client:
         poller: Poller,
     ) -> None:
         self.number, self.name, self.push = number, request.name, request.push
-        self.process = request.process
         #: Added to its process's own addresses, this gives aliases that no mapping has.
         self.alias = alias
         self.secret = secrets.token_urlsafe(18)

@@ -1,5 +1,7 @@
 """Admit other nodes' transfers. Nothing that a peer has checked is taken on trust."""
 
+import itertools
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from functools import partial
@@ -27,7 +29,7 @@ class Guests:
 
     def __init__(self, settings: Settings) -> None:
         #: By the dialer's number.
-        self.clients: dict[int, Client] = {}
+        self.clients: OrderedDict[int, Client] = OrderedDict()
         self.budgets = {"queued_bytes": Budget("client_queued_bytes", settings.client_queued_bytes)}
 
 
@@ -61,8 +63,11 @@ class Inbound:
         # No word comes of a far client's end. An idle guest holds nothing, and can be made again.
         known, most = guests.clients, self._settings.max_clients
         stale = perf_counter() - (0 if len(known) >= most else self._settings.peer_timeout)
-        idle = [n for n, guest in known.items() if guest.heard <= stale and not guest.transfers]
-        self.dismiss([known.pop(n) for n in idle])
+        for oldest in list(itertools.islice(known, 4)):  # Each newcomer tidies up a few.
+            if known[oldest].heard <= stale and not known[oldest].transfers:
+                self.dismiss([known.pop(oldest)])
+            else:
+                known.move_to_end(oldest)
         if len(known) >= most:
             return next(iter(known.values()))
         known[number] = self._node.new_guest(tenant, guests.budgets)

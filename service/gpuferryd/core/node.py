@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterable
 
 from gpuferry.errors import Error, InvalidRequest, LimitExceeded, NotFound, Unavailable
@@ -21,6 +22,28 @@ from gpuferryd.settings import DEFAULT_TENANT, Settings
 log = logging.getLogger(__name__)
 
 
+class _Aliases:
+    """A range of addresses for each client process, which all of its clients share."""
+
+    def __init__(self) -> None:
+        self._bases: dict[bytes | int, int] = {}
+        self._clients: Counter[bytes | int] = Counter()
+        self._free: list[int] = []
+
+    def take(self, process: bytes | int) -> int:
+        if process not in self._bases:
+            unused = MAX_BYTES * (len(self._bases) + 1)
+            self._bases[process] = self._free.pop() if self._free else unused
+        self._clients[process] += 1
+        return self._bases[process]
+
+    def give(self, process: bytes | int) -> None:
+        self._clients[process] -= 1
+        if not self._clients[process]:
+            del self._clients[process]
+            self._free.append(self._bases.pop(process))
+
+
 class Node:
     def __init__(
         self,
@@ -37,6 +60,7 @@ class Node:
         #: Each holds the transfers and budgets of a client on another node.
         self._guests: set[Client] = set()
         self._numbers = itertools.count(1)
+        self._aliases = _Aliases()
 
     def attach(
         self, request: pb.AttachRequest, tenant: Tenant, send: Callable[[local_pb2.Response], None]
@@ -51,8 +75,10 @@ class Node:
             )
         if seats := tenant.budgets.get("clients"):
             seats.take()
-        number, alias = next(self._numbers), self._alias(request)
+        number = next(self._numbers)
+        alias = self._aliases.take(process := request.process or number)
         client = Client(number, request, tenant, alias, send, self.settings, self.poller)
+        client.held.callback(self._aliases.give, process)
         client.held.callback(client.budgets.close)
         if seats:
             client.held.callback(seats.give)
@@ -73,13 +99,6 @@ class Node:
     def _running(self) -> list[Transfer]:
         everyone = *self.clients.values(), *self._guests
         return [transfer for client in everyone for transfer in client.transfers.values()]
-
-    def _alias(self, request: pb.AttachRequest) -> int:
-        for client in self.clients.values():
-            if request.process and client.process == request.process:
-                return client.alias
-        taken = {client.alias for client in self.clients.values()}
-        return next(a for a in itertools.count(MAX_BYTES, MAX_BYTES) if a not in taken)
 
     def detach(self, client: Client, reason: Error) -> "asyncio.Task[None]":
         """Stop everything of a client's now. The task ends when all of it is released."""

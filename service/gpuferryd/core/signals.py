@@ -3,6 +3,9 @@
 import asyncio
 import ctypes
 from collections.abc import Iterable
+from functools import partial
+
+import numpy as np
 
 from gpuferry.errors import InvalidRequest
 from gpuferry.v1 import ferry_pb2 as pb
@@ -20,8 +23,9 @@ class Signals:
     def __init__(self, page: Mapping, poller: Poller) -> None:
         self._address, self._poller = page.address, poller
         self._words = (ctypes.c_uint64 * (page.size // 8)).from_address(page.address)
-        self._waiting: dict[asyncio.Future[None], tuple[int, int]] = {}
-        self._watched = 0
+        #: By slot, each waiter with the value that it waits for.
+        self._waiting: dict[int, dict[asyncio.Future[None], int]] = {}
+        #: The page as it was last seen, up to the highest slot that anyone has waited on.
         self._seen = b""
         self._changed = 0.0
         self._timer: asyncio.TimerHandle | None = None
@@ -39,22 +43,33 @@ class Signals:
 
     def given(self, slot: int, value: int) -> "asyncio.Future[None]":
         future = self._poller.loop.create_future()
-        self._waiting[future] = slot, value
-        future.add_done_callback(self._waiting.pop)
-        self._watched, self._seen = max(self._watched, slot + 1), b""
+        if self._words[slot] >= value:
+            future.set_result(None)
+            return future
+        self._waiting.setdefault(slot, {})[future] = value
+        future.add_done_callback(partial(self._forget, slot))
+        self._seen = self._seen.ljust(8 * (slot + 1), b"\0")
+        self._changed = self._poller.loop.time()
         self._poller.watch(self)
         return future
+
+    def _forget(self, slot: int, future: "asyncio.Future[None]") -> None:
+        del self._waiting[slot][future]
+        if not self._waiting[slot]:
+            del self._waiting[slot]
 
     def poll(self) -> bool:
         if not self._waiting:
             return False
-        # One comparison of the page stands for a look at every waiter's word.
-        page = ctypes.string_at(self._address, 8 * self._watched)
+        # Comparing whole pages finds the words that changed with no look at each waiter.
+        page = ctypes.string_at(self._address, len(self._seen))
         if page != self._seen:
+            now, before = np.frombuffer(page, np.uint64), np.frombuffer(self._seen, np.uint64)
             self._seen, self._changed = page, self._poller.loop.time()
-            for future, (slot, value) in self._waiting.items():
-                if not future.done() and self._words[slot] >= value:
-                    future.set_result(None)
+            for slot in np.flatnonzero(now != before).tolist():
+                for future, value in self._waiting.get(slot, {}).items():
+                    if not future.done() and int(now[slot]) >= value:
+                        future.set_result(None)
         return True
 
     def arm(self) -> None:
@@ -65,6 +80,7 @@ class Signals:
         self._timer = self._poller.loop.call_later(delay, self._poller.look)
 
     def close(self) -> None:
-        for future in list(self._waiting):
-            future.cancel()
-        self._watched = 0
+        for waiters in self._waiting.values():
+            for future in waiters:
+                future.cancel()
+        self._seen = b""
