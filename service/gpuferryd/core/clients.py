@@ -167,7 +167,8 @@ class Client:
         self.released = True
         self._open_news().farewell.CopyFrom(errors.encode(error))
         self.flush()
-        self._send = self.send_short = lambda _: None  # Their carrier refers back to us.
+        # Their carrier refers back to us.
+        self._send, self.send_short = lambda _: None, lambda _: None
 
     def _open_news(self) -> pb.AttachResponse:
         if self._news is None:

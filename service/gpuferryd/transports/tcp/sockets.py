@@ -168,4 +168,5 @@ class Sockets:
         self._closed = True
         for number in list(self.open):
             self.drop(number)
-        self.send = self.on_broken = lambda _: None  # They refer to the link.
+        # They refer to the link.
+        self.send, self.on_broken = lambda _: None, lambda _: None
