@@ -45,7 +45,7 @@ def own_garbage():
 def _name_if_ours(thing):
     if isinstance(thing, FrameType):
         return thing.f_globals["__name__"].startswith("gpuferry") and thing.f_code.co_qualname
-    return type(thing).__module__.startswith("gpuferry") and type(thing).__name__
+    return str(type(thing).__module__).startswith("gpuferry") and type(thing).__name__
 
 
 def _ask(daemon, question):

@@ -31,7 +31,10 @@ def limited(daemon, kind, limit):
 def short_of(what, daemon):
     process = psutil.Process(daemon.pid)
     if what == "descriptors":
-        return limited(daemon, resource.RLIMIT_NOFILE, 3)
+        # No number below it is free. Under a far lower limit `poll` fails too, which no
+        # real shortage causes, and which NVIDIA's driver does not survive.
+        used = set(map(int, os.listdir(f"/proc/{daemon.pid}/fd")))
+        return limited(daemon, resource.RLIMIT_NOFILE, min(set(range(len(used) + 1)) - used))
     if what == "address space":  # Less than a thread's stack, so it is short of threads too.
         return limited(daemon, resource.RLIMIT_AS, process.memory_info().vms + 6 * MIB)
     return fault(daemon, what)
@@ -83,3 +86,4 @@ def beside_a_huge_request(daemon):
     with Raw(daemon) as raw:
         raw.sock.sendall(framed(field(Request.PUT_FIELD_NUMBER, put)))
         yield
+        raw.call(detach={})

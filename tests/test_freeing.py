@@ -76,6 +76,7 @@ def every_kind_of_call(ferry, owner, kind):
     [("local", "plain"), ("local", "cpu"), ("local", "cuda:0"), ("grpc", "cuda:0")],
 )
 def test_no_success_or_failure_leaves_a_cycle(daemons, far, carrier, kind):
+    own_garbage()
     for daemon in daemons:
         garbage(daemon)
     with gpuferry.connect(target(daemons[0], carrier)) as ferry, daemons[far].connect() as owner:

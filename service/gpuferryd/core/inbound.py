@@ -1,6 +1,5 @@
 """Admit other nodes' transfers. Nothing that a peer has checked is taken on trust."""
 
-import itertools
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
@@ -28,7 +27,7 @@ class Guests:
     """The clients at the far end of one link. Together they may queue as much as one of ours."""
 
     def __init__(self, settings: Settings) -> None:
-        #: By the dialer's number.
+        #: By the dialer's number, the least recently heard first.
         self.clients: OrderedDict[int, Client] = OrderedDict()
         self.budgets = {"queued_bytes": Budget("client_queued_bytes", settings.client_queued_bytes)}
 
@@ -52,6 +51,8 @@ class Inbound:
         guest = guests.clients.get(offer.client) or self._guest(guests, offer.client, offer.tenant)
         job = Job(guest, number, guest.tenant.served)
         guest.heard = job.began
+        if offer.client in guests.clients:
+            guests.clients.move_to_end(offer.client)
         job.timeout = float("inf")  # The dialer keeps the time, and a silent one loses its link.
         serving.begin(job)
         try:
@@ -63,11 +64,13 @@ class Inbound:
         # No word comes of a far client's end. An idle guest holds nothing, and can be made again.
         known, most = guests.clients, self._settings.max_clients
         stale = perf_counter() - (0 if len(known) >= most else self._settings.peer_timeout)
-        for oldest in list(itertools.islice(known, 4)):  # Each newcomer tidies up a few.
-            if known[oldest].heard <= stale and not known[oldest].transfers:
-                self.dismiss([known.pop(oldest)])
-            else:
+        busy = 0
+        while known and busy < 4 and known[oldest := next(iter(known))].heard <= stale:
+            if known[oldest].transfers:
                 known.move_to_end(oldest)
+                busy += 1
+            else:
+                self.dismiss([known.pop(oldest)])
         if len(known) >= most:
             return next(iter(known.values()))
         known[number] = self._node.new_guest(tenant, guests.budgets)
