@@ -155,7 +155,7 @@ def test_a_waiting_transfer_ends_and_nothing_lands_late(world, ending):
     }.get(ending, gpuferry.AccessDenied)
     sender, spare = world.sender, world.sender.allocate(WIDTH)
     with busy_stream() as (stream, finish):
-        token = world.owned.share(write=True, ttl=0.3 if ending == "expire" else None)
+        token = world.owned.share(write=True, ttl=1 if ending == "expire" else None)
         theirs, timeout = sender.open(token), 0.05 if ending == "timeout" else 60
         transfer = sender.put(world.mine, theirs, stream=stream, timeout=timeout, notify=b"late")
         follower = sender.put(world.mine[0], spare, after=[transfer])

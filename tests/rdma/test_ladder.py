@@ -114,9 +114,9 @@ def test_the_receiver_flushes_after_the_last_write(pair, ends):
 
 def test_the_receiver_flushes_before_success_and_before_the_notification(pair, ends):
     world = ends(MIB, GPUS)
-    with fault(pair.there, "flush"), pytest.raises(gpuferry.DeviceError, match="flush"):
+    with fault(pair.there, "flush"), pytest.raises(gpuferry.DeviceError, match="Flush"):
         world.put(notify=b"early")
-    with fault(pair.here, "flush"), pytest.raises(gpuferry.DeviceError, match="flush"):
+    with fault(pair.here, "flush"), pytest.raises(gpuferry.DeviceError, match="Flush"):
         world.ferry.get(world.theirs, world.mine, notify=b"early").wait()
     world.put(notify=b"flushed")
     assert world.owned.receive(timeout=5) == b"flushed"
