@@ -3,10 +3,10 @@ BIN := .venv/bin
 TOOLS := .venv-tools/bin
 GUEST := GUEST_MEM=3072 GUEST_TIMEOUT=2400 tests/rdma/guest/run-in-guest env TMPDIR=/dev/shm
 GUEST_PYTEST := $(GUEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -q -p pytest_timeout --timeout 600
-BETWEEN_NODES := tests/test_conformance.py tests/rdma/test_gpudirect.py \
-	tests/test_served.py::test_mixed_with_other_parts_in_one_region
+BETWEEN_NODES := tests/transfers/test_conformance.py tests/rdma/test_gpudirect.py \
+	tests/python_client/test_served.py::test_mixed_with_other_parts_in_one_region
 ACROSS := (two or directly)
-ROCM_PYTEST := GPUFERRY_GPU_DRIVER=rocm $(BIN)/pytest -q tests/rocm tests/test_conformance.py
+ROCM_PYTEST := GPUFERRY_GPU_DRIVER=rocm $(BIN)/pytest -q tests/rocm tests/transfers/test_conformance.py
 RELEASE := 28aacab
 ENGINE ?= podman
 BASE ?= debian:bookworm-slim
@@ -29,11 +29,11 @@ test: .venv/has-test
 
 # Needs root, to make namespaces.
 test-containers: .venv/has-test
-	MUST_RUN=1 $(BIN)/pytest -q tests/test_liveness.py -k containers
+	MUST_RUN=1 $(BIN)/pytest -q tests/transfers/test_liveness.py -k containers
 
 # Each mix of today's client and daemons with the last release's.
 test-releases: .venv/has-test build/release-$(RELEASE)
-	RELEASE_PATH=$(CURDIR)/build/release-$(RELEASE) $(BIN)/pytest -q tests/test_releases.py
+	RELEASE_PATH=$(CURDIR)/build/release-$(RELEASE) $(BIN)/pytest -q tests/release/test_releases.py
 
 build/release-%: | .venv/has-base
 	set -e; source=$$(mktemp -d); trap 'rm -r "$$source"' EXIT; \
@@ -95,11 +95,11 @@ build/nixl: | .venv/has-base
 	$(BIN)/pip install --quiet --no-deps --target $@ nixl==1.5.2 nixl-cu12==1.5.2
 
 soak: .venv/has-test
-	SOAK_SECONDS=600 $(BIN)/pytest -q -s tests/test_model.py -k soak
+	SOAK_SECONDS=600 $(BIN)/pytest -q -s tests/transfers/test_model.py -k soak
 
 # On an NVIDIA GPU, with the CUDA toolkit.
 check-kernel: .venv/has-test
-	compute-sanitizer --error-exitcode 1 $(BIN)/python -m tests.kernel
+	compute-sanitizer --error-exitcode 1 $(BIN)/python -m tests.support.kernel
 
 fuzz: .venv/has-fuzz
 	for target in scan envelope token selections offers grant hello window client peer; do \
@@ -108,7 +108,7 @@ fuzz: .venv/has-fuzz
 
 # Needs Prometheus and promtool.
 test-monitoring: .venv/has-pyverbs build/null_nic.so
-	MUST_RUN=1 $(BIN)/pytest -q tests/test_monitoring.py
+	MUST_RUN=1 $(BIN)/pytest -q tests/operations/test_monitoring.py
 
 # On real AMD GPUs.
 check-rocm: .venv/has-test .venv/has-rocm
@@ -136,7 +136,7 @@ generate: .venv/has-base .venv-tools/ready
 
 # Whatever this records must keep working in every later release.
 record-surface: .venv/has-test
-	$(BIN)/python -m tests.test_surface
+	$(BIN)/python -m tests.release.test_surface
 	npx --yes @bufbuild/buf@1.76.0 build protos --exclude-source-info --output protos/released.binpb
 
 # The wheel, installed far from the source, must run the demo.

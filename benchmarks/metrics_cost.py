@@ -17,7 +17,7 @@ from gpuferry import embedding
 DAEMON = """
 import signal
 from gpuferryd.__main__ import main
-from gpuferryd.core.tally import Tally
+from gpuferryd.core.clients.counters import Tally
 ways = [Tally.count, lambda *_: None]
 signal.signal(signal.SIGUSR1, lambda *_: (ways.reverse(), setattr(Tally, "count", ways[0])))
 main()

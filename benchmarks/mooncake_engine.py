@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from gpuferry._shared.gpu import driver
 from gpuferry.bench.tensors import Rows, Tensor
 from gpuferry.errors import Unavailable
-from gpuferry.gpu import driver
 
 _TCP = {
     "MC_FORCE_TCP": "1",

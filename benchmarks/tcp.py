@@ -13,12 +13,12 @@ from typing import Any
 import typer
 
 import gpuferry
+from gpuferry._memory.allocations import Block
 from gpuferry.bench.engine import Ferry
 from gpuferry.bench.measure import Setup, measure
 from gpuferry.bench.process import Process
 from gpuferry.bench.report import duration, hardware
 from gpuferry.bench.workloads import WORKLOADS
-from gpuferry.blocks import Block
 
 SOCKETS, SIZE, REPEATS = 8, 1 << 30, 7
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import gpuferry
-from gpuferry.gpu import driver
-from tests import standin
+from gpuferry._shared.gpu import driver
+from tests.support import standin
 
 os.environ["PYTHONPATH"] = os.pathsep.join(
     [str(Path(__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]

@@ -1,6 +1,6 @@
 """Print docs/settings.md from the settings' declarations."""
 
-from gpuferryd.settings import Settings, TenantSettings
+from gpuferryd.config.settings import Settings, TenantSettings
 
 INTRODUCTION = """\
 # Settings

@@ -17,39 +17,45 @@ from urllib.parse import quote
 
 import uvloop
 
+from gpuferry._shared.gpu import driver as drivers
 from gpuferry.errors import DeviceError, Error, Unavailable, Unsupported
-from gpuferry.gpu import driver as drivers
-from gpuferryd import configuration
 from gpuferryd.api import peers
 from gpuferryd.api.dispatch import Dispatch
-from gpuferryd.api.grpc import GrpcServer
-from gpuferryd.api.local import LocalServer
-from gpuferryd.api.run_dir import claimed
-from gpuferryd.checkup import Checkup
-from gpuferryd.core.contents import Contents
-from gpuferryd.core.inbound import Inbound
-from gpuferryd.core.intake import Intake
-from gpuferryd.core.node import Node
-from gpuferryd.core.outbound import Outbound
-from gpuferryd.core.polling import Poller
-from gpuferryd.core.registry import Registry
-from gpuferryd.core.runner import Runner
-from gpuferryd.core.tenants import Tenant, configured
-from gpuferryd.core.tokens import Tokens
-from gpuferryd.core.transfers import Transfers
+from gpuferryd.api.grpc.server import GrpcServer
+from gpuferryd.api.local.connection import LocalServer
+from gpuferryd.api.local.run_dir import claimed
+from gpuferryd.config import loading as configuration
+from gpuferryd.config.settings import (
+    DEFAULT_TENANT,
+    Settings,
+    host_threads,
+    join_address,
+    split_address,
+)
+from gpuferryd.config.tls import Credentials
+from gpuferryd.core.clients.node import Node
+from gpuferryd.core.clients.tenants import Tenant, configured
+from gpuferryd.core.memory.registry import Registry
+from gpuferryd.core.memory.tokens import Tokens
+from gpuferryd.core.transfers.peer_submission import Inbound
+from gpuferryd.core.transfers.region_io import Contents
+from gpuferryd.core.transfers.remote_regions import Outbound
+from gpuferryd.core.transfers.runner import Runner
+from gpuferryd.core.transfers.submission import Transfers
 from gpuferryd.devices.gpu.device import GpuDevice
 from gpuferryd.devices.host import HostDevice
-from gpuferryd.report import Report
-from gpuferryd.settings import DEFAULT_TENANT, Settings, host_threads, join_address, split_address
+from gpuferryd.runtime.large_messages import Intake
+from gpuferryd.runtime.poller import Poller
 from gpuferryd.telemetry import logs
+from gpuferryd.telemetry.doctor import Checkup
 from gpuferryd.telemetry.http import MetricsServer
 from gpuferryd.telemetry.metrics import NodeCollector
-from gpuferryd.tls import Credentials
-from gpuferryd.transports.link.accepting import Accepter
-from gpuferryd.transports.link.dialing import Dialer
-from gpuferryd.transports.local import LocalTransport
+from gpuferryd.telemetry.status import Report
+from gpuferryd.transports.link.accepter import Accepter
+from gpuferryd.transports.link.dialer import Dialer
+from gpuferryd.transports.local.transport import LocalTransport
 from gpuferryd.transports.rdma.fabric import Fabric
-from gpuferryd.transports.staging import Staging
+from gpuferryd.transports.staging.buffers import Staging
 
 log = logging.getLogger(__name__)
 

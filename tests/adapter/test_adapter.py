@@ -11,8 +11,8 @@ import pytest
 
 import gpuferry
 from gpuferry import nixl
-from tests.hardware import Memory, fault, standin_only
-from tests.processes import child, eventually
+from tests.support.hardware import Memory, fault, standin_only
+from tests.support.processes import child, eventually
 
 BLOCK, BLOCKS = 4096, 96
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.adapter.driven import driven, needs
-from tests.processes import eventually
+from tests.support.processes import eventually
 
 
 @pytest.fixture

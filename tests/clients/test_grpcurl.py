@@ -9,7 +9,7 @@ from contextlib import suppress
 import pytest
 
 from tests.clients.manual import examples
-from tests.processes import eventually
+from tests.support.processes import eventually
 
 MISSING = [program for program in ("grpcurl", "jq") if not shutil.which(program)]
 

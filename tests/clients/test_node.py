@@ -13,7 +13,7 @@ import pytest
 import gpuferry
 from tests.clients.manual import ROOT, examples
 from tests.conftest import checked_daemon
-from tests.nodes import EVERYTHING, nodes
+from tests.support.nodes import EVERYTHING, nodes
 
 PACKAGE = ROOT / "clients/node"
 LOCKED = json.loads((PACKAGE / "package-lock.json").read_text())["packages"]
@@ -107,7 +107,7 @@ def test_the_manuals_example_reaches_a_python_client(daemon, owner):
 
 @built
 def test_over_mutual_tls(tmp_path):
-    authority = pytest.importorskip("tests.certificates").Authority()
+    authority = pytest.importorskip("tests.support.certificates").Authority()
     files = {name: str(path) for name, path in authority.issue(tmp_path / "client").items()}
     source = """
         import { readFileSync } from "node:fs";

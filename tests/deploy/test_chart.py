@@ -8,8 +8,8 @@ from unittest import mock
 
 import pytest
 
-from gpuferryd import configuration
-from gpuferryd.settings import split_address
+from gpuferryd.config import loading as configuration
+from gpuferryd.config.settings import split_address
 from tests.deploy import chart
 from tests.deploy.programs import DEPLOY, module, output
 

@@ -8,10 +8,10 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.certificates import Authority
 from tests.deploy import chart
 from tests.deploy.programs import attempt, lacking, output
-from tests.processes import eventually
+from tests.support.certificates import Authority
+from tests.support.processes import eventually
 
 IMAGE = os.environ.get("TEST_IMAGE")
 # Podman's own limits may be more than this process is allowed to give.

@@ -5,8 +5,8 @@ import re
 import sys
 from pathlib import Path
 
-from gpuferryd import configuration
-from gpuferryd.settings import split_address
+from gpuferryd.config import loading as configuration
+from gpuferryd.config.settings import split_address
 from tests.deploy import chart
 from tests.deploy.programs import DEPLOY, attempt, output
 

@@ -12,8 +12,8 @@ from google.protobuf.message import DecodeError
 from tests.fuzz.mutation import mutate
 
 with atheris.instrument_imports(include=["gpuferry", "gpuferryd"]):
+    from gpuferry._shared.framing import framed
     from gpuferry.errors import Error
-    from gpuferry.framing import framed
     from tests.fuzz import daemon, parsers
 
 name = sys.argv[1]

@@ -14,13 +14,13 @@ import tempfile
 from functools import cache
 from unittest import mock
 
-from gpuferry import short
+from gpuferry._shared import compact as short
+from gpuferry._shared.framing import framed
 from gpuferry.errors import Unavailable
-from gpuferry.framing import framed
 from gpuferry.v1 import ferry_pb2, peer_pb2
 from gpuferry.v1.local_pb2 import Request
 from gpuferryd import main
-from gpuferryd.settings import Settings
+from gpuferryd.config.settings import Settings
 from tests.fuzz.parsers import SIDES, frames_in
 
 #: Stands for a live token of the region that may be written, which is the third.

@@ -9,19 +9,20 @@ from contextlib import suppress
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from gpuferry.forms import checked_form
-from gpuferry.framing import FrameSocket, framed
+from gpuferry._shared.array_spec import checked_form
+from gpuferry._shared.framing import FrameSocket, framed
 from gpuferry.v1 import ferry_pb2, memory_pb2, peer_pb2
 from gpuferry.v1.local_pb2 import Request
-from gpuferryd.core import scanning, tokens
-from gpuferryd.core.device import Mapping
-from gpuferryd.core.effort import Effort
-from gpuferryd.core.layout import Cut
-from gpuferryd.core.planner import make_plan, plan_answer
-from gpuferryd.core.regions import Part, Parts
-from gpuferryd.settings import Settings
+from gpuferryd.config.settings import Settings
+from gpuferryd.core.memory import tokens
+from gpuferryd.core.memory.device import Mapping
+from gpuferryd.core.memory.regions import Part, Parts
+from gpuferryd.core.planning.layout import Cut
+from gpuferryd.core.planning.planner import make_plan, plan_answer
+from gpuferryd.runtime import scanning
+from gpuferryd.runtime.checks import Effort
+from gpuferryd.transports.link import handshake
 from gpuferryd.transports.rdma import work
-from gpuferryd.transports.tcp import handshake
 from gpuferryd.transports.tcp.stream import Stream
 
 LIMITS, SIZE, FIRST = Settings(max_pieces=2000, transports="tcp"), 960, 1 << 20

@@ -9,11 +9,11 @@ import os
 import time
 from types import SimpleNamespace
 
-from gpuferry.gpu import driver as drivers
+from gpuferry._shared.gpu import driver as drivers
 from gpuferryd.__main__ import main
 from gpuferryd.transports.rdma import queue_pair, verbs
-from tests import standin
-from tests.standin.machine import FOLDER, fault
+from tests.support import standin
+from tests.support.standin.machine import FOLDER, fault
 
 BAR = 4 << 20
 #: The largest region and message. Each is the tighter limit on one rail, and less than a window.

@@ -9,9 +9,9 @@ import pytest
 
 from gpuferry import embedding
 from tests.conftest import checked_daemon
-from tests.hardware import Memory
-from tests.nodes import free_address
-from tests.proxy import Proxy
+from tests.support.hardware import Memory
+from tests.support.nodes import free_address
+from tests.support.proxy import Proxy
 
 IN_GUEST = Path("/run/job/command").exists()
 guest_only = pytest.mark.skipif(not IN_GUEST, reason="needs Soft-RoCE: run `make test-rdma`")

@@ -10,8 +10,8 @@ import pytest
 
 from gpuferry import embedding
 from tests.conftest import checked_daemon
-from tests.hardware import CHUNK, STANDIN, Memory, on_gpu, real_gpu_only
-from tests.processes import await_probe_gone, run_child
+from tests.support.hardware import CHUNK, STANDIN, Memory, on_gpu, real_gpu_only
+from tests.support.processes import await_probe_gone, run_child
 
 
 @pytest.fixture

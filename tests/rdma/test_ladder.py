@@ -8,11 +8,11 @@ import psutil
 import pytest
 
 import gpuferry
-from gpuferry.gpu import driver as drivers
+from gpuferry._shared.gpu import driver as drivers
 from tests.conftest import checked_daemon
-from tests.hardware import Memory, fault
-from tests.processes import eventually, metric
 from tests.rdma.conftest import FAR, NEAR, guest_only, rdma_daemon
+from tests.support.hardware import Memory, fault
+from tests.support.processes import eventually, metric
 
 pytestmark = guest_only
 MIB, GPUS = 1 << 20, ("cuda:0", "cuda:0")

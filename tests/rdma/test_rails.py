@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import gpuferry
-from tests.nodes import EVERYTHING
-from tests.processes import eventually, metric
 from tests.rdma.conftest import FAR, behind_a_proxy, guest_only, rdma_daemon, shell
+from tests.support.nodes import EVERYTHING
+from tests.support.processes import eventually, metric
 
 pytestmark = guest_only
 MIB = 1 << 20

@@ -5,9 +5,9 @@ import os
 import sys
 
 from gpuferryd.__main__ import main
-from gpuferryd.core.registry import Registry
+from gpuferryd.core.memory.registry import Registry
 from gpuferryd.transports.rdma.fabric import Fabric
-from tests import standin
+from tests.support import standin
 
 
 def opened(self, client, parts, held, real=Registry._open):

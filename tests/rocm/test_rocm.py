@@ -13,15 +13,15 @@ import pytest
 from rocm.bindings import hip
 
 import gpuferry
-from gpuferry import dlpack
-from gpuferry.gpu import driver as drivers
-from gpuferry.gpu import rocm_dma_buf
-from gpuferry.gpu.driver import DriverError
-from gpuferry.gpu.hip import call
-from gpuferry.gpu.rocm import RocmDriver
-from tests.hardware import CHUNK, Memory, View, noise, on_gpu
-from tests.processes import child, metric, run_child
-from tests.raw import Raw
+from gpuferry._shared import dlpack
+from gpuferry._shared.gpu import driver as drivers
+from gpuferry._shared.gpu import rocm_dma_buf
+from gpuferry._shared.gpu.driver import DriverError
+from gpuferry._shared.gpu.hip import call
+from gpuferry._shared.gpu.rocm import RocmDriver
+from tests.support.hardware import CHUNK, Memory, View, noise, on_gpu
+from tests.support.processes import child, metric, run_child
+from tests.support.raw import Raw
 
 c_standin_only = pytest.mark.skipif(
     drivers.load().gpus[0].name != "HIP stand-in", reason="relies on how the C stand-in is made"
@@ -213,7 +213,7 @@ def test_the_daemon_gets_the_dma_buf_or_the_reason(monkeypatch, setting):
         import sys
 
         from gpuferry import embedding
-        from gpuferry.gpu import rocm_dma_buf
+        from gpuferry._shared.gpu import rocm_dma_buf
 
         rocm_dma_buf.KERNEL_CONFIGS.clear()
         embedding.COMMAND = [sys.executable, "-m", "tests.rdma.witness"]
@@ -232,7 +232,7 @@ def test_the_runtime_that_a_framework_has_loaded_is_used(tmp_path):
         import ctypes
 
         ctypes.CDLL(f"{bundled}/libamdhip64.so")
-        from gpuferry.gpu import driver, hip
+        from gpuferry._shared.gpu import driver, hip
 
         print(len(driver.load().gpus), *hip.loaded("libamdhip64"), os.environ["ROCM_PATH"])
 
@@ -253,7 +253,7 @@ def test_the_runtime_that_a_framework_has_loaded_is_used(tmp_path):
 def test_choosing_the_driver(variables, reason):
     def program():
         try:
-            print(gpuferry.gpu.driver.load().gpus[0].name)
+            print(gpuferry._shared.gpu.driver.load().gpus[0].name)
         except gpuferry.Unsupported as error:
             print(error)
 

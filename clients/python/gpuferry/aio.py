@@ -9,10 +9,10 @@ from contextlib import suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
-from gpuferry.protocol import Pending
+from gpuferry._session.protocol import Pending
+from gpuferry._session.session import Registered, Session, seconds
+from gpuferry._session.threads import start_thread
 from gpuferry.regions import OtherRegion, OwnRegion, opening
-from gpuferry.session import Registered, Session, seconds
-from gpuferry.threads import start_thread
 from gpuferry.transfers import Options, Receipt, Side, TransferBase
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Request

@@ -3,8 +3,8 @@
 import os
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
+from gpuferry._session.session import Session, seconds
 from gpuferry.regions import OtherRegion, OwnRegion, opening
-from gpuferry.session import Session, seconds
 from gpuferry.transfers import Options, Receipt, Side, TransferBase
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Request

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from gpuferry import dtypes, streams
-from gpuferry.blocks import Block
+from gpuferry._memory.allocations import Block
+from gpuferry._memory.held import HeldArrays, held_behind
+from gpuferry._session.session import Registered, Session, seconds
+from gpuferry._shared import dtypes
+from gpuferry._shared.array_spec import Form, form_of
+from gpuferry._streams import ordering as streams
 from gpuferry.errors import InvalidRequest, Unsupported
-from gpuferry.forms import Form, form_of
-from gpuferry.held import HeldArrays, held_behind
 from gpuferry.selection import Part, Selectable
-from gpuferry.session import Registered, Session, seconds
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Request
 

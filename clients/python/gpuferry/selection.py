@@ -6,8 +6,8 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
+from gpuferry._shared.array_spec import form_of
 from gpuferry.errors import InvalidRequest
-from gpuferry.forms import form_of
 from gpuferry.v1 import memory_pb2 as pb
 
 _MOST = (1 << 63) - 1

@@ -3,14 +3,16 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
 
-from gpuferry import short, signals, streams
-from gpuferry.connection import Reentered
+from gpuferry._memory.serving import Server
+from gpuferry._session.connection import Reentered
+from gpuferry._session.protocol import Pending, Piece
+from gpuferry._session.session import Session, seconds
+from gpuferry._shared import compact as short
+from gpuferry._streams import ordering as streams
+from gpuferry._streams import signals
 from gpuferry.errors import InvalidRequest
-from gpuferry.protocol import Pending, Piece
 from gpuferry.regions import RegionBase, as_bytes
 from gpuferry.selection import Selection
-from gpuferry.serving import Server
-from gpuferry.session import Session, seconds
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Request
 

@@ -12,12 +12,12 @@ from google.protobuf.message import Message
 from gpuferry.errors import Cancelled, InvalidRequest, NotFound, Unavailable
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import local_pb2
-from gpuferryd.core.budgets import WAIT_BYTES
-from gpuferryd.core.clients import Client, write_outcome
-from gpuferryd.core.contents import Contents
-from gpuferryd.core.intake import Intake
-from gpuferryd.core.node import Node
-from gpuferryd.core.tenants import Tenant
+from gpuferryd.core.clients.client import Client, write_outcome
+from gpuferryd.core.clients.node import Node
+from gpuferryd.core.clients.tenants import Tenant
+from gpuferryd.core.transfers.region_io import Contents
+from gpuferryd.runtime.budgets import WAIT_BYTES
+from gpuferryd.runtime.large_messages import Intake
 
 T = TypeVar("T")
 #: None stands for the method's empty response.

@@ -13,14 +13,14 @@ import grpc
 from google.protobuf.message import Message
 
 from gpuferry.v1 import peer_pb2 as pb
-from gpuferryd.api.grpc import TCP_OPTIONS, Context, reporting
-from gpuferryd.api.grpc_reading import GuardedReads, server_options
-from gpuferryd.core.inbound import Inbound
-from gpuferryd.core.intake import Intake
-from gpuferryd.core.polling import Poller
-from gpuferryd.core.transport import Acceptor
-from gpuferryd.settings import MIB, split_address
-from gpuferryd.sockets import exactly
+from gpuferryd.api.grpc.reads import GuardedReads, server_options
+from gpuferryd.api.grpc.server import TCP_OPTIONS, Context, reporting
+from gpuferryd.config.settings import MIB, split_address
+from gpuferryd.core.transfers.peer_submission import Inbound
+from gpuferryd.core.transfers.transport import Acceptor
+from gpuferryd.runtime.large_messages import Intake
+from gpuferryd.runtime.poller import Poller
+from gpuferryd.runtime.sockets import exactly
 
 log = logging.getLogger(__name__)
 

@@ -6,17 +6,17 @@ import os
 from collections.abc import Hashable, Sequence
 from functools import partial
 
+from gpuferry._shared.pages import map_pages, unmap_pages
 from gpuferry.errors import InvalidRequest, LimitExceeded
-from gpuferry.pages import map_pages, unmap_pages
 from gpuferry.v1 import memory_pb2 as pb
-from gpuferryd.core.device import Mapping
-from gpuferryd.core.failures import EXHAUSTED
-from gpuferryd.core.layout import Cut
-from gpuferryd.core.polling import Poller
-from gpuferryd.core.scheduling import Pool
-from gpuferryd.core.transfer import Transfer
-from gpuferryd.core.workers import Workers
+from gpuferryd.core.memory.device import Mapping
+from gpuferryd.core.planning.layout import Cut
+from gpuferryd.core.transfers.pools import Pool
+from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.devices.host_copy import copy_cut
+from gpuferryd.runtime.failures import EXHAUSTED
+from gpuferryd.runtime.poller import Poller
+from gpuferryd.runtime.workers import Workers
 
 # Below this, handing a copy to a thread takes longer than the copy.
 _INLINE_BYTES, _INLINE_PIECES = 256 << 10, 256

@@ -4,8 +4,8 @@ import ctypes
 
 import numpy as np
 
-from gpuferry.pieces import copy_pieces
-from gpuferryd.core.layout import Cut, recut
+from gpuferry._shared.pieces import copy_pieces
+from gpuferryd.core.planning.layout import Cut, recut
 
 
 def copy_cut(source: Cut, destination: Cut) -> None:

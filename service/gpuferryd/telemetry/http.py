@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.registry import Collector
 
-from gpuferryd.settings import join_address, split_address
+from gpuferryd.config.settings import join_address, split_address
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from collections import deque
 
 from pythonjsonlogger.json import JsonFormatter
 
-from gpuferry.text import printable
-from gpuferryd.settings import MIB, Settings
+from gpuferry._shared.text import printable
+from gpuferryd.config.settings import MIB, Settings
 
 log = logging.getLogger(__name__)
 

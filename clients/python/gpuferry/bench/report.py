@@ -11,13 +11,13 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
+from gpuferry._memory.allocations import gpu_named
+from gpuferry._shared.gpu import driver
 from gpuferry.bench.engine import Engine
 from gpuferry.bench.far import FarReceiver
 from gpuferry.bench.measure import IN_FLIGHT, Setup, measure, measure_bare, near_receiver
 from gpuferry.bench.workloads import Workload
-from gpuferry.blocks import gpu_named
 from gpuferry.errors import Error, LimitExceeded
-from gpuferry.gpu import driver
 
 
 def run(

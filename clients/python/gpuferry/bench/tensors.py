@@ -12,10 +12,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from gpuferry._memory.allocations import Block, gpu_named
+from gpuferry._shared.array_spec import checked_form
+from gpuferry._shared.gpu import driver as drivers
 from gpuferry.bench.workloads import Workload
-from gpuferry.blocks import Block, gpu_named
-from gpuferry.forms import checked_form
-from gpuferry.gpu import driver as drivers
 
 Rows: TypeAlias = NDArray[np.int64]
 

@@ -9,12 +9,12 @@ from pathlib import Path
 from rich.table import Table
 from rich.text import Text
 
+from gpuferry._session.session import default_target
+from gpuferry._shared.gpu import driver
+from gpuferry._shared.text import printable
 from gpuferry.blocking import Client, connect
 from gpuferry.embedding import embedded
 from gpuferry.errors import AccessDenied, Error, LimitExceeded, Unsupported
-from gpuferry.gpu import driver
-from gpuferry.session import default_target
-from gpuferry.text import printable
 from gpuferry.v1.ferry_pb2 import Finding
 
 

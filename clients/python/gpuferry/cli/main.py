@@ -11,6 +11,8 @@ import typer
 from google.protobuf.json_format import MessageToJson
 from google.protobuf.message import Message
 
+from gpuferry._shared.gpu import driver
+from gpuferry._shared.text import printable
 from gpuferry.bench import far, report
 from gpuferry.bench.engine import Engine, Ferry
 from gpuferry.bench.measure import Setup
@@ -21,8 +23,6 @@ from gpuferry.cli import status as state
 from gpuferry.cli.demo import demo as run_demo
 from gpuferry.embedding import embedded
 from gpuferry.errors import Error, InvalidRequest, Unsupported
-from gpuferry.gpu import driver
-from gpuferry.text import printable
 from gpuferry.v1.ferry_pb2 import DiagnoseResponse
 
 app = typer.Typer(

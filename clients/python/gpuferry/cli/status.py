@@ -9,13 +9,15 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from gpuferry.session import default_target
-from gpuferry.text import printable
+from gpuferry._session.session import default_target
+from gpuferry._shared.text import printable
 from gpuferry.v1.ferry_pb2 import StatusResponse
 
 
 def fetch(target: str | None) -> StatusResponse:
-    from gpuferry.carriers.grpc import status_of  # Slow to import, and other commands need none.
+    from gpuferry._session.carriers.grpc import (
+        status_of,  # Slow to import, and other commands need none.
+    )
 
     return status_of(target or default_target(), timeout=10)
 

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from time import perf_counter
 
+from gpuferry._shared.gpu.driver import Driver, DriverError, Event, Stream
 from gpuferry.errors import DeviceError, Error
-from gpuferry.gpu.driver import Driver, DriverError, Event, Stream
-from gpuferryd.core.device import Done
-from gpuferryd.core.failures import as_error
-from gpuferryd.core.polling import Poller
-from gpuferryd.core.workers import Workers
-from gpuferryd.settings import Settings
+from gpuferryd.config.settings import Settings
+from gpuferryd.core.memory.device import Done
+from gpuferryd.runtime.failures import as_error
+from gpuferryd.runtime.poller import Poller
+from gpuferryd.runtime.workers import Workers
 
 _SLOW_SECONDS = 0.001
 

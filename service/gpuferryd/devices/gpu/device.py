@@ -8,20 +8,20 @@ from functools import partial
 from importlib import resources
 from time import perf_counter
 
+from gpuferry._shared.gpu.driver import Driver, DriverError, GpuInfo, Stream
+from gpuferry._shared.pages import map_pages, unmap_pages
 from gpuferry.errors import DeviceError, Error
-from gpuferry.gpu.driver import Driver, DriverError, GpuInfo, Stream
-from gpuferry.pages import map_pages, unmap_pages
 from gpuferry.v1 import ferry_pb2
-from gpuferryd.core.device import STAGING_WINDOW, Buffer, Done
-from gpuferryd.core.failures import as_error
-from gpuferryd.core.layout import Cut, Run
-from gpuferryd.core.polling import Poller
-from gpuferryd.core.scheduling import Pool
-from gpuferryd.core.transfer import Transfer
+from gpuferryd.config.settings import Settings
+from gpuferryd.core.memory.device import STAGING_WINDOW, Buffer, Done
+from gpuferryd.core.planning.layout import Cut, Run
+from gpuferryd.core.transfers.pools import Pool
+from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.devices.gpu.completion import Completions, Context
-from gpuferryd.devices.gpu.lane import TABLE_BYTES, Lane, Launcher, paired
+from gpuferryd.devices.gpu.launcher import TABLE_BYTES, Lane, Launcher, paired
 from gpuferryd.devices.gpu.memory import GpuMemory
-from gpuferryd.settings import Settings
+from gpuferryd.runtime.failures import as_error
+from gpuferryd.runtime.poller import Poller
 
 log = logging.getLogger(__name__)
 

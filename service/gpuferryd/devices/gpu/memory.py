@@ -8,11 +8,11 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import TypeVar
 
+from gpuferry._shared.array_spec import MAX_BYTES
+from gpuferry._shared.gpu.driver import DriverError, GpuInfo, on_gpu
 from gpuferry.errors import InvalidRequest, LimitExceeded
-from gpuferry.forms import MAX_BYTES
-from gpuferry.gpu.driver import DriverError, GpuInfo, on_gpu
 from gpuferry.v1 import memory_pb2
-from gpuferryd.core.device import DmaBuf, Mapping
+from gpuferryd.core.memory.device import DmaBuf, Mapping
 from gpuferryd.devices.gpu.completion import Context
 
 log = logging.getLogger(__name__)

@@ -3,17 +3,18 @@
 import asyncio
 import math
 
-from gpuferry import errors, short
+from gpuferry import errors
+from gpuferry._shared import compact as short
 from gpuferry.errors import Error, Unavailable
 from gpuferry.v1 import peer_pb2 as pb
-from gpuferryd.core.device import Done
-from gpuferryd.core.half import Half
-from gpuferryd.core.owner import served_route
-from gpuferryd.core.transfer import Route, Transfer
-from gpuferryd.settings import MIB
+from gpuferryd.config.settings import MIB
+from gpuferryd.core.memory.device import Done
+from gpuferryd.core.planning.half import Half
+from gpuferryd.core.transfers.transfer import Route, Transfer
+from gpuferryd.devices.owner import served_route
 from gpuferryd.transports.link.link import GRACE_SECONDS, Link
-from gpuferryd.transports.small import SMALL
-from gpuferryd.transports.staging import Staging
+from gpuferryd.transports.staging.buffers import Staging
+from gpuferryd.transports.staging.small import SMALL
 
 EAGER = Route(*short.ROUTES[-1])
 SERVED = served_route("tcp")

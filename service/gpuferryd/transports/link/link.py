@@ -11,18 +11,18 @@ from weakref import WeakValueDictionary
 from google.protobuf.message import DecodeError
 
 from gpuferry import errors
+from gpuferry._shared.framing import LARGE_FRAME
 from gpuferry.errors import Error, Unavailable, Unsupported
-from gpuferry.framing import LARGE_FRAME
 from gpuferry.v1 import peer_pb2 as pb
-from gpuferryd.core.failures import as_error
-from gpuferryd.core.intake import Arrival, Intake
-from gpuferryd.core.polling import Poller
-from gpuferryd.core.scanning import leading_number
-from gpuferryd.core.stalls import Party
-from gpuferryd.settings import MIB
+from gpuferryd.config.settings import MIB
+from gpuferryd.core.transfers.stalls import Party
+from gpuferryd.runtime.failures import as_error
+from gpuferryd.runtime.large_messages import Arrival, Intake
+from gpuferryd.runtime.poller import Poller
+from gpuferryd.runtime.scanning import leading_number
 from gpuferryd.transports.rdma.fabric import Fabric
-from gpuferryd.transports.small import SMALL
-from gpuferryd.transports.tcp.sockets import Sockets
+from gpuferryd.transports.staging.small import SMALL
+from gpuferryd.transports.tcp.fabric import Sockets
 
 log = logging.getLogger(__name__)
 

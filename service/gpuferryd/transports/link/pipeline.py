@@ -8,21 +8,21 @@ from typing import Any, TypeVar
 
 from gpuferry.errors import Unavailable, Unsupported
 from gpuferry.v1 import peer_pb2 as pb
-from gpuferryd.core.device import Buffer, Mapping, check_writable
-from gpuferryd.core.failures import as_error
-from gpuferryd.core.half import Half
-from gpuferryd.core.layout import Cut
-from gpuferryd.core.scheduling import Pool
-from gpuferryd.core.stalls import Attempt, Party
-from gpuferryd.core.transfer import Route, Transfer
+from gpuferryd.core.memory.device import Buffer, Mapping, check_writable
+from gpuferryd.core.planning.half import Half
+from gpuferryd.core.planning.layout import Cut
+from gpuferryd.core.transfers.pools import Pool
+from gpuferryd.core.transfers.stalls import Attempt, Party
+from gpuferryd.core.transfers.transfer import Route, Transfer
+from gpuferryd.runtime.failures import as_error
+from gpuferryd.transports.channel import Berth
 from gpuferryd.transports.link.link import Link
-from gpuferryd.transports.link.reaches import Reaches
 from gpuferryd.transports.link.routes import Routes
 from gpuferryd.transports.rdma import work
-from gpuferryd.transports.staging import LARGE, Staging
-from gpuferryd.transports.tcp import sockets
-from gpuferryd.transports.windows import run_windows
-from gpuferryd.transports.wire import Berth
+from gpuferryd.transports.rdma.transfer_channels import Reaches
+from gpuferryd.transports.staging.buffers import LARGE, Staging
+from gpuferryd.transports.staging.windows import run_windows
+from gpuferryd.transports.tcp import fabric as sockets
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 from functools import reduce
 
 from gpuferry.v1 import peer_pb2 as pb
-from gpuferryd.core.transfer import Route
+from gpuferryd.core.transfers.transfer import Route
 
 # A path that is not worth a mention beside another.
 _PLAIN = "sockets", "verbs"

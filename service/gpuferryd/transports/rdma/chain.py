@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpuferryd.core.layout import Int64
+from gpuferryd.core.planning.layout import Int64
 from gpuferryd.transports.rdma import verbs
 
 LONGEST = 1024

@@ -6,12 +6,12 @@ from weakref import WeakSet
 
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferry.v1.ferry_pb2 import NicStatus
-from gpuferryd.core.polling import Poller
-from gpuferryd.settings import Settings
+from gpuferryd.config.settings import Settings
+from gpuferryd.runtime.poller import Poller
 from gpuferryd.transports.rdma import topology
-from gpuferryd.transports.rdma.memory import Memory, Registrations
 from gpuferryd.transports.rdma.nic import Nic, discover
 from gpuferryd.transports.rdma.rails import Rails
+from gpuferryd.transports.rdma.registrations import Memory, Registrations
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferry.v1.ferry_pb2 import NicStatus
-from gpuferryd.settings import Settings
+from gpuferryd.config.settings import Settings
 from gpuferryd.transports.rdma import verbs
 from gpuferryd.transports.rdma.chain import Chain
 from gpuferryd.transports.rdma.topology import Place

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 
 from gpuferry.v1 import peer_pb2 as pb
-from gpuferryd.core.layout import Int64
+from gpuferryd.core.planning.layout import Int64
 from gpuferryd.transports.rdma import chain, neighbours, verbs
 from gpuferryd.transports.rdma.nic import Nic
 

@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 
 from gpuferry.v1 import peer_pb2 as pb
-from gpuferryd.core.half import Half
-from gpuferryd.core.polling import Poller
-from gpuferryd.core.scheduling import Pool
-from gpuferryd.core.transfer import Transfer
-from gpuferryd.settings import Settings
+from gpuferryd.config.settings import Settings
+from gpuferryd.core.planning.half import Half
+from gpuferryd.core.transfers.pools import Pool
+from gpuferryd.core.transfers.transfer import Transfer
+from gpuferryd.runtime.poller import Poller
 from gpuferryd.transports.rdma import topology
-from gpuferryd.transports.rdma.berths import PairEnd
-from gpuferryd.transports.rdma.memory import Memory
+from gpuferryd.transports.rdma.channel import PairEnd
+from gpuferryd.transports.rdma.registrations import Memory
 
 log = logging.getLogger(__name__)
 

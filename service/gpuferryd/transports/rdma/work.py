@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuferry.errors import Unavailable
 from gpuferry.v1 import peer_pb2 as pb
-from gpuferryd.core.layout import Cut, Int64, recut, running_total
+from gpuferryd.core.planning.layout import Cut, Int64, recut, running_total
 
 #: The most pieces in a window that is not staged, which bounds the size of its grant.
 GRANT_PIECES = 8192

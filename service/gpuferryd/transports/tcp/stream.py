@@ -8,7 +8,7 @@ import struct
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-from gpuferryd.core.layout import Cut
+from gpuferryd.core.planning.layout import Cut
 from gpuferryd.transports.tcp.vectors import Vectors
 
 _SERIAL = struct.Struct("<Q")

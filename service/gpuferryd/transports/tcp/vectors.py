@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from gpuferryd.core.layout import Cut
+from gpuferryd.core.planning.layout import Cut
 
 _MAX_VECTORS = os.sysconf("SC_IOV_MAX")
 _Everything = ctypes.c_char * (1 << 56)

@@ -1,0 +1,1 @@
+"""The caller's memory: describe it, allocate it, export it as handles, or serve it by copying."""

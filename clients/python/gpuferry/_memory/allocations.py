@@ -1,0 +1,123 @@
+"""Shareable memory that the client allocates itself, so that it outlives any daemon."""
+
+import fcntl
+import os
+import re
+import weakref
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpuferry._shared import dlpack, dtypes
+from gpuferry._shared.array_spec import Form
+from gpuferry._shared.gpu import driver as drivers
+from gpuferry._shared.pages import HUGE_PAGE, fill_file, map_pages, unmap_pages
+from gpuferry.errors import Error, InvalidRequest, LimitExceeded, NotFound, Unsupported
+
+#: By the number of each huge page that they touch. They begin on one, so no two share it.
+_HOST_BLOCKS: "weakref.WeakValueDictionary[int, Block]" = weakref.WeakValueDictionary()
+
+
+class Block:
+    """Freed once its region is closed and its last view has gone."""
+
+    def __init__(self, size: int, gpu: int | None) -> None:
+        self.size, self.gpu = size, gpu
+        self.address = self.descriptor = 0
+        if size and gpu is None:
+            self._allocate_on_host()
+        elif size and gpu is not None:
+            self._allocate_on_gpu(gpu)
+
+    def _allocate_on_host(self) -> None:
+        # The kernel would not refuse the allocation; it would kill something halfway through it.
+        if self.size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+            raise LimitExceeded(f"shape: {self.size} bytes are more than this machine's memory")
+        try:
+            self.descriptor = os.memfd_create("gpuferry", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            weakref.finalize(self, os.close, self.descriptor).atexit = False
+            fill_file(self.descriptor, self.size)
+            seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+            fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, seals)
+            self.address = map_pages(self.size, self.descriptor)
+        except OSError as error:
+            raise LimitExceeded(f"cannot allocate {self.size} bytes: {error.strerror}") from None
+        weakref.finalize(self, unmap_pages, self.address, self.size).atexit = False
+        for address in range(self.address, self.address + self.size, HUGE_PAGE):
+            _HOST_BLOCKS[address // HUGE_PAGE] = self
+
+    def _allocate_on_gpu(self, gpu: int) -> None:
+        driver = drivers.load()
+        try:
+            with drivers.on_gpu(driver, gpu):
+                self.address = driver.allocate(self.size)
+        except drivers.DriverError as error:
+            if error.out_of_memory:
+                raise LimitExceeded(f"cuda:{gpu} has no room for {self.size} bytes") from None
+            raise
+        weakref.finalize(self, _free, os.getpid(), gpu, self.address).atexit = False
+
+    def numpy(self, form: Form) -> NDArray[Any]:
+        if self.gpu is not None:
+            raise Unsupported("NumPy cannot view GPU memory; use torch.from_dlpack(region)")
+        try:
+            return self._words(form).view(np.dtype(form.dtype))
+        except TypeError:
+            raise Unsupported(f"NumPy has no {form.dtype}; use torch.from_dlpack(region)") from None
+
+    def capsule(self, form: Form, max_version: tuple[int, int] | None) -> Any:
+        # NumPy makes the capsule and looks after its lifetime; we correct its device and type.
+        capsule = self._words(form).__dlpack__(max_version=max_version)
+        tensor = dlpack.tensor_in(capsule)
+        tensor.device_type, tensor.device_id = self.dlpack_device()
+        tensor.code = dtypes.DTYPES[form.dtype].dlpack_code
+        if form.dtype == "float4_e2m1fn_x2":
+            tensor.bits, tensor.lanes = 4, 2
+        return capsule
+
+    def dlpack_device(self) -> tuple[int, int]:
+        return (dlpack.CPU, 0) if self.gpu is None else (drivers.load().dlpack_type, self.gpu)
+
+    def _words(self, form: Form) -> NDArray[Any]:
+        word = "<c16" if form.itemsize == 16 else f"<u{form.itemsize}"
+        return (
+            np.asarray(_View(self, form.shape, word)) if self.size else np.empty(form.shape, word)
+        )
+
+
+class _View:
+    def __init__(self, block: Block, shape: tuple[int, ...], typestr: str) -> None:
+        self.block = block
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": typestr,
+            "shape": shape,
+            "data": (block.address, False),
+        }
+
+
+def _free(owner: int, gpu: int, address: int) -> None:
+    if os.getpid() == owner:  # A forked child has no use of its parent's context.
+        with suppress(Error), drivers.on_gpu(drivers.load(), gpu):
+            drivers.load().free(address)
+
+
+def host_block_at(address: int) -> Block | None:
+    block = _HOST_BLOCKS.get(address // HUGE_PAGE)
+    return block if block and address < block.address + block.size else None
+
+
+def gpu_named(device: object) -> int | None:
+    """The ordinal for "cuda", "cuda:N" or a UUID, and None for "cpu"."""
+    name = str(device)
+    if name == "cpu":
+        return None
+    if not re.fullmatch(r"cuda(:\d+)?|GPU-.+", name):
+        raise InvalidRequest(f"device: {name!r} is not 'cpu', 'cuda', 'cuda:N' or a GPU's UUID")
+    gpus = drivers.load().gpus
+    for gpu in gpus:
+        if name in (gpu.uuid, f"cuda:{gpu.ordinal}", "cuda"):
+            return gpu.ordinal
+    raise NotFound(f"device: this process sees {len(gpus)} GPUs, and {name} is not among them")

@@ -1,0 +1,177 @@
+"""Find the address, form and stream of any framework's array, importing none of them."""
+
+import re
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuferry._shared import dlpack, dtypes
+from gpuferry._shared.array_spec import Form, checked_form
+from gpuferry._shared.gpu import driver
+from gpuferry.errors import Error, InvalidRequest, Unsupported
+
+_ELSEWHERE = "a copy on the CPU, or on a CUDA or ROCm GPU"
+
+
+class Probe(NamedTuple):
+    """A question whose answer stays the same for as long as some memory stays in its place."""
+
+    ask: Callable[[], int]
+    answer: int
+
+
+class Array(NamedTuple):
+    address: int
+    form: Form
+    #: Its GPU as this process counts, or None for host memory.
+    gpu: int | None
+    #: The package whose current stream orders work on it, or the stream itself.
+    framework: str | int
+    #: Whatever keeps the memory alive.
+    owner: object
+    read_only: bool = False
+    #: For pinned host memory: the GPU whose stream may still be copying to it.
+    pinned_for: int | None = None
+    probes: tuple[Probe, ...] = ()
+    #: Its export has made the default stream wait for the work that was queued on it.
+    ordered_default_stream: bool = False
+
+    @property
+    def origin(self) -> tuple[int, str | int] | None:
+        gpu = self.pinned_for if self.gpu is None else self.gpu
+        return None if gpu is None else (gpu, self.framework)
+
+
+def describe_all(arrays: Any) -> tuple[list[str], list[Array]]:
+    """Names ("" for none) and descriptions of an array, a list of them or a dict of them."""
+    if isinstance(arrays, Mapping):
+        names, values = list(arrays), list(arrays.values())
+        for name in names:
+            if not isinstance(name, str) or not name or re.search("[\ud800-\udfff]", name):
+                raise InvalidRequest(f"arrays: keys must be non-empty strings, not {name!r}")
+    else:
+        values = list(arrays) if isinstance(arrays, list | tuple) else [arrays]
+        names = [""] * len(values)
+    described = []
+    for position, (name, value) in enumerate(zip(names, values, strict=True)):
+        try:
+            described.append(_describe(value))
+        except Error as error:
+            raise type(error)(f"part {name or position!r}: {error}") from None
+    return names, described
+
+
+def _describe(value: Any) -> Array:
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor):
+        return _from_torch(value, torch)
+    if isinstance(value, np.ndarray):
+        if value.dtype.hasobject:
+            raise Unsupported("it holds pointers to Python objects; pass astype() of a number type")
+        if str(value.dtype) not in dtypes.DTYPES:
+            raise InvalidRequest(f"dtype: {value.dtype} cannot be served; pass view('uint8')")
+        form = checked_form(dtypes.name_of(value.dtype), value.shape, value.strides)
+        array = Array(value.ctypes.data, form, None, "", value, not value.flags.writeable)
+        base: Any = value
+        while isinstance(base, np.ndarray):
+            base = base.base
+        # A view from `Tensor.numpy()` goes wherever that tensor's memory goes.
+        from_torch = torch and isinstance(base, torch.Tensor)
+        return array._replace(probes=_torch_probes(base)) if from_torch else array
+    if hasattr(value, "toarray"):
+        raise Unsupported("it is sparse; pass toarray(), or its data and index arrays")
+    if hasattr(value, "__dlpack__"):
+        return _from_dlpack(value)
+    if hasattr(value, "__cuda_array_interface__"):
+        return _from_interface(value)
+    try:
+        return _describe(np.asarray(memoryview(value)))
+    except (TypeError, ValueError, BufferError) as error:
+        cause = "" if isinstance(error, TypeError) else f" ({error})"
+        raise InvalidRequest(
+            f"a {type(value).__name__} is not an array{cause}; pass one that has DLPack, "
+            "__cuda_array_interface__ or the buffer protocol"
+        ) from None
+
+
+def _from_torch(tensor: Any, torch: Any) -> Array:
+    # Read directly: DLPack refuses parameters, and tensors on any GPU but the current one.
+    plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    for unfit, kind, instead in (
+        (hasattr(tensor, "to_local"), "a DTensor", "to_local(), which is this rank's shard"),
+        (not plain, f"a {type(tensor).__name__}", "the plain tensors inside it"),
+        (tensor.is_nested, "nested", "unbind()"),
+        (tensor.layout != torch.strided, "not dense", "to_dense(), or its values and indices"),
+        (tensor.is_quantized, "quantized", "int_repr()"),
+        (tensor.device.type not in ("cpu", "cuda"), f"on {tensor.device}", _ELSEWHERE),
+    ):
+        if unfit:
+            raise Unsupported(f"it is {kind}; pass {instead}")
+    if tensor.is_conj() or tensor.is_neg():
+        raise Unsupported("its bytes are not its values; pass resolve_conj().resolve_neg()")
+    strides = [stride * tensor.element_size() for stride in tensor.stride()]
+    form = checked_form(dtypes.name_of(tensor.dtype), tensor.shape, strides)
+    gpu = tensor.device.index if tensor.is_cuda else None
+    storage = tensor.untyped_storage()
+    if form.nbytes and storage.nbytes() < tensor.storage_offset() * form.itemsize + form.high:
+        raise InvalidRequest("its storage has been freed or shrunk, as resize_(0) does")
+    # The storage too, since assigning to `.data` would let go of it.
+    array = Array(tensor.data_ptr(), form, gpu, "torch", (tensor, storage))
+    array = array._replace(probes=_torch_probes(tensor) if form.nbytes else ())
+    pinned = gpu is None and torch.cuda.is_initialized() and tensor.is_pinned()
+    return array._replace(pinned_for=torch.cuda.current_device()) if pinned else array
+
+
+def _torch_probes(tensor: Any) -> tuple[Probe, ...]:
+    return tuple(Probe(ask, ask()) for ask in (tensor.data_ptr, tensor.untyped_storage().nbytes))
+
+
+def _from_dlpack(value: Any) -> Array:
+    framework = "jax" if hasattr(value, "block_until_ready") else _package(value)
+    if framework == "jax":
+        value.block_until_ready()  # Its arrays never change, so this is the only wait needed.
+    try:
+        flags = dlpack.flags_of(capsule := dlpack.export(value))
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise Unsupported(f"it cannot be exported: {error}") from None
+    if flags & dlpack.IS_COPIED:
+        raise Unsupported("it can only be exported as a copy, and a put would land in that copy")
+    tensor = dlpack.tensor_in(capsule)
+    kind = dtypes.Dtype(tensor.code, tensor.bits * tensor.lanes // 8)
+    names = [name for name, dtype in dtypes.DTYPES.items() if dtype == kind]
+    if not names or flags & dlpack.PADDED:
+        raise Unsupported(f"DLPack type {tensor.code} of {tensor.bits} bits: pass a view as uint8")
+    on_gpu = tensor.device_type in dlpack.ON_GPU
+    if not on_gpu and tensor.device_type not in dlpack.ON_HOST:
+        raise Unsupported(f"it is on DLPack device type {tensor.device_type}; pass {_ELSEWHERE}")
+    steps = tensor.strides[: tensor.ndim] if tensor.strides else []
+    form = checked_form(names[0], tensor.shape[: tensor.ndim], [s * kind.itemsize for s in steps])
+    address = (tensor.data or 0) + tensor.byte_offset
+    array = Array(address, form, None, framework, (value, capsule), bool(flags & dlpack.READ_ONLY))
+    if tensor.device_type == dlpack.CPU or not form.nbytes:
+        return array._replace(gpu=tensor.device_id) if on_gpu else array
+    # For managed and pinned memory, DLPack's device id is always 0.
+    if tensor.device_type == dlpack.CUDA_MANAGED:
+        array = array._replace(gpu=driver.load().gpu_of(address) or 0)
+    elif on_gpu:
+        array = array._replace(gpu=tensor.device_id)
+    else:
+        array = array._replace(pinned_for=driver.load().pinned_by(address))
+    return array._replace(ordered_default_stream=framework != "jax")
+
+
+def _from_interface(value: Any) -> Array:
+    interface = value.__cuda_array_interface__
+    dtype = dtypes.name_of(interface["typestr"])
+    form = checked_form(dtype, interface["shape"], interface.get("strides") or ())
+    address = interface["data"][0]
+    gpu = driver.load().gpu_of(address) if form.nbytes else None
+    framework = interface.get("stream") or _package(value)
+    pinned_for = driver.load().pinned_by(address) if form.nbytes and gpu is None else None
+    return Array(address, form, gpu, framework, value, bool(interface["data"][1]), pinned_for)
+
+
+def _package(value: object) -> str:
+    return type(value).__module__.partition(".")[0]

@@ -1,0 +1,158 @@
+"""Turn arrays into handles that the daemon can map."""
+
+import os
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from gpuferry._memory.allocations import Block, host_block_at
+from gpuferry._memory.arrays import Array, Probe
+from gpuferry._shared.gpu import driver as drivers
+from gpuferry._shared.gpu.driver import Allocation
+from gpuferry.errors import Error, InvalidRequest
+from gpuferry.v1 import ferry_pb2, memory_pb2
+
+
+class Export:
+    def __init__(self, names: Sequence[str], arrays: Sequence[Array]) -> None:
+        self.request = ferry_pb2.RegisterRequest()
+        #: Each opens one descriptor that the request cannot do without.
+        self.descriptors: list[Callable[[], int]] = []
+        #: For each memory on a GPU: that GPU, and its size.
+        self._on_gpus: dict[int, tuple[int, int]] = {}
+        #: Where there is memory with no handle: a GPU, or None for the host.
+        self.served: set[int | None] = set()
+        #: For each part: what shows that its memory is still the memory that the daemon maps.
+        self.probes: list[list[Probe]] = [list(array.probes) for array in arrays]
+        self._probes_by_address: dict[int, Probe] = {}
+        self._memories: dict[int, int] = {}
+        self._chunks: dict[int, tuple[int, Allocation]] = {}
+        chunked: list[tuple[memory_pb2.Placement, Array]] = []
+        for position, (name, array) in enumerate(zip(names, arrays, strict=True)):
+            placement, form = self.request.placements.add(), array.form
+            device = "cpu" if array.gpu is None else f"cuda:{array.gpu}"
+            placement.part.CopyFrom(
+                memory_pb2.Part(
+                    name=name,
+                    dtype=form.dtype,
+                    shape=form.shape,
+                    strides=form.strides,
+                    device=device,
+                )
+            )
+            try:
+                if form.nbytes and not self._place(placement, array, self.probes[position]):
+                    chunked.append((placement, array))
+            except Error as error:
+                raise type(error)(f"part {name or position!r}: {error}") from None
+        starts = self._join_chunks()
+        for placement, array in chunked:
+            start = starts[bisect_right(starts, array.address) - 1]
+            placement.memory, placement.offset = self._memories[start], array.address - start
+
+    def open_descriptors(self, for_nics: bool) -> Iterator[int]:
+        """The bundle, one by one: a model can have more chunks than a process has open files."""
+        yield from (make() for make in self.descriptors)
+        position = len(self.descriptors)
+        for start, (gpu, size) in self._on_gpus.items() if for_nics else ():
+            driver, dma_buf = drivers.load(), self.request.memories[self._memories[start]].dma_buf
+            try:
+                with drivers.on_gpu(driver, gpu):
+                    driver.admit_nic(start)
+                    descriptor, dma_buf.offset = driver.export_dma_buf(start, size)
+            except drivers.DriverError as error:
+                dma_buf.failure = str(error)
+                continue
+            dma_buf.descriptor, position = position, position + 1
+            yield descriptor
+
+    def _add_memory(self, start: int) -> memory_pb2.Memory:
+        self._memories[start] = len(self.request.memories)
+        return self.request.memories.add()
+
+    def _place(self, placement: memory_pb2.Placement, array: Array, probes: list[Probe]) -> bool:
+        """False for chunked memory, which is placed once all chunks are known."""
+        low, high = array.address + array.form.low, array.address + array.form.high
+        if array.gpu is None:
+            if (start := self._host_memory(low)) is None:
+                return self._serve(placement, array)
+        else:
+            driver = drivers.load()
+            with drivers.on_gpu(driver, array.gpu):
+                allocation = self._allocation(low)
+                if allocation.kind == "private":
+                    return self._serve(placement, array)
+                if allocation.kind == "vmm":
+                    chunks = self._note_chunks(array.gpu, allocation, high)
+                    # There can be thousands. A free unmaps all that the array has to itself.
+                    some = chunks if len(chunks) < 3 else [chunks[len(chunks) // 2]]
+                    probes += map(self._probe, some)
+                    return False
+                if not isinstance(array.owner, Block):  # Our own stay until their region closes.
+                    probes.append(self._probe(allocation))
+                start = allocation.address
+                if start not in self._memories:
+                    handle, memory = driver.export_ipc(start), self._add_memory(start)
+                    memory.gpu, memory.cuda_ipc = driver.gpus[array.gpu].uuid, handle
+                    self._on_gpus[start] = array.gpu, allocation.size
+        placement.memory, placement.offset = self._memories[start], array.address - start
+        return True
+
+    def _probe(self, allocation: Allocation) -> Probe:
+        """Memory that is freed and allocated again often has the old address, but never the id."""
+        probe = Probe(partial(drivers.load().buffer_id, allocation.address), allocation.id)
+        return self._probes_by_address.setdefault(allocation.address, probe)
+
+    def _serve(self, placement: memory_pb2.Placement, array: Array) -> bool:
+        where = memory_pb2.Unmapped(address=array.address, gpu=array.gpu, read_only=array.read_only)
+        placement.unmapped.CopyFrom(where)
+        self.served.add(array.gpu)
+        return True
+
+    def _host_memory(self, address: int) -> int | None:
+        if (block := host_block_at(address)) is None:
+            return None
+        if block.address not in self._memories:
+            self._add_memory(block.address).memfd = len(self.descriptors)
+            self.descriptors.append(partial(os.dup, block.descriptor))
+        return block.address
+
+    @staticmethod
+    def _allocation(address: int) -> Allocation:
+        try:
+            return drivers.load().allocation(address)
+        except drivers.DriverError as error:
+            if error.sticky:
+                raise
+            raise InvalidRequest(f"no GPU memory is mapped at {address:#x}: {error}") from None
+
+    def _note_chunks(self, gpu: int, chunk: Allocation, high: int) -> list[Allocation]:
+        chunks = []
+        while True:
+            chunks.append(chunk)
+            self._chunks[chunk.address] = gpu, chunk
+            if chunk.address + chunk.size >= high:
+                return chunks
+            chunk = self._allocation(chunk.address + chunk.size)
+
+    def _join_chunks(self) -> list[int]:
+        """Make one memory of each run of neighbouring chunks. Returns where they begin."""
+        starts: list[int] = []
+        next_in_run = None
+        for address, (gpu, chunk) in sorted(self._chunks.items()):
+            if (gpu, address) != next_in_run:
+                starts.append(address)
+                memory = self._add_memory(address)
+                memory.gpu, memory.cuda_vmm.address = drivers.load().gpus[gpu].uuid, address
+            memory.cuda_vmm.chunks.add(
+                descriptor=len(self.descriptors), size=chunk.size, id=chunk.id
+            )
+            self.descriptors.append(partial(_export_chunk, gpu, address))
+            self._on_gpus[starts[-1]] = gpu, address + chunk.size - starts[-1]
+            next_in_run = gpu, address + chunk.size
+        return starts
+
+
+def _export_chunk(gpu: int, address: int) -> int:
+    with drivers.on_gpu(drivers.load(), gpu):
+        return drivers.load().export_chunk(address)

@@ -1,0 +1,97 @@
+"""Keep a region's arrays alive, and notice when a framework frees or moves their memory anyway."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TypeAlias
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from gpuferry._memory.arrays import Array, Probe
+from gpuferry._shared.pieces import Int64
+from gpuferry._streams.signals import Signal
+from gpuferry.errors import InvalidRequest
+
+if TYPE_CHECKING:
+    from gpuferry._memory.serving import Server
+
+_Probes: TypeAlias = tuple[list[Callable[[], int]], list[int]]
+
+#: This process's regions that have tokens, by what all tokens of a region begin with.
+_SHARED: "WeakValueDictionary[str, HeldArrays]" = WeakValueDictionary()
+
+
+class HeldArrays:
+    """The arrays of one region, until `release`.
+
+    A reference does not keep a PyTorch tensor's memory in place: `share_memory_()` moves it, and
+    FSDP frees it with `resize_(0)`. So each part has probes, whose answers change when it does.
+    """
+
+    def __init__(
+        self, names: Sequence[str], arrays: list[Array], probes: Sequence[Sequence[Probe]]
+    ) -> None:
+        self._names, self._arrays = names, arrays
+        self._by_part = [_split(some) for some in probes]
+        # Many parts lie in one allocation, which is then asked about once.
+        self._all = _split(list({id(probe): probe for some in probes for probe in some}.values()))
+        self._extents = np.array(
+            [(it.address + it.form.low, it.address + it.form.high) for it in arrays], np.int64
+        ).reshape(-1, 2)
+        #: What serves those of the arrays that have no handle, if any has none.
+        self.server: Server | None = None
+        #: Given once the work that the arrays' export waited for is done.
+        self.exported: list[Signal] = []
+
+    @property
+    def matters(self) -> bool:
+        """Whether a transfer has any reason to look at it."""
+        return bool(self._all[0] or self.server or self.exported)
+
+    def check(self, position: int | None = None) -> None:
+        """Raises if one part, or with None any, is no longer where it was registered."""
+        by_part = self._by_part
+        if by_part and not _unchanged(self._all if position is None else by_part[position]):
+            positions = range(len(by_part)) if position is None else [position]
+            self._refuse(next((at for at in positions if not _unchanged(by_part[at])), 0))
+
+    def check_pieces(self, addresses: Int64, sizes: Int64) -> None:
+        """The same for the parts that these pieces touch."""
+        by_part, (lows, highs), ends = self._by_part, self._extents.T, addresses + sizes
+        if not (self._all[0] and by_part):
+            return
+        for at in np.flatnonzero((lows < ends.max()) & (highs > addresses.min())).tolist():
+            if not _unchanged(by_part[at]) and ((addresses < highs[at]) & (ends > lows[at])).any():
+                self._refuse(at)
+
+    def _refuse(self, position: int) -> None:
+        raise InvalidRequest(
+            f"part {self._names[position] or position!r}: its memory has been freed or moved since "
+            "it was registered, as resize_() and share_memory_() do; "
+            "close the region and register it again"
+        )
+
+    def note_token(self, token: str) -> None:
+        _SHARED[token.rpartition(".")[0]] = self
+
+    def release(self) -> object:
+        """Returns what it held, so that the caller decides where that is freed."""
+        held = self._arrays, self._by_part, self._all
+        self._arrays, self._by_part, self._all, self.server = [], [], ([], []), None
+        return held
+
+
+def held_behind(token: str) -> HeldArrays | None:
+    """The arrays that a token reaches, if they are this process's own."""
+    return _SHARED.get(token.rpartition(".")[0])
+
+
+def _split(probes: Sequence[Probe]) -> _Probes:
+    return [probe.ask for probe in probes], [probe.answer for probe in probes]
+
+
+def _unchanged(probes: _Probes) -> bool:
+    try:
+        return list(map(operator.call, probes[0])) == probes[1]
+    except RuntimeError:  # PyTorch may refuse to give the address of freed storage.
+        return False

@@ -1,0 +1,238 @@
+"""gRPC: the same calls, each as its own method, made in order by one thread."""
+
+import os
+import queue
+import threading
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+from urllib.parse import quote
+
+import grpc
+
+from gpuferry import errors
+from gpuferry._session.threads import start_thread
+from gpuferry.errors import Unavailable, Unsupported
+from gpuferry.v1 import ferry_pb2 as pb
+from gpuferry.v1.local_pb2 import Request, Response
+
+_SERVICE = "/gpuferry.v1.FerryService/"
+_OPTIONS = (
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.enable_http_proxy", 0),
+)
+_PING_SECONDS = 10
+# A machine that dies closes no socket, so over TCP the daemon is pinged.
+_KEEPALIVE = (
+    ("grpc.keepalive_time_ms", 1000 * _PING_SECONDS),
+    ("grpc.keepalive_timeout_ms", 1000 * _PING_SECONDS),
+    ("grpc.http2.ping_timeout_ms", 1000 * _PING_SECONDS),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+
+
+def _channel(target: str, credentials: grpc.ChannelCredentials | None) -> Any:
+    address, options = target.partition("://")[2], _OPTIONS + _KEEPALIVE
+    if target.startswith("grpc+unix://"):
+        address, options = f"unix:{quote(address)}", _OPTIONS  # type: ignore[assignment]
+    if credentials:
+        return grpc.secure_channel(address, credentials, options)
+    return grpc.insecure_channel(address, options)
+
+
+def _method_and_argument(request: Request) -> tuple[str, bytes]:
+    name = request.WhichOneof("call") or ""
+    return _SERVICE + name.title(), getattr(request, name).SerializeToString()
+
+
+def call_once(
+    target: str,
+    credentials: grpc.ChannelCredentials | None,
+    request: Request,
+    secret: str,
+    timeout: float,
+) -> bytes:
+    """One call in a client's name, on a channel of its own."""
+    method, argument = _method_and_argument(request)
+    with _channel(target, credentials) as channel:
+        try:
+            call, header = channel.unary_unary(method), (("gpuferry-client", secret),)
+            answer: bytes = call(argument, metadata=header, timeout=min(timeout, 1e6))
+        except grpc.RpcError as failure:
+            if failure.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                raise TimeoutError(f"the daemon has not answered in {timeout:g} s") from None
+            raise errors.decode(_error(failure)) from None
+    return answer
+
+
+def status_of(target: str, timeout: float) -> pb.StatusResponse:
+    """Without attaching, so it works while a daemon drains or is full."""
+    with _channel(
+        target if "://" in target else f"grpc+unix://{target}/grpc.sock", None
+    ) as channel:
+        try:
+            call: Any = channel.unary_unary(_SERVICE + "Status")
+            answer: bytes = call(b"", timeout=timeout)
+        except grpc.RpcError as error:
+            raise Unavailable(f"no daemon answers at {target}: {error.details()}") from None
+    return pb.StatusResponse.FromString(answer)
+
+
+class GrpcCarrier:
+    passes_descriptors = False
+
+    def __init__(self, target: str, credentials: grpc.ChannelCredentials | None) -> None:
+        self.nearby = target.startswith("grpc+unix://")
+        self._channel = _channel(target, credentials)
+        self._where = target, credentials
+        #: How long the channel may go without a call, if its daemon objects to pings otherwise.
+        self._most_idle: float | None = None
+        self._farewell: Response | None = None
+        self._given_up = self._forked = False
+        self._header: tuple[tuple[str, str], ...] = ()
+        self._outbox: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
+        self._inbox: deque[Response] = deque()
+        self._eventfd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self._closing = threading.RLock()
+        try:
+            start_thread("gpuferry-calls", self._make_calls)
+        except errors.Error:
+            self.close()
+            raise
+
+    def fileno(self) -> int:
+        return self._eventfd
+
+    def backed_up(self) -> bool:
+        return False
+
+    def send(self, request: Request, descriptors: Sequence[int]) -> None:
+        self._outbox.put(request)
+
+    def send_short(self, frame: bytes) -> None:
+        raise Unsupported("gRPC has no short frames")
+
+    def receive(self) -> list[Response]:
+        # The farewell is repeated, like a socket's end, in case its first reader is interrupted.
+        if not (farewell := self._farewell):
+            with suppress(BlockingIOError):
+                os.eventfd_read(self._eventfd)
+        arrived = [self._inbox.popleft() for _ in range(len(self._inbox))]
+        if self._farewell and not farewell:
+            os.eventfd_write(self._eventfd, 1)
+        return [*arrived, farewell] if farewell else arrived
+
+    def give_up(self) -> None:
+        if not self._given_up:
+            self._outbox.put(Request(detach=pb.DetachRequest()))
+            self._given_up = True
+
+    def call_aside(self, request: Request, secret: str, timeout: float) -> bytes:
+        return call_once(*self._where, request, secret, timeout)
+
+    def has_ended(self) -> bool:
+        return True  # Over gRPC nothing more can be known.
+
+    def close(self) -> None:
+        self._outbox.put(None)
+        with self._closing:
+            self._close_eventfd()
+        if not self._forked:
+            self._channel.close()
+
+    def abandon(self) -> None:
+        # Collecting the parent's channel here would talk on its socket, so it stays referenced.
+        self._closing, self._forked = threading.RLock(), True
+        self._close_eventfd()
+
+    def _close_eventfd(self) -> None:
+        eventfd, self._eventfd = self._eventfd, -1
+        if eventfd >= 0:
+            os.close(eventfd)
+
+    def _deliver(self, response: Response) -> None:
+        with self._closing:
+            if self._eventfd >= 0:
+                self._inbox.append(response)
+                os.eventfd_write(self._eventfd, 1)
+
+    def _make_calls(self) -> None:
+        with suppress(ValueError):  # The channel was closed under us.
+            while request := self._next_request():
+                self._make(request)
+                del request  # It may be large, and the next one far off.
+
+    def _next_request(self) -> Request | None:
+        try:
+            return self._outbox.get(timeout=self._most_idle)
+        except queue.Empty:
+            return Request(status=pb.StatusRequest())
+
+    def _make(self, request: Request) -> None:
+        name, channel = request.WhichOneof("call"), self._channel
+        method, argument = _method_and_argument(request)
+        try:
+            if name == "attach":
+                stream = channel.unary_stream(method)(argument, wait_for_ready=True)
+                start_thread("gpuferry-news", partial(self._listen, request.id, stream))
+            elif name == "read":
+                (chunk,) = channel.unary_stream(method)(argument, metadata=self._header)
+                self._deliver(Response(id=request.id, result=chunk))
+            elif name == "write":
+                result = channel.stream_unary(method)(iter([argument]), metadata=self._header)
+                self._deliver(Response(id=request.id, result=result))
+            elif request.id:
+                call = channel.unary_unary(method).future(argument, metadata=self._header)
+                call.add_done_callback(partial(self._answered, request))
+            else:  # Nobody waits for it, so we do, or the next call could overtake it.
+                channel.unary_unary(method)(argument, metadata=self._header)
+        except grpc.RpcError as failure:
+            self._failed(request, failure)
+        except (errors.Error, RuntimeError) as error:  # gRPC starts threads too.
+            cause = errors.LimitExceeded(f"the call could not be made: {error}")
+            self._deliver(Response(id=request.id, error=errors.encode(cause)))
+
+    def _answered(self, request: Request, call: Any) -> None:
+        if call.code() == grpc.StatusCode.OK:
+            self._deliver(Response(id=request.id, result=call.result()))
+        else:
+            self._failed(request, call)
+
+    def _failed(self, request: Request, failure: Any) -> None:
+        error = _error(failure)
+        if request.id:
+            self._deliver(Response(id=request.id, error=error))
+        elif number := request.put.transfer.id or request.get.transfer.id:
+            error.outcome_unknown = error.code == Unavailable.code
+            outcome = pb.Outcome(id=number, error=error)
+            self._deliver(Response(news=pb.AttachResponse(outcomes=[outcome])))
+
+    def _listen(self, number: int, stream: Any) -> None:
+        error = pb.Error(code=Unavailable.code, message="lost the daemon")
+        try:
+            for data in stream:
+                news = pb.AttachResponse.FromString(data)
+                if news.HasField("welcome"):
+                    self._header = (("gpuferry-client", news.welcome.client),)
+                    if not (self.nearby or news.welcome.allows_pings):
+                        self._most_idle = _PING_SECONDS
+                        self._outbox.put(Request(status=pb.StatusRequest()))
+                    self._deliver(Response(id=number, result=data))
+                else:
+                    self._deliver(Response(news=news))
+        except grpc.RpcError as failure:
+            error.message += f": {failure.details()}"
+            if not self._header:
+                error = _error(failure)
+            failure.__traceback__ = None  # The failure is the stream, which these frames hold.
+        self._farewell = Response(news=pb.AttachResponse(farewell=error))
+        self._deliver(self._farewell)
+
+
+def _error(failure: Any) -> pb.Error:
+    return pb.Error(code=failure.code().value[0], message=failure.details())

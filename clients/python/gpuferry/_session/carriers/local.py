@@ -1,0 +1,127 @@
+"""The local socket."""
+
+import select
+import socket
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from gpuferry import errors
+from gpuferry._shared.framing import FrameSocket, framed
+from gpuferry.errors import AccessDenied, LimitExceeded, Unavailable
+from gpuferry.v1.ferry_pb2 import AttachResponse
+from gpuferry.v1.local_pb2 import Request, Response
+
+_EXIT_MILLISECONDS = 2000
+
+
+class LocalCarrier:
+    passes_descriptors = nearby = True
+
+    def __init__(self, run_dir: Path, timeout: float) -> None:
+        self._run_dir = run_dir.absolute()
+        self.dial = partial(_dial, self._run_dir / "local.sock")
+        self._frames = FrameSocket(self.dial(timeout), max_frame=1 << 31)
+        self._given_up = False
+        self.fileno = self._frames.sock.fileno
+
+    def backed_up(self) -> bool:
+        return bool(self._frames.unsent) and not self._given_up
+
+    # A failure to send is dropped: reading finds the same loss, after the daemon's last words.
+
+    def send(self, request: Request, descriptors: Sequence[int]) -> None:
+        with suppress(ConnectionError):
+            self._frames.write(framed(request.SerializeToString()), descriptors)
+
+    def send_short(self, frame: bytes) -> None:
+        try:
+            self._frames.write(frame)
+        except ConnectionError:
+            return
+
+    def receive(self) -> Sequence[Response | bytes]:
+        frames = self._frames
+        try:
+            if self._given_up:
+                return self._drain()
+            arrived = frames.read()
+            if arrived:
+                frames.takes_descriptors = False  # Only the first answer brings one.
+            elif frames.unsent:
+                frames.flush()
+        except (ConnectionError, LimitExceeded) as error:
+            self._await_exit()
+            return [_farewell(f"lost the daemon: {error}")]
+        return arrived
+
+    def _await_exit(self) -> None:
+        """A killed daemon's GPU work has stopped once the pidfd from attach is readable."""
+        for descriptor in self._frames.descriptors[:1]:
+            _await(descriptor, select.POLLIN)
+
+    def call_aside(self, request: Request, secret: str, timeout: float) -> bytes:
+        from gpuferry._session.carriers.grpc import call_once  # Slow to import, and rarely needed.
+
+        return call_once(f"grpc+unix://{self._run_dir}/grpc.sock", None, request, secret, timeout)
+
+    def has_ended(self) -> bool:
+        if self.fileno() >= 0 and not _await(self.fileno(), select.POLLRDHUP):
+            return False
+        self._await_exit()
+        return True
+
+    def give_up(self) -> None:
+        self._given_up = True
+        with suppress(OSError):
+            self._frames.sock.shutdown(socket.SHUT_WR)
+
+    def _drain(self) -> list[Response]:
+        """The daemon hangs up once our memory is quiet."""
+        with suppress(BlockingIOError):
+            while self._frames.sock.recv(1 << 16):
+                pass
+            return [_farewell("the client ended, since it was interrupted inside a message")]
+        return []
+
+    def close(self) -> None:
+        self._frames.close()
+
+    abandon = close
+
+
+def _await(descriptor: int, event: int) -> bool:
+    poll = select.poll()
+    poll.register(descriptor, event)
+    return bool(poll.poll(_EXIT_MILLISECONDS))
+
+
+def _farewell(reason: str) -> Response:
+    return Response(news=AttachResponse(farewell=errors.encode(Unavailable(reason))))
+
+
+def _dial(path: Path, timeout: float) -> socket.socket:
+    """Keeps trying, since a container may start before the node's daemon."""
+    deadline, pause = time.monotonic() + timeout, 0.005
+    while True:
+        sock = socket.socket(socket.AF_UNIX)
+        sock.setblocking(False)
+        try:
+            sock.connect(str(path))
+            return sock
+        except OSError as error:
+            sock.close()
+            if isinstance(error, PermissionError):
+                raise AccessDenied(
+                    f"no permission for {path}; see the daemon's socket_mode"
+                ) from None
+            passing = isinstance(error, FileNotFoundError | ConnectionError | BlockingIOError)
+            if not passing or time.monotonic() + pause > deadline:
+                raise Unavailable(
+                    f"no daemon at {path} ({error.strerror or error}); start gpuferryd, "
+                    "or name its run directory in connect() or GPUFERRY_RUN_DIR"
+                ) from None
+        time.sleep(pause)
+        pause = min(2 * pause, 0.1)

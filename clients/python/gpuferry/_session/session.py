@@ -1,0 +1,354 @@
+"""What the blocking and the asyncio client share: every operation, apart from how it waits."""
+
+import itertools
+import math
+import numbers
+import operator
+import os
+import secrets
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from gpuferry._memory.allocations import Block, gpu_named
+from gpuferry._memory.arrays import Array, describe_all
+from gpuferry._memory.export import Export
+from gpuferry._memory.held import HeldArrays
+from gpuferry._memory.serving import Server
+from gpuferry._session.carriers.carrier import Carrier
+from gpuferry._session.carriers.local import LocalCarrier
+from gpuferry._session.connection import Connection, Reentered
+from gpuferry._session.protocol import Inbox, Pending
+from gpuferry._shared import dtypes
+from gpuferry._shared import serving_area as window
+from gpuferry._shared.array_spec import checked_form
+from gpuferry._shared.framing import MAX_DESCRIPTORS, close_all
+from gpuferry._streams import ordering as streams
+from gpuferry._streams import signals
+from gpuferry._streams.progress import Steward
+from gpuferry.errors import Error, InvalidRequest, Unavailable, Unsupported
+from gpuferry.selection import Part
+from gpuferry.v1 import ferry_pb2 as pb
+from gpuferry.v1.local_pb2 import DepositRequest, Request, ShareSignalsRequest, ShareWindowRequest
+
+if TYPE_CHECKING:
+    import grpc
+
+# Mapping may have to make a GPU context and fault in many gigabytes.
+_MAPPING_SECONDS = 120
+_JOIN_SECONDS = 1
+_SECRET = secrets.token_bytes(16)
+
+
+class Registered(NamedTuple):
+    inbox: Inbox
+    parts: tuple[Part, ...]
+    held: HeldArrays | None = None
+    origins: tuple[streams.Origin, ...] = ()
+    block: Block | None = None
+
+
+class Session:
+    def __init__(
+        self,
+        target: str | os.PathLike[str] | None,
+        timeout: float,
+        credentials: "grpc.ChannelCredentials | None",
+    ) -> None:
+        """Blocks until attached."""
+        if not (timeout := seconds(timeout, "timeout")):
+            raise InvalidRequest("timeout: must not be 0")
+        target = os.fspath(target or default_target())
+        self.timeout = timeout
+        self.connection = Connection(_carrier(target, timeout, credentials))
+        self.steward = Steward(self.connection)
+        self._bundles = itertools.count(1)
+        self._serving = threading.RLock()
+        self._window: Block | None = None
+        try:
+            self._attach()
+        except BaseException as error:
+            self.hang_up()
+            if isinstance(error, TimeoutError):
+                raise Unavailable(f"no daemon answered at {target} in {timeout:g} s") from None
+            raise
+
+    def _attach(self) -> None:
+        program = Path(sys.argv[0]).name.encode(errors="replace").decode()[:200] if sys.argv else ""
+        process = _SECRET + os.getpid().to_bytes(4)
+        attach = pb.AttachRequest(name=f"{program}[{os.getpid()}]", push=True, process=process)
+        welcome = pb.AttachResponse.FromString(self.ask(Request(attach=attach))).welcome
+        self.connection.protocol.max_in_flight = welcome.max_in_flight
+        self.connection.protocol.max_message_bytes = welcome.max_message_bytes
+        self._secret = welcome.client
+        self._for_nics = welcome.gpudirect and self.connection.carrier.passes_descriptors
+        if self.connection.carrier.passes_descriptors:
+            bundle = next(self._bundles)
+            self._deposit(bundle, [signals.page().block.descriptor])
+            self.ask(Request(share_signals=ShareSignalsRequest(bundle=bundle)))
+
+    def call(self, request: Request, descriptors: Sequence[int] = ()) -> Pending:
+        (protocol := self.connection.protocol).check_size(request)
+        return self.connection.run(protocol.call, request, descriptors)
+
+    def finish(self, pending: Pending, timeout: float | None = None) -> bytes:
+        """Block for a call's answer."""
+        if not (pending.ended or self.connection.wait_for(pending, timeout or self.timeout)):
+            raise self.late(timeout)
+        result: bytes = pending.unwrap()
+        return result
+
+    def late(self, timeout: float | None = None) -> TimeoutError:
+        return TimeoutError(f"the daemon has not answered in {timeout or self.timeout:g} s")
+
+    def ask(self, request: Request) -> bytes:
+        try:
+            return self.finish(self.call(request))
+        except Reentered:
+            pass
+        return self._ask_aside(request)
+
+    def _ask_aside(self, request: Request) -> bytes:
+        """For a signal handler or a finalizer that has interrupted a step of the connection."""
+        protocol = self.connection.protocol
+        protocol.check_alive()
+        answer = self.connection.carrier.call_aside(request, self._secret, self.timeout)
+        if protocol.server:
+            protocol.server.settle()
+        return answer
+
+    def _close_aside(self, request: Request) -> None:
+        """A client that has ended holds nothing, so its closing has succeeded."""
+        protocol = self.connection.protocol
+        try:
+            self._ask_aside(request)
+        except Error as error:
+            gone = isinstance(error, Unavailable) and self.connection.carrier.has_ended()
+            if not (protocol.lost or gone):
+                raise
+            if protocol.server:
+                protocol.server.stop()
+
+    def _deposit(self, bundle: int, descriptors: list[int]) -> None:
+        deposit = DepositRequest(bundle=bundle, count=len(descriptors))
+        self.finish(self.call(Request(deposit=deposit), descriptors))
+
+    def register(self, arrays: Any) -> Registered:
+        """Blocks."""
+        return self._register(*describe_all(arrays))
+
+    def _register(self, names: list[str], arrays: list[Array]) -> Registered:
+        origins = tuple({origin for array in arrays if (origin := array.origin)})
+        if origins:
+            streams.after(streams.current(origins), wait=False)
+        export = Export(names, arrays)
+        held = HeldArrays(names, arrays, export.probes)
+        ordered = {it.origin[0] for it in arrays if it.origin and it.ordered_default_stream}
+        if ordered:
+            held.exported = streams.after([(gpu, streams.DEFAULT) for gpu in ordered])
+        if export.served:
+            held.server = self._serve(export.served)
+        if export.descriptors or self._for_nics:
+            export.request.bundle = self._send_bundle(export)
+        for gpu, _ in origins:
+            signals.page().address_on(gpu)  # Pinning is slow, so not during the first transfer.
+        answer = self._make_region(Request(register=export.request))
+        number = pb.RegisterResponse.FromString(answer).region
+        self.connection.kept[number] = held
+        parts = tuple(Part.decode(placement.part) for placement in export.request.placements)
+        return Registered(self.connection.run(self._open_inbox, number), parts, held, origins)
+
+    def _make_region(self, request: Request) -> bytes:
+        call = self.call(request)
+        try:
+            return self.finish(call, max(self.timeout, _MAPPING_SECONDS))
+        except BaseException:
+            self.connection.run(call.on_end, partial(self._close_unwanted, call))
+            raise
+
+    def _close_unwanted(self, call: Pending) -> None:
+        """Its caller timed out or was interrupted, so nobody else could ever close that region."""
+        if not (call.error or self.connection.protocol.lost):
+            # The region is field 1 of Allocate's answer too.
+            region = pb.RegisterResponse.FromString(call.result).region
+            self.connection.protocol.call(Request(close=pb.CloseRequest(region=region)))
+
+    def _serve(self, places: set[int | None]) -> Server:
+        carrier = self.connection.carrier
+        if not isinstance(carrier, LocalCarrier):
+            raise Unsupported(
+                "memory with no handle cannot be served over gRPC; "
+                "connect to the daemon's run directory, or use Client.allocate"
+            )
+        with self._serving:
+            try:
+                server = self.connection.protocol.server or self._start_serving(carrier)
+            except Error:
+                raise
+            except BaseException:
+                carrier.give_up()  # The daemon may hold a window or a thread that we do not know.
+                raise
+            for gpu in places:
+                if gpu is not None:
+                    server.prepare(gpu)
+        return server
+
+    def _start_serving(self, carrier: LocalCarrier) -> Server:
+        connection = self.connection
+        if not (block := self._window):
+            block, bundle = Block(window.SIZE, None), next(self._bundles)
+            self._deposit(bundle, [block.descriptor])
+            self.ask(Request(share_window=ShareWindowRequest(bundle=bundle)))
+            self._window = block
+        sock = carrier.dial(self.timeout)
+        server = Server(sock, self._secret, block, connection.kept, self.timeout)
+        connection.protocol.server = server
+        return server
+
+    def _send_bundle(self, export: Export) -> int:
+        if not self.connection.carrier.passes_descriptors:
+            raise Unsupported(
+                "this memory crosses as file descriptors, which gRPC cannot carry; "
+                "connect to the daemon's run directory instead"
+            )
+        bundle = next(self._bundles)
+        opened: list[int] = []
+        try:
+            for descriptor in export.open_descriptors(self._for_nics):
+                opened.append(descriptor)
+                if len(opened) == MAX_DESCRIPTORS // 2:
+                    self._deposit(bundle, opened)
+                    close_all(opened)
+            if opened:
+                self._deposit(bundle, opened)
+                close_all(opened)
+        except BaseException:
+            close_all(opened)
+            with suppress(Error):
+                self.call(Request(deposit=DepositRequest(bundle=bundle, discard=True)))
+            raise
+        return bundle
+
+    def allocate(self, shape: Any, dtype: Any, device: Any) -> Registered:
+        """Blocks."""
+        try:
+            sizes = [operator.index(n) for n in (shape if hasattr(shape, "__len__") else [shape])]
+        except TypeError:
+            raise InvalidRequest(f"shape: {shape!r} is not made of integers") from None
+        form, carrier = checked_form(dtypes.name_of(dtype), sizes), self.connection.carrier
+        if carrier.passes_descriptors or (carrier.nearby and str(device) != "cpu"):
+            gpu = gpu_named(device)
+            if gpu is not None:
+                streams.after(streams.current([(gpu, "")]), wait=False)
+            block = Block(form.nbytes, gpu)
+            registered = self._register([""], [Array(block.address, form, gpu, "", block)])
+            return registered._replace(block=block)
+        allocate = pb.AllocateRequest(shape=sizes, dtype=form.dtype, device=str(device))
+        answer = pb.AllocateResponse.FromString(self._make_region(Request(allocate=allocate)))
+        inbox = self.connection.run(self._open_inbox, answer.region)
+        return Registered(inbox, (Part.decode(answer.part),))
+
+    def _open_inbox(self, region: int) -> Inbox:
+        protocol = self.connection.protocol
+        inbox = protocol.inboxes[region] = Inbox(region)
+        inbox.closed = protocol.lost
+        return inbox
+
+    def notifications(self) -> list[bytes]:
+        return self.connection.run(self._take_notifications)
+
+    def _take_notifications(self) -> list[bytes]:
+        self.connection.pump(everything=True)
+        return self.connection.protocol.take_all()
+
+    def close_region(self, inbox: Inbox) -> Pending:
+        """Succeeds once the region's memory is quiet."""
+        request, closed = Request(close=pb.CloseRequest(region=inbox.region)), Pending()
+        let_go = partial(self._let_go, inbox, closed)
+        try:
+            self.connection.run(self._close, request, closed, let_go)
+        except Reentered:
+            self._close_aside(request)
+            self.connection.after_this_step(partial(self.connection.run, let_go))
+            return _succeeded()
+        return closed
+
+    def _let_go(self, inbox: Inbox, closed: Pending) -> None:
+        self.connection.protocol.close_inbox(inbox)
+        held = self.connection.kept.pop(inbox.region, None)
+        # Freeing may wait for the GPU, so it is left to whoever has `closed`, outside the step.
+        closed.end(held and held.release(), None)
+
+    def detach(self) -> Pending:
+        """Succeeds once all of the client's memory is quiet. Follow it with `hang_up`."""
+        request, gone = Request(detach=pb.DetachRequest()), Pending()
+        try:
+            self.connection.run(self._close, request, gone, partial(gone.end, None, None))
+        except Reentered:
+            self._close_aside(request)
+            return _succeeded()
+        return gone
+
+    def _close(self, request: Request, closed: Pending, succeed: Callable[[], None]) -> None:
+        """A step. The end of the client closes everything, and so counts as success."""
+        protocol = self.connection.protocol
+        if protocol.lost:
+            succeed()
+            return
+
+        def answered() -> None:
+            if call.error and not protocol.lost:
+                closed.end(None, call.error)
+            else:
+                succeed()
+
+        call = protocol.call(request)
+        call.on_end(answered)
+
+    def hang_up(self) -> None:
+        server = self.connection.protocol.server
+        try:
+            self.connection.close(Unavailable("the client has been closed"))
+        except Reentered:
+            if server:
+                server.stop()
+            self.connection.after_this_step(self.hang_up)
+            return
+        self.steward.stop()
+        self._window = None
+        if server:  # It lets go of the window as it ends.
+            server.thread.join(_JOIN_SECONDS)
+
+
+def _succeeded() -> Pending:
+    (pending := Pending()).end(None, None)
+    return pending
+
+
+def default_target() -> str:
+    return os.environ.get("GPUFERRY_RUN_DIR") or "/run/gpuferry"
+
+
+def _carrier(target: str, timeout: float, credentials: "grpc.ChannelCredentials | None") -> Carrier:
+    if target.startswith(("grpc://", "grpc+unix://")):
+        from gpuferry._session.carriers.grpc import (
+            GrpcCarrier,  # Slow to import, and rarely needed.
+        )
+
+        return GrpcCarrier(target, credentials)
+    if "://" in target:
+        raise InvalidRequest(f"target: {target!r} is no directory, grpc+unix:// or grpc:// address")
+    return LocalCarrier(Path(target), timeout)
+
+
+def seconds(value: float | None, what: str) -> float:
+    """None means for ever."""
+    if value is None:
+        return math.inf
+    if not isinstance(value, numbers.Real) or not value >= 0:
+        raise InvalidRequest(f"{what}: {value!r} is not a number of seconds")
+    return float(value) if value < 1e9 else math.inf

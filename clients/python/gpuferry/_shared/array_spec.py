@@ -1,0 +1,73 @@
+"""How an array lies in memory, apart from where."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from weakref import WeakValueDictionary
+
+from gpuferry._shared import dtypes
+from gpuferry.errors import InvalidRequest
+
+MAX_DIMENSIONS = 32
+#: No size or offset may reach this, so sums of a few of them cannot overflow 64 bits.
+MAX_BYTES = 1 << 50
+
+
+class Form:
+    """A dtype, a shape and strides in bytes, with what follows from them. Make with `form_of`."""
+
+    def __init__(self, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
+        self.dtype, self.shape, self.strides = dtype, shape, strides
+        self.itemsize = dtypes.itemsize(dtype)
+        self.nbytes = math.prod(shape) * self.itemsize
+        steps = zip(shape, strides, row_major(shape, self.itemsize), strict=True)
+        self.contiguous = not self.nbytes or all(n == 1 or a == b for n, a, b in steps)
+        reaches = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
+        # The bytes touched lie in [low, high), counted from the first element.
+        self.low = sum(r for r in reaches if r < 0) if self.nbytes else 0
+        self.high = sum(r for r in reaches if r > 0) + self.itemsize if self.nbytes else 0
+
+    @cached_property
+    def may_alias(self) -> bool:
+        """False only if no two elements share a byte."""
+        reach = self.itemsize
+        for stride, n in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if n > 1 and stride < reach:
+                return True
+            reach += (n - 1) * stride
+        return False
+
+
+_FORMS: WeakValueDictionary[object, Form] = WeakValueDictionary()
+
+
+@lru_cache(maxsize=1024)
+def form_of(dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> Form:
+    """Equal forms are one object, so they compare and hash by identity."""
+    return _FORMS.setdefault((dtype, shape, strides), Form(dtype, shape, strides))
+
+
+def row_major(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    strides = []
+    for n in reversed(shape):
+        strides.append(itemsize)
+        itemsize *= max(n, 1)
+    return tuple(reversed(strides))
+
+
+def checked_form(dtype: str, shape: Sequence[int], strides: Sequence[int] = ()) -> Form:
+    """The form of an array that somebody else describes. No strides means row-major."""
+    if len(shape) > MAX_DIMENSIONS:
+        raise InvalidRequest(f"shape: {len(shape)} dimensions; at most {MAX_DIMENSIONS} work")
+    shape = tuple(shape)
+    if any(n < 0 for n in shape):
+        raise InvalidRequest(f"shape: {shape} has a negative size")
+    if strides and len(strides) != len(shape):
+        raise InvalidRequest(f"strides: {len(strides)} of them for {len(shape)} dimensions")
+    size = dtypes.itemsize(dtype)
+    form = form_of(dtype, shape, tuple(strides) or row_major(shape, size))
+    if max(math.prod(n for n in shape if n) * size, form.high - form.low) >= MAX_BYTES:
+        raise InvalidRequest(
+            f"shape: {shape} with strides {form.strides} is larger than any memory"
+        )
+    return form

@@ -1,0 +1,176 @@
+"""The narrow interface between gpuferry and a GPU vendor's driver."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+
+from gpuferry.errors import DeviceError, Unsupported
+
+Stream: TypeAlias = Any
+Event: TypeAlias = Any
+Kernel: TypeAlias = Any
+StreamState: TypeAlias = Literal["idle", "busy", "capturing"]
+
+
+class DriverError(DeviceError):
+    """A driver call failed."""
+
+    def __init__(self, message: str, sticky: bool = False, out_of_memory: bool = False) -> None:
+        super().__init__(message)
+        #: The context is lost, and only a new process gets a working one.
+        self.sticky = sticky
+        self.out_of_memory = out_of_memory
+
+
+class GpuInfo(NamedTuple):
+    ordinal: int
+    uuid: str
+    name: str
+    multiprocessors: int
+    #: Kernels reach pinned host memory by its host address.
+    reaches_host: bool
+    #: Its place on PCIe, as sysfs spells it.
+    pci: str
+    #: When kernels see what a NIC has written: at once, after a flush, or at no known time.
+    remote_writes: Literal["ordered", "flushed", "unordered"]
+
+
+class Allocation(NamedTuple):
+    """One allocation, or one chunk of virtual-memory-managed memory."""
+
+    kind: Literal["ipc", "vmm", "private"]
+    address: int
+    size: int
+    #: Never repeated within the process.
+    id: int
+
+
+class Driver(Protocol):
+    """Calls raise `DriverError`. Those after `enter` act on the thread's current GPU."""
+
+    gpus: Sequence[GpuInfo]
+    #: The DLPack device type of its memory.
+    dlpack_type: int
+
+    def gpu_of(self, address: int) -> int | None:
+        """The ordinal of the GPU that holds an address, or None for host memory."""
+
+    def pinned_by(self, address: int) -> int | None:
+        """The ordinal of the GPU through which host memory was pinned, if it was."""
+
+    def buffer_id(self, address: int) -> int:
+        """The `Allocation.id` of what is mapped at an address now, or 0 if nothing is."""
+
+    def can_reach(self, ordinal: int, peer: int) -> bool: ...
+    def enter(self, ordinal: int) -> Any:
+        """Make a GPU current, creating its context if need be. Returns what `leave` needs.
+
+        It also relaxes the thread's capture mode. By default, while any thread captures a graph,
+        calls such as allocating or querying a stream fail in all threads and spoil that capture.
+        """
+
+    def leave(self, previous: Any) -> None: ...
+    def allocate(self, size: int) -> int:
+        """Zeroed memory that `export_ipc` accepts."""
+
+    def free(self, address: int) -> None: ...
+    def pin(self, address: int, size: int) -> int:
+        """Page-lock host memory for every GPU. Returns the current GPU's address for it."""
+
+    def pinned_address(self, address: int) -> int: ...
+    def unpin(self, address: int) -> None: ...
+    def allocation(self, address: int) -> Allocation: ...
+    def export_ipc(self, address: int) -> bytes: ...
+    def open_ipc(self, handle: bytes) -> tuple[int, int]:
+        """The address and the true size of another process's allocation."""
+
+    def close_ipc(self, address: int) -> None: ...
+    def export_chunk(self, address: int) -> int:
+        """A new file descriptor for the chunk at an address."""
+
+    def map_chunks(self, descriptors: Sequence[int], sizes: Sequence[int]) -> int:
+        """Map chunks end to end. Fails if one is smaller than stated or on another GPU."""
+
+    def share_chunks(self, address: int, size: int, peer: int) -> None: ...
+    def unmap_chunks(self, address: int, sizes: Sequence[int]) -> None: ...
+    def enable_peer(self, peer: int) -> None: ...
+    def admit_nic(self, address: int) -> None:
+        """Make blocking copies to this allocation end before a NIC may read it, where possible."""
+
+    def why_no_dma_buf(self, ordinal: int) -> str:
+        """Or "" if the GPU exports them. Needs no context."""
+
+    def export_dma_buf(self, address: int, size: int) -> tuple[int, int]:
+        """A new descriptor that covers a range, and the offset of that range within it."""
+
+    def flush_remote_writes(self) -> None: ...
+    def create_stream(self, urgent: bool) -> Stream: ...
+    def destroy_stream(self, stream: Stream) -> None: ...
+    def stream_state(self, ordinal: int, stream: Stream) -> StreamState:
+        """Needs no current GPU, and does not disturb a capture."""
+
+    def synchronize(self, stream: Stream) -> None: ...
+    def write_word(self, stream: Stream, address: int, value: int) -> None: ...
+    def await_word(self, stream: Stream, address: int, value: int) -> None:
+        """Hold a stream until the 64-bit word at an address is at least `value`."""
+
+    def create_event(self, blocking: bool) -> Event:
+        """Only a blocking one will do for `sleep_until`, but it takes some 5 us longer to fire."""
+
+    def destroy_event(self, event: Event) -> None: ...
+    def record(self, event: Event, stream: Stream) -> None: ...
+    def event_done(self, event: Event) -> bool: ...
+    def sleep_until(self, event: Event) -> None:
+        """Block the thread, using no CPU, until the event is done or the context fails."""
+
+    def copy(self, destination: int, source: int, size: int, stream: Stream) -> None: ...
+    def upload(self, destination: int, source: int, size: int, stream: Stream) -> None:
+        """`copy` from pinned host memory, if possible without waiting for a time slice."""
+
+    def load_kernel(self, source: bytes, ptx: bytes, name: str) -> Kernel:
+        """`ptx` is `source` compiled for NVIDIA. Other vendors compile `source` themselves."""
+
+    def launch(self, kernel: Kernel, blocks: int, words: Sequence[int], stream: Stream) -> None:
+        """Launch with 256 threads a block. Every parameter is one 64-bit word."""
+
+
+@cache
+def load() -> Driver:
+    """This machine's driver. Raises `Unsupported`, saying why, if it has no usable GPU."""
+    makers, reasons = {"cuda": _cuda, "rocm": _rocm}, []
+    chosen = os.environ.get("GPUFERRY_GPU_DRIVER")
+    if chosen and chosen not in makers:
+        raise Unsupported(f"GPUFERRY_GPU_DRIVER is {chosen!r}, not 'cuda' or 'rocm'")
+    for name in [chosen] if chosen else makers:
+        try:
+            return makers[name]()
+        except Unsupported as error:
+            reasons.append(str(error))
+    raise Unsupported("; ".join(reasons))
+
+
+def _cuda() -> Driver:
+    from gpuferry._shared.gpu.cuda import (
+        CudaDriver,  # Slow to import, and host-only users never need it.
+    )
+
+    return CudaDriver()
+
+
+def _rocm() -> Driver:
+    try:
+        from gpuferry._shared.gpu.rocm import RocmDriver
+    except ImportError as error:
+        raise Unsupported(f"no usable AMD GPU: install gpuferry[rocm] ({error})") from None
+    return RocmDriver()
+
+
+@contextmanager
+def on_gpu(driver: Driver, ordinal: int) -> Iterator[None]:
+    previous = driver.enter(ordinal)
+    try:
+        yield
+    finally:
+        driver.leave(previous)

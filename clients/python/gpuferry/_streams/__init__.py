@@ -1,0 +1,1 @@
+"""Order transfers with the caller's GPU streams."""

@@ -1,0 +1,50 @@
+"""Counts of ended transfers: plain numbers, since a metrics library's locks cost too much here."""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+
+from gpuferryd.core.transfers.transfer import Route
+
+SECONDS_BUCKETS = (25e-6, 1e-4, 25e-5, 1e-3, 25e-4, 0.01, 0.025, 0.1, 0.25, 1.0, 10.0, 60.0)
+
+
+class Times:
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self.buckets = [0] * (len(SECONDS_BUCKETS) + 1)
+
+    def add(self, seconds: float) -> None:
+        self.seconds += seconds
+        self.buckets[bisect_left(SECONDS_BUCKETS, seconds)] += 1
+
+
+class RouteTally(Times):
+    def __init__(self) -> None:
+        super().__init__()
+        self.nbytes = 0
+        #: Only of those that waited at all.
+        self.queued = Times()
+
+
+class Tally:
+    def __init__(self) -> None:
+        #: By transport, and by whether it staged.
+        self.routes: defaultdict[tuple[str, bool], RouteTally] = defaultdict(RouteTally)
+        #: By transport and status code.
+        self.errors: Counter[tuple[str, int]] = Counter()
+        #: By cause.
+        self.fallbacks: Counter[str] = Counter()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(route.nbytes for route in self.routes.values())
+
+    def count(self, route: Route, nbytes: int, seconds: float, queued: float) -> None:
+        tally = self.routes[route.transport, route.staged]
+        tally.nbytes += nbytes
+        tally.seconds += seconds
+        tally.buckets[bisect_left(SECONDS_BUCKETS, seconds)] += 1
+        if queued:
+            tally.queued.add(queued)
+        if route.causes:
+            self.fallbacks.update(route.causes)

@@ -1,0 +1,27 @@
+"""Those who share a node. A client belongs to the tenant whose socket it came through."""
+
+from gpuferryd.config.settings import DEFAULT_TENANT, Settings, TenantSettings
+from gpuferryd.core.clients.counters import Tally
+from gpuferryd.core.transfers.transfer import Share
+from gpuferryd.runtime.budgets import Budget
+
+
+class Tenant(Share):
+    def __init__(self, name: str, own: TenantSettings, settings: Settings) -> None:
+        super().__init__(own.weight)
+        self.name, self.run_dir = name, own.run_dir or settings.run_dir
+        self.far_name = "" if name == DEFAULT_TENANT else name
+        self.socket_mode = int(own.socket_mode or settings.socket_mode, 8)
+        limits = own.model_dump(exclude={"run_dir", "weight", "socket_mode"}, exclude_none=True)
+        #: For all its clients together. It has only those that are set.
+        self.budgets = {key: Budget(f"tenants.{name}.{key}", most) for key, most in limits.items()}
+        #: Of its own transfers, and of those that its namesakes on other nodes have started here.
+        self.tally, self.served = Tally(), Tally()
+
+    def sees(self, other: "Tenant") -> bool:
+        return self is other or self.name == DEFAULT_TENANT
+
+
+def configured(settings: Settings) -> dict[str, Tenant]:
+    given = {DEFAULT_TENANT: TenantSettings.model_validate({}), **settings.tenants}
+    return {name: Tenant(name, own, settings) for name, own in given.items()}

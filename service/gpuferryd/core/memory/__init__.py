@@ -1,0 +1,1 @@
+"""What a transfer may touch: devices, mappings, regions and tokens."""

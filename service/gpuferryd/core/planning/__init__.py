@@ -1,0 +1,1 @@
+"""Turn selections into a plan: check them whole, and work out where each byte lies."""

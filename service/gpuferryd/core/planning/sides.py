@@ -1,0 +1,208 @@
+"""Collect the selected parts and spans of one side of a transfer into a layout."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gpuferry._shared.array_spec import MAX_BYTES
+from gpuferry.errors import InvalidRequest, LimitExceeded
+from gpuferryd.core.memory.device import Mapping, Place
+from gpuferryd.core.memory.regions import Part
+from gpuferryd.core.planning.layout import Int64, Integers, Layout, running_total
+from gpuferryd.core.planning.overlap import Extents
+from gpuferryd.core.planning.pattern import Pattern
+from gpuferryd.runtime.checks import Effort
+
+_ZERO = np.zeros(1, np.int64)
+
+
+class Side:
+    def __init__(self, name: str, max_pieces: int, effort: Effort) -> None:
+        self.name, self._max_pieces, self._effort = name, max_pieces, effort
+        self.nbytes = self.pieces = 0
+        self.mappings: set[Mapping] = set()
+        #: Each position in the sequence at which the device changes.
+        self.devices: list[tuple[int, Place]] = []
+        #: Some view may overlap itself, which its extent cannot show.
+        self.tangled = False
+        #: If set, each view is noted here, for a peer that will lay this side out.
+        self.journal: list[tuple[Part, Pattern]] | None = None
+        self._device: Place | None = None
+        self._patterns: list[Pattern] = []
+        # Views are kept as (address, alias, pattern) triples; spans as tables of rows.
+        self._batches: list[list[int] | Int64] = []
+        self._triples: list[int] | None = None
+        #: Stands for the first batch, as long as that is the only one; see `_add_even`.
+        self._even: Extents | None = None
+
+    def add(self, part: Part, pattern: Pattern) -> None:
+        if self.journal is not None:
+            self.journal.append((part, pattern))
+        if pattern.number < 0:
+            pattern.number = len(self._patterns)
+            self._patterns.append(pattern)
+        if self._triples is None:
+            self._spell_out()
+            self._triples = []
+            self._batches.append(self._triples)
+        self._triples += (part.address, part.alias, pattern.number)
+        mapping = part.mapping
+        assert mapping is not None
+        self.mappings.add(mapping)
+        if mapping.device is not self._device:
+            self._device = mapping.device
+            self.devices.append((self.nbytes, mapping.device))
+        self.nbytes += pattern.nbytes
+        self.pieces += pattern.pieces
+
+    def add_spans(
+        self, parts: Sequence[Part], which: Integers, offsets: Integers, lengths: Integers
+    ) -> None:
+        """`which` gives each span's position in `parts`. All three arrays are equally long."""
+        self._effort.spend(500 * len(parts))
+        facts = np.array([(part.address, part.alias, part.form.nbytes) for part in parts])
+        if not (self._batches or lengths.strides[0]) and self._add_even(
+            parts, facts, which, offsets, lengths.item(0)
+        ):
+            return
+        self._spell_out()
+        self._effort.spend(60 * len(which))
+        addresses, aliases, sizes = facts.T[:, which]
+        offsets, lengths = offsets.astype(np.int64), lengths.astype(np.int64)
+        # Compared one by one first, so that the sum cannot overflow.
+        outside = (offsets < 0) | (lengths < 0) | (offsets > sizes) | (lengths > sizes - offsets)
+        if outside.any():
+            bad = int(outside.argmax())
+            raise InvalidRequest(
+                f"{self.name}: span {bad} (offset {offsets[bad]}, length {lengths[bad]}) "
+                f"is outside its part of {sizes[bad]} bytes"
+            )
+        if lengths.sum(dtype=np.float64) >= MAX_BYTES:
+            raise LimitExceeded(f"{self.name}: the spans are larger than any memory")
+        rows = np.stack((addresses + offsets, aliases + offsets, lengths))
+        if not lengths.all():
+            rows, which = rows[:, lengths > 0], which[lengths > 0]
+        if len(which):
+            self._note_devices(parts, which, rows[2])
+            self._batches.append(rows)
+            self._triples = None
+            self.nbytes += int(rows[2].sum())
+            self.pieces += len(which)
+
+    def _add_even(
+        self, parts: Sequence[Part], facts: Int64, which: Integers, offsets: Integers, length: int
+    ) -> bool:
+        """Spans of one length, in long runs within a part, become a row for each run.
+
+        False for anything else, and for anything wrong, which the general way then words.
+        """
+        self._effort.spend(15 * len(which))
+        heads = np.flatnonzero(np.diff(which, prepend=-1)) if which.strides[0] else _ZERO
+        if 4 * len(heads) > len(which) or not 0 < length * len(which) < MAX_BYTES:
+            return False
+        addresses, aliases, sizes = facts.T[:, which[heads]]
+        least, most = (
+            extreme.reduceat(offsets, heads).astype(np.int64)
+            for extreme in (np.minimum, np.maximum)
+        )
+        if (least < 0).any() or (most > sizes - length).any():
+            return False
+        counts = np.diff(heads, append=len(which))
+        if self.name == "destination":  # Extents show overlap between rows, but not within one.
+            starts = offsets + aliases.repeat(counts) if len(heads) > 1 else offsets.copy()
+            starts.sort()
+            self.tangled |= int((starts[1:] - starts[:-1]).min()) < length
+        layout = Layout(addresses, np.full_like(heads, length), counts, heads, offsets)
+        self._even = Extents(layout, aliases, aliases + least, aliases + most + length)
+        self._note_devices(parts, which[heads], counts * length)
+        self._batches.append(_ZERO)
+        self.nbytes, self.pieces = layout.nbytes, len(which)
+        return True
+
+    def _spell_out(self) -> None:
+        """More follows even spans, so they need the general form after all."""
+        if even := self._even:
+            self._even, exact = None, even.exact(self._effort)
+            addresses = even.layout.cut(0, even.layout.nbytes).expand()[0]
+            self._batches[0] = np.stack((addresses, exact.lows, exact.highs - exact.lows))
+
+    def _note_devices(self, parts: Sequence[Part], which: Integers, lengths: Int64) -> None:
+        mappings = [part.mapping for part in parts if part.mapping]
+        self.mappings.update(mappings)
+        devices = list(dict.fromkeys(mapping.device for mapping in mappings))
+        changes = [(0, 0)]
+        if len(devices) > 1:
+            numbers = np.array([devices.index(p.mapping.device) if p.mapping else 0 for p in parts])
+            heads = np.flatnonzero(np.diff(numbers[which], prepend=-1))
+            self._effort.spend(500 * len(heads))
+            starts = running_total(lengths)[heads].tolist()
+            changes = list(zip(starts, numbers[which[heads]].tolist(), strict=True))
+        for start, number in changes:
+            if devices[number] is not self._device:
+                self._device = devices[number]
+                self.devices.append((self.nbytes + start, devices[number]))
+
+    def check_size(self) -> None:
+        if self.pieces > self._max_pieces:
+            raise LimitExceeded(
+                f"{self.name}: {self.pieces} pieces exceed max_pieces ({self._max_pieces})"
+            )
+        if self.nbytes >= MAX_BYTES:
+            raise LimitExceeded(f"{self.name}: {self.nbytes} bytes are more than any memory holds")
+
+    def finish(self) -> Extents:
+        if self._even:
+            return self._even
+        expanded = [pattern.expand(self._effort) for pattern in self._patterns]
+        if len(self._batches) == 1 == len(expanded) and self._triples:
+            return self._one_pattern(self._triples, *expanded[0])
+        # The offsets begin with a zero, which every row of one piece can share.
+        offsets, facts, row_first, first = [_ZERO], [], 0, 1
+        for pattern, (rows, columns, scale) in zip(self._patterns, expanded, strict=True):
+            place = pattern.view.offset, pattern.low, pattern.high
+            facts.append((pattern.length, len(columns), first, len(rows), row_first, *place))
+            offsets.append(np.multiply(columns, scale, dtype=np.int64))
+            row_first, first = row_first + len(rows), first + len(columns)
+        row_offsets = np.concatenate([_ZERO[:0], *(rows for rows, _, _ in expanded)])
+        table = np.array(facts, np.int64).T
+        made = [
+            self._view_rows(batch, table, row_offsets)
+            if isinstance(batch, list)
+            else self._span_rows(batch)
+            for batch in self._batches
+        ]
+        whole = made[0] if len(made) == 1 else list(map(np.concatenate, zip(*made, strict=True)))
+        addresses, aliases, lengths, counts, firsts, lows, highs = whole
+        layout = Layout(addresses, lengths, counts, firsts, np.concatenate(offsets))
+        return Extents(layout, aliases, lows, highs)
+
+    def _one_pattern(
+        self, triples: list[int], rows: Int64, columns: Integers, scale: int
+    ) -> Extents:
+        """A KV cache's usual case, in a third of the NumPy calls."""
+        (pattern,), count = self._patterns, len(rows) * len(triples) // 3
+        self._effort.spend(20 * count)
+        places = np.array((triples[0::3], triples[1::3]))
+        addresses, aliases = np.add.outer(places, rows + pattern.view.offset).reshape(2, count)
+        lengths, counts, firsts = np.array([[pattern.length], [len(columns)], [0]]).repeat(count, 1)
+        layout = Layout(addresses, lengths, counts, firsts, columns, scale)
+        return Extents(layout, aliases, places[1] + pattern.low, places[1] + pattern.high)
+
+    def _view_rows(self, triples: list[int], table: Int64, row_offsets: Int64) -> list[Int64]:
+        address, alias, number = np.array(triples, np.int64).reshape(-1, 3).T
+        facts = table[:, number]
+        lows, highs = alias + facts[6], alias + facts[7]
+        moved = facts[5]
+        if len(row_offsets) > table.shape[1]:
+            before = running_total(facts[3])
+            self._effort.spend(40 * int(before[-1]))
+            view = np.arange(len(number)).repeat(facts[3])
+            facts, address, alias = facts[:, view], address[view], alias[view]
+            moved = facts[5] + row_offsets[facts[4] + np.arange(len(view)) - before[view]]
+        return [address + moved, alias + moved, facts[0], facts[1], facts[2], lows, highs]
+
+    @staticmethod
+    def _span_rows(rows: Int64) -> list[Int64]:
+        addresses, aliases, lengths = rows
+        ones, zeros = np.ones_like(lengths), np.zeros_like(lengths)
+        return [addresses, aliases, lengths, ones, zeros, aliases, aliases + lengths]

@@ -1,0 +1,155 @@
+"""Who gets a scarce thing (a stream, a buffer, a thread) for the next window."""
+
+import asyncio
+import heapq
+import itertools
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
+from time import perf_counter
+from typing import Generic, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
+
+from gpuferry.errors import Error
+from gpuferryd.core.transfers.transfer import Flow, Share, Transfer
+
+T = TypeVar("T")
+
+# Tenants that have asked within this time count as sharing.
+_SHARING_SECONDS = 0.05
+#: A pool that has had nothing back for this long recalls what stalled windows hold.
+STALL_SECONDS = 0.25
+
+
+class Loan(NamedTuple):
+    """An item whose holder is waiting for another process; see `stalls.py`."""
+
+    party: object
+    since: float
+    silence: Callable[[], float]
+    recall: Callable[[], None]
+
+
+class _Queue(Generic[T]):
+    """One tenant's waiting windows, in fair order among its flows."""
+
+    def __init__(self) -> None:
+        self.waiting: list[tuple[float, int, int, asyncio.Future[T]]] = []
+        #: Bytes that the tenant has had, over its weight.
+        self.used = 0.0
+        self.clock = 0.0
+        self.finishes: WeakKeyDictionary[Flow, float] = WeakKeyDictionary()
+
+    def head(self) -> int | None:
+        """The size of the next window."""
+        while self.waiting and self.waiting[0][3].done():
+            heapq.heappop(self.waiting)
+        return self.waiting[0][2] if self.waiting else None
+
+
+class Pool(Generic[T]):
+    """Lends items by weighted fair queueing: among tenants, and within one among its flows."""
+
+    def __init__(self, items: Iterable[T], shared: int | None = None) -> None:
+        """While tenants compete, at most `shared` are lent, so that they queue here, in order."""
+        # The last one returned is lent first, so items that are made on first use stay few.
+        self._free = list(items)[::-1]
+        self.size = len(self._free)
+        self._reserve = max(0, self.size - shared) if shared else 0
+        self._queues: dict[Share, _Queue[T]] = {}
+        self._arrivals = itertools.count()
+        self._clock = 0.0
+        self._last: Share | None = None
+        self._asked_at = self._shared_until = self._given_at = 0.0
+        self.at_risk: set[Loan] = set()
+        #: How many windows wait here, by the party that each will then wait for.
+        self._parties: Counter[object] = Counter()
+        self._watching = False
+
+    @property
+    def lent(self) -> int:
+        return self.size - len(self._free)
+
+    def try_take(self, transfer: Transfer) -> T | None:
+        return self._free.pop() if self._open_to(transfer.flow().share) else None
+
+    def _open_to(self, share: Share) -> bool:
+        if self._reserve:
+            now = perf_counter()
+            if share is not self._last and now < self._asked_at + _SHARING_SECONDS:
+                self._shared_until = now + _SHARING_SECONDS
+            self._last, self._asked_at = share, now
+        return self._has_room()
+
+    def _has_room(self) -> bool:
+        free = len(self._free)
+        return free > self._reserve or (free > 0 and perf_counter() > self._shared_until)
+
+    async def take(self, transfer: Transfer, nbytes: int) -> T:
+        """Raises the transfer's failure if it is stopped first."""
+        transfer.check()
+        flow = transfer.flow()
+        item = self._free.pop() if self._open_to(flow.share) else await self._wait(transfer, nbytes)
+        transfer.note_turn()
+        return item
+
+    async def _wait(self, transfer: Transfer, nbytes: int) -> T:
+        flow = transfer.flow()
+        queue = self._queues.get(flow.share) or self._queues.setdefault(flow.share, _Queue())
+        if not queue.waiting:
+            queue.used = max(queue.used, self._clock)  # Idleness earns no credit.
+        finish = max(queue.clock, queue.finishes.get(flow, 0.0)) + nbytes / flow.weight
+        queue.finishes[flow] = finish
+        turn: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        heapq.heappush(queue.waiting, (finish, next(self._arrivals), nbytes, turn))
+        self._parties[transfer.party] += 1
+        self._watch()
+        try:
+            return await transfer.unless_stopped(turn)
+        except Error:
+            queue.finishes[flow] -= nbytes / flow.weight  # It never had that turn.
+            raise
+        finally:
+            self._parties[transfer.party] -= 1
+            if not self._parties[transfer.party]:
+                del self._parties[transfer.party]
+
+    def _watch(self) -> None:
+        if self._parties and not self._watching:
+            self._watching = True
+            asyncio.get_running_loop().call_later(STALL_SECONDS / 4, self._recall_if_jammed)
+
+    def _recall_if_jammed(self) -> None:
+        self._watching, long_ago = False, perf_counter() - STALL_SECONDS
+        for loan in list(self.at_risk) if self._given_at < long_ago else ():
+            # A party gains nothing from a recall of its own windows.
+            wanted = len(self._parties) > (loan.party in self._parties)
+            if wanted and loan.since < long_ago and loan.silence() > STALL_SECONDS:
+                loan.recall()
+        self._watch()
+
+    def give(self, item: T) -> None:
+        self._given_at = perf_counter()
+        self._free.append(item)
+        while self._queues and self._has_room():
+            ready = [
+                (queue.used + nbytes / share.weight, queue)
+                for share, queue in self._queues.items()
+                if (nbytes := queue.head()) is not None
+            ]
+            if not ready:
+                return
+            if len(ready) > 1:
+                self._shared_until = perf_counter() + _SHARING_SECONDS
+            used, queue = min(ready, key=lambda candidate: candidate[0])
+            self._clock = min(other.used for _, other in ready)
+            queue.used, (queue.clock, _, _, turn) = used, heapq.heappop(queue.waiting)
+            turn.set_result(self._free.pop())
+
+    @asynccontextmanager
+    async def lend(self, transfer: Transfer, nbytes: int) -> AsyncIterator[T]:
+        item = await self.take(transfer, nbytes)
+        try:
+            yield item
+        finally:
+            self.give(item)

@@ -1,0 +1,63 @@
+"""Keep long checks off the loop: one that turns out to be long is started over on a thread."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from gpuferryd.runtime.failures import drop_frames
+from gpuferryd.runtime.poller import Poller
+from gpuferryd.runtime.workers import Workers
+
+T = TypeVar("T")
+
+_LOOP_NANOSECONDS, _QUICK_NANOSECONDS = 1_500_000, 30_000_000
+
+
+class TooLong(Exception):
+    pass
+
+
+class Effort:
+    """Counts the work that a check is about to do, in rough nanoseconds."""
+
+    def __init__(
+        self, check: Callable[[], None] | None = None, limit: float = _LOOP_NANOSECONDS
+    ) -> None:
+        """`check` raises if the work is no longer wanted."""
+        self._check, self._left = check, limit
+
+    def spend(self, nanoseconds: int) -> None:
+        self._left -= nanoseconds
+        if self._check:
+            self._check()
+        if self._left < 0:
+            raise TooLong
+
+
+class LongChecks:
+    """Two threads for checks that are too long for the loop: one for quick ones, one for the rest.
+
+    A check's memory grows with its time, so only one check at once can take hundreds of megabytes.
+    Nor can a few huge checks keep an ordinary one waiting.
+    """
+
+    def __init__(self, poller: Poller) -> None:
+        self._poller = poller
+        self._quick, self._slow = Workers("check", 1), Workers("check-slow", 1)
+
+    async def anywhere(self, check: Callable[[Effort], T], wanted: Callable[[], None]) -> T:
+        """On the loop if it is short."""
+        try:
+            return check(Effort())
+        except TooLong:
+            pass
+        return await self.run(check, wanted)
+
+    async def run(self, check: Callable[[Effort], T], wanted: Callable[[], None] | None) -> T:
+        try:
+            quickly = partial(check, Effort(wanted, _QUICK_NANOSECONDS))
+            return await self._poller.in_thread(quickly, self._quick)
+        except TooLong as error:
+            drop_frames(error)
+        return await self._poller.in_thread(partial(check, Effort(wanted, math.inf)), self._slow)

@@ -1,0 +1,145 @@
+"""Large messages from clients and peers: one budget for all, from first byte to the check's end."""
+
+import asyncio
+from contextlib import ExitStack
+from functools import partial
+from typing import TypeVar
+
+from google.protobuf.message import DecodeError, Message
+
+from gpuferry import errors
+from gpuferry._shared.framing import LARGE_FRAME, LargeFrame
+from gpuferry.errors import DeadlineExceeded, Error, InvalidRequest, LimitExceeded
+from gpuferryd.config.settings import Settings
+from gpuferryd.runtime.budgets import Budget
+from gpuferryd.runtime.checks import LongChecks
+from gpuferryd.runtime.scanning import decoded_size
+
+M = TypeVar("M", bound=Message)
+
+_HEAD_BYTES = 64
+
+
+class Intake:
+    """The memory that large messages take in the whole daemon.
+
+    When it is full, the largest message that is still arriving is refused. So a sender that
+    stalls or floods loses its own message, and nobody waits for room.
+    """
+
+    def __init__(self, settings: Settings, checks: LongChecks) -> None:
+        self.settings, self.checks = settings, checks
+        # One message of the largest size must fit, beside its decoded form.
+        self.limit = max(settings.inbound_bytes, 3 * settings.max_message_bytes)
+        self.budget = Budget("inbound_bytes", self.limit)
+        self.arriving: set[Arrival] = set()
+
+    def make_room(self, size: int) -> None:
+        while self.budget.used + size > self.limit and self.arriving:
+            largest = max(self.arriving, key=lambda arrival: len(arrival.data))
+            reason = f"inbound_bytes is {self.limit}, and this was the largest request to arrive"
+            largest.refuse(LimitExceeded(reason))
+
+    async def decode(self, kind: type[M], data: bytes, sender: Budget | None, held: ExitStack) -> M:
+        """A message that gRPC has collected. Its memory is charged until `held` closes."""
+        try:
+            if len(data) <= LARGE_FRAME:
+                if sender:
+                    held.enter_context(sender.held(len(data)))
+                return kind.FromString(data)
+            held.callback((arrival := Arrival(self, sender, 0)).close)
+            self.arriving.discard(arrival)
+            if arrival.charge(len(data)):
+                arrival.data = data  # type: ignore[assignment]
+            return await arrival.decoded(kind)
+        except DecodeError:
+            raise InvalidRequest(f"the message is not a {kind.DESCRIPTOR.full_name}") from None
+
+
+class Arrival(LargeFrame):
+    """One large message. It is charged to the intake and to its sender until `close`.
+
+    Once it is refused its bytes are skipped, so that its sender's later messages still work.
+    """
+
+    def __init__(self, intake: Intake, sender: Budget | None, size: int) -> None:
+        super().__init__(size)
+        self._intake, self._sender, self._charged = intake, sender, 0
+        #: Its first bytes, which say whom to tell of a refusal.
+        self.head = b""
+        self._refusal: Error | None = None
+        intake.arriving.add(self)
+        seconds = intake.settings.message_timeout
+        late = DeadlineExceeded(f"a request took more than message_timeout ({seconds:g} s) to send")
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._expire, late)
+
+    def add(self, data: memoryview) -> None:
+        self.head += data[: _HEAD_BYTES - len(self.head)]
+        self.missing -= len(data)
+        if self.charge(len(data)):
+            try:
+                self.data += data
+            except MemoryError:
+                self.refuse(LimitExceeded("the daemon is out of memory"))
+        if not self.missing:
+            self._intake.arriving.discard(self)
+
+    def whole(self) -> "Arrival":
+        return self
+
+    def charge(self, size: int) -> bool:
+        """False if the message has been refused, now or before."""
+        if not self._refusal:
+            self._intake.make_room(size)
+        if self._refusal:
+            return False
+        try:
+            self._intake.budget.take(size)
+        except LimitExceeded as error:
+            self.refuse(errors.again(error))
+            return False
+        try:
+            if self._sender:
+                self._sender.take(size)
+        except LimitExceeded as error:
+            self._intake.budget.give(size)
+            self.refuse(errors.again(error))
+            return False
+        self._charged += size
+        return True
+
+    def _give(self, size: int) -> None:
+        self._charged -= size
+        self._intake.budget.give(size)
+        if self._sender:
+            self._sender.give(size)
+
+    def _expire(self, error: Error) -> None:
+        if self.missing:
+            self.refuse(error)
+
+    def refuse(self, error: Error) -> None:
+        self._refusal = error
+        self.close()
+
+    async def decoded(self, kind: type[M]) -> M:
+        """Counts its items first, and raises if it has too many or has been refused."""
+        scan = partial(decoded_size, kind.DESCRIPTOR, self.data, self._intake.settings)
+        size = await self._intake.checks.anywhere(scan, self._check)
+        self.charge(size)
+        self._check()
+        message = kind.FromString(self.data)  # type: ignore[arg-type]
+        self._give(len(self.data))
+        self.data = bytearray()
+        return message
+
+    def _check(self) -> None:
+        if self._refusal:
+            raise errors.again(self._refusal)
+
+    def close(self) -> None:
+        self._refusal = self._refusal or errors.Cancelled("the request's sender has gone")
+        self._timer.cancel()
+        self._intake.arriving.discard(self)
+        self._give(self._charged)
+        self.data = bytearray()

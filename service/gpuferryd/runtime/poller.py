@@ -1,0 +1,110 @@
+"""Spin briefly after work, then sleep: the loop's way of waiting for what has no descriptor."""
+
+import asyncio
+import os
+from collections.abc import Callable, Coroutine
+from time import perf_counter
+from typing import Any, Protocol, TypeVar
+
+from gpuferry._shared.spinning import YIELD_EVERY
+from gpuferryd.runtime.failures import as_error
+from gpuferryd.runtime.workers import Workers
+
+T = TypeVar("T")
+
+_HURRY_SECONDS = 0.00002
+
+
+class Pollable(Protocol):
+    def poll(self) -> bool:
+        """Resolve what has finished. Returns whether anything is pending, new work included."""
+
+    def arm(self) -> None:
+        """Arrange for `Poller.look` to be called when something may have finished."""
+
+
+class Poller:
+    def __init__(self, spin_seconds: float) -> None:
+        self.loop = asyncio.get_running_loop()
+        self._spin = spin_seconds
+        self._until = self._yield_at = 0.0
+        self._scheduled = False
+        self._threads = 0
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._sources: dict[Pollable, None] = {}
+        self._deferred: list[Callable[[], None]] = []
+        # Mapping and pinning many gigabytes takes seconds, so there are threads to spare.
+        self._workers = Workers("blocking", min(32, len(os.sched_getaffinity(0)) + 4))
+
+    def watch(self, source: Pollable) -> None:
+        self._sources[source] = None
+        self.stay_awake()
+
+    def stay_awake(self) -> None:
+        now = perf_counter()
+        self._until, self._yield_at = now + self._spin, now + YIELD_EVERY
+        if not self._scheduled:
+            self.look()
+
+    def hurry(self) -> None:
+        """Poll at once for as long as a small copy takes, which is only a few turns of the loop."""
+        if len(self._sources) == 1 and not self._threads:
+            (source,), until = self._sources, perf_counter() + min(self._spin, _HURRY_SECONDS)
+            while source.poll():
+                if perf_counter() > until:
+                    break
+            else:
+                del self._sources[source]
+        self.stay_awake()
+
+    def look(self) -> None:
+        """Make one more pass, without spinning for it."""
+        if not self._scheduled:
+            self._scheduled = True
+            self.loop.call_soon(self._pass)
+
+    def defer(self, callback: Callable[[], None]) -> None:
+        """Call back at the end of the next pass, so that many results leave in one write."""
+        self._deferred.append(callback)
+        self.look()
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+        """A task that runs to its end even if nobody is left to await it."""
+        self._tasks.add(task := self.loop.create_task(work))
+        task.add_done_callback(self._forget)
+        return task
+
+    def _forget(self, task: "asyncio.Task[Any]") -> None:
+        self._tasks.discard(task)
+        if error := None if task.cancelled() else task.exception():
+            as_error(error)  # It logs a bug that nobody may be left to see.
+
+    def in_thread(
+        self, work: Callable[[], T], workers: Workers | None = None
+    ) -> "asyncio.Future[T]":
+        """A spinning loop would keep the GIL from the thread, so it stops until that is done."""
+        future = (workers or self._workers).run(work)
+        self._threads += 1
+        future.add_done_callback(self._thread_done)
+        return future
+
+    def _thread_done(self, _: object) -> None:
+        self._threads -= 1
+
+    def _pass(self) -> None:
+        try:
+            for source in tuple(self._sources):
+                if not source.poll():
+                    del self._sources[source]
+            if not self._deferred and perf_counter() > self._yield_at:
+                os.sched_yield()  # The client that we wait for may share this core.
+                self._yield_at = perf_counter() + YIELD_EVERY
+            while self._deferred:
+                self._deferred.pop()()
+        finally:
+            if (not self._threads and perf_counter() < self._until) or self._deferred:
+                self.loop.call_soon(self._pass)
+            else:
+                self._scheduled = False
+                for source in tuple(self._sources):
+                    source.arm()

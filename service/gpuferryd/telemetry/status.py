@@ -1,0 +1,87 @@
+"""The state of the whole daemon, for Status and for metrics."""
+
+import importlib.metadata
+import os
+from time import monotonic
+
+from gpuferry.v1 import ferry_pb2 as pb
+from gpuferryd.config.settings import DEFAULT_TENANT
+from gpuferryd.core.clients.node import Node
+from gpuferryd.core.clients.tenants import Tenant
+from gpuferryd.transports.link.accepter import Accepter
+from gpuferryd.transports.link.dialer import Dialer
+from gpuferryd.transports.staging.buffers import Staging
+
+_SUMMED = "regions", "tokens", "transfers", "mapped_bytes"
+
+
+class Report:
+    def __init__(self, node: Node, staging: Staging, dialer: Dialer, accepter: Accepter) -> None:
+        self._node, self._staging, self._dialer, self._accepter = node, staging, dialer, accepter
+        self._version, self._started = importlib.metadata.version("gpuferry"), monotonic()
+        self.metrics_url = self.api_address = ""
+
+    def status(self, viewer: Tenant) -> pb.StatusResponse:
+        node, registry, dialer = self._node, self._node.registry, self._dialer
+        clients = [
+            pb.ClientStatus(
+                number=client.number,
+                name=client.name,
+                tenant=client.tenant.name,
+                regions=len(client.regions),
+                tokens=client.budgets.tokens.used,
+                transfers=len(client.transfers),
+                mapped_bytes=client.budgets.mapped_bytes.used + client.budgets.allocated_bytes.used,
+                moved_bytes=client.moved,
+            )
+            for client in node.clients.values()
+            if viewer.sees(client.tenant)
+        ]
+        return pb.StatusResponse(
+            version=self._version,
+            gpus=[gpu.status() for gpu in registry.gpus],
+            no_gpu_reason=registry.no_gpu,
+            clients=clients,
+            mappings=len(registry.mappings),
+            metrics_url=self.metrics_url,
+            api_address=self.api_address,
+            address=registry.tokens.address,
+            pid=os.getpid(),
+            tenants=[_tenant(it, clients) for it in node.tenants.values() if viewer.sees(it)],
+            nics=dialer.fabric.status(),
+            no_rdma_reason=dialer.fabric.absent,
+            links=self._links() if viewer.name == DEFAULT_TENANT else (),
+            link_failures=dialer.failures + self._accepter.failures,
+            staging=self._staging.status(),
+            pinned_bytes=sum(gpu.pinned_bytes() for gpu in registry.gpus),
+            uptime=monotonic() - self._started,
+            draining=node.transfers.refusal is not None,
+        )
+
+    def _links(self) -> list[pb.LinkStatus]:
+        dialled = [peer.link for peer in self._dialer.peers.values() if peer.link]
+        return [
+            pb.LinkStatus(
+                peer=link.name,
+                dialled=link.dialled,
+                transfers=len(link.exchanges),
+                no_rdma_reason=link.no_rdma,
+            )
+            for link in (*dialled, *self._accepter.links.values())
+        ]
+
+
+def _tenant(tenant: Tenant, clients: list[pb.ClientStatus]) -> pb.TenantStatus:
+    own = [client for client in clients if client.tenant == tenant.name]
+    status = pb.TenantStatus(
+        name=tenant.name,
+        weight=tenant.weight,
+        clients=len(own),
+        moved_bytes=tenant.tally.nbytes,
+        served_bytes=tenant.served.nbytes,
+        errors=tenant.tally.errors.total(),
+        fallbacks=tenant.tally.fallbacks + tenant.served.fallbacks,
+    )
+    for field in _SUMMED:
+        setattr(status, field, sum(getattr(client, field) for client in own))
+    return status

@@ -1,0 +1,1 @@
+"""Transfers within one node."""

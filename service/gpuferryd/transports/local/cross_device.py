@@ -1,0 +1,131 @@
+"""Between a GPU and another device's memory: choose the path, and say why not a faster one."""
+
+from functools import partial
+from typing import cast
+
+from gpuferry.errors import Unsupported
+from gpuferryd.config.settings import GIB, MIB, Settings
+from gpuferryd.core.memory.device import STAGING_WINDOW, Buffer, Gpu, Place, admit
+from gpuferryd.core.planning.layout import Cut
+from gpuferryd.core.planning.plan import Leg, Plan, Windows
+from gpuferryd.core.transfers.transfer import Route, Transfer
+from gpuferryd.transports.staging.buffers import LARGE, Staging
+from gpuferryd.transports.staging.windows import run_windows
+
+COPY = Route("local", "copy")
+KERNEL = Route("local", "kernel")
+_GATHERED = Route("local", "gather")
+_SCATTERED = "the host side is in small pieces"
+_BUSY = f"{_SCATTERED}, and another process is using the GPU"
+
+# The copy engine needs a call per piece, which pays from about this size.
+_LARGE_PIECE, _FEW_PIECES, _MOST_CALLS = MIB // 2, 8, 256
+# An application that wakes up shares its GPU with our kernel for at most this much.
+_KERNEL_WINDOW = GIB
+
+
+class Crossing:
+    def __init__(
+        self, settings: Settings, staging: Staging, transfer: Transfer, plan: Plan
+    ) -> None:
+        self._settings, self._host, self._staging = settings, staging.host, staging
+        self._transfer, self._plan = transfer, plan
+
+    async def open(self, source: Place, destination: Place) -> None:
+        """Raises `Unsupported` if the transfer must be direct and cannot be."""
+        plan, self._outward = self._plan, source is not self._host
+        # The GPU whose copy engine does the work, and the memory that it has to reach.
+        self._gpu = cast(Gpu, source if self._outward else destination)
+        self._far = destination if self._outward else source
+        layout = plan.destination if self._outward else plan.source
+        large = layout.pieces <= max(_FEW_PIECES, layout.nbytes // _LARGE_PIECE)
+        self._scattered = self._far is self._host and not large
+        self._uneven = layout.pieces > _MOST_CALLS
+        #: Why staging is the only way, if it is.
+        self._closed = ""
+        for mapping in plan.destination_mappings if self._outward else plan.source_mappings:
+            if mapping.device is self._far and not self._closed:
+                self._closed = await self._gpu.admit(mapping)
+        if self._scattered and not (self._closed or self._gpu.reaches_host):
+            self._closed = f"{_SCATTERED}, and this GPU's kernels cannot reach it"
+        if self._closed and self._transfer.direct:
+            raise Unsupported(f"direct: the bytes would bounce through host memory: {self._closed}")
+
+    async def run(self, leg: Leg) -> None:
+        transfer = self._transfer
+        stretch = _KERNEL_WINDOW if self._scattered else leg.end - leg.begin
+        for begin in range(leg.begin, leg.end, stretch):
+            end = min(begin + stretch, leg.end)
+            windows = Windows(self._plan, leg._replace(begin=begin, end=end))
+            if reason := self._why_staged():
+                move = partial(self._staged, reason)
+                await run_windows(transfer, windows, move, LARGE, self._staging.width)
+            elif self._scattered:
+                await run_windows(transfer, windows, self._by_kernel, stretch, 1, False)
+            else:
+                # A window on the host may yet turn out to need staging.
+                size = LARGE if self._far is self._host and self._uneven else STAGING_WINDOW
+                step = self._by_engine if self._far is self._host else self._to_peer
+                await run_windows(transfer, windows, step, size, self._settings.max_streams)
+
+    def _why_staged(self) -> str:
+        if self._closed or not self._scattered or self._transfer.direct:
+            return self._closed
+        if not self._settings.kernel_across_pcie:
+            return f"{_SCATTERED}, and kernel_across_pcie is off"
+        return "" if self._gpu.idle() else _BUSY
+
+    async def _by_kernel(self, source: Cut, destination: Cut) -> None:
+        """A kernel reaches into host memory. It holds the GPU for as long as PCIe takes."""
+        await self._gpu.copy_across(self._transfer, source, destination)
+        self._transfer.took(KERNEL)
+
+    async def _by_engine(self, source: Cut, destination: Cut) -> None:
+        """Small pieces are packed on the GPU, and the copy engine crosses."""
+        transfer, far = self._transfer, destination if self._outward else source
+        if far.pieces > _MOST_CALLS:  # A fine stretch of a layout that is coarse on the whole.
+            if not transfer.direct:
+                return await self._staged(_SCATTERED, source, destination)
+            if self._gpu.reaches_host:
+                return await self._by_kernel(source, destination)
+        if self._outward:
+            packed = await self._gpu.send(transfer, source, destination.runs())
+        else:
+            packed = await self._gpu.fetch(transfer, source.runs(), destination)
+        transfer.took(_GATHERED if packed else COPY)
+
+    async def _to_peer(self, source: Cut, destination: Cut) -> None:
+        """Only the copy engine crosses between GPUs; kernels stay within their own memory."""
+        if destination.pieces <= _FEW_PIECES:
+            return await self._by_engine(source, destination)
+        transfer, far = self._transfer, cast(Gpu, self._far)
+        async with far.inboxes.lend(transfer, source.size) as inbox:
+            packed = await self._admitted(inbox, source.size)
+            await self._gpu.send(transfer, source, packed.runs())
+            await far.copy(transfer, packed, destination)
+        transfer.took(_GATHERED)
+
+    async def _staged(self, reason: str, source: Cut, destination: Cut) -> None:
+        """Through pinned memory of the daemon's own."""
+        transfer = self._transfer
+        pool = self._staging.sending if self._outward else self._staging.receiving
+        async with pool.lend(transfer, source.size) as buffer:
+            packed = await self._admitted(buffer, source.size)
+            if not self._outward:
+                await self._host.copy(transfer, source, packed)
+                await self._gpu.fetch(transfer, packed.runs(), destination)
+            else:
+                await self._gpu.send(transfer, source, packed.runs())
+                if self._far is self._host:
+                    await self._host.copy(transfer, packed, destination)
+                else:
+                    await cast(Gpu, self._far).fetch(transfer, packed.runs(), destination)
+        cause = (
+            "out_of_reach" if self._closed else "gpu_busy" if reason == _BUSY else "small_pieces"
+        )
+        transfer.took(Route("local", "staging", True, reason, frozenset({cause})))
+
+    async def _admitted(self, buffer: Buffer, size: int) -> Cut:
+        mapping = await buffer.mapping()
+        await admit(self._gpu, mapping)
+        return Cut(mapping.address, size)

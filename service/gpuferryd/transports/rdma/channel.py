@@ -1,0 +1,119 @@
+"""The two ends of a queue pair, as berths."""
+
+import asyncio
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from gpuferry.v1 import peer_pb2 as pb
+from gpuferryd.core.planning.layout import Cut
+from gpuferryd.core.transfers.pools import Pool
+from gpuferryd.core.transfers.transfer import Transfer
+from gpuferryd.transports.rdma import work
+from gpuferryd.transports.rdma.queue_pair import BATCHES, QueuePair
+from gpuferryd.transports.rdma.registrations import Memory
+
+if TYPE_CHECKING:
+    from gpuferryd.transports.rdma.rails import Rail
+
+_SERIAL_BITS = (1 << 31) - 1
+
+
+class PairEnd:
+    """A receiver's end has a rail, and a sender's has none."""
+
+    def __init__(
+        self,
+        number: int,
+        memory: Memory,
+        rail: "Rail | None",
+        send: Callable[[pb.PeerMessage], None],
+        on_closed: Callable[["PairEnd", str], None],
+    ) -> None:
+        """Raises OSError."""
+        self.number, self.domain, self.rail = number, memory, rail
+        self._send, self._on_closed = send, on_closed
+        #: A rail's failure is counted once for all the queue pairs that it had then.
+        self.epoch = rail.epoch if rail else 0
+        self.closed = False
+        self.pair = QueuePair(memory.nic, rail is not None, self.close)
+
+    @property
+    def pool(self) -> Pool[None]:
+        assert self.rail is not None
+        return self.rail.turns
+
+    def silence(self) -> float:
+        return math.inf  # A NIC says nothing until a window's last write.
+
+    def say(self, stage: "pb.Stage.ValueType", port: int = 0) -> None:
+        pairing = self.pair.describe()
+        pairing.stage, pairing.berth, pairing.port = stage, self.number, port
+        self._send(pb.PeerMessage(pairing=pairing))
+
+    async def land(
+        self, transfer: Transfer, message: pb.PeerMessage, keys: work.Keys, cuts: Iterable[Cut]
+    ) -> bool:
+        grant = message.grant
+        work.write_grant(grant, [keys.locate(cut, remote=True) for cut in cuts])
+        transfer.check()
+        if self.closed:
+            return False
+        mark = None
+        with self._fenced_on_failure():
+            marked = self.pair.expect()
+            self._send(message)
+            mark = await transfer.follow(marked)
+        if mark != grant.serial & _SERIAL_BITS:
+            self.close("the peer ended a window that was not granted")
+            return False
+        self.domain.nic.status.received_bytes += grant.end - grant.begin
+        if self.rail:
+            self.rail.strikes = 0
+        return True
+
+    async def push(
+        self, transfer: Transfer, grant: pb.Grant, begin: int, keys: work.Keys, cuts: Iterable[Cut]
+    ) -> bool:
+        theirs, pair, at = work.read_grant(grant), self.pair, begin
+        written: asyncio.Future[int | None] | None = None
+        with self._fenced_on_failure():
+            for cut in cuts:
+                columns = work.requests(keys.locate(cut, remote=False), theirs, at - grant.begin)
+                at, count = at + cut.size, len(columns[0])
+                for first in range(0, count, pair.batch):
+                    while len(pair.pending) >= BATCHES:
+                        await transfer.follow(pair.pending[0])
+                    transfer.check()
+                    if self.closed:
+                        return False
+                    last = at == grant.end and first + pair.batch >= count
+                    batch = [column[first : first + pair.batch] for column in columns]
+                    written = pair.write(batch, grant.serial & _SERIAL_BITS if last else None)
+            assert written is not None
+            if await transfer.follow(written) is not None:
+                self.domain.nic.status.sent_bytes += at - begin
+                return True
+        return False
+
+    @contextmanager
+    def _fenced_on_failure(self) -> Iterator[None]:
+        """The NIC's own failure is not raised, since another berth can take the window."""
+        try:
+            yield
+        except OSError as error:
+            self.close(str(error.strerror))
+        except BaseException:
+            self.close()
+            raise
+
+    def release(self) -> None:
+        assert self.rail is not None
+        self.rail.release(self)
+
+    def close(self, failure: str = "") -> None:
+        if not self.closed:
+            self.closed = True
+            self.pair.fence()
+            self._on_closed(self, failure)

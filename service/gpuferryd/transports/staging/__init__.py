@@ -1,0 +1,1 @@
+"""Pinned host buffers that bytes pass through, and the windows that fill them."""

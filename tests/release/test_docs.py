@@ -1,0 +1,93 @@
+"""The manual's samples run, and its links lead somewhere."""
+
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import typer
+
+from gpuferry.cli.main import app
+from gpuferryd.config import loading as configuration
+from tests.conftest import checked_daemon
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def samples(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def test_the_readmes_example(daemon, monkeypatch):
+    monkeypatch.setenv("GPUFERRY_RUN_DIR", daemon.run_dir)
+    (sample,) = samples(PAGES[0], "python")
+    decode, prefill = sample.split("# prefill worker")
+    before, receive = decode.split("kv.receive")
+    full, empty = [np.arange(24).reshape(2, 4, 3)], [np.zeros((2, 4, 3), int)]
+    first = {"kv_tensors": empty}
+    exec(before, first)
+    second = {**first, "kv_tensors": full, "src_ids": [3, 0], "dst_ids": [1, 2]}
+    exec(f"#{prefill}", second)
+    with first["ferry"], second["ferry"]:
+        assert eval(f"kv.receive{receive}".strip(), first) == b"req-17"
+    assert np.array_equal(empty[0][:, 1:3], full[0][:, [3, 0]])
+
+
+def test_the_tenants_in_the_operations_page(tmp_path):
+    (sample,) = samples(ROOT / "docs/operations.md", "toml")
+    (tmp_path / "config").write_text(sample)
+    assert configuration.load([f"--config={tmp_path}/config"]).tenants["serving"].weight == 3
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+def test_the_certificates_of_the_page_on_deploying_join_two_nodes(tmp_path, monkeypatch):
+    (sample,) = (it for it in samples(ROOT / "docs/deploying.md", "sh") if "openssl" in it)
+    monkeypatch.chdir(tmp_path)
+    subprocess.run(["bash", "-ec", sample.replace("10.0.0.5", "127.0.0.1")], check=True)
+    certificates = {"tls_cert": "tls.crt", "tls_key": "tls.key", "tls_ca": "ca.crt"}
+    with (
+        checked_daemon(**certificates) as here,
+        checked_daemon(**certificates) as there,
+        here.connect() as ferry,
+        there.connect() as owner,
+    ):
+        (owned := owner.allocate(2)).write(b"ok")
+        ferry.get(ferry.open(owned.share()), mine := ferry.allocate(2)).wait()
+        assert mine.read() == b"ok"
+
+
+def test_our_commands_are_understood_as_written(tmp_path, monkeypatch):
+    """Most name addresses off loopback, so they are parsed and not started."""
+    monkeypatch.chdir(tmp_path)
+    for name in "node.pem", "node.key", "ca.pem":
+        Path(name).touch()
+    blocks = (it for page in PAGES for kind in ("sh", "console") for it in samples(page, kind))
+    lines = (line for block in blocks for line in block.replace("\\\n", " ").splitlines())
+    commands = [shlex.split(line, comments=True) for line in lines if line.startswith("gpuferry")]
+    assert {command[0] for command in commands} == {"gpuferry", "gpuferryd"}
+    for program, *arguments in commands:
+        if program == "gpuferryd":
+            configuration.load(arguments)
+        else:
+            typer.main.get_command(app).commands[arguments[0]].make_context("", arguments[1:])
+
+
+def test_the_chart_shows_todays_figures():
+    chart, page = ((ROOT / f"docs/benchmarks.{kind}").read_text() for kind in ("svg", "md"))
+    figures = re.findall(r">([\d.]+ (?:us|ms|s|GB/s))</text>", chart)
+    assert len(figures) == 30
+    assert [figure for figure in figures if f"| {figure} |" not in page] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (path or page.name)
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w-]", "", it.replace(" ", "-")) for it in headings]

@@ -1,0 +1,109 @@
+"""Today's code and the last release, in each mix of client, near daemon and far daemon."""
+
+import itertools
+import os
+import time
+from contextlib import ExitStack
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import gpuferry
+from tests.conftest import checked_daemon, target
+from tests.support.hardware import busy_stream, memory, noise, on_gpu
+from tests.support.processes import run_child
+
+pytestmark = pytest.mark.skipif("RELEASE_PATH" not in os.environ, reason="run `make test-releases`")
+AGES = "released", "today"
+
+
+def environment(age):
+    first = [os.environ["RELEASE_PATH"]] * (age == "released")
+    return {"PYTHONPATH": os.pathsep.join([*first, os.environ["PYTHONPATH"]])}
+
+
+@pytest.fixture(scope="module")
+def daemons():
+    """Two of each age."""
+    with ExitStack() as stack:
+        started = {}
+        for age, end in itertools.product(AGES, ("near", "far")):
+            with mock.patch.dict(os.environ, environment(age)):
+                started[age, end] = stack.enter_context(checked_daemon(api_listen="127.0.0.1:0"))
+            with open(f"/proc/{started[age, end].pid}/environ") as file:
+                assert (f"PYTHONPATH={os.environ['RELEASE_PATH']}" in file.read()) == (
+                    age != "today"
+                )
+        yield started
+
+
+def a_bit_of_everything(near, far):
+    from itertools import product
+
+    print(gpuferry.__file__)
+    shape, random = (600, 16_000), np.random.default_rng(0)
+    size, kinds = shape[0] * shape[1], ["cuda:0"] if "://" in near else ["plain", "cpu", "cuda:0"]
+    with gpuferry.connect(near) as ferry, gpuferry.connect(far) as owner:
+        for seed, (here, there) in enumerate(product(kinds, ["plain", "cpu", "cuda:0"])):
+            ours, others = memory(here, size), memory(there, size)
+            ours.write(noise(size, seed))
+            mine, owned = ferry.register(ours.view(shape)), owner.register(others.view(shape))
+            theirs = ferry.open(token := owned.share(write=True))
+            model, far_model = ours.read().reshape(shape), others.read().reshape(shape)
+            shuffled = random.permutation(600), random.permutation(600)
+            for reads, writes in (3, 5), (np.s_[:9, :7], np.s_[9:18, 1:8]), shuffled, (..., ...):
+                sent = ferry.put(mine[reads], theirs[writes], notify=b"sent")
+                ferry.get(theirs[reads], mine[writes], after=[sent]).wait()
+                far_model[writes] = model[reads]
+                model[writes] = far_model[reads]
+                assert owned.receive(5) == b"sent"
+                assert np.array_equal(ours.read(), model.ravel())
+                assert np.array_equal(others.read(), far_model.ravel())
+            with busy_stream() as (stream, finish):
+                cancelled, held = (ferry.put(mine, theirs, stream=stream) for _ in range(2))
+                held.wait_on(side := int(on_gpu("create_stream", False)))
+                cancelled.cancel()
+                with pytest.raises(gpuferry.Cancelled):
+                    cancelled.wait(5)
+                finish()
+                on_gpu("synchronize", side)
+            assert held.wait(5).nbytes == size
+            with pytest.raises(gpuferry.InvalidRequest):
+                ferry.put(mine[[0, 1]], theirs[[0, 600]]).wait()
+            theirs.notify(b"alone")
+            assert owned.receive(5) == b"alone"
+            owned.revoke(token)
+            with pytest.raises(gpuferry.AccessDenied):
+                ferry.put(mine, theirs).wait()
+            mine.close(), owned.close()
+        # A request and an offer that are too large for a frame's own buffer.
+        rows, mine = random.permutation(200_000), ferry.allocate(200_000)
+        mine.write(data := noise(200_000, 1))
+        owned = owner.allocate(200_000)
+        ferry.put(mine[rows], ferry.open(owned.share(write=True))[rows]).wait()
+        assert owned.read() == data.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("client", "near", "far"),
+    [mix for mix in itertools.product(AGES, AGES, (*AGES, "the same")) if "released" in mix],
+)
+def test_each_mix_works(daemons, carrier, client, near, far):
+    here = daemons[near, "near"]
+    there = daemons.get((far, "far"), here)
+    where = target(here, carrier), there.run_dir
+    used = run_child(a_bit_of_everything, *where, env=environment(client))
+    assert used.startswith(os.environ["RELEASE_PATH"]) == (client == "released")
+
+
+def test_an_idle_clients_pings_offend_no_daemon(daemons):
+    """gRPC's default is to hang up at the third ping that comes too soon."""
+    with ExitStack() as stack:
+        regions = []
+        for age in AGES:
+            with daemons[age, "near"].connect() as local:
+                where = f"grpc://{local.status().api_address}"
+            regions.append(stack.enter_context(gpuferry.connect(where)).allocate(1))
+        time.sleep(55)
+        assert [region.read() for region in regions] == [b"\0"] * 2

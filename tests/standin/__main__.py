@@ -1,7 +1,0 @@
-"""gpuferryd on the stand-in."""
-
-from gpuferryd.__main__ import main
-from tests import standin
-
-standin.install()
-main()

@@ -1,0 +1,54 @@
+"""The kernel alone in one process, for `compute-sanitizer`: `make check-kernel`.
+
+Each side's first and last pieces touch the ends of its allocation, so a stray byte lies outside.
+"""
+
+import asyncio
+import itertools
+
+import numpy as np
+
+from gpuferry._shared.gpu import driver as drivers
+from gpuferryd.config.settings import Settings
+from gpuferryd.core.planning.layout import Cut, Layout
+from gpuferryd.core.transfers.transfer import Flow, Share, Transfer
+from gpuferryd.devices.gpu.device import GpuDevice
+from gpuferryd.runtime.poller import Poller
+from tests.support import standin
+from tests.support.hardware import Memory
+
+SIZE, ROWS = 3 * 2**14, 3
+
+
+def side(length, gap, width, random, seed=None):
+    """Memory, a cut of shuffled pieces in it, and the position there of each byte of the cut."""
+    count, stride = SIZE // ROWS // length, length + gap
+    memory, order = Memory(ROWS * count * stride - gap, "cuda:0", seed), random.permutation(count)
+    rows = np.arange(ROWS) * count * stride
+    columns = memory.address + rows, *np.full((ROWS, 3), (length, count, 0)).T
+    layout = Layout(*columns, order.astype(width), stride)
+    positions = np.add.outer(np.add.outer(rows, order * stride), np.arange(length)).ravel()
+    return memory, layout.cut(0, SIZE), positions
+
+
+async def main():
+    driver, random = drivers.load(), np.random.default_rng(0)
+    gpu = GpuDevice(driver, driver.gpus[0], Settings(), Poller(0), print)
+    transfer, packed = Transfer({0: Flow(1, Share(1))}), Memory(SIZE, "cuda:0")
+    await gpu.start()
+    cases = list(itertools.product((16, 512, 8192), (0, 1, 2, 4, 16), ("u2", "i4", "i8")))
+    for length, gap, width in cases:
+        source, reads, read = side(length, gap, width, random, seed=1)
+        destination, writes, written = side(1024, 16 - gap, width, random)
+        await gpu.copy(transfer, reads, writes)
+        await gpu.copy(transfer, writes, Cut(packed.address, SIZE))
+        expected = np.zeros(destination.size, np.uint8)
+        expected[written] = source.read()[read]
+        assert np.array_equal(destination.read(), expected), (length, gap, width)
+        assert np.array_equal(packed.read(), expected[written]), (length, gap, width)
+    print(f"{2 * len(cases)} launches on {driver.gpus[0].name}: every byte is right")
+
+
+if __name__ == "__main__":
+    standin.install()
+    asyncio.run(main())

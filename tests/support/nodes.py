@@ -1,0 +1,48 @@
+"""Two daemons with a proxy between them."""
+
+import socket
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+
+from tests.conftest import checked_daemon
+from tests.support.hardware import Memory
+from tests.support.processes import eventually
+from tests.support.proxy import Proxy
+
+SIZE = 48 << 20
+EVERYTHING = {"grpc", "messages", "payload"}
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+@contextmanager
+def nodes(device="cpu", size=SIZE, **settings):
+    """Two daemons with a proxy between them, a full region here and an empty one there."""
+    with ExitStack() as stack:
+        proxy = stack.enter_context(Proxy())
+        proxy.upstream, settings = free_address(), {"transports": "local,tcp", **settings}
+        far_settings = {"listen": proxy.upstream, "advertise": proxy.address, **settings}
+        here = stack.enter_context(checked_daemon(**settings))
+        there = stack.enter_context(checked_daemon(**far_settings))
+        ferry, owner = (stack.enter_context(daemon.connect()) for daemon in (here, there))
+        source, destination = Memory(size, device, seed=1), Memory(size, device)
+        mine, owned = ferry.register(source.view()), owner.register(destination.view())
+        token = owned.share(write=True)
+        theirs = ferry.open(token)
+        yield SimpleNamespace(**locals())
+
+
+def under_way(world, start):
+    """Start a transfer over a slow network, and return once bytes are flowing.
+
+    It gets no further than half way until `proxy.pause` is cleared, however slow the test is.
+    """
+    proxy = world.proxy
+    proxy.pause, before = 0.05, proxy.payload_bytes
+    proxy.gates["payload"] = lambda: proxy.pause and proxy.payload_bytes > before + world.size // 2
+    transfer = start()
+    eventually(lambda: proxy.payload_bytes > before + (1 << 19))
+    return transfer

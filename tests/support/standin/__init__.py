@@ -1,0 +1,15 @@
+"""A stand-in for NVIDIA's driver, beneath our `gpu/cuda.py`, so that tests need no GPU."""
+
+import os
+import sys
+
+from gpuferry import embedding
+
+
+def install():
+    """Use the stand-in here and in daemons started from here, if STANDIN_MEMORY names a folder."""
+    if os.environ.get("STANDIN_MEMORY"):
+        from tests.support.standin import calls
+
+        calls.replace_the_bindings()
+        embedding.COMMAND = [sys.executable, "-m", "tests.support.standin"]

@@ -1,0 +1,7 @@
+"""gpuferryd on the stand-in."""
+
+from gpuferryd.__main__ import main
+from tests.support import standin
+
+standin.install()
+main()
