@@ -24,7 +24,7 @@ from gpuferryd.api.dispatch import Dispatch
 from gpuferryd.api.grpc.server import GrpcServer
 from gpuferryd.api.local.connection import LocalServer
 from gpuferryd.api.local.run_dir import claimed
-from gpuferryd.config import loading as configuration
+from gpuferryd.config import loading
 from gpuferryd.config.settings import (
     DEFAULT_TENANT,
     Settings,
@@ -44,13 +44,13 @@ from gpuferryd.core.transfers.runner import Runner
 from gpuferryd.core.transfers.submission import Transfers
 from gpuferryd.devices.gpu.device import GpuDevice
 from gpuferryd.devices.host import HostDevice
-from gpuferryd.runtime.large_messages import Intake
+from gpuferryd.runtime.large_messages import LargeMessages
 from gpuferryd.runtime.poller import Poller
 from gpuferryd.telemetry import logs
-from gpuferryd.telemetry.doctor import Checkup
+from gpuferryd.telemetry.doctor import Doctor
 from gpuferryd.telemetry.http import MetricsServer
 from gpuferryd.telemetry.metrics import NodeCollector
-from gpuferryd.telemetry.status import Report
+from gpuferryd.telemetry.status import Status
 from gpuferryd.transports.link.accepter import Accepter
 from gpuferryd.transports.link.dialer import Dialer
 from gpuferryd.transports.local.transport import LocalTransport
@@ -66,7 +66,7 @@ _LINGER_SECONDS = 1
 
 def run() -> None:
     try:
-        settings = configuration.load(sys.argv[1:])
+        settings = loading.load(sys.argv[1:])
     except ValueError as error:
         print(f"gpuferryd: {error}", file=sys.stderr)
         sys.exit(2)
@@ -125,16 +125,20 @@ async def _serve(settings: Settings, dropped_lines: Callable[[], int]) -> int:
         runner, staging = Runner(poller), Staging(settings, poller, host)
         transport = LocalTransport(settings, staging)
         fabric = Fabric(settings, poller)
-        intake = Intake(settings, runner.checks)
-        dialer = Dialer(settings, poller, staging, fabric, intake, tls, tokens.boot)
+        large_messages = LargeMessages(settings, runner.checks)
+        dialer = Dialer(settings, poller, staging, fabric, large_messages, tls, tokens.boot)
         outbound = Outbound(settings, runner, host, dialer)
         transfers = Transfers(settings, runner, tokens, transport, outbound)
         node = Node(settings, poller, tenants, registry, transfers)
         inbound = Inbound(node, runner)
-        accepter = Accepter(settings, poller, staging, fabric, intake, tls, inbound, tokens.boot)
-        report, checkup = Report(node, staging, dialer, accepter), Checkup(settings, fabric, dialer)
+        accepter = Accepter(
+            settings, poller, staging, fabric, large_messages, tls, inbound, tokens.boot
+        )
+        report, checkup = Status(node, staging, dialer, accepter), Doctor(settings, fabric, dialer)
         contents, operator = Contents(host, transport), tenants[DEFAULT_TENANT]
-        dispatch = Dispatch(node, contents, report.status, checkup.run, fabric.gpudirect, intake)
+        dispatch = Dispatch(
+            node, contents, report.status, checkup.run, fabric.gpudirect, large_messages
+        )
         if settings.eager_contexts:
             await asyncio.gather(*(gpu.start() for gpu in gpus))
 
@@ -156,7 +160,12 @@ async def _serve(settings: Settings, dropped_lines: Callable[[], int]) -> int:
             stack.push_async_callback(server.close)
         if listener:
             port_server = peers.PeerServer(
-                listener, poller, intake, inbound, accepter, tls.for_grpc_server() if tls else None
+                listener,
+                poller,
+                large_messages,
+                inbound,
+                accepter,
+                tls.for_grpc_server() if tls else None,
             )
             await port_server.start()
             stack.push_async_callback(port_server.close)

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from gpuferryd.config import loading as configuration
+from gpuferryd.config import loading
 from gpuferryd.config.settings import split_address
 from tests.deploy import chart
 from tests.deploy.programs import DEPLOY, module, output
@@ -51,7 +51,7 @@ def daemon_settings(objects, folder):
         (folder / name).touch()
     words = [word.replace("/etc/gpuferry", str(folder)) for word in chart.command(container)]
     with mock.patch.dict(os.environ, chart.environment(container)):
-        return configuration.load(words[words.index("gpuferryd") + 1 :])
+        return loading.load(words[words.index("gpuferryd") + 1 :])
 
 
 @pytest.mark.parametrize("name", [*VARIANTS, "example"])

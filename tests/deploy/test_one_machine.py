@@ -5,7 +5,7 @@ import re
 import sys
 from pathlib import Path
 
-from gpuferryd.config import loading as configuration
+from gpuferryd.config import loading
 from gpuferryd.config.settings import split_address
 from tests.deploy import chart
 from tests.deploy.programs import DEPLOY, attempt, output
@@ -26,7 +26,7 @@ def test_the_example_settings_load_and_fit_the_unit(tmp_path):
     for name in "node.pem", "node.key", "ca.pem":
         (tmp_path / name).touch()
     (tmp_path / "all.toml").write_text(re.sub(r"(?m)^# (?=\[|\w+ = )", "", text))
-    settings = configuration.load(["--config", str(tmp_path / "all.toml")])
+    settings = loading.load(["--config", str(tmp_path / "all.toml")])
     unit = dict(re.findall(r"(?m)^(\w+)=(.*)", UNIT.read_text()))
     writable = {Path("/run", name) for name in unit["RuntimeDirectory"].split()}
     assert {settings.run_dir, settings.tenants["inference"].run_dir.parent} == writable
@@ -45,5 +45,5 @@ def test_the_compose_file_and_what_it_mounts():
 
     assert "rules found" in output("promtool", "check", "config", folder / "prometheus.yaml")
     (job,) = chart.documents((folder / "prometheus.yaml").read_text())[0]["scrape_configs"]
-    port = split_address(configuration.load(services["gpuferry"]["command"][1:]).metrics)[1]
+    port = split_address(loading.load(services["gpuferry"]["command"][1:]).metrics)[1]
     assert job["static_configs"] == [{"targets": [f"gpuferry:{port}"]}]

@@ -14,7 +14,7 @@ import tempfile
 from functools import cache
 from unittest import mock
 
-from gpuferry._shared import compact as short
+from gpuferry._shared import compact
 from gpuferry._shared.framing import framed
 from gpuferry.errors import Unavailable
 from gpuferry.v1 import ferry_pb2, peer_pb2
@@ -95,8 +95,8 @@ class Daemon(logging.Handler):
         for frame in frames_in(data):
             payload = b"x" * 32 * (b"\x08\x01\x10" in frame)  # If it looks like a put.
             sent = struct.pack("<II", len(frame), len(payload)) + frame + payload
-            link.data_received(sent[: (cut := sum(frame) % len(sent))])
-            link.data_received(sent[cut:])
+            link.data_received(sent[: (scatter_list := sum(frame) % len(sent))])
+            link.data_received(sent[scatter_list:])
             for _ in range(5):
                 await asyncio.sleep(0)
         link.close("it is over")
@@ -131,8 +131,8 @@ OPENINGS = _frames({"attach": {"push": True}}, _ALLOCATE), _frames(_FILL, _ALLOC
 _PIECE = {"length": 8, "region": 1, "token": TOKEN}
 _HELD = {"id": 1, "piece": _PIECE, "held": True, "timeout": 1.5, "notify": b"n", "priority": 1}
 _CALLS = [
-    short.REQUEST.pack(short.REQUEST_BODY.size, 1, 1, 8, 1, 0, 0, 2, 0, 8),
-    short.REQUEST.pack(short.REQUEST_BODY.size + len(TOKEN), 0, 1, 8, 1, 0, 0, 0, 0, 8)
+    compact.REQUEST.pack(compact.REQUEST_BODY.size, 1, 1, 8, 1, 0, 0, 2, 0, 8),
+    compact.REQUEST.pack(compact.REQUEST_BODY.size + len(TOKEN), 0, 1, 8, 1, 0, 0, 0, 0, 8)
     + TOKEN.encode(),
     _frames(
         {"put": {"transfer": _HELD}},

@@ -9,18 +9,18 @@ from contextlib import suppress
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from gpuferry._shared.array_spec import checked_form
+from gpuferry._shared.array_spec import checked_spec
 from gpuferry._shared.framing import FrameSocket, framed
 from gpuferry.v1 import ferry_pb2, memory_pb2, peer_pb2
 from gpuferry.v1.local_pb2 import Request
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.memory import tokens
 from gpuferryd.core.memory.device import Mapping
-from gpuferryd.core.memory.regions import Part, Parts
-from gpuferryd.core.planning.layout import Cut
+from gpuferryd.core.memory.regions import Part, RegionShape
+from gpuferryd.core.planning.layout import ScatterList
 from gpuferryd.core.planning.planner import make_plan, plan_answer
 from gpuferryd.runtime import scanning
-from gpuferryd.runtime.checks import Effort
+from gpuferryd.runtime.checks import CheckBudget
 from gpuferryd.transports.link import handshake
 from gpuferryd.transports.rdma import work
 from gpuferryd.transports.tcp.stream import Stream
@@ -33,17 +33,17 @@ def region(number):
     parts, device = [], object()
     for position, strides in enumerate([(), (2, 12, 96)]):
         mapping = Mapping(device, FIRST * (2 * number + position + 1), SIZE)
-        form = checked_form("float16", (6, 8, 10), strides)
-        parts.append(Part(position, memory_pb2.Part(), form, mapping, 0, mapping.address))
-    return Parts(number, parts)
+        spec = checked_spec("float16", (6, 8, 10), strides)
+        parts.append(Part(position, memory_pb2.Part(), spec, mapping, 0, mapping.address))
+    return RegionShape(number, parts)
 
 
 REGIONS = region(0), region(1)
 
 
-def check(cuts, written):
+def check(scatter_lists, written):
     """Every byte lies in a part, and none is written twice."""
-    addresses, edges = zip(*(cut.expand() for cut in cuts), strict=True)
+    addresses, edges = zip(*(scatter_list.expand() for scatter_list in scatter_lists), strict=True)
     starts, sizes = np.concatenate(addresses), np.concatenate([np.diff(it) for it in edges])
     assert (sizes > 0).all()
     assert ((starts >= FIRST) & (starts % FIRST + sizes <= SIZE)).all()
@@ -58,17 +58,17 @@ def selections(data):
         [(REGIONS[it.region % 2], it) for it in side[:count]]
         for side in (message.sources, message.destinations)
     )
-    if plan := make_plan(*sides, LIMITS, Effort(limit=math.inf)):
+    if plan := make_plan(*sides, LIMITS, CheckBudget(limit=math.inf)):
         assert plan.source.nbytes == plan.destination.nbytes
         for layout in plan.source, plan.destination:
-            check([layout.cut(0, layout.nbytes)], layout is plan.destination)
+            check([layout.scatter_list(0, layout.nbytes)], layout is plan.destination)
 
 
 def offers(data):
     offer = peer_pb2.Offer.FromString(data)
-    half = plan_answer([REGIONS[0]] * len(offer.steps), offer, LIMITS, Effort(limit=math.inf))
+    half = plan_answer([REGIONS[0]] * len(offer.steps), offer, LIMITS, CheckBudget(limit=math.inf))
     if half.nbytes:
-        check([cut for _, cut in half.cuts(0, half.nbytes)], offer.put)
+        check([scatter_list for _, scatter_list in half.scatter_lists(0, half.nbytes)], offer.put)
 
 
 def token(data):
@@ -97,14 +97,14 @@ def envelope(data):
 def scan(data):
     """Whatever protobuf decodes is scanned too, and takes no less than its size."""
     message = Request.FromString(data)
-    size = scanning.decoded_size(Request.DESCRIPTOR, data, LIMITS, Effort(limit=math.inf))
+    size = scanning.decoded_size(Request.DESCRIPTOR, data, LIMITS, CheckBudget(limit=math.inf))
     assert size >= message.ByteSize()
 
 
 def garbled_scan(data):
     scanning.leading_number(data, (2, 1, 1))
     with suppress(DecodeError):
-        scanning.decoded_size(Request.DESCRIPTOR, data, LIMITS, Effort(limit=math.inf))
+        scanning.decoded_size(Request.DESCRIPTOR, data, LIMITS, CheckBudget(limit=math.inf))
     scan(data)
 
 
@@ -127,7 +127,9 @@ def hello(data):
 def window(data):
     """Only the granted window is taken, and no byte lands outside it."""
     memory, granted = np.zeros(64, np.uint8), np.r_[3:10, 20:21, 40:60]
-    cuts = [Cut(memory.ctypes.data + at, size) for at, size in ((3, 7), (20, 1), (40, 20))]
+    scatter_lists = [
+        ScatterList(memory.ctypes.data + at, size) for at, size in ((3, 7), (20, 1), (40, 20))
+    ]
     with socket.create_server(("127.0.0.1", 0)) as listener:
         theirs = socket.create_connection(listener.getsockname())
         stream = Stream(listener.accept()[0], timeout=5)
@@ -135,7 +137,7 @@ def window(data):
         theirs.sendall(data)
         theirs.shutdown(socket.SHUT_WR)
         try:
-            stream.receive(7, cuts)
+            stream.receive(7, scatter_lists)
         except ConnectionError:
             assert len(data) < 36 or data[:8] != struct.pack("<Q", 7)
         else:

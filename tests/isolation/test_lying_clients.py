@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import gpuferry
-from gpuferry._shared import compact as short
+from gpuferry._shared import compact
 from gpuferry._shared.framing import framed
 from gpuferry._shared.gpu import driver as drivers
 from gpuferry.v1 import ferry_pb2 as pb
@@ -118,7 +118,7 @@ def test_short_frames_are_checked_like_any_other(daemon):
         region = raw.allocate(16)
 
         def put(number, *piece):
-            raw.sock.sendall(short.REQUEST.pack(short.REQUEST_BODY.size, 1, number, *piece))
+            raw.sock.sendall(compact.REQUEST.pack(compact.REQUEST_BODY.size, 1, number, *piece))
             return raw.frame()
 
         for number, (length, offset, part, other, cause) in enumerate(
@@ -134,7 +134,7 @@ def test_short_frames_are_checked_like_any_other(daemon):
         ):
             answer = put(number, length, region, part, offset, region, 0, other)
             assert cause in Response.FromString(answer).news.outcomes[0].error.message
-        assert short.SUCCESS_BODY.unpack(put(9, 8, region, 0, 0, region, 0, 8))[:3] == (1, 9, 8)
+        assert compact.SUCCESS_BODY.unpack(put(9, 8, region, 0, 0, region, 0, 8))[:3] == (1, 9, 8)
 
 
 @pytest.mark.parametrize(

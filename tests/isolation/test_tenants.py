@@ -9,7 +9,7 @@ import pytest
 import gpuferry
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferryd.core.transfers.pools import Pool
-from gpuferryd.core.transfers.transfer import WEIGHTS, Flow, Share, Transfer
+from gpuferryd.core.transfers.transfer import WEIGHTS, FairShare, Flow, Transfer
 from tests.conftest import checked_daemon
 from tests.support.hardware import fault, standin_only
 from tests.support.processes import eventually, metric
@@ -107,7 +107,7 @@ def shares_of(pool, flows, turns=3000):
 @pytest.mark.parametrize(("items", "shared"), [(2, None), (64, 2)])
 def test_weights_hold_whatever_a_tenants_clients_priorities_and_windows(items, shared, monkeypatch):
     monkeypatch.setattr("gpuferryd.core.transfers.pools.perf_counter", lambda: 1.0)
-    heavy, light = Share(3), Share(1)
+    heavy, light = FairShare(3), FairShare(1)
     crowd = [("light", light, pb.PRIORITY_HIGH, 4000)] * 5
     own = [
         (name, heavy, rank, 1000)
@@ -120,7 +120,7 @@ def test_weights_hold_whatever_a_tenants_clients_priorities_and_windows(items, s
 
 def test_windows_that_were_stopped_while_waiting_are_not_held_against_their_client():
     async def run():
-        pool, share, order = Pool([None]), Share(1), []
+        pool, share, order = Pool([None]), FairShare(1), []
         ours, theirs = ({pb.PRIORITY_UNSPECIFIED: Flow(4, share)} for _ in range(2))
 
         async def window(name, transfer):

@@ -8,7 +8,7 @@ import pytest
 
 import gpuferry
 from gpuferry import embedding
-from gpuferryd.config import loading as configuration
+from gpuferryd.config import loading
 from tests.conftest import checked_daemon
 from tests.support.processes import metric
 
@@ -19,7 +19,7 @@ def test_flags_win_over_variables_and_both_over_the_file(tmp_path, monkeypatch):
     monkeypatch.setenv("GPUFERRY_CONFIG", str(config))
     monkeypatch.setenv("GPUFERRY_MAX_EVENTS", "4")
     monkeypatch.setenv("GPUFERRY_MAX_POLL", "4")
-    loaded = configuration.load(["--max-poll", "5", "--no-mapping-cache"])
+    loaded = loading.load(["--max-poll", "5", "--no-mapping-cache"])
     assert (loaded.max_streams, loaded.max_events, loaded.max_poll) == (3, 4, 5)
     assert not loaded.mapping_cache
 
@@ -53,29 +53,29 @@ def test_flags_win_over_variables_and_both_over_the_file(tmp_path, monkeypatch):
 def test_a_bad_setting_is_named(tmp_path, text, cause):
     (tmp_path / "config").write_text(text)
     with pytest.raises(ValueError, match=cause):
-        configuration.load([f"--config={tmp_path}/config"])
+        loading.load([f"--config={tmp_path}/config"])
 
 
 def test_a_misspelt_flag_or_variable_is_named_with_the_nearest(monkeypatch):
     monkeypatch.setenv("GPUFERRY_SERVICE_PORT", "80")  # Kubernetes sets such things.
     with pytest.raises(ValueError, match=r"'--max-stream' .* the nearest is --max-streams"):
-        configuration.load(["--max-stream", "3"])
+        loading.load(["--max-stream", "3"])
     monkeypatch.setenv("GPUFERRY_LISTN", "127.0.0.1:1")
     with pytest.raises(ValueError, match=r"'GPUFERRY_LISTN' .* the nearest is GPUFERRY_LISTEN"):
-        configuration.load([])
+        loading.load([])
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_file_as_windows_saves_it(tmp_path, encoding):
     path = tmp_path / "gpuferry.toml"
     path.write_text("# café\r\n[tenants.a]\r\nrun_dir = '/a'\r\nweight = 3\r\n", encoding)
-    assert configuration.load([f"--config={path}"]).tenants["a"].weight == 3
+    assert loading.load([f"--config={path}"]).tenants["a"].weight == 3
     path.write_text("run_dir = '/café'", encoding)
     if encoding == "cp1252":
         with pytest.raises(ValueError, match="run_dir is not UTF-8"):
-            configuration.load([f"--config={path}"])
+            loading.load([f"--config={path}"])
     else:
-        assert configuration.load([f"--config={path}"]).run_dir.name == "café"
+        assert loading.load([f"--config={path}"]).run_dir.name == "café"
 
 
 def test_a_daemon_that_cannot_start_says_why(daemon, tmp_path):

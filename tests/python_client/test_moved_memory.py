@@ -8,9 +8,8 @@ import torch
 
 import gpuferry
 from gpuferry._shared import dlpack
-from gpuferry._shared.array_spec import checked_form
-from gpuferry._streams import ordering as streams
-from gpuferry._streams import signals
+from gpuferry._shared.array_spec import checked_spec
+from gpuferry._streams import ordering, signals
 from gpuferry.nixl import nixl_agent, nixlInvalidParamError
 from tests.conftest import GPUS
 from tests.support.hardware import CHUNK, Memory, on_gpu
@@ -126,7 +125,7 @@ class Producer:
         self.block, self.flags, self.device = block, flags, device
 
     def __dlpack__(self, *, max_version=None, copy=None):
-        capsule = self.block.capsule(checked_form("uint8", [self.block.size]), max_version)
+        capsule = self.block.capsule(checked_spec("uint8", [self.block.size]), max_version)
         tensor = dlpack.tensor_in(capsule)
         ctypes.c_uint64.from_address(ctypes.addressof(tensor) - 8).value = self.flags
         if self.device:
@@ -176,7 +175,7 @@ def test_a_transfer_waits_for_the_stream_that_the_export_ordered(ferry, kind):
     (page := signals.page()).address_on(0)
     signal, idle = page.issue(), int(on_gpu("create_stream", False))
     ferry.put(ferry.register(made.view()), sink).wait()  # Nothing is left to set up.
-    streams.hold((0, 0), signal)
+    ordering.hold((0, 0), signal)
     try:
         region = ferry.register(Producer(made.block, device=kind == "pinned" and dlpack.CUDA_HOST))
         transfer = ferry.put(region, sink, stream=idle)

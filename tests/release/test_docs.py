@@ -11,7 +11,7 @@ import pytest
 import typer
 
 from gpuferry.cli.main import app
-from gpuferryd.config import loading as configuration
+from gpuferryd.config import loading
 from tests.conftest import checked_daemon
 
 ROOT = Path(__file__).parents[2]
@@ -40,7 +40,7 @@ def test_the_readmes_example(daemon, monkeypatch):
 def test_the_tenants_in_the_operations_page(tmp_path):
     (sample,) = samples(ROOT / "docs/operations.md", "toml")
     (tmp_path / "config").write_text(sample)
-    assert configuration.load([f"--config={tmp_path}/config"]).tenants["serving"].weight == 3
+    assert loading.load([f"--config={tmp_path}/config"]).tenants["serving"].weight == 3
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
@@ -71,7 +71,7 @@ def test_our_commands_are_understood_as_written(tmp_path, monkeypatch):
     assert {command[0] for command in commands} == {"gpuferry", "gpuferryd"}
     for program, *arguments in commands:
         if program == "gpuferryd":
-            configuration.load(arguments)
+            loading.load(arguments)
         else:
             typer.main.get_command(app).commands[arguments[0]].make_context("", arguments[1:])
 

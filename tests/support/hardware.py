@@ -11,10 +11,9 @@ import numpy as np
 import pytest
 
 from gpuferry._memory.allocations import Block, gpu_named
-from gpuferry._shared.array_spec import checked_form
+from gpuferry._shared.array_spec import checked_spec
 from gpuferry._shared.gpu import driver as drivers
-from gpuferry._streams import ordering as streams
-from gpuferry._streams import signals
+from gpuferry._streams import ordering, signals
 from gpuferry.bench.tensors import copy
 
 STANDIN = "STANDIN_MEMORY" in os.environ
@@ -79,7 +78,7 @@ class Memory:
         shape = (self.size - offset,) if shape is None else shape
         if self.gpu is not None:
             return View(self, offset, shape, dtype, strides)
-        whole = self.block.numpy(checked_form("uint8", [self.size]))
+        whole = self.block.numpy(checked_spec("uint8", [self.size]))
         return np.ndarray(shape, dtype, whole, offset, strides)
 
 
@@ -154,7 +153,7 @@ def busy_stream():
     gc.disable()
     rescue = threading.Timer(30, page.give, [signal])
     rescue.start()
-    streams.hold((0, int(stream)), signal)
+    ordering.hold((0, int(stream)), signal)
     try:
         yield int(stream), lambda: page.give(signal)
     finally:

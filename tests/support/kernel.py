@@ -10,8 +10,8 @@ import numpy as np
 
 from gpuferry._shared.gpu import driver as drivers
 from gpuferryd.config.settings import Settings
-from gpuferryd.core.planning.layout import Cut, Layout
-from gpuferryd.core.transfers.transfer import Flow, Share, Transfer
+from gpuferryd.core.planning.layout import Layout, ScatterList
+from gpuferryd.core.transfers.transfer import FairShare, Flow, Transfer
 from gpuferryd.devices.gpu.device import GpuDevice
 from gpuferryd.runtime.poller import Poller
 from tests.support import standin
@@ -28,20 +28,20 @@ def side(length, gap, width, random, seed=None):
     columns = memory.address + rows, *np.full((ROWS, 3), (length, count, 0)).T
     layout = Layout(*columns, order.astype(width), stride)
     positions = np.add.outer(np.add.outer(rows, order * stride), np.arange(length)).ravel()
-    return memory, layout.cut(0, SIZE), positions
+    return memory, layout.scatter_list(0, SIZE), positions
 
 
 async def main():
     driver, random = drivers.load(), np.random.default_rng(0)
     gpu = GpuDevice(driver, driver.gpus[0], Settings(), Poller(0), print)
-    transfer, packed = Transfer({0: Flow(1, Share(1))}), Memory(SIZE, "cuda:0")
+    transfer, packed = Transfer({0: Flow(1, FairShare(1))}), Memory(SIZE, "cuda:0")
     await gpu.start()
     cases = list(itertools.product((16, 512, 8192), (0, 1, 2, 4, 16), ("u2", "i4", "i8")))
     for length, gap, width in cases:
         source, reads, read = side(length, gap, width, random, seed=1)
         destination, writes, written = side(1024, 16 - gap, width, random)
         await gpu.copy(transfer, reads, writes)
-        await gpu.copy(transfer, writes, Cut(packed.address, SIZE))
+        await gpu.copy(transfer, writes, ScatterList(packed.address, SIZE))
         expected = np.zeros(destination.size, np.uint8)
         expected[written] = source.read()[read]
         assert np.array_equal(destination.read(), expected), (length, gap, width)

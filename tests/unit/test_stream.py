@@ -22,28 +22,28 @@ def scattered(seed):
         random.permutation(PIECES),
     )
     layout = Layout(*np.array([[memory.ctypes.data], [LENGTH], [PIECES], [0]]), order, 64)
-    cuts = [layout.cut(0, 100_001), layout.cut(100_001, layout.nbytes)]
-    return memory, cuts, np.add.outer(64 * order, np.arange(LENGTH)).ravel()
+    scatter_lists = [layout.scatter_list(0, 100_001), layout.scatter_list(100_001, layout.nbytes)]
+    return memory, scatter_lists, np.add.outer(64 * order, np.arange(LENGTH)).ravel()
 
 
 def test_a_sent_window_is_its_serial_and_then_its_pieces_in_order():
-    memory, cuts, positions = scattered(0)
+    memory, scatter_lists, positions = scattered(0)
     expected = (7).to_bytes(8, "little") + memory[positions].tobytes()
     with socket.create_server(("127.0.0.1", 0)) as listener:
         theirs = socket.create_connection(listener.getsockname())
         ours = listener.accept()[0]
     with ours, theirs, ThreadPoolExecutor(1) as thread:
-        sending = thread.submit(Stream(ours, 5).send, 7, cuts)
+        sending = thread.submit(Stream(ours, 5).send, 7, scatter_lists)
         assert theirs.recv(len(expected), socket.MSG_WAITALL) == expected
         sending.result()
 
 
 @pytest.mark.parametrize("step", [5, LENGTH, 1000, 50_000])
 def test_a_window_resumes_wherever_a_call_ends(step):
-    memory, cuts, positions = scattered(step)
+    memory, scatter_lists, positions = scattered(step)
     data, expected = np.random.default_rng(9).bytes(8 + len(positions)), memory.copy()
     expected[positions] = np.frombuffer(data[8:], np.uint8)
-    vectors = Vectors(header := ctypes.create_string_buffer(8), cuts)
+    vectors = Vectors(header := ctypes.create_string_buffer(8), scatter_lists)
     ours, theirs = socket.socketpair()
     with ours, theirs:
         ours.setblocking(False)  # So that each call takes only what has arrived.

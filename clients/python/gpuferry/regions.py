@@ -12,8 +12,8 @@ from gpuferry._memory.allocations import Block
 from gpuferry._memory.held import HeldArrays, held_behind
 from gpuferry._session.session import Registered, Session, seconds
 from gpuferry._shared import dtypes
-from gpuferry._shared.array_spec import Form, form_of
-from gpuferry._streams import ordering as streams
+from gpuferry._shared.array_spec import ArraySpec, spec_of
+from gpuferry._streams import ordering
 from gpuferry.errors import InvalidRequest, Unsupported
 from gpuferry.selection import Part, Selectable
 from gpuferry.v1 import ferry_pb2 as pb
@@ -23,7 +23,7 @@ _CHUNK = 2 << 20
 
 
 class RegionBase(Selectable):
-    origins: tuple[streams.Origin, ...] = ()
+    origins: tuple[ordering.Origin, ...] = ()
     #: Its arrays, if they are this process's and a transfer has reason to look at them.
     held: HeldArrays | None = None
 
@@ -44,18 +44,18 @@ class OwnRegion(RegionBase):
         if registered.held and registered.held.matters:
             self.held = registered.held
 
-    def _viewed(self) -> tuple[Block, Form]:
+    def _viewed(self) -> tuple[Block, ArraySpec]:
         if self._block is None:
             raise Unsupported(
                 "only an open region that this process allocated can be viewed; over gRPC the "
                 "daemon holds host memory, so use the region's read() and write()"
             )
         (part,) = self.parts
-        return self._block, form_of(part.dtype, part.shape, part.strides)
+        return self._block, spec_of(part.dtype, part.shape, part.strides)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-        block, form = self._viewed()
-        return np.array(block.numpy(form), dtype, copy=copy)
+        block, spec = self._viewed()
+        return np.array(block.numpy(spec), dtype, copy=copy)
 
     def __dlpack__(
         self,
@@ -65,10 +65,10 @@ class OwnRegion(RegionBase):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        block, form = self._viewed()
+        block, spec = self._viewed()
         if copy or (dl_device and tuple(dl_device) != block.dlpack_device()):
             raise BufferError("a region is only ever viewed, on its own device")
-        return block.capsule(form, max_version)
+        return block.capsule(spec, max_version)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._viewed()[0].dlpack_device()
@@ -111,7 +111,7 @@ class OwnRegion(RegionBase):
         if self.held:
             self.held.check(position)
         part = self.parts[position]
-        size = form_of(part.dtype, part.shape, part.strides).nbytes
+        size = spec_of(part.dtype, part.shape, part.strides).nbytes
         if not isinstance(offset, Integral) or not isinstance(length or 0, Integral):
             raise InvalidRequest(f"offset {offset!r} and length {length!r} must be integers")
         end = size if length is None else offset + length

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from gpuferry._shared.array_spec import form_of
+from gpuferry._shared.array_spec import spec_of
 from gpuferry.errors import InvalidRequest
 from gpuferry.v1 import memory_pb2 as pb
 
@@ -119,11 +119,11 @@ class Indexable(Selection):
         # A named part that is not picked out must still be paired by its name.
         if position is not None or (len(parts) == 1 and not parts[0].name):
             part = parts[position or 0]
-            form = form_of(part.dtype, part.shape, part.strides)
-            if form.contiguous and form.nbytes:
-                self.piece = position or 0, 0, form.nbytes, (form.dtype, form.shape)
-                self._rows = rows = form.shape[0] if form.shape else 0
-                self._row = position or 0, form.nbytes // max(rows, 1), (form.dtype, form.shape[1:])
+            spec = spec_of(part.dtype, part.shape, part.strides)
+            if spec.contiguous and spec.nbytes:
+                self.piece = position or 0, 0, spec.nbytes, (spec.dtype, spec.shape)
+                self._rows = rows = spec.shape[0] if spec.shape else 0
+                self._row = position or 0, spec.nbytes // max(rows, 1), (spec.dtype, spec.shape[1:])
 
     def __getitem__(self, index: Any) -> Selection:
         """Index each part as PyTorch does: ints, slices, `...` and at most one 1-D array."""

@@ -7,9 +7,8 @@ from gpuferry._memory.serving import Server
 from gpuferry._session.connection import Reentered
 from gpuferry._session.protocol import Pending, Piece
 from gpuferry._session.session import Session, seconds
-from gpuferry._shared import compact as short
-from gpuferry._streams import ordering as streams
-from gpuferry._streams import signals
+from gpuferry._shared import compact
+from gpuferry._streams import ordering, signals
 from gpuferry.errors import InvalidRequest
 from gpuferry.regions import RegionBase, as_bytes
 from gpuferry.selection import Selection
@@ -49,7 +48,7 @@ class Options(TypedDict, total=False):
 
 
 class TransferBase(Pending):
-    _origins: tuple[streams.Origin, ...]
+    _origins: tuple[ordering.Origin, ...]
     #: This process's threads that must copy memory before it can end.
     _servers: frozenset[Server] = frozenset()
     #: Signals for work that was queued on its arrays when they were registered.
@@ -69,7 +68,7 @@ class TransferBase(Pending):
             ready = self._ready(options) if self._origins else ()
             token: bytes = theirs.region.token_bytes  # type: ignore[union-attr]
             if not ready and connection.run(
-                connection.submit_short, self, putting, piece, token, wake=False
+                connection.submit_compact, self, putting, piece, token, wake=False
             ):
                 return
 
@@ -77,7 +76,7 @@ class TransferBase(Pending):
         message = request.put.transfer if putting else request.get.transfer
         if piece:
             size = 0
-            short.write_piece(message.piece, piece, theirs.region.token)  # type: ignore[union-attr]
+            compact.write_piece(message.piece, piece, theirs.region.token)  # type: ignore[union-attr]
         else:
             self._origins = ()
             size = self._write(source, message.sources, "source")
@@ -91,7 +90,7 @@ class TransferBase(Pending):
         held = ready and not connection.carrier.passes_descriptors
         if held:
             message.held = True
-            session.steward.start()
+            session.progress.start()
         else:
             for slot, value in ready:
                 message.ready.add(slot=slot, value=value)
@@ -106,7 +105,7 @@ class TransferBase(Pending):
     ) -> None:
         self._session.connection.protocol.submit(self, request, message, after)
         if held_for:
-            self._session.steward.start_after(self, held_for)
+            self._session.progress.start_after(self, held_for)
 
     def _note_held(self, selection: Selection, what: str) -> None:
         region: RegionBase = selection.region  # type: ignore[assignment]
@@ -127,9 +126,9 @@ class TransferBase(Pending):
         if self._session.connection.closed:
             return ()
         if stream is not None and stream is not False:
-            busy = streams.after([streams.named(stream, self._origins)])
+            busy = ordering.after([ordering.named(stream, self._origins)])
         elif self._origins:
-            busy = streams.after(streams.current(self._origins), stream is None)
+            busy = ordering.after(ordering.current(self._origins), stream is None)
         else:
             return ()
         return [*busy, *set(self._exported)] if self._exported and stream is not False else busy
@@ -217,8 +216,8 @@ class TransferBase(Pending):
 
         If this process has to serve GPU memory for it, this call waits for the end itself.
         """
-        named, connection = streams.named(stream, self._origins), self._session.connection
-        streams.after([named], wait=False)  # It refuses a stream that is capturing.
+        named, connection = ordering.named(stream, self._origins), self._session.connection
+        ordering.after([named], wait=False)  # It refuses a stream that is capturing.
         if any(server.uses_a_gpu for server in self._servers):
             # A free or a kernel's first launch waits for every stream, and holds back our thread's
             # copies meanwhile. If a stream were waiting for those, nothing would ever move again.
@@ -226,11 +225,11 @@ class TransferBase(Pending):
             return
         # The daemon does not know when a thread of ours has stopped copying.
         daemon_too = connection.carrier.passes_descriptors and not self._servers
-        steward, signal = self._session.steward, signals.page().issue()
-        steward.start()
+        progress, signal = self._session.progress, signals.page().issue()
+        progress.start()
         # The signal is promised first, so that an interruption cannot leave the stream held.
-        connection.run(steward.signal_end, self, signal, daemon_too)
-        streams.hold(named, signal)
+        connection.run(progress.signal_end, self, signal, daemon_too)
+        ordering.hold(named, signal)
 
     def _receipt(self) -> Receipt:
         return tuple.__new__(Receipt, self.unwrap())

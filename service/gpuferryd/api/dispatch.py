@@ -17,7 +17,7 @@ from gpuferryd.core.clients.node import Node
 from gpuferryd.core.clients.tenants import Tenant
 from gpuferryd.core.transfers.region_io import Contents
 from gpuferryd.runtime.budgets import WAIT_BYTES
-from gpuferryd.runtime.large_messages import Intake
+from gpuferryd.runtime.large_messages import LargeMessages
 
 T = TypeVar("T")
 #: None stands for the method's empty response.
@@ -35,9 +35,9 @@ class Dispatch:
         status: Callable[[Tenant], pb.StatusResponse],
         check_up: Callable[[str], Coroutine[Any, Any, pb.DiagnoseResponse]],
         gpudirect: bool,
-        intake: Intake,
+        large_messages: LargeMessages,
     ) -> None:
-        self.intake = intake
+        self.large_messages = large_messages
         self.node, self._contents, self.status, self._check_up = node, contents, status, check_up
         self._registry, self._transfers = node.registry, node.transfers
         self._tokens = node.registry.tokens

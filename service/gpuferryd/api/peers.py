@@ -18,7 +18,7 @@ from gpuferryd.api.grpc.server import TCP_OPTIONS, Context, reporting
 from gpuferryd.config.settings import MIB, split_address
 from gpuferryd.core.transfers.peer_submission import Inbound
 from gpuferryd.core.transfers.transport import Acceptor
-from gpuferryd.runtime.large_messages import Intake
+from gpuferryd.runtime.large_messages import LargeMessages
 from gpuferryd.runtime.poller import Poller
 from gpuferryd.runtime.sockets import exactly
 
@@ -45,17 +45,17 @@ class PeerServer:
         self,
         listener: socket.socket,
         poller: Poller,
-        intake: Intake,
+        large_messages: LargeMessages,
         inbound: Inbound,
         acceptor: Acceptor,
         credentials: grpc.ServerCredentials | None,
     ) -> None:
         self._listener, self._poller, self._acceptor = listener, poller, acceptor
         self._server = grpc.aio.server(
-            interceptors=[GuardedReads(intake.settings)],
+            interceptors=[GuardedReads(large_messages.settings)],
             options=[
                 *TCP_OPTIONS,
-                *server_options(intake.settings),
+                *server_options(large_messages.settings),
                 ("grpc.max_receive_message_length", 2 * MIB),
             ],
         )
@@ -70,7 +70,7 @@ class PeerServer:
             "Deliver": (pb.DeliverRequest, deliver),
         }
         handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
-            name: grpc.unary_unary_rpc_method_handler(partial(_serve, intake, *method))
+            name: grpc.unary_unary_rpc_method_handler(partial(_serve, large_messages, *method))
             for name, method in methods.items()
         }
         self._server.add_generic_rpc_handlers(
@@ -134,12 +134,12 @@ class PeerServer:
 
 
 async def _serve(
-    intake: Intake,
+    large_messages: LargeMessages,
     kind: type[Message],
     method: Callable[[Any], Message],
     data: bytes,
     context: Context,
 ) -> bytes | None:
     with reporting(context), ExitStack() as held:
-        return method(await intake.decode(kind, data, None, held)).SerializeToString()
+        return method(await large_messages.decode(kind, data, None, held)).SerializeToString()
     return None

@@ -10,10 +10,10 @@ from gpuferry._shared.pages import map_pages, unmap_pages
 from gpuferry.errors import InvalidRequest, LimitExceeded
 from gpuferry.v1 import memory_pb2 as pb
 from gpuferryd.core.memory.device import Mapping
-from gpuferryd.core.planning.layout import Cut
+from gpuferryd.core.planning.layout import ScatterList
 from gpuferryd.core.transfers.pools import Pool
 from gpuferryd.core.transfers.transfer import Transfer
-from gpuferryd.devices.host_copy import copy_cut
+from gpuferryd.devices.host_copy import copy_scatter_lists
 from gpuferryd.runtime.failures import EXHAUSTED
 from gpuferryd.runtime.poller import Poller
 from gpuferryd.runtime.workers import Workers
@@ -74,9 +74,11 @@ class HostDevice:
         mapping.undo.callback(unmap_pages, address, size)
         return mapping
 
-    async def copy(self, transfer: Transfer, source: Cut, destination: Cut) -> None:
+    async def copy(self, transfer: Transfer, source: ScatterList, destination: ScatterList) -> None:
         if source.size <= _INLINE_BYTES and source.pieces + destination.pieces <= _INLINE_PIECES:
-            copy_cut(source, destination)
+            copy_scatter_lists(source, destination)
             return
         async with self._turns.lend(transfer, source.size):
-            await self._poller.in_thread(partial(copy_cut, source, destination), self._workers)
+            await self._poller.in_thread(
+                partial(copy_scatter_lists, source, destination), self._workers
+            )

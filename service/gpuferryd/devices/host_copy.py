@@ -5,10 +5,10 @@ import ctypes
 import numpy as np
 
 from gpuferry._shared.pieces import copy_pieces
-from gpuferryd.core.planning.layout import Cut, recut
+from gpuferryd.core.planning.layout import ScatterList, recut
 
 
-def copy_cut(source: Cut, destination: Cut) -> None:
+def copy_scatter_lists(source: ScatterList, destination: ScatterList) -> None:
     if source.pieces == 1 == destination.pieces:
         ctypes.memmove(destination.address, source.address, source.size)
         return

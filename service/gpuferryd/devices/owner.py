@@ -15,9 +15,9 @@ import numpy as np
 from gpuferry.errors import DeviceError, Error, InvalidRequest, NotFound, Unavailable
 from gpuferry.v1 import local_pb2 as pb
 from gpuferryd.core.memory.device import Buffer, Mapping
-from gpuferryd.core.planning.layout import Cut
+from gpuferryd.core.planning.layout import ScatterList
 from gpuferryd.core.transfers.pools import Pool
-from gpuferryd.core.transfers.stalls import Party
+from gpuferryd.core.transfers.stalls import StallTracker
 from gpuferryd.core.transfers.transfer import Route, Transfer
 
 #: The most pieces in one order.
@@ -60,7 +60,7 @@ class Owner:
         self.send: Callable[[pb.Response], None] | None = None
         self._hang_up: Callable[[], None] = lambda: None
         self._devices: dict[int | None, Served] = {}
-        self.party = Party()
+        self.party = StallTracker()
         self._waiting: Counter[Transfer] = Counter()
         self._absent = ""
         self._timer: asyncio.TimerHandle | None = None
@@ -147,9 +147,11 @@ class Served:
     def __init__(self, owner: Owner, gpu: int | None) -> None:
         self.owner, self._gpu = owner, gpu
 
-    async def pack(self, transfer: Transfer, cut: Cut, slot: Mapping, outward: bool) -> None:
+    async def pack(
+        self, transfer: Transfer, scatter_list: ScatterList, slot: Mapping, outward: bool
+    ) -> None:
         """Have a cut copied to the start of a slot, or unless `outward` from there."""
-        addresses, edges = cut.merged()
+        addresses, edges = scatter_list.merged()
         order = pb.Order(
             outward=outward,
             gpu=self._gpu,

@@ -18,7 +18,7 @@ class TooLong(Exception):
     pass
 
 
-class Effort:
+class CheckBudget:
     """Counts the work that a check is about to do, in rough nanoseconds."""
 
     def __init__(
@@ -46,18 +46,20 @@ class LongChecks:
         self._poller = poller
         self._quick, self._slow = Workers("check", 1), Workers("check-slow", 1)
 
-    async def anywhere(self, check: Callable[[Effort], T], wanted: Callable[[], None]) -> T:
+    async def anywhere(self, check: Callable[[CheckBudget], T], wanted: Callable[[], None]) -> T:
         """On the loop if it is short."""
         try:
-            return check(Effort())
+            return check(CheckBudget())
         except TooLong:
             pass
         return await self.run(check, wanted)
 
-    async def run(self, check: Callable[[Effort], T], wanted: Callable[[], None] | None) -> T:
+    async def run(self, check: Callable[[CheckBudget], T], wanted: Callable[[], None] | None) -> T:
         try:
-            quickly = partial(check, Effort(wanted, _QUICK_NANOSECONDS))
+            quickly = partial(check, CheckBudget(wanted, _QUICK_NANOSECONDS))
             return await self._poller.in_thread(quickly, self._quick)
         except TooLong as error:
             drop_frames(error)
-        return await self._poller.in_thread(partial(check, Effort(wanted, math.inf)), self._slow)
+        return await self._poller.in_thread(
+            partial(check, CheckBudget(wanted, math.inf)), self._slow
+        )

@@ -20,7 +20,7 @@ M = TypeVar("M", bound=Message)
 _HEAD_BYTES = 64
 
 
-class Intake:
+class LargeMessages:
     """The memory that large messages take in the whole daemon.
 
     When it is full, the largest message that is still arriving is refused. So a sender that
@@ -32,11 +32,11 @@ class Intake:
         # One message of the largest size must fit, beside its decoded form.
         self.limit = max(settings.inbound_bytes, 3 * settings.max_message_bytes)
         self.budget = Budget("inbound_bytes", self.limit)
-        self.arriving: set[Arrival] = set()
+        self.arriving: set[LargeMessage] = set()
 
     def make_room(self, size: int) -> None:
         while self.budget.used + size > self.limit and self.arriving:
-            largest = max(self.arriving, key=lambda arrival: len(arrival.data))
+            largest = max(self.arriving, key=lambda message: len(message.data))
             reason = f"inbound_bytes is {self.limit}, and this was the largest request to arrive"
             largest.refuse(LimitExceeded(reason))
 
@@ -47,29 +47,29 @@ class Intake:
                 if sender:
                     held.enter_context(sender.held(len(data)))
                 return kind.FromString(data)
-            held.callback((arrival := Arrival(self, sender, 0)).close)
-            self.arriving.discard(arrival)
-            if arrival.charge(len(data)):
-                arrival.data = data  # type: ignore[assignment]
-            return await arrival.decoded(kind)
+            held.callback((message := LargeMessage(self, sender, 0)).close)
+            self.arriving.discard(message)
+            if message.charge(len(data)):
+                message.data = data  # type: ignore[assignment]
+            return await message.decoded(kind)
         except DecodeError:
             raise InvalidRequest(f"the message is not a {kind.DESCRIPTOR.full_name}") from None
 
 
-class Arrival(LargeFrame):
+class LargeMessage(LargeFrame):
     """One large message. It is charged to the intake and to its sender until `close`.
 
     Once it is refused its bytes are skipped, so that its sender's later messages still work.
     """
 
-    def __init__(self, intake: Intake, sender: Budget | None, size: int) -> None:
+    def __init__(self, large_messages: LargeMessages, sender: Budget | None, size: int) -> None:
         super().__init__(size)
-        self._intake, self._sender, self._charged = intake, sender, 0
+        self._large_messages, self._sender, self._charged = large_messages, sender, 0
         #: Its first bytes, which say whom to tell of a refusal.
         self.head = b""
         self._refusal: Error | None = None
-        intake.arriving.add(self)
-        seconds = intake.settings.message_timeout
+        large_messages.arriving.add(self)
+        seconds = large_messages.settings.message_timeout
         late = DeadlineExceeded(f"a request took more than message_timeout ({seconds:g} s) to send")
         self._timer = asyncio.get_running_loop().call_later(seconds, self._expire, late)
 
@@ -82,19 +82,19 @@ class Arrival(LargeFrame):
             except MemoryError:
                 self.refuse(LimitExceeded("the daemon is out of memory"))
         if not self.missing:
-            self._intake.arriving.discard(self)
+            self._large_messages.arriving.discard(self)
 
-    def whole(self) -> "Arrival":
+    def whole(self) -> "LargeMessage":
         return self
 
     def charge(self, size: int) -> bool:
         """False if the message has been refused, now or before."""
         if not self._refusal:
-            self._intake.make_room(size)
+            self._large_messages.make_room(size)
         if self._refusal:
             return False
         try:
-            self._intake.budget.take(size)
+            self._large_messages.budget.take(size)
         except LimitExceeded as error:
             self.refuse(errors.again(error))
             return False
@@ -102,7 +102,7 @@ class Arrival(LargeFrame):
             if self._sender:
                 self._sender.take(size)
         except LimitExceeded as error:
-            self._intake.budget.give(size)
+            self._large_messages.budget.give(size)
             self.refuse(errors.again(error))
             return False
         self._charged += size
@@ -110,7 +110,7 @@ class Arrival(LargeFrame):
 
     def _give(self, size: int) -> None:
         self._charged -= size
-        self._intake.budget.give(size)
+        self._large_messages.budget.give(size)
         if self._sender:
             self._sender.give(size)
 
@@ -124,8 +124,8 @@ class Arrival(LargeFrame):
 
     async def decoded(self, kind: type[M]) -> M:
         """Counts its items first, and raises if it has too many or has been refused."""
-        scan = partial(decoded_size, kind.DESCRIPTOR, self.data, self._intake.settings)
-        size = await self._intake.checks.anywhere(scan, self._check)
+        scan = partial(decoded_size, kind.DESCRIPTOR, self.data, self._large_messages.settings)
+        size = await self._large_messages.checks.anywhere(scan, self._check)
         self.charge(size)
         self._check()
         message = kind.FromString(self.data)  # type: ignore[arg-type]
@@ -140,6 +140,6 @@ class Arrival(LargeFrame):
     def close(self) -> None:
         self._refusal = self._refusal or errors.Cancelled("the request's sender has gone")
         self._timer.cancel()
-        self._intake.arriving.discard(self)
+        self._large_messages.arriving.discard(self)
         self._give(self._charged)
         self.data = bytearray()

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 
 from gpuferry.errors import LimitExceeded
 from gpuferryd.config.settings import MIB, Settings
-from gpuferryd.runtime.checks import Effort
+from gpuferryd.runtime.checks import CheckBudget
 
 Data: TypeAlias = bytes | bytearray
 
@@ -50,8 +50,8 @@ def _varint(data: Data, at: int) -> tuple[int, int]:
 
 
 class _Scan:
-    def __init__(self, data: Data, limits: Settings, effort: Effort) -> None:
-        self._data, self._effort, self._limits = data, effort, limits
+    def __init__(self, data: Data, limits: Settings, budget: CheckBudget) -> None:
+        self._data, self._budget, self._limits = data, budget, limits
         self._most_bytes = 2 * max(limits.max_message_bytes, 128 * MIB)
         # The longest lists: a transfer's two sides, or a region's parts and their memory.
         self._most_items = 2 * limits.max_parts + limits.client_mappings + limits.client_descriptors
@@ -63,7 +63,7 @@ class _Scan:
             self.size += _FIELD_BYTES
             self._fields += 1
             if not self._fields & 1023:
-                self._effort.spend(1024 * 700)
+                self._budget.spend(1024 * 700)
                 self.check_size()
             tag, at = (data[at], at + 1) if data[at] < 128 else _varint(data, at)
             if (wire := tag & 7) not in (_VARINT, _DELIMITED):
@@ -94,7 +94,7 @@ class _Scan:
         elif length < 256:
             self.size += _NUMBER_BYTES * length
         else:
-            self._effort.spend(length)
+            self._budget.spend(length)
             for begin in range(at, at + length, MIB):  # A number's last byte is below 128.
                 piece = np.frombuffer(self._data, np.uint8, min(MIB, at + length - begin), begin)
                 self.size += _NUMBER_BYTES * int(np.count_nonzero(piece < 128))
@@ -107,9 +107,9 @@ class _Scan:
             )
 
 
-def decoded_size(descriptor: Any, data: Data, limits: Settings, effort: Effort) -> int:
+def decoded_size(descriptor: Any, data: Data, limits: Settings, budget: CheckBudget) -> int:
     """About how much memory a message takes once decoded. Raises if that is too much."""
-    scan = _Scan(data, limits, effort)
+    scan = _Scan(data, limits, budget)
     try:
         scan.walk(_contents(descriptor), 0, len(data))
     except IndexError:

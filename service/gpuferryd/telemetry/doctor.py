@@ -29,7 +29,7 @@ def _bad(subject: str, detail: str, cost: str, fix: str, broken: bool = False) -
     return Finding(subject=subject, detail=detail, cost=cost, fix=fix, broken=broken)
 
 
-class Checkup:
+class Doctor:
     """Makes no GPU context and moves no client's bytes, so it is safe on a busy node."""
 
     def __init__(self, settings: Settings, fabric: Fabric, dialer: Dialer) -> None:

@@ -16,7 +16,7 @@ from prometheus_client.registry import Collector
 
 from gpuferry.errors import Error
 from gpuferry.v1.ferry_pb2 import StatusResponse
-from gpuferryd.core.clients.counters import SECONDS_BUCKETS, RouteTally, Times
+from gpuferryd.core.clients.counters import SECONDS_BUCKETS, RouteCounters, Times
 from gpuferryd.core.clients.node import Node
 from gpuferryd.core.transfers.transfer import FALLBACKS
 
@@ -25,7 +25,7 @@ _TRANSPORTS = "local", "rdma", "tcp"
 _KINDS: list[type[Error]] = [*Error.__subclasses__(), Error]
 _ERRORS = {kind.code: kind.__name__ for kind in _KINDS}
 # A series that first appears with a count has no rate, so the usual ones start at zero.
-_ROUTES = dict.fromkeys(product(_TRANSPORTS, (False, True)), RouteTally())
+_ROUTES = dict.fromkeys(product(_TRANSPORTS, (False, True)), RouteCounters())
 
 #: A value for each list of labels.
 Samples: TypeAlias = Mapping[tuple[str, ...], float]
@@ -56,7 +56,7 @@ def _histogram(
     return family
 
 
-def _queued(route: RouteTally) -> Times:
+def _queued(route: RouteCounters) -> Times:
     times = Times()
     times.seconds, times.buckets = route.queued.seconds, route.queued.buckets.copy()
     times.buckets[0] += sum(route.buckets) - sum(times.buckets)
@@ -84,10 +84,10 @@ class NodeCollector(Collector):
 
     def _transfers(self) -> Iterator[Metric]:
         tenants, labels = self._node.tenants.values(), ("tenant", "transport", "staged")
-        routes: dict[tuple[str, ...], RouteTally] = {
+        routes: dict[tuple[str, ...], RouteCounters] = {
             (tenant.name, transport, str(staged).lower()): route
             for tenant in tenants
-            for (transport, staged), route in (_ROUTES | tenant.tally.routes).items()
+            for (transport, staged), route in (_ROUTES | tenant.counters.routes).items()
         }
         counts = {key: sum(route.buckets) for key, route in routes.items()}
         yield _counter("transfers", "Successful transfers.", labels, counts)
@@ -97,17 +97,17 @@ class NodeCollector(Collector):
         queued = {key: _queued(route) for key, route in routes.items()}
         yield _histogram("queue_seconds", "The part of it before their first turn.", labels, queued)
         errors: Samples = {
-            (tenant.name, transport, _ERRORS[code]): tenant.tally.errors[transport, code]
+            (tenant.name, transport, _ERRORS[code]): tenant.counters.errors[transport, code]
             for tenant in tenants
             for transport, code in {
                 *product((*_TRANSPORTS, "unknown"), _ERRORS),
-                *tenant.tally.errors,
+                *tenant.counters.errors,
             }
         }
         labels = "tenant", "transport", "error"
         yield _counter("transfer_errors", "Refused and failed transfers.", labels, errors)
         fallbacks: Samples = {
-            (tenant.name, cause): tenant.tally.fallbacks[cause] + tenant.served.fallbacks[cause]
+            (tenant.name, cause): tenant.counters.fallbacks[cause] + tenant.served.fallbacks[cause]
             for tenant, cause in product(tenants, FALLBACKS)
         }
         meaning = "Transfers for which this node left a faster path."

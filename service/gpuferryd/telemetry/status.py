@@ -15,7 +15,7 @@ from gpuferryd.transports.staging.buffers import Staging
 _SUMMED = "regions", "tokens", "transfers", "mapped_bytes"
 
 
-class Report:
+class Status:
     def __init__(self, node: Node, staging: Staging, dialer: Dialer, accepter: Accepter) -> None:
         self._node, self._staging, self._dialer, self._accepter = node, staging, dialer, accepter
         self._version, self._started = importlib.metadata.version("gpuferry"), monotonic()
@@ -77,10 +77,10 @@ def _tenant(tenant: Tenant, clients: list[pb.ClientStatus]) -> pb.TenantStatus:
         name=tenant.name,
         weight=tenant.weight,
         clients=len(own),
-        moved_bytes=tenant.tally.nbytes,
+        moved_bytes=tenant.counters.nbytes,
         served_bytes=tenant.served.nbytes,
-        errors=tenant.tally.errors.total(),
-        fallbacks=tenant.tally.fallbacks + tenant.served.fallbacks,
+        errors=tenant.counters.errors.total(),
+        fallbacks=tenant.counters.fallbacks + tenant.served.fallbacks,
     )
     for field in _SUMMED:
         setattr(status, field, sum(getattr(client, field) for client in own))

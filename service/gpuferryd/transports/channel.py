@@ -5,8 +5,8 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple, Protocol
 
 from gpuferry.v1 import peer_pb2 as pb
-from gpuferryd.core.planning.half import Half
-from gpuferryd.core.planning.layout import Cut
+from gpuferryd.core.planning.half import TransferSide
+from gpuferryd.core.planning.layout import ScatterList
 from gpuferryd.core.transfers.pools import Pool
 from gpuferryd.core.transfers.transfer import Route, Transfer
 
@@ -20,19 +20,19 @@ class Reach(NamedTuple):
 
 
 class Domain(Protocol):
-    """What decides which memory a berth can reach: one NIC, or the kernel's sockets."""
+    """What decides which memory a channel can reach: one NIC, or the kernel's sockets."""
 
     async def reach(
-        self, transfer: Transfer, half: Half, receiving: bool, held: ExitStack
+        self, transfer: Transfer, side: TransferSide, receiving: bool, held: ExitStack
     ) -> Reach:
         """The result is good until `held` closes."""
 
 
-class Berth(Protocol):
+class Channel(Protocol):
     """A socket or queue pair. It carries one window at a time, so closing it fences just that.
 
     Once `land` or `push` has ended, in any way, the wire no longer touches that memory. They
-    return False if the berth broke; the receiver then grants the window again on another.
+    return False if the channel broke; the receiver then grants the window again on another.
     """
 
     number: int
@@ -48,12 +48,21 @@ class Berth(Protocol):
         """Seconds for which it has moved no byte, or infinity if it cannot tell."""
 
     async def land(
-        self, transfer: Transfer, message: pb.PeerMessage, keys: Any, cuts: Iterable[Cut]
+        self,
+        transfer: Transfer,
+        message: pb.PeerMessage,
+        keys: Any,
+        scatter_lists: Iterable[ScatterList],
     ) -> bool:
         """Complete a message's grant, send it, and receive that window."""
 
     async def push(
-        self, transfer: Transfer, grant: pb.Grant, begin: int, keys: Any, cuts: Iterable[Cut]
+        self,
+        transfer: Transfer,
+        grant: pb.Grant,
+        begin: int,
+        keys: Any,
+        scatter_lists: Iterable[ScatterList],
     ) -> bool:
         """Send the stretch of a window that starts at position `begin`."""
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuferry._shared import dlpack, dtypes
-from gpuferry._shared.array_spec import Form
+from gpuferry._shared.array_spec import ArraySpec
 from gpuferry._shared.gpu import driver as drivers
 from gpuferry._shared.pages import HUGE_PAGE, fill_file, map_pages, unmap_pages
 from gpuferry.errors import Error, InvalidRequest, LimitExceeded, NotFound, Unsupported
@@ -59,31 +59,31 @@ class Block:
             raise
         weakref.finalize(self, _free, os.getpid(), gpu, self.address).atexit = False
 
-    def numpy(self, form: Form) -> NDArray[Any]:
+    def numpy(self, spec: ArraySpec) -> NDArray[Any]:
         if self.gpu is not None:
             raise Unsupported("NumPy cannot view GPU memory; use torch.from_dlpack(region)")
         try:
-            return self._words(form).view(np.dtype(form.dtype))
+            return self._words(spec).view(np.dtype(spec.dtype))
         except TypeError:
-            raise Unsupported(f"NumPy has no {form.dtype}; use torch.from_dlpack(region)") from None
+            raise Unsupported(f"NumPy has no {spec.dtype}; use torch.from_dlpack(region)") from None
 
-    def capsule(self, form: Form, max_version: tuple[int, int] | None) -> Any:
+    def capsule(self, spec: ArraySpec, max_version: tuple[int, int] | None) -> Any:
         # NumPy makes the capsule and looks after its lifetime; we correct its device and type.
-        capsule = self._words(form).__dlpack__(max_version=max_version)
+        capsule = self._words(spec).__dlpack__(max_version=max_version)
         tensor = dlpack.tensor_in(capsule)
         tensor.device_type, tensor.device_id = self.dlpack_device()
-        tensor.code = dtypes.DTYPES[form.dtype].dlpack_code
-        if form.dtype == "float4_e2m1fn_x2":
+        tensor.code = dtypes.DTYPES[spec.dtype].dlpack_code
+        if spec.dtype == "float4_e2m1fn_x2":
             tensor.bits, tensor.lanes = 4, 2
         return capsule
 
     def dlpack_device(self) -> tuple[int, int]:
         return (dlpack.CPU, 0) if self.gpu is None else (drivers.load().dlpack_type, self.gpu)
 
-    def _words(self, form: Form) -> NDArray[Any]:
-        word = "<c16" if form.itemsize == 16 else f"<u{form.itemsize}"
+    def _words(self, spec: ArraySpec) -> NDArray[Any]:
+        word = "<c16" if spec.itemsize == 16 else f"<u{spec.itemsize}"
         return (
-            np.asarray(_View(self, form.shape, word)) if self.size else np.empty(form.shape, word)
+            np.asarray(_View(self, spec.shape, word)) if self.size else np.empty(spec.shape, word)
         )
 
 

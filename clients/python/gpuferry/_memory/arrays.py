@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuferry._shared import dlpack, dtypes
-from gpuferry._shared.array_spec import Form, checked_form
+from gpuferry._shared.array_spec import ArraySpec, checked_spec
 from gpuferry._shared.gpu import driver
 from gpuferry.errors import Error, InvalidRequest, Unsupported
 
@@ -24,7 +24,7 @@ class Probe(NamedTuple):
 
 class Array(NamedTuple):
     address: int
-    form: Form
+    spec: ArraySpec
     #: Its GPU as this process counts, or None for host memory.
     gpu: int | None
     #: The package whose current stream orders work on it, or the stream itself.
@@ -72,8 +72,8 @@ def _describe(value: Any) -> Array:
             raise Unsupported("it holds pointers to Python objects; pass astype() of a number type")
         if str(value.dtype) not in dtypes.DTYPES:
             raise InvalidRequest(f"dtype: {value.dtype} cannot be served; pass view('uint8')")
-        form = checked_form(dtypes.name_of(value.dtype), value.shape, value.strides)
-        array = Array(value.ctypes.data, form, None, "", value, not value.flags.writeable)
+        spec = checked_spec(dtypes.name_of(value.dtype), value.shape, value.strides)
+        array = Array(value.ctypes.data, spec, None, "", value, not value.flags.writeable)
         base: Any = value
         while isinstance(base, np.ndarray):
             base = base.base
@@ -112,14 +112,14 @@ def _from_torch(tensor: Any, torch: Any) -> Array:
     if tensor.is_conj() or tensor.is_neg():
         raise Unsupported("its bytes are not its values; pass resolve_conj().resolve_neg()")
     strides = [stride * tensor.element_size() for stride in tensor.stride()]
-    form = checked_form(dtypes.name_of(tensor.dtype), tensor.shape, strides)
+    spec = checked_spec(dtypes.name_of(tensor.dtype), tensor.shape, strides)
     gpu = tensor.device.index if tensor.is_cuda else None
     storage = tensor.untyped_storage()
-    if form.nbytes and storage.nbytes() < tensor.storage_offset() * form.itemsize + form.high:
+    if spec.nbytes and storage.nbytes() < tensor.storage_offset() * spec.itemsize + spec.high:
         raise InvalidRequest("its storage has been freed or shrunk, as resize_(0) does")
     # The storage too, since assigning to `.data` would let go of it.
-    array = Array(tensor.data_ptr(), form, gpu, "torch", (tensor, storage))
-    array = array._replace(probes=_torch_probes(tensor) if form.nbytes else ())
+    array = Array(tensor.data_ptr(), spec, gpu, "torch", (tensor, storage))
+    array = array._replace(probes=_torch_probes(tensor) if spec.nbytes else ())
     pinned = gpu is None and torch.cuda.is_initialized() and tensor.is_pinned()
     return array._replace(pinned_for=torch.cuda.current_device()) if pinned else array
 
@@ -147,10 +147,10 @@ def _from_dlpack(value: Any) -> Array:
     if not on_gpu and tensor.device_type not in dlpack.ON_HOST:
         raise Unsupported(f"it is on DLPack device type {tensor.device_type}; pass {_ELSEWHERE}")
     steps = tensor.strides[: tensor.ndim] if tensor.strides else []
-    form = checked_form(names[0], tensor.shape[: tensor.ndim], [s * kind.itemsize for s in steps])
+    spec = checked_spec(names[0], tensor.shape[: tensor.ndim], [s * kind.itemsize for s in steps])
     address = (tensor.data or 0) + tensor.byte_offset
-    array = Array(address, form, None, framework, (value, capsule), bool(flags & dlpack.READ_ONLY))
-    if tensor.device_type == dlpack.CPU or not form.nbytes:
+    array = Array(address, spec, None, framework, (value, capsule), bool(flags & dlpack.READ_ONLY))
+    if tensor.device_type == dlpack.CPU or not spec.nbytes:
         return array._replace(gpu=tensor.device_id) if on_gpu else array
     # For managed and pinned memory, DLPack's device id is always 0.
     if tensor.device_type == dlpack.CUDA_MANAGED:
@@ -165,12 +165,12 @@ def _from_dlpack(value: Any) -> Array:
 def _from_interface(value: Any) -> Array:
     interface = value.__cuda_array_interface__
     dtype = dtypes.name_of(interface["typestr"])
-    form = checked_form(dtype, interface["shape"], interface.get("strides") or ())
+    spec = checked_spec(dtype, interface["shape"], interface.get("strides") or ())
     address = interface["data"][0]
-    gpu = driver.load().gpu_of(address) if form.nbytes else None
+    gpu = driver.load().gpu_of(address) if spec.nbytes else None
     framework = interface.get("stream") or _package(value)
-    pinned_for = driver.load().pinned_by(address) if form.nbytes and gpu is None else None
-    return Array(address, form, gpu, framework, value, bool(interface["data"][1]), pinned_for)
+    pinned_for = driver.load().pinned_by(address) if spec.nbytes and gpu is None else None
+    return Array(address, spec, gpu, framework, value, bool(interface["data"][1]), pinned_for)
 
 
 def _package(value: object) -> str:

@@ -29,19 +29,19 @@ class Export:
         self._chunks: dict[int, tuple[int, Allocation]] = {}
         chunked: list[tuple[memory_pb2.Placement, Array]] = []
         for position, (name, array) in enumerate(zip(names, arrays, strict=True)):
-            placement, form = self.request.placements.add(), array.form
+            placement, spec = self.request.placements.add(), array.spec
             device = "cpu" if array.gpu is None else f"cuda:{array.gpu}"
             placement.part.CopyFrom(
                 memory_pb2.Part(
                     name=name,
-                    dtype=form.dtype,
-                    shape=form.shape,
-                    strides=form.strides,
+                    dtype=spec.dtype,
+                    shape=spec.shape,
+                    strides=spec.strides,
                     device=device,
                 )
             )
             try:
-                if form.nbytes and not self._place(placement, array, self.probes[position]):
+                if spec.nbytes and not self._place(placement, array, self.probes[position]):
                     chunked.append((placement, array))
             except Error as error:
                 raise type(error)(f"part {name or position!r}: {error}") from None
@@ -72,7 +72,7 @@ class Export:
 
     def _place(self, placement: memory_pb2.Placement, array: Array, probes: list[Probe]) -> bool:
         """False for chunked memory, which is placed once all chunks are known."""
-        low, high = array.address + array.form.low, array.address + array.form.high
+        low, high = array.address + array.spec.low, array.address + array.spec.high
         if array.gpu is None:
             if (start := self._host_memory(low)) is None:
                 return self._serve(placement, array)

@@ -36,7 +36,7 @@ class HeldArrays:
         # Many parts lie in one allocation, which is then asked about once.
         self._all = _split(list({id(probe): probe for some in probes for probe in some}.values()))
         self._extents = np.array(
-            [(it.address + it.form.low, it.address + it.form.high) for it in arrays], np.int64
+            [(it.address + it.spec.low, it.address + it.spec.high) for it in arrays], np.int64
         ).reshape(-1, 2)
         #: What serves those of the arrays that have no handle, if any has none.
         self.server: Server | None = None

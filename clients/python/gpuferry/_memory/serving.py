@@ -14,15 +14,15 @@ from gpuferry import errors
 from gpuferry._memory.allocations import Block
 from gpuferry._memory.held import HeldArrays
 from gpuferry._session.threads import start_thread
-from gpuferry._shared import serving_area as window
-from gpuferry._shared.array_spec import checked_form
+from gpuferry._shared import serving_area
+from gpuferry._shared.array_spec import checked_spec
 from gpuferry._shared.framing import framed
 from gpuferry._shared.gpu import driver as drivers
 from gpuferry._shared.pieces import Int64, copy_pieces
 from gpuferry.errors import InvalidRequest, Unavailable
 from gpuferry.v1.local_pb2 import Order, Request, Response, Served, ServeRequest
 
-_WITHDRAWALS = checked_form("uint8", [window.SLOTS])
+_WITHDRAWALS = checked_spec("uint8", [serving_area.SLOTS])
 
 
 class Server:
@@ -138,7 +138,7 @@ class Server:
 
     def _copy(self, order: Order) -> None:
         ours, sizes = np.frombuffer(order.addresses, "<i8"), np.frombuffer(order.sizes, "<i8")
-        packed = self._block.address + window.slot_offset(order.slot) + sizes.cumsum() - sizes
+        packed = self._block.address + serving_area.slot_offset(order.slot) + sizes.cumsum() - sizes
         reads, writes = (ours, packed) if order.outward else (packed, ours)
         self._check_in_place(order, ours, sizes)
         if order.HasField("gpu"):

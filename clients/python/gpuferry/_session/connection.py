@@ -47,7 +47,7 @@ class Connection:
 
     def __init__(self, carrier: Carrier) -> None:
         self.carrier, self._fd = carrier, carrier.fileno()
-        self.protocol = Protocol(carrier.send, carrier.send_short)
+        self.protocol = Protocol(carrier.send, carrier.send_compact)
         #: What must stay alive while the daemon can reach it, by region.
         self.kept: dict[int, HeldArrays] = {}
         self.closed = False
@@ -90,9 +90,9 @@ class Connection:
                     break
                 work()
 
-    def submit_short(self, *arguments: Any) -> bool:
+    def submit_compact(self, *arguments: Any) -> bool:
         """A step. Sleepers need to know of it only if they must help to send it."""
-        sent = self.protocol.submit_short(*arguments)
+        sent = self.protocol.submit_compact(*arguments)
         if self._sleepers and self.carrier.backed_up():
             self._wake_sleepers()
         return sent

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from gpuferry import errors
 from gpuferry._memory.serving import Server
-from gpuferry._shared import compact as short
+from gpuferry._shared import compact
 from gpuferry.errors import Cancelled, DeadlineExceeded, Error, LimitExceeded, NotFound
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Request, Response
@@ -16,8 +16,8 @@ from gpuferry.v1.local_pb2 import Request, Response
 #: The numbers of a `pb.Piece`, in field order.
 Piece: TypeAlias = tuple[int, int, int, int, int, int, int]
 
-_pack, _unpack = short.REQUEST.pack, short.SUCCESS_BODY.unpack
-_SHORT = short.REQUEST_BODY.size
+_pack, _unpack = compact.REQUEST.pack, compact.SUCCESS_BODY.unpack
+_COMPACT = compact.REQUEST_BODY.size
 
 
 class Pending:
@@ -92,9 +92,9 @@ class Protocol:
     """
 
     def __init__(
-        self, send: Callable[[Request, Sequence[int]], None], send_short: Callable[[bytes], None]
+        self, send: Callable[[Request, Sequence[int]], None], send_compact: Callable[[bytes], None]
     ) -> None:
-        self._send, self._send_short = send, send_short
+        self._send, self._send_compact = send, send_compact
         self._numbers = itertools.count(1)
         self._calls: dict[int, Pending] = {}
         #: Submitted and not ended, whether sent or queued.
@@ -141,13 +141,13 @@ class Protocol:
         else:
             self._send(request, ())
 
-    def submit_short(self, transfer: Pending, putting: bool, piece: Piece, token: bytes) -> bool:
+    def submit_compact(self, transfer: Pending, putting: bool, piece: Piece, token: bytes) -> bool:
         """False if it cannot go at once."""
         if self.lost or self.queued or len(self.transfers) >= self.max_in_flight:
             return False
         number = transfer.number = next(self._numbers)
         self.transfers[number] = transfer
-        self._send_short(_pack(_SHORT + len(token), putting, number, *piece) + token)
+        self._send_compact(_pack(_COMPACT + len(token), putting, number, *piece) + token)
         return True
 
     def running(self) -> list[Pending]:
@@ -231,7 +231,7 @@ class Protocol:
                 response = Response.FromString(response)
             else:
                 route, number, nbytes, seconds = _unpack(response)
-                transport, path, staged, reason = short.ROUTES[route]
+                transport, path, staged, reason = compact.ROUTES[route]
                 receipt = nbytes, seconds, transport, staged, reason, path
                 self.transfers[number].end(receipt, None)
                 del self.transfers[number]

@@ -23,13 +23,11 @@ from gpuferry._session.carriers.carrier import Carrier
 from gpuferry._session.carriers.local import LocalCarrier
 from gpuferry._session.connection import Connection, Reentered
 from gpuferry._session.protocol import Inbox, Pending
-from gpuferry._shared import dtypes
-from gpuferry._shared import serving_area as window
-from gpuferry._shared.array_spec import checked_form
+from gpuferry._shared import dtypes, serving_area
+from gpuferry._shared.array_spec import checked_spec
 from gpuferry._shared.framing import MAX_DESCRIPTORS, close_all
-from gpuferry._streams import ordering as streams
-from gpuferry._streams import signals
-from gpuferry._streams.progress import Steward
+from gpuferry._streams import ordering, signals
+from gpuferry._streams.progress import ProgressThread
 from gpuferry.errors import Error, InvalidRequest, Unavailable, Unsupported
 from gpuferry.selection import Part
 from gpuferry.v1 import ferry_pb2 as pb
@@ -48,7 +46,7 @@ class Registered(NamedTuple):
     inbox: Inbox
     parts: tuple[Part, ...]
     held: HeldArrays | None = None
-    origins: tuple[streams.Origin, ...] = ()
+    origins: tuple[ordering.Origin, ...] = ()
     block: Block | None = None
 
 
@@ -65,7 +63,7 @@ class Session:
         target = os.fspath(target or default_target())
         self.timeout = timeout
         self.connection = Connection(_carrier(target, timeout, credentials))
-        self.steward = Steward(self.connection)
+        self.progress = ProgressThread(self.connection)
         self._bundles = itertools.count(1)
         self._serving = threading.RLock()
         self._window: Block | None = None
@@ -144,12 +142,12 @@ class Session:
     def _register(self, names: list[str], arrays: list[Array]) -> Registered:
         origins = tuple({origin for array in arrays if (origin := array.origin)})
         if origins:
-            streams.after(streams.current(origins), wait=False)
+            ordering.after(ordering.current(origins), wait=False)
         export = Export(names, arrays)
         held = HeldArrays(names, arrays, export.probes)
         ordered = {it.origin[0] for it in arrays if it.origin and it.ordered_default_stream}
         if ordered:
-            held.exported = streams.after([(gpu, streams.DEFAULT) for gpu in ordered])
+            held.exported = ordering.after([(gpu, ordering.DEFAULT) for gpu in ordered])
         if export.served:
             held.server = self._serve(export.served)
         if export.descriptors or self._for_nics:
@@ -200,7 +198,7 @@ class Session:
     def _start_serving(self, carrier: LocalCarrier) -> Server:
         connection = self.connection
         if not (block := self._window):
-            block, bundle = Block(window.SIZE, None), next(self._bundles)
+            block, bundle = Block(serving_area.SIZE, None), next(self._bundles)
             self._deposit(bundle, [block.descriptor])
             self.ask(Request(share_window=ShareWindowRequest(bundle=bundle)))
             self._window = block
@@ -239,15 +237,15 @@ class Session:
             sizes = [operator.index(n) for n in (shape if hasattr(shape, "__len__") else [shape])]
         except TypeError:
             raise InvalidRequest(f"shape: {shape!r} is not made of integers") from None
-        form, carrier = checked_form(dtypes.name_of(dtype), sizes), self.connection.carrier
+        spec, carrier = checked_spec(dtypes.name_of(dtype), sizes), self.connection.carrier
         if carrier.passes_descriptors or (carrier.nearby and str(device) != "cpu"):
             gpu = gpu_named(device)
             if gpu is not None:
-                streams.after(streams.current([(gpu, "")]), wait=False)
-            block = Block(form.nbytes, gpu)
-            registered = self._register([""], [Array(block.address, form, gpu, "", block)])
+                ordering.after(ordering.current([(gpu, "")]), wait=False)
+            block = Block(spec.nbytes, gpu)
+            registered = self._register([""], [Array(block.address, spec, gpu, "", block)])
             return registered._replace(block=block)
-        allocate = pb.AllocateRequest(shape=sizes, dtype=form.dtype, device=str(device))
+        allocate = pb.AllocateRequest(shape=sizes, dtype=spec.dtype, device=str(device))
         answer = pb.AllocateResponse.FromString(self._make_region(Request(allocate=allocate)))
         inbox = self.connection.run(self._open_inbox, answer.region)
         return Registered(inbox, (Part.decode(answer.part),))
@@ -318,7 +316,7 @@ class Session:
                 server.stop()
             self.connection.after_this_step(self.hang_up)
             return
-        self.steward.stop()
+        self.progress.stop()
         self._window = None
         if server:  # It lets go of the window as it ends.
             server.thread.join(_JOIN_SECONDS)

@@ -13,8 +13,8 @@ MAX_DIMENSIONS = 32
 MAX_BYTES = 1 << 50
 
 
-class Form:
-    """A dtype, a shape and strides in bytes, with what follows from them. Make with `form_of`."""
+class ArraySpec:
+    """A dtype, a shape and strides in bytes, with what follows from them. Make with `spec_of`."""
 
     def __init__(self, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
         self.dtype, self.shape, self.strides = dtype, shape, strides
@@ -38,13 +38,13 @@ class Form:
         return False
 
 
-_FORMS: WeakValueDictionary[object, Form] = WeakValueDictionary()
+_SPECS: WeakValueDictionary[object, ArraySpec] = WeakValueDictionary()
 
 
 @lru_cache(maxsize=1024)
-def form_of(dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> Form:
+def spec_of(dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> ArraySpec:
     """Equal forms are one object, so they compare and hash by identity."""
-    return _FORMS.setdefault((dtype, shape, strides), Form(dtype, shape, strides))
+    return _SPECS.setdefault((dtype, shape, strides), ArraySpec(dtype, shape, strides))
 
 
 def row_major(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
@@ -55,7 +55,7 @@ def row_major(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
-def checked_form(dtype: str, shape: Sequence[int], strides: Sequence[int] = ()) -> Form:
+def checked_spec(dtype: str, shape: Sequence[int], strides: Sequence[int] = ()) -> ArraySpec:
     """The form of an array that somebody else describes. No strides means row-major."""
     if len(shape) > MAX_DIMENSIONS:
         raise InvalidRequest(f"shape: {len(shape)} dimensions; at most {MAX_DIMENSIONS} work")
@@ -65,9 +65,9 @@ def checked_form(dtype: str, shape: Sequence[int], strides: Sequence[int] = ()) 
     if strides and len(strides) != len(shape):
         raise InvalidRequest(f"strides: {len(strides)} of them for {len(shape)} dimensions")
     size = dtypes.itemsize(dtype)
-    form = form_of(dtype, shape, tuple(strides) or row_major(shape, size))
-    if max(math.prod(n for n in shape if n) * size, form.high - form.low) >= MAX_BYTES:
+    spec = spec_of(dtype, shape, tuple(strides) or row_major(shape, size))
+    if max(math.prod(n for n in shape if n) * size, spec.high - spec.low) >= MAX_BYTES:
         raise InvalidRequest(
-            f"shape: {shape} with strides {form.strides} is larger than any memory"
+            f"shape: {shape} with strides {spec.strides} is larger than any memory"
         )
-    return form
+    return spec

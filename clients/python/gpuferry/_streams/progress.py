@@ -15,7 +15,7 @@ from gpuferry.v1.local_pb2 import Request, SignalEndRequest
 _LONGEST_PAUSE = 0.008
 
 
-class Steward:
+class ProgressThread:
     """Started by the first need, asleep unless something is pending, and ended by `stop`."""
 
     def __init__(self, connection: Connection) -> None:

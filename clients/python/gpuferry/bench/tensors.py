@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuferry._memory.allocations import Block, gpu_named
-from gpuferry._shared.array_spec import checked_form
+from gpuferry._shared.array_spec import checked_spec
 from gpuferry._shared.gpu import driver as drivers
 from gpuferry.bench.workloads import Workload
 
@@ -32,7 +32,7 @@ class Tensor:
         self.address, self.nbytes = self._block.address, self._block.size
 
     def __dlpack__(self) -> Any:
-        return self._block.capsule(checked_form("uint8", (self.rows, self.row_bytes)), None)
+        return self._block.capsule(checked_spec("uint8", (self.rows, self.row_bytes)), None)
 
 
 def copy(destination: int, source: int, size: int, gpu: int | None) -> None:

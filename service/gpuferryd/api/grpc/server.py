@@ -50,7 +50,7 @@ class GrpcServer:
             ("grpc.so_reuseport", 0),  # A second daemon must fail to bind, not share the port.
         ]
         options += [] if on_this_machine else TCP_OPTIONS
-        self._intake, settings = dispatch.intake, self._node.settings
+        self._large_messages, settings = dispatch.large_messages, self._node.settings
         self._server = grpc.aio.server(
             interceptors=[GuardedReads(settings)], options=options + server_options(settings)
         )
@@ -104,7 +104,7 @@ class GrpcServer:
             if name == "status":
                 return self._dispatch.status(self._tenant)
             client = self._client(context)
-            decoding = self._intake.decode(kind, data, client.budgets.queued_bytes, held)
+            decoding = self._large_messages.decode(kind, data, client.budgets.queued_bytes, held)
             del data  # It may be large, and the call may wait for long.
             answer: Message = await self._call(name, client, await decoding) or empty()
             if name == "open":  # The one large answer, which stays here until its caller reads.
@@ -142,7 +142,7 @@ class GrpcServer:
 
         client = None
         with reporting(context), ExitStack() as held:
-            request = await self._intake.decode(pb.AttachRequest, data, None, held)
+            request = await self._large_messages.decode(pb.AttachRequest, data, None, held)
             client = node.attach(request, self._tenant, send)
             del data, request  # This call lasts as long as the client.
         if client is None:
@@ -160,7 +160,7 @@ class GrpcServer:
     async def _read(self, data: bytes, context: Context) -> AsyncIterator[pb.ReadResponse]:
         with reporting(context), ExitStack() as held:
             budget = (client := self._client(context)).budgets.queued_bytes
-            request = await self._intake.decode(pb.ReadRequest, data, budget, held)
+            request = await self._large_messages.decode(pb.ReadRequest, data, budget, held)
             while True:
                 chunk: pb.ReadResponse = await self._call("read", client, request)
                 with budget.held(size := len(chunk.data)):  # Until the caller has taken it.
@@ -174,7 +174,7 @@ class GrpcServer:
         async for data in chunks:
             with reporting(context), ExitStack() as held:
                 budget = (client := self._client(context)).budgets.queued_bytes
-                chunk = await self._intake.decode(pb.WriteRequest, data, budget, held)
+                chunk = await self._large_messages.decode(pb.WriteRequest, data, budget, held)
                 written.add(chunk.region, chunk.part, chunk.offset, len(chunk.data))
                 total.nbytes += (await self._call("write", client, chunk)).nbytes
                 continue

@@ -15,7 +15,7 @@ from time import perf_counter
 from google.protobuf.message import DecodeError, Message
 
 from gpuferry import errors
-from gpuferry._shared import compact as short
+from gpuferry._shared import compact
 from gpuferry._shared.framing import MAX_DESCRIPTORS, FrameSocket, close_all, framed
 from gpuferry.errors import Error, InvalidRequest, LimitExceeded, Unavailable, Unsupported
 from gpuferry.v1 import ferry_pb2
@@ -25,7 +25,7 @@ from gpuferryd.core.clients.client import Client
 from gpuferryd.core.clients.tenants import Tenant
 from gpuferryd.devices.owner import Owner
 from gpuferryd.runtime.failures import as_error
-from gpuferryd.runtime.large_messages import Arrival
+from gpuferryd.runtime.large_messages import LargeMessage
 from gpuferryd.runtime.scanning import leading_number
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ _UNSENT_BYTES = 8 << 20
 _GARBAGE = "a frame is not a gpuferry.v1.Request"
 # The field numbers that lead to a request's id, and to a put's or a get's.
 _ID_PATHS = (1,), (2, 1, 1), (3, 1, 1)
-_unpack, _SHORT = short.REQUEST_BODY.unpack_from, short.REQUEST_BODY.size
+_unpack, _COMPACT = compact.REQUEST_BODY.unpack_from, compact.REQUEST_BODY.size
 
 
 class LocalServer:
@@ -84,17 +84,17 @@ class _Connection:
         self._dispatch, self._methods, self._node = dispatch, dispatch.methods, dispatch.node
         self._loop, self._poller = asyncio.get_running_loop(), dispatch.node.poller
         self._transfers = dispatch.node.transfers
-        self._submit_short = self._transfers.submit_short
+        self._submit_short = self._transfers.submit_compact
         self._frames = FrameSocket(sock, _ATTACH_BYTES, self._collect)
         #: Large requests, until they have been checked.
-        self._arrivals: set[Arrival] = set()
+        self._messages: set[LargeMessage] = set()
         self._fd = sock.fileno()
         self._client: Client | None = None
         #: Set instead on a connection for orders.
         self._owner: Owner | None = None
         self._calls: set[asyncio.Future[Result]] = set()
         #: Frames that have been read and not served, last first.
-        self._backlog: list[bytes | Arrival] = []
+        self._backlog: list[bytes | LargeMessage] = []
         self._ended = self._closed = False
         #: While there is any, such as a request being counted, the socket is not read.
         self._pauses: set[str] = set()
@@ -115,14 +115,14 @@ class _Connection:
             backlog, until = self._backlog, perf_counter() + _TURN_SECONDS
             while backlog:
                 frame = backlog.pop()
-                if isinstance(frame, Arrival):
+                if isinstance(frame, LargeMessage):
                     self._pause("decoding")  # Later requests must not overtake it.
                     self._poller.spawn(self._serve_large(frame))
                 elif frame[:1] != b"\0":
                     self._serve(pb.Request.FromString(frame), len(frame))
                 else:
                     putting, number, *piece = _unpack(frame)
-                    putting, token = putting == 1, frame[_SHORT:].decode()
+                    putting, token = putting == 1, frame[_COMPACT:].decode()
                     if not (client and self._submit_short(client, putting, number, piece, token)):
                         self._serve(_long_form(putting, number, piece, token), 0)
                 if backlog and (self._pauses or perf_counter() > until):
@@ -153,35 +153,37 @@ class _Connection:
             self._loop.add_reader(self._fd, self._readable)
             self._resume()
 
-    def _collect(self, size: int) -> Arrival:
+    def _collect(self, size: int) -> LargeMessage:
         assert self._client is not None  # Before attach, no frame may be large.
-        arrival = Arrival(self._dispatch.intake, self._client.budgets.queued_bytes, size)
-        self._arrivals.add(arrival)
-        return arrival
+        message = LargeMessage(
+            self._dispatch.large_messages, self._client.budgets.queued_bytes, size
+        )
+        self._messages.add(message)
+        return message
 
-    async def _serve_large(self, arrival: Arrival) -> None:
+    async def _serve_large(self, message: LargeMessage) -> None:
         try:
-            call = self._serve(await arrival.decoded(pb.Request), 0)
+            call = self._serve(await message.decoded(pb.Request), 0)
         except Exception as error:
-            self._refuse(arrival, error)
+            self._refuse(message, error)
         else:
             if call:
-                call.add_done_callback(lambda _: self._release(arrival))
+                call.add_done_callback(lambda _: self._release(message))
             else:
-                self._release(arrival)
+                self._release(message)
         self._unpause("decoding")
         self._poller.stay_awake()
 
-    def _release(self, arrival: Arrival) -> None:
-        arrival.close()
-        self._arrivals.discard(arrival)
+    def _release(self, message: LargeMessage) -> None:
+        message.close()
+        self._messages.discard(message)
 
-    def _refuse(self, arrival: Arrival, problem: Exception) -> None:
+    def _refuse(self, message: LargeMessage, problem: Exception) -> None:
         """Fail the call or the transfer that a request stands for. The client goes on."""
-        self._release(arrival)
+        self._release(message)
         garbage = isinstance(problem, DecodeError)
         error = InvalidRequest(_GARBAGE) if garbage else as_error(problem)
-        call, *transfers = (leading_number(arrival.head, path) for path in _ID_PATHS)
+        call, *transfers = (leading_number(message.head, path) for path in _ID_PATHS)
         if garbage or not (self._client and (call or any(transfers))):
             self._end(error)
             return
@@ -230,7 +232,7 @@ class _Connection:
 
     def _attach(self, request: pb.Request) -> None:
         self._client = self._node.attach(request.attach, self._tenant, self._tell)
-        self._client.send_short = self._send_framed
+        self._client.send_compact = self._send_framed
         self._deadline.cancel()
         self._frames.max_frame = self._node.settings.max_message_bytes
         welcome = self._dispatch.welcome(self._client).SerializeToString()
@@ -371,8 +373,8 @@ class _Connection:
             if self._unread_timer:
                 self._unread_timer.cancel()
             self._backlog.clear()
-            while self._arrivals:
-                self._arrivals.pop().close()
+            while self._messages:
+                self._messages.pop().close()
             self._everyone.discard(self)
             if self._owner:
                 self._owner.disconnect()
@@ -382,5 +384,5 @@ def _long_form(putting: bool, number: int, piece: Sequence[int], token: str) -> 
     request = pb.Request()
     transfer = request.put.transfer if putting else request.get.transfer
     transfer.id = number
-    short.write_piece(transfer.piece, piece, token)
+    compact.write_piece(transfer.piece, piece, token)
     return request

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from gpuferry import errors
-from gpuferry._shared import compact as short
+from gpuferry._shared import compact
 from gpuferry._shared.framing import close_all
 from gpuferry.errors import Error, InvalidRequest, NotFound
 from gpuferry.v1 import ferry_pb2 as pb
@@ -15,15 +15,15 @@ from gpuferry.v1 import local_pb2
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.clients.signals import Signals
 from gpuferryd.core.clients.tenants import Tenant
-from gpuferryd.core.memory.regions import Parts, Region
+from gpuferryd.core.memory.regions import Region, RegionShape
 from gpuferryd.core.transfers.pools import Pool
 from gpuferryd.core.transfers.transfer import WEIGHTS, Flow, Outcome, Route, Transfer
 from gpuferryd.devices.owner import Owner
 from gpuferryd.runtime.budgets import Budgets
 from gpuferryd.runtime.poller import Poller
 
-_pack, _SHORT = short.SUCCESS.pack, short.SUCCESS_BODY.size
-_SHORT_ROUTES = {Route(*route): number for number, route in enumerate(short.ROUTES)}
+_pack, _COMPACT = compact.SUCCESS.pack, compact.SUCCESS_BODY.size
+_SHORT_ROUTES = {Route(*route): number for number, route in enumerate(compact.ROUTES)}
 
 
 class Client:
@@ -43,13 +43,13 @@ class Client:
         self.secret = secrets.token_urlsafe(18)
         #: It may name handles only if it is known to be on this machine.
         self.on_this_machine = True
-        self.tenant, self.tally, self.moved = tenant, tenant.tally, 0
+        self.tenant, self.counters, self.moved = tenant, tenant.counters, 0
         # A guest, numbered 0, holds nothing that its tenant's own clients should lack.
         self.budgets = Budgets(settings, tenant.budgets if number else {})
         self.flows = {priority: Flow(weight, tenant) for priority, weight in WEIGHTS.items()}
         self.regions: dict[int, Region] = {}
         #: Descriptions of regions on other nodes that it has opened, oldest first.
-        self.far_regions: dict[str, Parts] = {}
+        self.far_regions: dict[str, RegionShape] = {}
         self.closing: dict[int, asyncio.Task[None]] = {}
         self.transfers: dict[int, Transfer] = {}
         self.outcomes: dict[int, Outcome] = {}
@@ -76,7 +76,7 @@ class Client:
         self._news: local_pb2.Response | None = None
         self._shorts: list[bytes] = []
         #: Set by a carrier that takes short frames.
-        self.send_short: Callable[[bytes], None]
+        self.send_compact: Callable[[bytes], None]
         self._add_outcome: Callable[..., pb.Outcome]
 
     def check_alive(self) -> None:
@@ -134,9 +134,9 @@ class Client:
         path = _SHORT_ROUTES.get(route)
         if path is None or not self.push:
             return False
-        frame = _pack(_SHORT, path, number, nbytes, seconds)
+        frame = _pack(_COMPACT, path, number, nbytes, seconds)
         if len(self.transfers) == 1 and not self._shorts:
-            self.send_short(frame)  # Nothing else can join it, so it does not wait for a flush.
+            self.send_compact(frame)  # Nothing else can join it, so it does not wait for a flush.
             return True
         if not self._shorts:
             self._poller.defer(self.flush)
@@ -169,7 +169,7 @@ class Client:
         self._open_news().farewell.CopyFrom(errors.encode(error))
         self.flush()
         # Their carrier refers back to us.
-        self._send, self.send_short = lambda _: None, lambda _: None
+        self._send, self.send_compact = lambda _: None, lambda _: None
 
     def _open_news(self) -> pb.AttachResponse:
         if self._news is None:
@@ -181,7 +181,7 @@ class Client:
     def flush(self) -> None:
         if self._shorts:
             shorts, self._shorts = self._shorts, []
-            self.send_short(b"".join(shorts))
+            self.send_compact(b"".join(shorts))
         if self._news is not None:
             news, self._news = self._news, None
             self._send(news)

@@ -18,7 +18,7 @@ class Times:
         self.buckets[bisect_left(SECONDS_BUCKETS, seconds)] += 1
 
 
-class RouteTally(Times):
+class RouteCounters(Times):
     def __init__(self) -> None:
         super().__init__()
         self.nbytes = 0
@@ -26,10 +26,10 @@ class RouteTally(Times):
         self.queued = Times()
 
 
-class Tally:
+class Counters:
     def __init__(self) -> None:
         #: By transport, and by whether it staged.
-        self.routes: defaultdict[tuple[str, bool], RouteTally] = defaultdict(RouteTally)
+        self.routes: defaultdict[tuple[str, bool], RouteCounters] = defaultdict(RouteCounters)
         #: By transport and status code.
         self.errors: Counter[tuple[str, int]] = Counter()
         #: By cause.
@@ -40,11 +40,11 @@ class Tally:
         return sum(route.nbytes for route in self.routes.values())
 
     def count(self, route: Route, nbytes: int, seconds: float, queued: float) -> None:
-        tally = self.routes[route.transport, route.staged]
-        tally.nbytes += nbytes
-        tally.seconds += seconds
-        tally.buckets[bisect_left(SECONDS_BUCKETS, seconds)] += 1
+        counters = self.routes[route.transport, route.staged]
+        counters.nbytes += nbytes
+        counters.seconds += seconds
+        counters.buckets[bisect_left(SECONDS_BUCKETS, seconds)] += 1
         if queued:
-            tally.queued.add(queued)
+            counters.queued.add(queued)
         if route.causes:
             self.fallbacks.update(route.causes)

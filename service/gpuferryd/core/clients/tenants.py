@@ -1,12 +1,12 @@
 """Those who share a node. A client belongs to the tenant whose socket it came through."""
 
 from gpuferryd.config.settings import DEFAULT_TENANT, Settings, TenantSettings
-from gpuferryd.core.clients.counters import Tally
-from gpuferryd.core.transfers.transfer import Share
+from gpuferryd.core.clients.counters import Counters
+from gpuferryd.core.transfers.transfer import FairShare
 from gpuferryd.runtime.budgets import Budget
 
 
-class Tenant(Share):
+class Tenant(FairShare):
     def __init__(self, name: str, own: TenantSettings, settings: Settings) -> None:
         super().__init__(own.weight)
         self.name, self.run_dir = name, own.run_dir or settings.run_dir
@@ -16,7 +16,7 @@ class Tenant(Share):
         #: For all its clients together. It has only those that are set.
         self.budgets = {key: Budget(f"tenants.{name}.{key}", most) for key, most in limits.items()}
         #: Of its own transfers, and of those that its namesakes on other nodes have started here.
-        self.tally, self.served = Tally(), Tally()
+        self.counters, self.served = Counters(), Counters()
 
     def sees(self, other: "Tenant") -> bool:
         return self is other or self.name == DEFAULT_TENANT

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol, TypeAlias, cast
 
 from gpuferry.errors import DeviceError, Error, InvalidRequest
 from gpuferry.v1 import ferry_pb2, memory_pb2
-from gpuferryd.core.planning.layout import Cut, Run
+from gpuferryd.core.planning.layout import Run, ScatterList
 from gpuferryd.core.transfers.pools import Pool
 from gpuferryd.core.transfers.transfer import Transfer
 
@@ -66,7 +66,7 @@ class Device(Place, Protocol):
 
     async def map(self, memory: memory_pb2.Memory, descriptors: Sequence[int]) -> Mapping: ...
     async def allocate(self, size: int) -> Mapping: ...
-    async def copy(self, transfer: Transfer, source: Cut, destination: Cut) -> None:
+    async def copy(self, transfer: Transfer, source: ScatterList, destination: ScatterList) -> None:
         """Copy within memory that this device reaches. Once it ends in any way, all is quiet."""
 
 
@@ -99,7 +99,9 @@ class Gpu(Device, Protocol):
     ) -> bool:
         """Start one copy with no wait for a turn, or return False. An `upload` is from the host."""
 
-    def start_window(self, transfer: Transfer, source: Cut, destination: Cut, done: Done) -> bool:
+    def start_window(
+        self, transfer: Transfer, source: ScatterList, destination: ScatterList, done: Done
+    ) -> bool:
         """The same for `copy`."""
 
     def admitted(self, mapping: Mapping) -> bool:
@@ -120,13 +122,17 @@ class Gpu(Device, Protocol):
     def contended(self) -> bool:
         """Whether a lone small copy within it would wait for a time slice. Cheaper than `idle`."""
 
-    async def copy_across(self, transfer: Transfer, source: Cut, destination: Cut) -> None:
+    async def copy_across(
+        self, transfer: Transfer, source: ScatterList, destination: ScatterList
+    ) -> None:
         """`copy`, with one side in pinned host memory."""
 
-    async def send(self, transfer: Transfer, source: Cut, runs: Sequence[Run]) -> bool:
+    async def send(self, transfer: Transfer, source: ScatterList, runs: Sequence[Run]) -> bool:
         """Copy out to admitted memory by copy engine. Returns whether a kernel gathered first."""
 
-    async def fetch(self, transfer: Transfer, runs: Sequence[Run], destination: Cut) -> bool:
+    async def fetch(
+        self, transfer: Transfer, runs: Sequence[Run], destination: ScatterList
+    ) -> bool:
         """The reverse of `send`."""
 
 

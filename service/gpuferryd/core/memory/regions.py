@@ -4,7 +4,7 @@ import asyncio
 from contextlib import ExitStack
 from functools import cached_property
 
-from gpuferry._shared.array_spec import Form
+from gpuferry._shared.array_spec import ArraySpec
 from gpuferry.errors import Error
 from gpuferry.v1 import ferry_pb2
 from gpuferry.v1 import memory_pb2 as pb
@@ -16,20 +16,20 @@ from gpuferryd.core.transfers.transfer import Transfer, ended
 class Part:
     """An array whose every byte is known to lie inside its mapping. An empty one has none."""
 
-    __slots__ = ("address", "alias", "form", "label", "mapping", "name", "position", "span")
+    __slots__ = ("address", "alias", "label", "mapping", "name", "position", "span", "spec")
 
     def __init__(
         self,
         position: int,
         described: pb.Part,
-        form: Form,
+        spec: ArraySpec,
         mapping: Mapping | None = None,
         offset: int = 0,
         base: int = 0,
     ) -> None:
-        self.position, self.form, self.mapping = position, form, mapping
+        self.position, self.spec, self.mapping = position, spec, mapping
         #: How far a span may reach: nowhere unless the part is contiguous.
-        self.span = form.nbytes if form.contiguous else -1
+        self.span = spec.nbytes if spec.contiguous else -1
         self.name, self.label = described.name, described.device
         self.address = mapping.address + offset if mapping else 0
         #: Like the address, but equal for the same byte even if it is mapped twice.
@@ -39,13 +39,13 @@ class Part:
         return f"part {self.name!r}" if self.name else f"part {self.position}"
 
     def describe(self) -> pb.Part:
-        form, mapping = self.form, self.mapping
+        spec, mapping = self.spec, self.mapping
         device = mapping.device.name if mapping and not mapping.served else "cpu"
         return pb.Part(
             name=self.name,
-            dtype=form.dtype,
-            shape=form.shape,
-            strides=form.strides,
+            dtype=spec.dtype,
+            shape=spec.shape,
+            strides=spec.strides,
             device=self.label or ("cpu" if device == "cpu" else "cuda"),
             gpu="" if device == "cpu" else device,
         )
@@ -75,7 +75,7 @@ class Access(Sender):
             transfer.stop(error)
 
 
-class Parts:
+class RegionShape:
     """What planning needs of a region, on this node or another."""
 
     def __init__(self, number: int, parts: list[Part]) -> None:
@@ -83,7 +83,7 @@ class Parts:
         self.by_name = {part.name: part for part in parts if part.name}
 
 
-class Region(Parts):
+class Region(RegionShape):
     def __init__(self, number: int, parts: list[Part], mailbox: Mailbox, held: ExitStack) -> None:
         super().__init__(number, parts)
         self.mailbox = mailbox

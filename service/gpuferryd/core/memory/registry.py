@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 
-from gpuferry._shared import serving_area as window
-from gpuferry._shared.array_spec import MAX_BYTES, Form, checked_form
+from gpuferry._shared import serving_area
+from gpuferry._shared.array_spec import MAX_BYTES, ArraySpec, checked_spec
 from gpuferry.errors import AccessDenied, Error, InvalidRequest, LimitExceeded, NotFound
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import memory_pb2
@@ -115,21 +115,21 @@ class Registry:
         return mapping, mapping.address
 
     async def allocate(self, client: Client, request: pb.AllocateRequest) -> Region:
-        form = checked_form(request.dtype or "uint8", request.shape)
+        spec = checked_spec(request.dtype or "uint8", request.shape)
         device = self._device(request.device)
         async with self._holding() as held:
             held.enter_context(client.budgets.parts.held())
             held.enter_context(client.budgets.mappings.held())
-            held.enter_context(client.budgets.allocated_bytes.held(form.nbytes))
+            held.enter_context(client.budgets.allocated_bytes.held(spec.nbytes))
             mapping = None
-            if form.nbytes:
-                make = partial(device.allocate, form.nbytes)
+            if spec.nbytes:
+                make = partial(device.allocate, spec.nbytes)
                 mapping = await self.mappings.acquire(None, make, held)
             label = request.device if request.device.startswith("cuda") else ""
             part = Part(
                 0,
                 memory_pb2.Part(device=label),
-                form,
+                spec,
                 mapping,
                 0,
                 mapping.address if mapping else 0,
@@ -149,15 +149,15 @@ class Registry:
     async def share_window(self, client: Client, descriptors: list[int]) -> None:
         async def slot(number: int) -> Mapping:
             """A mapping of its own, so that it is pinned only if a GPU or a NIC needs it."""
-            address = whole.address + window.slot_offset(number)
-            return Mapping(self.host, address, window.SLOT_BYTES)
+            address = whole.address + serving_area.slot_offset(number)
+            return Mapping(self.host, address, serving_area.SLOT_BYTES)
 
         async with self._holding() as held:
             whole, _ = await self._map(client, memory_pb2.Memory(memfd=0), descriptors, held)
             acquire = self.mappings.acquire
-            slots = [await acquire(None, partial(slot, n), held) for n in range(window.SLOTS)]
-            if client.owner or whole.size != window.SIZE:
-                raise InvalidRequest(f"window: a client has one, of {window.SIZE} bytes")
+            slots = [await acquire(None, partial(slot, n), held) for n in range(serving_area.SLOTS)]
+            if client.owner or whole.size != serving_area.SIZE:
+                raise InvalidRequest(f"window: a client has one, of {serving_area.SIZE} bytes")
             client.check_alive()
             client.owner = Owner(client.alias, whole, slots, self._settings.owner_timeout)
             client.held.push(held.pop_all())
@@ -211,10 +211,10 @@ def _kept(mapping: Mapping, offered: memory_pb2.DmaBuf, descriptors: list[int]) 
     return DmaBuf(kept, offered.offset)
 
 
-def _served(client: Client, label: str, form: Form, where: memory_pb2.Unmapped) -> Mapping:
+def _served(client: Client, label: str, spec: ArraySpec, where: memory_pb2.Unmapped) -> Mapping:
     if client.owner is None or client.owner.send is None:
         raise InvalidRequest(f"{label}: is unmapped, but this client does not serve")
-    low, high = where.address + form.low, where.address + form.high
+    low, high = where.address + spec.low, where.address + spec.high
     if low < 0 or high > MAX_BYTES or where.gpu > 255:
         raise InvalidRequest(f"{label}: lies outside any address space")
     device = client.owner.device(where.gpu if where.HasField("gpu") else None)
@@ -232,22 +232,22 @@ def _place(
     described, offset = placement.part, placement.offset
     label = f"part {described.name[:100]!r}" if described.name else f"part {position}"
     try:
-        form = checked_form(described.dtype, described.shape, described.strides)
+        spec = checked_spec(described.dtype, described.shape, described.strides)
     except InvalidRequest as error:
         raise InvalidRequest(f"{label}, {error}") from None
     if max(len(described.name), len(described.device)) > _MAX_NAME:
         raise LimitExceeded(f"{label}: a name has at most {_MAX_NAME} characters")
-    if not form.nbytes:
-        return Part(position, described, form)
+    if not spec.nbytes:
+        return Part(position, described, spec)
     if placement.HasField("unmapped"):
-        mapping = _served(client, label, form, placement.unmapped)
-        return Part(position, described, form, mapping, -form.low, mapping.address)
+        mapping = _served(client, label, spec, placement.unmapped)
+        return Part(position, described, spec, mapping, -spec.low, mapping.address)
     if not placement.HasField("memory") or placement.memory >= len(places):
         raise InvalidRequest(f"{label}: lies in none of the {len(places)} memories")
     mapping, alias = places[placement.memory]
-    if offset + form.low < 0 or offset + form.high > mapping.size:
+    if offset + spec.low < 0 or offset + spec.high > mapping.size:
         raise InvalidRequest(
-            f"{label}: claims bytes {offset + form.low} to {offset + form.high} "
+            f"{label}: claims bytes {offset + spec.low} to {offset + spec.high} "
             f"of memory that has {mapping.size}"
         )
-    return Part(position, described, form, mapping, offset, alias)
+    return Part(position, described, spec, mapping, offset, alias)

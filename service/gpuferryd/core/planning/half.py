@@ -7,13 +7,13 @@ from typing import cast
 
 from gpuferry._shared.serving_area import SLOT_BYTES
 from gpuferryd.core.memory.device import Gpu, Mapping, Place
-from gpuferryd.core.planning.layout import TABLE_PIECES, Cut, Layout
+from gpuferryd.core.planning.layout import TABLE_PIECES, Layout, ScatterList
 from gpuferryd.devices.owner import ORDER_PIECES, Owner, Served
 
 _FEW_PIECES = 8
 
 
-class Half:
+class TransferSide:
     #: Set, in place of a layout, for one contiguous piece.
     piece: tuple[Mapping, int] | None = None
     _layout: Layout | None = None
@@ -30,18 +30,18 @@ class Half:
         self.nbytes, self.devices, self.mappings = nbytes, devices, mappings
 
     @classmethod
-    def of_piece(cls, mapping: Mapping, address: int, size: int) -> "Half":
-        half = cls(size, ((0, mapping.device),), (mapping,))
-        half.piece, half.served = (mapping, address), mapping.served
-        return half
+    def of_piece(cls, mapping: Mapping, address: int, size: int) -> "TransferSide":
+        side = cls(size, ((0, mapping.device),), (mapping,))
+        side.piece, side.served = (mapping, address), mapping.served
+        return side
 
     @classmethod
     def of_layout(
         cls, layout: Layout, devices: Sequence[tuple[int, Place]], mappings: Collection[Mapping]
-    ) -> "Half":
-        half = cls(layout.nbytes, devices, mappings)
-        half._layout, half.served = layout, any(mapping.served for mapping in mappings)
-        return half
+    ) -> "TransferSide":
+        side = cls(layout.nbytes, devices, mappings)
+        side._layout, side.served = layout, any(mapping.served for mapping in mappings)
+        return side
 
     @property
     def pieces(self) -> int:
@@ -82,12 +82,12 @@ class Half:
         """How far a window from `begin` may go if it is to have at most so many pieces."""
         return self._layout.reach(begin, pieces) if self._layout else self.nbytes
 
-    def cuts(self, begin: int, end: int) -> Iterator[tuple[Place, Cut]]:
+    def scatter_lists(self, begin: int, end: int) -> Iterator[tuple[Place, ScatterList]]:
         """A window, in as few cuts as its devices and the size of a table allow."""
         if self.piece:
-            yield self.piece[0].device, Cut(self.piece[1] + begin, end - begin)
+            yield self.piece[0].device, ScatterList(self.piece[1] + begin, end - begin)
             return
         while self._layout and begin < end:
             device, stop = self._device_at(begin, min(end, self.reach(begin, TABLE_PIECES)))
-            yield device, self._layout.cut(begin, stop)
+            yield device, self._layout.scatter_list(begin, stop)
             begin = stop

@@ -2,7 +2,7 @@
 
 A side is a sequence of bytes cut into rows, and each row into pieces of one length. Piece `j` of
 row `r` is at `addresses[r] + scale * offsets[firsts[r] + j]`. Rows share their offsets, so 64
-tensors under 8,192 indices take 64 rows and those very indices, not half a million entries.
+tensors under 8,192 indices take 64 rows and those very indices, not side a million entries.
 """
 
 from functools import cached_property
@@ -17,7 +17,7 @@ Integers: TypeAlias = NDArray[np.integer[Any]]
 #: The number of rows, the first position, an offset's width and the scale; see scatter.cu.
 Table: TypeAlias = tuple[int, int, int, int]
 
-#: The most 64-bit words that `Cut.write_table` writes.
+#: The most 64-bit words that `ScatterList.write_table` writes.
 TABLE_WORDS = 1 << 18
 #: A cut of at most this many pieces always fits in a table.
 TABLE_PIECES = TABLE_WORDS // 4 - 1
@@ -76,16 +76,16 @@ class Layout:
         row = int(self.before.searchsorted(last, "right")) - 1
         return self.starts.item(row) + (last - self.before.item(row)) * self.lengths.item(row)
 
-    def cut(self, begin: int, end: int) -> "Cut":
+    def scatter_list(self, begin: int, end: int) -> "ScatterList":
         (row, piece), last = self.locate(begin), self.locate(end - 1)
         if last != (row, piece):
-            return _Scattered(self, begin, end, (row, piece), last)
+            return _ManyPieces(self, begin, end, (row, piece), last)
         skip = begin - self.starts.item(row) - piece * self.lengths.item(row)
         offset = self.scale * self.offsets.item(self.firsts.item(row) + piece)
-        return Cut(self.addresses.item(row) + offset + skip, end - begin)
+        return ScatterList(self.addresses.item(row) + offset + skip, end - begin)
 
 
-class Cut:
+class ScatterList:
     """One side of one window. This base class is the contiguous kind."""
 
     pieces = 1
@@ -110,7 +110,7 @@ class Cut:
         return 0, (0, 0, 0, 0)
 
 
-class _Scattered(Cut):
+class _ManyPieces(ScatterList):
     def __init__(
         self, layout: Layout, begin: int, end: int, first: tuple[int, int], last: tuple[int, int]
     ) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 
 from gpuferry.errors import InvalidRequest
 from gpuferryd.core.planning.layout import Int64, Layout
-from gpuferryd.runtime.checks import Effort
+from gpuferryd.runtime.checks import CheckBudget
 
 
 class Extents:
@@ -13,23 +13,23 @@ class Extents:
     def __init__(self, layout: Layout, aliases: Int64, lows: Int64, highs: Int64) -> None:
         self.layout, self._aliases, self.lows, self.highs = layout, aliases, lows, highs
 
-    def exact(self, effort: Effort) -> "Extents":
+    def exact(self, budget: CheckBudget) -> "Extents":
         """The same with one range for each piece."""
         old = self.layout
-        effort.spend(60 * old.pieces)
+        budget.spend(60 * old.pieces)
         aliased = Layout(self._aliases, old.lengths, old.counts, old.firsts, old.offsets, old.scale)
-        lows, edges = aliased.cut(0, old.nbytes).expand()
+        lows, edges = aliased.scatter_list(0, old.nbytes).expand()
         return Extents(old, self._aliases, lows, lows + np.diff(edges))
 
 
 def check_overlap(
-    source: Extents | None, destination: Extents, tangled: bool, effort: Effort
+    source: Extents | None, destination: Extents, may_overlap_itself: bool, budget: CheckBudget
 ) -> None:
     """The source is None if it is on another node."""
     # Whole views rarely interleave, and then no piece has to be looked at.
-    if not tangled and not _clash(source, destination):
+    if not may_overlap_itself and not _clash(source, destination):
         return
-    if clash := _clash(source and source.exact(effort), destination.exact(effort)):
+    if clash := _clash(source and source.exact(budget), destination.exact(budget)):
         raise InvalidRequest(f"destination: overlaps {clash}")
 
 

@@ -7,28 +7,28 @@ from typing import TypeAlias
 
 import numpy as np
 
-from gpuferry._shared.array_spec import Form
+from gpuferry._shared.array_spec import ArraySpec
 from gpuferry.errors import InvalidRequest, LimitExceeded
 from gpuferry.v1 import memory_pb2 as pb
 from gpuferry.v1 import peer_pb2
 from gpuferryd.config.settings import Settings
-from gpuferryd.core.memory.regions import Part, Parts
-from gpuferryd.core.planning.half import Half
+from gpuferryd.core.memory.regions import Part, RegionShape
+from gpuferryd.core.planning.half import TransferSide
 from gpuferryd.core.planning.overlap import check_overlap
 from gpuferryd.core.planning.pattern import Pattern
-from gpuferryd.core.planning.plan import Leg, Plan
-from gpuferryd.core.planning.sides import Side
+from gpuferryd.core.planning.plan import Plan, Segment
+from gpuferryd.core.planning.sides import SideBuilder
 from gpuferryd.core.planning.views import Term, View, integers, terms_of, view_of
-from gpuferryd.runtime.checks import Effort
+from gpuferryd.runtime.checks import CheckBudget
 
-Selected: TypeAlias = tuple[Parts, pb.Selection]
+Selected: TypeAlias = tuple[RegionShape, pb.Selection]
 
 
 class Pairing:
-    def __init__(self, limits: Settings, effort: Effort, selections: int) -> None:
-        self._limits, self._effort, self._many = limits, effort, selections > 1
-        self._source = Side("source", limits.max_pieces, effort)
-        self._destination = Side("destination", limits.max_pieces, effort)
+    def __init__(self, limits: Settings, budget: CheckBudget, selections: int) -> None:
+        self._limits, self._budget, self._many = limits, budget, selections > 1
+        self._source = SideBuilder("source", limits.max_pieces, budget)
+        self._destination = SideBuilder("destination", limits.max_pieces, budget)
         self.sides = self._source, self._destination
         self._terms: dict[tuple[bytes, ...], list[Term]] = {}
         self._patterns: dict[tuple[View, View], tuple[Pattern, Pattern]] = {}
@@ -36,7 +36,7 @@ class Pairing:
         self._parts = 0
 
     def add(self, number: int, source: Selected, destination: Selected) -> None:
-        self._effort.spend(20_000)
+        self._budget.spend(20_000)
         try:
             if source[1].HasField("spans") or destination[1].HasField("spans"):
                 self._add_bytes(source, destination)
@@ -49,8 +49,8 @@ class Pairing:
         self._source.check_size()
         self._destination.check_size()
 
-    def add_step(self, side: Side, region: Parts, step: peer_pb2.Step) -> None:
-        self._effort.spend(20_000)
+    def add_step(self, side: SideBuilder, region: RegionShape, step: peer_pb2.Step) -> None:
+        self._budget.spend(20_000)
         if max(len(step.parts), len(step.orders)) > len(region.parts):
             raise InvalidRequest(f"{side.name}: the offer names parts that the region lacks")
         selection, positions, orders = step.selection, step.parts[:], step.orders[:]
@@ -62,26 +62,26 @@ class Pairing:
             self._add_views(side, selection, [region.parts[at] for at in positions], orders)
         side.check_size()
 
-    def half(self, side: Side) -> Half:
+    def side(self, side: SideBuilder) -> TransferSide:
         if not side.nbytes:
-            return Half()
+            return TransferSide()
         extents = side.finish()
         if side is self._destination:
-            check_overlap(None, extents, side.tangled, self._effort)
-        return Half.of_layout(extents.layout, side.devices, side.mappings)
+            check_overlap(None, extents, side.may_overlap_itself, self._budget)
+        return TransferSide.of_layout(extents.layout, side.devices, side.mappings)
 
     def _add_arrays(self, source: Selected, destination: Selected) -> None:
         pairs = _pair_parts(source, destination)
         self._count_parts(len(pairs))
         terms = self._index("source", source[1]), self._index("destination", destination[1])
-        known: dict[tuple[Form, Form], tuple[Pattern, Pattern]] = {}
+        known: dict[tuple[ArraySpec, ArraySpec], tuple[Pattern, Pattern]] = {}
         for ours, theirs in pairs:
-            forms = ours.form, theirs.form
-            if forms not in known:
+            specs = ours.spec, theirs.spec
+            if specs not in known:
                 self._source.check_size()
                 self._destination.check_size()
-                known[forms] = self._pair_patterns(ours, terms[0], theirs, terms[1])
-            patterns = known[forms]
+                known[specs] = self._pair_patterns(ours, terms[0], theirs, terms[1])
+            patterns = known[specs]
             identity = ours.alias, theirs.alias, patterns
             if patterns[0].nbytes and identity not in self._seen:  # Tied weights move once.
                 self._seen.add(identity)
@@ -95,14 +95,14 @@ class Pairing:
             raise LimitExceeded(
                 f"more parts are selected than max_pieces ({self._limits.max_pieces})"
             )
-        self._effort.spend(2000 * count)
+        self._budget.spend(2000 * count)
 
     def _pair_patterns(
         self, source: Part, source_terms: list[Term], destination: Part, terms: list[Term]
     ) -> tuple[Pattern, Pattern]:
-        self._effort.spend(20_000)
+        self._budget.spend(20_000)
         views = _view("source", source, source_terms), self._written(destination, terms)
-        ours, theirs = views[0].form, views[1].form
+        ours, theirs = views[0].spec, views[1].spec
         for what, a, b in ("dtype", ours.dtype, theirs.dtype), ("shape", ours.shape, theirs.shape):
             if a != b:
                 raise InvalidRequest(
@@ -116,22 +116,22 @@ class Pairing:
 
     def _written(self, part: Part, terms: list[Term]) -> View:
         view = _view("destination", part, terms)
-        if view.form.nbytes:
+        if view.spec.nbytes:
             if view.positions and (twice := view.positions.repeated) is not None:
                 raise InvalidRequest(f"destination: overlaps itself, since index {twice} repeats")
-            self._destination.tangled |= part.form.may_alias
+            self._destination.may_overlap_itself |= part.spec.may_alias
         return view
 
     def _index(self, name: str, selection: pb.Selection) -> list[Term]:
         index, limit = selection.index, self._limits.max_pieces
         try:
             if not self._many:
-                return terms_of(index, limit, self._effort)
+                return terms_of(index, limit, self._budget)
             # Selections in a list often repeat one index array; they then share its tables.
-            self._effort.spend(selection.ByteSize())
+            self._budget.spend(selection.ByteSize())
             key = tuple(term.SerializeToString() for term in index)
             if key not in self._terms:
-                self._terms[key] = terms_of(index, limit, self._effort)
+                self._terms[key] = terms_of(index, limit, self._budget)
             return self._terms[key]
         except InvalidRequest as error:
             raise InvalidRequest(f"{name} {error}") from None
@@ -156,26 +156,30 @@ class Pairing:
             )
 
     def _add_views(
-        self, side: Side, selection: pb.Selection, parts: Sequence[Part], orders: Sequence[bytes]
+        self,
+        side: SideBuilder,
+        selection: pb.Selection,
+        parts: Sequence[Part],
+        orders: Sequence[bytes],
     ) -> None:
         """An empty order of dimensions stands for row-major."""
         self._count_parts(len(parts))
         terms = self._index(side.name, selection)
-        known: dict[tuple[Form, bytes], Pattern] = {}
+        known: dict[tuple[ArraySpec, bytes], Pattern] = {}
         for part, order in zip(parts, orders, strict=True):
-            if (pattern := known.get((part.form, order))) is None:
+            if (pattern := known.get((part.spec, order))) is None:
                 side.check_size()
-                self._effort.spend(10_000)
+                self._budget.spend(10_000)
                 writing = side is self._destination
                 view = self._written(part, terms) if writing else _view(side.name, part, terms)
-                axes = range(len(view.form.shape))
+                axes = range(len(view.spec.shape))
                 if order and sorted(order) != list(axes):
                     raise InvalidRequest(f"{side.name} {part}: the offer misorders its dimensions")
-                pattern = known[part.form, order] = Pattern(view, order or axes)
+                pattern = known[part.spec, order] = Pattern(view, order or axes)
             if pattern.nbytes:
                 side.add(part, pattern)
 
-    def _add_spans(self, side: Side, parts: Sequence[Part], selection: pb.Selection) -> None:
+    def _add_spans(self, side: SideBuilder, parts: Sequence[Part], selection: pb.Selection) -> None:
         name, spans = side.name, selection.spans
         if selection.index:
             raise InvalidRequest(f"{name}: has both an index and spans")
@@ -185,7 +189,7 @@ class Pairing:
             )
         which, offsets, lengths = (
             integers(
-                getattr(spans, field), f"{name} {field}", self._limits.max_pieces, self._effort
+                getattr(spans, field), f"{name} {field}", self._limits.max_pieces, self._budget
             )
             for field in ("parts", "offsets", "lengths")
         )
@@ -207,7 +211,7 @@ class Pairing:
         used = np.bincount(distinct) > 0
         parts = [parts[position] for position in np.flatnonzero(used).tolist()]
         for part in parts:
-            if not part.form.contiguous:
+            if not part.spec.contiguous:
                 raise InvalidRequest(f"{name} spans: {part} is not contiguous")
         which = np.broadcast_to((used.cumsum() - 1)[distinct], which.shape)
         side.add_spans(parts, which, offsets, lengths)
@@ -219,10 +223,10 @@ class Pairing:
         if len(source.devices) + len(destination.devices) > 2 * self._limits.max_parts:
             raise LimitExceeded("the selections change device more often than max_parts allows")
         read, written = source.finish(), destination.finish()
-        check_overlap(read, written, destination.tangled, self._effort)
+        check_overlap(read, written, destination.may_overlap_itself, self._budget)
         starts = [[start for start, _ in side.devices] for side in (source, destination)]
-        legs = [
-            Leg(
+        segments = [
+            Segment(
                 begin,
                 end,
                 source.devices[bisect_right(starts[0], begin) - 1][1],
@@ -230,12 +234,12 @@ class Pairing:
             )
             for begin, end in pairwise(sorted({*starts[0], *starts[1], source.nbytes}))
         ]
-        return Plan(read.layout, written.layout, legs, source.mappings, destination.mappings)
+        return Plan(read.layout, written.layout, segments, source.mappings, destination.mappings)
 
 
 def _view(name: str, part: Part, terms: list[Term]) -> View:
     try:
-        return view_of(part.form, terms)
+        return view_of(part.spec, terms)
     except InvalidRequest as error:
         raise InvalidRequest(f"{name} {part}, {error}") from None
 

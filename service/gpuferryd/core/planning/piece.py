@@ -4,7 +4,7 @@ from gpuferry.errors import InvalidRequest
 from gpuferryd.core.memory.device import Mapping
 from gpuferryd.core.memory.regions import Part, Region
 from gpuferryd.core.planning.layout import Layout
-from gpuferryd.core.planning.plan import Leg, Plan
+from gpuferryd.core.planning.plan import Plan, Segment
 
 
 def checked_part(region: Region, position: int, offset: int, length: int) -> Part:
@@ -24,5 +24,7 @@ def checked_part(region: Region, position: int, offset: int, length: int) -> Par
 def piece_plan(
     source: Mapping, read_at: int, destination: Mapping, write_at: int, size: int
 ) -> Plan:
-    leg = Leg(0, size, source.device, destination.device)
-    return Plan(Layout.of(read_at, size), Layout.of(write_at, size), [leg], {source}, {destination})
+    segment = Segment(0, size, source.device, destination.device)
+    return Plan(
+        Layout.of(read_at, size), Layout.of(write_at, size), [segment], {source}, {destination}
+    )

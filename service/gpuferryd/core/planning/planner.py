@@ -1,4 +1,4 @@
-"""Plan a transfer within this node, or this node's half of one between nodes."""
+"""Plan a transfer within this node, or this node's side of one between nodes."""
 
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
@@ -6,18 +6,21 @@ from weakref import WeakKeyDictionary
 from gpuferry.v1 import memory_pb2 as pb
 from gpuferry.v1 import peer_pb2
 from gpuferryd.config.settings import Settings
-from gpuferryd.core.memory.regions import Parts
-from gpuferryd.core.planning.half import Half
+from gpuferryd.core.memory.regions import RegionShape
+from gpuferryd.core.planning.half import TransferSide
 from gpuferryd.core.planning.pairing import Pairing, Selected
 from gpuferryd.core.planning.plan import Plan
-from gpuferryd.runtime.checks import Effort
+from gpuferryd.runtime.checks import CheckBudget
 
 #: For each source, its last whole destination's number and the plan.
-_WHOLE_PLANS: WeakKeyDictionary[Parts, tuple[int, Plan]] = WeakKeyDictionary()
+_WHOLE_PLANS: WeakKeyDictionary[RegionShape, tuple[int, Plan]] = WeakKeyDictionary()
 
 
 def make_plan(
-    sources: Sequence[Selected], destinations: Sequence[Selected], limits: Settings, effort: Effort
+    sources: Sequence[Selected],
+    destinations: Sequence[Selected],
+    limits: Settings,
+    budget: CheckBudget,
 ) -> Plan | None:
     """None if no byte is selected. Reads only what never changes, so it may run on a thread."""
     # Weights go whole, again and again, and their plan costs a tenth of their copy.
@@ -26,11 +29,11 @@ def make_plan(
         known = _WHOLE_PLANS.get(source)
         if known and known[0] == number:
             return known[1]
-        plan = _make_plan(sources, destinations, limits, effort)
+        plan = _make_plan(sources, destinations, limits, budget)
         if plan and plan.footprint < 1024 * len(source.parts):
             _WHOLE_PLANS[source] = number, plan
         return plan
-    return _make_plan(sources, destinations, limits, effort)
+    return _make_plan(sources, destinations, limits, budget)
 
 
 def _whole(selection: pb.Selection) -> bool:
@@ -38,9 +41,12 @@ def _whole(selection: pb.Selection) -> bool:
 
 
 def _make_plan(
-    sources: Sequence[Selected], destinations: Sequence[Selected], limits: Settings, effort: Effort
+    sources: Sequence[Selected],
+    destinations: Sequence[Selected],
+    limits: Settings,
+    budget: CheckBudget,
 ) -> Plan | None:
-    pairing = Pairing(limits, effort, len(sources))
+    pairing = Pairing(limits, budget, len(sources))
     for number, (source, destination) in enumerate(zip(sources, destinations, strict=True)):
         pairing.add(number, source, destination)
     return pairing.finish()
@@ -51,10 +57,10 @@ def plan_offer(
     theirs: Sequence[Selected],
     offer: peer_pb2.Offer,
     limits: Settings,
-    effort: Effort,
-) -> Half:
+    budget: CheckBudget,
+) -> TransferSide:
     """Pair our side with one on another node, and write into `offer` how that one is laid out."""
-    pairing = Pairing(limits, effort, len(ours))
+    pairing = Pairing(limits, budget, len(ours))
     near, far = pairing.sides if offer.put else pairing.sides[::-1]
     del offer.steps[:]
     for number, pair in enumerate(zip(ours, theirs, strict=True)):
@@ -67,15 +73,15 @@ def plan_offer(
         step.selection.CopyFrom(pair[1][1])
         step.parts.extend([part.position for part, _ in far.journal])
         step.orders.extend([pattern.order for _, pattern in far.journal])
-    return pairing.half(near)
+    return pairing.side(near)
 
 
 def plan_answer(
-    regions: Sequence[Parts], offer: peer_pb2.Offer, limits: Settings, effort: Effort
-) -> Half:
+    regions: Sequence[RegionShape], offer: peer_pb2.Offer, limits: Settings, budget: CheckBudget
+) -> TransferSide:
     """Check and lay out our side of another node's offer."""
-    pairing = Pairing(limits, effort, len(regions))
+    pairing = Pairing(limits, budget, len(regions))
     side = pairing.sides[offer.put]
     for region, step in zip(regions, offer.steps, strict=True):
         pairing.add_step(side, region, step)
-    return pairing.half(side)
+    return pairing.side(side)

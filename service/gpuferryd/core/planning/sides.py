@@ -11,20 +11,20 @@ from gpuferryd.core.memory.regions import Part
 from gpuferryd.core.planning.layout import Int64, Integers, Layout, running_total
 from gpuferryd.core.planning.overlap import Extents
 from gpuferryd.core.planning.pattern import Pattern
-from gpuferryd.runtime.checks import Effort
+from gpuferryd.runtime.checks import CheckBudget
 
 _ZERO = np.zeros(1, np.int64)
 
 
-class Side:
-    def __init__(self, name: str, max_pieces: int, effort: Effort) -> None:
-        self.name, self._max_pieces, self._effort = name, max_pieces, effort
+class SideBuilder:
+    def __init__(self, name: str, max_pieces: int, budget: CheckBudget) -> None:
+        self.name, self._max_pieces, self._budget = name, max_pieces, budget
         self.nbytes = self.pieces = 0
         self.mappings: set[Mapping] = set()
         #: Each position in the sequence at which the device changes.
         self.devices: list[tuple[int, Place]] = []
         #: Some view may overlap itself, which its extent cannot show.
-        self.tangled = False
+        self.may_overlap_itself = False
         #: If set, each view is noted here, for a peer that will lay this side out.
         self.journal: list[tuple[Part, Pattern]] | None = None
         self._device: Place | None = None
@@ -59,14 +59,14 @@ class Side:
         self, parts: Sequence[Part], which: Integers, offsets: Integers, lengths: Integers
     ) -> None:
         """`which` gives each span's position in `parts`. All three arrays are equally long."""
-        self._effort.spend(500 * len(parts))
-        facts = np.array([(part.address, part.alias, part.form.nbytes) for part in parts])
+        self._budget.spend(500 * len(parts))
+        facts = np.array([(part.address, part.alias, part.spec.nbytes) for part in parts])
         if not (self._batches or lengths.strides[0]) and self._add_even(
             parts, facts, which, offsets, lengths.item(0)
         ):
             return
         self._spell_out()
-        self._effort.spend(60 * len(which))
+        self._budget.spend(60 * len(which))
         addresses, aliases, sizes = facts.T[:, which]
         offsets, lengths = offsets.astype(np.int64), lengths.astype(np.int64)
         # Compared one by one first, so that the sum cannot overflow.
@@ -96,7 +96,7 @@ class Side:
 
         False for anything else, and for anything wrong, which the general way then words.
         """
-        self._effort.spend(15 * len(which))
+        self._budget.spend(15 * len(which))
         heads = np.flatnonzero(np.diff(which, prepend=-1)) if which.strides[0] else _ZERO
         if 4 * len(heads) > len(which) or not 0 < length * len(which) < MAX_BYTES:
             return False
@@ -111,7 +111,7 @@ class Side:
         if self.name == "destination":  # Extents show overlap between rows, but not within one.
             starts = offsets + aliases.repeat(counts) if len(heads) > 1 else offsets.copy()
             starts.sort()
-            self.tangled |= int((starts[1:] - starts[:-1]).min()) < length
+            self.may_overlap_itself |= int((starts[1:] - starts[:-1]).min()) < length
         layout = Layout(addresses, np.full_like(heads, length), counts, heads, offsets)
         self._even = Extents(layout, aliases, aliases + least, aliases + most + length)
         self._note_devices(parts, which[heads], counts * length)
@@ -122,8 +122,8 @@ class Side:
     def _spell_out(self) -> None:
         """More follows even spans, so they need the general form after all."""
         if even := self._even:
-            self._even, exact = None, even.exact(self._effort)
-            addresses = even.layout.cut(0, even.layout.nbytes).expand()[0]
+            self._even, exact = None, even.exact(self._budget)
+            addresses = even.layout.scatter_list(0, even.layout.nbytes).expand()[0]
             self._batches[0] = np.stack((addresses, exact.lows, exact.highs - exact.lows))
 
     def _note_devices(self, parts: Sequence[Part], which: Integers, lengths: Int64) -> None:
@@ -134,7 +134,7 @@ class Side:
         if len(devices) > 1:
             numbers = np.array([devices.index(p.mapping.device) if p.mapping else 0 for p in parts])
             heads = np.flatnonzero(np.diff(numbers[which], prepend=-1))
-            self._effort.spend(500 * len(heads))
+            self._budget.spend(500 * len(heads))
             starts = running_total(lengths)[heads].tolist()
             changes = list(zip(starts, numbers[which[heads]].tolist(), strict=True))
         for start, number in changes:
@@ -153,7 +153,7 @@ class Side:
     def finish(self) -> Extents:
         if self._even:
             return self._even
-        expanded = [pattern.expand(self._effort) for pattern in self._patterns]
+        expanded = [pattern.expand(self._budget) for pattern in self._patterns]
         if len(self._batches) == 1 == len(expanded) and self._triples:
             return self._one_pattern(self._triples, *expanded[0])
         # The offsets begin with a zero, which every row of one piece can share.
@@ -181,7 +181,7 @@ class Side:
     ) -> Extents:
         """A KV cache's usual case, in a third of the NumPy calls."""
         (pattern,), count = self._patterns, len(rows) * len(triples) // 3
-        self._effort.spend(20 * count)
+        self._budget.spend(20 * count)
         places = np.array((triples[0::3], triples[1::3]))
         addresses, aliases = np.add.outer(places, rows + pattern.view.offset).reshape(2, count)
         lengths, counts, firsts = np.array([[pattern.length], [len(columns)], [0]]).repeat(count, 1)
@@ -195,7 +195,7 @@ class Side:
         moved = facts[5]
         if len(row_offsets) > table.shape[1]:
             before = running_total(facts[3])
-            self._effort.spend(40 * int(before[-1]))
+            self._budget.spend(40 * int(before[-1]))
             view = np.arange(len(number)).repeat(facts[3])
             facts, address, alias = facts[:, view], address[view], alias[view]
             moved = facts[5] + row_offsets[facts[4] + np.arange(len(view)) - before[view]]

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from gpuferry._shared.array_spec import Form, form_of
+from gpuferry._shared.array_spec import ArraySpec, spec_of
 from gpuferry.errors import InvalidRequest, LimitExceeded
 from gpuferry.v1 import memory_pb2 as pb
 from gpuferryd.core.planning.layout import Integers
-from gpuferryd.runtime.checks import Effort
+from gpuferryd.runtime.checks import CheckBudget
 
 _PACKINGS: dict[str, np.dtype[np.integer[Any]]] = {
     "packed16": np.dtype("<u2"),
@@ -20,7 +20,7 @@ _PACKINGS: dict[str, np.dtype[np.integer[Any]]] = {
 }
 
 
-def integers(message: pb.Integers, what: str, limit: int, effort: Effort) -> Integers:
+def integers(message: pb.Integers, what: str, limit: int, budget: CheckBudget) -> Integers:
     fields = message.ListFields()
     if not fields:
         return np.zeros(0, np.int64)
@@ -30,7 +30,7 @@ def integers(message: pb.Integers, what: str, limit: int, effort: Effort) -> Int
         raise InvalidRequest(f"{what}: needs exactly one field, holding whole integers")
     if count > limit:
         raise LimitExceeded(f"{what}: {count} entries exceed max_pieces ({limit})")
-    effort.spend(count * (100 if packing is None else 8))
+    budget.spend(count * (100 if packing is None else 8))
     if packing is None:
         return np.fromiter(content, np.int64, count)
     return np.frombuffer(content, packing)
@@ -83,7 +83,7 @@ class View(NamedTuple):
     """Part of an array: a strided form, one of whose dimensions may follow an index array."""
 
     offset: int
-    form: Form
+    spec: ArraySpec
     axis: int = -1
     positions: Positions | None = None
 
@@ -95,7 +95,7 @@ def slice_of(bounds: pb.Slice) -> slice:
     return slice(bounds.start, bounds.stop if bounds.HasField("stop") else None, step)
 
 
-def terms_of(index: Iterable[pb.Index], limit: int, effort: Effort) -> list[Term]:
+def terms_of(index: Iterable[pb.Index], limit: int, budget: CheckBudget) -> list[Term]:
     terms: list[Term] = []
     for term in index:
         kind = term.WhichOneof("kind")
@@ -106,7 +106,7 @@ def terms_of(index: Iterable[pb.Index], limit: int, effort: Effort) -> list[Term
         elif kind == "ellipsis" and ... not in terms:
             terms.append(...)
         elif kind == "array" and not any(isinstance(earlier, Positions) for earlier in terms):
-            terms.append(Positions(integers(term.array, "index", limit, effort)))
+            terms.append(Positions(integers(term.array, "index", limit, budget)))
         else:
             raise InvalidRequest(
                 f"index: only one {kind} is allowed" if kind else "index: empty term"
@@ -116,19 +116,19 @@ def terms_of(index: Iterable[pb.Index], limit: int, effort: Effort) -> list[Term
     return terms
 
 
-def view_of(form: Form, terms: list[Term]) -> View:
+def view_of(spec: ArraySpec, terms: list[Term]) -> View:
     if not terms:
-        return View(0, form)
-    spare = len(form.shape) - len(terms) + (... in terms)
+        return View(0, spec)
+    spare = len(spec.shape) - len(terms) + (... in terms)
     if spare < 0:
-        raise InvalidRequest(f"index: too many terms for a part of shape {form.shape}")
+        raise InvalidRequest(f"index: too many terms for a part of shape {spec.shape}")
     at = terms.index(...) if ... in terms else len(terms)
     full = [*terms[:at], *[slice(None)] * spare, *terms[at + 1 :]]
     offset, axis, positions = 0, -1, None
     shape: list[int] = []
     strides: list[int] = []
     for dimension, (term, size, stride) in enumerate(
-        zip(full, form.shape, form.strides, strict=True)
+        zip(full, spec.shape, spec.strides, strict=True)
     ):
         if isinstance(term, int):
             if not -size <= term < size:
@@ -148,8 +148,8 @@ def view_of(form: Form, terms: list[Term]) -> View:
         offset += chosen.start * stride
         shape.append(len(chosen))
         strides.append(stride * chosen.step if len(chosen) > 1 else stride)
-    form = form_of(form.dtype, tuple(shape), tuple(strides))
-    return View(offset, form, axis, positions) if form.nbytes else View(0, form)
+    spec = spec_of(spec.dtype, tuple(shape), tuple(strides))
+    return View(offset, spec, axis, positions) if spec.nbytes else View(0, spec)
 
 
 def _out_of_range(position: int, dimension: int, size: int) -> InvalidRequest:

@@ -7,7 +7,7 @@ from gpuferry import errors
 from gpuferry.errors import Error, InvalidRequest, Unsupported
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferryd.core.clients.client import Client
-from gpuferryd.core.clients.counters import Tally
+from gpuferryd.core.clients.counters import Counters
 from gpuferryd.core.memory.regions import Access
 from gpuferryd.core.transfers.transfer import WEIGHTS, Outcome, Route, Transfer
 
@@ -25,9 +25,9 @@ class Job(Transfer):
     far = False
     _notice: tuple[Access, bytes] | None = None
 
-    def __init__(self, client: Client, number: int, tally: Tally) -> None:
+    def __init__(self, client: Client, number: int, counters: Counters) -> None:
         self._flows = client.flows
-        self.client, self.number, self._tally = client, number, tally
+        self.client, self.number, self._counters = client, number, counters
         self.began = perf_counter()
         client.transfers[number] = self
 
@@ -76,12 +76,12 @@ class Job(Transfer):
             access.transfers.discard(self)
         if error is None:
             outcome = tuple.__new__(Outcome, (None, self.nbytes, seconds, route))
-            self._tally.count(route, self.nbytes, seconds, self.queued)
+            self._counters.count(route, self.nbytes, seconds, self.queued)
             client.moved += self.nbytes
         else:
             outcome = Outcome(errors.encode(error), 0, seconds, route)
             transport = "unknown" if self.far and not self.route else route.transport
-            self._tally.errors[transport, error.code] += 1
+            self._counters.errors[transport, error.code] += 1
         if self._notice:
             mailbox = self._notice[0].region.mailbox
             (mailbox.release if error else mailbox.deliver)(*self._notice)

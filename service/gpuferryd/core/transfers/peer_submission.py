@@ -13,7 +13,7 @@ from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.clients.node import Node
-from gpuferryd.core.planning.half import Half
+from gpuferryd.core.planning.half import TransferSide
 from gpuferryd.core.planning.piece import checked_part
 from gpuferryd.core.planning.planner import plan_answer
 from gpuferryd.core.transfers.job import NO_OPTIONS, Job
@@ -99,28 +99,28 @@ class Inbound:
         part = checked_part(job.accesses[0].region, offer.part, offer.offset, job.nbytes)
         if not job.nbytes or part.mapping is None:
             raise InvalidRequest("piece: length must not be 0")
-        half = Half.of_piece(part.mapping, part.address + offer.offset, job.nbytes)
-        if half.served and offer.eager:  # Its payload waits here for as long as the owner takes.
+        side = TransferSide.of_piece(part.mapping, part.address + offer.offset, job.nbytes)
+        if side.served and offer.eager:  # Its payload waits here for as long as the owner takes.
             (budget := job.client.budgets.queued_bytes).take(job.nbytes)
-            job.on_end(lambda _: budget.give(half.nbytes))
-        if not serving.start(half, job.end):
-            self._runner.run(job, NO_OPTIONS, lambda *_: serving.run(half))
+            job.on_end(lambda _: budget.give(side.nbytes))
+        if not serving.start(side, job.end):
+            self._runner.run(job, NO_OPTIONS, lambda *_: serving.run(side))
 
     async def _check_and_serve(
         self,
         job: Job,
         offer: pb.Offer,
-        serve: Callable[[Half], Awaitable[None]],
+        serve: Callable[[TransferSide], Awaitable[None]],
         _: Gate,
         held: ExitStack,
     ) -> None:
         budget = job.client.budgets.queued_bytes
         held.enter_context(budget.held(offer.ByteSize() + offer.eager * offer.nbytes))
         regions = [access.region for access in job.accesses]
-        half = await self._runner.check(
+        side = await self._runner.check(
             job, partial(plan_answer, regions, offer, self._settings), 0
         )
-        if half.nbytes != offer.nbytes:
-            raise InvalidRequest(f"one side selects {offer.nbytes} bytes, the other {half.nbytes}")
-        held.enter_context(budget.held(half.footprint))
-        await serve(half)
+        if side.nbytes != offer.nbytes:
+            raise InvalidRequest(f"one side selects {offer.nbytes} bytes, the other {side.nbytes}")
+        held.enter_context(budget.held(side.footprint))
+        await serve(side)

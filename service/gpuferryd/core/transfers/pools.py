@@ -11,7 +11,7 @@ from typing import Generic, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 from gpuferry.errors import Error
-from gpuferryd.core.transfers.transfer import Flow, Share, Transfer
+from gpuferryd.core.transfers.transfer import FairShare, Flow, Transfer
 
 T = TypeVar("T")
 
@@ -56,10 +56,10 @@ class Pool(Generic[T]):
         self._free = list(items)[::-1]
         self.size = len(self._free)
         self._reserve = max(0, self.size - shared) if shared else 0
-        self._queues: dict[Share, _Queue[T]] = {}
+        self._queues: dict[FairShare, _Queue[T]] = {}
         self._arrivals = itertools.count()
         self._clock = 0.0
-        self._last: Share | None = None
+        self._last: FairShare | None = None
         self._asked_at = self._shared_until = self._given_at = 0.0
         self.at_risk: set[Loan] = set()
         #: How many windows wait here, by the party that each will then wait for.
@@ -73,7 +73,7 @@ class Pool(Generic[T]):
     def try_take(self, transfer: Transfer) -> T | None:
         return self._free.pop() if self._open_to(transfer.flow().share) else None
 
-    def _open_to(self, share: Share) -> bool:
+    def _open_to(self, share: FairShare) -> bool:
         if self._reserve:
             now = perf_counter()
             if share is not self._last and now < self._asked_at + _SHARING_SECONDS:

@@ -9,7 +9,7 @@ from gpuferry.v1 import ferry_pb2 as pb
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.memory.device import Buffer, Host, Mapping, check_writable
 from gpuferryd.core.memory.regions import Region
-from gpuferryd.core.planning.layout import Cut
+from gpuferryd.core.planning.layout import ScatterList
 from gpuferryd.core.planning.piece import checked_part, piece_plan
 from gpuferryd.core.transfers.pools import Pool
 from gpuferryd.core.transfers.transfer import Outcome, Route, Transfer
@@ -29,12 +29,12 @@ class Contents:
         region, length = client.region(request.region), request.length
         part = checked_part(region, request.part, request.offset, length)
         if not request.HasField("length"):
-            length = part.form.nbytes - request.offset
+            length = part.spec.nbytes - request.offset
         size = min(length, READ_CHUNK)
         if not part.mapping or not size:
             return pb.ReadResponse()
-        cut = Cut(part.address + request.offset, size)
-        data = await self._move(client, region, part.mapping, cut, None)
+        scatter_list = ScatterList(part.address + request.offset, size)
+        data = await self._move(client, region, part.mapping, scatter_list, None)
         return pb.ReadResponse(data=data, remaining=length - size)
 
     async def write(self, client: Client, request: pb.WriteRequest) -> pb.WriteResponse:
@@ -46,15 +46,20 @@ class Contents:
         part = checked_part(region, request.part, request.offset, size)
         if part.mapping and size:
             check_writable([part.mapping])
-            cut = Cut(part.address + request.offset, size)
-            await self._move(client, region, part.mapping, cut, data)
+            scatter_list = ScatterList(part.address + request.offset, size)
+            await self._move(client, region, part.mapping, scatter_list, data)
         return pb.WriteResponse(nbytes=size)
 
     async def _move(
-        self, client: Client, region: Region, mapping: Mapping, cut: Cut, data: bytes | None
+        self,
+        client: Client,
+        region: Region,
+        mapping: Mapping,
+        scatter_list: ScatterList,
+        data: bytes | None,
     ) -> bytes:
         """Write `data` over a cut, or with None read it."""
-        size, reading = cut.size, data is None
+        size, reading = scatter_list.size, data is None
         served = mapping.device if isinstance(mapping.device, Served) else None
         # An owner may stall, so it is awaited only in a slot of its own.
         pool = served.owner.slots(reading) if served else self._buffers
@@ -64,9 +69,9 @@ class Contents:
                 if data is not None:
                     ctypes.memmove(buffer.address, data, size)
                 if served:
-                    await served.pack(transfer, cut, buffer, reading)
+                    await served.pack(transfer, scatter_list, buffer, reading)
                 else:
-                    theirs, ours = (mapping, cut.address), (buffer, buffer.address)
+                    theirs, ours = (mapping, scatter_list.address), (buffer, buffer.address)
                     source, destination = (theirs, ours) if reading else (ours, theirs)
                     await self._transport.run(transfer, piece_plan(*source, *destination, size))
                 return ctypes.string_at(buffer.address, size) if reading else b""

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 
-from gpuferry._shared.array_spec import checked_form
+from gpuferry._shared.array_spec import checked_spec
 from gpuferry.errors import InvalidRequest, LimitExceeded, Unavailable
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import memory_pb2, peer_pb2
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.memory.device import Host, Mapping
-from gpuferryd.core.memory.regions import Part, Parts
+from gpuferryd.core.memory.regions import Part, RegionShape
 from gpuferryd.core.memory.tokens import region_key
-from gpuferryd.core.planning.half import Half
+from gpuferryd.core.planning.half import TransferSide
 from gpuferryd.core.planning.pairing import Selected
 from gpuferryd.core.planning.planner import plan_offer
 from gpuferryd.core.transfers.job import NO_OPTIONS, Job
@@ -36,7 +36,7 @@ class Outbound:
 
     async def _describe(
         self, client: Client, address: str, token: str
-    ) -> tuple[Parts, pb.OpenResponse]:
+    ) -> tuple[RegionShape, pb.OpenResponse]:
         answer = await self.network.describe(address, token)
         known, key, described = client.far_regions, region_key(token), answer.region.parts
         if key not in known:
@@ -47,7 +47,7 @@ class Outbound:
             parts = [
                 self._part(at, it, number << 32 | alias) for at, (it, alias) in enumerate(pairs)
             ]
-            known[key] = Parts(number, parts)
+            known[key] = RegionShape(number, parts)
             room = self._settings.client_parts
             while len(known) > _KNOWN_REGIONS or (
                 len(known) > 1 and sum(len(region.parts) for region in known.values()) > room
@@ -57,10 +57,10 @@ class Outbound:
 
     def _part(self, position: int, described: memory_pb2.Part, alias: int) -> Part:
         try:
-            form = checked_form(described.dtype, described.shape, described.strides)
+            spec = checked_spec(described.dtype, described.shape, described.strides)
         except InvalidRequest as error:
             raise Unavailable(f"the peer describes a part that we cannot read: {error}") from None
-        return Part(position, described, form, self._nowhere if form.nbytes else None, 0, alias)
+        return Part(position, described, spec, self._nowhere if spec.nbytes else None, 0, alias)
 
     def piece(
         self,
@@ -73,14 +73,14 @@ class Outbound:
         far: tuple[str, int, int],
     ) -> None:
         envelope = peer_pb2.PeerMessage()
-        offer, half = envelope.offer, Half.of_piece(mapping, at, job.nbytes)
+        offer, side = envelope.offer, TransferSide.of_piece(mapping, at, job.nbytes)
         offer.token, offer.part, offer.offset = far
         offer.put, offer.nbytes, offer.client = putting, job.nbytes, job.client.number
         if tenant := job.client.tenant.far_name:
             offer.tenant = tenant
         waits = message is not NO_OPTIONS and self._read_options(job, message, offer)
-        if waits or not self.network.start(job, address, envelope, half, job.end):
-            self._runner.run(job, message, partial(self._move, job, address, envelope, half))
+        if waits or not self.network.start(job, address, envelope, side, job.end):
+            self._runner.run(job, message, partial(self._move, job, address, envelope, side))
 
     def lists(
         self,
@@ -98,7 +98,7 @@ class Outbound:
 
         async def work(gate: Gate, held: ExitStack) -> None:
             held.enter_context(client.budgets.queued_bytes.held(size))
-            regions: dict[str, Parts] = {}
+            regions: dict[str, RegionShape] = {}
             for selection in far:
                 if (key := region_key(selection.token)) in regions:
                     continue
@@ -109,10 +109,10 @@ class Outbound:
                     regions[key], _ = await job.follow(self._runner.poller.spawn(asking))
             theirs = [(regions[region_key(selection.token)], selection) for selection in far]
             planning = partial(plan_offer, ours, theirs, offer, self._settings)
-            half = await self._runner.check(job, planning, 0)
-            job.nbytes = offer.nbytes = half.nbytes
-            held.enter_context(client.budgets.queued_bytes.held(half.footprint))
-            await self._move(job, address, envelope, half, gate, held)
+            side = await self._runner.check(job, planning, 0)
+            job.nbytes = offer.nbytes = side.nbytes
+            held.enter_context(client.budgets.queued_bytes.held(side.footprint))
+            await self._move(job, address, envelope, side, gate, held)
 
         self._runner.run(job, message, work)
 
@@ -130,8 +130,8 @@ class Outbound:
         job: Job,
         address: str,
         envelope: peer_pb2.PeerMessage,
-        half: Half,
+        side: TransferSide,
         gate: Gate,
         _: ExitStack,
     ) -> None:
-        await self.network.run(job, address, envelope, half, gate.wait if gate.shut else None)
+        await self.network.run(job, address, envelope, side, gate.wait if gate.shut else None)

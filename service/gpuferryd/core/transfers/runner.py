@@ -12,7 +12,7 @@ from gpuferry.v1 import ferry_pb2 as pb
 from gpuferryd.core.transfers.job import Job
 from gpuferryd.core.transfers.transfer import Outcome
 from gpuferryd.runtime.budgets import WAIT_BYTES
-from gpuferryd.runtime.checks import Effort, LongChecks, TooLong
+from gpuferryd.runtime.checks import CheckBudget, LongChecks, TooLong
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.poller import Poller
 
@@ -85,12 +85,12 @@ class Runner:
         job.client.flush()
 
     async def check(
-        self, job: Job, check: Callable[[Effort], T], size: int, short: bool = True
+        self, job: Job, check: Callable[[CheckBudget], T], size: int, short: bool = True
     ) -> T:
         """Check a request of `size` bytes: on the loop if that is `short`, else on a thread."""
         if short:
             try:
-                return check(Effort())
+                return check(CheckBudget())
             except TooLong:
                 pass
         with job.client.budgets.queued_bytes.held(size):

@@ -27,7 +27,7 @@ class _Recalled(Cancelled):
     """Ends one attempt at a window. No client ever sees it."""
 
 
-class Party:
+class StallTracker:
     """Another process that windows wait for: a peer's client or region, or a local owner.
 
     After a recall it gets one window at a time, with growing pauses, until it has answered.
@@ -71,9 +71,9 @@ class Party:
 class Attempt(Transfer):
     """One try at one window. It stops with its transfer, but can also be stopped alone."""
 
-    party: Party
+    party: StallTracker
 
-    def __init__(self, transfer: Transfer, party: Party) -> None:
+    def __init__(self, transfer: Transfer, party: StallTracker) -> None:
         self._transfer, self.party, self.direct = transfer, party, transfer.direct
         #: It is the one window that a suspected party may have.
         self._probing = party.suspected

@@ -20,7 +20,7 @@ from gpuferryd.core.transfers.job import NO_OPTIONS, Job
 from gpuferryd.core.transfers.remote_regions import Outbound
 from gpuferryd.core.transfers.runner import Gate, Runner
 from gpuferryd.core.transfers.transport import Transport
-from gpuferryd.runtime.checks import Effort, TooLong
+from gpuferryd.runtime.checks import CheckBudget, TooLong
 from gpuferryd.runtime.failures import as_error
 
 
@@ -55,7 +55,7 @@ class Transfers:
             raise InvalidRequest("id: must not be 0")
         if len(client.transfers) >= self._max_in_flight:
             return self._submit_later(client, message, putting, fingerprint)
-        job = Job(client, number, client.tally)
+        job = Job(client, number, client.counters)
         if fingerprint is not None:
             client.fingerprints[number] = fingerprint
         try:
@@ -74,7 +74,7 @@ class Transfers:
             raise
         return None
 
-    def submit_short(
+    def submit_compact(
         self, client: Client, putting: bool, number: int, piece: Sequence[int], token: str
     ) -> bool:
         """`submit` for a short frame. False if anything but its outcome would need saying."""
@@ -83,7 +83,7 @@ class Transfers:
             return False
         if client.farewell or self.refusal or not number:
             return False
-        job = Job(client, number, client.tally)
+        job = Job(client, number, client.counters)
         job.short = True
         try:
             self._admit_piece(job, NO_OPTIONS, putting, piece, token)
@@ -95,7 +95,7 @@ class Transfers:
     def refuse(client: Client, number: int, error: Error) -> None:
         """Give an outcome to a transfer whose request could not even be decoded."""
         if number and number not in client.transfers and number not in client.outcomes:
-            Job(client, number, client.tally).end(error)
+            Job(client, number, client.counters).end(error)
 
     async def _submit_later(
         self, client: Client, message: pb.Transfer, putting: bool, fingerprint: int | None
@@ -166,7 +166,7 @@ class Transfers:
         sides = (ours, theirs) if putting else (theirs, ours)
         planning = partial(make_plan, *sides, self._settings)
         try:
-            plan = planning(Effort())
+            plan = planning(CheckBudget())
         except TooLong:
             checked: asyncio.Future[None] = asyncio.get_running_loop().create_future()
             work = partial(self._check_and_move, job, planning, message.ByteSize(), checked)
@@ -196,7 +196,7 @@ class Transfers:
     async def _check_and_move(
         self,
         job: Job,
-        planning: Callable[[Effort], Plan | None],
+        planning: Callable[[CheckBudget], Plan | None],
         size: int,
         checked: "asyncio.Future[None]",
         gate: Gate,

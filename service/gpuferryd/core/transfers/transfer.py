@@ -54,7 +54,7 @@ class Outcome(NamedTuple):
     route: Route
 
 
-class Share:
+class FairShare:
     """A tenant, as the scheduler sees it."""
 
     def __init__(self, weight: float) -> None:
@@ -64,7 +64,7 @@ class Share:
 class Flow:
     """The transfers of one client at one priority, which share one turn."""
 
-    def __init__(self, weight: int, share: Share) -> None:
+    def __init__(self, weight: int, share: FairShare) -> None:
         self.weight, self.share = weight, share
 
 

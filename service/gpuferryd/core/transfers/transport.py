@@ -6,7 +6,7 @@ from typing import Protocol
 
 from gpuferry.v1 import ferry_pb2, peer_pb2
 from gpuferryd.core.memory.device import Done, Mapping
-from gpuferryd.core.planning.half import Half
+from gpuferryd.core.planning.half import TransferSide
 from gpuferryd.core.planning.plan import Plan
 from gpuferryd.core.transfers.transfer import Transfer
 
@@ -40,7 +40,12 @@ class Network(Protocol):
     async def describe(self, address: str, token: str) -> peer_pb2.DescribeResponse: ...
     async def notify(self, address: str, notification: ferry_pb2.NotifyRequest) -> None: ...
     def start(
-        self, transfer: Transfer, address: str, offer: peer_pb2.PeerMessage, half: Half, done: Done
+        self,
+        transfer: Transfer,
+        address: str,
+        offer: peer_pb2.PeerMessage,
+        side: TransferSide,
+        done: Done,
     ) -> bool:
         """Start a transfer that needs no task, or return False."""
 
@@ -49,7 +54,7 @@ class Network(Protocol):
         transfer: Transfer,
         address: str,
         offer: peer_pb2.PeerMessage,
-        half: Half,
+        side: TransferSide,
         gate: Callable[[], Awaitable[None]] | None,
     ) -> None:
         """Returns once the receiver has committed. No byte moves before `gate` has returned."""
@@ -59,10 +64,10 @@ class Serving(Protocol):
     """The owner's end of one transfer that another node has offered."""
 
     def begin(self, transfer: Transfer) -> None: ...
-    def start(self, half: Half, done: Done) -> bool:
+    def start(self, side: TransferSide, done: Done) -> bool:
         """Serve it if that needs no task, or return False."""
 
-    async def run(self, half: Half) -> None: ...
+    async def run(self, side: TransferSide) -> None: ...
 
 
 class Acceptor(Protocol):

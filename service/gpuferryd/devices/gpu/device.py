@@ -14,11 +14,11 @@ from gpuferry.errors import DeviceError, Error
 from gpuferry.v1 import ferry_pb2
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.memory.device import STAGING_WINDOW, Buffer, Done
-from gpuferryd.core.planning.layout import Cut, Run
+from gpuferryd.core.planning.layout import Run, ScatterList
 from gpuferryd.core.transfers.pools import Pool
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.devices.gpu.completion import Completions, Context
-from gpuferryd.devices.gpu.launcher import TABLE_BYTES, Lane, Launcher, paired
+from gpuferryd.devices.gpu.launcher import TABLE_BYTES, CopyStream, Launcher, paired
 from gpuferryd.devices.gpu.memory import GpuMemory
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.poller import Poller
@@ -52,19 +52,19 @@ class GpuDevice(GpuMemory):
         context = Context(driver, info.ordinal, settings, poller, on_lost)
         super().__init__(context, info, settings.mapping_cache)
         # Two windows at once keep a GPU busy.
-        self._lanes = Pool((Lane() for _ in range(settings.max_streams - 1)), shared=2)
+        self._copy_streams = Pool((CopyStream() for _ in range(settings.max_streams - 1)), shared=2)
         self._long_turns = Pool([True] * 3)
         self.inboxes = Pool(Buffer(self, STAGING_WINDOW) for _ in range(2))
         self._starting = asyncio.Lock()
         self._launcher: Launcher
-        self._express: Completions | None = None
+        self._priority_stream: Completions | None = None
         self._busy_until = 0.0
 
     def status(self) -> ferry_pb2.GpuStatus:
         return ferry_pb2.GpuStatus(
             uuid=self.name,
             name=self._info.name,
-            active=self._express is not None,
+            active=self._priority_stream is not None,
             streams=len(self._context.streams),
             events=self._context.events,
         )
@@ -76,8 +76,8 @@ class GpuDevice(GpuMemory):
                 source, ptx = ((here / f"scatter.{kind}").read_bytes() for kind in ("cu", "ptx"))
                 kernel = await self._blocking(self._driver.load_kernel, source, ptx, "scatter")
                 self._launcher = Launcher(self._driver, self._info, kernel)
-            if self._express is None:
-                self._express = await self._new_stream(urgent=True)
+            if self._priority_stream is None:
+                self._priority_stream = await self._new_stream(urgent=True)
                 log.info("made a context on %s", self.name)
 
     async def _new_stream(self, urgent: bool) -> Completions:
@@ -98,34 +98,42 @@ class GpuDevice(GpuMemory):
         upload: bool = False,
     ) -> bool:
         if size > _SMALL:
-            return self.start_window(transfer, Cut(source, size), Cut(destination, size), done)
-        express = self._express
-        assert express is not None
+            return self.start_window(
+                transfer, ScatterList(source, size), ScatterList(destination, size), done
+            )
+        priority_stream = self._priority_stream
+        assert priority_stream is not None
         try:
             self._context.use()
             copy = self._driver.upload if upload else self._driver.copy
-            copy(destination, source, size, express.stream)
+            copy(destination, source, size, priority_stream.stream)
         except Exception as error:
             # An upload may have been queued in part.
-            express.when_done(partial(_report, done, self._failure(error)))
+            priority_stream.when_done(partial(_report, done, self._failure(error)))
         else:
-            express.when_done(done)
+            priority_stream.when_done(done)
         return True
 
-    def start_window(self, transfer: Transfer, source: Cut, destination: Cut, done: Done) -> bool:
-        lane, long = self._lanes.try_take(transfer), source.size > _LONG
-        if lane is None:
+    def start_window(
+        self, transfer: Transfer, source: ScatterList, destination: ScatterList, done: Done
+    ) -> bool:
+        copy_stream, long = self._copy_streams.try_take(transfer), source.size > _LONG
+        if copy_stream is None:
             return False
-        ready = lane.host_tables or source.pieces + destination.pieces == 2
-        if not (lane.completions and ready) or (long and not self._long_turns.try_take(transfer)):
-            self._lanes.give(lane)
+        ready = copy_stream.host_tables or source.pieces + destination.pieces == 2
+        if not (copy_stream.completions and ready) or (
+            long and not self._long_turns.try_take(transfer)
+        ):
+            self._copy_streams.give(copy_stream)
             return False
         try:
             self._context.use()
-            self._queue_copy(source, destination, False, lane, lane.completions.stream)
+            self._queue_copy(
+                source, destination, False, copy_stream, copy_stream.completions.stream
+            )
         except Exception as error:
             done = partial(_report, done, self._failure(error))
-        lane.completions.when_done(partial(self._free_lane, lane, long, done))
+        copy_stream.completions.when_done(partial(self._free_copy_stream, copy_stream, long, done))
         return True
 
     def _failure(self, error: Exception) -> Error:
@@ -133,28 +141,32 @@ class GpuDevice(GpuMemory):
             self._context.note(error)
         return as_error(error)
 
-    def _free_lane(self, lane: Lane, long: bool, done: Done, error: Error | None) -> None:
-        self._lanes.give(lane)
+    def _free_copy_stream(
+        self, copy_stream: CopyStream, long: bool, done: Done, error: Error | None
+    ) -> None:
+        self._copy_streams.give(copy_stream)
         if long:
             self._long_turns.give(True)
         done(error)
 
     def contended(self) -> bool:
-        express = self._express
-        assert express is not None
-        if not express.was_slow or express.pending:  # Copies in a queue share one wait.
+        priority_stream = self._priority_stream
+        assert priority_stream is not None
+        if (
+            not priority_stream.was_slow or priority_stream.pending
+        ):  # Copies in a queue share one wait.
             return False
-        express.was_slow = not self.idle()
-        return express.was_slow
+        priority_stream.was_slow = not self.idle()
+        return priority_stream.was_slow
 
     def idle(self) -> bool:
-        assert self._express is not None
+        assert self._priority_stream is not None
         if perf_counter() < self._busy_until:
             return False
         try:
             self._context.use()
-            self._launcher.probe(self._express.stream)
-            if self._express.answers_within(_BUSY_LATENCY):
+            self._launcher.probe(self._priority_stream.stream)
+            if self._priority_stream.answers_within(_BUSY_LATENCY):
                 return True
         except DriverError as error:
             self._context.note(error)
@@ -178,24 +190,24 @@ class GpuDevice(GpuMemory):
         self,
         transfer: Transfer,
         size: int,
-        queue: Callable[[Lane, Stream], None],
+        queue: Callable[[CopyStream, Stream], None],
         tables: bool,
         staging: bool = False,
     ) -> None:
-        lane = await self._lanes.take(transfer, size)
+        copy_stream = await self._copy_streams.take(transfer, size)
         try:
-            if lane.completions is None:
-                lane.completions = await self._new_stream(urgent=False)
-            if tables and not lane.host_tables:
-                lane.gpu_tables = lane.gpu_tables or await self._reserve(TABLE_BYTES)
-                lane.host_tables = await self._blocking(self._pinned, TABLE_BYTES)
-            if staging and not lane.staging:
-                lane.staging = await self._reserve(STAGING_WINDOW)
+            if copy_stream.completions is None:
+                copy_stream.completions = await self._new_stream(urgent=False)
+            if tables and not copy_stream.host_tables:
+                copy_stream.gpu_tables = copy_stream.gpu_tables or await self._reserve(TABLE_BYTES)
+                copy_stream.host_tables = await self._blocking(self._pinned, TABLE_BYTES)
+            if staging and not copy_stream.staging:
+                copy_stream.staging = await self._reserve(STAGING_WINDOW)
             transfer.check()
-            async with self._queueing(lane.completions):
-                queue(lane, lane.completions.stream)
+            async with self._queueing(copy_stream.completions):
+                queue(copy_stream, copy_stream.completions.stream)
         finally:
-            self._lanes.give(lane)
+            self._copy_streams.give(copy_stream)
 
     def _pinned(self, size: int) -> int:
         address = map_pages(size)
@@ -210,50 +222,59 @@ class GpuDevice(GpuMemory):
         for destination, source, size in paired(sources, targets):
             self._driver.copy(destination, source, size, stream)
 
-    async def copy(self, transfer: Transfer, source: Cut, destination: Cut) -> None:
+    async def copy(self, transfer: Transfer, source: ScatterList, destination: ScatterList) -> None:
         long = source.size > _LONG
         async with self._long_turns.lend(transfer, source.size) if long else nullcontext():
             await self._copy(transfer, source, destination, across_pcie=False)
 
-    async def copy_across(self, transfer: Transfer, source: Cut, destination: Cut) -> None:
+    async def copy_across(
+        self, transfer: Transfer, source: ScatterList, destination: ScatterList
+    ) -> None:
         await self._copy(transfer, source, destination, across_pcie=True)
 
     async def _copy(
-        self, transfer: Transfer, source: Cut, destination: Cut, across_pcie: bool
+        self, transfer: Transfer, source: ScatterList, destination: ScatterList, across_pcie: bool
     ) -> None:
         queue = partial(self._queue_copy, source, destination, across_pcie)
         await self._window(transfer, source.size, queue, source.pieces + destination.pieces > 2)
 
     def _queue_copy(
-        self, source: Cut, destination: Cut, across_pcie: bool, lane: Lane, stream: Stream
+        self,
+        source: ScatterList,
+        destination: ScatterList,
+        across_pcie: bool,
+        copy_stream: CopyStream,
+        stream: Stream,
     ) -> None:
         if source.pieces + destination.pieces > 2:
-            self._launcher.prepare(lane, source, destination, across_pcie)()
+            self._launcher.prepare(copy_stream, source, destination, across_pcie)()
         else:
             self._driver.copy(destination.address, source.address, source.size, stream)
 
-    async def send(self, transfer: Transfer, source: Cut, runs: Sequence[Run]) -> bool:
+    async def send(self, transfer: Transfer, source: ScatterList, runs: Sequence[Run]) -> bool:
         gathered = source.pieces > _FEW_PIECES
 
-        def queue(lane: Lane, stream: Stream) -> None:
-            packed = Cut(lane.staging, source.size) if gathered else source
+        def queue(copy_stream: CopyStream, stream: Stream) -> None:
+            packed = ScatterList(copy_stream.staging, source.size) if gathered else source
             if gathered:
-                self._launcher.prepare(lane, source, packed)()
+                self._launcher.prepare(copy_stream, source, packed)()
             self._copy_runs(packed.runs(), runs, stream)
 
         await self._window(transfer, source.size, queue, tables=gathered, staging=gathered)
         return gathered
 
-    async def fetch(self, transfer: Transfer, runs: Sequence[Run], destination: Cut) -> bool:
+    async def fetch(
+        self, transfer: Transfer, runs: Sequence[Run], destination: ScatterList
+    ) -> bool:
         scattered = destination.pieces > _FEW_PIECES
 
-        def queue(lane: Lane, stream: Stream) -> None:
+        def queue(copy_stream: CopyStream, stream: Stream) -> None:
             if not scattered:
                 self._copy_runs(runs, destination.runs(), stream)
                 return
-            packed = Cut(lane.staging, destination.size)
-            # The tables go first, or they would queue behind other lanes' payloads.
-            launch = self._launcher.prepare(lane, packed, destination)
+            packed = ScatterList(copy_stream.staging, destination.size)
+            # The tables go first, or they would queue behind other streams' payloads.
+            launch = self._launcher.prepare(copy_stream, packed, destination)
             self._copy_runs(runs, packed.runs(), stream)
             launch()
 

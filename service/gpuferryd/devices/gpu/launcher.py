@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from gpuferry._shared.gpu.driver import Driver, GpuInfo, Kernel, Stream
-from gpuferryd.core.planning.layout import TABLE_WORDS, Cut, Int64, Run
+from gpuferryd.core.planning.layout import TABLE_WORDS, Int64, Run, ScatterList
 from gpuferryd.devices.gpu.completion import Completions
 
 TABLE_BYTES = 2 * 8 * TABLE_WORDS
@@ -16,7 +16,7 @@ _WARPS_PER_BLOCK = 8
 _BLOCKS_ACROSS_PCIE = 16
 
 
-class Lane:
+class CopyStream:
     """Lent to one window at a time. Its fields are filled on first use."""
 
     completions: Completions | None = None
@@ -41,18 +41,25 @@ class Launcher:
         self._driver.launch(self._kernel, 1, (*[0] * 11, 1), stream)
 
     def prepare(
-        self, lane: Lane, source: Cut, destination: Cut, across_pcie: bool = False
+        self,
+        copy_stream: CopyStream,
+        source: ScatterList,
+        destination: ScatterList,
+        across_pcie: bool = False,
     ) -> Callable[[], None]:
         """Queue the upload of the tables. The result queues the kernel."""
-        assert lane.completions is not None
-        stream = lane.completions.stream
+        assert copy_stream.completions is not None
+        stream = copy_stream.completions.stream
         words: list[int] = []
         used = 0
-        for cut in source, destination:
-            written, table = cut.write_table(lane.tables[used:])
-            words += (lane.gpu_tables + 8 * used if written else cut.address, *table)
+        for scatter_list in source, destination:
+            written, table = scatter_list.write_table(copy_stream.tables[used:])
+            words += (
+                copy_stream.gpu_tables + 8 * used if written else scatter_list.address,
+                *table,
+            )
             used += written
-        self._driver.copy(lane.gpu_tables, lane.host_tables, 8 * used, stream)
+        self._driver.copy(copy_stream.gpu_tables, copy_stream.host_tables, 8 * used, stream)
         # A tile is long enough to repay its table look-ups, and short enough to feed every warp.
         size = source.size
         mean_piece = size // max(source.pieces, destination.pieces)

@@ -9,7 +9,7 @@ from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.config.settings import Settings
 from gpuferryd.config.tls import Credentials
 from gpuferryd.core.transfers.peer_submission import Guests, Inbound
-from gpuferryd.runtime.large_messages import Intake
+from gpuferryd.runtime.large_messages import LargeMessages
 from gpuferryd.runtime.poller import Poller
 from gpuferryd.transports.link import handshake
 from gpuferryd.transports.link.handshake import Role
@@ -26,14 +26,14 @@ class Accepter:
         poller: Poller,
         staging: Staging,
         fabric: Fabric,
-        intake: Intake,
+        large_messages: LargeMessages,
         tls: Credentials | None,
         inbound: Inbound,
         boot: str,
     ) -> None:
         self._settings, self._poller, self._staging = settings, poller, staging
         self._fabric, self._tls, self._inbound, self._boot = fabric, tls, inbound, boot
-        self._intake = intake
+        self._large_messages = large_messages
         self.links: dict[bytes, Link] = {}
         self.failures = 0
         self._secrets: dict[bytes, bytes] = {}
@@ -68,7 +68,7 @@ class Accepter:
 
     def _link(self, name: bytes, terms: pb.Terms) -> Link:
         label = f"with boot id {terms.boot[:32]!r}"
-        link = Link(label, terms, False, self._intake, self._poller, self._fabric)
+        link = Link(label, terms, False, self._large_messages, self._poller, self._fabric)
         guests = Guests(self._settings)
 
         def on_offer(message: pb.PeerMessage, payload: bytes) -> None:

@@ -26,9 +26,9 @@ from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.config.settings import Settings, join_address, split_address
 from gpuferryd.config.tls import Credentials
 from gpuferryd.core.memory.device import Done
-from gpuferryd.core.planning.half import Half
+from gpuferryd.core.planning.half import TransferSide
 from gpuferryd.core.transfers.transfer import Transfer
-from gpuferryd.runtime.large_messages import Intake
+from gpuferryd.runtime.large_messages import LargeMessages
 from gpuferryd.runtime.poller import Poller
 from gpuferryd.transports.link import handshake
 from gpuferryd.transports.link.eager import Eager
@@ -53,12 +53,12 @@ class Dialer:
         poller: Poller,
         staging: Staging,
         fabric: Fabric,
-        intake: Intake,
+        large_messages: LargeMessages,
         tls: Credentials | None,
         boot: str,
     ) -> None:
         self.settings, self.poller, self.tls, self.boot = settings, poller, tls, boot
-        self._staging, self.fabric, self.intake = staging, fabric, intake
+        self._staging, self.fabric, self.large_messages = staging, fabric, large_messages
         #: Those that are open, and those being opened.
         self.peers: dict[str, _Peer] = {}
         self.failures = 0
@@ -84,7 +84,7 @@ class Dialer:
     async def describe(self, address: str, token: str) -> pb.DescribeResponse:
         answer = await self._peer(address).call("Describe", pb.DescribeRequest(token=token))
         with ExitStack() as held:
-            return await self.intake.decode(pb.DescribeResponse, answer, None, held)
+            return await self.large_messages.decode(pb.DescribeResponse, answer, None, held)
 
     async def probe(self, address: str) -> tuple[Link, float]:
         """A link, and the seconds that a call to its peer takes."""
@@ -97,12 +97,17 @@ class Dialer:
         await self._peer(address).call("Deliver", pb.DeliverRequest(notification=notification))
 
     def start(
-        self, transfer: Transfer, address: str, offer: pb.PeerMessage, half: Half, done: Done
+        self,
+        transfer: Transfer,
+        address: str,
+        offer: pb.PeerMessage,
+        side: TransferSide,
+        done: Done,
     ) -> bool:
         peer = self.peers.get(address)
         if peer is None or peer.link is None or not Eager.fits(peer.link, offer.offer, transfer):
             return False
-        Eager(peer.link, self._staging, transfer, offer, half, done)
+        Eager(peer.link, self._staging, transfer, offer, side, done)
         return True
 
     async def run(
@@ -110,10 +115,10 @@ class Dialer:
         transfer: Transfer,
         address: str,
         offer: pb.PeerMessage,
-        half: Half,
+        side: TransferSide,
         gate: Callable[[], Awaitable[None]] | None,
     ) -> None:
-        if gate and 0 < half.nbytes <= SMALL:
+        if gate and 0 < side.nbytes <= SMALL:
             await gate()  # Offered ahead of its bytes, it could not go eagerly.
             gate = None
         link = await transfer.follow(self._peer(address).opening)
@@ -121,8 +126,8 @@ class Dialer:
         if (size := offer.ByteSize()) > link.terms.max_message_bytes:
             raise LimitExceeded(f"a request of {size} bytes exceeds the peer's max_message_bytes")
         ended: asyncio.Future[Error | None] = self.poller.loop.create_future()
-        if gate or not self.start(transfer, address, offer, half, ended.set_result):
-            await Offering(link, self._staging, transfer, half, offer.offer).run(offer, gate)
+        if gate or not self.start(transfer, address, offer, side, ended.set_result):
+            await Offering(link, self._staging, transfer, side, offer.offer).run(offer, gate)
         elif error := await ended:
             raise error
 
@@ -180,7 +185,7 @@ class _Peer:
         if agreed.version not in VERSIONS or terms.sockets > ours.sockets:
             raise ConnectionError("it answered with terms that we did not offer")
         terms.encrypt_payloads |= ours.encrypt_payloads
-        link = Link(self._address, terms, True, dialer.intake, dialer.poller, dialer.fabric)
+        link = Link(self._address, terms, True, dialer.large_messages, dialer.poller, dialer.fabric)
         link.on_lost = self._forget
         link.sockets.on_broken = lambda inward: self._add_socket(link, inward)
         try:

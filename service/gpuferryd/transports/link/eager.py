@@ -4,19 +4,19 @@ import asyncio
 import math
 
 from gpuferry import errors
-from gpuferry._shared import compact as short
+from gpuferry._shared import compact
 from gpuferry.errors import Error, Unavailable
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.config.settings import MIB
 from gpuferryd.core.memory.device import Done
-from gpuferryd.core.planning.half import Half
+from gpuferryd.core.planning.half import TransferSide
 from gpuferryd.core.transfers.transfer import Route, Transfer
 from gpuferryd.devices.owner import served_route
 from gpuferryd.transports.link.link import GRACE_SECONDS, Link
 from gpuferryd.transports.staging.buffers import Staging
 from gpuferryd.transports.staging.small import SMALL
 
-EAGER = Route(*short.ROUTES[-1])
+EAGER = Route(*compact.ROUTES[-1])
 SERVED = served_route("tcp")
 _EAGER_BYTES = 8 * MIB
 
@@ -37,20 +37,20 @@ class Eager:
         staging: Staging,
         transfer: Transfer,
         message: pb.PeerMessage,
-        half: Half,
+        side: TransferSide,
         done: Done,
     ) -> None:
         self._link, self._staging, self._transfer = link, staging, transfer
-        self._message, self._half, self._done = message, half, done
+        self._message, self._side, self._done = message, side, done
         self._number, self._ended = 0, False
         self._timer: asyncio.TimerHandle | None = None
         offer = message.offer
         offer.eager, self._putting, transfer.route = True, offer.put, EAGER
-        link.eager_bytes += half.nbytes
-        if half.served:
+        link.eager_bytes += side.nbytes
+        if side.served:
             transfer.took(SERVED)
         if self._putting:
-            staging.small.copy(transfer, half, None, self._offer)
+            staging.small.copy(transfer, side, None, self._offer)
         else:
             self._offer(b"", None)
         if transfer.timeout < math.inf and not self._ended:  # Last, to delay nothing.
@@ -81,7 +81,7 @@ class Eager:
             self._transfer.took(Route("", verdict.path[:99], True, verdict.staged[:2000]))
         if verdict.HasField("error"):
             self._end(b"", errors.decode(verdict.error))
-        elif kind != "verdict" or len(payload) != (0 if self._putting else self._half.nbytes):
+        elif kind != "verdict" or len(payload) != (0 if self._putting else self._side.nbytes):
             self._end(
                 b"",
                 errors.in_doubt(Unavailable(f"peer {self._link.name}: its answer makes no sense")),
@@ -89,7 +89,7 @@ class Eager:
         elif self._putting or self._transfer.failure:
             self._end(b"", None if self._putting else self._transfer.failure)
         else:
-            self._staging.small.copy(self._transfer, self._half, payload, self._end)
+            self._staging.small.copy(self._transfer, self._side, payload, self._end)
 
     def lose(self, error: Error) -> None:
         self._settle()
@@ -98,6 +98,6 @@ class Eager:
     def _end(self, _: bytes, error: Error | None) -> None:
         self._done(error)
         self._ended = True
-        self._link.eager_bytes -= self._half.nbytes
+        self._link.eager_bytes -= self._side.nbytes
         if self._timer:
             self._timer.cancel()

@@ -8,7 +8,7 @@ from gpuferry import errors
 from gpuferry.errors import Error, Unavailable
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.core.memory.tokens import region_key
-from gpuferryd.core.planning.half import Half
+from gpuferryd.core.planning.half import TransferSide
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.transports.link.link import GRACE_SECONDS, Link
 from gpuferryd.transports.link.pipeline import Pipeline
@@ -17,14 +17,14 @@ from gpuferryd.transports.staging.buffers import Staging
 
 class Offering:
     def __init__(
-        self, link: Link, staging: Staging, transfer: Transfer, half: Half, offer: pb.Offer
+        self, link: Link, staging: Staging, transfer: Transfer, side: TransferSide, offer: pb.Offer
     ) -> None:
-        self._link, self._transfer, self._half = link, transfer, half
+        self._link, self._transfer, self._side = link, transfer, side
         self._number = next(link.numbers)
         # The far region stands for its owner, which we cannot know.
         token = offer.token or (offer.steps[0].selection.token if offer.steps else "")
         party = link.party(region_key(token))
-        self._pipeline = Pipeline(link, staging, self._number, transfer, half, not offer.put, party)
+        self._pipeline = Pipeline(link, staging, self._number, transfer, side, not offer.put, party)
         self._accepted: asyncio.Future[pb.PeerMessage] = link.poller.loop.create_future()
         #: None if the link is lost first.
         self._verdict: asyncio.Future[pb.Verdict | None] = link.poller.loop.create_future()
@@ -56,7 +56,7 @@ class Offering:
             await pipeline.quiet()
         verdict = self._verdict.result() if self._verdict.done() else None
         possible = self._may_have_succeeded and (
-            not message.offer.put or pipeline.pushed >= self._half.nbytes
+            not message.offer.put or pipeline.pushed >= self._side.nbytes
         )
         if verdict is None or verdict.HasField("error") or not possible:
             transfer.route = pipeline.routes.summary()

@@ -15,9 +15,9 @@ from gpuferry._shared.framing import LARGE_FRAME
 from gpuferry.errors import Error, Unavailable, Unsupported
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.config.settings import MIB
-from gpuferryd.core.transfers.stalls import Party
+from gpuferryd.core.transfers.stalls import StallTracker
 from gpuferryd.runtime.failures import as_error
-from gpuferryd.runtime.large_messages import Arrival, Intake
+from gpuferryd.runtime.large_messages import LargeMessage, LargeMessages
 from gpuferryd.runtime.poller import Poller
 from gpuferryd.runtime.scanning import leading_number
 from gpuferryd.transports.rdma.fabric import Fabric
@@ -51,18 +51,18 @@ class Link(asyncio.Protocol):
         name: str,
         terms: pb.Terms,
         dialled: bool,
-        intake: Intake,
+        large_messages: LargeMessages,
         poller: Poller,
         fabric: Fabric,
     ) -> None:
         """`terms` are the agreed ones, with the peer's boot id, timeout and ports."""
-        self._intake, settings = intake, intake.settings
+        self._large_messages, settings = large_messages, large_messages.settings
         self.name, self.terms, self.dialled, self.poller = name, terms, dialled, poller
         self.sockets = Sockets(poller, terms.sockets, settings.peer_timeout, self.send)
         self.rails, self.no_rdma = fabric.connect(name, terms, dialled, self.send)
         if not (self.rails or terms.sockets):
             raise Unsupported(f"tcp is not among both daemons' --transports, and {self.no_rdma}")
-        self._parties: WeakValueDictionary[object, Party] = WeakValueDictionary()
+        self._parties: WeakValueDictionary[object, StallTracker] = WeakValueDictionary()
         self.exchanges: dict[int, Exchange] = {}
         self.numbers = itertools.count(1)
         #: Eager bytes that have been sent and not answered.
@@ -77,7 +77,7 @@ class Link(asyncio.Protocol):
         self._transport: asyncio.Transport | None = None
         self._inbox, self._outbox = bytearray(), list[bytes]()
         #: A large message that is still arriving, and the size of the payload that follows it.
-        self._large: tuple[Arrival, int] | None = None
+        self._large: tuple[LargeMessage, int] | None = None
         #: The socket is not read while a large message's items are being counted.
         self._decoding = False
         # A dialer's offers are charged to its clients. An owner sends little but eager payloads.
@@ -86,9 +86,9 @@ class Link(asyncio.Protocol):
         self._period = max(0.005, min(self._timeout, terms.timeout) / 10)
         self._timer = poller.loop.call_later(self._period, self._beat)
 
-    def party(self, key: object) -> Party:
+    def party(self, key: object) -> StallTracker:
         """One for each of the peer's clients or regions, for as long as a transfer uses it."""
-        return self._parties.setdefault(key, Party())
+        return self._parties.setdefault(key, StallTracker())
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         if self.lost or self._transport:
@@ -150,7 +150,10 @@ class Link(asyncio.Protocol):
                 if size > self._max_frame or extra > SMALL:
                     return self.close("it sent a message past max_message_bytes")
                 if size > LARGE_FRAME:
-                    self._large, at = (Arrival(self._intake, None, size), extra), at + _HEADER.size
+                    self._large, at = (
+                        (LargeMessage(self._large_messages, None, size), extra),
+                        at + _HEADER.size,
+                    )
                     continue
                 middle = at + _HEADER.size + size
                 if middle + extra > len(received):
@@ -173,35 +176,35 @@ class Link(asyncio.Protocol):
     def _collect(self, received: bytes | bytearray, at: int) -> int:
         """Add to the large message, and hear it once it is whole. Returns how far that went."""
         assert self._large is not None
-        arrival, extra = self._large
-        end = min(len(received), at + arrival.missing)
-        arrival.add(memoryview(received[at:end]))
-        if arrival.missing or len(received) - end < extra:
+        large, extra = self._large
+        end = min(len(received), at + large.missing)
+        large.add(memoryview(received[at:end]))
+        if large.missing or len(received) - end < extra:
             return end
         self._large, self._decoding = None, True
         if self._transport:
             self._transport.pause_reading()  # Later messages must not overtake it.
-        self.poller.spawn(self._hear_large(arrival, bytes(received[end : end + extra])))
+        self.poller.spawn(self._hear_large(large, bytes(received[end : end + extra])))
         return end + extra
 
-    async def _hear_large(self, arrival: Arrival, payload: bytes) -> None:
+    async def _hear_large(self, large: LargeMessage, payload: bytes) -> None:
         try:
-            message = await arrival.decoded(pb.PeerMessage)
+            message = await large.decoded(pb.PeerMessage)
             if not self.lost:
                 self._hear(message, payload)
         except Exception as problem:
-            self._refuse(arrival, problem)
+            self._refuse(large, problem)
         finally:
-            arrival.close()
+            large.close()
         self._decoding = False
         if not self.lost:
             if self._transport:
                 self._transport.resume_reading()
             self.data_received(b"")
 
-    def _refuse(self, arrival: Arrival, problem: Exception) -> None:
+    def _refuse(self, large: LargeMessage, problem: Exception) -> None:
         """Only an offer can be refused alone, with a verdict."""
-        number = leading_number(arrival.head, (1,))
+        number = leading_number(large.head, (1,))
         if isinstance(problem, DecodeError) or not self.on_offer or number in self.exchanges:
             self.close("it sent garbage")
         else:

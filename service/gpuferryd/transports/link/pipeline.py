@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 from gpuferry.errors import Unavailable, Unsupported
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.core.memory.device import Buffer, Mapping, check_writable
-from gpuferryd.core.planning.half import Half
-from gpuferryd.core.planning.layout import Cut
+from gpuferryd.core.planning.half import TransferSide
+from gpuferryd.core.planning.layout import ScatterList
 from gpuferryd.core.transfers.pools import Pool
-from gpuferryd.core.transfers.stalls import Attempt, Party
+from gpuferryd.core.transfers.stalls import Attempt, StallTracker
 from gpuferryd.core.transfers.transfer import Route, Transfer
 from gpuferryd.runtime.failures import as_error
-from gpuferryd.transports.channel import Berth
+from gpuferryd.transports.channel import Channel
 from gpuferryd.transports.link.link import Link
 from gpuferryd.transports.link.routes import Routes
 from gpuferryd.transports.rdma import work
@@ -26,7 +26,7 @@ from gpuferryd.transports.tcp import fabric as sockets
 
 T = TypeVar("T")
 
-# More than any receiver has berths, with room for windows that it has granted again.
+# More than any receiver has channels, with room for windows that it has granted again.
 _MOST_PUSHES = 2048
 
 
@@ -40,7 +40,7 @@ class _Ranges:
 
 
 def _even(nbytes: int, width: int, largest: int) -> int:
-    """The size of as few windows as will do, shared evenly among `width` berths."""
+    """The size of as few windows as will do, shared evenly among `width` channels."""
     rounds = -(-nbytes // (width * largest)) or 1
     size = -(-nbytes // (width * rounds))
     return min(largest, size + -size % 4096)
@@ -58,24 +58,24 @@ class Pipeline:
         staging: Staging,
         number: int,
         transfer: Transfer,
-        half: Half,
+        side: TransferSide,
         receiving: bool,
-        party: Party,
+        party: StallTracker,
     ) -> None:
         self._party = party
         self._link, self._staging, self._number = link, staging, number
-        self._transfer, self._half, self._receiving = transfer, half, receiving
+        self._transfer, self._side, self._receiving = transfer, side, receiving
         self._tcp = link.sockets.width > 0 and transfer.transport != "rdma"
         self._rails = link.rails if transfer.transport != "tcp" else None
         self._no_rdma = link.no_rdma if transfer.transport != "tcp" else ""
         if not (self._tcp or self._rails):
             reason = self._no_rdma or "tcp is not among both daemons' --transports"
             raise Unsupported(f"transport: {transfer.transport} cannot be used: {reason}")
-        check_writable(half.mappings if receiving else ())
-        self._on_tcp = sockets.route_for(half)
+        check_writable(side.mappings if receiving else ())
+        self._on_tcp = sockets.route_for(side)
         #: Whether this side is staged if it goes by TCP.
         self.staged = self._on_tcp.staged
-        self._reaches = Reaches(self._rails, transfer, half, receiving)
+        self._reaches = Reaches(self._rails, transfer, side, receiving)
         #: Grants are honoured only while this is set.
         self.sending = False
         #: Bytes handed to the wire.
@@ -87,16 +87,16 @@ class Pipeline:
         self._unflushed = False
 
     async def survey(self) -> None:
-        """Register with NICs now, so that no berth waits for that, or refuse a direct transfer."""
+        """Register with NICs now, so that no channel waits for it, or refuse a direct transfer."""
         direct = self._transfer.direct
-        if not self._half.nbytes or (self._receiving and not direct):
+        if not self._side.nbytes or (self._receiving and not direct):
             return
         routes = [self._on_tcp] * self._tcp + await self._reaches.nearest()
         if direct and all(route.staged for route in routes):
             reason = reduce(Route.joined, routes, Route("", "", True, self._no_rdma)).reason
             raise Unsupported(f"direct: the bytes would bounce through host memory: {reason}")
 
-    def _give_up(self, berth: Berth, reason: str) -> None:
+    def _give_up(self, berth: Channel, reason: str) -> None:
         self._reaches.rule_out(berth.domain, reason)
         if not self._receiving:
             news = pb.PeerMessage(cue=pb.CUE_OUT_OF_REACH, failure=reason)
@@ -112,18 +112,18 @@ class Pipeline:
     def introduced(self, message: pb.PeerMessage) -> pb.PeerMessage:
         """An offer or its acceptance, with what a receiver must know of our side."""
         message.id, message.distances = self._number, self._reaches.ours
-        message.served = self._half.served
+        message.served = self._side.served
         return message
 
-    def _cuts(self, begin: int, end: int) -> Iterable[Cut]:
-        return (cut for _, cut in self._half.cuts(begin, end))
+    def _cuts(self, begin: int, end: int) -> Iterable[ScatterList]:
+        return (scatter_list for _, scatter_list in self._side.scatter_lists(begin, end))
 
     async def _keys(
-        self, berth: Berth, lent: Buffer, held: ExitStack
+        self, berth: Channel, lent: Buffer, held: ExitStack
     ) -> tuple[Mapping, Any] | None:
-        """A buffer and its keys. A berth that cannot even reach that is of no use."""
+        """A buffer and its keys. A channel that cannot even reach that is of no use."""
         buffer = await lent.mapping()
-        whole = Half.of_piece(buffer, buffer.address, buffer.size)
+        whole = TransferSide.of_piece(buffer, buffer.address, buffer.size)
         route, keys = await berth.domain.reach(self._transfer, whole, self._receiving, held)
         if route.staged:
             self._give_up(berth, route.reason)
@@ -132,7 +132,7 @@ class Pipeline:
 
     async def receive(self, sender_staged: bool, sender: pb.PeerMessage) -> None:
         """Returns once every byte is visible."""
-        nbytes, rails, width = self._half.nbytes, self._rails, self._link.sockets.width
+        nbytes, rails, width = self._side.nbytes, self._rails, self._link.sockets.width
         self._reaches.theirs = sender.distances
         staged = self.staged or sender_staged
         self._tcp &= not (staged and self._transfer.direct)
@@ -145,7 +145,7 @@ class Pipeline:
         try:
             await run_windows(self._transfer, _Ranges(nbytes), self._receive, size, width + 1)
         finally:  # After a failure too, or a late write could surface later.
-            for gpu in self._half.gpus if self._unflushed else ():
+            for gpu in self._side.gpus if self._unflushed else ():
                 gpu.flush_remote_writes()
 
     async def _receive(self, begin: int, end: int) -> None:
@@ -159,7 +159,7 @@ class Pipeline:
             reached = await self._party.attempt(self._transfer, landing)
             begin, failures = reached, failures + (reached == begin)
 
-    async def _berth(self, transfer: Transfer, size: int, by_rdma: bool) -> Berth:
+    async def _berth(self, transfer: Transfer, size: int, by_rdma: bool) -> Channel:
         """The one place that chooses between RDMA and TCP."""
         rails, reaches, reason = self._rails, self._reaches, self._no_rdma
         if rails:
@@ -172,12 +172,12 @@ class Pipeline:
         return await self._link.sockets.take(transfer, size)
 
     async def _land(self, begin: int, end: int, by_rdma: bool, transfer: Attempt) -> int:
-        """Receive as much of a window as one berth can take. Returns how far that went."""
-        half = self._half
-        end, owner = half.stretch(begin, end)
+        """Receive as much of a window as one channel can take. Returns how far that went."""
+        side = self._side
+        end, owner = side.stretch(begin, end)
         pool = owner.slots(False) if owner else self._staging.receiving
         # Our owner's slot comes first, so that nothing shared is held while that owner is awaited.
-        # The berth comes before a shared buffer, so a peer holds no more buffers than berths.
+        # The channel comes before a shared buffer, so a peer holds no more buffers than channels.
         with ExitStack() as held:
             slot = await _borrow(pool, transfer, end - begin, held) if owner else None
             with ExitStack() as landing:
@@ -192,31 +192,34 @@ class Pipeline:
                     largest = self._largest_on_tcp if on_tcp else LARGE
                     end = min(end, begin + _even(end - begin, 1, largest))
                 else:
-                    end = min(end, half.reach(begin, work.GRANT_PIECES))
+                    end = min(end, side.reach(begin, work.GRANT_PIECES))
                     self._unflushed = True
-                cuts = self._cuts(begin, end)
+                scatter_lists = self._cuts(begin, end)
                 if route.staged:
                     lent = slot or await _borrow(pool, transfer, end - begin, held)
                     if not (reached := await self._keys(berth, lent, held)):
                         return begin
-                    (buffer, keys), cuts = reached, [Cut(reached[0].address, end - begin)]
+                    (buffer, keys), scatter_lists = (
+                        reached,
+                        [ScatterList(reached[0].address, end - begin)],
+                    )
                 message = pb.PeerMessage(id=self._number)
                 grant = message.grant
                 grant.begin, grant.end, grant.berth = begin, end, berth.number
                 grant.serial = next(self._link.numbers)
                 pools = [berth.pool, pool] if route.staged else [berth.pool]
                 with transfer.holding(pools, berth.silence):
-                    if not await berth.land(transfer, message, keys, cuts):
+                    if not await berth.land(transfer, message, keys, scatter_lists):
                         return begin
                 self._party.answered()
             if route.staged:
-                await self._staging.pack(transfer, half, begin, end, buffer, outward=False)
+                await self._staging.pack(transfer, side, begin, end, buffer, outward=False)
         self.routes.took(route)
         return end
 
     def _granted(self, grant: pb.Grant) -> None:
-        link, largest = self._link, self._half.nbytes
-        berth: Berth | None = link.sockets.outward(grant.berth)
+        link, largest = self._link, self._side.nbytes
+        berth: Channel | None = link.sockets.outward(grant.berth)
         if berth:
             usable = self._tcp and not (self.staged and self._transfer.direct)
             largest = usable * (LARGE if self.staged else sockets.LARGEST)
@@ -224,14 +227,14 @@ class Pipeline:
             berth = self._rails.outward(grant.berth)
         elif grant.keys:  # For RDMA, which this transfer may not use.
             largest = 0
-        inside = grant.begin < grant.end <= min(self._half.nbytes, grant.begin + largest)
+        inside = grant.begin < grant.end <= min(self._side.nbytes, grant.begin + largest)
         if not (self.sending and inside) or len(self._pushes) > _MOST_PUSHES:
             self._transfer.stop(Unavailable(f"peer {link.name}: it granted a wrong window"))
-        elif berth and not self._transfer.failure:  # Of a closed berth, the peer will hear.
+        elif berth and not self._transfer.failure:  # Of a closed channel, the peer will hear.
             self._pushes.add(push := asyncio.create_task(self._push(berth, grant)))
             push.add_done_callback(self._pushes.discard)
 
-    async def _push(self, berth: Berth, grant: pb.Grant) -> None:
+    async def _push(self, berth: Channel, grant: pb.Grant) -> None:
         transfer, begin, end = self._transfer, grant.begin, grant.end
         try:
             route, keys = await self._reaches.by(berth.domain)
@@ -251,10 +254,10 @@ class Pipeline:
             transfer.stop(as_error(error))
 
     async def _push_staged(
-        self, berth: Berth, grant: pb.Grant, begin: int, end: int, transfer: Attempt
+        self, berth: Channel, grant: pb.Grant, begin: int, end: int, transfer: Attempt
     ) -> int | None:
-        """Push as much as one buffer takes. Returns how far that went, unless the berth broke."""
-        end, owner = self._half.stretch(begin, end)
+        """Push as much as one buffer takes. Returns how far that went, unless the channel broke."""
+        end, owner = self._side.stretch(begin, end)
         pool, size = owner.slots(True) if owner else self._staging.sending, end - begin
         with ExitStack() as held:
             if not (
@@ -262,10 +265,12 @@ class Pipeline:
             ):
                 return None
             buffer, keys = reached
-            await self._staging.pack(transfer, self._half, begin, end, buffer, outward=True)
+            await self._staging.pack(transfer, self._side, begin, end, buffer, outward=True)
             with transfer.holding([pool], berth.silence):
                 self.pushed += size
-                if not await berth.push(transfer, grant, begin, keys, [Cut(buffer.address, size)]):
+                if not await berth.push(
+                    transfer, grant, begin, keys, [ScatterList(buffer.address, size)]
+                ):
                     return None
         self._party.answered()
         return end

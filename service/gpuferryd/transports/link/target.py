@@ -6,7 +6,7 @@ from functools import cached_property
 from gpuferry.errors import Cancelled, Error, InvalidRequest
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.core.memory.device import Done
-from gpuferryd.core.planning.half import Half
+from gpuferryd.core.planning.half import TransferSide
 from gpuferryd.core.transfers.transfer import Outcome, Transfer
 from gpuferryd.transports.link.eager import EAGER, SERVED
 from gpuferryd.transports.link.link import Link
@@ -33,31 +33,31 @@ class Answering:
         self._transfer, self._link.exchanges[self.number] = transfer, self
         transfer.on_end(self._give_verdict)
 
-    def start(self, half: Half, done: Done) -> bool:
+    def start(self, side: TransferSide, done: Done) -> bool:
         offer = self.offer
         if not offer.eager:
             return False
-        if half.nbytes > SMALL or len(self._payload) != offer.put * half.nbytes:
+        if side.nbytes > SMALL or len(self._payload) != offer.put * side.nbytes:
             raise InvalidRequest("an eager offer does not match its payload")
 
         def copied(read: bytes, error: Error | None) -> None:
             self._reply = b"" if error else read
             done(error)
 
-        self._transfer.route = SERVED if half.served else EAGER
-        self._staging.small.copy(self._transfer, half, self._payload if offer.put else None, copied)
+        self._transfer.route = SERVED if side.served else EAGER
+        self._staging.small.copy(self._transfer, side, self._payload if offer.put else None, copied)
         return True
 
-    async def run(self, half: Half) -> None:
+    async def run(self, side: TransferSide) -> None:
         link, transfer = self._link, self._transfer
         transfer.check()
         ended: asyncio.Future[Error | None] = link.poller.loop.create_future()
-        if self.start(half, ended.set_result):
+        if self.start(side, ended.set_result):
             if error := await ended:
                 raise error
             return
         party = link.party(self.offer.client)
-        pipeline = Pipeline(link, self._staging, self.number, transfer, half, self.offer.put, party)
+        pipeline = Pipeline(link, self._staging, self.number, transfer, side, self.offer.put, party)
         self._pipeline = pipeline
         try:
             await self._converse(pipeline)

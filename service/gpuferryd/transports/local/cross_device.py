@@ -6,8 +6,8 @@ from typing import cast
 from gpuferry.errors import Unsupported
 from gpuferryd.config.settings import GIB, MIB, Settings
 from gpuferryd.core.memory.device import STAGING_WINDOW, Buffer, Gpu, Place, admit
-from gpuferryd.core.planning.layout import Cut
-from gpuferryd.core.planning.plan import Leg, Plan, Windows
+from gpuferryd.core.planning.layout import ScatterList
+from gpuferryd.core.planning.plan import Plan, Segment, Windows
 from gpuferryd.core.transfers.transfer import Route, Transfer
 from gpuferryd.transports.staging.buffers import LARGE, Staging
 from gpuferryd.transports.staging.windows import run_windows
@@ -24,7 +24,7 @@ _LARGE_PIECE, _FEW_PIECES, _MOST_CALLS = MIB // 2, 8, 256
 _KERNEL_WINDOW = GIB
 
 
-class Crossing:
+class CrossDeviceCopy:
     def __init__(
         self, settings: Settings, staging: Staging, transfer: Transfer, plan: Plan
     ) -> None:
@@ -51,12 +51,12 @@ class Crossing:
         if self._closed and self._transfer.direct:
             raise Unsupported(f"direct: the bytes would bounce through host memory: {self._closed}")
 
-    async def run(self, leg: Leg) -> None:
+    async def run(self, segment: Segment) -> None:
         transfer = self._transfer
-        stretch = _KERNEL_WINDOW if self._scattered else leg.end - leg.begin
-        for begin in range(leg.begin, leg.end, stretch):
-            end = min(begin + stretch, leg.end)
-            windows = Windows(self._plan, leg._replace(begin=begin, end=end))
+        stretch = _KERNEL_WINDOW if self._scattered else segment.end - segment.begin
+        for begin in range(segment.begin, segment.end, stretch):
+            end = min(begin + stretch, segment.end)
+            windows = Windows(self._plan, segment._replace(begin=begin, end=end))
             if reason := self._why_staged():
                 move = partial(self._staged, reason)
                 await run_windows(transfer, windows, move, LARGE, self._staging.width)
@@ -75,12 +75,12 @@ class Crossing:
             return f"{_SCATTERED}, and kernel_across_pcie is off"
         return "" if self._gpu.idle() else _BUSY
 
-    async def _by_kernel(self, source: Cut, destination: Cut) -> None:
+    async def _by_kernel(self, source: ScatterList, destination: ScatterList) -> None:
         """A kernel reaches into host memory. It holds the GPU for as long as PCIe takes."""
         await self._gpu.copy_across(self._transfer, source, destination)
         self._transfer.took(KERNEL)
 
-    async def _by_engine(self, source: Cut, destination: Cut) -> None:
+    async def _by_engine(self, source: ScatterList, destination: ScatterList) -> None:
         """Small pieces are packed on the GPU, and the copy engine crosses."""
         transfer, far = self._transfer, destination if self._outward else source
         if far.pieces > _MOST_CALLS:  # A fine stretch of a layout that is coarse on the whole.
@@ -94,7 +94,7 @@ class Crossing:
             packed = await self._gpu.fetch(transfer, source.runs(), destination)
         transfer.took(_GATHERED if packed else COPY)
 
-    async def _to_peer(self, source: Cut, destination: Cut) -> None:
+    async def _to_peer(self, source: ScatterList, destination: ScatterList) -> None:
         """Only the copy engine crosses between GPUs; kernels stay within their own memory."""
         if destination.pieces <= _FEW_PIECES:
             return await self._by_engine(source, destination)
@@ -105,7 +105,7 @@ class Crossing:
             await far.copy(transfer, packed, destination)
         transfer.took(_GATHERED)
 
-    async def _staged(self, reason: str, source: Cut, destination: Cut) -> None:
+    async def _staged(self, reason: str, source: ScatterList, destination: ScatterList) -> None:
         """Through pinned memory of the daemon's own."""
         transfer = self._transfer
         pool = self._staging.sending if self._outward else self._staging.receiving
@@ -125,7 +125,7 @@ class Crossing:
         )
         transfer.took(Route("local", "staging", True, reason, frozenset({cause})))
 
-    async def _admitted(self, buffer: Buffer, size: int) -> Cut:
+    async def _admitted(self, buffer: Buffer, size: int) -> ScatterList:
         mapping = await buffer.mapping()
         await admit(self._gpu, mapping)
-        return Cut(mapping.address, size)
+        return ScatterList(mapping.address, size)

@@ -6,8 +6,8 @@ from typing import cast
 
 from gpuferry._shared.serving_area import SLOT_BYTES, SLOTS
 from gpuferry.errors import Unsupported
-from gpuferryd.core.planning.layout import Cut
-from gpuferryd.core.planning.plan import Leg, Plan, Windows
+from gpuferryd.core.planning.layout import ScatterList
+from gpuferryd.core.planning.plan import Plan, Segment, Windows
 from gpuferryd.core.transfers.stalls import Attempt
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.devices.owner import ORDER_PIECES, Served, served_route
@@ -25,13 +25,13 @@ class Relay:
             )
         self._staging, self._transfer, self._plan = staging, transfer, plan
 
-    async def run(self, leg: Leg) -> None:
-        windows, move = Windows(self._plan, leg, ORDER_PIECES), partial(self._move, leg)
+    async def run(self, segment: Segment) -> None:
+        windows, move = Windows(self._plan, segment, ORDER_PIECES), partial(self._move, segment)
         await run_windows(self._transfer, windows, move, SLOT_BYTES, SLOTS // 2)
         self._transfer.took(_ROUTE)
 
-    async def _move(self, leg: Leg, source: Cut, destination: Cut) -> None:
-        sender, receiver = leg.source, leg.destination
+    async def _move(self, segment: Segment, source: ScatterList, destination: ScatterList) -> None:
+        sender, receiver = segment.source, segment.destination
         if isinstance(sender, Served) and isinstance(receiver, Served):
             between = partial(self._between_owners, sender, source, receiver, destination)
             return await sender.owner.party.attempt(self._transfer, between)
@@ -44,7 +44,12 @@ class Relay:
         return None
 
     async def _between_owners(
-        self, sender: Served, source: Cut, receiver: Served, destination: Cut, attempt: Attempt
+        self,
+        sender: Served,
+        source: ScatterList,
+        receiver: Served,
+        destination: ScatterList,
+        attempt: Attempt,
     ) -> None:
         """An owner can read its own slots, so each has one, and the daemon copies between them."""
         size, inboxes = source.size, receiver.owner.slots(False)
@@ -54,7 +59,7 @@ class Relay:
                 outbox = await (await sending.enter_async_context(lending)).mapping()
                 await sender.pack(attempt, source, outbox, True)
             inbox = await lent.mapping()
-            ends = Cut(outbox.address, size), Cut(inbox.address, size)
+            ends = ScatterList(outbox.address, size), ScatterList(inbox.address, size)
             await self._staging.host.copy(attempt, *ends)
             await sending.aclose()
             await receiver.pack(attempt, destination, inbox, False)

@@ -7,11 +7,11 @@ from typing import Any, cast
 
 from gpuferryd.config.settings import GIB, MIB, Settings
 from gpuferryd.core.memory.device import STAGING_WINDOW, Done, Gpu, Mapping, Place, check_writable
-from gpuferryd.core.planning.layout import Cut
+from gpuferryd.core.planning.layout import ScatterList
 from gpuferryd.core.planning.plan import Plan, Windows
 from gpuferryd.core.transfers.transfer import Route, Transfer
 from gpuferryd.devices.owner import Served
-from gpuferryd.transports.local.cross_device import COPY, KERNEL, Crossing
+from gpuferryd.transports.local.cross_device import COPY, KERNEL, CrossDeviceCopy
 from gpuferryd.transports.local.indirect import Relay
 from gpuferryd.transports.staging.buffers import Staging
 from gpuferryd.transports.staging.small import SMALL
@@ -70,12 +70,17 @@ class LocalTransport:
         return False
 
     def start_plan(self, transfer: Transfer, plan: Plan, done: Done) -> bool:
-        _, size, device, other = plan.legs[0]
-        if device is not other or device is self._host or size > _GPU_WINDOW or len(plan.legs) > 1:
+        _, size, device, other = plan.segments[0]
+        if (
+            device is not other
+            or device is self._host
+            or size > _GPU_WINDOW
+            or len(plan.segments) > 1
+        ):
             return False
         if isinstance(device, Served):
             return False
-        source, destination = Windows(plan, plan.legs[0]).take(size, expanded=False)
+        source, destination = Windows(plan, plan.segments[0]).take(size, expanded=False)
         transfer.route = COPY if source.pieces == 1 == destination.pieces else KERNEL
         if source.size == size and cast(Gpu, device).start_window(
             transfer, source, destination, done
@@ -87,23 +92,23 @@ class LocalTransport:
     async def run(self, transfer: Transfer, plan: Plan) -> None:
         # Crossings are settled first, so that `direct=True` refuses before a byte moves.
         check_writable(plan.destination_mappings)
-        crossings: dict[tuple[Place, Place], Crossing | Relay] = {}
-        for _, _, source, destination in plan.legs:
+        crossings: dict[tuple[Place, Place], CrossDeviceCopy | Relay] = {}
+        for _, _, source, destination in plan.segments:
             if (source, destination) in crossings:
                 continue
             if isinstance(source, Served) or isinstance(destination, Served):
                 crossings[source, destination] = Relay(self._staging, transfer, plan)
             elif source is not destination:
-                crossing = Crossing(self._settings, self._staging, transfer, plan)
+                crossing = CrossDeviceCopy(self._settings, self._staging, transfer, plan)
                 await crossing.open(source, destination)
                 crossings[source, destination] = crossing
-        for number, leg in enumerate(plan.legs):
-            if (leg.source, leg.destination) in crossings:
-                await crossings[leg.source, leg.destination].run(leg)
-            elif leg.source is self._host:
-                await self._on_host(transfer, Windows(plan, leg))
+        for number, segment in enumerate(plan.segments):
+            if (segment.source, segment.destination) in crossings:
+                await crossings[segment.source, segment.destination].run(segment)
+            elif segment.source is self._host:
+                await self._on_host(transfer, Windows(plan, segment))
             else:
-                await self._on_gpu(transfer, Windows(plan, leg), cast(Gpu, leg.source))
+                await self._on_gpu(transfer, Windows(plan, segment), cast(Gpu, segment.source))
             if number % 64 == 63:
                 await asyncio.sleep(0)  # Small host legs never yield by themselves.
 
@@ -116,7 +121,7 @@ class LocalTransport:
 
     @staticmethod
     async def _on_gpu(transfer: Transfer, windows: Windows, gpu: Gpu) -> None:
-        async def move(source: Cut, destination: Cut) -> None:
+        async def move(source: ScatterList, destination: ScatterList) -> None:
             await gpu.copy(transfer, source, destination)
             transfer.took(COPY if source.pieces == 1 == destination.pieces else KERNEL)
 

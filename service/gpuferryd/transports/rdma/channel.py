@@ -1,4 +1,4 @@
-"""The two ends of a queue pair, as berths."""
+"""The two ends of a queue pair, as channels."""
 
 import asyncio
 import math
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from gpuferry.v1 import peer_pb2 as pb
-from gpuferryd.core.planning.layout import Cut
+from gpuferryd.core.planning.layout import ScatterList
 from gpuferryd.core.transfers.pools import Pool
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.transports.rdma import work
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _SERIAL_BITS = (1 << 31) - 1
 
 
-class PairEnd:
+class QueuePairChannel:
     """A receiver's end has a rail, and a sender's has none."""
 
     def __init__(
@@ -29,7 +29,7 @@ class PairEnd:
         memory: Memory,
         rail: "Rail | None",
         send: Callable[[pb.PeerMessage], None],
-        on_closed: Callable[["PairEnd", str], None],
+        on_closed: Callable[["QueuePairChannel", str], None],
     ) -> None:
         """Raises OSError."""
         self.number, self.domain, self.rail = number, memory, rail
@@ -53,10 +53,16 @@ class PairEnd:
         self._send(pb.PeerMessage(pairing=pairing))
 
     async def land(
-        self, transfer: Transfer, message: pb.PeerMessage, keys: work.Keys, cuts: Iterable[Cut]
+        self,
+        transfer: Transfer,
+        message: pb.PeerMessage,
+        keys: work.Keys,
+        scatter_lists: Iterable[ScatterList],
     ) -> bool:
         grant = message.grant
-        work.write_grant(grant, [keys.locate(cut, remote=True) for cut in cuts])
+        work.write_grant(
+            grant, [keys.locate(scatter_list, remote=True) for scatter_list in scatter_lists]
+        )
         transfer.check()
         if self.closed:
             return False
@@ -70,18 +76,25 @@ class PairEnd:
             return False
         self.domain.nic.status.received_bytes += grant.end - grant.begin
         if self.rail:
-            self.rail.strikes = 0
+            self.rail.failures = 0
         return True
 
     async def push(
-        self, transfer: Transfer, grant: pb.Grant, begin: int, keys: work.Keys, cuts: Iterable[Cut]
+        self,
+        transfer: Transfer,
+        grant: pb.Grant,
+        begin: int,
+        keys: work.Keys,
+        scatter_lists: Iterable[ScatterList],
     ) -> bool:
         theirs, pair, at = work.read_grant(grant), self.pair, begin
         written: asyncio.Future[int | None] | None = None
         with self._fenced_on_failure():
-            for cut in cuts:
-                columns = work.requests(keys.locate(cut, remote=False), theirs, at - grant.begin)
-                at, count = at + cut.size, len(columns[0])
+            for scatter_list in scatter_lists:
+                columns = work.requests(
+                    keys.locate(scatter_list, remote=False), theirs, at - grant.begin
+                )
+                at, count = at + scatter_list.size, len(columns[0])
                 for first in range(0, count, pair.batch):
                     while len(pair.pending) >= BATCHES:
                         await transfer.follow(pair.pending[0])
@@ -99,7 +112,7 @@ class PairEnd:
 
     @contextmanager
     def _fenced_on_failure(self) -> Iterator[None]:
-        """The NIC's own failure is not raised, since another berth can take the window."""
+        """The NIC's own failure is not raised, since another channel can take the window."""
         try:
             yield
         except OSError as error:

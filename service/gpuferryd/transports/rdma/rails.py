@@ -11,18 +11,18 @@ import numpy as np
 
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.config.settings import Settings
-from gpuferryd.core.planning.half import Half
+from gpuferryd.core.planning.half import TransferSide
 from gpuferryd.core.transfers.pools import Pool
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.poller import Poller
 from gpuferryd.transports.rdma import topology
-from gpuferryd.transports.rdma.channel import PairEnd
+from gpuferryd.transports.rdma.channel import QueuePairChannel
 from gpuferryd.transports.rdma.registrations import Memory
 
 log = logging.getLogger(__name__)
 
 #: Sockets are numbered below this.
-FIRST_BERTH = 1 << 32
+FIRST_NUMBER = 1 << 32
 # A peer that has not confirmed a fence may still write to that number, so it is not reused at once.
 _LINGER_SECONDS = 120
 _GIVEN_UP = 2
@@ -40,22 +40,22 @@ class Rail:
     def __init__(self, name: str, memory: Memory, far: int, width: int) -> None:
         self.name, self.memory, self.far, self._width = name, memory, far, width
         self.turns = Pool([None] * width)
-        self.idle: list[PairEnd] = []
+        self.idle: list[QueuePairChannel] = []
         #: Windows that have a turn or wait for one.
         self.load = 0
         self.up = self.testing = False
         #: Failures since its last good window, and the latest.
-        self.strikes, self.failure = 0, ""
+        self.failures, self.failure = 0, ""
         self.epoch = 0
         self.retry_at = 0.0
 
-    def release(self, end: PairEnd | None) -> None:
+    def release(self, end: QueuePairChannel | None) -> None:
         if end:
             self.keep(end)
         self.load -= 1
         self.turns.give(None)
 
-    def keep(self, end: PairEnd) -> None:
+    def keep(self, end: QueuePairChannel) -> None:
         if len(self.idle) >= self._width:
             end.close()
         elif not end.closed:
@@ -82,14 +82,14 @@ class Rails:
         self._matches = topology.matched(self._pairs)
         self.rails: dict[topology.Ends, Rail] = {}
         self._tiers = lru_cache(maxsize=64)(self._rank)
-        self._numbers, self._parity = itertools.count(FIRST_BERTH + dialled, 2), dialled
-        self._ends: dict[int, PairEnd] = {}
-        self._lingering: dict[int, PairEnd] = {}
+        self._numbers, self._parity = itertools.count(FIRST_NUMBER + dialled, 2), dialled
+        self._ends: dict[int, QueuePairChannel] = {}
+        self._lingering: dict[int, QueuePairChannel] = {}
         self._tested: asyncio.Future[None] = poller.loop.create_future()
         self.closed = False
 
-    def distances(self, half: Half) -> bytes:
-        places = [_place(gpu.pci) for gpu in half.gpus]
+    def distances(self, side: TransferSide) -> bytes:
+        places = [_place(gpu.pci) for gpu in side.gpus]
         return bytes(
             min((place.distance(memory.nic.place) for place in places), default=0)
             for memory in self.memories
@@ -105,7 +105,7 @@ class Rails:
 
     def berths(self, ours: bytes, theirs: bytes) -> int:
         """How many windows can probably be on their way at once."""
-        alive = (sum(r.up or r.strikes < _GIVEN_UP for r in t) for t in self._tiers(ours, theirs))
+        alive = (sum(r.up or r.failures < _GIVEN_UP for r in t) for t in self._tiers(ours, theirs))
         return next(filter(None, alive), 0) * self._settings.rdma_queue_pairs
 
     def why_none(self, more: Iterable[str]) -> str:
@@ -119,8 +119,8 @@ class Rails:
         distances: tuple[bytes, bytes],
         prepare: Callable[[Memory], Awaitable[object]],
         patient: bool,
-    ) -> PairEnd | None:
-        """A berth on the nearest rail that works. Only the `patient` wait for a dead one's test.
+    ) -> QueuePairChannel | None:
+        """A channel on the nearest rail that works. Only the `patient` wait for a dead one's test.
 
         `prepare` is awaited for its NIC before anything that others need is held.
         """
@@ -135,7 +135,7 @@ class Rails:
                     if end := await self._take_on(rail, transfer, size, prepare):
                         return end
                     break
-                if any(rail.testing and rail.strikes < _GIVEN_UP for rail in tier):
+                if any(rail.testing and rail.failures < _GIVEN_UP for rail in tier):
                     await transfer.follow(self._tested)
                     break
             else:
@@ -163,7 +163,7 @@ class Rails:
         transfer: Transfer,
         size: int,
         prepare: Callable[[Memory], Awaitable[object]],
-    ) -> PairEnd | None:
+    ) -> QueuePairChannel | None:
         rail.load += 1
         try:
             await prepare(rail.memory)
@@ -199,7 +199,7 @@ class Rails:
         try:
             if self.closed:
                 raise OSError(0, "the link has ended")
-            end = PairEnd(next(self._numbers), rail.memory, rail, self._send, self._closed)
+            end = QueuePairChannel(next(self._numbers), rail.memory, rail, self._send, self._closed)
             self._ends[end.number] = end
             written = end.pair.expect()
             end.say(pb.STAGE_ASK, rail.far)
@@ -210,20 +210,20 @@ class Rails:
             if end:
                 end.close(str(error.strerror))
             else:
-                self._strike(rail, epoch, str(error.strerror))
+                self._note_failure(rail, epoch, str(error.strerror))
         if end is None or end.closed:
-            self._strike(rail, epoch, "the peer closed its queue pair")
+            self._note_failure(rail, epoch, "the peer closed its queue pair")
             return False
         rail.keep(end)
         return True
 
-    def _strike(self, rail: Rail, epoch: int, failure: str) -> None:
+    def _note_failure(self, rail: Rail, epoch: int, failure: str) -> None:
         """A rail that was up is tested at once. If it fails again, it is left alone for a while."""
         if epoch != rail.epoch:
             return
         rail.epoch += 1
-        rail.strikes = rail.strikes + 1 if rail.up else _GIVEN_UP
-        given_up, news = rail.strikes >= _GIVEN_UP, rail.up or not rail.failure
+        rail.failures = rail.failures + 1 if rail.up else _GIVEN_UP
+        given_up, news = rail.failures >= _GIVEN_UP, rail.up or not rail.failure
         if news and not self.closed:
             log.warning("rail %s of peer %s has failed: %s", rail.name, self._peer, failure)
         rail.up, rail.failure = False, failure
@@ -233,7 +233,7 @@ class Rails:
         while rail.idle:
             rail.idle.pop().close()
 
-    def _closed(self, end: PairEnd, failure: str) -> None:
+    def _closed(self, end: QueuePairChannel, failure: str) -> None:
         number = end.number
         del self._ends[number]
         end.domain.nic.status.failures += bool(failure)
@@ -241,14 +241,14 @@ class Rails:
         if not end.rail:
             return end.pair.destroy()
         self._lingering[number] = end
-        self._poller.loop.call_later(_LINGER_SECONDS, self._bury, number)
+        self._poller.loop.call_later(_LINGER_SECONDS, self._destroy_lingering, number)
         if end in end.rail.idle:
             end.rail.idle.remove(end)
         if failure:
-            self._strike(end.rail, end.epoch, failure)
+            self._note_failure(end.rail, end.epoch, failure)
         return None
 
-    def _bury(self, number: int) -> None:
+    def _destroy_lingering(self, number: int) -> None:
         if end := self._lingering.pop(number, None):
             end.pair.destroy()
 
@@ -256,9 +256,9 @@ class Rails:
         """The peer has closed its end."""
         if end := self._ends.get(number):
             end.close((failure and end.rail and f"at the peer, {failure[:300]!r}") or "")
-        self._bury(number)
+        self._destroy_lingering(number)
 
-    def outward(self, number: int) -> PairEnd | None:
+    def outward(self, number: int) -> QueuePairChannel | None:
         end = self._ends.get(number)
         return end if end and not end.rail else None
 
@@ -278,7 +278,7 @@ class Rails:
                 self._send(pb.PeerMessage(broken=number, failure=str(error.strerror)))
 
     @staticmethod
-    async def _connect(end: PairEnd, peer: pb.Pairing, then: "pb.Stage.ValueType") -> None:
+    async def _connect(end: QueuePairChannel, peer: pb.Pairing, then: "pb.Stage.ValueType") -> None:
         try:
             await end.pair.find(peer)
             if not end.closed:
@@ -287,14 +287,14 @@ class Rails:
         except OSError as error:
             end.close(str(error.strerror))
 
-    def _answer(self, asked: pb.Pairing) -> PairEnd:
+    def _answer(self, asked: pb.Pairing) -> QueuePairChannel:
         number = asked.berth
-        if number < FIRST_BERTH or number % 2 == self._parity or asked.port >= len(self.memories):
+        if number < FIRST_NUMBER or number % 2 == self._parity or asked.port >= len(self.memories):
             raise OSError(0, "it asked for a queue pair that cannot be")
         if len(self._ends) >= 64 * len(self._pairs):
             raise OSError(0, "it asked for too many queue pairs")
         memory = self.memories[asked.port]
-        self._ends[number] = PairEnd(number, memory, None, self._send, self._closed)
+        self._ends[number] = QueuePairChannel(number, memory, None, self._send, self._closed)
         return self._ends[number]
 
     def close(self) -> None:

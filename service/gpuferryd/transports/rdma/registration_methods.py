@@ -17,13 +17,13 @@ log = logging.getLogger(__name__)
 _ACCESS = verbs.LOCAL_WRITE | verbs.REMOTE_WRITE | verbs.RELAXED_ORDERING
 
 
-class Rung(NamedTuple):
+class Method(NamedTuple):
     path: str
     #: Takes an offset in the mapping and a size. Gives a region, and the NIC's address for it.
     register: Callable[[int, int], tuple[Any, int]]
 
 
-class Ladder:
+class RegistrationMethods:
     def __init__(self, nic: Nic) -> None:
         self._nic, self._mr = nic, verbs.load().mr
         self._extended = hasattr(self._mr, "MREx")
@@ -38,19 +38,19 @@ class Ladder:
             except OSError as error:
                 log.warning("rdma_processing_hint is unused on %s: %s", nic.name, error.strerror)
 
-    def rungs(self, mapping: Mapping) -> Iterator[Rung]:
+    def in_order(self, mapping: Mapping) -> Iterator[Method]:
         if mapping.device.name == "cpu":
-            yield Rung("verbs", partial(self._by_pointer, mapping))
+            yield Method("verbs", partial(self._by_pointer, mapping))
             return
         if not self._nic.settings.dma_buf:
-            yield Rung("dma-buf", partial(_refuse, "the dma_buf setting is off"))
+            yield Method("dma-buf", partial(_refuse, "the dma_buf setting is off"))
         elif not isinstance(mapping.dma_buf, DmaBuf):
-            yield Rung("dma-buf", partial(_refuse, mapping.dma_buf))
+            yield Method("dma-buf", partial(_refuse, mapping.dma_buf))
         else:
             if self._extended:  # Few providers have it, so the older call follows.
-                yield Rung("dma-buf", partial(self._at_own_address, mapping, mapping.dma_buf))
-            yield Rung("dma-buf", partial(self._at_offset, mapping.dma_buf))
-        yield Rung("peer-memory", partial(self._by_pointer, mapping))
+                yield Method("dma-buf", partial(self._at_own_address, mapping, mapping.dma_buf))
+            yield Method("dma-buf", partial(self._at_offset, mapping.dma_buf))
+        yield Method("peer-memory", partial(self._by_pointer, mapping))
 
     def _at_own_address(
         self, mapping: Mapping, dma_buf: DmaBuf, at: int, size: int

@@ -12,13 +12,13 @@ from typing import Any, cast
 import numpy as np
 
 from gpuferryd.core.memory.device import Gpu, Mapping
-from gpuferryd.core.planning.half import Half
+from gpuferryd.core.planning.half import TransferSide
 from gpuferryd.core.transfers.transfer import Route, Transfer
 from gpuferryd.devices.owner import served_route
 from gpuferryd.transports.channel import Reach
 from gpuferryd.transports.rdma import verbs
 from gpuferryd.transports.rdma.nic import Nic
-from gpuferryd.transports.rdma.registration_methods import Ladder, Rung
+from gpuferryd.transports.rdma.registration_methods import Method, RegistrationMethods
 from gpuferryd.transports.rdma.work import Keys
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ class Registration:
         self.path = ""
         self.users = 0
         self.abandoned = False
-        #: If no rung held: when they may be tried again.
+        #: If no method held: when they may be tried again.
         self.retry_at = float("inf")
         #: Attempts in a row that found no room although it had all of it. Those evict no more.
         self.hopeless = 0
@@ -63,12 +63,14 @@ class Registrations:
         self._all: dict[tuple[Nic, Mapping], Registration] = {}
         self._lock, self._held_for = asyncio.Lock(), 0.0
 
-    def acquire(self, nic: Nic, ladder: Ladder, mapping: Mapping, held: ExitStack) -> Registration:
+    def acquire(
+        self, nic: Nic, methods: RegistrationMethods, mapping: Mapping, held: ExitStack
+    ) -> Registration:
         found = self._all.pop((nic, mapping), None)
         if found is None or found.retry_at < monotonic():
             found, hopeless = Registration(nic, mapping), found.hopeless if found else 0
             found.hopeless = hopeless
-            found.making = asyncio.create_task(self._make(found, ladder))
+            found.making = asyncio.create_task(self._make(found, methods))
             mapping.releases[nic] = partial(self._forget, nic, mapping)
         self._all[nic, mapping] = found
         found.users += 1
@@ -88,17 +90,17 @@ class Registrations:
                     pause, self._held_for = self._held_for / 2, 0.0
                     await asyncio.sleep(pause)
 
-    async def _make(self, registration: Registration, ladder: Ladder) -> Reach:
+    async def _make(self, registration: Registration, methods: RegistrationMethods) -> Reach:
         nic, mapping = registration.nic, registration.mapping
         if mapping.device.name != "cpu":
             await cast(Gpu, mapping.device).admit_nic(mapping)
         failures: dict[str, str] = {}
         keys, path, full = None, "staging", False
-        for rung in ladder.rungs(mapping):
+        for method in methods.in_order(mapping):
             try:
-                keys, path = await self._climb(registration, rung), rung.path
+                keys, path = await self._register_chunks(registration, method), method.path
             except OSError as error:
-                failures[rung.path] = str(error.strerror)
+                failures[method.path] = str(error.strerror)
                 full |= bool(registration.regions) or error.errno in _FULL
                 await self._empty(registration)
             else:
@@ -117,17 +119,17 @@ class Registrations:
             _say_once(nic.name, mapping.device.name, route)
         return Reach(route, keys)
 
-    async def _climb(self, registration: Registration, rung: Rung) -> Keys:
+    async def _register_chunks(self, registration: Registration, method: Method) -> Keys:
         nic, mapping, chunks = registration.nic, registration.mapping, []
-        registration.path, at = rung.path, 0
+        registration.path, at = method.path, 0
         while at < mapping.size:
             size, start = min(nic.chunk, mapping.size - at), mapping.address + at
             try:
                 async with self._turn():
                     if registration.abandoned:
                         raise OSError(0, "its memory is being unmapped")
-                    with verbs.doing("register", locks_memory=rung.path == "verbs"):
-                        region, iova = rung.register(at, size)
+                    with verbs.doing("register", locks_memory=method.path == "verbs"):
+                        region, iova = method.register(at, size)
             except OSError as error:
                 if not await self._evict(registration, error.errno):
                     raise
@@ -173,25 +175,25 @@ class Memory:
     """What one NIC can reach."""
 
     def __init__(self, nic: Nic, registrations: Registrations) -> None:
-        self.nic, self._registrations, self._ladder = nic, registrations, Ladder(nic)
+        self.nic, self._registrations, self._methods = nic, registrations, RegistrationMethods(nic)
 
     async def reach(
-        self, transfer: Transfer, half: Half, receiving: bool, held: ExitStack
+        self, transfer: Transfer, side: TransferSide, receiving: bool, held: ExitStack
     ) -> Reach:
         settings = self.nic.settings
         setting = "gpudirect_receive" if receiving else "gpudirect_send"
-        if half.served:
+        if side.served:
             return Reach(served_route("rdma"))
-        if half.gpus and not getattr(settings, setting):
+        if side.gpus and not getattr(settings, setting):
             return _staged(f"{setting} is off", "gpudirect_off")
-        if receiving and not all(gpu.takes_remote_writes for gpu in half.gpus):
+        if receiving and not all(gpu.takes_remote_writes for gpu in side.gpus):
             return _staged("this GPU can neither order nor flush a NIC's writes", "gpudirect_off")
-        if half.finer_than(settings.rdma_min_piece) and not transfer.direct:
+        if side.finer_than(settings.rdma_min_piece) and not transfer.direct:
             return _staged("the pieces are smaller than rdma_min_piece", "small_pieces")
         reaches: list[Reach] = []
         with ExitStack() as taken:
-            for mapping in half.mappings:
-                registration = self._registrations.acquire(self.nic, self._ladder, mapping, taken)
+            for mapping in side.mappings:
+                registration = self._registrations.acquire(self.nic, self._methods, mapping, taken)
                 reaches.append(await transfer.follow(registration.making))
                 if reaches[-1].route.staged:
                     return reaches[-1]

@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import ExitStack
 
-from gpuferryd.core.planning.half import Half
+from gpuferryd.core.planning.half import TransferSide
 from gpuferryd.core.transfers.transfer import Route, Transfer
 from gpuferryd.transports.channel import Domain, Reach
 from gpuferryd.transports.rdma import topology
@@ -14,12 +14,12 @@ _MOST_REASONS = 64
 
 class Reaches:
     def __init__(
-        self, rails: Rails | None, transfer: Transfer, half: Half, receiving: bool
+        self, rails: Rails | None, transfer: Transfer, side: TransferSide, receiving: bool
     ) -> None:
-        self._transfer, self._half, self._receiving = transfer, half, receiving
+        self._transfer, self._side, self._receiving = transfer, side, receiving
         self._nics = rails.memories if rails else ()
         #: For each port, how far it is from the memory at its end.
-        self.ours, self.theirs = rails.distances(half) if rails else b"", b""
+        self.ours, self.theirs = rails.distances(side) if rails else b"", b""
         #: Why NICs are out of reach.
         self.ruled_out: dict[str, None] = {}
         self._known: dict[Domain, Reach] = {}
@@ -30,7 +30,7 @@ class Reaches:
         if domain not in self._known:
             async with self._asking:
                 self._known[domain] = self._known.get(domain) or await domain.reach(
-                    self._transfer, self._half, self._receiving, self._held
+                    self._transfer, self._side, self._receiving, self._held
                 )
         return self._known[domain]
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuferry.errors import Unavailable
 from gpuferry.v1 import peer_pb2 as pb
-from gpuferryd.core.planning.layout import Cut, Int64, recut, running_total
+from gpuferryd.core.planning.layout import Int64, ScatterList, recut, running_total
 
 #: The most pieces in a window that is not staged, which bounds the size of its grant.
 GRANT_PIECES = 8192
@@ -39,8 +39,8 @@ class Keys:
         # With the mapping cache off, one allocation may be there twice.
         return cls(chunks[np.unique(chunks[:, 0], return_index=True)[1]])
 
-    def locate(self, cut: Cut, remote: bool) -> Pieces:
-        addresses, edges = cut.merged()
+    def locate(self, scatter_list: ScatterList, remote: bool) -> Pieces:
+        addresses, edges = scatter_list.merged()
         ends = addresses + (edges[1:] - edges[:-1])
         chunk = self._starts.searchsorted(addresses, "right") - 1
         if (ends > self._ends[chunk]).any():
@@ -49,7 +49,7 @@ class Keys:
             chunk = (chunk - running_total(counts)[:-1])[piece] + np.arange(len(piece))
             addresses = np.maximum(addresses[piece], self._starts[chunk])
             edges = running_total(np.minimum(ends[piece], self._ends[chunk]) - addresses)
-            assert edges[-1] == cut.size, "a piece lies outside its registration"
+            assert edges[-1] == scatter_list.size, "a piece lies outside its registration"
         keys = self._remote if remote else self._local
         return Pieces(addresses + self._shifts[chunk], edges, keys[chunk])
 

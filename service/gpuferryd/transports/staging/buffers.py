@@ -5,8 +5,8 @@ from typing import cast
 from gpuferry.v1.ferry_pb2 import StagingStatus
 from gpuferryd.config.settings import MIB, Settings
 from gpuferryd.core.memory.device import Buffer, Gpu, Host, Mapping, Place, admit
-from gpuferryd.core.planning.half import Half
-from gpuferryd.core.planning.layout import Cut
+from gpuferryd.core.planning.half import TransferSide
+from gpuferryd.core.planning.layout import ScatterList
 from gpuferryd.core.transfers.pools import Pool
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.devices.owner import Served
@@ -38,26 +38,40 @@ class Staging:
         ]
 
     async def pack(
-        self, transfer: Transfer, half: Half, begin: int, end: int, buffer: Mapping, outward: bool
+        self,
+        transfer: Transfer,
+        side: TransferSide,
+        begin: int,
+        end: int,
+        buffer: Mapping,
+        outward: bool,
     ) -> None:
         """Copy a window into a buffer, or unless `outward` out of it."""
         at = buffer.address
-        for place, cut in half.cuts(begin, end):
-            await self.pack_cut(transfer, place, cut, buffer, at, outward)
-            at += cut.size
+        for place, scatter_list in side.scatter_lists(begin, end):
+            await self.pack_cut(transfer, place, scatter_list, buffer, at, outward)
+            at += scatter_list.size
 
     async def pack_cut(
-        self, transfer: Transfer, place: Place, cut: Cut, buffer: Mapping, at: int, outward: bool
+        self,
+        transfer: Transfer,
+        place: Place,
+        scatter_list: ScatterList,
+        buffer: Mapping,
+        at: int,
+        outward: bool,
     ) -> None:
-        packed = Cut(at, cut.size)
+        packed = ScatterList(at, scatter_list.size)
         if isinstance(place, Served):
             assert at == buffer.address
-            await place.pack(transfer, cut, buffer, outward)
+            await place.pack(transfer, scatter_list, buffer, outward)
         elif place is self.host:
-            await self.host.copy(transfer, *((cut, packed) if outward else (packed, cut)))
+            await self.host.copy(
+                transfer, *((scatter_list, packed) if outward else (packed, scatter_list))
+            )
         else:
             await admit(gpu := cast(Gpu, place), buffer)
             if outward:
-                await gpu.send(transfer, cut, packed.runs())
+                await gpu.send(transfer, scatter_list, packed.runs())
             else:
-                await gpu.fetch(transfer, packed.runs(), cut)
+                await gpu.fetch(transfer, packed.runs(), scatter_list)

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from gpuferry.errors import Error
 from gpuferryd.core.memory.device import Buffer, Done, Gpu, Host, Mapping, admit, check_writable
-from gpuferryd.core.planning.half import Half
+from gpuferryd.core.planning.half import TransferSide
 from gpuferryd.core.transfers.pools import Pool
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.failures import as_error
@@ -23,7 +23,7 @@ SMALL_BYTES = (_SLOTS + _BUFFERS) * SMALL
 
 #: Takes the bytes that were read, if any, and the failure.
 Copied: TypeAlias = Callable[[bytes, Error | None], None]
-Pack: TypeAlias = Callable[[Transfer, Half, int, int, Mapping, bool], Awaitable[None]]
+Pack: TypeAlias = Callable[[Transfer, TransferSide, int, int, Mapping, bool], Awaitable[None]]
 
 
 class SmallCopies:
@@ -35,32 +35,34 @@ class SmallCopies:
         self._free = list(range(0, _SLOTS * SMALL, SMALL))
         self._pin_at = 0.0
         #: Those that wait for a slot: all of one flow and GPU, since a line knows no fairness.
-        self._line: OrderedDict[Transfer, tuple[Half, bytes | None, Copied]] = OrderedDict()
+        self._line: OrderedDict[Transfer, tuple[TransferSide, bytes | None, Copied]] = OrderedDict()
         self._in_line: object = None
 
     @property
     def used_bytes(self) -> int:
         return (_SLOTS - len(self._free) + self._buffers.lent) * SMALL
 
-    def copy(self, transfer: Transfer, half: Half, data: bytes | None, done: Copied) -> None:
-        """Write `data` over a half of at most `SMALL` bytes, or with None read the half."""
-        if not half.piece or half.served:
-            self._poller.spawn(self._in_task(transfer, half, data, done))
+    def copy(
+        self, transfer: Transfer, side: TransferSide, data: bytes | None, done: Copied
+    ) -> None:
+        """Write `data` over a side of at most `SMALL` bytes, or with None read the side."""
+        if not side.piece or side.served:
+            self._poller.spawn(self._in_task(transfer, side, data, done))
             return
-        gpu: Any = half.piece[0].device
+        gpu: Any = side.piece[0].device
         if gpu is self._host:
-            address = half.piece[1]
+            address = side.piece[1]
             if data is not None:
-                ctypes.memmove(address, data, half.nbytes)
-            done(ctypes.string_at(address, half.nbytes) if data is None else b"", None)
+                ctypes.memmove(address, data, side.nbytes)
+            done(ctypes.string_at(address, side.nbytes) if data is None else b"", None)
         elif not (self._slots.made and gpu.admitted(self._slots.made)):
-            self._poller.spawn(self._after_pinning(gpu, transfer, half, data, done))
+            self._poller.spawn(self._after_pinning(gpu, transfer, side, data, done))
         elif self._free and not self._line:
-            self._in_slot(transfer, half, data, done)
+            self._in_slot(transfer, side, data, done)
         elif self._line and self._in_line != (transfer.flow(), gpu):
-            self._poller.spawn(self._in_task(transfer, half, data, done))
+            self._poller.spawn(self._in_task(transfer, side, data, done))
         else:
-            self._in_line, self._line[transfer] = (transfer.flow(), gpu), (half, data, done)
+            self._in_line, self._line[transfer] = (transfer.flow(), gpu), (side, data, done)
             transfer.on_stop = lambda why: self._poller.defer(lambda: self._drop(transfer, why))
 
     def _drop(self, transfer: Transfer, error: Error) -> None:
@@ -72,7 +74,7 @@ class SmallCopies:
             await admit(gpu, await self._slots.mapping())
 
     async def _after_pinning(
-        self, gpu: Gpu, transfer: Transfer, half: Half, data: bytes | None, done: Copied
+        self, gpu: Gpu, transfer: Transfer, side: TransferSide, data: bytes | None, done: Copied
     ) -> None:
         try:
             await self._pin(gpu)
@@ -80,13 +82,15 @@ class SmallCopies:
         except Exception as error:
             done(b"", as_error(error))
         else:
-            self.copy(transfer, half, data, done)
+            self.copy(transfer, side, data, done)
 
-    def _in_slot(self, transfer: Transfer, half: Half, data: bytes | None, done: Copied) -> None:
-        assert half.piece
+    def _in_slot(
+        self, transfer: Transfer, side: TransferSide, data: bytes | None, done: Copied
+    ) -> None:
+        assert side.piece
         assert self._slots.made
-        gpu: Any = half.piece[0].device
-        address, size, offset = half.piece[1], half.nbytes, self._free.pop()
+        gpu: Any = side.piece[0].device
+        address, size, offset = side.piece[1], side.nbytes, self._free.pop()
         slot = self._slots.made.address + offset
 
         def copied(error: Error | None) -> None:
@@ -131,27 +135,27 @@ class SmallCopies:
 
     def _advance(self) -> None:
         while self._line and self._free:
-            transfer, (half, data, done) = self._line.popitem(last=False)
+            transfer, (side, data, done) = self._line.popitem(last=False)
             transfer.on_stop = None
             if transfer.failure:
                 done(b"", transfer.failure)
             else:
-                self._in_slot(transfer, half, data, done)
+                self._in_slot(transfer, side, data, done)
 
     async def _in_task(
-        self, transfer: Transfer, half: Half, data: bytes | None, done: Copied
+        self, transfer: Transfer, side: TransferSide, data: bytes | None, done: Copied
     ) -> None:
         read, begin, reading = b"", 0, data is None
         try:
-            check_writable(() if reading else half.mappings)
-            while begin < half.nbytes:
-                end, owner = half.stretch(begin, half.nbytes)
+            check_writable(() if reading else side.mappings)
+            while begin < side.nbytes:
+                end, owner = side.stretch(begin, side.nbytes)
                 pool = owner.slots(reading) if owner else self._buffers
                 async with pool.lend(transfer, end - begin) as buffer:
                     made = await buffer.mapping()
                     if data is not None:
                         ctypes.memmove(made.address, data[begin:end], end - begin)
-                    await self._pack(transfer, half, begin, end, made, reading)
+                    await self._pack(transfer, side, begin, end, made, reading)
                     read += ctypes.string_at(made.address, end - begin) if reading else b""
                 begin = end
         except Exception as error:

@@ -1,4 +1,4 @@
-"""A link's payload sockets, as berths."""
+"""A link's payload sockets, as channels."""
 
 import asyncio
 import socket
@@ -10,8 +10,8 @@ from functools import partial
 from gpuferry.errors import Error, Unavailable
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.config.settings import MIB
-from gpuferryd.core.planning.half import Half
-from gpuferryd.core.planning.layout import Cut
+from gpuferryd.core.planning.half import TransferSide
+from gpuferryd.core.planning.layout import ScatterList
 from gpuferryd.core.transfers.pools import Pool
 from gpuferryd.core.transfers.transfer import Route, Transfer
 from gpuferryd.devices.owner import served_route
@@ -21,18 +21,18 @@ from gpuferryd.runtime.workers import Workers
 from gpuferryd.transports.channel import Reach
 from gpuferryd.transports.tcp.stream import Stream
 
-#: Each window costs the loop about half a millisecond, so they are large.
+#: Each window costs the loop about side a millisecond, so they are large.
 SMALLEST, LARGEST = MIB // 2, 32 * MIB
 # From this size on, a piece is worth its own entry in a system call.
 _LARGE_PIECE = 16 << 10
 
 
-def route_for(half: Half) -> Route:
-    if half.served:
+def route_for(side: TransferSide) -> Route:
+    if side.served:
         return served_route("tcp")
-    if half.gpus:
+    if side.gpus:
         return Route("tcp", "staging", True, "TCP cannot reach GPU memory")
-    if half.finer_than(_LARGE_PIECE):
+    if side.finer_than(_LARGE_PIECE):
         reason = "host memory is in pieces too small for a socket"
         return Route("tcp", "staging", True, reason, frozenset({"small_pieces"}))
     return Route("tcp", "sockets")
@@ -50,16 +50,27 @@ class _Socket:
         return self.stream.silence(self.inward)
 
     async def land(
-        self, transfer: Transfer, message: pb.PeerMessage, keys: None, cuts: Iterable[Cut]
+        self,
+        transfer: Transfer,
+        message: pb.PeerMessage,
+        keys: None,
+        scatter_lists: Iterable[ScatterList],
     ) -> bool:
         self.domain.send(message)
-        return await self._move(transfer, partial(self.stream.receive, message.grant.serial, cuts))
+        return await self._move(
+            transfer, partial(self.stream.receive, message.grant.serial, scatter_lists)
+        )
 
     async def push(
-        self, transfer: Transfer, grant: pb.Grant, begin: int, keys: None, cuts: Iterable[Cut]
+        self,
+        transfer: Transfer,
+        grant: pb.Grant,
+        begin: int,
+        keys: None,
+        scatter_lists: Iterable[ScatterList],
     ) -> bool:
         serial = grant.serial if begin == grant.begin else None
-        return await self._move(transfer, partial(self.stream.send, serial, cuts))
+        return await self._move(transfer, partial(self.stream.send, serial, scatter_lists))
 
     async def _move(self, transfer: Transfer, work: Callable[[], None]) -> bool:
         if self.domain.open.get(self.number) is not self:
@@ -144,9 +155,9 @@ class Sockets:
             self.drop(number)
 
     async def reach(
-        self, transfer: Transfer, half: Half, receiving: bool, held: ExitStack
+        self, transfer: Transfer, side: TransferSide, receiving: bool, held: ExitStack
     ) -> Reach:
-        return Reach(route_for(half))
+        return Reach(route_for(side))
 
     async def take(self, transfer: Transfer, size: int) -> _Socket:
         while (number := await self.idle.take(transfer, size)) not in self.open:

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-from gpuferryd.core.planning.layout import Cut
+from gpuferryd.core.planning.layout import ScatterList
 from gpuferryd.transports.tcp.vectors import Vectors
 
 _SERIAL = struct.Struct("<Q")
@@ -39,15 +39,15 @@ class Stream:
     def await_ready(self) -> None:
         _work_off(Vectors(ctypes.create_string_buffer(1), ()), self._sock, Vectors.receive)
 
-    def send(self, serial: int | None, cuts: Iterable[Cut]) -> None:
+    def send(self, serial: int | None, scatter_lists: Iterable[ScatterList]) -> None:
         """With no serial, more of the last window."""
         packed = b"" if serial is None else _SERIAL.pack(serial)
         header = ctypes.create_string_buffer(packed, len(packed))
-        _work_off(Vectors(header, cuts), self._sock, Vectors.send)
+        _work_off(Vectors(header, scatter_lists), self._sock, Vectors.send)
 
-    def receive(self, serial: int, cuts: Iterable[Cut]) -> None:
+    def receive(self, serial: int, scatter_lists: Iterable[ScatterList]) -> None:
         header = ctypes.create_string_buffer(_SERIAL.size)
-        _work_off(Vectors(header, cuts), self._sock, Vectors.receive, patient=True)
+        _work_off(Vectors(header, scatter_lists), self._sock, Vectors.receive, patient=True)
         if header.raw != _SERIAL.pack(serial):
             raise ConnectionError("the peer pushed a window that was not granted")
 

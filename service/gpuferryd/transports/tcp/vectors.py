@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from gpuferryd.core.planning.layout import Cut
+from gpuferryd.core.planning.layout import ScatterList
 
 _MAX_VECTORS = os.sysconf("SC_IOV_MAX")
 _Everything = ctypes.c_char * (1 << 56)
@@ -35,10 +35,12 @@ _libc.sendmsg.restype = _libc.recvmsg.restype = ctypes.c_ssize_t
 class Vectors:
     """A header and some cuts. `send` and `receive` return how many of their bytes they moved."""
 
-    def __init__(self, header: "ctypes.Array[ctypes.c_char]", cuts: Iterable[Cut]) -> None:
+    def __init__(
+        self, header: "ctypes.Array[ctypes.c_char]", scatter_lists: Iterable[ScatterList]
+    ) -> None:
         self._header = header
         tables = [np.array([[ctypes.addressof(header), len(header)]], np.int64)]
-        for addresses, edges in (cut.merged() for cut in cuts):
+        for addresses, edges in (scatter_list.merged() for scatter_list in scatter_lists):
             tables.append(np.column_stack((addresses, np.diff(edges))))
         self._table = np.concatenate(tables, dtype=np.int64)
         self._ends = self._table[:, 1].cumsum()

@@ -20,7 +20,7 @@ class Carrier(Protocol):
         """Whether `receive` should also be called when the descriptor becomes writable."""
 
     def send(self, request: Request, descriptors: Sequence[int]) -> None: ...
-    def send_short(self, frame: bytes) -> None:
+    def send_compact(self, frame: bytes) -> None:
         """Only a carrier that passes descriptors takes these."""
 
     def receive(self) -> Sequence[Response | bytes]:

@@ -114,7 +114,7 @@ class GrpcCarrier:
     def send(self, request: Request, descriptors: Sequence[int]) -> None:
         self._outbox.put(request)
 
-    def send_short(self, frame: bytes) -> None:
+    def send_compact(self, frame: bytes) -> None:
         raise Unsupported("gRPC has no short frames")
 
     def receive(self) -> list[Response]:

@@ -36,7 +36,7 @@ class LocalCarrier:
         with suppress(ConnectionError):
             self._frames.write(framed(request.SerializeToString()), descriptors)
 
-    def send_short(self, frame: bytes) -> None:
+    def send_compact(self, frame: bytes) -> None:
         try:
             self._frames.write(frame)
         except ConnectionError:
