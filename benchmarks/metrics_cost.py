@@ -17,9 +17,9 @@ from gpuferry import embedding
 DAEMON = """
 import signal
 from gpuferryd.__main__ import main
-from gpuferryd.core.clients.counters import Tally
-ways = [Tally.count, lambda *_: None]
-signal.signal(signal.SIGUSR1, lambda *_: (ways.reverse(), setattr(Tally, "count", ways[0])))
+from gpuferryd.core.clients.counters import Counters
+ways = [Counters.count, lambda *_: None]
+signal.signal(signal.SIGUSR1, lambda *_: (ways.reverse(), setattr(Counters, "count", ways[0])))
 main()
 """
 ROUNDS, SECONDS = 10, 0.5

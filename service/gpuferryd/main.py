@@ -20,10 +20,11 @@ import uvloop
 from gpuferry._shared.gpu import driver as drivers
 from gpuferry.errors import DeviceError, Error, Unavailable, Unsupported
 from gpuferryd.api import peers
-from gpuferryd.api.dispatch import Dispatch
+from gpuferryd.api.dispatch import About, Dispatch
 from gpuferryd.api.grpc.server import GrpcServer
-from gpuferryd.api.local.connection import LocalServer
 from gpuferryd.api.local.run_dir import claimed
+from gpuferryd.api.local.server import LocalServer
+from gpuferryd.api.offers import Offers
 from gpuferryd.config import loading
 from gpuferryd.config.settings import (
     DEFAULT_TENANT,
@@ -37,13 +38,13 @@ from gpuferryd.core.clients.node import Node
 from gpuferryd.core.clients.tenants import Tenant, configured
 from gpuferryd.core.memory.registry import Registry
 from gpuferryd.core.memory.tokens import Tokens
-from gpuferryd.core.transfers.peer_submission import Inbound
-from gpuferryd.core.transfers.region_io import Contents
-from gpuferryd.core.transfers.remote_regions import Outbound
-from gpuferryd.core.transfers.runner import Runner
+from gpuferryd.core.transfers.region_io import RegionIo
+from gpuferryd.core.transfers.remote_regions import RemoteRegions
 from gpuferryd.core.transfers.submission import Transfers
 from gpuferryd.devices.gpu.device import GpuDevice
 from gpuferryd.devices.host import HostDevice
+from gpuferryd.devices.owner import Owners
+from gpuferryd.runtime.checks import LongChecks
 from gpuferryd.runtime.large_messages import LargeMessages
 from gpuferryd.runtime.poller import Poller
 from gpuferryd.telemetry import logs
@@ -53,9 +54,11 @@ from gpuferryd.telemetry.metrics import NodeCollector
 from gpuferryd.telemetry.status import Status
 from gpuferryd.transports.link.accepter import Accepter
 from gpuferryd.transports.link.dialer import Dialer
+from gpuferryd.transports.link.link import LinkContext
 from gpuferryd.transports.local.transport import LocalTransport
-from gpuferryd.transports.rdma.fabric import Fabric
+from gpuferryd.transports.rdma.fabric import RdmaFabric
 from gpuferryd.transports.staging.buffers import Staging
+from gpuferryd.transports.tcp.fabric import TcpFabric
 
 log = logging.getLogger(__name__)
 
@@ -100,7 +103,8 @@ async def _serve_and_exit(settings: Settings, log_writer: logs.Writer) -> None:
 
 async def _serve(settings: Settings, dropped_lines: Callable[[], int]) -> int:
     loop = asyncio.get_running_loop()
-    # libuv starts its threads at the first look-up, and aborts if it cannot. This one asks nobody.
+    # libuv starts its threads at its first name look-up, and aborts the process if it cannot. So
+    # that is done now, with a numeric look-up that needs no name server.
     await loop.getnameinfo(("127.0.0.1", 0), socket.NI_NUMERICHOST | socket.NI_NUMERICSERV)
     stopping = asyncio.Event()
     lost: list[DeviceError] = []
@@ -115,30 +119,35 @@ async def _serve(settings: Settings, dropped_lines: Callable[[], int]) -> int:
     async with AsyncExitStack() as stack:
         tenants = configured(settings)
         sockets = {it: stack.enter_context(claimed(it.run_dir)) for it in tenants.values()}
+        listener = stack.enter_context(peers.bind(settings.listen)) if settings.listen else None
+        tls, operator = _credentials(settings), tenants[DEFAULT_TENANT]
+
+        # The runtime, and memory.
         poller = Poller(settings.spin_seconds)
+        checks = LongChecks(poller)
+        large_messages = LargeMessages(settings, checks)
         host = HostDevice(poller, host_threads(settings))
         gpus, no_gpu = _find_gpus(settings, poller, on_lost)
-        tls = _credentials(settings)
-        listener = stack.enter_context(peers.bind(settings.listen)) if settings.listen else None
         tokens = Tokens(_advertised(settings, listener))
         registry = Registry(settings, poller, tokens, host, gpus, no_gpu)
-        runner, staging = Runner(poller), Staging(settings, poller, host)
-        transport = LocalTransport(settings, staging)
-        fabric = Fabric(settings, poller)
-        large_messages = LargeMessages(settings, runner.checks)
-        dialer = Dialer(settings, poller, staging, fabric, large_messages, tls, tokens.boot)
-        outbound = Outbound(settings, runner, host, dialer)
-        transfers = Transfers(settings, runner, tokens, transport, outbound)
+
+        # Transports.
+        staging, rdma = Staging(settings, poller, host), RdmaFabric(settings, poller)
+        fabrics = rdma, TcpFabric(settings, poller, tls)  # The fastest first.
+        links = LinkContext(settings, poller, large_messages, tls, tokens.boot, fabrics)
+        within_node, dialer = LocalTransport(settings, staging), Dialer(links, staging)
+
+        # The core.
+        remote_regions = RemoteRegions(settings, poller, host, dialer)
+        transfers = Transfers(settings, poller, checks, tokens, within_node, dialer, remote_regions)
         node = Node(settings, poller, tenants, registry, transfers)
-        inbound = Inbound(node, runner)
-        accepter = Accepter(
-            settings, poller, staging, fabric, large_messages, tls, inbound, tokens.boot
-        )
-        report, checkup = Status(node, staging, dialer, accepter), Doctor(settings, fabric, dialer)
-        contents, operator = Contents(host, transport), tenants[DEFAULT_TENANT]
-        dispatch = Dispatch(
-            node, contents, report.status, checkup.run, fabric.gpudirect, large_messages
-        )
+
+        # The ways in.
+        accepter = Accepter(links, partial(Offers, node, staging))
+        report = Status(node, staging, dialer, accepter, rdma)
+        about = About(report.status, Doctor(settings, rdma, dialer).run, rdma.gpudirect)
+        owners = Owners(registry, settings.owner_timeout)
+        dispatch = Dispatch(node, RegionIo(host), owners, dialer, large_messages, about)
         if settings.eager_contexts:
             await asyncio.gather(*(gpu.start() for gpu in gpus))
 
@@ -163,7 +172,7 @@ async def _serve(settings: Settings, dropped_lines: Callable[[], int]) -> int:
                 listener,
                 poller,
                 large_messages,
-                inbound,
+                tokens,
                 accepter,
                 tls.for_grpc_server() if tls else None,
             )
@@ -193,7 +202,7 @@ async def _serve(settings: Settings, dropped_lines: Callable[[], int]) -> int:
 def _bind(
     dispatch: Dispatch, tenant: Tenant, local: Path, grpc: Path
 ) -> tuple[LocalServer, GrpcServer]:
-    # The sockets are born with their permissions, so nobody connects before a chmod.
+    # With a chmod afterwards, anybody could connect in between.
     umask = os.umask(0o777 & ~tenant.socket_mode)
     servers = LocalServer(dispatch, local, tenant), GrpcServer(dispatch, tenant, True)
     servers[1].bind(f"unix:{quote(str(grpc))}")

@@ -15,12 +15,14 @@ from functools import cache
 from unittest import mock
 
 from gpuferry._shared import compact
+from gpuferry._shared.array_spec import checked_spec
 from gpuferry._shared.framing import framed
 from gpuferry.errors import Unavailable
 from gpuferry.v1 import ferry_pb2, peer_pb2
 from gpuferry.v1.local_pb2 import Request
 from gpuferryd import main
 from gpuferryd.config.settings import Settings
+from gpuferryd.core.clients.client import Outbox
 from tests.fuzz.parsers import SIDES, frames_in
 
 #: Stands for a live token of the region that may be written, which is the third.
@@ -43,21 +45,20 @@ class Daemon(logging.Handler):
         settings = Settings(run_dir=self.folder.name, transports="local,tcp", **limits)
         main._find_gpus = mock.Mock(return_value=([], "this daemon uses none"))
         main.Dialer._peer = mock.Mock(side_effect=Unavailable("this daemon does not dial"))
-        main.Checkup.run = mock.AsyncMock(return_value=ferry_pb2.DiagnoseResponse())
-        with mock.patch.object(main, "Report", wraps=main.Report) as report:
+        main.Doctor.run = mock.AsyncMock(return_value=ferry_pb2.DiagnoseResponse())
+        with mock.patch.object(main, "Status", wraps=main.Status) as report:
             self.serving = asyncio.create_task(main._serve(settings, int))
             while not report.called:
                 await asyncio.sleep(0.01)
-        self.node, _, _, self.accepter = report.call_args.args
+        self.node, _, _, self.accepter, _ = report.call_args.args
         self.registry = self.node.registry
         self.registry.tokens.boot = "000000000000"
-        attach = ferry_pb2.AttachRequest()
-        self.owner = self.node.attach(attach, self.node.tenants["default"], lambda _: None)
-        self.bystander = (await self.allocate(BYSTANDER)).parts[0]
+        self.owner = self.node.attach("", b"", self.node.tenants["default"], Outbox())
+        self.bystander = (await self.allocate(BYSTANDER)).own.shape.parts[0]
 
     async def allocate(self, number):
         self.registry._numbers = itertools.count(number)
-        return await self.registry.allocate(self.owner, ferry_pb2.AllocateRequest(shape=SHAPE))
+        return await self.registry.allocate(self.owner, checked_spec("uint8", SHAPE), "cpu")
 
     async def endure(self, conversation):
         region = await self.allocate(3)
@@ -95,8 +96,8 @@ class Daemon(logging.Handler):
         for frame in frames_in(data):
             payload = b"x" * 32 * (b"\x08\x01\x10" in frame)  # If it looks like a put.
             sent = struct.pack("<II", len(frame), len(payload)) + frame + payload
-            link.data_received(sent[: (scatter_list := sum(frame) % len(sent))])
-            link.data_received(sent[scatter_list:])
+            link.data_received(sent[: (cut := sum(frame) % len(sent))])
+            link.data_received(sent[cut:])
             for _ in range(5):
                 await asyncio.sleep(0)
         link.close("it is over")

@@ -5,20 +5,23 @@ import math
 import socket
 import struct
 from contextlib import suppress
+from types import SimpleNamespace
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
 from gpuferry._shared.array_spec import checked_spec
 from gpuferry._shared.framing import FrameSocket, framed
-from gpuferry.v1 import ferry_pb2, memory_pb2, peer_pb2
+from gpuferry.v1 import ferry_pb2, peer_pb2
 from gpuferry.v1.local_pb2 import Request
+from gpuferryd.api.offers import decode_steps
+from gpuferryd.api.transfers import decode_sides
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.memory import tokens
 from gpuferryd.core.memory.device import Mapping
 from gpuferryd.core.memory.regions import Part, RegionShape
-from gpuferryd.core.planning.layout import ScatterList
-from gpuferryd.core.planning.planner import make_plan, plan_answer
+from gpuferryd.core.planning.plan import ScatterList
+from gpuferryd.core.planning.planner import plan_local, plan_target
 from gpuferryd.runtime import scanning
 from gpuferryd.runtime.checks import CheckBudget
 from gpuferryd.transports.link import handshake
@@ -30,12 +33,12 @@ LIMITS, SIZE, FIRST = Settings(max_pieces=2000, transports="tcp"), 960, 1 << 20
 
 def region(number):
     """Two parts, far apart: one row-major, and one transposed."""
-    parts, device = [], object()
+    parts, device = [], SimpleNamespace(addressable=True)
     for position, strides in enumerate([(), (2, 12, 96)]):
         mapping = Mapping(device, FIRST * (2 * number + position + 1), SIZE)
         spec = checked_spec("float16", (6, 8, 10), strides)
-        parts.append(Part(position, memory_pb2.Part(), spec, mapping, 0, mapping.address))
-    return RegionShape(number, parts)
+        parts.append(Part(position, "", spec, mapping, 0, mapping.address))
+    return RegionShape(parts)
 
 
 REGIONS = region(0), region(1)
@@ -53,22 +56,23 @@ def check(scatter_lists, written):
 
 def selections(data):
     message = ferry_pb2.Transfer.FromString(data)
-    count = min(len(message.sources), len(message.destinations))
+    budget = CheckBudget(limit=math.inf)
     sides = (
-        [(REGIONS[it.region % 2], it) for it in side[:count]]
-        for side in (message.sources, message.destinations)
+        [(REGIONS[it.region % 2], it) for it in side]
+        for side in decode_sides(message, LIMITS, budget)
     )
-    if plan := make_plan(*sides, LIMITS, CheckBudget(limit=math.inf)):
-        assert plan.source.nbytes == plan.destination.nbytes
-        for layout in plan.source, plan.destination:
-            check([layout.scatter_list(0, layout.nbytes)], layout is plan.destination)
+    plan = plan_local(*sides, LIMITS, budget)
+    assert plan.source.nbytes == plan.destination.nbytes
+    for side in (plan.source, plan.destination) if plan.source.nbytes else ():
+        check([side.layout.scatter_list(0, side.nbytes)], side is plan.destination)
 
 
 def offers(data):
-    offer = peer_pb2.Offer.FromString(data)
-    half = plan_answer([REGIONS[0]] * len(offer.steps), offer, LIMITS, CheckBudget(limit=math.inf))
-    if half.nbytes:
-        check([scatter_list for _, scatter_list in half.scatter_lists(0, half.nbytes)], offer.put)
+    offer, budget = peer_pb2.Offer.FromString(data), CheckBudget(limit=math.inf)
+    steps = decode_steps(offer, LIMITS, budget)
+    side = plan_target([REGIONS[0]] * len(steps), steps, offer.put, LIMITS, budget)
+    if side.nbytes:
+        check([pieces for _, pieces in side.scatter_lists(0, side.nbytes)], offer.put)
 
 
 def token(data):

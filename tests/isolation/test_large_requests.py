@@ -122,7 +122,8 @@ def test_senders_that_stall_lose_their_own_messages_and_a_large_put_gets_through
     begun = struct.pack("<I", 128 * MIB) + b"\x08\x63" + bytes(120 * MIB)
     with beside_a_bystander() as daemon, ExitStack() as stack:
         stalled = [stack.enter_context(Raw(daemon)) for _ in range(12)]
-        for raw in stalled:
+        stalled[0].sock.sendall(begun + bytes(6 * MIB))  # The largest is refused first.
+        for raw in stalled[1:]:
             raw.sock.sendall(begun)
         with daemon.connect() as ferry:
             region, rows = (
@@ -130,7 +131,7 @@ def test_senders_that_stall_lose_their_own_messages_and_a_large_put_gets_through
                 np.random.default_rng(0).permutation(2 * MIB),
             )
             assert ferry.put(region[0, rows], region[1, rows]).wait().nbytes == 2 * MIB
-        stalled[0].sock.sendall(bytes(8 * MIB - 2))
+        stalled[0].sock.sendall(bytes(2 * MIB - 2))
         with pytest.raises(gpuferry.LimitExceeded, match="inbound_bytes"):
             result_of(Response.FromString(stalled[0].frame()))
         assert stalled[0].allocate(1)

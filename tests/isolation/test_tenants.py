@@ -8,8 +8,9 @@ import pytest
 
 import gpuferry
 from gpuferry.v1 import ferry_pb2 as pb
-from gpuferryd.core.transfers.pools import Pool
-from gpuferryd.core.transfers.transfer import WEIGHTS, FairShare, Flow, Transfer
+from gpuferryd.core.transfers.pools import FairShare, Flow, Pool
+from gpuferryd.core.transfers.request import WEIGHTS
+from gpuferryd.core.transfers.transfer import Transfer
 from tests.conftest import checked_daemon
 from tests.support.hardware import fault, standin_only
 from tests.support.processes import eventually, metric

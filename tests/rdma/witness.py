@@ -6,7 +6,7 @@ import sys
 
 from gpuferryd.__main__ import main
 from gpuferryd.core.memory.registry import Registry
-from gpuferryd.transports.rdma.fabric import Fabric
+from gpuferryd.transports.rdma.fabric import RdmaFabric
 from tests.support import standin
 
 
@@ -23,5 +23,5 @@ def opened(self, client, parts, held, real=Registry._open):
 
 standin.install()
 Registry._open = opened
-Fabric.gpudirect = property(lambda _: True, lambda *_: None)
+RdmaFabric.gpudirect = property(lambda _: True, lambda *_: None)
 main()

@@ -10,8 +10,9 @@ import numpy as np
 
 from gpuferry._shared.gpu import driver as drivers
 from gpuferryd.config.settings import Settings
-from gpuferryd.core.planning.layout import Layout, ScatterList
-from gpuferryd.core.transfers.transfer import FairShare, Flow, Transfer
+from gpuferryd.core.planning.plan import Layout, ScatterList
+from gpuferryd.core.transfers.pools import FairShare, Flow
+from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.devices.gpu.device import GpuDevice
 from gpuferryd.runtime.poller import Poller
 from tests.support import standin

@@ -7,9 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from gpuferryd.core.planning.layout import Layout
-from gpuferryd.transports.tcp.stream import Stream
-from gpuferryd.transports.tcp.vectors import Vectors
+from gpuferryd.core.planning.plan import Layout
+from gpuferryd.transports.tcp.stream import Stream, Vectors
 
 PIECES, LENGTH = 3000, 37  # More pieces than one system call takes.
 

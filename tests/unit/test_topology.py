@@ -7,7 +7,7 @@ import pytest
 
 import gpuferry
 from gpuferry.v1 import peer_pb2 as pb
-from gpuferryd.core.planning.layout import Layout, running_total
+from gpuferryd.core.planning.plan import Layout, running_total
 from gpuferryd.transports.rdma import topology, work
 from tests.conftest import checked_daemon
 from tests.rdma.conftest import IN_GUEST

@@ -3,21 +3,28 @@
 import asyncio
 import importlib.metadata
 import math
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import ExitStack, suppress
-from typing import Any, TypeAlias, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from google.protobuf.message import Message
 
-from gpuferry.errors import Cancelled, InvalidRequest, NotFound, Unavailable
+from gpuferry._shared.array_spec import checked_spec
+from gpuferry.errors import AccessDenied, Cancelled, InvalidRequest, NotFound, Unavailable
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import local_pb2
-from gpuferryd.core.clients.client import Client, write_outcome
+from gpuferryd.api.news import write_outcome
+from gpuferryd.api.regions import decode_registration, encode_access, encode_part
+from gpuferryd.api.transfers import TransferCalls, fingerprint_of
+from gpuferryd.core.clients.client import Client
 from gpuferryd.core.clients.node import Node
 from gpuferryd.core.clients.tenants import Tenant
-from gpuferryd.core.transfers.region_io import Contents
+from gpuferryd.core.transfers.region_io import RegionIo
+from gpuferryd.devices.owner import Owners
 from gpuferryd.runtime.budgets import WAIT_BYTES
 from gpuferryd.runtime.large_messages import LargeMessages
+from gpuferryd.transports.link.dialer import Dialer
 
 T = TypeVar("T")
 #: None stands for the method's empty response.
@@ -25,29 +32,47 @@ Result: TypeAlias = Message | None
 Method: TypeAlias = Callable[[Client, Any], Result | Awaitable[Result]]
 
 
+class About(NamedTuple):
+    """What the daemon tells clients about itself."""
+
+    status: Callable[[Tenant], pb.StatusResponse]
+    diagnose: Callable[[str], Coroutine[Any, Any, pb.DiagnoseResponse]]
+    #: Its NICs may reach GPU memory, so clients should prepare that memory for them.
+    gpudirect: bool
+
+
 class Dispatch:
-    """A method takes effect before it returns, so calls act in order, though some answer later."""
+    """A method for each call in `local.proto`'s `Request`, named after it with an underscore.
+
+    Each decodes its request, calls the core and encodes the answer. It takes effect before it
+    returns, so a client's calls act in order, though some are answered later. It owns no state.
+    """
 
     def __init__(
         self,
         node: Node,
-        contents: Contents,
-        status: Callable[[Tenant], pb.StatusResponse],
-        check_up: Callable[[str], Coroutine[Any, Any, pb.DiagnoseResponse]],
-        gpudirect: bool,
+        region_io: RegionIo,
+        owners: Owners,
+        dialer: Dialer,
         large_messages: LargeMessages,
+        about: About,
     ) -> None:
-        self.large_messages = large_messages
-        self.node, self._contents, self.status, self._check_up = node, contents, status, check_up
-        self._registry, self._transfers = node.registry, node.transfers
-        self._tokens = node.registry.tokens
+        self.node, self.owners, self.large_messages, self.about = (
+            node,
+            owners,
+            large_messages,
+            about,
+        )
+        self.transfers = TransferCalls(node.settings, node.poller, node.transfers)
+        self._registry, self._tokens = node.registry, node.registry.tokens
+        self._region_io, self._dialer = region_io, dialer
         self._version = importlib.metadata.version("gpuferry")
-        self._gpudirect = gpudirect
         calls = local_pb2.Request.DESCRIPTOR.oneofs_by_name["call"].fields
         #: By the name of their field in the local socket's envelope.
         self.methods: dict[str, Method] = {
             call.name: getattr(self, f"_{call.name}")
             for call in calls
+            # These concern the connection itself, so the carrier handles them.
             if call.name not in ("attach", "deposit", "serve", "served")
         }
 
@@ -58,7 +83,7 @@ class Dispatch:
             version=self._version,
             max_message_bytes=settings.max_message_bytes,
             max_in_flight=settings.max_in_flight,
-            gpudirect=self._gpudirect,
+            gpudirect=self.about.gpudirect,
             allows_pings=True,
         )
         return pb.AttachResponse(welcome=welcome)
@@ -76,7 +101,11 @@ class Dispatch:
                 descriptors = client.withdraw(request.bundle, stack)
                 stack.enter_context(client.budgets.queued_bytes.held(request.ByteSize()))
                 self._check_open()
-                region = await self._registry.register(client, request, descriptors)
+                if not client.on_this_machine:
+                    raise AccessDenied("clients over TCP cannot register memory; use Allocate")
+                decode = partial(decode_registration, request, descriptors, self.node.settings)
+                decoded = await self.large_messages.checks.anywhere(decode, client.check_alive)
+                region = await self._registry.register(client, *decoded)
             return pb.RegisterResponse(region=region.number)
 
         return self._to_the_end(register())
@@ -84,24 +113,26 @@ class Dispatch:
     def _allocate(self, client: Client, request: pb.AllocateRequest) -> Awaitable[Result]:
         async def allocate() -> Result:
             self._check_open()
-            region = await self._registry.allocate(client, request)
-            return pb.AllocateResponse(region=region.number, part=region.parts[0].describe())
+            spec = checked_spec(request.dtype or "uint8", request.shape)
+            region = await self._registry.allocate(client, spec, request.device)
+            (part,) = region.own.shape.parts
+            return pb.AllocateResponse(region=region.number, part=encode_part(part))
 
         return self._to_the_end(allocate())
 
     def _check_open(self) -> None:
-        if self._transfers.refusal:
-            raise Unavailable(str(self._transfers.refusal))
+        if refusal := self.node.transfers.refusal:
+            raise Unavailable(str(refusal))
 
     def _share_signals(
         self, client: Client, request: local_pb2.ShareSignalsRequest
     ) -> Awaitable[None]:
-        return self._to_the_end(_hand(self._registry.share_signals, client, request.bundle))
+        return self._to_the_end(_with_bundle(self._registry.share_signals, client, request.bundle))
 
     def _share_window(
         self, client: Client, request: local_pb2.ShareWindowRequest
     ) -> Awaitable[None]:
-        return self._to_the_end(_hand(self._registry.share_window, client, request.bundle))
+        return self._to_the_end(_with_bundle(self.owners.share_area, client, request.bundle))
 
     def _close(self, client: Client, request: pb.CloseRequest) -> Awaitable[None] | None:
         self._registry.close(client, [request.region], NotFound("the region has been closed"))
@@ -117,20 +148,28 @@ class Dispatch:
         return self._tokens.revoke(client.region(request.region), request.token)
 
     def _open(self, client: Client, request: pb.OpenRequest) -> Result | Awaitable[Result]:
-        if address := self._tokens.abroad(request.token):
-            return self._transfers.outbound.open(client, address, request.token)
-        return self._tokens.find(request.token).describe()
+        if address := self._tokens.remote_address(request.token):
+            return self._open_remote(client, address, request.token)
+        return encode_access(self._tokens.find(request.token))
+
+    async def _open_remote(self, client: Client, address: str, token: str) -> Result:
+        answer, regions = (
+            await self._dialer.describe(address, token),
+            self.node.transfers.remote_regions,
+        )
+        if not regions.known(client, token):
+            regions.remember(client, token, self._dialer.parts_in(answer))
+        return answer.region
 
     def _put(self, client: Client, request: pb.PutRequest) -> Awaitable[None] | None:
-        return self._transfers.submit(client, request.transfer, True, _fingerprint(request))
+        return self.transfers.submit(client, request.transfer, True, fingerprint_of(request))
 
     def _get(self, client: Client, request: pb.GetRequest) -> Awaitable[None] | None:
-        return self._transfers.submit(client, request.transfer, False, _fingerprint(request))
+        return self.transfers.submit(client, request.transfer, False, fingerprint_of(request))
 
     def _start(self, client: Client, request: pb.StartRequest) -> None:
-        transfer = client.running(request.id)
-        if transfer and transfer.started and not transfer.started.done():
-            transfer.started.set_result(None)
+        if (transfer := client.running(request.id)) and transfer.preconditions:
+            transfer.preconditions.start()
 
     def _cancel(self, client: Client, request: pb.CancelRequest) -> None:
         if transfer := client.running(request.id):
@@ -138,8 +177,8 @@ class Dispatch:
 
     def _signal_end(self, client: Client, request: local_pb2.SignalEndRequest) -> None:
         client.check_alive()
-        page = client.page()
-        (signal,) = page.checked([request.signal])
+        page, signal = client.signal_page(), (request.signal.slot, request.signal.value)
+        page.check_slot(request.signal.slot)
         if request.id not in client.transfers:
             page.give(*signal)
             return
@@ -160,13 +199,13 @@ class Dispatch:
         return response
 
     def _notify(self, _: Client, request: pb.NotifyRequest) -> Awaitable[None] | None:
-        if address := self._tokens.abroad(request.token):
-            return self._transfers.outbound.network.notify(address, request)
+        if address := self._tokens.remote_address(request.token):
+            return self._dialer.notify(address, request)
         self._tokens.find(request.token).notify(request.payload)
         return None
 
     async def _receive(self, client: Client, request: pb.ReceiveRequest) -> Result:
-        if client.push:
+        if client.outbox.pushes:
             raise InvalidRequest("this client's notifications come on its attach stream")
         response = pb.ReceiveResponse()
         with suppress(TimeoutError):
@@ -178,34 +217,34 @@ class Dispatch:
         client.region(request.region).mailbox.acknowledge(request.count)
 
     def _read(self, client: Client, request: pb.ReadRequest) -> Awaitable[Result]:
-        return self._to_the_end(self._contents.read(client, request))
+        async def read() -> Result:
+            length = request.length if request.HasField("length") else None
+            where = client.region(request.region).own, request.part, request.offset
+            data, remaining = await self._region_io.read(client, *where, length)
+            return pb.ReadResponse(data=data, remaining=remaining)
+
+        return self._to_the_end(read())
 
     def _write(self, client: Client, request: pb.WriteRequest) -> Awaitable[Result]:
-        return self._to_the_end(self._contents.write(client, request))
+        async def write() -> Result:
+            where = client.region(request.region).own, request.part, request.offset
+            await self._region_io.write(client, *where, data := request.data)
+            return pb.WriteResponse(nbytes=len(data))
+
+        return self._to_the_end(write())
 
     def _status(self, client: Client, _: pb.StatusRequest) -> Result:
-        return self.status(client.tenant)
+        return self.about.status(client.tenant)
 
     def _diagnose(self, _: Client, request: pb.DiagnoseRequest) -> Awaitable[Result]:
-        return self._to_the_end(self._check_up(request.peer))
+        return self._to_the_end(self.about.diagnose(request.peer))
 
 
-async def _hand(
-    take: Callable[[Client, list[int]], Awaitable[None]], client: Client, bundle: int
+async def _with_bundle(
+    take: Callable[[Client, Sequence[int]], Awaitable[None]], client: Client, bundle: int
 ) -> None:
     with ExitStack() as stack:
         await take(client, client.withdraw(bundle, stack))
-
-
-def _fingerprint(request: pb.PutRequest | pb.GetRequest) -> int:
-    """Equal for a request and its retry, which may well have less time left."""
-    transfer = request.transfer
-    timeout = transfer.timeout if transfer.HasField("timeout") else None
-    transfer.ClearField("timeout")
-    fingerprint = hash((type(request), transfer.SerializeToString()))
-    if timeout is not None:
-        transfer.timeout = timeout
-    return fingerprint
 
 
 def _seconds(request: Any, field: str) -> float:

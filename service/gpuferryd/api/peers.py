@@ -15,12 +15,13 @@ from google.protobuf.message import Message
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.api.grpc.reads import GuardedReads, server_options
 from gpuferryd.api.grpc.server import TCP_OPTIONS, Context, reporting
+from gpuferryd.api.regions import encode_access
 from gpuferryd.config.settings import MIB, split_address
-from gpuferryd.core.transfers.peer_submission import Inbound
-from gpuferryd.core.transfers.transport import Acceptor
+from gpuferryd.core.memory.tokens import Tokens
 from gpuferryd.runtime.large_messages import LargeMessages
 from gpuferryd.runtime.poller import Poller
 from gpuferryd.runtime.sockets import exactly
+from gpuferryd.transports.link.accepter import Accepter
 
 log = logging.getLogger(__name__)
 
@@ -41,16 +42,18 @@ def bind(address: str) -> socket.socket:
 
 
 class PeerServer:
+    """Serves other daemons' calls, and hands links their sockets, until `close`."""
+
     def __init__(
         self,
         listener: socket.socket,
         poller: Poller,
         large_messages: LargeMessages,
-        inbound: Inbound,
-        acceptor: Acceptor,
+        tokens: Tokens,
+        accepter: Accepter,
         credentials: grpc.ServerCredentials | None,
     ) -> None:
-        self._listener, self._poller, self._acceptor = listener, poller, acceptor
+        self._listener, self._poller, self._accepter = listener, poller, accepter
         self._server = grpc.aio.server(
             interceptors=[GuardedReads(large_messages.settings)],
             options=[
@@ -60,13 +63,19 @@ class PeerServer:
             ],
         )
 
+        def describe(request: pb.DescribeRequest) -> Message:
+            access, firsts = tokens.find(request.token), dict[int, int]()
+            # Tied parts are shown by the position of the first, so that no address leaves the node.
+            aliases = [firsts.setdefault(part.alias, part.position) for part in access.shape.parts]
+            return pb.DescribeResponse(region=encode_access(access), aliases=aliases)
+
         def deliver(request: pb.DeliverRequest) -> Message:
-            inbound.notify(request.notification)
+            tokens.find(request.notification.token).notify(request.notification.payload)
             return pb.DeliverResponse()
 
         methods: dict[str, tuple[type[Message], Callable[[Any], Message]]] = {
-            "Connect": (pb.ConnectRequest, acceptor.connect),
-            "Describe": (pb.DescribeRequest, lambda request: inbound.describe(request.token)),
+            "Connect": (pb.ConnectRequest, accepter.connect),
+            "Describe": (pb.DescribeRequest, describe),
             "Deliver": (pb.DeliverRequest, deliver),
         }
         handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
@@ -110,7 +119,7 @@ class PeerServer:
             if first.startswith(_GRPC):
                 await self._relay(sock, first)
             else:
-                await self._acceptor.adopt(sock, first)
+                await self._accepter.adopt(sock, first)
         except OSError as error:
             log.debug("refused %s on the peer port: %r", address, error)
             sock.close()
@@ -126,7 +135,7 @@ class PeerServer:
                     while data := data or await loop.sock_recv(source, 1 << 16):
                         await loop.sock_sendall(sink, data)
                         data = b""
-                for end in source, sink:  # Which ends the other direction too.
+                for end in source, sink:  # This ends the other direction too.
                     with suppress(OSError):
                         end.shutdown(socket.SHUT_RDWR)
 

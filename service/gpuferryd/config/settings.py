@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from itertools import permutations
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -23,6 +23,8 @@ from pydantic import (
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 MIB, GIB = 1 << 20, 1 << 30
+TransportName = Literal["local", "rdma", "tcp"]
+TRANSPORTS: tuple[TransportName, ...] = get_args(TransportName)
 DEFAULT_TENANT = "default"
 _MODE = "^0?[0-7]{3}$"
 
@@ -130,9 +132,9 @@ class Settings(BaseSettings):
     peers: Annotated[list[IPvAnyNetwork], NoDecode, BeforeValidator(_listed)] = Field(
         [], description="CIDR,... that it may dial. By default loopback, if it listens there."
     )
-    transports: Annotated[
-        list[Literal["local", "rdma", "tcp"]], NoDecode, BeforeValidator(_listed)
-    ] = Field(["local", "rdma", "tcp"], description="Those that it may use.")
+    transports: Annotated[list[TransportName], NoDecode, BeforeValidator(_listed)] = Field(
+        list(TRANSPORTS), description="Those that it may use."
+    )
     api_listen: Address = Field("", description="HOST:PORT for gRPC clients over TCP.")
     tls_cert: FilePath | None = Field(None, description="This daemon's certificate chain (PEM).")
     tls_key: FilePath | None = Field(None, description="Its private key (PEM).")

@@ -1,19 +1,21 @@
 """Host memory: sealed memfds, copied by a pool of threads."""
 
+import ctypes
 import fcntl
 import mmap
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from functools import partial
 
+import numpy as np
+
 from gpuferry._shared.pages import map_pages, unmap_pages
+from gpuferry._shared.pieces import copy_pieces
 from gpuferry.errors import InvalidRequest, LimitExceeded
-from gpuferry.v1 import memory_pb2 as pb
-from gpuferryd.core.memory.device import Mapping
-from gpuferryd.core.planning.layout import ScatterList
+from gpuferryd.core.memory.device import Handle, Host, Mapping
+from gpuferryd.core.planning.plan import ScatterList, recut
 from gpuferryd.core.transfers.pools import Pool
 from gpuferryd.core.transfers.transfer import Transfer
-from gpuferryd.devices.host_copy import copy_scatter_lists
 from gpuferryd.runtime.failures import EXHAUSTED
 from gpuferryd.runtime.poller import Poller
 from gpuferryd.runtime.workers import Workers
@@ -22,7 +24,9 @@ from gpuferryd.runtime.workers import Workers
 _INLINE_BYTES, _INLINE_PIECES = 256 << 10, 256
 
 
-class HostDevice:
+class HostDevice(Host):
+    """Owns the copying threads, until the daemon exits."""
+
     name = "cpu"
 
     def __init__(self, poller: Poller, threads: int) -> None:
@@ -31,9 +35,9 @@ class HostDevice:
         # Twice the threads, so that each finds its next window waiting.
         self._turns = Pool(range(2 * threads))
 
-    def cache_key(self, memory: pb.Memory, descriptors: Sequence[int]) -> Hashable:
+    def cache_key(self, handle: Handle) -> Hashable:
         # Checked for every registration: a cached mapping must not lend its rights to another.
-        descriptor = descriptors[0]
+        descriptor = handle.descriptors[0]
         try:
             seals = fcntl.fcntl(descriptor, fcntl.F_GET_SEALS)
         except OSError:
@@ -48,12 +52,12 @@ class HostDevice:
         status = os.fstat(descriptor)
         return status.st_dev, status.st_ino
 
-    async def map(self, memory: pb.Memory, descriptors: Sequence[int]) -> Mapping:
-        status = os.fstat(descriptors[0])
+    async def map(self, handle: Handle) -> Mapping:
+        status = os.fstat(handle.descriptors[0])
         # Filling a sparse file would charge its pages to the daemon.
         absent = max(0, status.st_size - status.st_blocks * 512)
         try:
-            mapping = await self._map(status.st_size, descriptors[0], populate=not absent)
+            mapping = await self._map(status.st_size, handle.descriptors[0], populate=not absent)
         except OSError as error:
             kind = LimitExceeded if error.errno in EXHAUSTED else InvalidRequest
             raise kind(
@@ -74,6 +78,12 @@ class HostDevice:
         mapping.undo.callback(unmap_pages, address, size)
         return mapping
 
+    async def pack(
+        self, transfer: Transfer, pieces: ScatterList, buffer: Mapping, at: int, outward: bool
+    ) -> None:
+        packed = ScatterList(at, pieces.size)
+        await self.copy(transfer, *((pieces, packed) if outward else (packed, pieces)))
+
     async def copy(self, transfer: Transfer, source: ScatterList, destination: ScatterList) -> None:
         if source.size <= _INLINE_BYTES and source.pieces + destination.pieces <= _INLINE_PIECES:
             copy_scatter_lists(source, destination)
@@ -82,3 +92,21 @@ class HostDevice:
             await self._poller.in_thread(
                 partial(copy_scatter_lists, source, destination), self._workers
             )
+
+
+def copy_scatter_lists(source: ScatterList, destination: ScatterList) -> None:
+    """The two sides may be cut into different pieces."""
+    if source.pieces == 1 == destination.pieces:
+        ctypes.memmove(destination.address, source.address, source.size)
+        return
+    (reads, read_edges), (writes, write_edges) = source.expand(), destination.expand()
+    if len(reads) == 1:
+        edges, reads = write_edges, write_edges[:-1] + reads
+    elif len(writes) == 1:
+        edges, writes = read_edges, read_edges[:-1] + writes
+    elif np.array_equal(read_edges, write_edges):
+        edges = read_edges
+    else:
+        edges = np.union1d(read_edges, write_edges)
+        reads, writes = recut(reads, read_edges, edges)[0], recut(writes, write_edges, edges)[0]
+    copy_pieces(reads, writes, edges[1:] - edges[:-1], source.pieces == 1, destination.pieces == 1)

@@ -1,7 +1,11 @@
-"""Memory that has no handle. A thread of its owner copies it, on our orders, through slots.
+"""Memory that has no handle, such as a NumPy array's, and that only its owner can copy.
+
+The owner shares a serving area with the daemon, which holds a few slots. On each order from the
+daemon, a thread of the owner copies pieces into a slot, or out of one.
 
 The owner may stall, so nothing that others need is held while we wait for it, and an order whose
-transfer has stopped is withdrawn, not awaited. The owner's library sees to the rest of quiet.
+transfer has stopped is withdrawn, not awaited. The owner's library keeps that safe: it finishes any
+copy that it has begun before it tells its application that a transfer or a token has ended.
 """
 
 import asyncio
@@ -9,31 +13,90 @@ import ctypes
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 
+from gpuferry._shared import serving_area
 from gpuferry.errors import DeviceError, Error, InvalidRequest, NotFound, Unavailable
 from gpuferry.v1 import local_pb2 as pb
-from gpuferryd.core.memory.device import Buffer, Mapping
-from gpuferryd.core.planning.layout import ScatterList
+from gpuferryd.core.clients.client import Client
+from gpuferryd.core.memory.device import Buffer, Device, Host, Mapping
+from gpuferryd.core.memory.registry import Registry
+from gpuferryd.core.planning.plan import ScatterList
+from gpuferryd.core.transfers.outcome import Route
 from gpuferryd.core.transfers.pools import Pool
 from gpuferryd.core.transfers.stalls import StallTracker
-from gpuferryd.core.transfers.transfer import Route, Transfer
+from gpuferryd.core.transfers.transfer import Transfer
 
-#: The most pieces in one order.
-ORDER_PIECES = 16_384
+_REASON = "some memory has no handle, so its owner copies it: Client.allocate makes faster memory"
 
 
-def served_route(transport: str) -> Route:
-    reason = (
-        "some memory has no handle, so its owner copies it: Client.allocate makes faster memory"
-    )
-    return Route(transport, "owner", True, reason, frozenset({"owner_served"}))
+class OwnerDevice(Device):
+    """One owner's memory on the host, or on one of its GPUs. It ends with its `Owner`."""
+
+    name = "owner"
+    addressable = False
+    largest_window, most_pieces = serving_area.SLOT_BYTES, 16_384
+
+    def __init__(self, owner: "Owner", gpu: int | None) -> None:
+        self._owner, self._gpu, self.stalls = owner, gpu, owner.stalls
+
+    def staging(self, outward: bool) -> Pool[Buffer]:
+        return self._owner.slots(outward)
+
+    def staged_route(self, transport: str) -> Route:
+        return Route(transport, "owner", True, _REASON, frozenset({"owner_served"}))
+
+    async def pack(
+        self, transfer: Transfer, pieces: ScatterList, buffer: Mapping, at: int, outward: bool
+    ) -> None:
+        assert at == buffer.address, "an order always fills its slot from the start"
+        addresses, edges = pieces.merged()
+        order = pb.Order(
+            outward=outward,
+            gpu=self._gpu,
+            addresses=(addresses - self._owner.alias).astype("<i8").tobytes(),
+            sizes=np.diff(edges).astype("<i8").tobytes(),
+            regions=transfer.regions(),
+        )
+        await self._owner.order(transfer, buffer, pb.Response(order=order))
+
+
+class Owners:
+    """The owner for each client that has shared a serving area, until that client ends."""
+
+    def __init__(self, registry: Registry, timeout: float) -> None:
+        self._registry, self._timeout = registry, timeout
+        self._by_client: dict[Client, Owner] = {}
+
+    async def share_area(self, client: Client, descriptors: Sequence[int]) -> None:
+        host, acquire = self._registry.host, self._registry.mappings.acquire
+
+        async def slot(number: int) -> Mapping:
+            """A mapping of its own, so that it is pinned only if a GPU or a NIC needs it."""
+            address = area.address + serving_area.slot_offset(number)
+            return Mapping(host, address, serving_area.SLOT_BYTES)
+
+        async with self._registry.client_mapping(client, descriptors) as (area, held):
+            slots = [await acquire(None, partial(slot, n), held) for n in range(serving_area.SLOTS)]
+            if client in self._by_client or area.size != serving_area.SIZE:
+                raise InvalidRequest(f"window: a client has one, of {serving_area.SIZE} bytes")
+            client.check_alive()
+            self._by_client[client] = Owner(client, host, area, slots, self._timeout)
+            held.callback(lambda: self._by_client.pop(client).close())
+
+    def of(self, client: Client) -> "Owner":
+        if client not in self._by_client:
+            raise InvalidRequest("serve: needs a client that has shared its window")
+        return self._by_client[client]
 
 
 class _Slots(Pool[Buffer]):
-    def __init__(self, owner: "Owner", slots: Sequence[Mapping]) -> None:
-        super().__init__(Buffer.around(slot) for slot in slots)
+    """An owner's slots for one direction."""
+
+    def __init__(self, owner: "Owner", host: Host, slots: Sequence[Mapping]) -> None:
+        super().__init__(Buffer(host, slot.size, slot) for slot in slots)
         self._owner = owner
 
     async def take(self, transfer: Transfer, nbytes: int) -> Buffer:
@@ -49,30 +112,41 @@ class _Slots(Pool[Buffer]):
 
 
 class Owner:
-    def __init__(self, alias: int, window: Mapping, slots: list[Mapping], timeout: float) -> None:
-        self.alias, self._slots, self._timeout = alias, slots, timeout
-        self._withdrawn = (ctypes.c_uint8 * len(slots)).from_address(window.address)
-        # Apart, or two owners that put to each other could each wait for the other's slots.
-        self._pools = _Slots(self, slots[::2]), _Slots(self, slots[1::2])
-        #: Each ends in the owner's answer.
+    """The daemon's end of one client's serving thread: its slots, and the orders that it has.
+
+    `close` is called when the client has ended.
+    """
+
+    def __init__(
+        self, client: Client, host: Host, area: Mapping, slots: list[Mapping], timeout: float
+    ) -> None:
+        self._client, self.alias, self._slots, self._timeout = client, client.alias, slots, timeout
+        #: A byte for each slot, at the start of the area. The owner reads it before it copies.
+        self._withdrawn = (ctypes.c_uint8 * len(slots)).from_address(area.address)
+        # With one pool for both directions, two owners that put to each other could each fill
+        # their own slots, and then wait for the other's for ever.
+        self._pools = _Slots(self, host, slots[::2]), _Slots(self, host, slots[1::2])
+        #: For each slot that has an order: the owner's answer to come.
         self.pending: dict[Mapping | None, asyncio.Future[pb.Served]] = {}
-        #: Set once its thread has connected.
-        self.send: Callable[[pb.Response], None] | None = None
+        #: Set while its thread is connected.
+        self._send: Callable[[pb.Response], None] | None = None
         self._hang_up: Callable[[], None] = lambda: None
-        self._devices: dict[int | None, Served] = {}
-        self.party = StallTracker()
+        self._devices: dict[int | None, OwnerDevice] = {}
+        self.stalls = StallTracker()
         self._waiting: Counter[Transfer] = Counter()
+        #: Why it cannot be waited for, or "" if it can.
         self._absent = ""
         self._timer: asyncio.TimerHandle | None = None
 
     def slots(self, outward: bool) -> Pool[Buffer]:
         return self._pools[outward]
 
-    def device(self, gpu: int | None) -> "Served":
-        return self._devices.setdefault(gpu, Served(self, gpu))
+    def _device(self, gpu: int | None) -> OwnerDevice:
+        return self._devices.setdefault(gpu, OwnerDevice(self, gpu))
 
     @contextmanager
     def awaited_by(self, transfer: Transfer) -> Iterator[None]:
+        """Within the block, the transfer fails if the owner goes or stops answering."""
         if self._absent:
             raise Unavailable(self._absent)
         self._waiting[transfer] += 1
@@ -83,16 +157,16 @@ class Owner:
             if not self._waiting[transfer]:
                 del self._waiting[transfer]
 
-    async def obey(self, transfer: Transfer, slot: Mapping, response: pb.Response) -> None:
+    async def order(self, transfer: Transfer, slot: Mapping, response: pb.Response) -> None:
         transfer.check()
         with self.awaited_by(transfer):
-            assert self.send is not None
+            assert self._send is not None
             number = response.order.slot = self._slots.index(slot)
             self._withdrawn[number] = 0
             served = self.pending[slot] = asyncio.get_running_loop().create_future()
             if len(self.pending) == 1:
                 self._watch()
-            self.send(response)
+            self._send(response)
             try:
                 answer = await transfer.follow(served)
             except Error:
@@ -103,12 +177,13 @@ class Owner:
             raise kind(f"the memory's owner could not copy it: {answer.failure[:300]!r}")
 
     def connect(self, send: Callable[[pb.Response], None], hang_up: Callable[[], None]) -> None:
-        if self.send or self.pending:
+        if self._send or self.pending:
             raise InvalidRequest("serve: this client has already served")
-        self.send, self._hang_up, self._absent = send, hang_up, ""
+        self._send, self._hang_up, self._absent = send, hang_up, ""
+        self._client.own_device = self._device
 
     def disconnect(self) -> None:
-        self.send = None
+        self._send = self._client.own_device = None
         self._miss("has gone")
 
     def hear(self, served: pb.Served) -> None:
@@ -116,10 +191,11 @@ class Owner:
             raise InvalidRequest("served: that slot has no order")
         self.pending.pop(self._slots[served.slot]).set_result(served)
         self._absent = ""
-        self.party.answered()
+        self.stalls.answered()
         self._watch()
 
     def _watch(self) -> None:
+        """Give the owner its whole timeout, from now, for its next answer."""
         if self._timer:
             self._timer.cancel()
         if self.pending:
@@ -127,7 +203,7 @@ class Owner:
             self._timer = asyncio.get_running_loop().call_later(self._timeout, self._miss, reason)
 
     def _miss(self, reason: str) -> None:
-        """Fail all that waits for it, and all that would until it is heard again."""
+        """Fail every transfer that waits for it, and new ones too until it answers again."""
         self._absent = f"the memory's owner {reason}"
         for transfer in list(self._waiting):
             transfer.stop(Unavailable(self._absent))
@@ -136,27 +212,5 @@ class Owner:
         self.pending.clear()
         self._watch()
         self._hang_up()
+        self._client.own_device = None
         del self._pools, self._devices, self._hang_up  # They refer back to us.
-
-
-class Served:
-    """An owner's memory on the host, or on one of its GPUs. Its addresses are only aliases."""
-
-    name = "owner"
-
-    def __init__(self, owner: Owner, gpu: int | None) -> None:
-        self.owner, self._gpu = owner, gpu
-
-    async def pack(
-        self, transfer: Transfer, scatter_list: ScatterList, slot: Mapping, outward: bool
-    ) -> None:
-        """Have a cut copied to the start of a slot, or unless `outward` from there."""
-        addresses, edges = scatter_list.merged()
-        order = pb.Order(
-            outward=outward,
-            gpu=self._gpu,
-            addresses=(addresses - self.owner.alias).astype("<i8").tobytes(),
-            sizes=np.diff(edges).astype("<i8").tobytes(),
-            regions=transfer.regions(),
-        )
-        await self.owner.obey(transfer, slot, pb.Response(order=order))

@@ -11,6 +11,8 @@ WAIT_BYTES = 16 << 10
 
 
 class Budget:
+    """A count with a limit, named after the setting that an error should point to."""
+
     __slots__ = ("_limit", "_parent", "_setting", "used")
 
     def __init__(self, setting: str, limit: int, parent: "Budget | None" = None) -> None:
@@ -33,7 +35,7 @@ class Budget:
             self._parent.give(amount)
 
     def tightest(self) -> tuple[str, int]:
-        """The name and limit of itself or its parent."""
+        """The name and the limit of this budget or its parent, whichever is lower."""
         least = self._parent if self._parent and self._parent._limit < self._limit else self
         return least._setting, least._limit
 
@@ -52,7 +54,7 @@ class Budget:
 
 
 class Budgets:
-    """A client's."""
+    """One client's budgets. `close` hands what is left in them back to its tenant's."""
 
     def __init__(self, settings: Settings, tenants: dict[str, Budget]) -> None:
         def budget(name: str) -> Budget:

@@ -15,11 +15,11 @@ _LOOP_NANOSECONDS, _QUICK_NANOSECONDS = 1_500_000, 30_000_000
 
 
 class TooLong(Exception):
-    pass
+    """A check has used up its budget, and must be started over where it may take longer."""
 
 
 class CheckBudget:
-    """Counts the work that a check is about to do, in rough nanoseconds."""
+    """How long one check may take. The check gives each step's cost first, in rough nanoseconds."""
 
     def __init__(
         self, check: Callable[[], None] | None = None, limit: float = _LOOP_NANOSECONDS

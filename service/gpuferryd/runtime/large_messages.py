@@ -57,7 +57,7 @@ class LargeMessages:
 
 
 class LargeMessage(LargeFrame):
-    """One large message. It is charged to the intake and to its sender until `close`.
+    """One large message. It is charged to `inbound_bytes` and to its sender until `close`.
 
     Once it is refused its bytes are skipped, so that its sender's later messages still work.
     """

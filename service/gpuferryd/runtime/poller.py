@@ -16,6 +16,8 @@ _HURRY_SECONDS = 0.00002
 
 
 class Pollable(Protocol):
+    """Something to be asked until it is done, such as a GPU stream."""
+
     def poll(self) -> bool:
         """Resolve what has finished. Returns whether anything is pending, new work included."""
 
@@ -24,6 +26,12 @@ class Pollable(Protocol):
 
 
 class Poller:
+    """Polls its sources between turns of the loop, and arms them before the loop sleeps.
+
+    It also owns the daemon's background tasks and its threads for blocking calls. All of that lasts
+    until the process exits.
+    """
+
     def __init__(self, spin_seconds: float) -> None:
         self.loop = asyncio.get_running_loop()
         self._spin = spin_seconds
@@ -37,10 +45,12 @@ class Poller:
         self._workers = Workers("blocking", min(32, len(os.sched_getaffinity(0)) + 4))
 
     def watch(self, source: Pollable) -> None:
+        """Poll a source until it has nothing pending."""
         self._sources[source] = None
         self.stay_awake()
 
     def stay_awake(self) -> None:
+        """Keep spinning for `spin_seconds`, since more work is likely and waking up is slow."""
         now = perf_counter()
         self._until, self._yield_at = now + self._spin, now + YIELD_EVERY
         if not self._scheduled:
@@ -77,12 +87,12 @@ class Poller:
     def _forget(self, task: "asyncio.Task[Any]") -> None:
         self._tasks.discard(task)
         if error := None if task.cancelled() else task.exception():
-            as_error(error)  # It logs a bug that nobody may be left to see.
+            as_error(error)  # This logs it if it is a bug, since nobody may be awaiting the task.
 
     def in_thread(
         self, work: Callable[[], T], workers: Workers | None = None
     ) -> "asyncio.Future[T]":
-        """A spinning loop would keep the GIL from the thread, so it stops until that is done."""
+        """Run blocking work. The loop does not spin meanwhile, or the thread would lack the GIL."""
         future = (workers or self._workers).run(work)
         self._threads += 1
         future.add_done_callback(self._thread_done)

@@ -12,8 +12,9 @@ from gpuferry.v1.ferry_pb2 import DiagnoseResponse, Finding
 from gpuferryd.config.settings import Settings
 from gpuferryd.transports.link.dialer import Dialer
 from gpuferryd.transports.rdma import verbs
-from gpuferryd.transports.rdma.fabric import Fabric
+from gpuferryd.transports.rdma.fabric import RdmaFabric
 from gpuferryd.transports.rdma.nic import Nic
+from gpuferryd.transports.rdma.rails import Rails
 from gpuferryd.transports.rdma.registration_methods import takes_dma_bufs
 
 _BY_TCP = "Transfers between nodes go by TCP, which is slower and takes several cores."
@@ -32,7 +33,7 @@ def _bad(subject: str, detail: str, cost: str, fix: str, broken: bool = False) -
 class Doctor:
     """Makes no GPU context and moves no client's bytes, so it is safe on a busy node."""
 
-    def __init__(self, settings: Settings, fabric: Fabric, dialer: Dialer) -> None:
+    def __init__(self, settings: Settings, fabric: RdmaFabric, dialer: Dialer) -> None:
         self._settings, self._fabric, self._dialer = settings, fabric, dialer
 
     async def run(self, peer: str) -> DiagnoseResponse:
@@ -114,10 +115,13 @@ class Doctor:
             fix = "Check the peer's --listen, our --peers, the firewall and both certificates."
             return [_bad("link", str(error), "No transfer to that node works.", fix, broken=True)]
         findings = [_good("link", f"{peer} answers in {1000 * seconds:.1f} ms")]
-        if not link.rails:
+        if not isinstance(rails := link.endpoints.get("rdma"), Rails):
             fix = "Run doctor on both nodes, and follow its advice on pyverbs and NICs."
-            return [*findings, _bad("rails", link.no_rdma, _BY_TCP, fix)]
-        for rail in await link.rails.test():
+            return [
+                *findings,
+                _bad("rails", link.unavailable.get("rdma", str(link.lost)), _BY_TCP, fix),
+            ]
+        for rail in await rails.test():
             fix = "Check that these ports reach each other (ib_write_bw), or set rdma_devices."
             cost = "Its windows go to other rails, or by TCP."
             failed = _bad("rails", f"{rail.name}: {rail.failure}", cost, fix)

@@ -18,7 +18,7 @@ from gpuferry.errors import Error
 from gpuferry.v1.ferry_pb2 import StatusResponse
 from gpuferryd.core.clients.counters import SECONDS_BUCKETS, RouteCounters, Times
 from gpuferryd.core.clients.node import Node
-from gpuferryd.core.transfers.transfer import FALLBACKS
+from gpuferryd.core.transfers.outcome import FALLBACKS
 
 _LAG_PERIOD = 0.25
 _TRANSPORTS = "local", "rdma", "tcp"
@@ -64,7 +64,10 @@ def _queued(route: RouteCounters) -> Times:
 
 
 class NodeCollector(Collector):
-    """Must be collected on the loop's thread. No label holds anything that a client chose."""
+    """Reads the counters, and times the loop's lag until the daemon exits.
+
+    It must be collected on the loop's thread. No label holds anything that a client chose.
+    """
 
     def __init__(
         self, node: Node, status: Callable[[], StatusResponse], dropped_lines: Callable[[], int]

@@ -8,21 +8,29 @@ from gpuferry.v1 import ferry_pb2 as pb
 from gpuferryd.config.settings import DEFAULT_TENANT
 from gpuferryd.core.clients.node import Node
 from gpuferryd.core.clients.tenants import Tenant
+from gpuferryd.core.memory.device import GpuState
 from gpuferryd.transports.link.accepter import Accepter
 from gpuferryd.transports.link.dialer import Dialer
+from gpuferryd.transports.rdma.fabric import RdmaFabric
 from gpuferryd.transports.staging.buffers import Staging
 
 _SUMMED = "regions", "tokens", "transfers", "mapped_bytes"
 
 
 class Status:
-    def __init__(self, node: Node, staging: Staging, dialer: Dialer, accepter: Accepter) -> None:
+    """Reads the other parts of the daemon on request. It keeps nothing of its own."""
+
+    def __init__(
+        self, node: Node, staging: Staging, dialer: Dialer, accepter: Accepter, rdma: RdmaFabric
+    ) -> None:
+        self._rdma = rdma
         self._node, self._staging, self._dialer, self._accepter = node, staging, dialer, accepter
         self._version, self._started = importlib.metadata.version("gpuferry"), monotonic()
         self.metrics_url = self.api_address = ""
 
     def status(self, viewer: Tenant) -> pb.StatusResponse:
         node, registry, dialer = self._node, self._node.registry, self._dialer
+        gpus = {gpu.name: gpu.state() for gpu in registry.gpus}
         clients = [
             pb.ClientStatus(
                 number=client.number,
@@ -39,7 +47,7 @@ class Status:
         ]
         return pb.StatusResponse(
             version=self._version,
-            gpus=[gpu.status() for gpu in registry.gpus],
+            gpus=[_gpu(uuid, state) for uuid, state in gpus.items()],
             no_gpu_reason=registry.no_gpu,
             clients=clients,
             mappings=len(registry.mappings),
@@ -48,12 +56,12 @@ class Status:
             address=registry.tokens.address,
             pid=os.getpid(),
             tenants=[_tenant(it, clients) for it in node.tenants.values() if viewer.sees(it)],
-            nics=dialer.fabric.status(),
-            no_rdma_reason=dialer.fabric.absent,
+            nics=self._rdma.status(),
+            no_rdma_reason=self._rdma.absent,
             links=self._links() if viewer.name == DEFAULT_TENANT else (),
             link_failures=dialer.failures + self._accepter.failures,
             staging=self._staging.status(),
-            pinned_bytes=sum(gpu.pinned_bytes() for gpu in registry.gpus),
+            pinned_bytes=sum(state.pinned_bytes for state in gpus.values()),
             uptime=monotonic() - self._started,
             draining=node.transfers.refusal is not None,
         )
@@ -65,10 +73,15 @@ class Status:
                 peer=link.name,
                 dialled=link.dialled,
                 transfers=len(link.exchanges),
-                no_rdma_reason=link.no_rdma,
+                no_rdma_reason=link.unavailable.get("rdma", ""),
             )
             for link in (*dialled, *self._accepter.links.values())
         ]
+
+
+def _gpu(uuid: str, state: GpuState) -> pb.GpuStatus:
+    model, active, streams, events, _ = state
+    return pb.GpuStatus(uuid=uuid, name=model, active=active, streams=streams, events=events)
 
 
 def _tenant(tenant: Tenant, clients: list[pb.ClientStatus]) -> pb.TenantStatus:

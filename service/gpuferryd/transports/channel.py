@@ -1,44 +1,45 @@
-"""All that the pipeline needs from TCP or RDMA: move one window."""
+"""All that a link needs from TCP, RDMA or another fabric: a way to move one window.
 
-from collections.abc import Iterable
+There is a class for each lifetime:
+
+Fabric            one for each daemon: its NICs, or the kernel's sockets
+Endpoint          one for each link: that fabric's connections with one peer
+TransferChannels  one for each transfer: which of those connections suit its memory, and how
+Channel           one socket or queue pair, lent to one window at a time
+"""
+
+import socket
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import ExitStack
 from typing import Any, NamedTuple, Protocol
 
 from gpuferry.v1 import peer_pb2 as pb
-from gpuferryd.core.planning.half import TransferSide
-from gpuferryd.core.planning.layout import ScatterList
+from gpuferryd.core.planning.plan import Piece, ScatterList, TransferSide
+from gpuferryd.core.transfers.outcome import Route
 from gpuferryd.core.transfers.pools import Pool
-from gpuferryd.core.transfers.transfer import Route, Transfer
+from gpuferryd.core.transfers.transfer import Transfer
+
+#: How long dialling and handshakes may take, unless peer_timeout is shorter.
+SETUP_SECONDS = 5.0
 
 
-class Reach(NamedTuple):
-    """How a wire meets some memory. If its route is staged, it cannot."""
+class Addressing(NamedTuple):
+    """How a channel gets at some memory. If the route is staged, it cannot, and needs a buffer."""
 
     route: Route
-    #: What the wire needs to name that memory.
+    #: Whatever the fabric needs to name that memory.
     keys: Any = None
 
 
-class Domain(Protocol):
-    """What decides which memory a channel can reach: one NIC, or the kernel's sockets."""
-
-    async def reach(
-        self, transfer: Transfer, side: TransferSide, receiving: bool, held: ExitStack
-    ) -> Reach:
-        """The result is good until `held` closes."""
-
-
 class Channel(Protocol):
-    """A socket or queue pair. It carries one window at a time, so closing it fences just that.
+    """A socket or a queue pair. It carries one window at a time, so closing it fences just that.
 
-    Once `land` or `push` has ended, in any way, the wire no longer touches that memory. They
-    return False if the channel broke; the receiver then grants the window again on another.
+    Once `receive` or `send` has ended, in any way, the channel no longer touches that memory. They
+    return False if the channel broke, and the receiver then grants the window again on another.
     """
 
     number: int
-
-    @property
-    def domain(self) -> Domain: ...
 
     @property
     def pool(self) -> Pool[Any]:
@@ -47,26 +48,159 @@ class Channel(Protocol):
     def silence(self) -> float:
         """Seconds for which it has moved no byte, or infinity if it cannot tell."""
 
-    async def land(
-        self,
-        transfer: Transfer,
-        message: pb.PeerMessage,
-        keys: Any,
-        scatter_lists: Iterable[ScatterList],
+    async def receive(
+        self, transfer: Transfer, message: pb.PeerMessage, keys: Any, where: Iterable[ScatterList]
     ) -> bool:
-        """Complete a message's grant, send it, and receive that window."""
+        """Complete the grant in a message, send it, and receive that window."""
 
-    async def push(
+    async def send(
         self,
         transfer: Transfer,
         grant: pb.Grant,
         begin: int,
         keys: Any,
-        scatter_lists: Iterable[ScatterList],
+        where: Iterable[ScatterList],
     ) -> bool:
-        """Send the stretch of a window that starts at position `begin`."""
+        """Send the part of a granted window that starts at position `begin`."""
 
     def release(self) -> None:
         """Its receiver has finished with it."""
 
     def close(self) -> None: ...
+
+
+class TransferChannels(ABC):
+    """One fabric, as one end of one transfer uses it. It owns what it registers until `close`."""
+
+    #: Its fabric's.
+    name: str
+    #: False if this transfer may not use it after all.
+    usable = True
+    #: After so many windows in a row have failed on it, the next fabric is tried.
+    retries: int
+    #: What the metrics call a fall back from it; one of `FALLBACKS`.
+    fallback = ""
+
+    @abstractmethod
+    def introduce(self, message: pb.PeerMessage) -> None:
+        """Write what the other end must know about our memory into an offer, or its acceptance."""
+
+    @abstractmethod
+    def learn(self, message: pb.PeerMessage) -> None:
+        """Read what the sender's `introduce` has written."""
+
+    @abstractmethod
+    async def survey(self) -> list[Route]:
+        """Do slow set-up now, so that no channel waits for it. Returns the routes that it has."""
+
+    @abstractmethod
+    async def addressing(self, channel: Any) -> Addressing:
+        """For the transfer's own memory."""
+
+    @abstractmethod
+    async def buffer_addressing(self, channel: Any, buffer: Piece, held: ExitStack) -> Addressing:
+        """For a staging buffer. The result is good until `held` closes."""
+
+    def rule_out(self, channel: Any, reason: str) -> None:
+        """Offer this transfer no more channels like that one, which cannot reach its memory."""
+
+    def peer_ruled_out(self, message: pb.PeerMessage) -> None:
+        """The sender has used `rule_out`, and introduces itself anew."""
+
+    def close(self) -> None: ...
+
+    # At the receiver.
+
+    @abstractmethod
+    def windows(self) -> tuple[int, int]:
+        """A good size for this transfer's windows, and how many can be on their way at once."""
+
+    @abstractmethod
+    async def take(self, transfer: Transfer, size: int, last_resort: bool) -> Channel | None:
+        """Wait for a channel, or give None if none works. A `last_resort` tries for longer."""
+
+    @abstractmethod
+    def why_none(self) -> str:
+        """Why `take` has given nothing, or its channels have failed."""
+
+    @abstractmethod
+    def window_end(self, begin: int, end: int, staged: bool) -> int:
+        """How much of a window one grant can cover. It is about to be granted."""
+
+    def make_visible(self) -> None:
+        """Called after the last window. On return, kernels see all that has been received."""
+
+    # At the sender.
+
+    @abstractmethod
+    def owns(self, number: int) -> bool:
+        """Whether a channel's number is among those that this fabric gives out."""
+
+    @abstractmethod
+    def largest_grant(self) -> int: ...
+
+    @abstractmethod
+    def sending_channel(self, number: int) -> Channel | None:
+        """None if it has been closed."""
+
+
+class Endpoint(ABC):
+    """One fabric's side of one link. It owns that link's channels until `close`."""
+
+    @abstractmethod
+    def for_transfer(
+        self, transfer: Transfer, side: TransferSide, receiving: bool
+    ) -> TransferChannels: ...
+
+    @abstractmethod
+    def hear(self, kind: str, message: pb.PeerMessage) -> None:
+        """A message of the link that belongs to no transfer. Each endpoint sees all of them."""
+
+    def open(self, dial: Callable[[bool, int], Awaitable[socket.socket]], host: str) -> None:
+        """Called at the dialer once the link is up.
+
+        `dial` opens a further socket of the link to the peer's port. It takes whether bytes will
+        come in on that socket, and its number. `host` is the name in the peer's certificate.
+        """
+
+    async def adopt(self, sock: socket.socket, inward: bool, number: int) -> bool:
+        """Take over a socket that the peer's endpoint has dialled, or return False."""
+        return False
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class LinkControl(Protocol):
+    """A link, as its endpoints see it."""
+
+    name: str
+    #: We opened it.
+    dialled: bool
+
+    def send(self, message: pb.PeerMessage) -> None: ...
+    def close(self, reason: str) -> None: ...
+
+
+class Fabric(ABC):
+    """One way to move bytes between nodes. `main.py` lists them, the fastest first."""
+
+    #: As in `--transports`, `transport=` and receipts.
+    name: str
+    #: Why this daemon cannot use it at all, or "".
+    absent: str
+
+    @abstractmethod
+    def offer(self, ours: pb.Terms, asked: pb.Terms | None) -> None:
+        """Write our share of a link's terms. The accepter also has those that were `asked` for."""
+
+    @abstractmethod
+    def connect(self, link: LinkControl, theirs: pb.Terms) -> Endpoint:
+        """Raises `Unsupported`, saying why, if these two daemons cannot use this fabric."""
+
+
+def even_size(nbytes: int, width: int, largest: int) -> int:
+    """The size of as few windows as will do, shared evenly among `width` channels."""
+    rounds = -(-nbytes // (width * largest)) or 1
+    size = -(-nbytes // (width * rounds))
+    return min(largest, size + -size % 4096)

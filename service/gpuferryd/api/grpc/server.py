@@ -12,12 +12,13 @@ from google.protobuf.message import Message
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from gpuferry.errors import AccessDenied, InvalidRequest, LimitExceeded, Unavailable
+from gpuferry.errors import AccessDenied, Error, InvalidRequest, LimitExceeded, Unavailable
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import local_pb2
 from gpuferryd.api.dispatch import Dispatch
 from gpuferryd.api.grpc.reads import GuardedReads, server_options
 from gpuferryd.api.grpc.written import WrittenRanges
+from gpuferryd.api.news import News
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.clients.tenants import Tenant
 from gpuferryd.runtime.failures import as_error
@@ -42,6 +43,8 @@ _STATUS = {code.value[0]: code for code in grpc.StatusCode}
 
 
 class GrpcServer:
+    """One listener for one tenant, until `close`. A client lasts as long as its Attach call."""
+
     def __init__(self, dispatch: Dispatch, tenant: Tenant, on_this_machine: bool) -> None:
         self._dispatch, self._node, self._tenant = dispatch, dispatch.node, tenant
         self._on_this_machine = on_this_machine
@@ -102,7 +105,7 @@ class GrpcServer:
     ) -> Message | None:
         with reporting(context), ExitStack() as held:
             if name == "status":
-                return self._dispatch.status(self._tenant)
+                return self._dispatch.about.status(self._tenant)
             client = self._client(context)
             decoding = self._large_messages.decode(kind, data, client.budgets.queued_bytes, held)
             del data  # It may be large, and the call may wait for long.
@@ -130,32 +133,43 @@ class GrpcServer:
         return client
 
     async def _attach(self, data: bytes, context: Context) -> AsyncIterator[pb.AttachResponse]:
-        node, outbox = self._node, asyncio.Queue[pb.AttachResponse]()
-
-        def send(response: local_pb2.Response) -> None:
-            assert client is not None
-            outbox.put_nowait(response.news)
-            # Notifications have their own budget, and outcomes are limited by their number here.
-            if outbox.qsize() > node.settings.client_calls + client.budgets.unread_bytes.used:
-                reason = LimitExceeded("the client does not read its attach stream")
-                node.poller.loop.call_soon(node.detach, client, reason)
-
-        client = None
+        # gRPC may keep this call's frame and callbacks until a garbage collection. So they hold
+        # only the client's secret, and not the client.
+        unsent, secret = asyncio.Queue[pb.AttachResponse](), ""
         with reporting(context), ExitStack() as held:
             request = await self._large_messages.decode(pb.AttachRequest, data, None, held)
-            client = node.attach(request, self._tenant, send)
-            del data, request  # This call lasts as long as the client.
-        if client is None:
+            secret = self._new_client(request, unsent)
+            del data, request  # They may be large, and this call lasts as long as the client.
+        if not secret:
             return
-        client.on_this_machine = self._on_this_machine
         context.add_done_callback(
-            lambda _: node.detach(client, Unavailable("the client has disconnected"))  # type: ignore[arg-type]
+            lambda _: self._end_client(secret, Unavailable("the client has disconnected"))  # type: ignore[arg-type]
         )
-        news = self._dispatch.welcome(client)
-        while not news.HasField("farewell"):
+        while not (news := await unsent.get()).HasField("farewell"):
             yield news
-            news = await outbox.get()
         yield news
+
+    def _new_client(
+        self, request: pb.AttachRequest, unsent: "asyncio.Queue[pb.AttachResponse]"
+    ) -> str:
+        node = self._node
+
+        def send(response: local_pb2.Response) -> None:
+            unsent.put_nowait(response.news)
+            # Notifications have their own budget, and outcomes are limited by their number here.
+            if unsent.qsize() > node.settings.client_calls + client.budgets.unread_bytes.used:
+                reason = LimitExceeded("the client does not read its attach stream")
+                node.poller.loop.call_soon(self._end_client, client.secret, reason)
+
+        news = News(node.poller, request.push, send)
+        client = node.attach(request.name, request.process, self._tenant, news)
+        client.on_this_machine = self._on_this_machine
+        unsent.put_nowait(self._dispatch.welcome(client))
+        return client.secret
+
+    def _end_client(self, secret: str, reason: Error) -> None:
+        if client := self._node.clients.get(secret):
+            self._node.detach(client, reason)
 
     async def _read(self, data: bytes, context: Context) -> AsyncIterator[pb.ReadResponse]:
         with reporting(context), ExitStack() as held:

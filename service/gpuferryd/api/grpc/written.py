@@ -8,6 +8,8 @@ _MOST_RANGES = 65_536
 
 
 class WrittenRanges:
+    """It lasts as long as its call."""
+
     def __init__(self) -> None:
         #: Each range's beginning and end in turn, as (region, part, offset). Neighbours are merged.
         self._edges: list[tuple[int, int, int]] = []

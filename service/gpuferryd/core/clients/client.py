@@ -1,4 +1,4 @@
-"""What the daemon knows of one attached client."""
+"""One attached client, and all that the daemon holds for it."""
 
 import asyncio
 import secrets
@@ -6,88 +6,103 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from gpuferry import errors
-from gpuferry._shared import compact
 from gpuferry._shared.framing import close_all
-from gpuferry.errors import Error, InvalidRequest, NotFound
-from gpuferry.v1 import ferry_pb2 as pb
-from gpuferry.v1 import local_pb2
+from gpuferry.errors import Error, InvalidRequest, NotFound, again
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.clients.signals import Signals
 from gpuferryd.core.clients.tenants import Tenant
+from gpuferryd.core.memory.device import Device
 from gpuferryd.core.memory.regions import Region, RegionShape
-from gpuferryd.core.transfers.pools import Pool
-from gpuferryd.core.transfers.transfer import WEIGHTS, Flow, Outcome, Route, Transfer
-from gpuferryd.devices.owner import Owner
+from gpuferryd.core.transfers.outcome import Outcome
+from gpuferryd.core.transfers.pools import Flow, Pool
+from gpuferryd.core.transfers.request import WEIGHTS
+from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.budgets import Budgets
-from gpuferryd.runtime.poller import Poller
 
-_pack, _COMPACT = compact.SUCCESS.pack, compact.SUCCESS_BODY.size
-_SHORT_ROUTES = {Route(*route): number for number, route in enumerate(compact.ROUTES)}
+
+class Outbox:
+    """Takes what a client is told unasked. This base drops it all; `api/news.py` sends it."""
+
+    #: The client wants outcomes and notifications as they come, instead of asking for each.
+    pushes = False
+
+    def tell_outcome(self, number: int, outcome: Outcome, alone: bool) -> None:
+        """With `alone`, the client has no other transfer whose outcome could share a message."""
+
+    def tell_notification(self, region: int, payload: bytes) -> None: ...
+
+    def tell_farewell(self, reason: Error) -> None:
+        """The last word. All of the client's memory is quiet."""
+
+    def flush(self) -> None:
+        """Send now what was being held back to share a message."""
 
 
 class Client:
+    """Owns a process's regions, transfers, descriptors and budgets, until `Node.detach`.
+
+    A client of another node that uses our tokens has one too, numbered 0, with transfers only.
+    """
+
     def __init__(
-        self,
-        number: int,
-        request: pb.AttachRequest,
-        tenant: Tenant,
-        alias: int,
-        send: Callable[[local_pb2.Response], None],
-        settings: Settings,
-        poller: Poller,
+        self, number: int, name: str, tenant: Tenant, alias: int, outbox: Outbox, settings: Settings
     ) -> None:
-        self.number, self.name, self.push = number, request.name, request.push
+        self.number, self.name, self.outbox = number, name, outbox
         #: Added to its process's own addresses, this gives aliases that no mapping has.
         self.alias = alias
+        #: Names it in gRPC calls, and on its other connections.
         self.secret = secrets.token_urlsafe(18)
         #: It may name handles only if it is known to be on this machine.
         self.on_this_machine = True
         self.tenant, self.counters, self.moved = tenant, tenant.counters, 0
-        # A guest, numbered 0, holds nothing that its tenant's own clients should lack.
+        # A remote client must not use up the budgets of the tenant's clients on this node.
         self.budgets = Budgets(settings, tenant.budgets if number else {})
         self.flows = {priority: Flow(weight, tenant) for priority, weight in WEIGHTS.items()}
         self.regions: dict[int, Region] = {}
-        #: Descriptions of regions on other nodes that it has opened, oldest first.
-        self.far_regions: dict[str, RegionShape] = {}
+        #: Regions that are closed, each with the task that waits for quiet and then unmaps it.
         self.closing: dict[int, asyncio.Task[None]] = {}
+        #: Of regions on other nodes that it has opened, oldest first.
+        self.remote_shapes: dict[str, RegionShape] = {}
+        #: Those that are running, and the outcomes of the latest that have ended.
         self.transfers: dict[int, Transfer] = {}
         self.outcomes: dict[int, Outcome] = {}
         #: For transfers that may be retried: a hash of the request, which a retry repeats.
         self.fingerprints: dict[int, int] = {}
-        #: Callers waiting for fewer than `max_in_flight` transfers.
-        self.crowd: deque[asyncio.Future[None]] = deque()
-        #: Held during a long check, so that one client takes one planning thread.
-        self.planning = Pool([None])
+        #: Held during a long check, so that one client keeps at most one thread busy.
+        self.check_turn = Pool([None])
         self.signals: Signals | None = None
-        self.owner: Owner | None = None
+        #: Gives the device for memory with no handle, on a GPU or the host, while it has one.
+        self.own_device: Callable[[int | None], Device] | None = None
+        #: Closed once it has ended and its memory is quiet.
         self.held = ExitStack()
-        #: Why it has ended or is ending.
+        #: Why it has ended or is ending, and the task that releases what it held.
         self.farewell: Error | None = None
         self.ending: asyncio.Task[None] | None = None
-        self.released = False
-        #: When a guest's latest transfer began.
+        #: When a remote client's latest transfer began.
         self.heard = 0.0
-        self._send, self._poller = send, poller
+        self._max_in_flight = settings.max_in_flight
+        self._waiting_for_room: deque[asyncio.Future[None]] = deque()
         self._remembered: deque[int] = deque()
-        # Nobody can ask a guest for an outcome: its verdict has gone to the dialer.
-        self._memory = 2 * settings.max_in_flight if number else 0
+        # A remote client's outcomes go to its own daemon, so nobody can ask for them here.
+        self._most_remembered = 2 * settings.max_in_flight if number else 0
         self._bundles: dict[int, list[int]] = {}
-        self._news: local_pb2.Response | None = None
-        self._shorts: list[bytes] = []
-        #: Set by a carrier that takes short frames.
-        self.send_compact: Callable[[bytes], None]
-        self._add_outcome: Callable[..., pb.Outcome]
 
     def check_alive(self) -> None:
         if self.farewell:
-            raise errors.again(self.farewell)
+            raise again(self.farewell)
 
     def region(self, number: int) -> Region:
         if number not in self.regions:
             self.check_alive()
             raise NotFound(f"region: {number} is closed, or not this client's")
         return self.regions[number]
+
+    def signal_page(self) -> Signals:
+        if self.signals is None:
+            raise InvalidRequest("signal: this client has shared no signal page")
+        return self.signals
+
+    # Transfers.
 
     def running(self, number: int) -> Transfer | None:
         """None if the transfer has ended."""
@@ -98,9 +113,30 @@ class Client:
     def ended(self, number: int) -> "asyncio.Future[Outcome]":
         if transfer := self.running(number):
             return transfer.ended()
-        future: asyncio.Future[Outcome] = self._poller.loop.create_future()
+        future: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
         future.set_result(self.outcomes[number])
         return future
+
+    async def wait_for_room(self) -> None:
+        """Until fewer than `max_in_flight` of its transfers are running."""
+        while len(self.transfers) >= self._max_in_flight:
+            self._waiting_for_room.append(room := asyncio.get_running_loop().create_future())
+            await room
+
+    def record(self, number: int, outcome: Outcome) -> None:
+        """Note a transfer's end."""
+        del self.transfers[number]
+        self.outcomes[number] = outcome
+        self._remembered.append(number)
+        if len(self._remembered) > self._most_remembered:
+            self.outcomes.pop(forgotten := self._remembered.popleft(), None)
+            self.fingerprints.pop(forgotten, None)
+        while self._waiting_for_room:
+            if not (room := self._waiting_for_room.popleft()).done():
+                room.set_result(None)
+                break
+
+    # Descriptors. A client deposits them in numbered bundles, ahead of the call that uses them.
 
     def deposit(self, bundle: int, descriptors: list[int]) -> None:
         """Takes the descriptors over, whatever happens."""
@@ -123,77 +159,3 @@ class Client:
     def drop_bundles(self) -> None:
         while self._bundles:
             close_all(self._bundles.popitem()[1])
-
-    def page(self) -> Signals:
-        if self.signals is None:
-            raise InvalidRequest("signal: this client has shared no signal page")
-        return self.signals
-
-    def tell_short(self, number: int, nbytes: int, seconds: float, route: Route) -> bool:
-        """Report a success in a short frame, if one can express it."""
-        path = _SHORT_ROUTES.get(route)
-        if path is None or not self.push:
-            return False
-        frame = _pack(_COMPACT, path, number, nbytes, seconds)
-        if len(self.transfers) == 1 and not self._shorts:
-            self.send_compact(frame)  # Nothing else can join it, so it does not wait for a flush.
-            return True
-        if not self._shorts:
-            self._poller.defer(self.flush)
-        self._shorts.append(frame)
-        return True
-
-    def record(self, number: int, outcome: Outcome, told: bool) -> None:
-        """Note a transfer's end."""
-        del self.transfers[number]
-        self.outcomes[number] = outcome
-        self._remembered.append(number)
-        if len(self._remembered) > self._memory:
-            self.outcomes.pop(forgotten := self._remembered.popleft(), None)
-            self.fingerprints.pop(forgotten, None)
-        if self.push and not told:
-            if self._news is None:
-                self._open_news()
-            write_outcome(self._add_outcome(), number, outcome)
-        while self.crowd:
-            if not (waiter := self.crowd.popleft()).done():
-                waiter.set_result(None)
-                break
-
-    def notify(self, region: int, payload: bytes) -> None:
-        self._open_news().notifications.add(region=region, payload=payload)
-        self.flush()  # At once, so that it is there before its sender learns of success.
-
-    def say_farewell(self, error: Error) -> None:
-        self.released = True
-        self._open_news().farewell.CopyFrom(errors.encode(error))
-        self.flush()
-        # Their carrier refers back to us.
-        self._send, self.send_compact = lambda _: None, lambda _: None
-
-    def _open_news(self) -> pb.AttachResponse:
-        if self._news is None:
-            self._news = local_pb2.Response()
-            self._add_outcome = self._news.news.outcomes.add
-            self._poller.defer(self.flush)
-        return self._news.news
-
-    def flush(self) -> None:
-        if self._shorts:
-            shorts, self._shorts = self._shorts, []
-            self.send_compact(b"".join(shorts))
-        if self._news is not None:
-            news, self._news = self._news, None
-            self._send(news)
-
-
-def write_outcome(message: pb.Outcome, number: int, outcome: Outcome) -> None:
-    error, nbytes, seconds, route = outcome
-    message.id = number
-    if error is not None:
-        message.error.CopyFrom(error)
-        return
-    message.nbytes, message.seconds = nbytes, seconds
-    message.transport, message.path = route.transport, route.path
-    if route.reason:
-        message.staged, message.reason = route.staged, route.reason

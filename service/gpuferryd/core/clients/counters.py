@@ -3,12 +3,14 @@
 from bisect import bisect_left
 from collections import Counter, defaultdict
 
-from gpuferryd.core.transfers.transfer import Route
+from gpuferryd.core.transfers.outcome import Route
 
 SECONDS_BUCKETS = (25e-6, 1e-4, 25e-5, 1e-3, 25e-4, 0.01, 0.025, 0.1, 0.25, 1.0, 10.0, 60.0)
 
 
 class Times:
+    """A histogram of durations."""
+
     def __init__(self) -> None:
         self.seconds = 0.0
         self.buckets = [0] * (len(SECONDS_BUCKETS) + 1)
@@ -19,6 +21,8 @@ class Times:
 
 
 class RouteCounters(Times):
+    """The successful transfers that went one way."""
+
     def __init__(self) -> None:
         super().__init__()
         self.nbytes = 0
@@ -27,6 +31,8 @@ class RouteCounters(Times):
 
 
 class Counters:
+    """One tenant's transfers since the daemon started."""
+
     def __init__(self) -> None:
         #: By transport, and by whether it staged.
         self.routes: defaultdict[tuple[str, bool], RouteCounters] = defaultdict(RouteCounters)

@@ -4,14 +4,12 @@ import asyncio
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from gpuferry._shared.array_spec import MAX_BYTES
 from gpuferry.errors import Error, InvalidRequest, LimitExceeded, NotFound, Unavailable
-from gpuferry.v1 import ferry_pb2 as pb
-from gpuferry.v1 import local_pb2
 from gpuferryd.config.settings import DEFAULT_TENANT, Settings
-from gpuferryd.core.clients.client import Client
+from gpuferryd.core.clients.client import Client, Outbox
 from gpuferryd.core.clients.tenants import Tenant
 from gpuferryd.core.memory.registry import Registry
 from gpuferryd.core.transfers.submission import Transfers
@@ -23,7 +21,10 @@ log = logging.getLogger(__name__)
 
 
 class _Aliases:
-    """A range of addresses for each client process, which all of its clients share."""
+    """A range of aliases for each client process, which all of its clients share.
+
+    Two clients of one process can register the same memory, and their parts must then overlap.
+    """
 
     def __init__(self) -> None:
         self._bases: dict[bytes | int, int] = {}
@@ -45,6 +46,8 @@ class _Aliases:
 
 
 class Node:
+    """Owns the clients, and through them all regions and transfers, until `close`."""
+
     def __init__(
         self,
         settings: Settings,
@@ -58,46 +61,46 @@ class Node:
         #: By secret.
         self.clients: dict[str, Client] = {}
         #: Each holds the transfers and budgets of a client on another node.
-        self._guests: set[Client] = set()
+        self._remote_clients: set[Client] = set()
         self._numbers = itertools.count(1)
         self._aliases = _Aliases()
 
-    def attach(
-        self, request: pb.AttachRequest, tenant: Tenant, send: Callable[[local_pb2.Response], None]
-    ) -> Client:
+    def attach(self, name: str, process: bytes, tenant: Tenant, outbox: Outbox) -> Client:
+        """`process` is equal for the clients of one process, or empty."""
         if self.transfers.refusal:
             raise Unavailable(str(self.transfers.refusal))
         if len(self.clients) >= self.settings.max_clients:
             raise LimitExceeded(f"the daemon has max_clients ({self.settings.max_clients}) clients")
-        if len(request.name) > 256 or len(request.process) > 32:
+        if len(name) > 256 or len(process) > 32:
             raise InvalidRequest(
                 "attach: name has at most 256 characters, process at most 32 bytes"
             )
         if seats := tenant.budgets.get("clients"):
             seats.take()
         number = next(self._numbers)
-        alias = self._aliases.take(process := request.process or number)
-        client = Client(number, request, tenant, alias, send, self.settings, self.poller)
-        client.held.callback(self._aliases.give, process)
+        alias = self._aliases.take(process or number)
+        client = Client(number, name, tenant, alias, outbox, self.settings)
+        client.held.callback(self._aliases.give, process or number)
         client.held.callback(client.budgets.close)
         if seats:
             client.held.callback(seats.give)
         self.clients[client.secret] = client
-        log.info("client %d of tenant %s attached: %r", number, tenant.name, request.name)
+        log.info("client %d of tenant %s attached: %r", number, tenant.name, name)
         return client
 
-    def new_guest(self, name: str, shared: dict[str, Budget]) -> Client:
-        tenant = self.tenants.get(name, self.tenants[DEFAULT_TENANT])
-        guest = Client(0, pb.AttachRequest(), tenant, 0, lambda _: None, self.settings, self.poller)
-        guest.budgets = Budgets(self.settings, shared)
-        self._guests.add(guest)
-        return guest
+    def new_remote_client(self, tenant_name: str, shared: dict[str, Budget]) -> Client:
+        """It gets the weight of our tenant with that name, and draws on the `shared` budgets."""
+        tenant = self.tenants.get(tenant_name, self.tenants[DEFAULT_TENANT])
+        client = Client(0, "", tenant, 0, Outbox(), self.settings)
+        client.budgets = Budgets(self.settings, shared)
+        self._remote_clients.add(client)
+        return client
 
-    def dismiss(self, guests: Iterable[Client]) -> None:
-        self._guests.difference_update(guests)
+    def forget_remote_clients(self, clients: Iterable[Client]) -> None:
+        self._remote_clients.difference_update(clients)
 
     def _running(self) -> list[Transfer]:
-        everyone = *self.clients.values(), *self._guests
+        everyone = *self.clients.values(), *self._remote_clients
         return [transfer for client in everyone for transfer in client.transfers.values()]
 
     def detach(self, client: Client, reason: Error) -> "asyncio.Task[None]":
@@ -119,7 +122,7 @@ class Node:
         client.held.close()
         await self.registry.mappings.sweep()
         del self.clients[client.secret]
-        client.say_farewell(reason)
+        client.outbox.tell_farewell(reason)
         log.info("client %d ended: %s", client.number, reason)
 
     async def drain(self, seconds: float) -> None:

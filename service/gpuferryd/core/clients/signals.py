@@ -2,13 +2,11 @@
 
 import asyncio
 import ctypes
-from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
 
 from gpuferry.errors import InvalidRequest
-from gpuferry.v1 import ferry_pb2 as pb
 from gpuferryd.core.memory.device import Mapping
 from gpuferryd.runtime.poller import Poller
 
@@ -18,7 +16,12 @@ _SHORTEST, _LONGEST = 0.001, 0.008
 
 
 class Signals:
-    """Polls with back-off, and only while a transfer waits. No GPU ever waits for a client."""
+    """Watches one client's page, and owns the futures that wait on it, until `close`.
+
+    A signal is given once the word in its slot has grown to its value. The loop polls for that,
+    with back-off, and only while a transfer waits. Making one of our streams wait for the word
+    instead would let a client block a stream that others share.
+    """
 
     def __init__(self, page: Mapping, poller: Poller) -> None:
         self._address, self._poller = page.address, poller
@@ -30,12 +33,9 @@ class Signals:
         self._changed = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
-    def checked(self, signals: Iterable[pb.Signal]) -> list[tuple[int, int]]:
-        pairs = [(signal.slot, signal.value) for signal in signals]
-        for slot, _ in pairs:
-            if slot >= len(self._words):
-                raise InvalidRequest(f"signal: slot {slot} is outside the signal page")
-        return pairs
+    def check_slot(self, slot: int) -> None:
+        if slot >= len(self._words):
+            raise InvalidRequest(f"signal: slot {slot} is outside the signal page")
 
     def give(self, slot: int, value: int) -> None:
         if self._words[slot] < value:

@@ -2,20 +2,23 @@
 
 from gpuferryd.config.settings import DEFAULT_TENANT, Settings, TenantSettings
 from gpuferryd.core.clients.counters import Counters
-from gpuferryd.core.transfers.transfer import FairShare
+from gpuferryd.core.transfers.pools import FairShare
 from gpuferryd.runtime.budgets import Budget
 
 
 class Tenant(FairShare):
+    """A team's weight, budgets and counters. It lasts as long as the daemon."""
+
     def __init__(self, name: str, own: TenantSettings, settings: Settings) -> None:
         super().__init__(own.weight)
         self.name, self.run_dir = name, own.run_dir or settings.run_dir
-        self.far_name = "" if name == DEFAULT_TENANT else name
+        #: What other nodes are told that its transfers belong to.
+        self.remote_name = "" if name == DEFAULT_TENANT else name
         self.socket_mode = int(own.socket_mode or settings.socket_mode, 8)
         limits = own.model_dump(exclude={"run_dir", "weight", "socket_mode"}, exclude_none=True)
         #: For all its clients together. It has only those that are set.
         self.budgets = {key: Budget(f"tenants.{name}.{key}", most) for key, most in limits.items()}
-        #: Of its own transfers, and of those that its namesakes on other nodes have started here.
+        #: Of its own transfers, and of those that tenants of its name on other nodes have started.
         self.counters, self.served = Counters(), Counters()
 
     def sees(self, other: "Tenant") -> bool:

@@ -1,45 +1,70 @@
-"""What the core and the transports need from a device."""
+"""The interface to each kind of memory. `devices/` implements it."""
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from contextlib import ExitStack
-from typing import NamedTuple, Protocol, TypeAlias, cast
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
+from gpuferry._shared.array_spec import MAX_BYTES
 from gpuferry.errors import DeviceError, Error, InvalidRequest
-from gpuferry.v1 import ferry_pb2, memory_pb2
-from gpuferryd.core.planning.layout import Run, ScatterList
+from gpuferryd.core.transfers.outcome import Route
 from gpuferryd.core.transfers.pools import Pool
+from gpuferryd.core.transfers.stalls import StallTracker
 from gpuferryd.core.transfers.transfer import Transfer
+
+if TYPE_CHECKING:
+    from gpuferryd.core.planning.plan import Run, ScatterList
 
 #: The most that passes through one of a GPU's own staging buffers.
 STAGING_WINDOW = 16 << 20
 
+#: Called when a copy's memory is quiet, with its failure or None.
 Done: TypeAlias = Callable[[Error | None], None]
 
 
 class DmaBuf(NamedTuple):
+    """The kernel's handle by which a NIC registers GPU memory."""
+
     descriptor: int
     #: Of the mapping's first byte.
     offset: int
 
 
-class Mapping:
-    """Memory in the daemon's address space. Its size is the real one, never a client's claim."""
+class Handle(NamedTuple):
+    """How a client names memory that the daemon is to map. Its descriptors stay the caller's."""
 
-    #: Its owner serves it, and its address is not ours.
-    served = False
+    kind: Literal["memfd", "cuda_ipc", "cuda_vmm"]
+    #: "cpu", or a GPU's UUID.
+    device: str
+    #: The memfd, or one for each chunk.
+    descriptors: Sequence[int]
+    ipc: bytes = b""
+    #: Each VMM chunk's id and size, and the first one's address in the client.
+    chunks: tuple[tuple[int, int], ...] = ()
+    address: int = 0
+    #: The client's export of the memory for NICs, or why it has none, or "" if it has not tried.
+    dma_buf: DmaBuf | str = ""
+
+
+class Mapping:
+    """A range of one device's memory. Its size is the real one, never a client's claim.
+
+    It owns all that was done to the memory, such as pinning it, until `Mappings.sweep` undoes that.
+    """
+
     #: The name of its part, if it may not be written.
     read_only = ""
 
-    def __init__(self, device: "Place", address: int, size: int, chunked: bool = False) -> None:
+    def __init__(self, device: "Device", address: int, size: int, chunked: bool = False) -> None:
         self.device, self.address, self.size = device, address, size
-        #: Virtual-memory-managed, so other GPUs need their own grant.
+        #: Virtual-memory-managed, so each other GPU has to be given access to it.
         self.chunked = chunked
         #: Bytes with no page yet. The daemon is charged for those that it touches first.
         self.absent = 0
-        #: Undoes the mapping and whatever was added to it. Blocks.
+        #: Undoes the mapping and whatever was added to it. It blocks, so it is closed on a thread.
         self.undo = ExitStack()
-        #: Awaited before that, by those who keep something of it on the loop.
+        #: Awaited on the loop before `undo`. A NIC adds one to drop its registration.
         self.releases: dict[Hashable, Callable[[], Awaitable[None]]] = {}
         #: What a NIC registers GPU memory by, or why there is none, or "" if nobody has tried.
         self.dma_buf: DmaBuf | str = ""
@@ -53,28 +78,78 @@ def check_writable(mappings: Iterable[Mapping]) -> None:
             raise InvalidRequest(f"destination: {mapping.read_only} is read-only")
 
 
-class Place(Protocol):
-    """Where memory is: on a device, or with an owner that serves it."""
+class Device(ABC):
+    """One kind of memory in one place. It states what it can do, and transports choose by that.
 
-    #: "cpu", the GPU's UUID, or "owner".
+    A device that implements only `pack`, `staging` and `staged_route` works with every transport.
+    """
+
+    #: "cpu", a GPU's UUID, or a word for another kind.
     name: str
+    #: Its addresses are valid in the daemon, so copy engines, sockets and NICs can be given them.
+    #: Otherwise they only tell its bytes apart, and `pack` is the one way to those bytes.
+    addressable = True
+    #: Set if `pack` waits for another process, and so may stall. Nothing shared is held meanwhile.
+    stalls: StallTracker | None = None
+    #: The most bytes, and the most pieces, that `pack` takes at once.
+    largest_window = most_pieces = MAX_BYTES
+
+    @abstractmethod
+    async def pack(
+        self, transfer: Transfer, pieces: "ScatterList", buffer: Mapping, at: int, outward: bool
+    ) -> None:
+        """Copy pieces, end to end, to address `at` in a host buffer. Unless `outward`, from it."""
+
+    def staging(self, outward: bool) -> "Pool[Buffer] | None":
+        """The buffers that `pack` must be given, or None if any will do."""
+        return None
+
+    def staged_route(self, transport: str) -> Route:
+        """What a receipt says about a device that is not addressable."""
+        raise NotImplementedError
 
 
-class Device(Place, Protocol):
-    def cache_key(self, memory: memory_pb2.Memory, descriptors: Sequence[int]) -> Hashable | None:
-        """Equal for the same memory of one client. None if it must not be shared."""
+class MappingDevice(Device):
+    """A device whose memory the daemon maps into its own address space."""
 
-    async def map(self, memory: memory_pb2.Memory, descriptors: Sequence[int]) -> Mapping: ...
+    @abstractmethod
+    def cache_key(self, handle: Handle) -> Hashable | None:
+        """Equal for the same memory of one client. None if the mapping must not be shared."""
+
+    @abstractmethod
+    async def map(self, handle: Handle) -> Mapping: ...
+
+    @abstractmethod
     async def allocate(self, size: int) -> Mapping: ...
-    async def copy(self, transfer: Transfer, source: ScatterList, destination: ScatterList) -> None:
+
+    @abstractmethod
+    async def copy(
+        self, transfer: Transfer, source: "ScatterList", destination: "ScatterList"
+    ) -> None:
         """Copy within memory that this device reaches. Once it ends in any way, all is quiet."""
 
 
-class Host(Device, Protocol):
+class Host(MappingDevice):
+    """The machine's own memory, which the daemon's threads can touch directly."""
+
     threads: int
 
 
-class Gpu(Device, Protocol):
+class GpuState(NamedTuple):
+    """What `gpuferry status` shows of a GPU."""
+
+    model: str
+    #: The daemon has a context on it.
+    active: bool
+    streams: int
+    events: int
+    #: Host memory that was pinned through it.
+    pinned_bytes: int
+
+
+class Gpu(MappingDevice):
+    """A GPU. To admit memory is to open it to a device that it does not belong to."""
+
     #: Buffers of `STAGING_WINDOW` bytes that other GPUs copy into.
     inboxes: "Pool[Buffer]"
     #: Its kernels can reach pinned host memory.
@@ -84,78 +159,74 @@ class Gpu(Device, Protocol):
     #: What a NIC writes to it can be made visible.
     takes_remote_writes: bool
 
-    def status(self) -> ferry_pb2.GpuStatus: ...
-    def pinned_bytes(self) -> int:
-        """Host memory that was pinned through it."""
+    @abstractmethod
+    def state(self) -> GpuState: ...
 
+    @abstractmethod
     def start_copy(
         self,
         transfer: Transfer,
-        destination: int,
-        source: int,
-        size: int,
+        source: "ScatterList",
+        destination: "ScatterList",
         done: Done,
         upload: bool = False,
     ) -> bool:
-        """Start one copy with no wait for a turn, or return False. An `upload` is from the host."""
+        """The fast path of `copy`: start now, or return False. An `upload` is from the host."""
 
-    def start_window(
-        self, transfer: Transfer, source: ScatterList, destination: ScatterList, done: Done
-    ) -> bool:
-        """The same for `copy`."""
-
+    @abstractmethod
     def admitted(self, mapping: Mapping) -> bool:
         """Whether `admit` has already succeeded."""
 
+    @abstractmethod
     async def admit(self, mapping: Mapping) -> str:
         """Open another device's memory to this GPU's copy engine. Returns why not, or ""."""
 
+    async def admit_buffer(self, buffer: Mapping) -> None:
+        """`admit` for staging, which is the last resort, so a failure is raised."""
+        if reason := await self.admit(buffer):
+            buffer.admissions.clear()  # The buffer outlives this transfer, so let others retry.
+            raise DeviceError(f"staging: {reason}")
+
+    @abstractmethod
     async def admit_nic(self, mapping: Mapping) -> None:
         """Make a mapping ready for registration, with a dma-buf if one can still be had."""
 
+    @abstractmethod
     def flush_remote_writes(self) -> None:
         """Make all that a NIC has written visible to kernels."""
 
+    @abstractmethod
     def idle(self) -> bool:
         """Whether no other process is using the GPU's multiprocessors."""
 
+    @abstractmethod
     def contended(self) -> bool:
         """Whether a lone small copy within it would wait for a time slice. Cheaper than `idle`."""
 
+    @abstractmethod
     async def copy_across(
-        self, transfer: Transfer, source: ScatterList, destination: ScatterList
+        self, transfer: Transfer, source: "ScatterList", destination: "ScatterList"
     ) -> None:
         """`copy`, with one side in pinned host memory."""
 
-    async def send(self, transfer: Transfer, source: ScatterList, runs: Sequence[Run]) -> bool:
+    @abstractmethod
+    async def send(self, transfer: Transfer, source: "ScatterList", runs: "Sequence[Run]") -> bool:
         """Copy out to admitted memory by copy engine. Returns whether a kernel gathered first."""
 
+    @abstractmethod
     async def fetch(
-        self, transfer: Transfer, runs: Sequence[Run], destination: ScatterList
+        self, transfer: Transfer, runs: "Sequence[Run]", destination: "ScatterList"
     ) -> bool:
         """The reverse of `send`."""
 
 
 class Buffer:
-    """Staging memory, made on first use."""
+    """Staging memory. It is allocated on first use, and then kept for as long as its pool is."""
 
-    def __init__(self, device: Device, size: int) -> None:
-        self._device, self._size = device, size
-        self.made: Mapping | None = None
-
-    @classmethod
-    def around(cls, mapping: Mapping) -> "Buffer":
-        buffer = cls(cast(Device, mapping.device), mapping.size)
-        buffer.made = mapping
-        return buffer
+    def __init__(self, device: MappingDevice, size: int, made: Mapping | None = None) -> None:
+        self._device, self._size, self.made = device, size, made
 
     async def mapping(self) -> Mapping:
         if self.made is None:
             self.made = await self._device.allocate(self._size)
         return self.made
-
-
-async def admit(gpu: Gpu, buffer: Mapping) -> None:
-    if closed := await gpu.admit(buffer):
-        buffer.admissions.clear()  # The buffer outlives this transfer, so let others retry.
-        raise DeviceError(f"staging: {closed}")

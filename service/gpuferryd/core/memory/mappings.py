@@ -14,12 +14,16 @@ log = logging.getLogger(__name__)
 
 
 class _Entry:
+    """A mapping, which may still be being made, and how many regions use it."""
+
     def __init__(self, making: "asyncio.Task[Mapping]") -> None:
         self.making = making
         self.users = 0
 
 
 class Mappings:
+    """Owns every mapping of clients' memory. Each ends in the `sweep` after its last user left."""
+
     def __init__(self, poller: Poller) -> None:
         self._poller = poller
         self._entries: dict[Hashable, _Entry] = {}

@@ -13,10 +13,14 @@ _OVERHEAD = 128
 
 
 class Sender:
+    """Whoever sends notifications. Limits apply to each, so one cannot shut out the rest."""
+
     unread = unread_bytes = 0
 
 
 class Mailbox:
+    """Owns one region's unread notifications, and their charge to a budget, until `close`."""
+
     def __init__(
         self, limits: Settings, budget: Budget, push: Callable[[bytes], None] | None
     ) -> None:
@@ -35,7 +39,6 @@ class Mailbox:
             )
         if sender.unread >= count:
             raise LimitExceeded(f"notify: the owner has max_unread ({count}) unread notifications")
-        # So that one token's holder cannot shut out all the others.
         setting, limit = self._budget.tightest()
         if sender.unread_bytes + len(payload) + _OVERHEAD * sender.unread > limit // 4:
             raise LimitExceeded(f"notify: this token has a quarter of {setting} unread")
@@ -63,9 +66,8 @@ class Mailbox:
 
     async def receive(self) -> bytes:
         if not self._unread:
-            async with (
-                self._receiving
-            ):  # Receivers take turns, or each arrival would wake them all.
+            # Receivers take turns, or each notification would wake them all.
+            async with self._receiving:
                 while not self._unread:
                     if self._closed:
                         raise again(self._closed)

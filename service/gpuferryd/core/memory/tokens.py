@@ -30,20 +30,26 @@ def region_key(token: str) -> str:
 
 
 class Tokens:
-    """A token reads `gf1.BOOT.ADDRESS.REGION.SECRET`, so a dead one explains itself."""
+    """Owns the access behind each of this daemon's tokens, until it is revoked, expires or closes.
+
+    A token reads `gf1.BOOT.ADDRESS.REGION.SECRET`. So it says which daemon to ask, and the cause of
+    a dead token's failure can be named with no record of dead tokens.
+    """
 
     def __init__(self, address: str) -> None:
         self._loop = asyncio.get_running_loop()
         self.boot, self.address = secrets.token_hex(6), address
         self.live: dict[str, Access] = {}
+        #: Regions that have had a token, by number, each with the budget that its tokens count in.
         self._shared: dict[str, tuple[Region, Budget]] = {}
 
-    def abroad(self, token: str) -> str:
+    def remote_address(self, token: str) -> str:
         """The address of the other daemon that made a token, or "" if it would be ours."""
         boot, address, _ = _parse(token)
         return "" if boot == self.boot or address == self.address else address
 
     def allowing(self, token: str, writing: bool) -> Access:
+        """A token's access, if it has the right to be written to, or else read from."""
         access = self.find(token)
         if not (access.write if writing else access.read):
             side, right = ("destination", "write") if writing else ("source", "read")
@@ -56,7 +62,8 @@ class Tokens:
         budget.take()
         where = f"{self.boot}.{self.address.encode().hex()}.{region.number}"
         token = f"gf1.{where}.{secrets.token_urlsafe(18)}"
-        access = self.live[token] = region.tokens[token] = Access(region, read, write)
+        access = Access(region.number, region.own.shape, region.mailbox, read, write)
+        self.live[token] = region.tokens[token] = access
         self._shared[str(region.number)] = region, budget
         if ttl < math.inf:
             access.expires = self._loop.time() + ttl
@@ -69,7 +76,7 @@ class Tokens:
             if not access.expires or self._loop.time() < access.expires:
                 return access
             self._expire(token)
-        self._region_of(token)
+        self._region_of(token)  # It raises if there is a more exact cause.
         raise AccessDenied("token: it has been revoked or has expired")
 
     def _region_of(self, token: str) -> Region:
@@ -99,17 +106,17 @@ class Tokens:
         access = self.live.pop(token, None)
         if access is None:
             return
-        region = access.region
+        region, budget = self._shared[str(access.region_number)]
         del region.tokens[token]
-        self._shared[str(region.number)][1].give()
+        budget.give()
         if access.expiry:
             access.expiry.cancel()
         access.stop(error)
         for transfer in access.transfers:
             region.draining[token] = access
-            transfer.on_end(lambda _: self._drained(token, access))
+            transfer.on_end(lambda _: self._drained(region, token, access))
 
     @staticmethod
-    def _drained(token: str, access: Access) -> None:
+    def _drained(region: Region, token: str, access: Access) -> None:
         if not access.transfers:
-            access.region.draining.pop(token, None)
+            region.draining.pop(token, None)

@@ -1,87 +1,331 @@
-"""Plan a transfer within this node, or this node's side of one between nodes."""
+"""Make plans: pair selections part by part, and check them whole before a byte moves.
+
+Planning reads only what never changes, so it may run on any thread.
+"""
 
 from collections.abc import Sequence
-from weakref import WeakKeyDictionary
+from typing import TypeAlias
 
-from gpuferry.v1 import memory_pb2 as pb
-from gpuferry.v1 import peer_pb2
+import numpy as np
+
+from gpuferry._shared.array_spec import ArraySpec
+from gpuferry.errors import InvalidRequest, LimitExceeded
 from gpuferryd.config.settings import Settings
-from gpuferryd.core.memory.regions import RegionShape
-from gpuferryd.core.planning.half import TransferSide
-from gpuferryd.core.planning.pairing import Pairing, Selected
-from gpuferryd.core.planning.plan import Plan
+from gpuferryd.core.memory.regions import Part, RegionShape
+from gpuferryd.core.planning.plan import Piece, Plan, TransferSide
+from gpuferryd.core.planning.selection import Selection, Spans, Step
+from gpuferryd.core.planning.sides import SideBuilder, check_overlap
+from gpuferryd.core.planning.views import Pattern, Positions, Term, View, view_of
 from gpuferryd.runtime.checks import CheckBudget
 
-#: For each source, its last whole destination's number and the plan.
-_WHOLE_PLANS: WeakKeyDictionary[RegionShape, tuple[int, Plan]] = WeakKeyDictionary()
+#: A selection, with the shape that its caller's rights show.
+Selected: TypeAlias = tuple[RegionShape, Selection]
 
 
-def make_plan(
+def checked_part(shape: RegionShape, position: int, offset: int, length: int) -> Part:
+    """The part that holds a span."""
+    if position >= len(shape.parts):
+        raise InvalidRequest(f"part: no part {position} among {len(shape.parts)}")
+    part = shape.parts[position]
+    if offset + length <= part.span:
+        return part
+    if part.span < 0:
+        raise InvalidRequest(f"{part} is not contiguous")
+    raise InvalidRequest(
+        f"offset {offset} and length {length} are outside the {part.span} bytes of {part}"
+    )
+
+
+def checked_piece(shape: RegionShape, position: int, offset: int, length: int) -> Piece:
+    part = checked_part(shape, position, offset, length)
+    if not length or part.mapping is None:
+        raise InvalidRequest("piece: length must not be 0")
+    return Piece(part.mapping, part.address + offset, length, part.alias + offset)
+
+
+def plan_local(
     sources: Sequence[Selected],
     destinations: Sequence[Selected],
     limits: Settings,
     budget: CheckBudget,
-) -> Plan | None:
-    """None if no byte is selected. Reads only what never changes, so it may run on a thread."""
-    # Weights go whole, again and again, and their plan costs a tenth of their copy.
-    if len(sources) == 1 and _whole(sources[0][1]) and _whole(destinations[0][1]):
-        source, number = sources[0][0], destinations[0][0].number
-        known = _WHOLE_PLANS.get(source)
-        if known and known[0] == number:
-            return known[1]
-        plan = _make_plan(sources, destinations, limits, budget)
-        if plan and plan.footprint < 1024 * len(source.parts):
-            _WHOLE_PLANS[source] = number, plan
-        return plan
-    return _make_plan(sources, destinations, limits, budget)
-
-
-def _whole(selection: pb.Selection) -> bool:
-    return not (selection.index or selection.HasField("part") or selection.HasField("spans"))
-
-
-def _make_plan(
-    sources: Sequence[Selected],
-    destinations: Sequence[Selected],
-    limits: Settings,
-    budget: CheckBudget,
-) -> Plan | None:
-    pairing = Pairing(limits, budget, len(sources))
+) -> Plan:
+    """Both sides are on this node."""
+    # Weights go whole, again and again, and planning costs a tenth of their copy. So a source
+    # keeps the plan for its last whole destination.
+    whole = len(sources) == 1 and _is_whole(sources[0][1]) and _is_whole(destinations[0][1])
+    if whole and (kept := sources[0][0].last_plan) and kept[0] == destinations[0][0].number:
+        return kept[1]
+    planner = _Planner(limits, budget, len(sources))
     for number, (source, destination) in enumerate(zip(sources, destinations, strict=True)):
-        pairing.add(number, source, destination)
-    return pairing.finish()
+        planner.add(number, source, destination)
+    plan = planner.finish()
+    if whole and plan.footprint < 1024 * len(sources[0][0].parts):
+        sources[0][0].last_plan = destinations[0][0].number, plan
+    return plan
 
 
-def plan_offer(
+def _is_whole(selection: Selection) -> bool:
+    return selection.part is None and not (selection.terms or selection.spans)
+
+
+def plan_initiator(
     ours: Sequence[Selected],
     theirs: Sequence[Selected],
-    offer: peer_pb2.Offer,
+    putting: bool,
+    limits: Settings,
+    budget: CheckBudget,
+) -> tuple[TransferSide, list[Step]]:
+    """Our side of a transfer with another node, and the steps by which that node lays out its."""
+    planner, steps = _Planner(limits, budget, len(ours)), []
+    near, far = planner.sides if putting else planner.sides[::-1]
+    for number, pair in enumerate(zip(ours, theirs, strict=True)):
+        far.journal, before, selection = [], far.nbytes, pair[1][1]
+        planner.add(number, *(pair if putting else pair[::-1]))
+        if far.nbytes == before:  # Empty, or a repeat: only its token is left to be checked.
+            steps.append(Step(Selection(0, selection.token)))
+        else:
+            parts = [part.position for part, _ in far.journal]
+            steps.append(Step(selection, parts, [pattern.order for _, pattern in far.journal]))
+    return planner.finish_side(near), steps
+
+
+def plan_target(
+    shapes: Sequence[RegionShape],
+    steps: Sequence[Step],
+    putting: bool,
     limits: Settings,
     budget: CheckBudget,
 ) -> TransferSide:
-    """Pair our side with one on another node, and write into `offer` how that one is laid out."""
-    pairing = Pairing(limits, budget, len(ours))
-    near, far = pairing.sides if offer.put else pairing.sides[::-1]
-    del offer.steps[:]
-    for number, pair in enumerate(zip(ours, theirs, strict=True)):
-        far.journal, before = [], far.nbytes
-        pairing.add(number, *(pair if offer.put else pair[::-1]))
-        step = offer.steps.add()
-        if far.nbytes == before:  # Empty, or a repeat: only its token is left to be checked.
-            step.selection.token = pair[1][1].token
-            continue
-        step.selection.CopyFrom(pair[1][1])
-        step.parts.extend([part.position for part, _ in far.journal])
-        step.orders.extend([pattern.order for _, pattern in far.journal])
-    return pairing.side(near)
+    """Our side of a transfer that another node has started. `putting` is as that node sees it."""
+    planner = _Planner(limits, budget, len(steps))
+    side = planner.sides[putting]
+    for shape, step in zip(shapes, steps, strict=True):
+        planner.add_step(side, shape, step)
+    return planner.finish_side(side)
 
 
-def plan_answer(
-    regions: Sequence[RegionShape], offer: peer_pb2.Offer, limits: Settings, budget: CheckBudget
-) -> TransferSide:
-    """Check and lay out our side of another node's offer."""
-    pairing = Pairing(limits, budget, len(regions))
-    side = pairing.sides[offer.put]
-    for region, step in zip(regions, offer.steps, strict=True):
-        pairing.add_step(side, region, step)
-    return pairing.side(side)
+class _Planner:
+    """The work of making one plan. `budget` is told of each step's cost before it is taken."""
+
+    def __init__(self, limits: Settings, budget: CheckBudget, selections: int) -> None:
+        self._limits, self._budget, self._many = limits, budget, selections > 1
+        self._source = SideBuilder("source", limits.max_pieces, budget)
+        self._destination = SideBuilder("destination", limits.max_pieces, budget)
+        self.sides = self._source, self._destination
+        self._patterns: dict[tuple[View, View], tuple[Pattern, Pattern]] = {}
+        #: The pairs that have been added, so that a repeat is skipped.
+        self._seen: set[object] = set()
+        self._parts = 0
+
+    def add(self, number: int, source: Selected, destination: Selected) -> None:
+        self._budget.spend(20_000 + _index_cost(source[1]) + _index_cost(destination[1]))
+        try:
+            if source[1].spans or destination[1].spans:
+                self._add_bytes(source, destination)
+            else:
+                self._add_arrays(source, destination)
+        except InvalidRequest as error:
+            raise InvalidRequest(
+                f"selection {number}: {error}" if self._many else str(error)
+            ) from None
+        self._source.check_size()
+        self._destination.check_size()
+
+    def add_step(self, side: SideBuilder, region: RegionShape, step: Step) -> None:
+        self._budget.spend(20_000 + _index_cost(step.selection))
+        if max(len(step.parts), len(step.orders)) > len(region.parts):
+            raise InvalidRequest(f"{side.name}: the offer names parts that the region lacks")
+        selection, positions, orders = step
+        if selection.spans:
+            self._add_spans(side, _parts(side.name, (region, selection)), selection.spans)
+        elif len(positions) != len(orders) or max(positions, default=-1) >= len(region.parts):
+            raise InvalidRequest(f"{side.name}: the offer names parts that the region lacks")
+        else:
+            self._add_views(side, selection, [region.parts[at] for at in positions], orders)
+        side.check_size()
+
+    def finish_side(self, side: SideBuilder) -> TransferSide:
+        """One side alone, since the other is on another node."""
+        if not side.nbytes:
+            return TransferSide.empty()
+        extents = side.finish()
+        if side is self._destination:
+            check_overlap(None, extents, side.may_overlap_itself, self._budget)
+        return TransferSide(extents.layout, side.devices, side.mappings)
+
+    def _add_arrays(self, source: Selected, destination: Selected) -> None:
+        pairs = _pair_parts(source, destination)
+        self._count_parts(len(pairs))
+        terms = source[1].terms, destination[1].terms
+        known: dict[tuple[ArraySpec, ArraySpec], tuple[Pattern, Pattern]] = {}
+        for ours, theirs in pairs:
+            specs = ours.spec, theirs.spec
+            if specs not in known:
+                self._source.check_size()
+                self._destination.check_size()
+                known[specs] = self._pair_patterns(ours, terms[0], theirs, terms[1])
+            patterns = known[specs]
+            identity = ours.alias, theirs.alias, patterns
+            if patterns[0].nbytes and identity not in self._seen:  # Tied weights move once.
+                self._seen.add(identity)
+                self._source.add(ours, patterns[0])
+                self._destination.add(theirs, patterns[1])
+
+    def _count_parts(self, count: int) -> None:
+        """Empty and tied parts make no piece, but they take time to find that out."""
+        self._parts += count
+        if self._parts > self._limits.max_pieces:
+            raise LimitExceeded(
+                f"more parts are selected than max_pieces ({self._limits.max_pieces})"
+            )
+        self._budget.spend(2000 * count)
+
+    def _pair_patterns(
+        self, source: Part, source_terms: Sequence[Term], destination: Part, terms: Sequence[Term]
+    ) -> tuple[Pattern, Pattern]:
+        self._budget.spend(20_000)
+        views = _view("source", source, source_terms), self._written(destination, terms)
+        ours, theirs = views[0].spec, views[1].spec
+        for what, a, b in ("dtype", ours.dtype, theirs.dtype), ("shape", ours.shape, theirs.shape):
+            if a != b:
+                raise InvalidRequest(
+                    f"source {source} has {what} {a}, but destination {destination} has {b}"
+                )
+        if views not in self._patterns:
+            # Any order pairs the same elements, so take the one that gives the longest pieces.
+            order = sorted(range(len(theirs.shape)), key=lambda axis: -abs(theirs.strides[axis]))
+            self._patterns[views] = Pattern(views[0], order), Pattern(views[1], order)
+        return self._patterns[views]
+
+    def _written(self, part: Part, terms: Sequence[Term]) -> View:
+        """A view of the destination, in which no index may repeat."""
+        view = _view("destination", part, terms)
+        if view.spec.nbytes:
+            if view.positions and (twice := view.positions.repeated) is not None:
+                raise InvalidRequest(f"destination: overlaps itself, since index {twice} repeats")
+            self._destination.may_overlap_itself |= part.spec.may_alias
+        return view
+
+    def _add_bytes(self, source: Selected, destination: Selected) -> None:
+        """One side has spans, so only the totals of bytes have to agree."""
+        if (identity := (id(source[1]), id(destination[1]))) in self._seen:
+            return
+        self._seen.add(identity)
+        begin = self._source.nbytes
+        for side, selected in zip(self.sides, (source, destination), strict=True):
+            parts, selection = _parts(side.name, selected), selected[1]
+            if selection.spans:
+                self._add_spans(side, parts, selection.spans)
+            else:
+                self._add_views(side, selection, parts, [b""] * len(parts))
+        if self._source.nbytes != self._destination.nbytes:
+            raise InvalidRequest(
+                f"source selects {self._source.nbytes - begin} bytes, "
+                f"but destination selects {self._destination.nbytes - begin}"
+            )
+
+    def _add_views(
+        self,
+        side: SideBuilder,
+        selection: Selection,
+        parts: Sequence[Part],
+        orders: Sequence[bytes],
+    ) -> None:
+        """An empty order of dimensions stands for row-major."""
+        self._count_parts(len(parts))
+        terms = selection.terms
+        known: dict[tuple[ArraySpec, bytes], Pattern] = {}
+        for part, order in zip(parts, orders, strict=True):
+            if (pattern := known.get((part.spec, order))) is None:
+                side.check_size()
+                self._budget.spend(10_000)
+                writing = side is self._destination
+                view = self._written(part, terms) if writing else _view(side.name, part, terms)
+                axes = range(len(view.spec.shape))
+                if order and sorted(order) != list(axes):
+                    raise InvalidRequest(f"{side.name} {part}: the offer misorders its dimensions")
+                pattern = known[part.spec, order] = Pattern(view, order or axes)
+            if pattern.nbytes:
+                side.add(part, pattern)
+
+    def _add_spans(self, side: SideBuilder, parts: Sequence[Part], spans: Spans) -> None:
+        name, (offsets, lengths, chosen) = side.name, spans
+        if chosen is None and len(parts) != 1:
+            raise InvalidRequest(
+                f"{name} spans: `parts` is needed to choose among {len(parts)} parts"
+            )
+        try:
+            which, offsets, lengths = np.broadcast_arrays(
+                0 if chosen is None else chosen, offsets, lengths
+            )
+        except ValueError:
+            raise InvalidRequest(
+                f"{name} spans: {len(offsets)} offsets, {len(lengths)} lengths "
+                f"and {0 if chosen is None else len(chosen)} parts do not go together"
+            ) from None
+        if not len(which):
+            return
+        # A single part number has been broadcast, and need not be looked at for every span.
+        distinct = which if which.strides[0] else which[:1]
+        if distinct.min() < 0 or distinct.max() >= len(parts):
+            bad = distinct.min() if distinct.min() < 0 else distinct.max()
+            raise InvalidRequest(f"{name} spans: no part {bad} among {len(parts)}")
+        used = np.bincount(distinct) > 0
+        parts = [parts[position] for position in np.flatnonzero(used).tolist()]
+        for part in parts:
+            if not part.spec.contiguous:
+                raise InvalidRequest(f"{name} spans: {part} is not contiguous")
+        which = np.broadcast_to((used.cumsum() - 1)[distinct], which.shape)
+        side.add_spans(parts, which, offsets, lengths)
+
+    def finish(self) -> Plan:
+        source, destination = self._source, self._destination
+        if not source.nbytes:
+            return Plan(TransferSide.empty(), TransferSide.empty())
+        if len(source.devices) + len(destination.devices) > 2 * self._limits.max_parts:
+            raise LimitExceeded("the selections change device more often than max_parts allows")
+        read, written = source.finish(), destination.finish()
+        check_overlap(read, written, destination.may_overlap_itself, self._budget)
+        self._budget.spend(2000 * (len(source.devices) + len(destination.devices)))
+        plan = Plan(
+            TransferSide(read.layout, source.devices, source.mappings),
+            TransferSide(written.layout, destination.devices, destination.mappings),
+        )
+        _ = plan.segments  # Worked out here, since there may be too many for the loop.
+        return plan
+
+
+def _index_cost(selection: Selection) -> int:
+    """Of the passes over an index array that look for repeats."""
+    return sum(8 * len(it.values) for it in selection.terms if isinstance(it, Positions))
+
+
+def _view(name: str, part: Part, terms: Sequence[Term]) -> View:
+    try:
+        return view_of(part.spec, terms)
+    except InvalidRequest as error:
+        raise InvalidRequest(f"{name} {part}, {error}") from None
+
+
+def _parts(name: str, selected: Selected) -> Sequence[Part]:
+    region, selection = selected
+    if selection.part is None:
+        return region.parts
+    if selection.part >= len(region.parts):
+        raise InvalidRequest(f"{name}: no part {selection.part} among {len(region.parts)}")
+    return [region.parts[selection.part]]
+
+
+def _pair_parts(source: Selected, destination: Selected) -> list[tuple[Part, Part]]:
+    """By name if both sides are whole regions with names, and otherwise by position."""
+    ours, theirs = _parts("source", source), _parts("destination", destination)
+    names = source[0].by_name, destination[0].by_name
+    if all(names) and source[1].part is None and destination[1].part is None:
+        if names[0].keys() != names[1].keys():
+            stray = min(names[0].keys() ^ names[1].keys())
+            lacking = "destination" if stray in names[0] else "source"
+            raise InvalidRequest(f"{lacking}: has no part named {stray!r}")
+        return [(part, names[1][part.name]) for part in ours]
+    if len(ours) != len(theirs):
+        raise InvalidRequest(f"source has {len(ours)} parts, but destination has {len(theirs)}")
+    return list(zip(ours, theirs, strict=True))

@@ -1,4 +1,4 @@
-"""Collect the selected parts and spans of one side of a transfer into a layout."""
+"""Collect what is selected on one side of a transfer, and refuse any overlap with a write."""
 
 from collections.abc import Sequence
 
@@ -6,33 +6,53 @@ import numpy as np
 
 from gpuferry._shared.array_spec import MAX_BYTES
 from gpuferry.errors import InvalidRequest, LimitExceeded
-from gpuferryd.core.memory.device import Mapping, Place
+from gpuferryd.core.memory.device import Device, Mapping
 from gpuferryd.core.memory.regions import Part
-from gpuferryd.core.planning.layout import Int64, Integers, Layout, running_total
-from gpuferryd.core.planning.overlap import Extents
-from gpuferryd.core.planning.pattern import Pattern
+from gpuferryd.core.planning.plan import Int64, Integers, Layout, running_total
+from gpuferryd.core.planning.views import Pattern
 from gpuferryd.runtime.checks import CheckBudget
 
 _ZERO = np.zeros(1, np.int64)
 
 
+class Extents:
+    """A layout, with a range that each of its views and spans stays within.
+
+    The ranges are of aliases, not addresses, so memory that is mapped twice still overlaps itself.
+    """
+
+    def __init__(self, layout: Layout, aliases: Int64, lows: Int64, highs: Int64) -> None:
+        self.layout, self._aliases, self.lows, self.highs = layout, aliases, lows, highs
+
+    def exact(self, budget: CheckBudget) -> "Extents":
+        """The same with one range for each piece."""
+        old = self.layout
+        budget.spend(60 * old.pieces)
+        aliased = Layout(self._aliases, old.lengths, old.counts, old.firsts, old.offsets, old.scale)
+        lows, edges = aliased.scatter_list(0, old.nbytes).expand()
+        return Extents(old, self._aliases, lows, lows + np.diff(edges))
+
+
 class SideBuilder:
+    """Takes views and spans in the order in which their bytes move, until `finish`."""
+
     def __init__(self, name: str, max_pieces: int, budget: CheckBudget) -> None:
         self.name, self._max_pieces, self._budget = name, max_pieces, budget
         self.nbytes = self.pieces = 0
         self.mappings: set[Mapping] = set()
         #: Each position in the sequence at which the device changes.
-        self.devices: list[tuple[int, Place]] = []
+        self.devices: list[tuple[int, Device]] = []
         #: Some view may overlap itself, which its extent cannot show.
         self.may_overlap_itself = False
         #: If set, each view is noted here, for a peer that will lay this side out.
         self.journal: list[tuple[Part, Pattern]] | None = None
-        self._device: Place | None = None
+        self._device: Device | None = None
         self._patterns: list[Pattern] = []
-        # Views are kept as (address, alias, pattern) triples; spans as tables of rows.
+        # What has been added, in order. A run of views is one list of (address, alias, pattern)
+        # triples. Spans are an array with a row each for their addresses, aliases and lengths.
         self._batches: list[list[int] | Int64] = []
         self._triples: list[int] | None = None
-        #: Stands for the first batch, as long as that is the only one; see `_add_even`.
+        #: The finished side, if all that it has so far is spans of one length; see `_add_even`.
         self._even: Extents | None = None
 
     def add(self, part: Part, pattern: Pattern) -> None:
@@ -94,7 +114,8 @@ class SideBuilder:
     ) -> bool:
         """Spans of one length, in long runs within a part, become a row for each run.
 
-        False for anything else, and for anything wrong, which the general way then words.
+        That keeps the caller's offsets as the table, with no copy. Returns False for other spans,
+        and for wrong ones, whose error message `add_spans` then works out.
         """
         self._budget.spend(15 * len(which))
         heads = np.flatnonzero(np.diff(which, prepend=-1)) if which.strides[0] else _ZERO
@@ -120,7 +141,7 @@ class SideBuilder:
         return True
 
     def _spell_out(self) -> None:
-        """More follows even spans, so they need the general form after all."""
+        """Turn what `_add_even` made into a span for each piece, since more is being added."""
         if even := self._even:
             self._even, exact = None, even.exact(self._budget)
             addresses = even.layout.scatter_list(0, even.layout.nbytes).expand()[0]
@@ -164,7 +185,7 @@ class SideBuilder:
             offsets.append(np.multiply(columns, scale, dtype=np.int64))
             row_first, first = row_first + len(rows), first + len(columns)
         row_offsets = np.concatenate([_ZERO[:0], *(rows for rows, _, _ in expanded)])
-        table = np.array(facts, np.int64).T
+        table = np.array(facts, np.int64).T  # A column for each pattern.
         made = [
             self._view_rows(batch, table, row_offsets)
             if isinstance(batch, list)
@@ -179,7 +200,7 @@ class SideBuilder:
     def _one_pattern(
         self, triples: list[int], rows: Int64, columns: Integers, scale: int
     ) -> Extents:
-        """A KV cache's usual case, in a third of the NumPy calls."""
+        """All parts have one pattern, as in a KV cache. This takes a third of the NumPy calls."""
         (pattern,), count = self._patterns, len(rows) * len(triples) // 3
         self._budget.spend(20 * count)
         places = np.array((triples[0::3], triples[1::3]))
@@ -189,20 +210,47 @@ class SideBuilder:
         return Extents(layout, aliases, places[1] + pattern.low, places[1] + pattern.high)
 
     def _view_rows(self, triples: list[int], table: Int64, row_offsets: Int64) -> list[Int64]:
+        """Addresses, aliases, lengths, counts and firsts for each row; lows and highs by view."""
         address, alias, number = np.array(triples, np.int64).reshape(-1, 3).T
-        facts = table[:, number]
-        lows, highs = alias + facts[6], alias + facts[7]
-        moved = facts[5]
-        if len(row_offsets) > table.shape[1]:
-            before = running_total(facts[3])
+        lengths, counts, firsts, rows, first_rows, moved, lows, highs = table[:, number]
+        lows, highs = alias + lows, alias + highs
+        if len(row_offsets) > table.shape[1]:  # Some view has several rows.
+            before = running_total(rows)
             self._budget.spend(40 * int(before[-1]))
-            view = np.arange(len(number)).repeat(facts[3])
-            facts, address, alias = facts[:, view], address[view], alias[view]
-            moved = facts[5] + row_offsets[facts[4] + np.arange(len(view)) - before[view]]
-        return [address + moved, alias + moved, facts[0], facts[1], facts[2], lows, highs]
+            view = np.arange(len(number)).repeat(rows)
+            row = first_rows[view] + np.arange(len(view)) - before[view]
+            address, alias, moved = address[view], alias[view], moved[view] + row_offsets[row]
+            lengths, counts, firsts = lengths[view], counts[view], firsts[view]
+        return [address + moved, alias + moved, lengths, counts, firsts, lows, highs]
 
     @staticmethod
     def _span_rows(rows: Int64) -> list[Int64]:
         addresses, aliases, lengths = rows
         ones, zeros = np.ones_like(lengths), np.zeros_like(lengths)
         return [addresses, aliases, lengths, ones, zeros, aliases, aliases + lengths]
+
+
+def check_overlap(
+    source: Extents | None, destination: Extents, may_overlap_itself: bool, budget: CheckBudget
+) -> None:
+    """Refuse to write a byte twice, or to write one that is read. A remote source is None."""
+    # Whole views rarely interleave, and then no piece has to be looked at.
+    if not may_overlap_itself and not _clash(source, destination):
+        return
+    if clash := _clash(source and source.exact(budget), destination.exact(budget)):
+        raise InvalidRequest(f"destination: overlaps {clash}")
+
+
+def _clash(source: Extents | None, destination: Extents) -> str:
+    """What the destination's ranges overlap, or an empty string."""
+    if source and len(source.lows) == 1 == len(destination.lows):
+        apart = source.highs[0] <= destination.lows[0] or destination.highs[0] <= source.lows[0]
+        return "" if apart else "the source"
+    # Ranges are disjoint exactly when their beginnings and ends, sorted apart, alternate.
+    lows, highs = np.sort(destination.lows), np.sort(destination.highs)
+    if (lows[1:] < highs[:-1]).any():
+        return "itself, so some byte would be written twice"
+    if not source or source.highs.max() <= lows[0] or source.lows.min() >= highs[-1]:
+        return ""
+    begun, ended = lows.searchsorted(source.highs), highs.searchsorted(source.lows, "right")
+    return "the source" if (begun > ended).any() else ""

@@ -1,39 +1,19 @@
-"""Apply an index to an array's form as PyTorch does, checking every position."""
+"""Apply an index to an array spec as PyTorch does, and cut the resulting view into pieces."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Sequence
 from functools import cached_property
 from types import EllipsisType
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from gpuferry._shared.array_spec import ArraySpec, spec_of
-from gpuferry.errors import InvalidRequest, LimitExceeded
-from gpuferry.v1 import memory_pb2 as pb
-from gpuferryd.core.planning.layout import Integers
+from gpuferry.errors import InvalidRequest
+from gpuferryd.core.planning.plan import Int64, Integers
 from gpuferryd.runtime.checks import CheckBudget
 
-_PACKINGS: dict[str, np.dtype[np.integer[Any]]] = {
-    "packed16": np.dtype("<u2"),
-    "packed32": np.dtype("<i4"),
-    "packed64": np.dtype("<i8"),
-}
-
-
-def integers(message: pb.Integers, what: str, limit: int, budget: CheckBudget) -> Integers:
-    fields = message.ListFields()
-    if not fields:
-        return np.zeros(0, np.int64)
-    packing, content = _PACKINGS.get(fields[0][0].name), fields[0][1]
-    count, rest = divmod(len(content), packing.itemsize if packing is not None else 1)
-    if rest or len(fields) > 1:
-        raise InvalidRequest(f"{what}: needs exactly one field, holding whole integers")
-    if count > limit:
-        raise LimitExceeded(f"{what}: {count} entries exceed max_pieces ({limit})")
-    budget.spend(count * (100 if packing is None else 8))
-    if packing is None:
-        return np.fromiter(content, np.int64, count)
-    return np.frombuffer(content, packing)
+_ZERO = np.zeros(1, np.int64)
 
 
 class Positions:
@@ -56,6 +36,7 @@ class Positions:
 
     @cached_property
     def consecutive(self) -> bool:
+        """Whether it counts up by one, and so is just a slice."""
         ends = len(self.values) and self.values.item(-1) - self.values.item(0)
         return len(self.values) < 2 or (
             ends == self.most - self.least == len(self.values) - 1
@@ -80,7 +61,7 @@ Term: TypeAlias = int | slice | EllipsisType | Positions
 
 
 class View(NamedTuple):
-    """Part of an array: a strided form, one of whose dimensions may follow an index array."""
+    """Part of an array: a strided array spec, one of whose dimensions may follow an index array."""
 
     offset: int
     spec: ArraySpec
@@ -88,35 +69,8 @@ class View(NamedTuple):
     positions: Positions | None = None
 
 
-def slice_of(bounds: pb.Slice) -> slice:
-    step = bounds.step if bounds.HasField("step") else 1
-    if step < 1:
-        raise InvalidRequest(f"index: a slice's step must be positive, not {step}")
-    return slice(bounds.start, bounds.stop if bounds.HasField("stop") else None, step)
-
-
-def terms_of(index: Iterable[pb.Index], limit: int, budget: CheckBudget) -> list[Term]:
-    terms: list[Term] = []
-    for term in index:
-        kind = term.WhichOneof("kind")
-        if kind == "at":
-            terms.append(term.at)
-        elif kind == "slice":
-            terms.append(slice_of(term.slice))
-        elif kind == "ellipsis" and ... not in terms:
-            terms.append(...)
-        elif kind == "array" and not any(isinstance(earlier, Positions) for earlier in terms):
-            terms.append(Positions(integers(term.array, "index", limit, budget)))
-        else:
-            raise InvalidRequest(
-                f"index: only one {kind} is allowed" if kind else "index: empty term"
-            )
-        if len(terms) > 64:
-            raise InvalidRequest("index: more terms than any part has dimensions")
-    return terms
-
-
-def view_of(spec: ArraySpec, terms: list[Term]) -> View:
+def view_of(spec: ArraySpec, terms: Sequence[Term]) -> View:
+    """Raises if any position is out of range."""
     if not terms:
         return View(0, spec)
     spare = len(spec.shape) - len(terms) + (... in terms)
@@ -156,3 +110,58 @@ def _out_of_range(position: int, dimension: int, size: int) -> InvalidRequest:
     return InvalidRequest(
         f"index: {position} is out of range for dimension {dimension} of size {size}"
     )
+
+
+class Pattern:
+    """A view as rows of equal pieces, counted from the start of its part.
+
+    All parts with one array spec share it. Its pieces are counted when it is made, so that limits
+    can be checked before `expand` spends memory on them.
+    """
+
+    #: Its position in its side's list of patterns, once it is in use.
+    number = -1
+
+    def __init__(self, view: View, order: Sequence[int]) -> None:
+        """`order` lists the view's dimensions from the slowest-moving to the fastest."""
+        spec = view.spec
+        self.view, self.nbytes, self.length = view, spec.nbytes, spec.itemsize
+        self.order = bytes(order)
+        self._axes = [axis for axis in order if spec.shape[axis] > 1]
+        while self._axes and self._axes[-1] != view.axis:
+            if spec.strides[self._axes[-1]] != self.length:
+                break
+            self.length *= spec.shape[self._axes.pop()]
+        self.pieces = self.nbytes // self.length
+        #: Every byte lies in [low, high).
+        self.low, self.high = view.offset + spec.low, view.offset + spec.high
+        if view.positions is not None:
+            stride, last = spec.strides[view.axis], spec.shape[view.axis] - 1
+            lowest, highest = view.positions.least * stride, (view.positions.most - last) * stride
+            self.low += lowest if stride > 0 else highest
+            self.high += highest if stride > 0 else lowest
+
+    def expand(self, budget: CheckBudget) -> tuple[Int64, Integers, int]:
+        """Offsets of the rows, those of the pieces in a row, and the scale of the latter."""
+        view = self.view
+        if not self._axes:
+            return _ZERO, _ZERO, 1
+        # Split the dimensions between rows and pieces so as to keep the tables small.
+        sizes = [view.spec.shape[axis] for axis in self._axes]
+        words, split = min(
+            (8 * math.prod(sizes[:at]) + math.prod(sizes[at:]), at) for at in range(len(sizes))
+        )
+        budget.spend(10_000 + 2 * words)
+        rows, columns = self._offsets(self._axes[:split]), self._axes[split:]
+        if view.positions and columns == [view.axis]:
+            return rows, view.positions.values, view.spec.strides[view.axis]
+        return rows, self._offsets(columns), 1
+
+    def _offsets(self, axes: list[int]) -> Int64:
+        view, offsets = self.view, _ZERO
+        for axis in axes:
+            indexed = view.positions if axis == view.axis else None
+            chosen = indexed.values if indexed else np.arange(view.spec.shape[axis])
+            steps = np.multiply(chosen, view.spec.strides[axis], dtype=np.int64)
+            offsets = steps if offsets is _ZERO else np.add.outer(offsets, steps).ravel()
+        return offsets

@@ -1,126 +1,133 @@
-"""Admit other nodes' transfers. Nothing that a peer has checked is taken on trust."""
+"""Accept, check and plan the transfers that other nodes start. No peer is taken at its word."""
 
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
 from functools import partial
+from math import inf
 from time import perf_counter
 
-from gpuferry import errors
-from gpuferry.errors import InvalidRequest, LimitExceeded
-from gpuferry.v1 import ferry_pb2
-from gpuferry.v1 import peer_pb2 as pb
-from gpuferryd.config.settings import Settings
+from gpuferry.errors import InvalidRequest, LimitExceeded, again
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.clients.node import Node
-from gpuferryd.core.planning.half import TransferSide
-from gpuferryd.core.planning.piece import checked_part
-from gpuferryd.core.planning.planner import plan_answer
-from gpuferryd.core.transfers.job import NO_OPTIONS, Job
-from gpuferryd.core.transfers.runner import Gate, Runner
-from gpuferryd.core.transfers.transport import Serving
+from gpuferryd.core.memory.regions import Access
+from gpuferryd.core.planning.plan import TransferSide
+from gpuferryd.core.planning.planner import checked_piece, plan_target
+from gpuferryd.core.planning.selection import Step
+from gpuferryd.core.transfers.transfer import Transfer
+from gpuferryd.core.transfers.transport import Transport
 from gpuferryd.runtime.budgets import Budget
-from gpuferryd.runtime.failures import as_error
+from gpuferryd.runtime.checks import CheckBudget
+
+# How many busy clients a newcomer steps over while it looks for idle ones to forget.
+_MOST_SKIPPED = 4
 
 
-class Guests:
-    """The clients at the far end of one link. Together they may queue as much as one of ours."""
+class PeerTransfers:
+    """The transfers that come in on one link. The steps are those of `Transfers`.
 
-    def __init__(self, settings: Settings) -> None:
-        #: By the dialer's number, the least recently heard first.
-        self.clients: OrderedDict[int, Client] = OrderedDict()
-        self.budgets = {"queued_bytes": Budget("client_queued_bytes", settings.client_queued_bytes)}
+    It owns a `Client` for each remote client that has used the link lately, so that those get fair
+    turns and budgets as local ones do. `close` ends them when the link ends.
+    """
 
-
-class Inbound:
-    def __init__(self, node: Node, runner: Runner) -> None:
-        self._node, self._runner = node, runner
+    def __init__(self, node: Node) -> None:
+        self._node, self._transfers = node, node.transfers
         self._settings, self._tokens = node.settings, node.registry.tokens
-        self.dismiss = node.dismiss
+        #: By the number that the peer gives each, the least recently heard first.
+        self._clients: OrderedDict[int, Client] = OrderedDict()
+        # All of a link's clients together may queue as much as one local client.
+        queued = Budget("client_queued_bytes", self._settings.client_queued_bytes)
+        self._shared_budgets = {"queued_bytes": queued}
 
-    def describe(self, token: str) -> pb.DescribeResponse:
-        access, firsts = self._tokens.find(token), dict[int, int]()
-        aliases = [firsts.setdefault(part.alias, part.position) for part in access.region.parts]
-        return pb.DescribeResponse(region=access.describe(), aliases=aliases)
+    def accept(self, number: int, client_number: int, tenant: str) -> Transfer:
+        if client := self._clients.get(client_number):
+            self._clients.move_to_end(client_number)
+        else:
+            client = self._new_client(client_number, tenant)
+        transfer = Transfer(client.flows)
+        transfer.enter(client, number, client.tenant.served)
+        client.heard = transfer.began
+        transfer.timeout = inf  # The initiator keeps the time, and a silent one loses its link.
+        return transfer
 
-    def notify(self, notification: ferry_pb2.NotifyRequest) -> None:
-        self._tokens.find(notification.token).notify(notification.payload)
-
-    def admit(self, guests: Guests, number: int, offer: pb.Offer, serving: Serving) -> None:
-        """The transfer ends whatever happens, which `serving` learns from its job."""
-        guest = guests.clients.get(offer.client) or self._guest(guests, offer.client, offer.tenant)
-        job = Job(guest, number, guest.tenant.served)
-        guest.heard = job.began
-        if offer.client in guests.clients:
-            guests.clients.move_to_end(offer.client)
-        job.timeout = float("inf")  # The dialer keeps the time, and a silent one loses its link.
-        serving.begin(job)
-        try:
-            self._admit(job, offer, serving)
-        except Exception as error:
-            job.end(as_error(error))
-
-    def _guest(self, guests: Guests, number: int, tenant: str) -> Client:
-        # No word comes of a far client's end. An idle guest holds nothing, and can be made again.
-        known, most = guests.clients, self._settings.max_clients
+    def _new_client(self, number: int, tenant: str) -> Client:
+        # A peer does not say when one of its clients ends. An idle remote client holds nothing,
+        # so it is forgotten after a while, and simply made again if it comes back.
+        known, most = self._clients, self._settings.max_clients
         stale = perf_counter() - (0 if len(known) >= most else self._settings.peer_timeout)
-        busy = 0
-        while known and busy < 4 and known[oldest := next(iter(known))].heard <= stale:
-            if known[oldest].transfers:
+        skipped = 0
+        while known and skipped < _MOST_SKIPPED:
+            oldest, client = next(iter(known.items()))
+            if client.heard > stale:
+                break
+            if client.transfers:
                 known.move_to_end(oldest)
-                busy += 1
+                skipped += 1
             else:
-                self.dismiss([known.pop(oldest)])
+                self._node.forget_remote_clients([known.pop(oldest)])
         if len(known) >= most:
-            return next(iter(known.values()))
-        known[number] = self._node.new_guest(tenant, guests.budgets)
+            return next(iter(known.values()))  # It shares another's turns rather than fail.
+        known[number] = self._node.new_remote_client(tenant, self._shared_budgets)
         return known[number]
 
-    def _admit(self, job: Job, offer: pb.Offer, serving: Serving) -> None:
-        if refusal := self._node.transfers.refusal:
-            raise errors.again(refusal)
-        if len(job.client.transfers) > self._settings.client_calls:
-            raise LimitExceeded("more transfers are running than the owner's client_calls")
-        token, putting, job.nbytes = offer.token, offer.put, offer.nbytes
-        steps = () if token else offer.steps
-        if len(steps) > self._settings.max_parts:
-            raise LimitExceeded("more selections than the owner's max_parts")
-        tokens = [token] if token else [step.selection.token for step in steps]
-        job.use([self._tokens.allowing(one, putting) for one in tokens])
-        job.rank(offer.priority, offer.direct)
-        job.transport = offer.transport
-        if offer.HasField("notify"):
-            job.will_notify(job.accesses, offer.notify)
-        if not token:
-            self._runner.run(
-                job, NO_OPTIONS, partial(self._check_and_serve, job, offer, serving.run)
-            )
-            return
-        part = checked_part(job.accesses[0].region, offer.part, offer.offset, job.nbytes)
-        if not job.nbytes or part.mapping is None:
-            raise InvalidRequest("piece: length must not be 0")
-        side = TransferSide.of_piece(part.mapping, part.address + offer.offset, job.nbytes)
-        if side.served and offer.eager:  # Its payload waits here for as long as the owner takes.
-            (budget := job.client.budgets.queued_bytes).take(job.nbytes)
-            job.on_end(lambda _: budget.give(side.nbytes))
-        if not serving.start(side, job.end):
-            self._runner.run(job, NO_OPTIONS, lambda *_: serving.run(side))
+    def close(self) -> None:
+        self._node.forget_remote_clients(self._clients.values())
 
-    async def _check_and_serve(
+    def check_room(self, transfer: Transfer) -> None:
+        if refusal := self._transfers.refusal:
+            raise again(refusal)
+        if len(transfer.client.transfers) > self._settings.client_calls:
+            raise LimitExceeded("more transfers are running than the owner's client_calls")
+
+    def start_piece(
         self,
-        job: Job,
-        offer: pb.Offer,
-        serve: Callable[[TransferSide], Awaitable[None]],
-        _: Gate,
-        held: ExitStack,
+        transfer: Transfer,
+        target: Transport[TransferSide],
+        putting: bool,
+        where: tuple[str, int, int],
+        payload_size: int,
     ) -> None:
-        budget = job.client.budgets.queued_bytes
-        held.enter_context(budget.held(offer.ByteSize() + offer.eager * offer.nbytes))
-        regions = [access.region for access in job.accesses]
-        side = await self._runner.check(
-            job, partial(plan_answer, regions, offer, self._settings), 0
-        )
-        if side.nbytes != offer.nbytes:
-            raise InvalidRequest(f"one side selects {offer.nbytes} bytes, the other {side.nbytes}")
-        held.enter_context(budget.held(side.footprint))
-        await serve(side)
+        """`where` is a token, a part and an offset. The size is of bytes that travel eagerly."""
+        token, part, offset = where
+        (access,) = self._check_rights(transfer, (token,), putting)
+        piece = checked_piece(access.shape, part, offset, transfer.nbytes)
+        if piece.mapping.device.stalls:  # The payload stays here for as long as the device takes.
+            transfer.charge(payload_size)
+        self._transfers.run(transfer, target, piece)
+
+    def start_steps(
+        self,
+        transfer: Transfer,
+        target: Transport[TransferSide],
+        putting: bool,
+        decode: Callable[[CheckBudget], list[Step]],
+        size: int,
+    ) -> None:
+        """`decode` may be long, so it runs in the transfer's task. The offer has `size` bytes."""
+        transfer.charge(size)
+        self._transfers.spawn(transfer, self._plan_and_run(transfer, target, putting, decode))
+
+    async def _plan_and_run(
+        self,
+        transfer: Transfer,
+        target: Transport[TransferSide],
+        putting: bool,
+        decode: Callable[[CheckBudget], list[Step]],
+    ) -> bool:
+        steps = await self._transfers.check(transfer, decode)
+        accesses = self._check_rights(transfer, [step.selection.token for step in steps], putting)
+        shapes = [access.shape for access in accesses]
+        planning = partial(plan_target, shapes, steps, putting, self._settings)
+        side = await self._transfers.check(transfer, planning)
+        if side.nbytes != transfer.nbytes:
+            raise InvalidRequest(
+                f"one side selects {transfer.nbytes} bytes, the other {side.nbytes}"
+            )
+        return await self._transfers.run_when_ready(transfer, target, side)
+
+    def _check_rights(
+        self, transfer: Transfer, tokens: Sequence[str], putting: bool
+    ) -> list[Access]:
+        accesses = [self._tokens.allowing(token, putting) for token in tokens]
+        transfer.use(accesses)
+        transfer.reserve_notification(accesses)
+        return accesses

@@ -1,4 +1,4 @@
-"""Who gets a scarce thing (a stream, a buffer, a thread) for the next window."""
+"""Decide who gets a scarce thing, such as a stream, a buffer or a thread, for the next window."""
 
 import asyncio
 import heapq
@@ -11,7 +11,7 @@ from typing import Generic, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 from gpuferry.errors import Error
-from gpuferryd.core.transfers.transfer import FairShare, Flow, Transfer
+from gpuferryd.core.transfers.transfer import Transfer
 
 T = TypeVar("T")
 
@@ -21,12 +21,28 @@ _SHARING_SECONDS = 0.05
 STALL_SECONDS = 0.25
 
 
+class FairShare:
+    """A tenant, as a pool sees it."""
+
+    def __init__(self, weight: float) -> None:
+        self.weight = weight
+
+
+class Flow:
+    """The transfers of one client at one priority. They queue as one, however many they are."""
+
+    def __init__(self, weight: int, share: FairShare) -> None:
+        self.weight, self.share = weight, share
+
+
 class Loan(NamedTuple):
     """An item whose holder is waiting for another process; see `stalls.py`."""
 
-    party: object
+    holder_waits_for: object
     since: float
+    #: Gives the seconds for which no byte has moved.
     silence: Callable[[], float]
+    #: Makes the holder give the item back.
     recall: Callable[[], None]
 
 
@@ -34,9 +50,11 @@ class _Queue(Generic[T]):
     """One tenant's waiting windows, in fair order among its flows."""
 
     def __init__(self) -> None:
+        #: A heap of virtual finish times, each with its order of arrival, size and future.
         self.waiting: list[tuple[float, int, int, asyncio.Future[T]]] = []
         #: Bytes that the tenant has had, over its weight.
         self.used = 0.0
+        #: The virtual finish time of the last window served, and of each flow's last one queued.
         self.clock = 0.0
         self.finishes: WeakKeyDictionary[Flow, float] = WeakKeyDictionary()
 
@@ -48,10 +66,17 @@ class _Queue(Generic[T]):
 
 
 class Pool(Generic[T]):
-    """Lends items by weighted fair queueing: among tenants, and within one among its flows."""
+    """Lends items by weighted fair queueing: among tenants, and within one among its flows.
+
+    It owns the items that are free. Whoever takes one gives it back once its memory is quiet.
+    """
 
     def __init__(self, items: Iterable[T], shared: int | None = None) -> None:
-        """While tenants compete, at most `shared` are lent, so that they queue here, in order."""
+        """While tenants compete, at most `shared` items are lent at once.
+
+        A GPU runs whatever it is given in its own order, so weights only take effect on windows
+        that are kept waiting here.
+        """
         # The last one returned is lent first, so items that are made on first use stay few.
         self._free = list(items)[::-1]
         self.size = len(self._free)
@@ -61,9 +86,10 @@ class Pool(Generic[T]):
         self._clock = 0.0
         self._last: FairShare | None = None
         self._asked_at = self._shared_until = self._given_at = 0.0
+        #: The loans that can be recalled.
         self.at_risk: set[Loan] = set()
-        #: How many windows wait here, by the party that each will then wait for.
-        self._parties: Counter[object] = Counter()
+        #: How many windows wait here, by the process that each will then wait for.
+        self._waiting_for: Counter[object] = Counter()
         self._watching = False
 
     @property
@@ -71,9 +97,11 @@ class Pool(Generic[T]):
         return self.size - len(self._free)
 
     def try_take(self, transfer: Transfer) -> T | None:
+        """For the fast path: an item, unless that would mean waiting."""
         return self._free.pop() if self._open_to(transfer.flow().share) else None
 
     def _open_to(self, share: FairShare) -> bool:
+        """Whether a tenant may have an item now. It also notices when tenants begin to compete."""
         if self._reserve:
             now = perf_counter()
             if share is not self._last and now < self._asked_at + _SHARING_SECONDS:
@@ -97,33 +125,33 @@ class Pool(Generic[T]):
         flow = transfer.flow()
         queue = self._queues.get(flow.share) or self._queues.setdefault(flow.share, _Queue())
         if not queue.waiting:
-            queue.used = max(queue.used, self._clock)  # Idleness earns no credit.
+            queue.used = max(queue.used, self._clock)  # A tenant cannot save up turns.
         finish = max(queue.clock, queue.finishes.get(flow, 0.0)) + nbytes / flow.weight
         queue.finishes[flow] = finish
         turn: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         heapq.heappush(queue.waiting, (finish, next(self._arrivals), nbytes, turn))
-        self._parties[transfer.party] += 1
+        self._waiting_for[transfer.waits_for] += 1
         self._watch()
         try:
             return await transfer.unless_stopped(turn)
         except Error:
-            queue.finishes[flow] -= nbytes / flow.weight  # It never had that turn.
+            queue.finishes[flow] -= nbytes / flow.weight  # The flow is not charged for it.
             raise
         finally:
-            self._parties[transfer.party] -= 1
-            if not self._parties[transfer.party]:
-                del self._parties[transfer.party]
+            self._waiting_for[transfer.waits_for] -= 1
+            if not self._waiting_for[transfer.waits_for]:
+                del self._waiting_for[transfer.waits_for]
 
     def _watch(self) -> None:
-        if self._parties and not self._watching:
+        if self._waiting_for and not self._watching:
             self._watching = True
             asyncio.get_running_loop().call_later(STALL_SECONDS / 4, self._recall_if_jammed)
 
     def _recall_if_jammed(self) -> None:
         self._watching, long_ago = False, perf_counter() - STALL_SECONDS
         for loan in list(self.at_risk) if self._given_at < long_ago else ():
-            # A party gains nothing from a recall of its own windows.
-            wanted = len(self._parties) > (loan.party in self._parties)
+            # A recall only helps if some window here waits for a different process.
+            wanted = len(self._waiting_for) > (loan.holder_waits_for in self._waiting_for)
             if wanted and loan.since < long_ago and loan.silence() > STALL_SECONDS:
                 loan.recall()
         self._watch()

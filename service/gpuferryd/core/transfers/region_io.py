@@ -1,99 +1,64 @@
 """Read and write a region's bytes on behalf of a client that cannot map it."""
 
 import ctypes
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 
 from gpuferry.errors import LimitExceeded
-from gpuferry.v1 import ferry_pb2 as pb
 from gpuferryd.core.clients.client import Client
-from gpuferryd.core.memory.device import Buffer, Host, Mapping, check_writable
-from gpuferryd.core.memory.regions import Region
-from gpuferryd.core.planning.layout import ScatterList
-from gpuferryd.core.planning.piece import checked_part, piece_plan
+from gpuferryd.core.memory.device import Buffer, Host, check_writable
+from gpuferryd.core.memory.regions import Access
+from gpuferryd.core.planning.plan import Piece
+from gpuferryd.core.planning.planner import checked_part, checked_piece
+from gpuferryd.core.transfers.outcome import Outcome, Route
 from gpuferryd.core.transfers.pools import Pool
-from gpuferryd.core.transfers.transfer import Outcome, Route, Transfer
-from gpuferryd.core.transfers.transport import Transport
-from gpuferryd.devices.owner import Served
+from gpuferryd.core.transfers.transfer import Transfer
 
 READ_CHUNK = 2 << 20
 _BUFFER = 4 << 20
+_UNREPORTED = Outcome(None, 0, 0.0, Route("local", "copy"))
 
 
-class Contents:
-    def __init__(self, host: Host, transport: Transport) -> None:
-        self._transport = transport
+class RegionIo:
+    """Owns two host buffers, for the life of the daemon, that all such bytes pass through."""
+
+    def __init__(self, host: Host) -> None:
         self._buffers = Pool(Buffer(host, _BUFFER) for _ in range(2))
 
-    async def read(self, client: Client, request: pb.ReadRequest) -> pb.ReadResponse:
-        region, length = client.region(request.region), request.length
-        part = checked_part(region, request.part, request.offset, length)
-        if not request.HasField("length"):
-            length = part.spec.nbytes - request.offset
-        size = min(length, READ_CHUNK)
-        if not part.mapping or not size:
-            return pb.ReadResponse()
-        scatter_list = ScatterList(part.address + request.offset, size)
-        data = await self._move(client, region, part.mapping, scatter_list, None)
-        return pb.ReadResponse(data=data, remaining=length - size)
+    async def read(
+        self, client: Client, access: Access, part: int, offset: int, length: int | None
+    ) -> tuple[bytes, int]:
+        """One chunk, and how many bytes remain. No `length` means to the end of the part."""
+        spec = checked_part(access.shape, part, offset, length or 0).spec
+        length = spec.nbytes - offset if length is None else length
+        if not (size := min(length, READ_CHUNK)):
+            return b"", 0
+        piece = checked_piece(access.shape, part, offset, size)
+        return await self._move(client, access, piece, None), length - size
 
-    async def write(self, client: Client, request: pb.WriteRequest) -> pb.WriteResponse:
-        data = request.data
-        size = len(data)
-        if size >= _BUFFER:
-            raise LimitExceeded(f"data: a chunk must be under 4 MiB, not {size} bytes")
-        region = client.region(request.region)
-        part = checked_part(region, request.part, request.offset, size)
-        if part.mapping and size:
-            check_writable([part.mapping])
-            scatter_list = ScatterList(part.address + request.offset, size)
-            await self._move(client, region, part.mapping, scatter_list, data)
-        return pb.WriteResponse(nbytes=size)
+    async def write(
+        self, client: Client, access: Access, part: int, offset: int, data: bytes
+    ) -> None:
+        if len(data) >= _BUFFER:
+            raise LimitExceeded(f"data: a chunk must be under 4 MiB, not {len(data)} bytes")
+        checked_part(access.shape, part, offset, len(data))
+        if data:
+            piece = checked_piece(access.shape, part, offset, len(data))
+            check_writable(piece.mappings)
+            await self._move(client, access, piece, data)
 
     async def _move(
-        self,
-        client: Client,
-        region: Region,
-        mapping: Mapping,
-        scatter_list: ScatterList,
-        data: bytes | None,
+        self, client: Client, access: Access, piece: Piece, data: bytes | None
     ) -> bytes:
-        """Write `data` over a cut, or with None read it."""
-        size, reading = scatter_list.size, data is None
-        served = mapping.device if isinstance(mapping.device, Served) else None
-        # An owner may stall, so it is awaited only in a slot of its own.
-        pool = served.owner.slots(reading) if served else self._buffers
-        with _using(client, region) as transfer, client.budgets.queued_bytes.held(size):
-            async with pool.lend(transfer, size) as lent:
-                buffer = await lent.mapping()
-                if data is not None:
-                    ctypes.memmove(buffer.address, data, size)
-                if served:
-                    await served.pack(transfer, scatter_list, buffer, reading)
-                else:
-                    theirs, ours = (mapping, scatter_list.address), (buffer, buffer.address)
-                    source, destination = (theirs, ours) if reading else (ours, theirs)
-                    await self._transport.run(transfer, piece_plan(*source, *destination, size))
-                return ctypes.string_at(buffer.address, size) if reading else b""
-
-
-class _Access(Transfer):
-    """One Read or Write, as the code that moves its bytes sees it."""
-
-    def __init__(self, client: Client, region: Region) -> None:
-        super().__init__(client.flows)
-        self._region = region.number
-
-    def regions(self) -> Iterable[int]:
-        return (self._region,)
-
-
-@contextmanager
-def _using(client: Client, region: Region) -> Iterator[Transfer]:
-    """A transfer that keeps the region from being unmapped."""
-    region.own.transfers.add(transfer := _Access(client, region))
-    try:
-        yield transfer
-    finally:
-        region.own.transfers.discard(transfer)
-        transfer.announce(Outcome(None, 0, 0.0, Route("local", "copy")))
+        """Write `data` over a piece, or with None read it."""
+        device, size, reading = piece.mapping.device, piece.size, data is None
+        # As a transfer, it takes fair turns and keeps the region mapped. Nobody is told its end.
+        (transfer := Transfer(client.flows)).use([access])
+        try:
+            with client.budgets.queued_bytes.held(size):
+                async with (device.staging(reading) or self._buffers).lend(transfer, size) as lent:
+                    buffer = await lent.mapping()
+                    if data is not None:
+                        ctypes.memmove(buffer.address, data, size)
+                    await device.pack(transfer, piece, buffer, buffer.address, reading)
+                    return ctypes.string_at(buffer.address, size) if reading else b""
+        finally:
+            transfer.release(_UNREPORTED)

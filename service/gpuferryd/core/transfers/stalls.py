@@ -14,8 +14,9 @@ from time import perf_counter
 from typing import Any, TypeVar
 
 from gpuferry.errors import Cancelled
-from gpuferryd.core.transfers.pools import STALL_SECONDS, Loan, Pool
-from gpuferryd.core.transfers.transfer import Flow, Route, Transfer
+from gpuferryd.core.transfers.outcome import Route
+from gpuferryd.core.transfers.pools import STALL_SECONDS, Flow, Loan, Pool
+from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.failures import drop_frames
 
 T = TypeVar("T")
@@ -28,9 +29,9 @@ class _Recalled(Cancelled):
 
 
 class StallTracker:
-    """Another process that windows wait for: a peer's client or region, or a local owner.
+    """Whether one process that windows wait for, here or on a peer, seems stalled.
 
-    After a recall it gets one window at a time, with growing pauses, until it has answered.
+    After a recall that process gets one window at a time, with growing pauses, until it has answered.
     """
 
     def __init__(self) -> None:
@@ -71,12 +72,12 @@ class StallTracker:
 class Attempt(Transfer):
     """One try at one window. It stops with its transfer, but can also be stopped alone."""
 
-    party: StallTracker
+    waits_for: StallTracker
 
-    def __init__(self, transfer: Transfer, party: StallTracker) -> None:
-        self._transfer, self.party, self.direct = transfer, party, transfer.direct
-        #: It is the one window that a suspected party may have.
-        self._probing = party.suspected
+    def __init__(self, transfer: Transfer, tracker: StallTracker) -> None:
+        self._transfer, self.waits_for, self.direct = transfer, tracker, transfer.direct
+        #: It is the one window that a suspected process may have.
+        self._probing = tracker.suspected
 
     def flow(self) -> Flow:
         return self._transfer.flow()
@@ -94,13 +95,13 @@ class Attempt(Transfer):
     def holding(
         self, pools: Iterable[Pool[Any]], silence: Callable[[], float] = lambda: math.inf
     ) -> Iterator[None]:
-        """Wait for the party while holding an item of each of these pools.
+        """Wait for the other process while holding an item of each of these pools.
 
         `silence` gives the seconds for which no byte has moved, where that can be known.
         """
-        if self.party.suspected and not self._probing:
-            raise _Recalled("its party stalled while it waited for its turn")
-        loan = Loan(self.party, perf_counter(), silence, self._recall)
+        if self.waits_for.suspected and not self._probing:
+            raise _Recalled("the other process stalled while this waited for its turn")
+        loan = Loan(self.waits_for, perf_counter(), silence, self._recall)
         with ExitStack() as stack:
             for pool in pools:
                 pool.at_risk.add(loan)
@@ -108,7 +109,7 @@ class Attempt(Transfer):
             yield
 
     def _recall(self) -> None:
-        self.party.suspect()
+        self.waits_for.suspect()
         self.stop(_Recalled("others need what it holds"))
 
 

@@ -1,221 +1,261 @@
-"""Admit a client's transfers, and start those that stay on this node."""
+"""Take a client's transfer through its steps: accept it, check its rights, plan it and run it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from functools import partial
+from typing import Any, TypeVar
 
-from gpuferry import errors
-from gpuferry.errors import Error, InvalidRequest, LimitExceeded
-from gpuferry.v1 import ferry_pb2 as pb
-from gpuferry.v1 import memory_pb2
+from gpuferry.errors import Error, InvalidRequest, LimitExceeded, Unsupported, again
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.memory.regions import Access
 from gpuferryd.core.memory.tokens import Tokens
-from gpuferryd.core.planning.piece import checked_part, piece_plan
-from gpuferryd.core.planning.plan import Plan
-from gpuferryd.core.planning.planner import make_plan
-from gpuferryd.core.transfers.job import NO_OPTIONS, Job
-from gpuferryd.core.transfers.remote_regions import Outbound
-from gpuferryd.core.transfers.runner import Gate, Runner
-from gpuferryd.core.transfers.transport import Transport
-from gpuferryd.runtime.checks import CheckBudget, TooLong
+from gpuferryd.core.planning.plan import Plan, RemotePlan
+from gpuferryd.core.planning.planner import (
+    Selected,
+    checked_piece,
+    plan_initiator,
+    plan_local,
+)
+from gpuferryd.core.planning.selection import Selection, footprint
+from gpuferryd.core.transfers.preconditions import Preconditions
+from gpuferryd.core.transfers.remote_regions import RemoteRegions
+from gpuferryd.core.transfers.request import Options, PieceRequest
+from gpuferryd.core.transfers.transfer import Transfer
+from gpuferryd.core.transfers.transport import Network, P, Transport
+from gpuferryd.runtime.checks import CheckBudget, LongChecks, TooLong
 from gpuferryd.runtime.failures import as_error
+from gpuferryd.runtime.poller import Poller
+
+T = TypeVar("T")
 
 
 class Transfers:
+    """The way in for every transfer. It keeps none of them: each belongs to its client.
+
+    A caller uses `accept`, `apply` and then one of the `start_` methods. If a step after `accept`
+    raises, the caller ends the transfer with that error. Otherwise the transfer will end by itself.
+    """
+
     def __init__(
         self,
         settings: Settings,
-        runner: Runner,
+        poller: Poller,
+        checks: LongChecks,
         tokens: Tokens,
-        transport: Transport,
-        outbound: Outbound,
+        local: Transport[Plan],
+        network: Network,
+        remote_regions: RemoteRegions,
     ) -> None:
-        self._settings, self._runner, self._tokens = settings, runner, tokens
-        self._transport, self.outbound = transport, outbound
-        self._max_in_flight = settings.max_in_flight
-        self._local = transport.name in settings.transports
-        #: Set while the daemon drains.
+        self._settings, self._poller, self._checks, self._tokens = settings, poller, checks, tokens
+        self._local, self._network, self.remote_regions = local, network, remote_regions
+        self._local_allowed = "local" in settings.transports
+        #: Why no new transfer is accepted. Set while the daemon drains.
         self.refusal: Error | None = None
 
-    def submit(
-        self, client: Client, message: pb.Transfer, putting: bool, fingerprint: int | None = None
-    ) -> Awaitable[None] | None:
-        """Raises a refusal, or returns something that may yet. A refusal is an outcome too."""
-        number = message.id
-        if number in client.transfers or number in client.outcomes:
-            if fingerprint is not None and fingerprint != client.fingerprints.get(number):
-                raise InvalidRequest(f"id: {number} already names another transfer; use a new one")
-            if number in client.outcomes and (refused := client.outcomes[number].error):
-                raise errors.decode(refused)
-            return None
-        if not number:
-            raise InvalidRequest("id: must not be 0")
-        if len(client.transfers) >= self._max_in_flight:
-            return self._submit_later(client, message, putting, fingerprint)
-        job = Job(client, number, client.counters)
-        if fingerprint is not None:
-            client.fingerprints[number] = fingerprint
-        try:
-            if refusal := client.farewell or self.refusal:
-                raise errors.again(refusal)
-            if not message.HasField("piece"):
-                return self._admit_lists(job, message, putting)
-            if message.sources or message.destinations:
-                raise InvalidRequest("piece: cannot be combined with selections")
-            it = message.piece
-            ours = it.length, it.region, it.part, it.offset
-            piece = *ours, it.other_region, it.other_part, it.other_offset
-            self._admit_piece(job, message, putting, piece, it.token)
-        except Exception as error:
-            job.end(as_error(error))
-            raise
-        return None
+    # Accept.
 
-    def submit_compact(
-        self, client: Client, putting: bool, number: int, piece: Sequence[int], token: str
-    ) -> bool:
-        """`submit` for a short frame. False if anything but its outcome would need saying."""
-        running = client.transfers
-        if number in running or number in client.outcomes or len(running) >= self._max_in_flight:
-            return False
-        if client.farewell or self.refusal or not number:
-            return False
-        job = Job(client, number, client.counters)
-        job.short = True
-        try:
-            self._admit_piece(job, NO_OPTIONS, putting, piece, token)
-        except Exception as error:
-            job.end(as_error(error))
-        return True
+    def accept(self, client: Client, number: int) -> Transfer:
+        """A new transfer, under a number that the client has not used."""
+        transfer = Transfer(client.flows)
+        transfer.enter(client, number, client.counters)
+        if refusal := client.farewell or self.refusal:
+            transfer.end(refusal)
+            raise again(refusal)
+        return transfer
 
     @staticmethod
-    def refuse(client: Client, number: int, error: Error) -> None:
-        """Give an outcome to a transfer whose request could not even be decoded."""
-        if number and number not in client.transfers and number not in client.outcomes:
-            Job(client, number, client.counters).end(error)
+    def apply(transfer: Transfer, options: Options) -> None:
+        transfer.timeout, transfer.priority = options.timeout, options.priority
+        transfer.direct, transfer.transport = options.direct, options.transport
+        transfer.notification = options.notification
+        if options.after or options.ready or options.held:
+            transfer.preconditions = Preconditions(transfer, options)
 
-    async def _submit_later(
-        self, client: Client, message: pb.Transfer, putting: bool, fingerprint: int | None
-    ) -> None:
-        with client.budgets.queued_bytes.held(message.ByteSize()):
-            while len(client.transfers) >= self._max_in_flight:
-                client.crowd.append(room := asyncio.get_running_loop().create_future())
-                await room
-        if checking := self.submit(client, message, putting, fingerprint):
-            await checking
+    # Check and plan.
 
-    def _admit_piece(
-        self, job: Job, message: pb.Transfer, putting: bool, piece: Sequence[int], token: str
+    def start_piece(
+        self, transfer: Transfer, putting: bool, request: PieceRequest, token: str
     ) -> None:
-        size, region, position, offset, other_region, other_position, other_offset = piece
-        client = job.client
+        """One contiguous piece, which needs no NumPy. A `token` replaces the other region."""
+        size, region, part, offset, other_region, other_part, other_offset = request
+        client, tokens = transfer.client, self._tokens
         own = (client.regions.get(region) or client.region(region)).own
-        ours = checked_part(own.region, position, offset, size)
-        if not size or ours.mapping is None:
-            raise InvalidRequest("piece: length must not be 0")
-        job.nbytes, here = size, ours.address + offset
-        if token and token not in self._tokens.live and (address := self._tokens.abroad(token)):
-            job.far = True
-            job.use((own,))
-            far = token, other_position, other_offset
-            self.outbound.piece(job, message, putting, address, ours.mapping, here, far)
+        ours = checked_piece(own.shape, part, offset, size)
+        transfer.nbytes = size
+        if token and token not in tokens.live and (address := tokens.remote_address(token)):
+            self._check_remote(transfer, (own,))
+            plan = RemotePlan(address, putting, ours, token, other_part, other_offset)
+            self.run(transfer, self._network, plan)
             return
-        other = self._tokens.allowing(token, putting) if token else client.region(other_region).own
-        theirs = checked_part(other.region, other_position, other_offset, size)
-        assert theirs.mapping is not None
-        if abs(ours.alias + offset - theirs.alias - other_offset) < size:
+        other = tokens.allowing(token, putting) if token else client.region(other_region).own
+        theirs = checked_piece(other.shape, other_part, other_offset, size)
+        if abs(ours.alias - theirs.alias) < size:
             raise InvalidRequest("destination: overlaps the source")
-        job.use((own, other))
-        if putting:
-            ends = ours.mapping, here, theirs.mapping, theirs.address + other_offset
-        else:
-            ends = theirs.mapping, theirs.address + other_offset, ours.mapping, here
-        plain = message is NO_OPTIONS and self._local
-        waits = not plain and self._read_options(job, message, (other,))
-        if waits or not self._transport.start_piece(job, *ends, job.end):
-            self._runner.run(job, message, partial(self._move, job, piece_plan(*ends, size)))
+        self._check_local(transfer, (own, other), (other,))
+        self.run(transfer, self._local, Plan(ours, theirs) if putting else Plan(theirs, ours))
 
-    def _admit_lists(self, job: Job, message: pb.Transfer, putting: bool) -> Awaitable[None] | None:
-        count, limit = len(message.sources), self._settings.max_parts
-        if count != len(message.destinations):
-            raise InvalidRequest(f"{count} sources, but {len(message.destinations)} destinations")
-        if count > limit:
-            raise LimitExceeded(f"{count} selections exceed max_parts ({limit})")
-        sources, destinations = message.sources[:], message.destinations[:]
+    def start_selections(
+        self,
+        transfer: Transfer,
+        putting: bool,
+        sources: Sequence[Selection],
+        destinations: Sequence[Selection],
+    ) -> Awaitable[None] | None:
+        """Pairs of selections.
+
+        If planning goes on in a thread, the result raises the refusal that it may yet end in.
+        """
+        client, tokens = transfer.client, self._tokens
         near, far = (sources, destinations) if putting else (destinations, sources)
         if any(selection.token for selection in near):
             side = "source of a put" if putting else "destination of a get"
             raise InvalidRequest(f"the {side} must be the caller's own region, not a token")
-        own = [job.client.region(selection.region).own for selection in near]
-        ours = [(access.region, selection) for access, selection in zip(own, near, strict=True)]
-        addresses = {selection.token and self._tokens.abroad(selection.token) for selection in far}
+        own = [client.region(selection.region).own for selection in near]
+        ours = [(access.shape, selection) for access, selection in zip(own, near, strict=True)]
+        addresses = {it.token and tokens.remote_address(it.token) for it in far}
         if len(addresses) > 1:
-            raise errors.Unsupported("one transfer cannot reach several nodes; start one for each")
+            raise Unsupported("one transfer cannot reach several nodes; start one for each")
         if addresses and (address := addresses.pop()):
-            job.far = True
-            job.use(own)
-            self.outbound.lists(job, message, putting, address, ours, far)
+            self._check_remote(transfer, own)
+            transfer.charge(footprint([*sources, *destinations]))
+            self.spawn(transfer, self._plan_remote(transfer, address, putting, ours, far))
             return None
-        others = [self._access(job.client, selection, putting) for selection in far]
-        theirs = [(access.region, selection) for access, selection in zip(others, far, strict=True)]
-        job.use(own + others)
-        waits = self._read_options(job, message, others)
+        others = [
+            tokens.allowing(it.token, putting) if it.token else client.region(it.region).own
+            for it in far
+        ]
+        theirs = [(access.shape, selection) for access, selection in zip(others, far, strict=True)]
+        self._check_local(transfer, own + others, others)
         sides = (ours, theirs) if putting else (theirs, ours)
-        planning = partial(make_plan, *sides, self._settings)
+        planning = partial(plan_local, *sides, self._settings)
         try:
             plan = planning(CheckBudget())
         except TooLong:
-            checked: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-            work = partial(self._check_and_move, job, planning, message.ByteSize(), checked)
-            self._runner.run(job, message, work)
-            return checked
-        job.nbytes = plan.source.nbytes if plan else 0
-        if waits or not plan or not self._transport.start_plan(job, plan, job.end):
-            self._runner.run(job, message, partial(self._move, job, plan))
+            planned: asyncio.Future[None] = self._poller.loop.create_future()
+            size = footprint([*sources, *destinations])
+            self.spawn(transfer, self._plan_in_thread(transfer, planning, size, planned))
+            return planned
+        transfer.nbytes = plan.source.nbytes
+        self.run(transfer, self._local, plan)
         return None
 
-    def _access(self, client: Client, selection: memory_pb2.Selection, writing: bool) -> Access:
-        token = selection.token
-        return (
-            self._tokens.allowing(token, writing) if token else client.region(selection.region).own
-        )
-
-    def _read_options(self, job: Job, message: pb.Transfer, others: Sequence[Access]) -> bool:
-        if not self._local:
-            raise errors.Unsupported(
-                "both sides are on this node, and local is not in --transports"
-            )
-        waits = job.read_options(message, (self._transport.name,))
-        if message.HasField("notify"):
-            job.will_notify(others, message.notify)
-        return waits
-
-    async def _check_and_move(
-        self,
-        job: Job,
-        planning: Callable[[CheckBudget], Plan | None],
-        size: int,
-        checked: "asyncio.Future[None]",
-        gate: Gate,
-        held: ExitStack,
+    def _check_local(
+        self, transfer: Transfer, accesses: Sequence[Access], others: Sequence[Access]
     ) -> None:
+        transfer.use(accesses)
+        if not self._local_allowed:
+            raise Unsupported("both sides are on this node, and local is not in --transports")
+        if transfer.transport:
+            _check_transport(transfer.transport, ("local",))
+        if transfer.notification is not None:
+            transfer.reserve_notification(others)
+
+    def _check_remote(self, transfer: Transfer, own: Sequence[Access]) -> None:
+        """The other side's rights and bounds are for its owner's daemon to check."""
+        transfer.remote = True
+        transfer.use(own)
+        if transfer.transport:
+            _check_transport(transfer.transport, self._network.names)
+        if len(transfer.notification or b"") > self._settings.max_notification_bytes:
+            raise LimitExceeded("notify: it is longer than max_notification_bytes")
+
+    async def _plan_in_thread(
+        self,
+        transfer: Transfer,
+        planning: Callable[[CheckBudget], Plan],
+        size: int,
+        planned: "asyncio.Future[None]",
+    ) -> bool:
         try:
-            plan = await self._runner.check(job, planning, size, short=False)
+            plan = await self.check_in_thread(transfer, planning, size)
         except Exception as error:
             refusal = as_error(error)
-            if not checked.done():
-                checked.set_exception(errors.again(refusal))
-            raise errors.again(refusal) from None
-        if not checked.done():
-            checked.set_result(None)
-        job.nbytes = plan.source.nbytes if plan else 0
-        await self._move(job, plan, gate, held)
+            if not planned.done():  # It is cancelled if its caller hangs up.
+                planned.set_exception(again(refusal))
+            raise again(refusal) from None
+        if not planned.done():
+            planned.set_result(None)
+        transfer.nbytes = plan.source.nbytes
+        return await self.run_when_ready(transfer, self._local, plan)
 
-    async def _move(self, job: Job, plan: Plan | None, gate: Gate, held: ExitStack) -> None:
-        held.enter_context(job.client.budgets.queued_bytes.held(plan.footprint if plan else 0))
-        await gate.wait()
-        if plan:
-            await self._transport.run(job, plan)
+    async def _plan_remote(
+        self,
+        transfer: Transfer,
+        address: str,
+        putting: bool,
+        ours: Sequence[Selected],
+        far: Sequence[Selection],
+    ) -> bool:
+        theirs = await self.remote_regions.selected(transfer, address, far)
+
+        def planning(budget: CheckBudget) -> RemotePlan:
+            side, steps = plan_initiator(ours, theirs, putting, self._settings, budget)
+            encoded = self._network.encode_steps(steps, budget)
+            return RemotePlan(address, putting, side, far[0].token, steps=encoded)
+
+        plan = await self.check(transfer, planning)
+        transfer.nbytes = plan.ours.nbytes
+        return await self.run_when_ready(transfer, self._network, plan)
+
+    async def check(self, transfer: Transfer, check: Callable[[CheckBudget], T]) -> T:
+        """Run a check on the loop, or on a thread if it turns out to be long."""
+        try:
+            return check(CheckBudget())
+        except TooLong:
+            pass
+        return await self.check_in_thread(transfer, check, 0)
+
+    async def check_in_thread(
+        self, transfer: Transfer, check: Callable[[CheckBudget], T], size: int
+    ) -> T:
+        """A client's long checks take turns, and each is charged its request's `size` meanwhile."""
+        transfer.start_timer()
+        with transfer.client.budgets.queued_bytes.held(size):
+            async with transfer.client.check_turn.lend(transfer, 1):
+                result = await self._checks.run(check, transfer.check)
+        # Queue time runs until the first byte moves, so this turn must not stop that clock.
+        transfer.queued = 0.0
+        return result
+
+    # Run.
+
+    def run(self, transfer: Transfer, transport: Transport[P], plan: P) -> None:
+        """Take the transport's fast path if nothing has to be waited for, and else start a task."""
+        if transfer.preconditions or not transport.start(transfer, plan):
+            self.spawn(transfer, self.run_when_ready(transfer, transport, plan))
+
+    @staticmethod
+    async def run_when_ready(transfer: Transfer, transport: Transport[P], plan: P) -> bool:
+        """True once the bytes have moved. False if the fast path has taken the transfer over."""
+        transfer.charge(plan.footprint)
+        await transport.prepare(transfer, plan)
+        if not transfer.preconditions:
+            transfer.note_turn()
+            if transport.start(transfer, plan):
+                return False
+            transfer.queued = 0.0  # Its first window may have to queue still.
+        await transport.run(transfer, plan)
+        return True
+
+    def spawn(self, transfer: Transfer, work: Coroutine[Any, Any, bool]) -> None:
+        """Give a transfer its task. `work` finishes with `run_when_ready`, or raises."""
+        transfer.start_timer()
+        self._poller.spawn(_see_to_the_end(transfer, work))
+
+
+async def _see_to_the_end(transfer: Transfer, work: Awaitable[bool]) -> None:
+    failure = None
+    try:
+        finished = await work
+    except Exception as error:
+        finished, failure = True, as_error(error)
+    if finished:
+        transfer.end(failure)
+    transfer.client.outbox.flush()
+
+
+def _check_transport(wanted: str, usable: Sequence[str]) -> None:
+    if wanted not in usable:
+        names = " or ".join(usable)
+        raise Unsupported(f"transport: {wanted} cannot be used here; only {names} can")

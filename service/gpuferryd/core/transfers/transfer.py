@@ -1,143 +1,176 @@
-"""A running transfer, as the code that moves its bytes sees it."""
+"""One transfer, from its acceptance to its outcome."""
 
 import asyncio
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from time import perf_counter
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from gpuferry.errors import DeadlineExceeded, Error, again
-from gpuferry.v1 import ferry_pb2 as pb
+from gpuferry.errors import DeadlineExceeded, Error, InvalidRequest, again
+from gpuferryd.core.transfers.outcome import Outcome, Route
+from gpuferryd.core.transfers.request import NORMAL
+
+if TYPE_CHECKING:
+    from gpuferryd.core.clients.client import Client
+    from gpuferryd.core.clients.counters import Counters
+    from gpuferryd.core.memory.regions import Access
+    from gpuferryd.core.transfers.pools import Flow
+    from gpuferryd.core.transfers.preconditions import Preconditions
+    from gpuferryd.core.transfers.stalls import StallTracker
 
 T = TypeVar("T")
-A = TypeVar("A", bound="Transfer")
+Child = TypeVar("Child", bound="Transfer")
 
-#: Shares of a device, indexed by `Priority`.
-WEIGHTS = {pb.PRIORITY_UNSPECIFIED: 4, pb.PRIORITY_HIGH: 16, pb.PRIORITY_LOW: 1}
-
-#: Every cause for which a faster path is left.
-FALLBACKS = (
-    *("no_rdma", "no_rail", "dma_buf", "peer_memory", "verbs", "gpudirect_off"),
-    *("small_pieces", "owner_served", "gpu_busy", "out_of_reach"),
-)
-
-
-class Route(NamedTuple):
-    """How bytes went, and why not faster."""
-
-    transport: str
-    path: str
-    staged: bool = False
-    reason: str = ""
-    #: Some of `FALLBACKS`.
-    causes: frozenset[str] = frozenset()
-
-    def joined(self, other: "Route") -> "Route":
-        return Route(
-            _union("+", self.transport, other.transport),
-            _union("+", self.path, other.path),
-            self.staged or other.staged,
-            _union("; ", self.reason, other.reason),
-            self.causes | other.causes,
-        )
-
-
-def _union(separator: str, *lists: str) -> str:
-    items = (item for text in lists for item in text.split(separator) if item)
-    return separator.join(dict.fromkeys(items))
-
-
-class Outcome(NamedTuple):
-    error: pb.Error | None
-    nbytes: int
-    seconds: float
-    route: Route
-
-
-class FairShare:
-    """A tenant, as the scheduler sees it."""
-
-    def __init__(self, weight: float) -> None:
-        self.weight = weight
-
-
-class Flow:
-    """The transfers of one client at one priority, which share one turn."""
-
-    def __init__(self, weight: int, share: FairShare) -> None:
-        self.weight, self.share = weight, share
+_NOTHING_MOVED = Route("local", "none")
 
 
 class Transfer:
-    """Its task is never cancelled, since hardware cannot be: it is stopped between windows."""
+    """The state that everything working on one transfer shares.
 
-    # Class-level defaults keep a small transfer cheap to make.
-    priority: "pb.Priority.ValueType" = pb.PRIORITY_UNSPECIFIED
+    It owns its deadline, its charges to budgets and its place in its client's table, until `end`.
+
+    Stopping and ending are different things. A copy that a GPU or a NIC has begun cannot be
+    cancelled, so `stop` only records why no more work should start, and wakes whatever waits.
+    The code that moves the bytes calls `end` once the memory is quiet. For the same reason a
+    transfer's task is never cancelled.
+    """
+
+    # Defaults are on the class, so that making a transfer sets only the few fields that differ.
+    priority = NORMAL
+    #: Refuse rather than bounce through the daemon's host memory.
     direct = False
-    #: The only one that it may use, if any.
+    #: The only transport that it may use, or "" for any.
     transport = ""
     timeout = 60.0
+    #: For the owner of its other side, once the bytes have arrived.
+    notification: bytes | None = None
+    #: What must happen before it may move a byte. None once nothing is left to wait for.
+    preconditions: "Preconditions | None" = None
+    #: Its other side is on another node.
+    remote = False
     nbytes = 0
     began = 0.0
-    #: Seconds from its arrival to its first turn, if it had to ask for one.
+    #: Seconds from its arrival until its first byte could move, if it had to wait.
     queued = 0.0
     route: Route | None = None
+    #: Why it has been stopped.
     failure: Error | None = None
-    #: Resolved by Start, for a held transfer.
-    started: "asyncio.Future[None] | None" = None
-    #: For a transfer that runs on callbacks, with no wait to be woken from.
+    #: How a transfer on the fast path hears of a stop, since it has no task to wake.
     on_stop: Callable[[Error], None] | None = None
-    #: The process that it waits for, if it is one attempt at a window.
-    party: object = None
-    _attempts: "set[Transfer] | None" = None
-    _endings: dict[Callable[[Outcome], None], None] | None = None
+    #: Set on an attempt at one window; see `stalls.py`.
+    waits_for: "StallTracker | None" = None
+    _accesses: "Sequence[Access]" = ()
+    _notifies: "Access | None" = None
+    _resources: ExitStack | None = None
+    _timer: asyncio.TimerHandle | None = None
+    _children: "set[Transfer] | None" = None
+    _callbacks: dict[Callable[[Outcome], None], None] | None = None
     _waits: "set[asyncio.Future[object]] | None" = None
 
-    def __init__(self, flows: dict["pb.Priority.ValueType", Flow]) -> None:
+    def __init__(self, flows: "dict[int, Flow]") -> None:
+        """`flows` are its client's, by priority."""
         self._flows = flows
 
-    def flow(self) -> Flow:
-        return self._flows[self.priority]
+    def enter(self, client: "Client", number: int, counters: "Counters") -> None:
+        """Make it one of a client's running transfers. From now on it must be ended."""
+        self.client, self.number, self._counters = client, number, counters
+        self.began = perf_counter()
+        client.transfers[number] = self
+
+    def use(self, accesses: "Sequence[Access]") -> None:
+        """Revoking or closing any of these now stops the transfer, and waits for its end."""
+        self._accesses = accesses
+        for access in accesses:
+            access.transfers.add(self)
 
     def regions(self) -> Iterable[int]:
         """The numbers of the regions that it touches on this node."""
-        return ()
+        return {access.region_number for access in self._accesses}
+
+    def reserve_notification(self, others: "Sequence[Access]") -> None:
+        """Make room for its notification now, so that it cannot fail after the bytes have moved."""
+        if self.notification is not None:
+            if len({access.region_number for access in others}) != 1:
+                raise InvalidRequest("notify: the other side must be exactly one region")
+            others[0].mailbox.reserve(others[0], self.notification)
+            self._notifies = others[0]
+
+    @property
+    def resources(self) -> ExitStack:
+        """Closed when the transfer ends."""
+        if self._resources is None:
+            self._resources = ExitStack()
+        return self._resources
+
+    def charge(self, nbytes: int) -> None:
+        """Count memory that the daemon holds for it against its client's budget, until its end."""
+        if nbytes:
+            self.resources.enter_context(self.client.budgets.queued_bytes.held(nbytes))
+
+    def start_timer(self) -> None:
+        """Enforce its timeout. A single local copy cannot be stopped, and so goes without."""
+        if self._timer is None and self.timeout < math.inf:
+            self._timer = asyncio.get_running_loop().call_later(self.timeout, self._expire)
+
+    def _expire(self) -> None:
+        self.stop(DeadlineExceeded(f"timeout: not finished after {self.timeout:g} s"))
+
+    # Scheduling and routes.
+
+    def flow(self) -> "Flow":
+        return self._flows[self.priority]
 
     def note_turn(self) -> None:
+        """It has been given something to move bytes with, so its time in the queue is over."""
         self.queued = self.queued or perf_counter() - self.began
+
+    def took(self, route: Route) -> None:
+        """Add the way that one window went to the receipt."""
+        if route is not self.route:
+            self.route = self.route.joined(route) if self.route else route
+
+    # Stopping.
 
     def stop(self, error: Error) -> None:
         if self.failure is None:
             self.failure = error
             for wait in self._waits or ():
                 wait.cancel()
-            for attempt in tuple(self._attempts or ()):
-                attempt.stop(error)
+            for child in tuple(self._children or ()):
+                child.stop(error)
             if self.on_stop:
                 self.on_stop(error)
 
-    @contextmanager
-    def containing(self, attempt: A) -> Iterator[A]:
-        """Within the block, stopping this transfer stops `attempt` too."""
-        self.check()
-        if self._attempts is None:
-            self._attempts = set()
-        self._attempts.add(attempt)
-        try:
-            yield attempt
-        finally:
-            self._attempts.discard(attempt)
-
-    def expire(self) -> None:
-        self.stop(DeadlineExceeded(f"timeout: not finished after {self.timeout:g} s"))
-
     def check(self) -> None:
+        """Raises if it has been stopped."""
         if self.failure is not None:
             raise again(self.failure)
 
+    @contextmanager
+    def containing(self, child: Child) -> Iterator[Child]:
+        """Within the block, stopping this transfer stops `child` too."""
+        self.check()
+        if self._children is None:
+            self._children = set()
+        self._children.add(child)
+        try:
+            yield child
+        finally:
+            self._children.discard(child)
+
+    # Waiting. Each of these raises the transfer's failure as soon as it is stopped.
+
+    async def wait_for_preconditions(self) -> None:
+        if self.preconditions:
+            await self.preconditions.wait()
+            self.preconditions = None
+        self.check()
+
     async def unless_stopped(self, wait: "asyncio.Future[T]") -> T:
         """Await a future that belongs to this transfer alone, and that no hardware depends on."""
-        # The future is cancelled, not failed: holding the error, it would be in a cycle with it.
+        # A stop cancels the future instead of failing it. A failed future holds its error, whose
+        # traceback holds the future, and only a garbage collection would free the two.
         if self.failure is not None:
             wait.cancel()
         if self._waits is None:
@@ -153,7 +186,7 @@ class Transfer:
         raise again(self.failure)
 
     async def follow(self, shared: "asyncio.Future[T]") -> T:
-        """`unless_stopped` for a future that must go on if this transfer does not."""
+        """Await a future that others need too, and that a stop must therefore leave alone."""
         ours: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
         def relay(_: object) -> None:
@@ -168,32 +201,62 @@ class Transfer:
                 shared.remove_done_callback(relay)
         return shared.result()
 
-    def took(self, route: Route) -> None:
-        if route is not self.route:
-            self.route = self.route.joined(route) if self.route else route
+    # Ending.
+
+    def end(self, error: Error | None) -> None:
+        """Call exactly once, when the transfer's memory is quiet."""
+        client, number = self.client, self.number
+        seconds, route = perf_counter() - self.began, self.route or _NOTHING_MOVED
+        if error is None:
+            # This skips the named tuple's constructor, which is written in Python.
+            outcome = tuple.__new__(Outcome, (None, self.nbytes, seconds, route))
+        else:
+            outcome = Outcome.of_failure(error, seconds, route)
+        if (access := self._notifies) and self.notification is not None:
+            # Before the outcome, so that it has arrived by the time its sender learns of success.
+            settle = access.mailbox.release if error else access.mailbox.deliver
+            settle(access, self.notification)
+        # The client is waiting, so it is told before the bookkeeping.
+        client.outbox.tell_outcome(number, outcome, len(client.transfers) == 1)
+        if error is None:
+            self._counters.count(route, self.nbytes, seconds, self.queued)
+            client.moved += self.nbytes
+        else:
+            transport = "unknown" if self.remote and not self.route else route.transport
+            self._counters.errors[transport, error.code] += 1
+        client.record(number, outcome)
+        self.release(outcome)
+
+    def release(self, outcome: Outcome) -> None:
+        """Let go of all that it holds, and wake whoever waits for its end."""
+        for access in self._accesses:
+            access.transfers.discard(self)
+        if self._timer:
+            self._timer.cancel()
+        if self._resources:
+            self._resources.close()
+            self.preconditions = None  # They refer back to us.
+        if self._callbacks:
+            callbacks, self._callbacks = tuple(self._callbacks), None
+            for callback in callbacks:
+                callback(outcome)
+
+    def on_end(self, callback: Callable[[Outcome], None]) -> None:
+        if self._callbacks is None:
+            self._callbacks = {}
+        self._callbacks[callback] = None
 
     def ended(self) -> "asyncio.Future[Outcome]":
-        """A new future for the outcome."""
+        """A new future for the outcome. Cancelling it does nothing to the transfer."""
         future: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
 
         def resolve(outcome: Outcome) -> None:
             if not future.done():
                 future.set_result(outcome)
 
-        endings = self.on_end(resolve)
-        future.add_done_callback(lambda _: endings.pop(resolve, None))
+        self.on_end(resolve)
+        future.add_done_callback(lambda _: (self._callbacks or {}).pop(resolve, None))
         return future
-
-    def on_end(self, ending: Callable[[Outcome], None]) -> dict[Callable[[Outcome], None], None]:
-        if self._endings is None:
-            self._endings = {}
-        self._endings[ending] = None
-        return self._endings
-
-    def announce(self, outcome: Outcome) -> None:
-        endings, self._endings = tuple(self._endings or ()), None
-        for ending in endings:
-            ending(outcome)
 
 
 async def ended(running: Collection[Transfer]) -> None:

@@ -1,78 +1,73 @@
-"""What the core needs from a transport."""
+"""What the core needs from the code that moves bytes."""
 
-import socket
-from collections.abc import Awaitable, Callable
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from gpuferry.v1 import ferry_pb2, peer_pb2
-from gpuferryd.core.memory.device import Done, Mapping
-from gpuferryd.core.planning.half import TransferSide
-from gpuferryd.core.planning.plan import Plan
+from gpuferry._shared.array_spec import ArraySpec
+from gpuferryd.core.planning.plan import RemotePlan
+from gpuferryd.core.planning.selection import Step
 from gpuferryd.core.transfers.transfer import Transfer
+from gpuferryd.runtime.checks import CheckBudget
 
 
-class Transport(Protocol):
-    """All calls record their routes on the transfer."""
+class AnyPlan(Protocol):
+    """The little that the core reads from a plan, whichever transport it is for."""
+
+    @property
+    def footprint(self) -> int:
+        """About how much of the daemon's memory the plan itself takes."""
+
+
+P = TypeVar("P", bound=AnyPlan)
+
+
+class Transport(ABC, Generic[P]):
+    """Runs plans, in one of two ways, and records the route on the transfer.
+
+    `start` is the fast path, for work that fits one step and needs no waiting. It uses callbacks,
+    since a task costs more than a small copy does. Everything else goes through `prepare` and
+    `run`, which are coroutines and move the bytes in windows.
+    """
+
+    def start(self, transfer: Transfer, plan: P) -> bool:
+        """True if it has taken the transfer, and will call `end`. If not, no byte has moved."""
+        return False
+
+    async def prepare(self, transfer: Transfer, plan: P) -> None:
+        """Wait for whatever must come first. `start` is then tried once more.
+
+        A transport may leave the transfer's preconditions for `run` to await.
+        """
+        await transfer.wait_for_preconditions()
+
+    async def run(self, transfer: Transfer, plan: P) -> None:
+        """On return the bytes are visible. However it ends, the memory is quiet.
+
+        Only a transport whose `start` takes every plan can do without it.
+        """
+        raise NotImplementedError
+
+
+class RemotePart(NamedTuple):
+    """One array of a region on another node, as its owner describes it."""
 
     name: str
-
-    def start_piece(
-        self,
-        transfer: Transfer,
-        source: Mapping,
-        read_at: int,
-        destination: Mapping,
-        write_at: int,
-        done: Done,
-    ) -> bool:
-        """Move `transfer.nbytes` contiguous bytes if that takes no waiting, or return False."""
-
-    def start_plan(self, transfer: Transfer, plan: Plan, done: Done) -> bool:
-        """The same for a plan."""
-
-    async def run(self, transfer: Transfer, plan: Plan) -> None:
-        """Move a plan. On return the bytes are visible; however it ends, the memory is quiet."""
+    spec: ArraySpec
+    #: The position of the region's first part at the same address, which shows tied weights.
+    alias: int
 
 
-class Network(Protocol):
-    """The transports between nodes, as the node that starts a transfer sees them."""
+class Network(Transport[RemotePlan]):
+    """The way to other nodes, as the node that starts a transfer sees it."""
 
-    async def describe(self, address: str, token: str) -> peer_pb2.DescribeResponse: ...
-    async def notify(self, address: str, notification: ferry_pb2.NotifyRequest) -> None: ...
-    def start(
-        self,
-        transfer: Transfer,
-        address: str,
-        offer: peer_pb2.PeerMessage,
-        side: TransferSide,
-        done: Done,
-    ) -> bool:
-        """Start a transfer that needs no task, or return False."""
+    #: The values of `transport=` that it accepts.
+    names: Sequence[str]
 
-    async def run(
-        self,
-        transfer: Transfer,
-        address: str,
-        offer: peer_pb2.PeerMessage,
-        side: TransferSide,
-        gate: Callable[[], Awaitable[None]] | None,
-    ) -> None:
-        """Returns once the receiver has committed. No byte moves before `gate` has returned."""
+    @abstractmethod
+    async def parts_of(self, address: str, token: str) -> list[RemotePart]:
+        """Ask a token's owner what the token covers."""
 
-
-class Serving(Protocol):
-    """The owner's end of one transfer that another node has offered."""
-
-    def begin(self, transfer: Transfer) -> None: ...
-    def start(self, side: TransferSide, done: Done) -> bool:
-        """Serve it if that needs no task, or return False."""
-
-    async def run(self, side: TransferSide) -> None: ...
-
-
-class Acceptor(Protocol):
-    """The transports between nodes, as the peer port sees them."""
-
-    def connect(self, request: peer_pb2.ConnectRequest) -> peer_pb2.ConnectResponse: ...
-    async def adopt(self, sock: socket.socket, first: bytes) -> None:
-        """Take over a socket that does not speak gRPC. Raises unless it belongs to a link."""
+    @abstractmethod
+    def encode_steps(self, steps: Sequence[Step], budget: CheckBudget) -> bytes:
+        """The other node's share of a plan, for `RemotePlan.steps`. May run on any thread."""

@@ -19,7 +19,10 @@ _SLOW_SECONDS = 0.001
 
 
 class Context:
-    """What the streams of one GPU share: its driver context, and a bounded pool of events."""
+    """What the streams of one GPU share: its driver context, and a bounded pool of events.
+
+    It lasts until the daemon exits. An error that loses the context ends the daemon.
+    """
 
     #: The context that is current on the loop's thread.
     _current: "Context | None" = None
@@ -38,6 +41,7 @@ class Context:
         self.events = 0
         self.streams: list[Completions] = []
         self._free: list[Event] = []
+        #: Streams that are waiting for an event, in order.
         self._starved: dict[Completions, None] = {}
 
     def use(self) -> None:
@@ -54,7 +58,8 @@ class Context:
         if not self._free and self.events < self._max_events:
             try:
                 self.make_event()
-            except DriverError as error:  # One was made with the first stream, and will come back.
+            except DriverError as error:
+                # We can wait instead: the event that was made with the first stream comes back.
                 if error.sticky:
                     raise
         if self._free:
@@ -81,7 +86,11 @@ class Context:
 
 
 class Completions:
-    """A stream and its FIFO of events. One event stands for all work queued since the last."""
+    """A stream and its FIFO of events. One event stands for all work queued since the last.
+
+    The loop polls the oldest event. Before the loop sleeps, `arm` has a thread wait for the stream
+    and then write an eventfd. It owns that thread and that eventfd until the daemon exits.
+    """
 
     def __init__(self, context: Context, stream: Stream) -> None:
         """Makes all that it takes to learn of work's end, so that none can be missing later."""
@@ -89,7 +98,9 @@ class Completions:
         self.stream = stream
         #: Set when an event takes as long as a time slice.
         self.was_slow = False
+        #: Each recorded event, with its callbacks and the time after which it counts as slow.
         self._marks: deque[tuple[Event, list[Done], float]] = deque()
+        #: Callbacks for work that has been queued since the last event.
         self._unmarked: list[Done] = []
         self._armed = False
         context.use()
@@ -136,6 +147,7 @@ class Completions:
         return True
 
     def mark(self) -> None:
+        """Record an event behind the work that has none yet."""
         if not self._unmarked:
             return
         context = self._context

@@ -1,46 +1,132 @@
-"""One GPU: run copies and windows on its streams."""
+"""One GPU: queue copies and the scatter kernel on its streams."""
 
 import asyncio
+import ctypes
 import logging
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from importlib import resources
 from time import perf_counter
 
-from gpuferry._shared.gpu.driver import Driver, DriverError, GpuInfo, Stream
+import numpy as np
+
+from gpuferry._shared.gpu.driver import Driver, DriverError, GpuInfo, Kernel, Stream
 from gpuferry._shared.pages import map_pages, unmap_pages
 from gpuferry.errors import DeviceError, Error
-from gpuferry.v1 import ferry_pb2
 from gpuferryd.config.settings import Settings
-from gpuferryd.core.memory.device import STAGING_WINDOW, Buffer, Done
-from gpuferryd.core.planning.layout import Run, ScatterList
+from gpuferryd.core.memory.device import STAGING_WINDOW, Buffer, Done, GpuState, Mapping
+from gpuferryd.core.planning.plan import TABLE_WORDS, Int64, Run, ScatterList
 from gpuferryd.core.transfers.pools import Pool
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.devices.gpu.completion import Completions, Context
-from gpuferryd.devices.gpu.launcher import TABLE_BYTES, CopyStream, Launcher, paired
 from gpuferryd.devices.gpu.memory import GpuMemory
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.poller import Poller
 
 log = logging.getLogger(__name__)
 
-# Copies up to this size take no turn: they are over before a turn could be arranged.
+# A single copy up to this size goes straight to the urgent stream. It is over in less time than
+# waiting for a stream of the pool would take.
 _SMALL = 256 << 10
-# A GPU works through its copies in turn, so an urgent one waits for all that are queued. Of windows
-# past this size, only three are.
+# A GPU works through its copies in turn, so an urgent one waits for all that are queued. To keep
+# that wait short, at most three windows past this size are queued at once.
 _LONG = 64 << 20
 # Up to this many pieces, a copy each is quicker than a kernel and its tables.
 _FEW_PIECES = 4
-# An empty kernel takes some 10 us, or over 1 ms if another process has the time slice.
+# An empty kernel takes some 10 us, or over 1 ms if another process has the time slice. A GPU
+# that has been found busy counts as busy for a while, with no new probe.
 _BUSY_LATENCY, _BUSY_MEMORY = 0.0002, 0.25
+# A table for each side of a window.
+TABLE_BYTES = 2 * 8 * TABLE_WORDS
+_WARPS_PER_BLOCK = 8
+# Enough warps to fill the link to the host, and few enough to leave most multiprocessors free.
+_BLOCKS_ACROSS_PCIE = 16
+
+
+class CopyStream:
+    """A stream with the buffers that one window needs, lent to one window at a time.
+
+    Each field is filled on first use, and kept until the daemon exits.
+    """
+
+    completions: Completions | None = None
+    #: Tables are written in pinned memory and uploaded, since the kernel reads them at random.
+    host_tables = 0
+    gpu_tables = 0
+    staging = 0
+
+    @cached_property
+    def tables(self) -> Int64:
+        memory = (ctypes.c_char * TABLE_BYTES).from_address(self.host_tables)
+        return np.frombuffer(memoryview(memory), np.int64)
+
+
+class Launcher:
+    """Launches the kernel in `scatter.cu`, which copies between two layouts."""
+
+    def __init__(self, driver: Driver, gpu: GpuInfo, kernel: Kernel) -> None:
+        self._driver, self._kernel = driver, kernel
+        self._warps = 32 * gpu.multiprocessors
+
+    def probe(self, stream: Stream) -> None:
+        """Launch a kernel that does nothing."""
+        self._driver.launch(self._kernel, 1, (*[0] * 11, 1), stream)
+
+    def prepare(
+        self,
+        lent: CopyStream,
+        source: ScatterList,
+        destination: ScatterList,
+        across_pcie: bool = False,
+    ) -> Callable[[], None]:
+        """Queue the upload of the tables. The result queues the kernel."""
+        assert lent.completions is not None
+        stream = lent.completions.stream
+        words: list[int] = []
+        used = 0
+        for scatter_list in source, destination:
+            written, table = scatter_list.write_table(lent.tables[used:])
+            words += (
+                lent.gpu_tables + 8 * used if written else scatter_list.address,
+                *table,
+            )
+            used += written
+        self._driver.copy(lent.gpu_tables, lent.host_tables, 8 * used, stream)
+        # A tile is long enough to repay its table look-ups, and short enough to feed every warp.
+        size = source.size
+        mean_piece = size // max(source.pieces, destination.pieces)
+        tile = min(16 << 10, max(1 << 10, size // self._warps), 8 * mean_piece)
+        if across_pcie:
+            tile = min(tile, 4 << 10)
+        tile = 1 << (tile.bit_length() - 1)
+        blocks = -(-size // (tile * _WARPS_PER_BLOCK))
+        if across_pcie:
+            blocks = min(blocks, _BLOCKS_ACROSS_PCIE)
+        return lambda: self._driver.launch(self._kernel, blocks, (*words, size, tile), stream)
+
+
+def paired(sources: Sequence[Run], destinations: Sequence[Run]) -> Iterator[tuple[int, int, int]]:
+    """Destination, source and size of the copies between two equally long lists of runs."""
+    writes = iter(destinations)
+    write = room = 0
+    for read, left in sources:
+        while left:
+            if not room:
+                write, room = next(writes)
+            size = min(left, room)
+            yield write, read, size
+            read, left, write, room = read + size, left - size, write + size, room - size
 
 
 def _report(done: Done, failure: Error, _: Error | None) -> None:
+    """Report a failure to queue, once whatever did get queued has finished."""
     done(failure)
 
 
 class GpuDevice(GpuMemory):
+    """Owns a context, its streams and the kernel, from first use until the daemon exits."""
+
     def __init__(
         self,
         driver: Driver,
@@ -57,14 +143,14 @@ class GpuDevice(GpuMemory):
         self.inboxes = Pool(Buffer(self, STAGING_WINDOW) for _ in range(2))
         self._starting = asyncio.Lock()
         self._launcher: Launcher
-        self._priority_stream: Completions | None = None
+        self._urgent: Completions | None = None
         self._busy_until = 0.0
 
-    def status(self) -> ferry_pb2.GpuStatus:
-        return ferry_pb2.GpuStatus(
-            uuid=self.name,
-            name=self._info.name,
-            active=self._priority_stream is not None,
+    def state(self) -> GpuState:
+        return GpuState(
+            model=self._info.name,
+            pinned_bytes=self.pinned_bytes(),
+            active=self._urgent is not None,
             streams=len(self._context.streams),
             events=self._context.events,
         )
@@ -76,8 +162,8 @@ class GpuDevice(GpuMemory):
                 source, ptx = ((here / f"scatter.{kind}").read_bytes() for kind in ("cu", "ptx"))
                 kernel = await self._blocking(self._driver.load_kernel, source, ptx, "scatter")
                 self._launcher = Launcher(self._driver, self._info, kernel)
-            if self._priority_stream is None:
-                self._priority_stream = await self._new_stream(urgent=True)
+            if self._urgent is None:
+                self._urgent = await self._new_stream(urgent=True)
                 log.info("made a context on %s", self.name)
 
     async def _new_stream(self, urgent: bool) -> Completions:
@@ -91,49 +177,43 @@ class GpuDevice(GpuMemory):
     def start_copy(
         self,
         transfer: Transfer,
-        destination: int,
-        source: int,
-        size: int,
+        source: ScatterList,
+        destination: ScatterList,
         done: Done,
         upload: bool = False,
     ) -> bool:
-        if size > _SMALL:
-            return self.start_window(
-                transfer, ScatterList(source, size), ScatterList(destination, size), done
-            )
-        priority_stream = self._priority_stream
-        assert priority_stream is not None
+        if source.size > _SMALL or source.pieces + destination.pieces > 2:
+            return self._start_on_pooled_stream(transfer, source, destination, done)
+        urgent = self._urgent
+        assert urgent is not None
         try:
             self._context.use()
             copy = self._driver.upload if upload else self._driver.copy
-            copy(destination, source, size, priority_stream.stream)
+            copy(destination.address, source.address, source.size, urgent.stream)
         except Exception as error:
             # An upload may have been queued in part.
-            priority_stream.when_done(partial(_report, done, self._failure(error)))
+            urgent.when_done(partial(_report, done, self._failure(error)))
         else:
-            priority_stream.when_done(done)
+            urgent.when_done(done)
         return True
 
-    def start_window(
+    def _start_on_pooled_stream(
         self, transfer: Transfer, source: ScatterList, destination: ScatterList, done: Done
     ) -> bool:
-        copy_stream, long = self._copy_streams.try_take(transfer), source.size > _LONG
-        if copy_stream is None:
+        lent, long = self._copy_streams.try_take(transfer), source.size > _LONG
+        if lent is None:
             return False
-        ready = copy_stream.host_tables or source.pieces + destination.pieces == 2
-        if not (copy_stream.completions and ready) or (
-            long and not self._long_turns.try_take(transfer)
-        ):
-            self._copy_streams.give(copy_stream)
+        # Making a stream or its tables blocks, so the first use of each is left to `copy`.
+        ready = lent.host_tables or source.pieces + destination.pieces == 2
+        if not (lent.completions and ready) or (long and not self._long_turns.try_take(transfer)):
+            self._copy_streams.give(lent)
             return False
         try:
             self._context.use()
-            self._queue_copy(
-                source, destination, False, copy_stream, copy_stream.completions.stream
-            )
+            self._queue_copy(source, destination, False, lent, lent.completions.stream)
         except Exception as error:
             done = partial(_report, done, self._failure(error))
-        copy_stream.completions.when_done(partial(self._free_copy_stream, copy_stream, long, done))
+        lent.completions.when_done(partial(self._give_back, lent, long, done))
         return True
 
     def _failure(self, error: Exception) -> Error:
@@ -141,32 +221,29 @@ class GpuDevice(GpuMemory):
             self._context.note(error)
         return as_error(error)
 
-    def _free_copy_stream(
-        self, copy_stream: CopyStream, long: bool, done: Done, error: Error | None
-    ) -> None:
-        self._copy_streams.give(copy_stream)
+    def _give_back(self, lent: CopyStream, long: bool, done: Done, error: Error | None) -> None:
+        self._copy_streams.give(lent)
         if long:
             self._long_turns.give(True)
         done(error)
 
     def contended(self) -> bool:
-        priority_stream = self._priority_stream
-        assert priority_stream is not None
-        if (
-            not priority_stream.was_slow or priority_stream.pending
-        ):  # Copies in a queue share one wait.
+        urgent = self._urgent
+        assert urgent is not None
+        if not urgent.was_slow or urgent.pending:
+            # Behind other copies, this one would share their wait for a time slice.
             return False
-        priority_stream.was_slow = not self.idle()
-        return priority_stream.was_slow
+        urgent.was_slow = not self.idle()
+        return urgent.was_slow
 
     def idle(self) -> bool:
-        assert self._priority_stream is not None
+        assert self._urgent is not None
         if perf_counter() < self._busy_until:
             return False
         try:
             self._context.use()
-            self._launcher.probe(self._priority_stream.stream)
-            if self._priority_stream.answers_within(_BUSY_LATENCY):
+            self._launcher.probe(self._urgent.stream)
+            if self._urgent.answers_within(_BUSY_LATENCY):
                 return True
         except DriverError as error:
             self._context.note(error)
@@ -194,20 +271,21 @@ class GpuDevice(GpuMemory):
         tables: bool,
         staging: bool = False,
     ) -> None:
-        copy_stream = await self._copy_streams.take(transfer, size)
+        """Borrow a stream with the buffers that are asked for, queue work on it, and await that."""
+        lent = await self._copy_streams.take(transfer, size)
         try:
-            if copy_stream.completions is None:
-                copy_stream.completions = await self._new_stream(urgent=False)
-            if tables and not copy_stream.host_tables:
-                copy_stream.gpu_tables = copy_stream.gpu_tables or await self._reserve(TABLE_BYTES)
-                copy_stream.host_tables = await self._blocking(self._pinned, TABLE_BYTES)
-            if staging and not copy_stream.staging:
-                copy_stream.staging = await self._reserve(STAGING_WINDOW)
+            if lent.completions is None:
+                lent.completions = await self._new_stream(urgent=False)
+            if tables and not lent.host_tables:
+                lent.gpu_tables = lent.gpu_tables or await self._reserve(TABLE_BYTES)
+                lent.host_tables = await self._blocking(self._pinned, TABLE_BYTES)
+            if staging and not lent.staging:
+                lent.staging = await self._reserve(STAGING_WINDOW)
             transfer.check()
-            async with self._queueing(copy_stream.completions):
-                queue(copy_stream, copy_stream.completions.stream)
+            async with self._queueing(lent.completions):
+                queue(lent, lent.completions.stream)
         finally:
-            self._copy_streams.give(copy_stream)
+            self._copy_streams.give(lent)
 
     def _pinned(self, size: int) -> int:
         address = map_pages(size)
@@ -243,21 +321,30 @@ class GpuDevice(GpuMemory):
         source: ScatterList,
         destination: ScatterList,
         across_pcie: bool,
-        copy_stream: CopyStream,
+        lent: CopyStream,
         stream: Stream,
     ) -> None:
         if source.pieces + destination.pieces > 2:
-            self._launcher.prepare(copy_stream, source, destination, across_pcie)()
+            self._launcher.prepare(lent, source, destination, across_pcie)()
         else:
             self._driver.copy(destination.address, source.address, source.size, stream)
+
+    async def pack(
+        self, transfer: Transfer, pieces: ScatterList, buffer: Mapping, at: int, outward: bool
+    ) -> None:
+        await self.admit_buffer(buffer)
+        if outward:
+            await self.send(transfer, pieces, [Run(at, pieces.size)])
+        else:
+            await self.fetch(transfer, [Run(at, pieces.size)], pieces)
 
     async def send(self, transfer: Transfer, source: ScatterList, runs: Sequence[Run]) -> bool:
         gathered = source.pieces > _FEW_PIECES
 
-        def queue(copy_stream: CopyStream, stream: Stream) -> None:
-            packed = ScatterList(copy_stream.staging, source.size) if gathered else source
+        def queue(lent: CopyStream, stream: Stream) -> None:
+            packed = ScatterList(lent.staging, source.size) if gathered else source
             if gathered:
-                self._launcher.prepare(copy_stream, source, packed)()
+                self._launcher.prepare(lent, source, packed)()
             self._copy_runs(packed.runs(), runs, stream)
 
         await self._window(transfer, source.size, queue, tables=gathered, staging=gathered)
@@ -268,13 +355,13 @@ class GpuDevice(GpuMemory):
     ) -> bool:
         scattered = destination.pieces > _FEW_PIECES
 
-        def queue(copy_stream: CopyStream, stream: Stream) -> None:
+        def queue(lent: CopyStream, stream: Stream) -> None:
             if not scattered:
                 self._copy_runs(runs, destination.runs(), stream)
                 return
-            packed = ScatterList(copy_stream.staging, destination.size)
+            packed = ScatterList(lent.staging, destination.size)
             # The tables go first, or they would queue behind other streams' payloads.
-            launch = self._launcher.prepare(copy_stream, packed, destination)
+            launch = self._launcher.prepare(lent, packed, destination)
             self._copy_runs(runs, packed.runs(), stream)
             launch()
 

@@ -3,23 +3,24 @@
 import asyncio
 import logging
 import os
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import TypeVar
 
 from gpuferry._shared.array_spec import MAX_BYTES
 from gpuferry._shared.gpu.driver import DriverError, GpuInfo, on_gpu
 from gpuferry.errors import InvalidRequest, LimitExceeded
-from gpuferry.v1 import memory_pb2
-from gpuferryd.core.memory.device import DmaBuf, Mapping
+from gpuferryd.core.memory.device import DmaBuf, Gpu, Handle, Mapping
 from gpuferryd.devices.gpu.completion import Context
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-class GpuMemory(ABC):
+class GpuMemory(Gpu):
+    """The part of `GpuDevice` that deals with memory. All that it does ends with the mapping."""
+
     def __init__(self, context: Context, info: GpuInfo, cache: bool) -> None:
         self._context, self._driver, self._info = context, context.driver, info
         self._cache = cache
@@ -39,28 +40,27 @@ class GpuMemory(ABC):
             return call(*arguments)
 
     async def _blocking(self, call: Callable[..., T], *arguments: object) -> T:
+        """Make a driver call that may block, on a thread."""
         try:
             return await self._context.poller.in_thread(partial(self._within, call, *arguments))
         except DriverError as error:
             self._context.note(error)
             raise
 
-    def cache_key(self, memory: memory_pb2.Memory, descriptors: Sequence[int]) -> Hashable | None:
-        if not self._cache:
-            return None
-        return self.name, memory.cuda_ipc, *((c.id, c.size) for c in memory.cuda_vmm.chunks)
+    def cache_key(self, handle: Handle) -> Hashable | None:
+        return (self.name, handle.ipc, handle.chunks) if self._cache else None
 
-    async def map(self, memory: memory_pb2.Memory, descriptors: Sequence[int]) -> Mapping:
+    async def map(self, handle: Handle) -> Mapping:
         await self.start()
-        driver, sizes = self._driver, [chunk.size for chunk in memory.cuda_vmm.chunks]
+        driver, sizes = self._driver, [size for _, size in handle.chunks]
         try:
-            if memory.HasField("cuda_ipc"):
-                mapping = Mapping(self, *await self._blocking(driver.open_ipc, memory.cuda_ipc))
+            if handle.kind == "cuda_ipc":
+                mapping = Mapping(self, *await self._blocking(driver.open_ipc, handle.ipc))
                 mapping.undo.callback(self._within, driver.close_ipc, mapping.address)
                 return mapping
             if not sizes or not all(sizes) or sum(sizes) >= MAX_BYTES:
                 raise InvalidRequest("memory: needs chunks, of sizes that a GPU can have")
-            address = await self._blocking(driver.map_chunks, descriptors, sizes)
+            address = await self._blocking(driver.map_chunks, handle.descriptors, sizes)
         except DriverError as error:
             if error.sticky or error.out_of_memory:
                 raise
@@ -125,7 +125,7 @@ class GpuMemory(ABC):
         driver, address = self._driver, mapping.address
         try:
             await self._blocking(driver.admit_nic, address)
-            if not mapping.dma_buf:  # This works for all but what was opened by IPC handle.
+            if not mapping.dma_buf:  # We can export any memory but that from an IPC handle.
                 made = DmaBuf(*await self._blocking(driver.export_dma_buf, address, mapping.size))
                 mapping.undo.callback(os.close, made.descriptor)
                 mapping.dma_buf = made

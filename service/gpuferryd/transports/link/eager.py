@@ -1,35 +1,27 @@
-"""The dialer's end of a small transfer, whose bytes travel with the offer or with the verdict."""
+"""Both ends of a small transfer, whose bytes travel with the offer or with the verdict.
+
+That takes one round trip and no channel. It is the fast path between nodes, on callbacks.
+"""
 
 import asyncio
-import math
 
 from gpuferry import errors
 from gpuferry._shared import compact
-from gpuferry.errors import Error, Unavailable
+from gpuferry.errors import Error, InvalidRequest, Unavailable
 from gpuferry.v1 import peer_pb2 as pb
-from gpuferryd.config.settings import MIB
-from gpuferryd.core.memory.device import Done
-from gpuferryd.core.planning.half import TransferSide
-from gpuferryd.core.transfers.transfer import Route, Transfer
-from gpuferryd.devices.owner import served_route
+from gpuferryd.core.planning.plan import TransferSide
+from gpuferryd.core.transfers.outcome import Outcome, Route
+from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.transports.link.link import GRACE_SECONDS, Link
+from gpuferryd.transports.link.target import Target, write_verdict
 from gpuferryd.transports.staging.buffers import Staging
 from gpuferryd.transports.staging.small import SMALL
 
 EAGER = Route(*compact.ROUTES[-1])
-SERVED = served_route("tcp")
-_EAGER_BYTES = 8 * MIB
 
 
-class Eager:
-    @staticmethod
-    def fits(link: Link, offer: pb.Offer, transfer: Transfer) -> bool:
-        if not 0 < transfer.nbytes <= SMALL or transfer.direct or link.eager_bytes > _EAGER_BYTES:
-            return False
-        if transfer.transport == "rdma" or not link.sockets.width:
-            return False
-        # A get's notification has to wait until the bytes have landed here.
-        return not link.lost and (offer.put or not offer.HasField("notify"))
+class EagerInitiator:
+    """Starts as it is made, and ends its transfer. It is a link's exchange until the verdict."""
 
     def __init__(
         self,
@@ -38,23 +30,22 @@ class Eager:
         transfer: Transfer,
         message: pb.PeerMessage,
         side: TransferSide,
-        done: Done,
     ) -> None:
         self._link, self._staging, self._transfer = link, staging, transfer
-        self._message, self._side, self._done = message, side, done
+        self._message, self._side = message, side
         self._number, self._ended = 0, False
-        self._timer: asyncio.TimerHandle | None = None
+        self._grace: asyncio.TimerHandle | None = None
         offer = message.offer
         offer.eager, self._putting, transfer.route = True, offer.put, EAGER
         link.eager_bytes += side.nbytes
-        if side.served:
-            transfer.took(SERVED)
+        if device := side.unaddressable:
+            transfer.took(device.staged_route(EAGER.transport))
         if self._putting:
             staging.small.copy(transfer, side, None, self._offer)
         else:
             self._offer(b"", None)
-        if transfer.timeout < math.inf and not self._ended:  # Last, to delay nothing.
-            self._timer = link.poller.loop.call_later(transfer.timeout, transfer.expire)
+        if not self._ended:
+            transfer.start_timer()  # Last, so that the offer does not wait for it.
 
     def _offer(self, payload: bytes, error: Error | None) -> None:
         link, transfer = self._link, self._transfer
@@ -66,38 +57,63 @@ class Eager:
         return None
 
     def _stopped(self, error: Error) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._timer = self._link.poller.loop.call_later(GRACE_SECONDS, self.lose, error)
+        """The offer cannot be taken back, so its verdict gets a moment to arrive."""
+        self._grace = self._link.poller.loop.call_later(GRACE_SECONDS, self.lose, error)
 
-    def _settle(self) -> None:
+    def _leave_link(self) -> None:
         del self._link.exchanges[self._number]
         self._transfer.on_stop = None
+        if self._grace:
+            self._grace.cancel()
 
     def hear(self, kind: str, message: pb.PeerMessage, payload: bytes) -> None:
-        self._settle()
+        self._leave_link()
         verdict = message.verdict
         if verdict.staged:
             self._transfer.took(Route("", verdict.path[:99], True, verdict.staged[:2000]))
         if verdict.HasField("error"):
             self._end(b"", errors.decode(verdict.error))
         elif kind != "verdict" or len(payload) != (0 if self._putting else self._side.nbytes):
-            self._end(
-                b"",
-                errors.in_doubt(Unavailable(f"peer {self._link.name}: its answer makes no sense")),
-            )
+            nonsense = Unavailable(f"peer {self._link.name}: its answer makes no sense")
+            self._end(b"", errors.in_doubt(nonsense))
         elif self._putting or self._transfer.failure:
             self._end(b"", None if self._putting else self._transfer.failure)
         else:
             self._staging.small.copy(self._transfer, self._side, payload, self._end)
 
     def lose(self, error: Error) -> None:
-        self._settle()
+        self._leave_link()
         self._end(b"", errors.in_doubt(error) if self._putting else error)
 
     def _end(self, _: bytes, error: Error | None) -> None:
-        self._done(error)
+        self._transfer.end(error)
         self._ended = True
         self._link.eager_bytes -= self._side.nbytes
-        if self._timer:
-            self._timer.cancel()
+
+
+class EagerTarget(Target):
+    """Copies a put's payload into place, or reads the payload that answers a get."""
+
+    #: What came with the offer.
+    payload = b""
+    _reply = b""
+
+    def start(self, transfer: Transfer, plan: TransferSide) -> bool:
+        putting = self._message.offer.put
+        if plan.nbytes > SMALL or len(self.payload) != putting * plan.nbytes:
+            raise InvalidRequest("an eager offer does not match its payload")
+        device = plan.unaddressable
+        transfer.route = device.staged_route(EAGER.transport) if device else EAGER
+        self._staging.small.copy(transfer, plan, self.payload if putting else None, self._copied)
+        return True
+
+    def _copied(self, read: bytes, error: Error | None) -> None:
+        self._reply = b"" if error else read
+        self._transfer.end(error)
+
+    def give_verdict(self, message: pb.PeerMessage, outcome: Outcome) -> None:
+        if outcome.error or outcome.route is not EAGER:
+            write_verdict(message.verdict, outcome)
+        else:
+            message.verdict.staged = ""  # An empty verdict, which is the cheapest to send.
+        self._link.send(message, self._reply, eager=True)

@@ -16,6 +16,8 @@ _NONCE, _PROOF = 16, 32
 
 
 class Role(enum.IntEnum):
+    """What a socket carries: the link's messages, or payload to the accepter or to the dialer."""
+
     MESSAGES = 0
     TO_OWNER = 1
     TO_DIALER = 2

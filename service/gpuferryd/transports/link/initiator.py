@@ -1,38 +1,35 @@
-"""The dialer's end of a transfer in windows: offer it, and learn the owner's verdict."""
+"""The end of a transfer in windows at the node that starts it: offer it, and await the verdict."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from gpuferry import errors
 from gpuferry.errors import Error, Unavailable
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.core.memory.tokens import region_key
-from gpuferryd.core.planning.half import TransferSide
+from gpuferryd.core.planning.plan import RemotePlan
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.transports.link.link import GRACE_SECONDS, Link
 from gpuferryd.transports.link.pipeline import Pipeline
 from gpuferryd.transports.staging.buffers import Staging
 
 
-class Offering:
-    def __init__(
-        self, link: Link, staging: Staging, transfer: Transfer, side: TransferSide, offer: pb.Offer
-    ) -> None:
-        self._link, self._transfer, self._side = link, transfer, side
-        self._number = next(link.numbers)
-        # The far region stands for its owner, which we cannot know.
-        token = offer.token or (offer.steps[0].selection.token if offer.steps else "")
-        party = link.party(region_key(token))
-        self._pipeline = Pipeline(link, staging, self._number, transfer, side, not offer.put, party)
+class WindowedInitiator:
+    """One run of one plan. It is among its link's exchanges for the length of `run`."""
+
+    def __init__(self, link: Link, staging: Staging, transfer: Transfer, plan: RemotePlan) -> None:
+        self._link, self._transfer, self._number = link, transfer, next(link.numbers)
+        # We cannot know which process owns the other region, so stalls are tracked by region.
+        stalls, receiving = link.stalls(region_key(plan.token)), not plan.putting
+        self._pipeline = Pipeline(
+            link, staging, self._number, transfer, plan.ours, receiving, stalls
+        )
         self._accepted: asyncio.Future[pb.PeerMessage] = link.poller.loop.create_future()
         #: None if the link is lost first.
         self._verdict: asyncio.Future[pb.Verdict | None] = link.poller.loop.create_future()
         self._may_have_succeeded = False
 
-    async def run(
-        self, message: pb.PeerMessage, gate: Callable[[], Awaitable[None]] | None
-    ) -> None:
+    async def run(self, message: pb.PeerMessage) -> None:
         link, transfer, pipeline = self._link, self._transfer, self._pipeline
         try:
             await pipeline.survey()
@@ -41,11 +38,11 @@ class Offering:
         except BaseException:
             await pipeline.quiet()
             raise
-        message.offer.held, message.offer.staged = gate is not None, pipeline.staged
+        message.offer.held = transfer.preconditions is not None
         link.exchanges[self._number] = self
         try:
             link.send(pipeline.introduced(message))
-            await self._converse(message.offer.put, gate)
+            await self._converse(message.offer.put)
         except Error as error:
             transfer.stop(error)
             link.cue(self._number, pb.CUE_ABORT)
@@ -55,27 +52,28 @@ class Offering:
             del link.exchanges[self._number]
             await pipeline.quiet()
         verdict = self._verdict.result() if self._verdict.done() else None
+        # A peer is not believed if it reports success before every byte can have arrived.
         possible = self._may_have_succeeded and (
-            not message.offer.put or pipeline.pushed >= self._side.nbytes
+            not message.offer.put or pipeline.pushed >= transfer.nbytes
         )
         if verdict is None or verdict.HasField("error") or not possible:
-            transfer.route = pipeline.routes.summary()
+            transfer.route = pipeline.route()
             failure = transfer.failure or Unavailable(f"peer {link.name}: it committed too early")
             raise (
                 errors.in_doubt(failure) if verdict is None and possible else errors.again(failure)
             )
-        transfer.route = pipeline.routes.summary(verdict)
+        transfer.route = pipeline.route(verdict)
 
-    async def _converse(self, putting: bool, gate: Callable[[], Awaitable[None]] | None) -> None:
+    async def _converse(self, putting: bool) -> None:
         link, transfer = self._link, self._transfer
-        if gate:
-            await gate()
+        if transfer.preconditions:
+            await transfer.wait_for_preconditions()
             link.cue(self._number, pb.CUE_GO)
         if putting:
             self._pipeline.sending = True
         else:
             accepted = await transfer.unless_stopped(self._accepted)
-            await self._pipeline.receive(accepted.cue == pb.CUE_ACCEPT_STAGED, accepted)
+            await self._pipeline.receive(accepted)
             link.cue(self._number, pb.CUE_COMMIT)
         self._may_have_succeeded = True
         await transfer.follow(self._verdict)

@@ -4,8 +4,8 @@ import asyncio
 import itertools
 import logging
 import struct
-from collections.abc import Callable
-from typing import Protocol, cast
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol, cast
 from weakref import WeakValueDictionary
 
 from google.protobuf.message import DecodeError
@@ -14,55 +14,102 @@ from gpuferry import errors
 from gpuferry._shared.framing import LARGE_FRAME
 from gpuferry.errors import Error, Unavailable, Unsupported
 from gpuferry.v1 import peer_pb2 as pb
-from gpuferryd.config.settings import MIB
+from gpuferryd.config.settings import MIB, Settings
+from gpuferryd.config.tls import Credentials
 from gpuferryd.core.transfers.stalls import StallTracker
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.large_messages import LargeMessage, LargeMessages
 from gpuferryd.runtime.poller import Poller
 from gpuferryd.runtime.scanning import leading_number
-from gpuferryd.transports.rdma.fabric import Fabric
+from gpuferryd.transports.channel import Endpoint, Fabric
 from gpuferryd.transports.staging.small import SMALL
-from gpuferryd.transports.tcp.fabric import Sockets
 
 log = logging.getLogger(__name__)
 
 VERSIONS = (1,)
-#: How long dialling and handshakes may take, unless peer_timeout is shorter.
-SETUP_SECONDS = 5.0
 
-#: A stopped transfer waits this long to hear that the owner has stopped too, or had finished.
+#: A stopped transfer waits this long to hear that the target has stopped too, or had finished.
 GRACE_SECONDS = 1.0
 _IDLE_SECONDS = 600
+# At most so many eager messages leave in one write.
 _TOGETHER = 16
+# The sizes of a message and of the payload after it.
 _HEADER = struct.Struct("<II")
 _HEARTBEAT = _HEADER.pack(0, 0)
 
 
+class LinkContext(NamedTuple):
+    """What all of a daemon's links share."""
+
+    settings: Settings
+    poller: Poller
+    large_messages: LargeMessages
+    tls: Credentials | None
+    #: Tells this run of the daemon from others.
+    boot: str
+    #: The fastest first.
+    fabrics: Sequence[Fabric]
+
+    def terms(self, asked: pb.Terms | None = None) -> pb.Terms:
+        """Ours for a new link. An accepter passes those that the dialer has asked for."""
+        settings = self.settings
+        ours = pb.Terms(
+            boot=self.boot,
+            encrypt_payloads=settings.encrypt_payloads or bool(asked and asked.encrypt_payloads),
+            timeout=settings.peer_timeout,
+            max_message_bytes=settings.max_message_bytes,
+        )
+        for fabric in self.fabrics:
+            fabric.offer(ours, asked)
+        return ours
+
+
 class Exchange(Protocol):
-    """One end of one transfer."""
+    """One end of one transfer, which hears that transfer's messages and the link's end."""
 
     def hear(self, kind: str, message: pb.PeerMessage, payload: bytes) -> None: ...
     def lose(self, error: Error) -> None: ...
 
 
+class OfferHandler(Protocol):
+    """Takes the transfers that the peer starts on one link, until that link ends."""
+
+    def offered(self, message: pb.PeerMessage, payload: bytes) -> None: ...
+    def close(self) -> None: ...
+
+
 class Link(asyncio.Protocol):
-    def __init__(
-        self,
-        name: str,
-        terms: pb.Terms,
-        dialled: bool,
-        large_messages: LargeMessages,
-        poller: Poller,
-        fabric: Fabric,
-    ) -> None:
-        """`terms` are the agreed ones, with the peer's boot id, timeout and ports."""
-        self._large_messages, settings = large_messages, large_messages.settings
-        self.name, self.terms, self.dialled, self.poller = name, terms, dialled, poller
-        self.sockets = Sockets(poller, terms.sockets, settings.peer_timeout, self.send)
-        self.rails, self.no_rdma = fabric.connect(name, terms, dialled, self.send)
-        if not (self.rails or terms.sockets):
-            raise Unsupported(f"tcp is not among both daemons' --transports, and {self.no_rdma}")
-        self._parties: WeakValueDictionary[object, StallTracker] = WeakValueDictionary()
+    """A connection between two daemons. Only the one that dialled starts transfers on it.
+
+    It owns the socket that carries their messages, and an endpoint of each fabric that both can
+    use. It ends with `close`, which any failure of that socket or a long silence brings about.
+    """
+
+    def __init__(self, context: LinkContext, name: str, theirs: pb.Terms, dialled: bool) -> None:
+        """Raises `Unsupported` if the two daemons have no fabric in common."""
+        settings, poller = context.settings, context.poller
+        self._large_messages, self.max_message_bytes = (
+            context.large_messages,
+            theirs.max_message_bytes,
+        )
+        self.name, self.dialled, self.poller = name, dialled, poller
+        self.fabric_names = [fabric.name for fabric in context.fabrics]
+        #: By fabric, the fastest first: an endpoint, or why there is none.
+        self.endpoints: dict[str, Endpoint] = {}
+        self.unavailable: dict[str, str] = {}
+        #: Those of `unavailable` that would have been faster than any endpoint.
+        self.skipped: dict[str, str] = {}
+        for fabric in context.fabrics:
+            try:
+                self.endpoints[fabric.name] = fabric.connect(self, theirs)
+            except Unsupported as error:
+                self.unavailable[fabric.name] = str(error)
+                if not self.endpoints:
+                    self.skipped[fabric.name] = str(error)
+        if not self.endpoints:
+            raise Unsupported(", and ".join(reversed(self.unavailable.values())))
+        self._stalls: WeakValueDictionary[object, StallTracker] = WeakValueDictionary()
+        #: The running transfers, by their numbers on this link.
         self.exchanges: dict[int, Exchange] = {}
         self.numbers = itertools.count(1)
         #: Eager bytes that have been sent and not answered.
@@ -70,7 +117,8 @@ class Link(asyncio.Protocol):
         self.lost: Error | None = None
         #: Its end was no failure.
         self.retired = False
-        self.on_offer: Callable[[pb.PeerMessage, bytes], None] | None = None
+        #: Only at the end that accepted the link.
+        self.offers: OfferHandler | None = None
         self.on_lost: Callable[[Error], None] = lambda error: None
         self._timeout = settings.peer_timeout
         self._max_frame = settings.max_message_bytes + 4 * MIB
@@ -80,15 +128,15 @@ class Link(asyncio.Protocol):
         self._large: tuple[LargeMessage, int] | None = None
         #: The socket is not read while a large message's items are being counted.
         self._decoding = False
-        # A dialer's offers are charged to its clients. An owner sends little but eager payloads.
+        # A dialer's offers are charged to its clients. An accepter sends little but eager payloads.
         self._most_unsent = settings.client_queued_bytes + self._max_frame if dialled else 64 * MIB
         self._heard = self.used = poller.loop.time()
-        self._period = max(0.005, min(self._timeout, terms.timeout) / 10)
+        self._period = max(0.005, min(self._timeout, theirs.timeout) / 10)
         self._timer = poller.loop.call_later(self._period, self._beat)
 
-    def party(self, key: object) -> StallTracker:
+    def stalls(self, key: object) -> StallTracker:
         """One for each of the peer's clients or regions, for as long as a transfer uses it."""
-        return self._parties.setdefault(key, StallTracker())
+        return self._stalls.setdefault(key, StallTracker())
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         if self.lost or self._transport:
@@ -104,7 +152,7 @@ class Link(asyncio.Protocol):
         loop, transport = self.poller.loop, self._transport
         if loop.time() - self._heard > self._timeout and not self._decoding:
             self.close(f"silent for {self._timeout:g} s")
-        elif not self.on_offer and not self.exchanges and loop.time() - self.used > _IDLE_SECONDS:
+        elif not self.offers and not self.exchanges and loop.time() - self.used > _IDLE_SECONDS:
             self.retire("it was idle")
         else:
             if transport:
@@ -112,7 +160,7 @@ class Link(asyncio.Protocol):
             self._timer = loop.call_later(self._period, self._beat)
 
     def send(self, message: pb.PeerMessage, payload: bytes = b"", eager: bool = False) -> None:
-        """An `eager` one among many waits a moment for company, since a write costs it the most."""
+        """The write is most of an `eager` message's cost, so several share one if they can."""
         data, outbox = message.SerializeToString(), self._outbox
         outbox += _HEADER.pack(len(data), len(payload)), data, payload
         if not (eager and len(self.exchanges) > 1) or len(outbox) >= 3 * _TOGETHER:
@@ -205,7 +253,7 @@ class Link(asyncio.Protocol):
     def _refuse(self, large: LargeMessage, problem: Exception) -> None:
         """Only an offer can be refused alone, with a verdict."""
         number = leading_number(large.head, (1,))
-        if isinstance(problem, DecodeError) or not self.on_offer or number in self.exchanges:
+        if isinstance(problem, DecodeError) or not self.offers or number in self.exchanges:
             self.close("it sent garbage")
         else:
             verdict = pb.Verdict(error=errors.encode(as_error(problem)))
@@ -214,20 +262,18 @@ class Link(asyncio.Protocol):
     def _hear(self, message: pb.PeerMessage, payload: bytes) -> None:
         kind, number = message.WhichOneof("content"), message.id
         if kind == "offer":
-            if self.on_offer is None or number in self.exchanges:
+            if self.offers is None or number in self.exchanges:
                 return self.close("it made an offer out of turn")
-            self.on_offer(message, payload)
-        elif kind == "broken":
-            self.sockets.drop(message.broken)
-            if self.rails:
-                self.rails.drop(message.broken, message.failure)
-        elif kind == "pairing" and self.rails:
-            self.rails.hear(message.pairing)
+            self.offers.offered(message, payload)
+        elif kind in ("broken", "pairing"):
+            for endpoint in self.endpoints.values():
+                endpoint.hear(kind, message)
         elif kind and (exchange := self.exchanges.get(number)):
             exchange.hear(kind, message, payload)
         return None
 
     def retire(self, reason: str) -> None:
+        """Close a link that has not failed."""
         self.retired = True
         self.close(reason)
 
@@ -243,8 +289,13 @@ class Link(asyncio.Protocol):
             self._large[0].close()
         for exchange in list(self.exchanges.values()):
             exchange.lose(error)
-        self.sockets.close()
-        if self.rails:
-            self.rails.close()
+        for endpoint in self.endpoints.values():
+            endpoint.close()
+        if self.offers:
+            self.offers.close()
         self.on_lost(error)
-        self.on_lost, self.on_offer = lambda error: None, None  # They refer back to us.
+        self.on_lost, self.offers, self.endpoints = (
+            lambda error: None,
+            None,
+            {},
+        )  # They refer to us.

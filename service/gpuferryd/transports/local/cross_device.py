@@ -5,10 +5,10 @@ from typing import cast
 
 from gpuferry.errors import Unsupported
 from gpuferryd.config.settings import GIB, MIB, Settings
-from gpuferryd.core.memory.device import STAGING_WINDOW, Buffer, Gpu, Place, admit
-from gpuferryd.core.planning.layout import ScatterList
-from gpuferryd.core.planning.plan import Plan, Segment, Windows
-from gpuferryd.core.transfers.transfer import Route, Transfer
+from gpuferryd.core.memory.device import STAGING_WINDOW, Buffer, Device, Gpu
+from gpuferryd.core.planning.plan import Plan, ScatterList, Segment, Windows
+from gpuferryd.core.transfers.outcome import Route
+from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.transports.staging.buffers import LARGE, Staging
 from gpuferryd.transports.staging.windows import run_windows
 
@@ -25,52 +25,57 @@ _KERNEL_WINDOW = GIB
 
 
 class CrossDeviceCopy:
+    """The segments of one transfer that go from one device to another, with a GPU at either end."""
+
     def __init__(
         self, settings: Settings, staging: Staging, transfer: Transfer, plan: Plan
     ) -> None:
         self._settings, self._host, self._staging = settings, staging.host, staging
         self._transfer, self._plan = transfer, plan
 
-    async def open(self, source: Place, destination: Place) -> None:
+    async def open(self, source: Device, destination: Device) -> None:
         """Raises `Unsupported` if the transfer must be direct and cannot be."""
         plan, self._outward = self._plan, source is not self._host
         # The GPU whose copy engine does the work, and the memory that it has to reach.
         self._gpu = cast(Gpu, source if self._outward else destination)
         self._far = destination if self._outward else source
-        layout = plan.destination if self._outward else plan.source
-        large = layout.pieces <= max(_FEW_PIECES, layout.nbytes // _LARGE_PIECE)
+        far_side = plan.destination if self._outward else plan.source
+        large = far_side.pieces <= max(_FEW_PIECES, far_side.nbytes // _LARGE_PIECE)
         self._scattered = self._far is self._host and not large
-        self._uneven = layout.pieces > _MOST_CALLS
+        self._many_pieces = far_side.pieces > _MOST_CALLS
         #: Why staging is the only way, if it is.
-        self._closed = ""
-        for mapping in plan.destination_mappings if self._outward else plan.source_mappings:
-            if mapping.device is self._far and not self._closed:
-                self._closed = await self._gpu.admit(mapping)
-        if self._scattered and not (self._closed or self._gpu.reaches_host):
-            self._closed = f"{_SCATTERED}, and this GPU's kernels cannot reach it"
-        if self._closed and self._transfer.direct:
-            raise Unsupported(f"direct: the bytes would bounce through host memory: {self._closed}")
+        self._unreachable = ""
+        for mapping in far_side.mappings:
+            if mapping.device is self._far and not self._unreachable:
+                self._unreachable = await self._gpu.admit(mapping)
+        if self._scattered and not (self._unreachable or self._gpu.reaches_host):
+            self._unreachable = f"{_SCATTERED}, and this GPU's kernels cannot reach it"
+        if self._unreachable and self._transfer.direct:
+            raise Unsupported(
+                f"direct: the bytes would bounce through host memory: {self._unreachable}"
+            )
 
     async def run(self, segment: Segment) -> None:
         transfer = self._transfer
-        stretch = _KERNEL_WINDOW if self._scattered else segment.end - segment.begin
-        for begin in range(segment.begin, segment.end, stretch):
-            end = min(begin + stretch, segment.end)
+        # With small pieces the path depends on whether the GPU is busy, so it is chosen often.
+        step = _KERNEL_WINDOW if self._scattered else segment.end - segment.begin
+        for begin in range(segment.begin, segment.end, step):
+            end = min(begin + step, segment.end)
             windows = Windows(self._plan, segment._replace(begin=begin, end=end))
             if reason := self._why_staged():
                 move = partial(self._staged, reason)
                 await run_windows(transfer, windows, move, LARGE, self._staging.width)
             elif self._scattered:
-                await run_windows(transfer, windows, self._by_kernel, stretch, 1, False)
+                await run_windows(transfer, windows, self._by_kernel, step, 1, False)
             else:
                 # A window on the host may yet turn out to need staging.
-                size = LARGE if self._far is self._host and self._uneven else STAGING_WINDOW
-                step = self._by_engine if self._far is self._host else self._to_peer
-                await run_windows(transfer, windows, step, size, self._settings.max_streams)
+                size = LARGE if self._far is self._host and self._many_pieces else STAGING_WINDOW
+                by_engine = self._by_engine if self._far is self._host else self._to_peer
+                await run_windows(transfer, windows, by_engine, size, self._settings.max_streams)
 
     def _why_staged(self) -> str:
-        if self._closed or not self._scattered or self._transfer.direct:
-            return self._closed
+        if self._unreachable or not self._scattered or self._transfer.direct:
+            return self._unreachable
         if not self._settings.kernel_across_pcie:
             return f"{_SCATTERED}, and kernel_across_pcie is off"
         return "" if self._gpu.idle() else _BUSY
@@ -83,7 +88,7 @@ class CrossDeviceCopy:
     async def _by_engine(self, source: ScatterList, destination: ScatterList) -> None:
         """Small pieces are packed on the GPU, and the copy engine crosses."""
         transfer, far = self._transfer, destination if self._outward else source
-        if far.pieces > _MOST_CALLS:  # A fine stretch of a layout that is coarse on the whole.
+        if far.pieces > _MOST_CALLS:  # The pieces are large on average, but not in this window.
             if not transfer.direct:
                 return await self._staged(_SCATTERED, source, destination)
             if self._gpu.reaches_host:
@@ -121,11 +126,15 @@ class CrossDeviceCopy:
                 else:
                     await cast(Gpu, self._far).fetch(transfer, packed.runs(), destination)
         cause = (
-            "out_of_reach" if self._closed else "gpu_busy" if reason == _BUSY else "small_pieces"
+            "out_of_reach"
+            if self._unreachable
+            else "gpu_busy"
+            if reason == _BUSY
+            else "small_pieces"
         )
         transfer.took(Route("local", "staging", True, reason, frozenset({cause})))
 
     async def _admitted(self, buffer: Buffer, size: int) -> ScatterList:
         mapping = await buffer.mapping()
-        await admit(self._gpu, mapping)
+        await self._gpu.admit_buffer(mapping)
         return ScatterList(mapping.address, size)

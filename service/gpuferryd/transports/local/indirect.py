@@ -1,65 +1,74 @@
-"""Within one node, to or from memory that its owner serves."""
+"""Within one node, to or from a device that is not addressable."""
 
 from contextlib import AsyncExitStack
 from functools import partial
-from typing import cast
 
-from gpuferry._shared.serving_area import SLOT_BYTES, SLOTS
 from gpuferry.errors import Unsupported
-from gpuferryd.core.planning.layout import ScatterList
-from gpuferryd.core.planning.plan import Plan, Segment, Windows
-from gpuferryd.core.transfers.stalls import Attempt
+from gpuferryd.core.memory.device import Buffer, Device, Host
+from gpuferryd.core.planning.plan import Plan, ScatterList, Segment, Windows
+from gpuferryd.core.transfers.pools import Pool
+from gpuferryd.core.transfers.stalls import Attempt, StallTracker
 from gpuferryd.core.transfers.transfer import Transfer
-from gpuferryd.devices.owner import ORDER_PIECES, Served, served_route
-from gpuferryd.transports.staging.buffers import Staging
 from gpuferryd.transports.staging.windows import run_windows
 
-_ROUTE = served_route("local")
 
+class IndirectCopy:
+    """The segments of one transfer that one device packs into a buffer and the other unpacks."""
 
-class Relay:
-    def __init__(self, staging: Staging, transfer: Transfer, plan: Plan) -> None:
+    def __init__(
+        self, host: Host, transfer: Transfer, plan: Plan, sender: Device, receiver: Device
+    ) -> None:
+        """Raises `Unsupported` if the transfer must be direct."""
+        self._host, self._transfer, self._plan = host, transfer, plan
+        self._sender, self._receiver = sender, receiver
+        self._route = (receiver if sender.addressable else sender).staged_route("local")
         if transfer.direct:
             raise Unsupported(
-                f"direct: the bytes would bounce through host memory: {_ROUTE.reason}"
+                f"direct: the bytes would bounce through host memory: {self._route.reason}"
             )
-        self._staging, self._transfer, self._plan = staging, transfer, plan
 
     async def run(self, segment: Segment) -> None:
-        windows, move = Windows(self._plan, segment, ORDER_PIECES), partial(self._move, segment)
-        await run_windows(self._transfer, windows, move, SLOT_BYTES, SLOTS // 2)
-        self._transfer.took(_ROUTE)
+        sender, receiver = self._sender, self._receiver
+        outboxes, inboxes = sender.staging(True), receiver.staging(False)
+        pool = outboxes or inboxes
+        assert pool is not None, "a device that is not addressable brings its own staging"
+        move = partial(self._through_one_buffer, pool)
+        if outboxes and inboxes:
+            move = partial(self._through_two_buffers, outboxes, inboxes)
+        windows = Windows(self._plan, segment, min(sender.most_pieces, receiver.most_pieces))
+        size = min(sender.largest_window, receiver.largest_window)
+        await run_windows(self._transfer, windows, move, size, pool.size)
+        self._transfer.took(self._route)
 
-    async def _move(self, segment: Segment, source: ScatterList, destination: ScatterList) -> None:
-        sender, receiver = segment.source, segment.destination
-        if isinstance(sender, Served) and isinstance(receiver, Served):
-            between = partial(self._between_owners, sender, source, receiver, destination)
-            return await sender.owner.party.attempt(self._transfer, between)
-        served = sender if isinstance(sender, Served) else cast(Served, receiver)
-        transfer, pack = self._transfer, self._staging.pack_cut
-        async with served.owner.slots(served is sender).lend(transfer, source.size) as lent:
-            slot = await lent.mapping()
-            await pack(transfer, sender, source, slot, slot.address, True)
-            await pack(transfer, receiver, destination, slot, slot.address, False)
-        return None
-
-    async def _between_owners(
-        self,
-        sender: Served,
-        source: ScatterList,
-        receiver: Served,
-        destination: ScatterList,
-        attempt: Attempt,
+    async def _through_one_buffer(
+        self, pool: Pool[Buffer], source: ScatterList, destination: ScatterList
     ) -> None:
-        """An owner can read its own slots, so each has one, and the daemon copies between them."""
-        size, inboxes = source.size, receiver.owner.slots(False)
-        async with inboxes.lend(attempt, size) as lent, AsyncExitStack() as sending:
-            with attempt.holding([inboxes] if sender.owner is not receiver.owner else []):
-                lending = sender.owner.slots(True).lend(attempt, size)
-                outbox = await (await sending.enter_async_context(lending)).mapping()
-                await sender.pack(attempt, source, outbox, True)
-            inbox = await lent.mapping()
-            ends = ScatterList(outbox.address, size), ScatterList(inbox.address, size)
-            await self._staging.host.copy(attempt, *ends)
-            await sending.aclose()
-            await receiver.pack(attempt, destination, inbox, False)
+        async with pool.lend(self._transfer, source.size) as lent:
+            buffer = await lent.mapping()
+            await self._sender.pack(self._transfer, source, buffer, buffer.address, True)
+            await self._receiver.pack(self._transfer, destination, buffer, buffer.address, False)
+
+    async def _through_two_buffers(
+        self,
+        outboxes: Pool[Buffer],
+        inboxes: Pool[Buffer],
+        source: ScatterList,
+        destination: ScatterList,
+    ) -> None:
+        """Each device takes only its own buffers, so the daemon copies from one to the other."""
+        sender, receiver, size = self._sender, self._receiver, source.size
+
+        async def move(attempt: Attempt) -> None:
+            async with inboxes.lend(attempt, size) as lent, AsyncExitStack() as sending:
+                # The receiver's buffer can be recalled while another process keeps us waiting.
+                with attempt.holding([inboxes] if sender.stalls is not receiver.stalls else []):
+                    lending = outboxes.lend(attempt, size)
+                    outbox = await (await sending.enter_async_context(lending)).mapping()
+                    await sender.pack(attempt, source, outbox, outbox.address, True)
+                inbox = await lent.mapping()
+                packed = ScatterList(outbox.address, size)
+                await self._host.pack(attempt, packed, inbox, inbox.address, True)
+                await sending.aclose()
+                await receiver.pack(attempt, destination, inbox, inbox.address, False)
+
+        await (sender.stalls or StallTracker()).attempt(self._transfer, move)

@@ -1,4 +1,4 @@
-"""Transfers within one machine."""
+"""Choose how each segment of a plan moves within this node."""
 
 import asyncio
 import ctypes
@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any, cast
 
 from gpuferryd.config.settings import GIB, MIB, Settings
-from gpuferryd.core.memory.device import STAGING_WINDOW, Done, Gpu, Mapping, Place, check_writable
-from gpuferryd.core.planning.layout import ScatterList
-from gpuferryd.core.planning.plan import Plan, Windows
-from gpuferryd.core.transfers.transfer import Route, Transfer
-from gpuferryd.devices.owner import Served
+from gpuferryd.core.memory.device import STAGING_WINDOW, Device, Gpu, check_writable
+from gpuferryd.core.planning.plan import Piece, Plan, ScatterList, Windows
+from gpuferryd.core.transfers.outcome import Route
+from gpuferryd.core.transfers.transfer import Transfer
+from gpuferryd.core.transfers.transport import Transport
 from gpuferryd.transports.local.cross_device import COPY, KERNEL, CrossDeviceCopy
-from gpuferryd.transports.local.indirect import Relay
+from gpuferryd.transports.local.indirect import IndirectCopy
 from gpuferryd.transports.staging.buffers import Staging
 from gpuferryd.transports.staging.small import SMALL
 from gpuferryd.transports.staging.windows import run_windows
@@ -26,94 +26,85 @@ _WAITS = "another process is using the GPU, so a copy within it would wait for a
 _BOUNCE = Route("local", "staging", True, _WAITS, frozenset({"gpu_busy"}))
 
 
-class LocalTransport:
-    name = "local"
+class LocalTransport(Transport[Plan]):
+    """Moves bytes between devices of this node. It keeps nothing between transfers."""
 
     def __init__(self, settings: Settings, staging: Staging) -> None:
         self._settings, self._staging, self._host = settings, staging, staging.host
 
-    def start_piece(
-        self,
-        transfer: Transfer,
-        source: Mapping,
-        read_at: int,
-        destination: Mapping,
-        write_at: int,
-        done: Done,
-    ) -> bool:
-        if source.served or destination.served:
+    def start(self, transfer: Transfer, plan: Plan) -> bool:
+        source, destination = plan.source, plan.destination
+        if type(source) is not Piece or type(destination) is not Piece:
+            return self._start_within_a_gpu(transfer, plan)
+        gpu: Any = source.mapping.device  # A cast would be a call, on the hottest path.
+        size, other = source.size, destination.mapping
+        if not (gpu.addressable and other.device.addressable):
             return False
-        gpu: Any  # A cast would be a call, on the hottest path.
-        size, gpu, other = transfer.nbytes, source.device, destination
-        if upload := source.device is self._host:
-            gpu, other = destination.device, source
+        if upload := gpu is self._host:
+            gpu, other = other.device, source.mapping
         if gpu is self._host:
             if size > _HOST_INLINE:
                 return False
-            ctypes.memmove(write_at, read_at, size)
+            ctypes.memmove(destination.address, source.address, size)
             transfer.route = _MEMCPY
-            done(None)
+            transfer.end(None)
             return True
-        if source.device is destination.device:
+        if source.mapping.device is destination.mapping.device:
             if size > _GPU_WINDOW:
                 return False
             if size <= SMALL and not transfer.direct and gpu.contended():
                 transfer.route = _BOUNCE
-                if self._staging.small.bounce(transfer, gpu, write_at, read_at, done):
+                if self._staging.small.bounce(transfer, gpu, source, destination, transfer.end):
                     return True
         elif size > STAGING_WINDOW or not gpu.admitted(other):
             return False
         transfer.route = COPY
-        if gpu.start_copy(transfer, write_at, read_at, size, done, upload):
+        if gpu.start_copy(transfer, source, destination, transfer.end, upload):
             return True
         transfer.route = None
         return False
 
-    def start_plan(self, transfer: Transfer, plan: Plan, done: Done) -> bool:
-        _, size, device, other = plan.segments[0]
-        if (
-            device is not other
-            or device is self._host
-            or size > _GPU_WINDOW
-            or len(plan.segments) > 1
-        ):
+    @staticmethod
+    def _start_within_a_gpu(transfer: Transfer, plan: Plan) -> bool:
+        """Any number of pieces, if one launch moves them all."""
+        if len(plan.segments) != 1:
             return False
-        if isinstance(device, Served):
+        _, size, gpu, other = plan.segments[0]
+        if gpu is not other or not isinstance(gpu, Gpu) or size > _GPU_WINDOW:
             return False
         source, destination = Windows(plan, plan.segments[0]).take(size, expanded=False)
         transfer.route = COPY if source.pieces == 1 == destination.pieces else KERNEL
-        if source.size == size and cast(Gpu, device).start_window(
-            transfer, source, destination, done
-        ):
+        if source.size == size and gpu.start_copy(transfer, source, destination, transfer.end):
             return True
         transfer.route = None
         return False
 
     async def run(self, transfer: Transfer, plan: Plan) -> None:
-        # Crossings are settled first, so that `direct=True` refuses before a byte moves.
-        check_writable(plan.destination_mappings)
-        crossings: dict[tuple[Place, Place], CrossDeviceCopy | Relay] = {}
+        check_writable(plan.destination.mappings)
+        # Every path is chosen first, so that `direct=True` is refused before a byte moves.
+        copies: dict[tuple[Device, Device], CrossDeviceCopy | IndirectCopy] = {}
         for _, _, source, destination in plan.segments:
-            if (source, destination) in crossings:
+            if (ends := (source, destination)) in copies:
                 continue
-            if isinstance(source, Served) or isinstance(destination, Served):
-                crossings[source, destination] = Relay(self._staging, transfer, plan)
+            if not (source.addressable and destination.addressable):
+                copies[ends] = IndirectCopy(self._host, transfer, plan, *ends)
             elif source is not destination:
-                crossing = CrossDeviceCopy(self._settings, self._staging, transfer, plan)
-                await crossing.open(source, destination)
-                crossings[source, destination] = crossing
+                across = CrossDeviceCopy(self._settings, self._staging, transfer, plan)
+                await across.open(*ends)
+                copies[ends] = across
         for number, segment in enumerate(plan.segments):
-            if (segment.source, segment.destination) in crossings:
-                await crossings[segment.source, segment.destination].run(segment)
+            if copy := copies.get((segment.source, segment.destination)):
+                await copy.run(segment)
             elif segment.source is self._host:
                 await self._on_host(transfer, Windows(plan, segment))
             else:
                 await self._on_gpu(transfer, Windows(plan, segment), cast(Gpu, segment.source))
             if number % 64 == 63:
-                await asyncio.sleep(0)  # Small host legs never yield by themselves.
+                await asyncio.sleep(0)  # Small host segments never give the loop a turn.
 
     async def _on_host(self, transfer: Transfer, windows: Windows) -> None:
         host = self._host
+        # A window for each thread, rounded down to a power of two.
         share = windows.left // host.threads
         size = min(_HOST_WINDOW, max(MIB, 1 << share.bit_length() >> 1))
         transfer.took(_MEMCPY)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpuferryd.core.planning.layout import Int64
+from gpuferryd.core.planning.plan import Int64
 from gpuferryd.transports.rdma import verbs
 
 LONGEST = 1024
@@ -30,14 +30,15 @@ _USED = 52
 
 
 class Chain:
-    """One serves a whole NIC, since a provider copies requests as they are posted."""
+    """A reusable list of work requests. One does for a whole NIC, since posting copies them."""
 
     def __init__(self) -> None:
         """Raises OSError if pyverbs does not keep a request where we expect it."""
         wr, entry = verbs.load().wr, verbs.load().wr.SGE(0, 0, 0)
         self.receive = wr.RecvWR(num_sge=1, sg=[entry])
         self.receive.num_sge = 0  # Immediate data needs no buffer.
-        # It must outlive us: pyverbs would free the list that we put in it.
+        # This object is leaked on purpose. Freeing it would make pyverbs free the scatter list that
+        # it points to, which will be in one of our arrays. Its odd values let us find its struct.
         self._head = wr.SendWR(0x67707566_65727279, num_sge=1, imm_data=7, sg=[entry])
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._head))
         self._head.set_wr_rdma(11, 13)

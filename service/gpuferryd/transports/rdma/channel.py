@@ -7,34 +7,37 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from gpuferry.v1 import peer_pb2 as pb
-from gpuferryd.core.planning.layout import ScatterList
+from gpuferryd.core.planning.plan import ScatterList
 from gpuferryd.core.transfers.pools import Pool
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.transports.rdma import work
 from gpuferryd.transports.rdma.queue_pair import BATCHES, QueuePair
-from gpuferryd.transports.rdma.registrations import Memory
+from gpuferryd.transports.rdma.registrations import NicMemory
 
 if TYPE_CHECKING:
     from gpuferryd.transports.rdma.rails import Rail
 
+#: Sockets are numbered below this.
+FIRST_NUMBER = 1 << 32
+# As much of a grant's serial number as fits in immediate data.
 _SERIAL_BITS = (1 << 31) - 1
 
 
 class QueuePairChannel:
-    """A receiver's end has a rail, and a sender's has none."""
+    """Owns one queue pair, which `close` fences. Only the receiver's end has a rail."""
 
     def __init__(
         self,
         number: int,
-        memory: Memory,
+        memory: NicMemory,
         rail: "Rail | None",
         send: Callable[[pb.PeerMessage], None],
         on_closed: Callable[["QueuePairChannel", str], None],
     ) -> None:
         """Raises OSError."""
-        self.number, self.domain, self.rail = number, memory, rail
+        self.number, self.memory, self.rail = number, memory, rail
         self._send, self._on_closed = send, on_closed
-        #: A rail's failure is counted once for all the queue pairs that it had then.
+        #: Its rail's when it was last known to work. All that fail together then count as one.
         self.epoch = rail.epoch if rail else 0
         self.closed = False
         self.pair = QueuePair(memory.nic, rail is not None, self.close)
@@ -52,7 +55,7 @@ class QueuePairChannel:
         pairing.stage, pairing.berth, pairing.port = stage, self.number, port
         self._send(pb.PeerMessage(pairing=pairing))
 
-    async def land(
+    async def receive(
         self,
         transfer: Transfer,
         message: pb.PeerMessage,
@@ -74,12 +77,12 @@ class QueuePairChannel:
         if mark != grant.serial & _SERIAL_BITS:
             self.close("the peer ended a window that was not granted")
             return False
-        self.domain.nic.status.received_bytes += grant.end - grant.begin
+        self.memory.nic.status.received_bytes += grant.end - grant.begin
         if self.rail:
             self.rail.failures = 0
         return True
 
-    async def push(
+    async def send(
         self,
         transfer: Transfer,
         grant: pb.Grant,
@@ -106,7 +109,7 @@ class QueuePairChannel:
                     written = pair.write(batch, grant.serial & _SERIAL_BITS if last else None)
             assert written is not None
             if await transfer.follow(written) is not None:
-                self.domain.nic.status.sent_bytes += at - begin
+                self.memory.nic.status.sent_bytes += at - begin
                 return True
         return False
 

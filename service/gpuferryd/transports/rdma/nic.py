@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 
 class Address(NamedTuple):
+    """Where a port is on its network."""
+
     gid_index: int
     gid: bytes
     lid: int
@@ -32,7 +34,10 @@ class Address(NamedTuple):
 
 
 class Nic:
-    """One port. All calls raise OSError."""
+    """One port. It owns a verbs context and a protection domain, until the daemon exits.
+
+    All calls raise OSError.
+    """
 
     def __init__(self, device: str, port: int, settings: Settings) -> None:
         self.device, self.port, self.settings = device, port, settings

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 
 from gpuferry.v1 import peer_pb2 as pb
-from gpuferryd.core.planning.layout import Int64
+from gpuferryd.core.planning.plan import Int64
 from gpuferryd.transports.rdma import chain, neighbours, verbs
 from gpuferryd.transports.rdma.nic import Nic
 
@@ -18,7 +18,10 @@ _RETRIES = 6  # Soft-RoCE takes 7 to mean for ever.
 
 
 class QueuePair:
-    """Carries writes one way. Calls raise OSError."""
+    """Carries writes one way. It owns its completion queue and channel, until `destroy`.
+
+    Calls raise OSError.
+    """
 
     def __init__(self, nic: Nic, inward: bool, on_failure: Callable[[str], None]) -> None:
         self._nic, self._on_failure = nic, on_failure

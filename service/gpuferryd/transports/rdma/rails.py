@@ -11,20 +11,21 @@ import numpy as np
 
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.config.settings import Settings
-from gpuferryd.core.planning.half import TransferSide
+from gpuferryd.core.planning.plan import TransferSide
 from gpuferryd.core.transfers.pools import Pool
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.poller import Poller
+from gpuferryd.transports.channel import Endpoint
 from gpuferryd.transports.rdma import topology
-from gpuferryd.transports.rdma.channel import QueuePairChannel
-from gpuferryd.transports.rdma.registrations import Memory
+from gpuferryd.transports.rdma.channel import FIRST_NUMBER, QueuePairChannel
+from gpuferryd.transports.rdma.registrations import NicMemory
+from gpuferryd.transports.rdma.transfer_channels import RdmaChannels
 
 log = logging.getLogger(__name__)
 
-#: Sockets are numbered below this.
-FIRST_NUMBER = 1 << 32
 # A peer that has not confirmed a fence may still write to that number, so it is not reused at once.
 _LINGER_SECONDS = 120
+# After so many failures in a row, a rail is left alone for rdma_retry_seconds.
 _GIVEN_UP = 2
 _EMPTY_WRITE = list(np.zeros((5, 1), np.int64))
 
@@ -35,9 +36,12 @@ def _place(pci: str) -> topology.Place:
 
 
 class Rail:
-    """A port of ours and one of the peer's, as the end that receives sees them."""
+    """A port of ours and one of the peer's, as the end that receives sees them.
 
-    def __init__(self, name: str, memory: Memory, far: int, width: int) -> None:
+    It owns its idle queue pairs, and closes them when it fails.
+    """
+
+    def __init__(self, name: str, memory: NicMemory, far: int, width: int) -> None:
         self.name, self.memory, self.far, self._width = name, memory, far, width
         self.turns = Pool([None] * width)
         self.idle: list[QueuePairChannel] = []
@@ -46,6 +50,7 @@ class Rail:
         self.up = self.testing = False
         #: Failures since its last good window, and the latest.
         self.failures, self.failure = 0, ""
+        #: Goes up with each failure.
         self.epoch = 0
         self.retry_at = 0.0
 
@@ -63,11 +68,13 @@ class Rail:
             self.idle.append(end)
 
 
-class Rails:
+class Rails(Endpoint):
+    """Owns all queue pairs with one peer until `close`. Each is opened by the end that receives."""
+
     def __init__(
         self,
         peer: str,
-        memories: Sequence[Memory],
+        memories: Sequence[NicMemory],
         ports: tuple[Sequence[pb.Port], Sequence[pb.Port]],
         dialled: bool,
         settings: Settings,
@@ -82,13 +89,18 @@ class Rails:
         self._matches = topology.matched(self._pairs)
         self.rails: dict[topology.Ends, Rail] = {}
         self._tiers = lru_cache(maxsize=64)(self._rank)
+        # Both ends number queue pairs, so one takes the odd numbers and the other the even ones.
         self._numbers, self._parity = itertools.count(FIRST_NUMBER + dialled, 2), dialled
         self._ends: dict[int, QueuePairChannel] = {}
         self._lingering: dict[int, QueuePairChannel] = {}
         self._tested: asyncio.Future[None] = poller.loop.create_future()
         self.closed = False
 
+    def for_transfer(self, transfer: Transfer, side: TransferSide, receiving: bool) -> RdmaChannels:
+        return RdmaChannels(self, transfer, side, receiving)
+
     def distances(self, side: TransferSide) -> bytes:
+        """For each of our ports, how far it is from the nearest of a side's GPUs."""
         places = [_place(gpu.pci) for gpu in side.gpus]
         return bytes(
             min((place.distance(memory.nic.place) for place in places), default=0)
@@ -96,6 +108,7 @@ class Rails:
         )
 
     def _rank(self, ours: bytes, theirs: bytes) -> list[list[Rail]]:
+        """The rails for memory at these distances, in tiers of equal cost, the nearest first."""
         tiers = topology.tiers(self._matches, self._pairs, ours, theirs)
         for near, far in {ends for tier in tiers for ends in tier} - self.rails.keys():
             name = f"{self._ports[0][near].name} to {self._ports[1][far].name[:64]!r}"
@@ -103,7 +116,7 @@ class Rails:
             self.rails[near, far] = Rail(name, self.memories[near], far, width)
         return [[self.rails[ends] for ends in tier] for tier in tiers]
 
-    def berths(self, ours: bytes, theirs: bytes) -> int:
+    def width(self, ours: bytes, theirs: bytes) -> int:
         """How many windows can probably be on their way at once."""
         alive = (sum(r.up or r.failures < _GIVEN_UP for r in t) for t in self._tiers(ours, theirs))
         return next(filter(None, alive), 0) * self._settings.rdma_queue_pairs
@@ -117,10 +130,13 @@ class Rails:
         transfer: Transfer,
         size: int,
         distances: tuple[bytes, bytes],
-        prepare: Callable[[Memory], Awaitable[object]],
+        prepare: Callable[[NicMemory], Awaitable[object]],
         patient: bool,
     ) -> QueuePairChannel | None:
-        """A channel on the nearest rail that works. Only the `patient` wait for a dead one's test.
+        """A channel on the nearest rail that works.
+
+        A rail that has been given up is tested again in the background. Only a `patient` caller,
+        which has no other fabric to turn to, waits for that.
 
         `prepare` is awaited for its NIC before anything that others need is held.
         """
@@ -162,7 +178,7 @@ class Rails:
         rail: Rail,
         transfer: Transfer,
         size: int,
-        prepare: Callable[[Memory], Awaitable[object]],
+        prepare: Callable[[NicMemory], Awaitable[object]],
     ) -> QueuePairChannel | None:
         rail.load += 1
         try:
@@ -236,7 +252,7 @@ class Rails:
     def _closed(self, end: QueuePairChannel, failure: str) -> None:
         number = end.number
         del self._ends[number]
-        end.domain.nic.status.failures += bool(failure)
+        end.memory.nic.status.failures += bool(failure)
         self._send(pb.PeerMessage(broken=number, failure=failure))
         if not end.rail:
             return end.pair.destroy()
@@ -252,7 +268,7 @@ class Rails:
         if end := self._lingering.pop(number, None):
             end.pair.destroy()
 
-    def drop(self, number: int, failure: str) -> None:
+    def _drop(self, number: int, failure: str) -> None:
         """The peer has closed its end."""
         if end := self._ends.get(number):
             end.close((failure and end.rail and f"at the peer, {failure[:300]!r}") or "")
@@ -262,7 +278,14 @@ class Rails:
         end = self._ends.get(number)
         return end if end and not end.rail else None
 
-    def hear(self, pairing: pb.Pairing) -> None:
+    def hear(self, kind: str, message: pb.PeerMessage) -> None:
+        if kind == "broken":
+            self._drop(message.broken, message.failure)
+        elif kind == "pairing":
+            self._pair(message.pairing)
+
+    def _pair(self, pairing: pb.Pairing) -> None:
+        """The receiver asks, the sender answers, and then tests the pair with an empty write."""
         number, end = pairing.berth, self._ends.get(pairing.berth)
         try:
             if pairing.stage == pb.STAGE_ASK and not end:

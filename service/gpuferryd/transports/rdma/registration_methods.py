@@ -13,17 +13,22 @@ from gpuferryd.transports.rdma.nic import Nic
 
 log = logging.getLogger(__name__)
 
-# Nobody reads from afar, and a window's end is a completion, which relaxed ordering respects.
+# No peer ever reads by RDMA. Relaxed ordering is safe, since a receiver learns of a window's end
+# from a completion, and that never overtakes the writes before it.
 _ACCESS = verbs.LOCAL_WRITE | verbs.REMOTE_WRITE | verbs.RELAXED_ORDERING
 
 
 class Method(NamedTuple):
+    """One way to register a mapping, and what a receipt calls it."""
+
     path: str
     #: Takes an offset in the mapping and a size. Gives a region, and the NIC's address for it.
     register: Callable[[int, int], tuple[Any, int]]
 
 
 class RegistrationMethods:
+    """Those that one NIC and this release of pyverbs offer. It lasts as long as the NIC."""
+
     def __init__(self, nic: Nic) -> None:
         self._nic, self._mr = nic, verbs.load().mr
         self._extended = hasattr(self._mr, "MREx")
@@ -71,7 +76,7 @@ class RegistrationMethods:
 
 
 def takes_dma_bufs(nic: Nic) -> bool:
-    """Offered what is no dma-buf, a NIC that takes none at all complains of that instead."""
+    """Tries to register /dev/null. Any NIC refuses that, but one with no support says so first."""
     try:
         with open(os.devnull, "rb") as nothing, verbs.doing("register"):
             verbs.load().mr.DmaBufMR(nic.domain, 4096, _ACCESS, nothing.fileno()).close()

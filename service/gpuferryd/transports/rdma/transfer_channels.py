@@ -1,65 +1,125 @@
-"""Which NICs can serve one end of a transfer, and how each wire meets its memory."""
+"""Which NICs can serve one end of a transfer, and how each of them gets at its memory."""
 
 import asyncio
 from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
-from gpuferryd.core.planning.half import TransferSide
-from gpuferryd.core.transfers.transfer import Route, Transfer
-from gpuferryd.transports.channel import Domain, Reach
-from gpuferryd.transports.rdma import topology
-from gpuferryd.transports.rdma.rails import Rails
+from gpuferry.v1 import peer_pb2 as pb
+from gpuferryd.core.planning.plan import Piece, TransferSide
+from gpuferryd.core.transfers.outcome import Route
+from gpuferryd.core.transfers.transfer import Transfer
+from gpuferryd.transports.channel import Addressing, TransferChannels, even_size
+from gpuferryd.transports.rdma import topology, work
+from gpuferryd.transports.rdma.channel import FIRST_NUMBER, QueuePairChannel
+from gpuferryd.transports.rdma.registrations import NicMemory
+from gpuferryd.transports.staging.buffers import LARGE
+
+if TYPE_CHECKING:
+    from gpuferryd.transports.rdma.rails import Rails
 
 _MOST_REASONS = 64
 
 
-class Reaches:
+class RdmaChannels(TransferChannels):
+    """Keeps the registrations that the transfer uses from being evicted, until `close`."""
+
+    name, fallback = "rdma", "no_rail"
+
     def __init__(
-        self, rails: Rails | None, transfer: Transfer, side: TransferSide, receiving: bool
+        self, rails: "Rails", transfer: Transfer, side: TransferSide, receiving: bool
     ) -> None:
-        self._transfer, self._side, self._receiving = transfer, side, receiving
-        self._nics = rails.memories if rails else ()
-        #: For each port, how far it is from the memory at its end.
-        self.ours, self.theirs = rails.distances(side) if rails else b"", b""
-        #: Why NICs are out of reach.
-        self.ruled_out: dict[str, None] = {}
-        self._known: dict[Domain, Reach] = {}
+        self._rails, self._transfer, self._side, self._receiving = rails, transfer, side, receiving
+        self.retries = 2 * len(rails.memories) + 2  # A rail is given up at its second failure.
+        #: For each port of either node, how far it is from the transfer's memory on that node.
+        self._ours, self._theirs = rails.distances(side), b""
+        #: Why some NICs are of no use to this transfer, though they may be to others.
+        self._ruled_out: dict[str, None] = {}
+        self._known: dict[NicMemory, Addressing] = {}
         self._asking, self._held = asyncio.Lock(), ExitStack()
+        self._written_directly = False
 
-    async def by(self, domain: Domain) -> Reach:
-        """Good until `close`."""
-        if domain not in self._known:
-            async with self._asking:
-                self._known[domain] = self._known.get(domain) or await domain.reach(
-                    self._transfer, self._side, self._receiving, self._held
-                )
-        return self._known[domain]
+    def introduce(self, message: pb.PeerMessage) -> None:
+        message.distances = self._ours
 
-    async def nearest(self) -> list[Route]:
+    def learn(self, message: pb.PeerMessage) -> None:
+        self._theirs = message.distances
+
+    async def survey(self) -> list[Route]:
         """Register with the nearest NICs. A direct transfer goes on to farther ones if it must."""
         direct, routes = self._transfer.direct, list[Route]()
-        nics = list(zip(self.ours, self._nics, strict=True))
-        for distance in sorted(set(self.ours)):
-            tier = {nic: (await self.by(nic)).route for far, nic in nics if far == distance}
+        nics = list(zip(self._ours, self._rails.memories, strict=True))
+        for distance in sorted(set(self._ours)):
+            tier = {nic: (await self._on(nic)).route for far, nic in nics if far == distance}
             for nic, route in tier.items():
                 if direct and route.staged:
-                    self.rule_out(nic, route.reason)
+                    self._rule_out_nic(nic, route.reason)
             routes += tier.values()
             if not (direct and all(route.staged for route in tier.values())):
                 break
         return routes
 
-    def rule_out(self, useless: Domain, reason: str) -> None:
-        """A NIC is of no use to this transfer, though it may be to others."""
-        self.ours = bytes(
-            topology.OUT_OF_REACH if nic is useless else distance
-            for nic, distance in zip(self._nics, self.ours, strict=True)
-        )
-        self.ruled_out[reason] = None
+    async def _on(self, nic: NicMemory) -> Addressing:
+        if nic not in self._known:
+            async with self._asking:
+                self._known[nic] = self._known.get(nic) or await nic.addressing(
+                    self._transfer, self._side, self._receiving, self._held
+                )
+        return self._known[nic]
 
-    def peer_ruled_out(self, distances: bytes, reason: str) -> None:
-        if len(self.ruled_out) < _MOST_REASONS:
-            self.theirs = distances
-            self.ruled_out[f"at the peer, {reason[:400]!r}"] = None
+    async def addressing(self, channel: QueuePairChannel) -> Addressing:
+        return await self._on(channel.memory)
+
+    async def buffer_addressing(
+        self, channel: QueuePairChannel, buffer: Piece, held: ExitStack
+    ) -> Addressing:
+        return await channel.memory.addressing(self._transfer, buffer, self._receiving, held)
+
+    def rule_out(self, channel: QueuePairChannel, reason: str) -> None:
+        self._rule_out_nic(channel.memory, reason)
+
+    def _rule_out_nic(self, useless: NicMemory, reason: str) -> None:
+        self._ours = bytes(
+            topology.OUT_OF_REACH if nic is useless else distance
+            for nic, distance in zip(self._rails.memories, self._ours, strict=True)
+        )
+        self._ruled_out[reason] = None
+
+    def peer_ruled_out(self, message: pb.PeerMessage) -> None:
+        if len(self._ruled_out) < _MOST_REASONS:
+            self._theirs = message.distances
+            self._ruled_out[f"at the peer, {message.failure[:400]!r}"] = None
 
     def close(self) -> None:
         self._held.close()
+
+    def windows(self) -> tuple[int, int]:
+        width, largest = self._rails.width(self._ours, self._theirs), self._rails.window
+        return max(largest // 4, even_size(self._side.nbytes, width or 1, largest)), width
+
+    async def take(
+        self, transfer: Transfer, size: int, last_resort: bool
+    ) -> QueuePairChannel | None:
+        distances = self._ours, self._theirs
+        return await self._rails.take(transfer, size, distances, self._on, last_resort)
+
+    def why_none(self) -> str:
+        return self._rails.why_none(self._ruled_out)
+
+    def window_end(self, begin: int, end: int, staged: bool) -> int:
+        if staged:
+            return min(end, begin + even_size(end - begin, 1, LARGE))
+        self._written_directly = True
+        return min(end, self._side.window_end(begin, work.GRANT_PIECES))
+
+    def make_visible(self) -> None:
+        for gpu in self._side.gpus if self._written_directly else ():
+            gpu.flush_remote_writes()
+
+    def owns(self, number: int) -> bool:
+        return number >= FIRST_NUMBER
+
+    def largest_grant(self) -> int:
+        return self._side.nbytes
+
+    def sending_channel(self, number: int) -> QueuePairChannel | None:
+        return self._rails.outward(number)

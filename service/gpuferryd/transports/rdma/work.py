@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuferry.errors import Unavailable
 from gpuferry.v1 import peer_pb2 as pb
-from gpuferryd.core.planning.layout import Int64, ScatterList, recut, running_total
+from gpuferryd.core.planning.plan import Int64, ScatterList, recut, running_total
 
 #: The most pieces in a window that is not staged, which bounds the size of its grant.
 GRANT_PIECES = 8192

@@ -8,8 +8,8 @@ from time import perf_counter
 from typing import Any, TypeAlias
 
 from gpuferry.errors import Error
-from gpuferryd.core.memory.device import Buffer, Done, Gpu, Host, Mapping, admit, check_writable
-from gpuferryd.core.planning.half import TransferSide
+from gpuferryd.core.memory.device import Buffer, Done, Gpu, Host, Mapping, check_writable
+from gpuferryd.core.planning.plan import Piece, ScatterList, TransferSide
 from gpuferryd.core.transfers.pools import Pool
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.failures import as_error
@@ -27,6 +27,12 @@ Pack: TypeAlias = Callable[[Transfer, TransferSide, int, int, Mapping, bool], Aw
 
 
 class SmallCopies:
+    """Turns a small side into `bytes` and back. It owns `SMALL_BYTES` until the daemon exits.
+
+    One piece of GPU memory goes through a pinned slot, on callbacks. Many pieces, or a device that
+    is not addressable, take a task and a buffer.
+    """
+
     def __init__(self, poller: Poller, host: Host, pack: Pack) -> None:
         self._poller, self._host, self._pack = poller, host, pack
         self._buffers = Pool(Buffer(host, SMALL) for _ in range(_BUFFERS))
@@ -34,9 +40,10 @@ class SmallCopies:
         self._slots, self._making = Buffer(host, _SLOTS * SMALL), asyncio.Lock()
         self._free = list(range(0, _SLOTS * SMALL, SMALL))
         self._pin_at = 0.0
-        #: Those that wait for a slot: all of one flow and GPU, since a line knows no fairness.
-        self._line: OrderedDict[Transfer, tuple[TransferSide, bytes | None, Copied]] = OrderedDict()
-        self._in_line: object = None
+        #: Copies that wait for a slot. It is first come, first served, so it only takes those of
+        #: one flow and one GPU. Others get their fair turn from the pool of buffers.
+        self._queue: OrderedDict[Transfer, tuple[Piece, bytes | None, Copied]] = OrderedDict()
+        self._queue_is_for: object = None
 
     @property
     def used_bytes(self) -> int:
@@ -46,32 +53,32 @@ class SmallCopies:
         self, transfer: Transfer, side: TransferSide, data: bytes | None, done: Copied
     ) -> None:
         """Write `data` over a side of at most `SMALL` bytes, or with None read the side."""
-        if not side.piece or side.served:
+        if not (isinstance(side, Piece) and side.mapping.device.addressable):
             self._poller.spawn(self._in_task(transfer, side, data, done))
             return
-        gpu: Any = side.piece[0].device
+        gpu: Any = side.mapping.device
         if gpu is self._host:
-            address = side.piece[1]
+            address = side.address
             if data is not None:
                 ctypes.memmove(address, data, side.nbytes)
             done(ctypes.string_at(address, side.nbytes) if data is None else b"", None)
         elif not (self._slots.made and gpu.admitted(self._slots.made)):
             self._poller.spawn(self._after_pinning(gpu, transfer, side, data, done))
-        elif self._free and not self._line:
+        elif self._free and not self._queue:
             self._in_slot(transfer, side, data, done)
-        elif self._line and self._in_line != (transfer.flow(), gpu):
+        elif self._queue and self._queue_is_for != (transfer.flow(), gpu):
             self._poller.spawn(self._in_task(transfer, side, data, done))
         else:
-            self._in_line, self._line[transfer] = (transfer.flow(), gpu), (side, data, done)
+            self._queue_is_for, self._queue[transfer] = (transfer.flow(), gpu), (side, data, done)
             transfer.on_stop = lambda why: self._poller.defer(lambda: self._drop(transfer, why))
 
     def _drop(self, transfer: Transfer, error: Error) -> None:
-        if waiting := self._line.pop(transfer, None):
+        if waiting := self._queue.pop(transfer, None):
             waiting[2](b"", error)
 
     async def _pin(self, gpu: Gpu) -> None:
         async with self._making:
-            await admit(gpu, await self._slots.mapping())
+            await gpu.admit_buffer(await self._slots.mapping())
 
     async def _after_pinning(
         self, gpu: Gpu, transfer: Transfer, side: TransferSide, data: bytes | None, done: Copied
@@ -84,27 +91,26 @@ class SmallCopies:
         else:
             self.copy(transfer, side, data, done)
 
-    def _in_slot(
-        self, transfer: Transfer, side: TransferSide, data: bytes | None, done: Copied
-    ) -> None:
-        assert side.piece
+    def _in_slot(self, transfer: Transfer, piece: Piece, data: bytes | None, done: Copied) -> None:
         assert self._slots.made
-        gpu: Any = side.piece[0].device
-        address, size, offset = side.piece[1], side.nbytes, self._free.pop()
-        slot = self._slots.made.address + offset
+        gpu: Any = piece.mapping.device
+        size, offset = piece.size, self._free.pop()
+        slot = ScatterList(self._slots.made.address + offset, size)
 
         def copied(error: Error | None) -> None:
-            read = ctypes.string_at(slot, size) if data is None and not error else b""
+            read = ctypes.string_at(slot.address, size) if data is None and not error else b""
             self._release(offset)
             done(read, error)
 
         if data is None:
-            gpu.start_copy(transfer, slot, address, size, copied)
+            gpu.start_copy(transfer, piece, slot, copied)
         else:
-            ctypes.memmove(slot, data, size)
-            gpu.start_copy(transfer, address, slot, size, copied, True)
+            ctypes.memmove(slot.address, data, size)
+            gpu.start_copy(transfer, slot, piece, copied, True)
 
-    def bounce(self, transfer: Transfer, gpu: Gpu, write_at: int, read_at: int, done: Done) -> bool:
+    def bounce(
+        self, transfer: Transfer, gpu: Gpu, source: Piece, destination: Piece, done: Done
+    ) -> bool:
         """Start a copy within a GPU by way of a slot. False if none is at hand."""
         if not (self._slots.made and gpu.admitted(self._slots.made)):
             if perf_counter() > self._pin_at:
@@ -113,29 +119,29 @@ class SmallCopies:
             return False
         if not self._free:
             return False
-        size, offset = transfer.nbytes, self._free.pop()
-        slot = self._slots.made.address + offset
+        offset = self._free.pop()
+        slot = ScatterList(self._slots.made.address + offset, source.size)
 
         def end(error: Error | None) -> None:
             self._release(offset)
             done(error)
 
-        def turn(error: Error | None) -> None:
+        def copy_back(error: Error | None) -> None:
             if error:
                 end(error)
             else:
-                gpu.start_copy(transfer, write_at, slot, size, end, True)
+                gpu.start_copy(transfer, slot, destination, end, True)
 
-        return gpu.start_copy(transfer, slot, read_at, size, turn)
+        return gpu.start_copy(transfer, source, slot, copy_back)
 
     def _release(self, offset: int) -> None:
         self._free.append(offset)
-        if self._line:  # Later, so that no copy starts inside another's ending.
+        if self._queue:  # Deferred, so that no copy starts inside another's callback.
             self._poller.defer(self._advance)
 
     def _advance(self) -> None:
-        while self._line and self._free:
-            transfer, (side, data, done) = self._line.popitem(last=False)
+        while self._queue and self._free:
+            transfer, (side, data, done) = self._queue.popitem(last=False)
             transfer.on_stop = None
             if transfer.failure:
                 done(b"", transfer.failure)
@@ -149,9 +155,8 @@ class SmallCopies:
         try:
             check_writable(() if reading else side.mappings)
             while begin < side.nbytes:
-                end, owner = side.stretch(begin, side.nbytes)
-                pool = owner.slots(reading) if owner else self._buffers
-                async with pool.lend(transfer, end - begin) as buffer:
+                end, pool = side.next_buffer(begin, side.nbytes, reading)
+                async with (pool or self._buffers).lend(transfer, end - begin) as buffer:
                     made = await buffer.mapping()
                     if data is not None:
                         ctypes.memmove(made.address, data[begin:end], end - begin)

@@ -11,7 +11,9 @@ T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 
-class Dealer(Protocol[T_co]):
+class WindowSource(Protocol[T_co]):
+    """Hands out a transfer's windows in order, each as the two arguments for `move`."""
+
     @property
     def left(self) -> int: ...
     def take(self, size: int, expanded: bool) -> tuple[T_co, T_co]: ...
@@ -19,7 +21,7 @@ class Dealer(Protocol[T_co]):
 
 async def run_windows(
     transfer: Transfer,
-    windows: Dealer[T],
+    windows: WindowSource[T],
     move: Callable[[T, T], Awaitable[None]],
     size: int,
     width: int,

@@ -1,79 +1,271 @@
-"""A link's payload sockets, as channels."""
+"""TCP as a fabric: each link has a few payload sockets in each direction."""
 
 import asyncio
+import itertools
 import socket
 import ssl
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 
-from gpuferry.errors import Error, Unavailable
+from gpuferry.errors import Error, Unavailable, Unsupported
 from gpuferry.v1 import peer_pb2 as pb
-from gpuferryd.config.settings import MIB
-from gpuferryd.core.planning.half import TransferSide
-from gpuferryd.core.planning.layout import ScatterList
+from gpuferryd.config.settings import MIB, Settings
+from gpuferryd.config.tls import Credentials
+from gpuferryd.core.planning.plan import Piece, ScatterList, TransferSide
+from gpuferryd.core.transfers.outcome import Route
 from gpuferryd.core.transfers.pools import Pool
-from gpuferryd.core.transfers.transfer import Route, Transfer
-from gpuferryd.devices.owner import served_route
+from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.failures import drop_frames
 from gpuferryd.runtime.poller import Poller
 from gpuferryd.runtime.workers import Workers
-from gpuferryd.transports.channel import Reach
+from gpuferryd.transports.channel import (
+    SETUP_SECONDS,
+    Addressing,
+    Endpoint,
+    Fabric,
+    LinkControl,
+    TransferChannels,
+    even_size,
+)
+from gpuferryd.transports.staging.buffers import LARGE
 from gpuferryd.transports.tcp.stream import Stream
 
-#: Each window costs the loop about side a millisecond, so they are large.
-SMALLEST, LARGEST = MIB // 2, 32 * MIB
+# Each window costs the loop about half a millisecond, so they are large.
+_SMALLEST, _LARGEST = MIB // 2, 32 * MIB
 # From this size on, a piece is worth its own entry in a system call.
 _LARGE_PIECE = 16 << 10
+_DIRECT = Route("tcp", "sockets")
 
 
-def route_for(side: TransferSide) -> Route:
-    if side.served:
-        return served_route("tcp")
+class TcpFabric(Fabric):
+    """It owns nothing: each link's sockets belong to that link's endpoint."""
+
+    name = "tcp"
+
+    def __init__(self, settings: Settings, poller: Poller, tls: Credentials | None) -> None:
+        self._settings, self._poller, self._tls = settings, poller, tls
+        self.absent = "" if settings.payload_sockets else "tcp is not in --transports"
+
+    def offer(self, ours: pb.Terms, asked: pb.Terms | None) -> None:
+        most = self._settings.payload_sockets
+        ours.sockets = min(most, asked.sockets) if asked else most
+
+    def connect(self, link: LinkControl, theirs: pb.Terms) -> Endpoint:
+        if link.dialled and theirs.sockets > self._settings.payload_sockets:
+            raise ConnectionError("it answered with terms that we did not offer")
+        if not (width := min(theirs.sockets, self._settings.payload_sockets)):
+            raise Unsupported("tcp is not among both daemons' --transports")
+        tls = self._tls if theirs.encrypt_payloads else None
+        return TcpEndpoint(link, self._poller, width, self._settings.peer_timeout, tls)
+
+
+class TcpEndpoint(Endpoint):
+    """Owns a link's payload sockets until `close`. The dialer replaces any that break."""
+
+    def __init__(
+        self, link: LinkControl, poller: Poller, width: int, timeout: float, tls: Credentials | None
+    ) -> None:
+        """`width` is the number of sockets in each direction."""
+        self.link, self.poller, self.width = link, poller, width
+        self._timeout, self._tls = timeout, tls
+        self.sockets: dict[int, _Socket] = {}
+        #: The numbers of inward sockets that carry no window. Some may have been closed since.
+        self.idle: Pool[int] = Pool(())
+        self._dial: Callable[[bool, int], Awaitable[socket.socket]] | None = None
+        self._numbers, self._closed = itertools.count(1), False
+
+    def for_transfer(
+        self, transfer: Transfer, side: TransferSide, receiving: bool
+    ) -> TransferChannels:
+        return _TcpChannels(self, transfer, side)
+
+    def open(self, dial: Callable[[bool, int], Awaitable[socket.socket]], host: str) -> None:
+        self._dial, self._host = dial, host
+        for inward in (False, True) * self.width:
+            self.poller.spawn(self._open_socket(inward))
+
+    async def _open_socket(self, inward: bool) -> None:
+        attempts = 3.0
+        while self._dial:
+            number, tls = next(self._numbers), self._tls.current().client if self._tls else None
+            try:
+                await self._add(await self._dial(inward, number), inward, number, tls, self._host)
+            except OSError as error:
+                # A peer that is only frozen keeps its link for all of peer_timeout, so a dial that
+                # times out uses up only a fraction of an attempt.
+                silent = isinstance(error, TimeoutError)
+                attempts -= min(1, 3 * SETUP_SECONDS / self._timeout) if silent else 1
+                if attempts <= 0:
+                    self.link.close(f"a data socket could not be opened: {error!r}")
+            else:
+                return
+
+    async def adopt(self, sock: socket.socket, inward: bool, number: int) -> bool:
+        tls = self._tls.current().server if self._tls else None
+        try:
+            await self._add(sock, inward, number, tls, None)
+        except OSError:
+            self.link.send(pb.PeerMessage(broken=number))  # The dialer may think that it works.
+        return True
+
+    async def _add(
+        self,
+        sock: socket.socket,
+        inward: bool,
+        number: int,
+        tls: ssl.SSLContext | None,
+        host: str | None,
+    ) -> None:
+        """Raises OSError."""
+        try:
+            added = _Socket(self, number, Stream(sock, self._timeout), inward)
+        except OSError:
+            sock.close()
+            raise
+        failure = await added.do(partial(added.stream.encrypt, tls, host)) if tls else None
+        if inward and not failure:  # A grant must not name a socket that its sender lacks yet.
+            failure = await added.do(added.stream.await_ready)
+        if self._closed or number in self.sockets or len(self.sockets) >= 4 * self.width:
+            failure = ConnectionError("the link has no use for this socket")
+        if failure:
+            added.end()
+            raise failure
+        self.sockets[number] = added
+        if inward:
+            self.idle.give(number)
+        elif await added.do(added.stream.say_ready):
+            self.drop(number)
+
+    def hear(self, kind: str, message: pb.PeerMessage) -> None:
+        if kind == "broken":
+            self.drop(message.broken)
+
+    def drop(self, number: int) -> None:
+        if dropped := self.sockets.pop(number, None):
+            dropped.end()
+            if not self._closed:
+                self.link.send(pb.PeerMessage(broken=number))
+            if self._dial:
+                self.poller.spawn(self._open_socket(dropped.inward))
+
+    def close(self) -> None:
+        self._closed, self._dial = True, None
+        for number in list(self.sockets):
+            self.drop(number)
+
+
+class _TcpChannels(TransferChannels):
+    """All sockets are alike, so all that matters is whether either end must stage."""
+
+    name = "tcp"
+
+    def __init__(self, endpoint: TcpEndpoint, transfer: Transfer, side: TransferSide) -> None:
+        self._endpoint, self._direct, self._nbytes = endpoint, transfer.direct, side.nbytes
+        self._route = _route_for(side)
+        self.retries = endpoint.width + 4  # Every idle socket may have been reset unnoticed.
+        self._settle(self._route.staged)
+
+    def _settle(self, staged: bool) -> None:
+        """If either end stages, a window must fit one buffer."""
+        self.usable, self._largest = not (staged and self._direct), LARGE if staged else _LARGEST
+
+    def introduce(self, message: pb.PeerMessage) -> None:
+        if self._route.staged and message.HasField("offer"):
+            message.offer.staged = True
+        elif self._route.staged and message.cue == pb.CUE_ACCEPT:
+            message.cue = pb.CUE_ACCEPT_STAGED
+
+    def learn(self, message: pb.PeerMessage) -> None:
+        if message.offer.staged or message.cue == pb.CUE_ACCEPT_STAGED:
+            self._settle(staged=True)
+
+    async def survey(self) -> list[Route]:
+        return [self._route]
+
+    async def addressing(self, channel: "_Socket") -> Addressing:
+        return Addressing(self._route)
+
+    async def buffer_addressing(
+        self, channel: "_Socket", buffer: Piece, held: ExitStack
+    ) -> Addressing:
+        return Addressing(_DIRECT)
+
+    def windows(self) -> tuple[int, int]:
+        width = self._endpoint.width
+        return max(_SMALLEST, even_size(self._nbytes, width, self._largest)), width
+
+    async def take(self, transfer: Transfer, size: int, last_resort: bool) -> "_Socket":
+        endpoint = self._endpoint
+        while (number := await endpoint.idle.take(transfer, size)) not in endpoint.sockets:
+            pass
+        return endpoint.sockets[number]
+
+    def why_none(self) -> str:
+        return "its data sockets keep breaking"
+
+    def window_end(self, begin: int, end: int, staged: bool) -> int:
+        return min(end, begin + even_size(end - begin, 1, self._largest))
+
+    def owns(self, number: int) -> bool:
+        return number < 1 << 32
+
+    def largest_grant(self) -> int:
+        return self._largest
+
+    def sending_channel(self, number: int) -> "_Socket | None":
+        found = self._endpoint.sockets.get(number)
+        return found if found and not found.inward else None
+
+
+def _route_for(side: TransferSide) -> Route:
+    if device := side.unaddressable:
+        return device.staged_route("tcp")
     if side.gpus:
         return Route("tcp", "staging", True, "TCP cannot reach GPU memory")
     if side.finer_than(_LARGE_PIECE):
         reason = "host memory is in pieces too small for a socket"
         return Route("tcp", "staging", True, reason, frozenset({"small_pieces"}))
-    return Route("tcp", "sockets")
+    return _DIRECT
 
 
 class _Socket:
-    """With a thread of its own, which stays on its core and is quicker to wake than a pool's."""
+    """A payload socket as a channel. It owns the socket and a thread, until `end`.
 
-    def __init__(self, sockets: "Sockets", number: int, stream: Stream, inward: bool) -> None:
-        self.domain, self.number, self.stream, self.inward = sockets, number, stream, inward
-        self._poller = sockets.poller
-        self._thread, self.pool = Workers("tcp", 1), sockets.idle
+    A thread of its own stays on one core, and is quicker to wake than a pool's.
+    """
+
+    def __init__(self, endpoint: "TcpEndpoint", number: int, stream: Stream, inward: bool) -> None:
+        self._endpoint, self.number, self.stream, self.inward = endpoint, number, stream, inward
+        self._poller = endpoint.poller
+        self._thread, self.pool = Workers("tcp", 1), endpoint.idle
 
     def silence(self) -> float:
         return self.stream.silence(self.inward)
 
-    async def land(
+    async def receive(
         self,
         transfer: Transfer,
         message: pb.PeerMessage,
         keys: None,
-        scatter_lists: Iterable[ScatterList],
+        where: Iterable[ScatterList],
     ) -> bool:
-        self.domain.send(message)
-        return await self._move(
-            transfer, partial(self.stream.receive, message.grant.serial, scatter_lists)
-        )
+        self._endpoint.link.send(message)
+        return await self._move(transfer, partial(self.stream.receive, message.grant.serial, where))
 
-    async def push(
+    async def send(
         self,
         transfer: Transfer,
         grant: pb.Grant,
         begin: int,
         keys: None,
-        scatter_lists: Iterable[ScatterList],
+        where: Iterable[ScatterList],
     ) -> bool:
         serial = grant.serial if begin == grant.begin else None
-        return await self._move(transfer, partial(self.stream.send, serial, scatter_lists))
+        return await self._move(transfer, partial(self.stream.send, serial, where))
 
     async def _move(self, transfer: Transfer, work: Callable[[], None]) -> bool:
-        if self.domain.open.get(self.number) is not self:
+        if self._endpoint.sockets.get(self.number) is not self:
             return False
         moving = self.do(work)
         try:
@@ -89,21 +281,21 @@ class _Socket:
         return not failure
 
     def release(self) -> None:
-        if self.number in self.domain.open:
-            self.domain.idle.give(self.number)
+        if self.number in self._endpoint.sockets:
+            self._endpoint.idle.give(self.number)
 
     def close(self) -> None:
-        self.domain.drop(self.number)
+        self._endpoint.drop(self.number)
 
     def do(self, work: Callable[[], None]) -> "asyncio.Future[OSError | None]":
-        """Work is done in order, and gives its failure as a result."""
+        """Queue work for the thread. The future's result is its failure, if any."""
         return self._poller.in_thread(partial(self._attempt, work), self._thread)
 
     def _attempt(self, work: Callable[[], None]) -> OSError | None:
         try:
             work()
         except Exception as error:
-            self.stream.interrupt()  # Its place in the stream of windows is lost.
+            self.stream.interrupt()  # We no longer know where its next window would begin.
             drop_frames(error)
             return error if isinstance(error, OSError) else OSError(repr(error))
         return None
@@ -113,71 +305,3 @@ class _Socket:
         self.stream.interrupt()
         self._thread.start(self.stream.close)
         self._thread.stop()
-
-
-class Sockets:
-    def __init__(
-        self, poller: Poller, width: int, timeout: float, send: Callable[[pb.PeerMessage], None]
-    ) -> None:
-        self.poller, self.width, self._timeout, self.send = poller, width, timeout, send
-        #: Learns the direction of each socket that is lost.
-        self.on_broken: Callable[[bool], None] = lambda inward: None
-        self.open: dict[int, _Socket] = {}
-        self.idle: Pool[int] = Pool(())
-        self._closed = False
-
-    async def adopt(
-        self,
-        sock: socket.socket,
-        number: int,
-        inward: bool,
-        tls: ssl.SSLContext | None,
-        hostname: str | None,
-    ) -> None:
-        """Raises OSError."""
-        try:
-            held = _Socket(self, number, Stream(sock, self._timeout), inward)
-        except OSError:
-            sock.close()
-            raise
-        failure = await held.do(partial(held.stream.encrypt, tls, hostname)) if tls else None
-        if inward and not failure:  # It is not granted before its sender knows it.
-            failure = await held.do(held.stream.await_ready)
-        if self._closed or number in self.open or len(self.open) >= 4 * self.width:
-            failure = ConnectionError("the link has no use for this socket")
-        if failure:
-            held.end()
-            raise failure
-        self.open[number] = held
-        if inward:
-            self.idle.give(number)
-        elif await held.do(held.stream.say_ready):
-            self.drop(number)
-
-    async def reach(
-        self, transfer: Transfer, side: TransferSide, receiving: bool, held: ExitStack
-    ) -> Reach:
-        return Reach(route_for(side))
-
-    async def take(self, transfer: Transfer, size: int) -> _Socket:
-        while (number := await self.idle.take(transfer, size)) not in self.open:
-            pass
-        return self.open[number]
-
-    def outward(self, number: int) -> _Socket | None:
-        held = self.open.get(number)
-        return held if held and not held.inward else None
-
-    def drop(self, number: int) -> None:
-        if held := self.open.pop(number, None):
-            held.end()
-            if not self._closed:
-                self.send(pb.PeerMessage(broken=number))
-                self.on_broken(held.inward)
-
-    def close(self) -> None:
-        self._closed = True
-        for number in list(self.open):
-            self.drop(number)
-        # They refer to the link.
-        self.send, self.on_broken = lambda _: None, lambda _: None

@@ -2,21 +2,100 @@
 
 import ctypes
 import errno
+import os
 import socket
 import ssl
 import struct
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-from gpuferryd.core.planning.layout import ScatterList
-from gpuferryd.transports.tcp.vectors import Vectors
+import numpy as np
+
+from gpuferryd.core.planning.plan import ScatterList
 
 _SERIAL = struct.Struct("<Q")
 # tcpi_last_data_sent and tcpi_last_data_recv in struct tcp_info.
 _LAST_DATA = struct.Struct("=44xI4xI")
 
 
+_MAX_VECTORS = os.sysconf("SC_IOV_MAX")
+_Everything = ctypes.c_char * (1 << 56)
+
+
+class _Message(ctypes.Structure):
+    """`struct msghdr`."""
+
+    _fields_ = (
+        ("name", ctypes.c_void_p),
+        ("name_length", ctypes.c_uint),
+        ("vectors", ctypes.c_void_p),
+        ("count", ctypes.c_size_t),
+        ("control", ctypes.c_void_p),
+        ("control_length", ctypes.c_size_t),
+        ("flags", ctypes.c_int),
+    )
+
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.sendmsg.restype = _libc.recvmsg.restype = ctypes.c_ssize_t
+
+
+class Vectors:
+    """A header and a window's pieces as an array of `struct iovec`, so no piece costs any Python.
+
+    `send` and `receive` return how many bytes they moved, which `advance` then skips.
+    """
+
+    def __init__(
+        self, header: "ctypes.Array[ctypes.c_char]", scatter_lists: Iterable[ScatterList]
+    ) -> None:
+        self._header = header
+        tables = [np.array([[ctypes.addressof(header), len(header)]], np.int64)]
+        for addresses, edges in (scatter_list.merged() for scatter_list in scatter_lists):
+            tables.append(np.column_stack((addresses, np.diff(edges))))
+        self._table = np.concatenate(tables, dtype=np.int64)
+        self._ends = self._table[:, 1].cumsum()
+        self._total = self.left = self._ends.item(-1)
+        self._end = 0
+        self.advance(0)
+
+    def advance(self, moved: int) -> None:
+        self.left -= moved
+        done = self._total - self.left
+        if self.left and done >= self._end:
+            self._row = int(self._ends.searchsorted(done, "right"))
+            self._end = self._ends.item(self._row)
+            self._limit = self._table.item(self._row, 0) + self._table.item(self._row, 1)
+        self._rest = self._end - done
+
+    def send(self, sock: socket.socket) -> int:
+        if isinstance(sock, ssl.SSLSocket):
+            return sock.send(self._first())
+        return _checked(_libc.sendmsg(sock.fileno(), self._message(), socket.MSG_NOSIGNAL))
+
+    def receive(self, sock: socket.socket) -> int:
+        if isinstance(sock, ssl.SSLSocket):
+            return sock.recv_into(self._first())
+        return _checked(_libc.recvmsg(sock.fileno(), self._message(), socket.MSG_WAITALL))
+
+    def _first(self) -> memoryview:
+        return memoryview(_Everything.from_address(self._limit - self._rest))[: self._rest]
+
+    def _message(self) -> object:
+        rows = self._table[self._row : self._row + _MAX_VECTORS]
+        rows[0] = self._limit - self._rest, self._rest
+        return ctypes.byref(_Message(vectors=rows.ctypes.data, count=len(rows)))
+
+
+def _checked(moved: int) -> int:
+    if moved < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return moved
+
+
 class Stream:
+    """Owns one socket until `close`. Each window on it follows the serial number of its grant."""
+
     def __init__(self, sock: socket.socket, timeout: float) -> None:
         self._sock = sock
         sock.setblocking(True)
@@ -37,17 +116,17 @@ class Stream:
         self._sock.sendall(b"\1")
 
     def await_ready(self) -> None:
-        _work_off(Vectors(ctypes.create_string_buffer(1), ()), self._sock, Vectors.receive)
+        _move_all(Vectors(ctypes.create_string_buffer(1), ()), self._sock, Vectors.receive)
 
     def send(self, serial: int | None, scatter_lists: Iterable[ScatterList]) -> None:
-        """With no serial, more of the last window."""
+        """With no serial number, these bytes continue the last window."""
         packed = b"" if serial is None else _SERIAL.pack(serial)
         header = ctypes.create_string_buffer(packed, len(packed))
-        _work_off(Vectors(header, scatter_lists), self._sock, Vectors.send)
+        _move_all(Vectors(header, scatter_lists), self._sock, Vectors.send)
 
     def receive(self, serial: int, scatter_lists: Iterable[ScatterList]) -> None:
         header = ctypes.create_string_buffer(_SERIAL.size)
-        _work_off(Vectors(header, scatter_lists), self._sock, Vectors.receive, patient=True)
+        _move_all(Vectors(header, scatter_lists), self._sock, Vectors.receive, patient=True)
         if header.raw != _SERIAL.pack(serial):
             raise ConnectionError("the peer pushed a window that was not granted")
 
@@ -72,7 +151,7 @@ class Stream:
         self._sock.close()
 
 
-def _work_off(
+def _move_all(
     vectors: Vectors,
     sock: socket.socket,
     move: Callable[[Vectors, socket.socket], int],

@@ -1,0 +1,57 @@
+"""Which bytes of a region a request names, as plain values. Nothing here has been checked."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpuferryd.core.planning.plan import Integers
+from gpuferryd.core.planning.views import Positions, Term
+
+
+class Spans(NamedTuple):
+    """Byte ranges. Each array has an entry for every span, or one entry for them all."""
+
+    offsets: Integers
+    lengths: Integers
+    #: Positions among the selected parts. None if only one part is selected.
+    parts: Integers | None
+
+
+class Selection(NamedTuple):
+    """One side of one pair in a transfer.
+
+    Within a request, equal selections are the same object, and so are equal indices. The planner
+    uses that to move a repeated pair once, and to share one table among many parts.
+    """
+
+    #: A region of the caller's own, unless there is a token.
+    region: int
+    token: str
+    #: None for all parts.
+    part: int | None = None
+    #: Of its index.
+    terms: Sequence[Term] = ()
+    spans: Spans | None = None
+
+
+class Step(NamedTuple):
+    """What a transfer's initiator tells the other node about one of the selections over there.
+
+    Only the initiator sees both sides, so it decides in which order their bytes travel.
+    """
+
+    selection: Selection
+    #: The positions of the parts that move, in order.
+    parts: Sequence[int] = ()
+    #: For each of those, its dimensions from the slowest-moving to the fastest.
+    orders: Sequence[bytes] = ()
+
+
+def footprint(selections: Sequence[Selection]) -> int:
+    """About how much of the daemon's memory they take."""
+    arrays = {
+        id(array): array.nbytes
+        for it in selections
+        for array in it.spans or (term.values for term in it.terms if isinstance(term, Positions))
+        if array is not None
+    }
+    return sum(arrays.values()) + sum(200 + 64 * len(it.terms) for it in selections)

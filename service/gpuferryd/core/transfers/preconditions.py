@@ -1,0 +1,55 @@
+"""What a transfer waits for before it may move a byte."""
+
+import asyncio
+
+from gpuferry.errors import Cancelled, InvalidRequest
+from gpuferryd.core.transfers.outcome import Outcome
+from gpuferryd.core.transfers.request import Options
+from gpuferryd.core.transfers.transfer import Transfer
+from gpuferryd.runtime.budgets import WAIT_BYTES
+
+
+class Preconditions:
+    """Earlier transfers, a Start call, and signals from the caller's GPU streams.
+
+    Its futures are among its transfer's resources, and so end with that transfer.
+    """
+
+    def __init__(self, transfer: Transfer, options: Options) -> None:
+        self._transfer = transfer
+        transfer.charge(WAIT_BYTES * (len(options.after) + len(options.ready)))
+        self._ready = options.ready
+        for slot, _ in options.ready:
+            transfer.client.signal_page().check_slot(slot)
+        self._earlier = [self._follow(number) for number in set(options.after)]
+        self._started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        transfer.resources.callback(self._started.cancel)
+        if not options.held:
+            self.start()
+
+    def _follow(self, number: int) -> "asyncio.Future[Outcome]":
+        if number == self._transfer.number:
+            raise InvalidRequest("after: a transfer cannot come after itself")
+        ended = self._transfer.client.ended(number)
+        # A failure stops our transfer at once, even while `wait` is waiting for another.
+        ended.add_done_callback(self._stop_if_failed)
+        self._transfer.resources.callback(ended.cancel)
+        return ended
+
+    def _stop_if_failed(self, ended: "asyncio.Future[Outcome]") -> None:
+        if not ended.cancelled() and (error := ended.result().error):
+            self._transfer.stop(Cancelled(f"after: an earlier transfer failed: {error}"))
+
+    def start(self) -> None:
+        """The client's Start call has come."""
+        if not self._started.done():
+            self._started.set_result(None)
+
+    async def wait(self) -> None:
+        transfer = self._transfer
+        for ended in self._earlier:
+            await transfer.unless_stopped(ended)
+            self._stop_if_failed(ended)  # Its callback may not have run yet.
+        await transfer.unless_stopped(self._started)
+        for slot, value in self._ready:
+            await transfer.unless_stopped(transfer.client.signal_page().given(slot, value))
