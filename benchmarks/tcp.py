@@ -13,7 +13,7 @@ from typing import Any
 import typer
 
 import gpuferry
-from gpuferry._memory.allocations import Block
+from gpuferry._memory.allocations import ShareableBuffer
 from gpuferry.bench.engine import Ferry
 from gpuferry.bench.measure import Setup, measure
 from gpuferry.bench.process import Process
@@ -27,7 +27,7 @@ class PlainEnd:
     """A thread and a socket for each eighth of a buffer like ours, and nothing else."""
 
     def __init__(self) -> None:
-        self._block, share = Block(SIZE, None), SIZE // SOCKETS
+        self._block, share = ShareableBuffer(SIZE, None), SIZE // SOCKETS
         whole = memoryview((ctypes.c_char * SIZE).from_address(self._block.address))
         self._shares = [whole[at : at + share] for at in range(0, SIZE, share)]
         self._listener = socket.create_server(("127.0.0.1", 0))

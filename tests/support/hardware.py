@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpuferry._memory.allocations import Block, gpu_named
+from gpuferry._memory.allocations import ShareableBuffer, gpu_named
 from gpuferry._shared.array_spec import checked_spec
 from gpuferry._shared.gpu import driver as drivers
 from gpuferry._streams import ordering, signals
@@ -41,7 +41,7 @@ class Memory:
 
     def __init__(self, size, device, seed=None):
         self.size, self.gpu = size, gpu_named(device)
-        self.block = Block(size, self.gpu)
+        self.block = ShareableBuffer(size, self.gpu)
         self.address = self.block.address
         if seed is not None:
             self.write(noise(size, seed))

@@ -178,7 +178,7 @@ class Model:
         position = self.clients.index(client)
         self.clients[position] = watcher = self.daemons[position % 2].connect()
         before = len(watcher.status().clients)
-        client._session.hang_up()
+        client._session.disconnect()
         eventually(lambda: len(watcher.status().clients) < before)
 
     def kill_a_process(self):

@@ -67,7 +67,7 @@ def test_a_copy_that_is_stuck_keeps_only_its_own_region_of_a_dead_client(daemon,
     with fault(daemon, "stall"):
         doomed.put(busy[0], busy[1])
         doomed.status()
-        doomed._session.hang_up()
+        doomed._session.disconnect()
         eventually(lambda: ferry.status().mappings == before + 1)
     eventually(lambda: ferry.status().mappings == before)
 

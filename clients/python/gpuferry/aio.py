@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from gpuferry._session.protocol import Pending
-from gpuferry._session.session import Registered, Session, seconds
+from gpuferry._session.session import RegionState, Session, seconds
 from gpuferry._session.threads import start_thread
 from gpuferry.regions import OtherRegion, OwnRegion, opening
 from gpuferry.transfers import Options, Receipt, Side, TransferBase
@@ -35,7 +35,7 @@ def connect(
 
     async def attach() -> Client:
         session = await _in_thread(
-            lambda: _LoopSession(target, timeout, credentials), Session.hang_up
+            lambda: _LoopSession(target, timeout, credentials), Session.disconnect
         )
         session.join_loop()
         return Client(session)
@@ -125,9 +125,9 @@ class _LoopSession(Session):
             self.loop.remove_writer(self._fd)
 
     def keep_sending(self) -> bool:
-        if backed_up := self._fd >= 0 and self.connection.carrier.backed_up():
+        if has_unsent := self._fd >= 0 and self.connection.carrier.has_unsent():
             self.loop.add_writer(self._fd, self._pump)
-        return backed_up
+        return has_unsent
 
     async def ended(self, pending: Pending, timeout: float) -> bool:
         if pending.ended or not timeout:
@@ -154,7 +154,7 @@ class _LoopSession(Session):
     async def answer(self, asked: Request | Pending) -> bytes:
         pending = self.call(asked) if isinstance(asked, Request) else asked
         if not await self.ended(pending, self.timeout):
-            raise self.late()
+            raise self.timeout_error()
         result: bytes = pending.unwrap()
         return result
 
@@ -204,7 +204,7 @@ class Region(OwnRegion):
     def _take(self) -> bytes | None:
         connection = self.session.connection
         connection.run(connection.pump, wake=False)
-        if (payload := connection.run(connection.protocol.take, self._inbox)) is None:
+        if (payload := connection.run(connection.protocol.take_notification, self._inbox)) is None:
             self._inbox.check_open()
         return payload
 
@@ -218,7 +218,7 @@ class Region(OwnRegion):
 
     async def close(self) -> None:
         await self.session.answer(self.session.close_region(self._inbox))
-        self._block = None
+        self._buffer = None
 
     async def __aenter__(self) -> Self:
         return self
@@ -246,7 +246,7 @@ class Client:
     async def allocate(self, shape: Any, dtype: Any = "uint8", device: Any = "cpu") -> Region:
         return await self._region(lambda: self._session.allocate(shape, dtype, device))
 
-    async def _region(self, make: Callable[[], Registered]) -> Region:
+    async def _region(self, make: Callable[[], RegionState]) -> Region:
         session = self._session
         return Region(session, await _in_thread(make, lambda it: session.close_region(it.inbox)))
 
@@ -291,7 +291,7 @@ class Client:
     async def close(self) -> None:
         await self._session.answer(self._session.detach())
         self._session.leave_loop()
-        self._session.hang_up()
+        self._session.disconnect()
 
     async def __aenter__(self) -> Self:
         return self

@@ -57,7 +57,7 @@ class Region(OwnRegion):
 
         def take() -> bool:
             nonlocal payload
-            payload = connection.protocol.take(self._inbox)
+            payload = connection.protocol.take_notification(self._inbox)
             return payload is not None or self._inbox.closed is not None
 
         connection.wait_until(take, seconds(timeout, "timeout"))
@@ -78,8 +78,8 @@ class Region(OwnRegion):
 
     def close(self) -> None:
         """End the region, its tokens and their transfers. On return, its memory is quiet."""
-        self.session.finish(self.session.close_region(self._inbox))
-        self._block = None
+        self.session.wait_for_answer(self.session.close_region(self._inbox))
+        self._buffer = None
 
     def __enter__(self) -> Self:
         return self
@@ -125,12 +125,12 @@ class Client:
     def _sent(self, transfer: Transfer, options: Options) -> Transfer:
         """See the request out of the door, since the caller may not call again for a while."""
         connection = self._session.connection
-        queued, backed_up = connection.protocol.queued, connection.carrier.backed_up
-        if queued or backed_up():
+        queued, has_unsent = connection.protocol.queued, connection.carrier.has_unsent
+        if queued or has_unsent():
             limit = options.get("timeout", 60)
             if not connection.wait_until(lambda: transfer.number not in queued, limit):
                 connection.run(connection.protocol.expire, transfer)
-            connection.wait_until(lambda: not backed_up(), self._session.timeout)
+            connection.wait_until(lambda: not has_unsent(), self._session.timeout)
         return transfer
 
     def flush(self, timeout: float | None = None) -> None:
@@ -157,13 +157,13 @@ class Client:
     def diagnose(self, peer: str = "") -> list[pb.Finding]:
         """The daemon's checks of its machine, and of its link to the daemon at HOST:PORT."""
         call = self._session.call(Request(diagnose=pb.DiagnoseRequest(peer=peer)))
-        answer = self._session.finish(call, max(self._session.timeout, 60))
+        answer = self._session.wait_for_answer(call, max(self._session.timeout, 60))
         return list(pb.DiagnoseResponse.FromString(answer).findings)
 
     def close(self) -> None:
         """Cancel this client's transfers and close its regions. On return, its memory is quiet."""
-        self._session.finish(self._session.detach())
-        self._session.hang_up()
+        self._session.wait_for_answer(self._session.detach())
+        self._session.disconnect()
 
     def __enter__(self) -> Self:
         return self

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from gpuferry._memory.allocations import Block
-from gpuferry._memory.held import HeldArrays, held_behind
-from gpuferry._session.session import Registered, Session, seconds
+from gpuferry._memory.allocations import ShareableBuffer
+from gpuferry._memory.held import HeldArrays, held_arrays_for
+from gpuferry._session.session import RegionState, Session, seconds
 from gpuferry._shared import dtypes
 from gpuferry._shared.array_spec import ArraySpec, spec_of
 from gpuferry._streams import ordering
@@ -37,25 +37,25 @@ class RegionBase(Selectable):
 
 
 class OwnRegion(RegionBase):
-    def __init__(self, session: Session, registered: Registered) -> None:
+    def __init__(self, session: Session, registered: RegionState) -> None:
         super().__init__(session, registered.parts)
-        self._inbox, self._block = registered.inbox, registered.block
+        self._inbox, self._buffer = registered.inbox, registered.buffer
         self.number, self.origins = registered.inbox.region, registered.origins
-        if registered.held and registered.held.matters:
+        if registered.held and registered.held.affects_transfers:
             self.held = registered.held
 
-    def _viewed(self) -> tuple[Block, ArraySpec]:
-        if self._block is None:
+    def _viewed(self) -> tuple[ShareableBuffer, ArraySpec]:
+        if self._buffer is None:
             raise Unsupported(
                 "only an open region that this process allocated can be viewed; over gRPC the "
                 "daemon holds host memory, so use the region's read() and write()"
             )
         (part,) = self.parts
-        return self._block, spec_of(part.dtype, part.shape, part.strides)
+        return self._buffer, spec_of(part.dtype, part.shape, part.strides)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-        block, spec = self._viewed()
-        return np.array(block.numpy(spec), dtype, copy=copy)
+        buffer, spec = self._viewed()
+        return np.array(buffer.numpy(spec), dtype, copy=copy)
 
     def __dlpack__(
         self,
@@ -65,10 +65,10 @@ class OwnRegion(RegionBase):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        block, spec = self._viewed()
-        if copy or (dl_device and tuple(dl_device) != block.dlpack_device()):
+        buffer, spec = self._viewed()
+        if copy or (dl_device and tuple(dl_device) != buffer.dlpack_device()):
             raise BufferError("a region is only ever viewed, on its own device")
-        return block.capsule(spec, max_version)
+        return buffer.capsule(spec, max_version)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._viewed()[0].dlpack_device()
@@ -124,7 +124,7 @@ class OtherRegion(RegionBase):
     def __init__(self, session: Session, token: str, answer: bytes) -> None:
         super().__init__(session, tuple(map(Part.decode, pb.OpenResponse.FromString(answer).parts)))
         self.token = checked_token(token)
-        self.token_bytes, self.held = self.token.encode(), held_behind(self.token)
+        self.token_bytes, self.held = self.token.encode(), held_arrays_for(self.token)
 
     def _notify(self, payload: bytes) -> Request:
         return Request(

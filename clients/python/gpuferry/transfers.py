@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
 
-from gpuferry._memory.serving import Server
+from gpuferry._memory.serving import ServingThread
 from gpuferry._session.connection import Reentered
 from gpuferry._session.protocol import Pending, Piece
 from gpuferry._session.session import Session, seconds
@@ -50,9 +50,9 @@ class Options(TypedDict, total=False):
 class TransferBase(Pending):
     _origins: tuple[ordering.Origin, ...]
     #: This process's threads that must copy memory before it can end.
-    _servers: frozenset[Server] = frozenset()
+    _serving_threads: frozenset[ServingThread] = frozenset()
     #: Signals for work that was queued on its arrays when they were registered.
-    _exported: tuple[signals.Signal, ...] = ()
+    _export_signals: tuple[signals.Signal, ...] = ()
 
     def __init__(
         self, session: Session, putting: bool, source: Side, destination: Side, options: Options
@@ -114,11 +114,13 @@ class TransferBase(Pending):
                 held.check(selection.only_part())
             except InvalidRequest as error:
                 raise InvalidRequest(f"{what} {error}") from None
-            if held.server:
-                self._servers |= {held.server}
-            if held.exported and not region.token:
-                held.exported = [it for it in held.exported if not signals.page().given(it)]
-                self._exported += tuple(held.exported)
+            if held.serving_thread:
+                self._serving_threads |= {held.serving_thread}
+            if held.export_signals and not region.token:
+                held.export_signals = [
+                    it for it in held.export_signals if not signals.page().given(it)
+                ]
+                self._export_signals += tuple(held.export_signals)
 
     def _ready(self, options: Options) -> Sequence[signals.Signal]:
         """What the caller's streams will signal once their queued work is done."""
@@ -126,12 +128,16 @@ class TransferBase(Pending):
         if self._session.connection.closed:
             return ()
         if stream is not None and stream is not False:
-            busy = ordering.after([ordering.named(stream, self._origins)])
+            busy = ordering.signals_after([ordering.resolve_stream(stream, self._origins)])
         elif self._origins:
-            busy = ordering.after(ordering.current(self._origins), stream is None)
+            busy = ordering.signals_after(ordering.current_streams(self._origins), stream is None)
         else:
             return ()
-        return [*busy, *set(self._exported)] if self._exported and stream is not False else busy
+        return (
+            [*busy, *set(self._export_signals)]
+            if self._export_signals and stream is not False
+            else busy
+        )
 
     def _as_piece(self, ours: Any, theirs: Any) -> Piece | None:
         """None unless both sides are one piece and plainly go together."""
@@ -190,7 +196,9 @@ class TransferBase(Pending):
         after = list(given) if isinstance(given, Iterable) else [given]
         if not all(isinstance(t, TransferBase) and t._session is self._session for t in after):
             raise InvalidRequest("after: must be a list of this client's transfers")
-        self._servers = self._servers.union(*(earlier._servers for earlier in after))
+        self._serving_threads = self._serving_threads.union(
+            *(earlier._serving_threads for earlier in after)
+        )
         return after
 
     def done(self) -> bool:
@@ -216,15 +224,15 @@ class TransferBase(Pending):
 
         If this process has to serve GPU memory for it, this call waits for the end itself.
         """
-        named, connection = ordering.named(stream, self._origins), self._session.connection
-        ordering.after([named], wait=False)  # It refuses a stream that is capturing.
-        if any(server.uses_a_gpu for server in self._servers):
+        named, connection = ordering.resolve_stream(stream, self._origins), self._session.connection
+        ordering.signals_after([named], wait=False)  # It refuses a stream that is capturing.
+        if any(serving.uses_a_gpu for serving in self._serving_threads):
             # A free or a kernel's first launch waits for every stream, and holds back our thread's
             # copies meanwhile. If a stream were waiting for those, nothing would ever move again.
             connection.wait_for(self, None)
             return
         # The daemon does not know when a thread of ours has stopped copying.
-        daemon_too = connection.carrier.passes_descriptors and not self._servers
+        daemon_too = connection.carrier.passes_descriptors and not self._serving_threads
         progress, signal = self._session.progress, signals.page().issue()
         progress.start()
         # The signal is promised first, so that an interruption cannot leave the stream held.

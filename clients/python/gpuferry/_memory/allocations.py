@@ -17,10 +17,10 @@ from gpuferry._shared.pages import HUGE_PAGE, fill_file, map_pages, unmap_pages
 from gpuferry.errors import Error, InvalidRequest, LimitExceeded, NotFound, Unsupported
 
 #: By the number of each huge page that they touch. They begin on one, so no two share it.
-_HOST_BLOCKS: "weakref.WeakValueDictionary[int, Block]" = weakref.WeakValueDictionary()
+_HOST_BUFFERS: "weakref.WeakValueDictionary[int, ShareableBuffer]" = weakref.WeakValueDictionary()
 
 
-class Block:
+class ShareableBuffer:
     """Freed once its region is closed and its last view has gone."""
 
     def __init__(self, size: int, gpu: int | None) -> None:
@@ -46,7 +46,7 @@ class Block:
             raise LimitExceeded(f"cannot allocate {self.size} bytes: {error.strerror}") from None
         weakref.finalize(self, unmap_pages, self.address, self.size).atexit = False
         for address in range(self.address, self.address + self.size, HUGE_PAGE):
-            _HOST_BLOCKS[address // HUGE_PAGE] = self
+            _HOST_BUFFERS[address // HUGE_PAGE] = self
 
     def _allocate_on_gpu(self, gpu: int) -> None:
         driver = drivers.load()
@@ -88,13 +88,13 @@ class Block:
 
 
 class _View:
-    def __init__(self, block: Block, shape: tuple[int, ...], typestr: str) -> None:
-        self.block = block
+    def __init__(self, buffer: ShareableBuffer, shape: tuple[int, ...], typestr: str) -> None:
+        self.buffer = buffer
         self.__array_interface__ = {
             "version": 3,
             "typestr": typestr,
             "shape": shape,
-            "data": (block.address, False),
+            "data": (buffer.address, False),
         }
 
 
@@ -104,9 +104,9 @@ def _free(owner: int, gpu: int, address: int) -> None:
             drivers.load().free(address)
 
 
-def host_block_at(address: int) -> Block | None:
-    block = _HOST_BLOCKS.get(address // HUGE_PAGE)
-    return block if block and address < block.address + block.size else None
+def host_buffer_at(address: int) -> ShareableBuffer | None:
+    buffer = _HOST_BUFFERS.get(address // HUGE_PAGE)
+    return buffer if buffer and address < buffer.address + buffer.size else None
 
 
 def gpu_named(device: object) -> int | None:

@@ -12,7 +12,7 @@ from gpuferry._shared.array_spec import ArraySpec, checked_spec
 from gpuferry._shared.gpu import driver
 from gpuferry.errors import Error, InvalidRequest, Unsupported
 
-_ELSEWHERE = "a copy on the CPU, or on a CUDA or ROCm GPU"
+_SUPPORTED_DEVICES = "a copy on the CPU, or on a CUDA or ROCm GPU"
 
 
 class Probe(NamedTuple):
@@ -105,7 +105,7 @@ def _from_torch(tensor: Any, torch: Any) -> Array:
         (tensor.is_nested, "nested", "unbind()"),
         (tensor.layout != torch.strided, "not dense", "to_dense(), or its values and indices"),
         (tensor.is_quantized, "quantized", "int_repr()"),
-        (tensor.device.type not in ("cpu", "cuda"), f"on {tensor.device}", _ELSEWHERE),
+        (tensor.device.type not in ("cpu", "cuda"), f"on {tensor.device}", _SUPPORTED_DEVICES),
     ):
         if unfit:
             raise Unsupported(f"it is {kind}; pass {instead}")
@@ -145,7 +145,9 @@ def _from_dlpack(value: Any) -> Array:
         raise Unsupported(f"DLPack type {tensor.code} of {tensor.bits} bits: pass a view as uint8")
     on_gpu = tensor.device_type in dlpack.ON_GPU
     if not on_gpu and tensor.device_type not in dlpack.ON_HOST:
-        raise Unsupported(f"it is on DLPack device type {tensor.device_type}; pass {_ELSEWHERE}")
+        raise Unsupported(
+            f"it is on DLPack device type {tensor.device_type}; pass {_SUPPORTED_DEVICES}"
+        )
     steps = tensor.strides[: tensor.ndim] if tensor.strides else []
     spec = checked_spec(names[0], tensor.shape[: tensor.ndim], [s * kind.itemsize for s in steps])
     address = (tensor.data or 0) + tensor.byte_offset

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from gpuferry._memory.allocations import Block, host_block_at
+from gpuferry._memory.allocations import ShareableBuffer, host_buffer_at
 from gpuferry._memory.arrays import Array, Probe
 from gpuferry._shared.gpu import driver as drivers
 from gpuferry._shared.gpu.driver import Allocation
@@ -21,7 +21,7 @@ class Export:
         #: For each memory on a GPU: that GPU, and its size.
         self._on_gpus: dict[int, tuple[int, int]] = {}
         #: Where there is memory with no handle: a GPU, or None for the host.
-        self.served: set[int | None] = set()
+        self.served_devices: set[int | None] = set()
         #: For each part: what shows that its memory is still the memory that the daemon maps.
         self.probes: list[list[Probe]] = [list(array.probes) for array in arrays]
         self._probes_by_address: dict[int, Probe] = {}
@@ -50,11 +50,11 @@ class Export:
             start = starts[bisect_right(starts, array.address) - 1]
             placement.memory, placement.offset = self._memories[start], array.address - start
 
-    def open_descriptors(self, for_nics: bool) -> Iterator[int]:
+    def open_descriptors(self, with_dma_bufs: bool) -> Iterator[int]:
         """The bundle, one by one: a model can have more chunks than a process has open files."""
         yield from (make() for make in self.descriptors)
         position = len(self.descriptors)
-        for start, (gpu, size) in self._on_gpus.items() if for_nics else ():
+        for start, (gpu, size) in self._on_gpus.items() if with_dma_bufs else ():
             driver, dma_buf = drivers.load(), self.request.memories[self._memories[start]].dma_buf
             try:
                 with drivers.on_gpu(driver, gpu):
@@ -88,7 +88,9 @@ class Export:
                     some = chunks if len(chunks) < 3 else [chunks[len(chunks) // 2]]
                     probes += map(self._probe, some)
                     return False
-                if not isinstance(array.owner, Block):  # Our own stay until their region closes.
+                if not isinstance(
+                    array.owner, ShareableBuffer
+                ):  # Our own stay until their region closes.
                     probes.append(self._probe(allocation))
                 start = allocation.address
                 if start not in self._memories:
@@ -106,16 +108,16 @@ class Export:
     def _serve(self, placement: memory_pb2.Placement, array: Array) -> bool:
         where = memory_pb2.Unmapped(address=array.address, gpu=array.gpu, read_only=array.read_only)
         placement.unmapped.CopyFrom(where)
-        self.served.add(array.gpu)
+        self.served_devices.add(array.gpu)
         return True
 
     def _host_memory(self, address: int) -> int | None:
-        if (block := host_block_at(address)) is None:
+        if (buffer := host_buffer_at(address)) is None:
             return None
-        if block.address not in self._memories:
-            self._add_memory(block.address).memfd = len(self.descriptors)
-            self.descriptors.append(partial(os.dup, block.descriptor))
-        return block.address
+        if buffer.address not in self._memories:
+            self._add_memory(buffer.address).memfd = len(self.descriptors)
+            self.descriptors.append(partial(os.dup, buffer.descriptor))
+        return buffer.address
 
     @staticmethod
     def _allocation(address: int) -> Allocation:

@@ -13,12 +13,12 @@ from gpuferry._streams.signals import Signal
 from gpuferry.errors import InvalidRequest
 
 if TYPE_CHECKING:
-    from gpuferry._memory.serving import Server
+    from gpuferry._memory.serving import ServingThread
 
 _Probes: TypeAlias = tuple[list[Callable[[], int]], list[int]]
 
 #: This process's regions that have tokens, by what all tokens of a region begin with.
-_SHARED: "WeakValueDictionary[str, HeldArrays]" = WeakValueDictionary()
+_BY_TOKEN_PREFIX: "WeakValueDictionary[str, HeldArrays]" = WeakValueDictionary()
 
 
 class HeldArrays:
@@ -39,14 +39,14 @@ class HeldArrays:
             [(it.address + it.spec.low, it.address + it.spec.high) for it in arrays], np.int64
         ).reshape(-1, 2)
         #: What serves those of the arrays that have no handle, if any has none.
-        self.server: Server | None = None
+        self.serving_thread: ServingThread | None = None
         #: Given once the work that the arrays' export waited for is done.
-        self.exported: list[Signal] = []
+        self.export_signals: list[Signal] = []
 
     @property
-    def matters(self) -> bool:
+    def affects_transfers(self) -> bool:
         """Whether a transfer has any reason to look at it."""
-        return bool(self._all[0] or self.server or self.exported)
+        return bool(self._all[0] or self.serving_thread or self.export_signals)
 
     def check(self, position: int | None = None) -> None:
         """Raises if one part, or with None any, is no longer where it was registered."""
@@ -72,18 +72,18 @@ class HeldArrays:
         )
 
     def note_token(self, token: str) -> None:
-        _SHARED[token.rpartition(".")[0]] = self
+        _BY_TOKEN_PREFIX[token.rpartition(".")[0]] = self
 
     def release(self) -> object:
         """Returns what it held, so that the caller decides where that is freed."""
         held = self._arrays, self._by_part, self._all
-        self._arrays, self._by_part, self._all, self.server = [], [], ([], []), None
+        self._arrays, self._by_part, self._all, self.serving_thread = [], [], ([], []), None
         return held
 
 
-def held_behind(token: str) -> HeldArrays | None:
+def held_arrays_for(token: str) -> HeldArrays | None:
     """The arrays that a token reaches, if they are this process's own."""
-    return _SHARED.get(token.rpartition(".")[0])
+    return _BY_TOKEN_PREFIX.get(token.rpartition(".")[0])
 
 
 def _split(probes: Sequence[Probe]) -> _Probes:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuferry import errors
-from gpuferry._memory.allocations import Block
+from gpuferry._memory.allocations import ShareableBuffer
 from gpuferry._memory.held import HeldArrays
 from gpuferry._session.threads import start_thread
 from gpuferry._shared import serving_area
@@ -22,10 +22,10 @@ from gpuferry._shared.pieces import Int64, copy_pieces
 from gpuferry.errors import InvalidRequest, Unavailable
 from gpuferry.v1.local_pb2 import Order, Request, Response, Served, ServeRequest
 
-_WITHDRAWALS = checked_spec("uint8", [serving_area.SLOTS])
+_WITHDRAWAL_FLAGS = checked_spec("uint8", [serving_area.SLOTS])
 
 
-class Server:
+class ServingThread:
     """It has a connection of its own, so it goes on whatever the application waits for.
 
     Its thread lets go of the window and of its streams when it ends, after `stop`.
@@ -35,12 +35,12 @@ class Server:
         self,
         sock: socket.socket,
         secret: str,
-        block: Block,
+        buffer: ShareableBuffer,
         regions: Mapping[int, HeldArrays],
         timeout: float,
     ) -> None:
         self._sock, self._reader, self._regions = sock, sock.makefile("rb"), regions
-        self._block: Block = block
+        self._buffer: ShareableBuffer = buffer
         self._streams: dict[int, drivers.Stream] = {}
         #: The byte that withdraws the order being copied, and a lock that is held until its end.
         self._copying: tuple[NDArray[np.uint8], threading.RLock] | None = None
@@ -55,7 +55,7 @@ class Server:
             sock.settimeout(None)
             self.thread = start_thread("gpuferry-server", self._run)
         except BaseException as error:
-            self._hang_up()
+            self._close_socket()
             if isinstance(error, OSError):
                 raise Unavailable(f"lost the daemon: {error}") from None
             raise
@@ -70,11 +70,11 @@ class Server:
         if gpu not in self._streams:
             driver = drivers.load()
             with drivers.on_gpu(driver, gpu):
-                if driver.pinned_by(self._block.address) is None:
-                    driver.pin(self._block.address, self._block.size)
+                if driver.pinned_by(self._buffer.address) is None:
+                    driver.pin(self._buffer.address, self._buffer.size)
                 self._streams[gpu] = driver.create_stream(urgent=True)
 
-    def settle(self) -> None:
+    def wait_for_withdrawn_copy(self) -> None:
         """Return once no order that the daemon has withdrawn will touch memory any more."""
         if (copying := self._copying) and copying[0][0]:
             with copying[1]:
@@ -100,7 +100,7 @@ class Server:
             raise ConnectionResetError("it hung up")
         return Response.FromString(data)
 
-    def _hang_up(self) -> None:
+    def _close_socket(self) -> None:
         self._reader.close()
         self._sock.close()
 
@@ -108,19 +108,19 @@ class Server:
         self.ident = threading.get_ident()
         with suppress(OSError):
             while (response := self._receive()).HasField("order") and not self._stopped:
-                self._send(Request(served=self._obey(response.order)))
-        self._hang_up()
+                self._send(Request(served=self._execute(response.order)))
+        self._close_socket()
         with suppress(errors.Error):
             for number, (gpu, stream) in enumerate(list(self._streams.items())):
                 with drivers.on_gpu(driver := drivers.load(), gpu):
                     driver.destroy_stream(stream)
                     if not number:
-                        driver.unpin(self._block.address)
-        self._block, self.ident = Block(0, None), 0
+                        driver.unpin(self._buffer.address)
+        self._buffer, self.ident = ShareableBuffer(0, None), 0
 
-    def _obey(self, order: Order) -> Served:
+    def _execute(self, order: Order) -> Served:
         answer, lock = Served(slot=order.slot), threading.RLock()
-        withdrawn = self._block.numpy(_WITHDRAWALS)[order.slot :]
+        withdrawn = self._buffer.numpy(_WITHDRAWAL_FLAGS)[order.slot :]
         with lock:
             # Shown before the checks, so that whoever sets either one then finds us here.
             self._copying = withdrawn, lock
@@ -138,7 +138,9 @@ class Server:
 
     def _copy(self, order: Order) -> None:
         ours, sizes = np.frombuffer(order.addresses, "<i8"), np.frombuffer(order.sizes, "<i8")
-        packed = self._block.address + serving_area.slot_offset(order.slot) + sizes.cumsum() - sizes
+        packed = (
+            self._buffer.address + serving_area.slot_offset(order.slot) + sizes.cumsum() - sizes
+        )
         reads, writes = (ours, packed) if order.outward else (packed, ours)
         self._check_in_place(order, ours, sizes)
         if order.HasField("gpu"):

@@ -49,7 +49,7 @@ class Connection:
         self.carrier, self._fd = carrier, carrier.fileno()
         self.protocol = Protocol(carrier.send, carrier.send_compact)
         #: What must stay alive while the daemon can reach it, by region.
-        self.kept: dict[int, HeldArrays] = {}
+        self.held_arrays: dict[int, HeldArrays] = {}
         self.closed = False
         self._lock = threading.RLock()
         self._in_step = self._interrupted = False
@@ -61,7 +61,7 @@ class Connection:
     def run(self, step: Callable[..., T], *arguments: Any, wake: bool = True) -> T:
         """Run one step. With `wake`, threads that sleep then look again at what they wait for."""
         # Steps wait for the serving thread's copies, so a finalizer there may not wait for a step.
-        if (server := self.protocol.server) and server.ident == threading.get_ident():
+        if (serving := self.protocol.serving_thread) and serving.ident == threading.get_ident():
             raise _reentered()
         try:
             with self._lock:
@@ -70,7 +70,7 @@ class Connection:
                 try:
                     self._in_step = True
                     if self._interrupted:  # The attempt below may have been interrupted too.
-                        self.carrier.give_up()
+                        self.carrier.abort()
                     result = step(*arguments)
                     if self._sleepers and wake:
                         self._wake_sleepers()
@@ -78,7 +78,7 @@ class Connection:
                 except BaseException:
                     # A message may be half sent or half noted. Better an end than a hang.
                     self._interrupted = True
-                    self.carrier.give_up()
+                    self.carrier.abort()
                     raise
                 finally:
                     self._in_step = False
@@ -93,7 +93,7 @@ class Connection:
     def submit_compact(self, *arguments: Any) -> bool:
         """A step. Sleepers need to know of it only if they must help to send it."""
         sent = self.protocol.submit_compact(*arguments)
-        if self._sleepers and self.carrier.backed_up():
+        if self._sleepers and self.carrier.has_unsent():
             self._wake_sleepers()
         return sent
 
@@ -117,7 +117,7 @@ class Connection:
             if len(responses) == 1 and not everything:
                 return
         if protocol.lost and self._interrupted:
-            protocol.lose(protocol.lost)  # That, too, may have been cut short.
+            protocol.end_all(protocol.lost)  # That, too, may have been cut short.
 
     def wait_for(self, pending: Pending, timeout: float | None) -> bool:
         """Whether it ended in time."""
@@ -141,14 +141,16 @@ class Connection:
     def wait_until(self, ready: Callable[[], object], timeout: float | None) -> bool:
         """Sleep until `ready`, which is called inside a step."""
         deadline = math.inf if timeout is None else perf_counter() + timeout
-        if self.run(self._look, ready, wake=False):
+        if self.run(self._pump_and_check, ready, wake=False):
             return True
         while not self.protocol.lost and (left := deadline - perf_counter()) > 0:
             if self._sleep(ready, left):
                 return True
-        return self.run(self._look, ready, wake=False)
+        return self.run(self._pump_and_check, ready, wake=False)
 
-    def _look(self, ready: Callable[[], object], sleeper: io.FileIO | None = None) -> bool:
+    def _pump_and_check(
+        self, ready: Callable[[], object], sleeper: io.FileIO | None = None
+    ) -> bool:
         self.pump()
         if ready():
             return True
@@ -165,10 +167,10 @@ class Connection:
         except OSError:
             eventfd, seconds = None, min(seconds, _SHORT_SLEEP)
         try:
-            if self.run(self._look, ready, eventfd, wake=False):
+            if self.run(self._pump_and_check, ready, eventfd, wake=False):
                 return True
             if not self.protocol.lost:
-                writable = select.POLLOUT if self.carrier.backed_up() else 0
+                writable = select.POLLOUT if self.carrier.has_unsent() else 0
                 poll.register(self._fd, select.POLLIN | writable)
                 poll.poll(1000 * min(seconds, _LONGEST_SLEEP))
             return False
@@ -180,23 +182,25 @@ class Connection:
 
     def close(self, reason: Error) -> None:
         self.run(self._close, reason)
-        for held in list(self.kept.values()):
+        for held in list(self.held_arrays.values()):
             held.release()
-        self.kept.clear()
+        self.held_arrays.clear()
         _OPEN.discard(self)
 
     def _close(self, reason: Error) -> None:
-        self.protocol.lose(reason)
+        self.protocol.end_all(reason)
         self.protocol.lost, self.closed = reason, True
         self.carrier.close()
 
-    def _abandon(self) -> None:
+    def _close_after_fork(self) -> None:
         self._lock, self._sleepers = threading.RLock(), set()
-        self._in_step, self.closed, self.protocol.server = False, True, None
+        self._in_step, self.closed, self.protocol.serving_thread = False, True, None
         # Endings belong to the parent: they would write its signal page and wake its loops.
-        self.protocol.forget_endings()
-        self.protocol.lose(Unavailable("this client belongs to the parent process; connect anew"))
-        self.carrier.abandon()
+        self.protocol.drop_callbacks()
+        self.protocol.end_all(
+            Unavailable("this client belongs to the parent process; connect anew")
+        )
+        self.carrier.close_after_fork()
 
 
 def _reentered() -> Reentered:
@@ -208,7 +212,7 @@ def _reentered() -> Reentered:
 
 def _after_fork() -> None:
     while _OPEN:
-        _OPEN.pop()._abandon()
+        _OPEN.pop()._close_after_fork()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from gpuferry import errors
-from gpuferry._memory.serving import Server
+from gpuferry._memory.serving import ServingThread
 from gpuferry._shared import compact
 from gpuferry.errors import Cancelled, DeadlineExceeded, Error, LimitExceeded, NotFound
 from gpuferry.v1 import ferry_pb2 as pb
@@ -17,7 +17,7 @@ from gpuferry.v1.local_pb2 import Request, Response
 Piece: TypeAlias = tuple[int, int, int, int, int, int, int]
 
 _pack, _unpack = compact.REQUEST.pack, compact.SUCCESS_BODY.unpack
-_COMPACT = compact.REQUEST_BODY.size
+_COMPACT_BODY_BYTES = compact.REQUEST_BODY.size
 
 
 class Pending:
@@ -27,28 +27,28 @@ class Pending:
     ended = False
     result: Any = None
     error: Error | None = None
-    endings: dict[Callable[[], None], None] | None = None
+    callbacks: dict[Callable[[], None], None] | None = None
 
     def end(self, result: Any, error: Error | None) -> None:
-        """May be repeated after an interruption, so an ending must bear being called twice."""
+        """May be repeated after an interruption, so an callback must bear being called twice."""
         if not self.ended:
             self.result, self.error, self.ended = result, error, True
-        if self.endings:
-            for ending in self.endings:
-                ending()
-            self.endings = None
+        if self.callbacks:
+            for callback in self.callbacks:
+                callback()
+            self.callbacks = None
 
-    def on_end(self, ending: Callable[[], None]) -> None:
+    def on_end(self, callback: Callable[[], None]) -> None:
         if self.ended:
-            ending()
-        elif self.endings is None:
-            self.endings = {ending: None}
+            callback()
+        elif self.callbacks is None:
+            self.callbacks = {callback: None}
         else:
-            self.endings[ending] = None
+            self.callbacks[callback] = None
 
-    def forget(self, ending: Callable[[], None]) -> None:
-        if self.endings:
-            self.endings.pop(ending, None)
+    def forget(self, callback: Callable[[], None]) -> None:
+        if self.callbacks:
+            self.callbacks.pop(callback, None)
 
     def unwrap(self) -> Any:
         if self.error:
@@ -87,7 +87,7 @@ class _Queued:
 class Protocol:
     """Every call and transfer that has no answer yet, and every unread notification.
 
-    A method may be cut short at any point, after which only `lose` is sure to work. So nothing
+    A method may be cut short at any point, after which only `end_all` is sure to work. So nothing
     leaves these tables before it has ended.
     """
 
@@ -104,7 +104,7 @@ class Protocol:
         self._unread: set[Inbox] = set()
         self.max_in_flight, self.max_message_bytes = 1, 4096
         #: News that promises quiet waits for it; see `ShareWindowRequest`.
-        self.server: Server | None = None
+        self.serving_thread: ServingThread | None = None
         #: Why the client has ended.
         self.lost: Error | None = None
 
@@ -137,7 +137,7 @@ class Protocol:
         self.transfers[transfer.number] = transfer
         if after or len(self.transfers) > self.max_in_flight or self.queued:
             self.queued[transfer.number] = _Queued(request, message, after)
-            self._advance()
+            self._send_queued()
         else:
             self._send(request, ())
 
@@ -147,13 +147,13 @@ class Protocol:
             return False
         number = transfer.number = next(self._numbers)
         self.transfers[number] = transfer
-        self._send_compact(_pack(_COMPACT + len(token), putting, number, *piece) + token)
+        self._send_compact(_pack(_COMPACT_BODY_BYTES + len(token), putting, number, *piece) + token)
         return True
 
     def running(self) -> list[Pending]:
         return list(self.transfers.values())
 
-    def follow(self, transfer: Pending, request: Request) -> None:
+    def send_after(self, transfer: Pending, request: Request) -> None:
         """Send a request about a transfer, but not ahead of it."""
         if transfer.number in self.queued:
             self.queued[transfer.number].requests.append(request)
@@ -161,13 +161,15 @@ class Protocol:
             self._send(request, ())
 
     def cancel(self, transfer: Pending) -> None:
-        if not self.withdraw(transfer, Cancelled("the transfer was cancelled")):
-            self.follow(transfer, Request(cancel=pb.CancelRequest(id=transfer.number)))
+        if not self._end_if_queued(transfer, Cancelled("the transfer was cancelled")):
+            self.send_after(transfer, Request(cancel=pb.CancelRequest(id=transfer.number)))
 
     def expire(self, transfer: Pending) -> None:
-        self.withdraw(transfer, DeadlineExceeded("timeout: passed while waiting for its turn"))
+        self._end_if_queued(
+            transfer, DeadlineExceeded("timeout: passed while waiting for its turn")
+        )
 
-    def withdraw(self, transfer: Pending, error: Error) -> bool:
+    def _end_if_queued(self, transfer: Pending, error: Error) -> bool:
         """End a transfer here, if it has not been sent."""
         if transfer.number not in self.queued:
             return False
@@ -175,13 +177,15 @@ class Protocol:
         del self.queued[transfer.number], self.transfers[transfer.number]
         return True
 
-    def _advance(self) -> None:
+    def _send_queued(self) -> None:
         while self.queued and len(self.transfers) - len(self.queued) < self.max_in_flight:
             number, queued = next(iter(self.queued.items()))
             transfer, message = self.transfers[number], queued.message
             # Ended ones are judged here, because the daemon forgets old outcomes.
             if failure := next((earlier.error for earlier in queued.after if earlier.error), None):
-                self.withdraw(transfer, Cancelled(f"after: an earlier transfer failed: {failure}"))
+                self._end_if_queued(
+                    transfer, Cancelled(f"after: an earlier transfer failed: {failure}")
+                )
                 continue
             message.after.extend({earlier.number for earlier in queued.after if not earlier.ended})
             waited = time.monotonic() - queued.since
@@ -194,14 +198,14 @@ class Protocol:
             for request in queued.requests:
                 self._send(request, ())
 
-    def take(self, inbox: Inbox) -> bytes | None:
+    def take_notification(self, inbox: Inbox) -> bytes | None:
         """The next notification, if there is one."""
         if not inbox.payloads:
             return None
         self._acknowledge(inbox, 1)
         return inbox.payloads.popleft()[1]
 
-    def take_all(self) -> list[bytes]:
+    def take_all_notifications(self) -> list[bytes]:
         """The unread notifications of all regions."""
         if not self._unread:
             self.check_alive()
@@ -236,10 +240,10 @@ class Protocol:
                 self.transfers[number].end(receipt, None)
                 del self.transfers[number]
                 if self.queued:
-                    self._advance()
+                    self._send_queued()
                 return
-        if self.server:
-            self.server.settle()
+        if self.serving_thread:
+            self.serving_thread.wait_for_withdrawn_copy()
         if number := response.id:
             if call := self._calls.get(number):
                 failed = response.HasField("error")
@@ -258,14 +262,14 @@ class Protocol:
                 transfer.end(receipt, errors.decode(it.error) if it.HasField("error") else None)
                 del self.transfers[it.id]
         if news.HasField("farewell"):
-            self.lose(errors.decode(news.farewell))
+            self.end_all(errors.decode(news.farewell))
         elif self.queued:
-            self._advance()
+            self._send_queued()
 
-    def lose(self, error: Error) -> None:
+    def end_all(self, error: Error) -> None:
         """End everything. The daemon must no longer be touching our memory."""
-        if self.server:
-            self.server.stop()
+        if self.serving_thread:
+            self.serving_thread.stop()
         error = self.lost = self.lost or error
         for number, transfer in self.transfers.items():
             transfer.end(None, error if number in self.queued else errors.in_doubt(error))
@@ -277,7 +281,7 @@ class Protocol:
         for table in self.transfers, self.queued, self._calls, self.inboxes:
             table.clear()
 
-    def forget_endings(self) -> None:
+    def drop_callbacks(self) -> None:
         changes = [inbox.change for inbox in self.inboxes.values()]
         for pending in *self.transfers.values(), *self._calls.values(), *changes:
-            pending.endings = None
+            pending.callbacks = None

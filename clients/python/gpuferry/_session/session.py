@@ -14,11 +14,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gpuferry._memory.allocations import Block, gpu_named
+from gpuferry._memory.allocations import ShareableBuffer, gpu_named
 from gpuferry._memory.arrays import Array, describe_all
 from gpuferry._memory.export import Export
 from gpuferry._memory.held import HeldArrays
-from gpuferry._memory.serving import Server
+from gpuferry._memory.serving import ServingThread
 from gpuferry._session.carriers.carrier import Carrier
 from gpuferry._session.carriers.local import LocalCarrier
 from gpuferry._session.connection import Connection, Reentered
@@ -39,15 +39,15 @@ if TYPE_CHECKING:
 # Mapping may have to make a GPU context and fault in many gigabytes.
 _MAPPING_SECONDS = 120
 _JOIN_SECONDS = 1
-_SECRET = secrets.token_bytes(16)
+_PROCESS_NONCE = secrets.token_bytes(16)
 
 
-class Registered(NamedTuple):
+class RegionState(NamedTuple):
     inbox: Inbox
     parts: tuple[Part, ...]
     held: HeldArrays | None = None
     origins: tuple[ordering.Origin, ...] = ()
-    block: Block | None = None
+    buffer: ShareableBuffer | None = None
 
 
 class Session:
@@ -65,105 +65,107 @@ class Session:
         self.connection = Connection(_carrier(target, timeout, credentials))
         self.progress = ProgressThread(self.connection)
         self._bundles = itertools.count(1)
-        self._serving = threading.RLock()
-        self._window: Block | None = None
+        self._serving_lock = threading.RLock()
+        self._serving_area: ShareableBuffer | None = None
         try:
             self._attach()
         except BaseException as error:
-            self.hang_up()
+            self.disconnect()
             if isinstance(error, TimeoutError):
                 raise Unavailable(f"no daemon answered at {target} in {timeout:g} s") from None
             raise
 
     def _attach(self) -> None:
         program = Path(sys.argv[0]).name.encode(errors="replace").decode()[:200] if sys.argv else ""
-        process = _SECRET + os.getpid().to_bytes(4)
+        process = _PROCESS_NONCE + os.getpid().to_bytes(4)
         attach = pb.AttachRequest(name=f"{program}[{os.getpid()}]", push=True, process=process)
         welcome = pb.AttachResponse.FromString(self.ask(Request(attach=attach))).welcome
         self.connection.protocol.max_in_flight = welcome.max_in_flight
         self.connection.protocol.max_message_bytes = welcome.max_message_bytes
         self._secret = welcome.client
-        self._for_nics = welcome.gpudirect and self.connection.carrier.passes_descriptors
+        self._exports_dma_bufs = welcome.gpudirect and self.connection.carrier.passes_descriptors
         if self.connection.carrier.passes_descriptors:
             bundle = next(self._bundles)
-            self._deposit(bundle, [signals.page().block.descriptor])
+            self._deposit(bundle, [signals.page().buffer.descriptor])
             self.ask(Request(share_signals=ShareSignalsRequest(bundle=bundle)))
 
     def call(self, request: Request, descriptors: Sequence[int] = ()) -> Pending:
         (protocol := self.connection.protocol).check_size(request)
         return self.connection.run(protocol.call, request, descriptors)
 
-    def finish(self, pending: Pending, timeout: float | None = None) -> bytes:
+    def wait_for_answer(self, pending: Pending, timeout: float | None = None) -> bytes:
         """Block for a call's answer."""
         if not (pending.ended or self.connection.wait_for(pending, timeout or self.timeout)):
-            raise self.late(timeout)
+            raise self.timeout_error(timeout)
         result: bytes = pending.unwrap()
         return result
 
-    def late(self, timeout: float | None = None) -> TimeoutError:
+    def timeout_error(self, timeout: float | None = None) -> TimeoutError:
         return TimeoutError(f"the daemon has not answered in {timeout or self.timeout:g} s")
 
     def ask(self, request: Request) -> bytes:
         try:
-            return self.finish(self.call(request))
+            return self.wait_for_answer(self.call(request))
         except Reentered:
             pass
-        return self._ask_aside(request)
+        return self._ask_out_of_band(request)
 
-    def _ask_aside(self, request: Request) -> bytes:
+    def _ask_out_of_band(self, request: Request) -> bytes:
         """For a signal handler or a finalizer that has interrupted a step of the connection."""
         protocol = self.connection.protocol
         protocol.check_alive()
-        answer = self.connection.carrier.call_aside(request, self._secret, self.timeout)
-        if protocol.server:
-            protocol.server.settle()
+        answer = self.connection.carrier.call_out_of_band(request, self._secret, self.timeout)
+        if protocol.serving_thread:
+            protocol.serving_thread.wait_for_withdrawn_copy()
         return answer
 
-    def _close_aside(self, request: Request) -> None:
+    def _close_out_of_band(self, request: Request) -> None:
         """A client that has ended holds nothing, so its closing has succeeded."""
         protocol = self.connection.protocol
         try:
-            self._ask_aside(request)
+            self._ask_out_of_band(request)
         except Error as error:
-            gone = isinstance(error, Unavailable) and self.connection.carrier.has_ended()
+            gone = isinstance(error, Unavailable) and self.connection.carrier.confirm_ended()
             if not (protocol.lost or gone):
                 raise
-            if protocol.server:
-                protocol.server.stop()
+            if protocol.serving_thread:
+                protocol.serving_thread.stop()
 
     def _deposit(self, bundle: int, descriptors: list[int]) -> None:
         deposit = DepositRequest(bundle=bundle, count=len(descriptors))
-        self.finish(self.call(Request(deposit=deposit), descriptors))
+        self.wait_for_answer(self.call(Request(deposit=deposit), descriptors))
 
-    def register(self, arrays: Any) -> Registered:
+    def register(self, arrays: Any) -> RegionState:
         """Blocks."""
         return self._register(*describe_all(arrays))
 
-    def _register(self, names: list[str], arrays: list[Array]) -> Registered:
+    def _register(self, names: list[str], arrays: list[Array]) -> RegionState:
         origins = tuple({origin for array in arrays if (origin := array.origin)})
         if origins:
-            ordering.after(ordering.current(origins), wait=False)
+            ordering.signals_after(ordering.current_streams(origins), wait=False)
         export = Export(names, arrays)
         held = HeldArrays(names, arrays, export.probes)
         ordered = {it.origin[0] for it in arrays if it.origin and it.ordered_default_stream}
         if ordered:
-            held.exported = ordering.after([(gpu, ordering.DEFAULT) for gpu in ordered])
-        if export.served:
-            held.server = self._serve(export.served)
-        if export.descriptors or self._for_nics:
+            held.export_signals = ordering.signals_after(
+                [(gpu, ordering.DEFAULT) for gpu in ordered]
+            )
+        if export.served_devices:
+            held.serving_thread = self._serve(export.served_devices)
+        if export.descriptors or self._exports_dma_bufs:
             export.request.bundle = self._send_bundle(export)
         for gpu, _ in origins:
             signals.page().address_on(gpu)  # Pinning is slow, so not during the first transfer.
         answer = self._make_region(Request(register=export.request))
         number = pb.RegisterResponse.FromString(answer).region
-        self.connection.kept[number] = held
+        self.connection.held_arrays[number] = held
         parts = tuple(Part.decode(placement.part) for placement in export.request.placements)
-        return Registered(self.connection.run(self._open_inbox, number), parts, held, origins)
+        return RegionState(self.connection.run(self._open_inbox, number), parts, held, origins)
 
     def _make_region(self, request: Request) -> bytes:
         call = self.call(request)
         try:
-            return self.finish(call, max(self.timeout, _MAPPING_SECONDS))
+            return self.wait_for_answer(call, max(self.timeout, _MAPPING_SECONDS))
         except BaseException:
             self.connection.run(call.on_end, partial(self._close_unwanted, call))
             raise
@@ -175,37 +177,37 @@ class Session:
             region = pb.RegisterResponse.FromString(call.result).region
             self.connection.protocol.call(Request(close=pb.CloseRequest(region=region)))
 
-    def _serve(self, places: set[int | None]) -> Server:
+    def _serve(self, devices: set[int | None]) -> ServingThread:
         carrier = self.connection.carrier
         if not isinstance(carrier, LocalCarrier):
             raise Unsupported(
                 "memory with no handle cannot be served over gRPC; "
                 "connect to the daemon's run directory, or use Client.allocate"
             )
-        with self._serving:
+        with self._serving_lock:
             try:
-                server = self.connection.protocol.server or self._start_serving(carrier)
+                serving = self.connection.protocol.serving_thread or self._start_serving(carrier)
             except Error:
                 raise
             except BaseException:
-                carrier.give_up()  # The daemon may hold a window or a thread that we do not know.
+                carrier.abort()  # The daemon may hold a window or a thread that we do not know.
                 raise
-            for gpu in places:
+            for gpu in devices:
                 if gpu is not None:
-                    server.prepare(gpu)
-        return server
+                    serving.prepare(gpu)
+        return serving
 
-    def _start_serving(self, carrier: LocalCarrier) -> Server:
+    def _start_serving(self, carrier: LocalCarrier) -> ServingThread:
         connection = self.connection
-        if not (block := self._window):
-            block, bundle = Block(serving_area.SIZE, None), next(self._bundles)
-            self._deposit(bundle, [block.descriptor])
+        if not (buffer := self._serving_area):
+            buffer, bundle = ShareableBuffer(serving_area.SIZE, None), next(self._bundles)
+            self._deposit(bundle, [buffer.descriptor])
             self.ask(Request(share_window=ShareWindowRequest(bundle=bundle)))
-            self._window = block
+            self._serving_area = buffer
         sock = carrier.dial(self.timeout)
-        server = Server(sock, self._secret, block, connection.kept, self.timeout)
-        connection.protocol.server = server
-        return server
+        serving = ServingThread(sock, self._secret, buffer, connection.held_arrays, self.timeout)
+        connection.protocol.serving_thread = serving
+        return serving
 
     def _send_bundle(self, export: Export) -> int:
         if not self.connection.carrier.passes_descriptors:
@@ -216,7 +218,7 @@ class Session:
         bundle = next(self._bundles)
         opened: list[int] = []
         try:
-            for descriptor in export.open_descriptors(self._for_nics):
+            for descriptor in export.open_descriptors(self._exports_dma_bufs):
                 opened.append(descriptor)
                 if len(opened) == MAX_DESCRIPTORS // 2:
                     self._deposit(bundle, opened)
@@ -231,24 +233,24 @@ class Session:
             raise
         return bundle
 
-    def allocate(self, shape: Any, dtype: Any, device: Any) -> Registered:
+    def allocate(self, shape: Any, dtype: Any, device: Any) -> RegionState:
         """Blocks."""
         try:
             sizes = [operator.index(n) for n in (shape if hasattr(shape, "__len__") else [shape])]
         except TypeError:
             raise InvalidRequest(f"shape: {shape!r} is not made of integers") from None
         spec, carrier = checked_spec(dtypes.name_of(dtype), sizes), self.connection.carrier
-        if carrier.passes_descriptors or (carrier.nearby and str(device) != "cpu"):
+        if carrier.passes_descriptors or (carrier.same_machine and str(device) != "cpu"):
             gpu = gpu_named(device)
             if gpu is not None:
-                ordering.after(ordering.current([(gpu, "")]), wait=False)
-            block = Block(spec.nbytes, gpu)
-            registered = self._register([""], [Array(block.address, spec, gpu, "", block)])
-            return registered._replace(block=block)
+                ordering.signals_after(ordering.current_streams([(gpu, "")]), wait=False)
+            buffer = ShareableBuffer(spec.nbytes, gpu)
+            registered = self._register([""], [Array(buffer.address, spec, gpu, "", buffer)])
+            return registered._replace(buffer=buffer)
         allocate = pb.AllocateRequest(shape=sizes, dtype=spec.dtype, device=str(device))
         answer = pb.AllocateResponse.FromString(self._make_region(Request(allocate=allocate)))
         inbox = self.connection.run(self._open_inbox, answer.region)
-        return Registered(inbox, (Part.decode(answer.part),))
+        return RegionState(inbox, (Part.decode(answer.part),))
 
     def _open_inbox(self, region: int) -> Inbox:
         protocol = self.connection.protocol
@@ -261,33 +263,33 @@ class Session:
 
     def _take_notifications(self) -> list[bytes]:
         self.connection.pump(everything=True)
-        return self.connection.protocol.take_all()
+        return self.connection.protocol.take_all_notifications()
 
     def close_region(self, inbox: Inbox) -> Pending:
         """Succeeds once the region's memory is quiet."""
         request, closed = Request(close=pb.CloseRequest(region=inbox.region)), Pending()
-        let_go = partial(self._let_go, inbox, closed)
+        release = partial(self._release_region, inbox, closed)
         try:
-            self.connection.run(self._close, request, closed, let_go)
+            self.connection.run(self._close, request, closed, release)
         except Reentered:
-            self._close_aside(request)
-            self.connection.after_this_step(partial(self.connection.run, let_go))
+            self._close_out_of_band(request)
+            self.connection.after_this_step(partial(self.connection.run, release))
             return _succeeded()
         return closed
 
-    def _let_go(self, inbox: Inbox, closed: Pending) -> None:
+    def _release_region(self, inbox: Inbox, closed: Pending) -> None:
         self.connection.protocol.close_inbox(inbox)
-        held = self.connection.kept.pop(inbox.region, None)
+        held = self.connection.held_arrays.pop(inbox.region, None)
         # Freeing may wait for the GPU, so it is left to whoever has `closed`, outside the step.
         closed.end(held and held.release(), None)
 
     def detach(self) -> Pending:
-        """Succeeds once all of the client's memory is quiet. Follow it with `hang_up`."""
+        """Succeeds once all of the client's memory is quiet. Follow it with `disconnect`."""
         request, gone = Request(detach=pb.DetachRequest()), Pending()
         try:
             self.connection.run(self._close, request, gone, partial(gone.end, None, None))
         except Reentered:
-            self._close_aside(request)
+            self._close_out_of_band(request)
             return _succeeded()
         return gone
 
@@ -307,19 +309,19 @@ class Session:
         call = protocol.call(request)
         call.on_end(answered)
 
-    def hang_up(self) -> None:
-        server = self.connection.protocol.server
+    def disconnect(self) -> None:
+        serving = self.connection.protocol.serving_thread
         try:
             self.connection.close(Unavailable("the client has been closed"))
         except Reentered:
-            if server:
-                server.stop()
-            self.connection.after_this_step(self.hang_up)
+            if serving:
+                serving.stop()
+            self.connection.after_this_step(self.disconnect)
             return
         self.progress.stop()
-        self._window = None
-        if server:  # It lets go of the window as it ends.
-            server.thread.join(_JOIN_SECONDS)
+        self._serving_area = None
+        if serving:  # It lets go of the window as it ends.
+            serving.thread.join(_JOIN_SECONDS)
 
 
 def _succeeded() -> Pending:

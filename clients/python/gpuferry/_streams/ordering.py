@@ -20,7 +20,7 @@ DEFAULT = 0
 _CAPTURING = "stream: it is capturing a graph, and a replay would not repeat this call"
 
 
-def current(origins: Iterable[Origin]) -> list[Stream]:
+def current_streams(origins: Iterable[Origin]) -> list[Stream]:
     streams = []
     for gpu, framework in origins:
         if framework == "torch":
@@ -34,14 +34,14 @@ def current(origins: Iterable[Origin]) -> list[Stream]:
             # Any framework may have viewed this memory.
             torch, found = sys.modules.get("torch"), []
             if torch and torch.cuda.is_initialized():
-                found += current([(gpu, "torch")])
+                found += current_streams([(gpu, "torch")])
             if "cupy" in sys.modules:
-                found += current([(gpu, "cupy")])
+                found += current_streams([(gpu, "cupy")])
             streams += set(found) if found else [(gpu, DEFAULT)]
     return streams
 
 
-def named(stream: Any, origins: Iterable[Origin]) -> Stream:
+def resolve_stream(stream: Any, origins: Iterable[Origin]) -> Stream:
     """A stream that the caller gave: a framework's object, or a raw handle."""
     handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
     if not isinstance(handle, int) and hasattr(stream, "__cuda_stream__"):
@@ -52,7 +52,7 @@ def named(stream: Any, origins: Iterable[Origin]) -> Stream:
     return (gpu if gpu >= 0 else next((gpu for gpu, _ in origins), 0)), handle
 
 
-def after(streams: Iterable[Stream], wait: bool = True) -> list[Signal]:
+def signals_after(streams: Iterable[Stream], wait: bool = True) -> list[Signal]:
     """Signals that the busy ones give once the work queued on them so far is done."""
     driver, pending = drivers.load(), []
     for gpu, stream in streams:

@@ -7,13 +7,13 @@ import threading
 from collections import deque
 from typing import NamedTuple
 
-from gpuferry._memory.allocations import Block
+from gpuferry._memory.allocations import ShareableBuffer
 from gpuferry._shared.gpu import driver as drivers
 from gpuferry.errors import LimitExceeded
 
 _SLOTS = 65_536
 # A slot rests for this many signals, since we and the daemon may both be giving its last one.
-_REST = 256
+_REUSE_DISTANCE = 256
 
 
 class Signal(NamedTuple):
@@ -21,12 +21,12 @@ class Signal(NamedTuple):
     value: int
 
 
-class Page:
+class SignalPage:
     """Never freed: a stream may reach one of its words long after the client has closed."""
 
     def __init__(self) -> None:
-        self.block = Block(8 * _SLOTS, None)
-        self._words = (ctypes.c_uint64 * _SLOTS).from_address(self.block.address)
+        self.buffer = ShareableBuffer(8 * _SLOTS, None)
+        self._words = (ctypes.c_uint64 * _SLOTS).from_address(self.buffer.address)
         self._issued: deque[Signal] = deque()
         self._addresses: dict[int, int] = {}
         self._slots = itertools.count()
@@ -37,7 +37,9 @@ class Page:
         """A slot is reused only once its last signal is given, so words never go down."""
         with self._lock:
             issued = self._issued
-            for _ in range(4 if len(issued) >= _REST else 0):  # A few looks keep the page compact.
+            for _ in range(
+                4 if len(issued) >= _REUSE_DISTANCE else 0
+            ):  # A few looks keep the page compact.
                 if signal := self._reuse_oldest():
                     return signal
             if (slot := next(self._slots)) < _SLOTS:
@@ -64,21 +66,21 @@ class Page:
 
     def address_on(self, gpu: int) -> int:
         if gpu not in self._addresses:
-            driver, block = drivers.load(), self.block
+            driver, buffer = drivers.load(), self.buffer
             with self._lock, drivers.on_gpu(driver, gpu):
                 # Asked of the driver, since an interruption may have come just after pinning.
-                pinned = driver.pinned_by(block.address) is not None
+                pinned = driver.pinned_by(buffer.address) is not None
                 self._addresses[gpu] = (
-                    driver.pinned_address(block.address)
+                    driver.pinned_address(buffer.address)
                     if pinned
-                    else driver.pin(block.address, block.size)
+                    else driver.pin(buffer.address, buffer.size)
                 )
         return self._addresses[gpu]
 
 
-_PAGES: dict[str, Page] = {}
+_PAGES: dict[str, SignalPage] = {}
 os.register_at_fork(after_in_child=_PAGES.clear)
 
 
-def page() -> Page:
-    return _PAGES.get("ours") or _PAGES.setdefault("ours", Page())
+def page() -> SignalPage:
+    return _PAGES.get("ours") or _PAGES.setdefault("ours", SignalPage())

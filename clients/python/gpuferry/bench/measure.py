@@ -142,10 +142,10 @@ class Pair:
             self._receiver = stack.enter_context(start_receiver(engine, workload, setup))
             report("filling")
             sender.begin("forget")  # Both set up their memory meanwhile.
-            reach, _ = self._receiver.call("register")
+            receiver_info, _ = self._receiver.call("register")
             sender.finish()
             self._registering = sender.call("register")[1]
-            sender.call("connect", reach)
+            sender.call("connect", receiver_info)
             report("warming up")
             sender.call("move", 1)
             self._processes = stack.pop_all()

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuferry._memory.allocations import Block, gpu_named
+from gpuferry._memory.allocations import ShareableBuffer, gpu_named
 from gpuferry._shared.array_spec import checked_spec
 from gpuferry._shared.gpu import driver as drivers
 from gpuferry.bench.workloads import Workload
@@ -28,11 +28,11 @@ class Tensor:
 
     def __init__(self, rows: int, row_bytes: int, gpu: int | None) -> None:
         self.rows, self.row_bytes, self.gpu = rows, row_bytes, gpu
-        self._block = Block(rows * row_bytes, gpu)
-        self.address, self.nbytes = self._block.address, self._block.size
+        self._buffer = ShareableBuffer(rows * row_bytes, gpu)
+        self.address, self.nbytes = self._buffer.address, self._buffer.size
 
     def __dlpack__(self) -> Any:
-        return self._block.capsule(checked_spec("uint8", (self.rows, self.row_bytes)), None)
+        return self._buffer.capsule(checked_spec("uint8", (self.rows, self.row_bytes)), None)
 
 
 def copy(destination: int, source: int, size: int, gpu: int | None) -> None:
@@ -96,7 +96,7 @@ class Tensors:
 
 def bare_copy_seconds(size: int, devices: Sequence[str]) -> float:
     """One copy of one piece within one process: what the hardware itself does."""
-    source, destination = (Block(size, gpu_named(device)) for device in devices)
+    source, destination = (ShareableBuffer(size, gpu_named(device)) for device in devices)
     gpu = destination.gpu if source.gpu is None else source.gpu
     noise = np.random.default_rng(0).integers(256, size=min(size, _CHUNK), dtype=np.uint8)
     for at in range(0, size, len(noise)):
@@ -105,10 +105,10 @@ def bare_copy_seconds(size: int, devices: Sequence[str]) -> float:
         if gpu is not None:
             driver = drivers.load()
             stack.enter_context(drivers.on_gpu(driver, gpu))
-            for block in source, destination:
-                if block.gpu is None:
-                    driver.pin(block.address, size)
-                    stack.callback(driver.unpin, block.address)
+            for buffer in source, destination:
+                if buffer.gpu is None:
+                    driver.pin(buffer.address, size)
+                    stack.callback(driver.unpin, buffer.address)
         times = []
         for _ in range(9 if size > _CHUNK else 999):
             began = time.perf_counter()

@@ -36,9 +36,9 @@ def shown(now: StatusResponse, before: StatusResponse | None = None) -> Group:
     """With an earlier status, bytes are shown as rates."""
     sections = (part for it in _sections(now, before) for part in (Text(), it))
     state = "draining" if now.draining else f"up for {now.uptime:.0f} s"
-    reach = f"at {now.address}" if now.address else "not listening for peers"
+    listening = f"at {now.address}" if now.address else "not listening for peers"
     return Group(
-        Text(printable(f"gpuferryd {now.version}, pid {now.pid}, {state}, {reach}")), *sections
+        Text(printable(f"gpuferryd {now.version}, pid {now.pid}, {state}, {listening}")), *sections
     )
 
 

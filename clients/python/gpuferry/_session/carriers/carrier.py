@@ -11,12 +11,12 @@ class Carrier(Protocol):
 
     passes_descriptors: bool
     #: The daemon is on this machine, so it can open handles.
-    nearby: bool
+    same_machine: bool
 
     def fileno(self) -> int:
         """Readable when `receive` has something."""
 
-    def backed_up(self) -> bool:
+    def has_unsent(self) -> bool:
         """Whether `receive` should also be called when the descriptor becomes writable."""
 
     def send(self, request: Request, descriptors: Sequence[int]) -> None: ...
@@ -26,17 +26,17 @@ class Carrier(Protocol):
     def receive(self) -> Sequence[Response | bytes]:
         """What has arrived, perhaps still serialized. A lost daemon arrives as a farewell."""
 
-    def give_up(self) -> None:
+    def abort(self) -> None:
         """A message may have been torn or dropped. Have the daemon end the client."""
 
-    def call_aside(self, request: Request, secret: str, timeout: float) -> bytes:
+    def call_out_of_band(self, request: Request, secret: str, timeout: float) -> bytes:
         """Make one call on a new connection, touching none of this carrier's state."""
 
-    def has_ended(self) -> bool:
+    def confirm_ended(self) -> bool:
         """After a call aside was `Unavailable`: whether the client's memory is quiet."""
 
     def close(self) -> None:
         """May be repeated."""
 
-    def abandon(self) -> None:
+    def close_after_fork(self) -> None:
         """Let go of a connection inherited by fork, without a word to the daemon."""

@@ -87,18 +87,18 @@ class GrpcCarrier:
     passes_descriptors = False
 
     def __init__(self, target: str, credentials: grpc.ChannelCredentials | None) -> None:
-        self.nearby = target.startswith("grpc+unix://")
+        self.same_machine = target.startswith("grpc+unix://")
         self._channel = _channel(target, credentials)
         self._where = target, credentials
         #: How long the channel may go without a call, if its daemon objects to pings otherwise.
-        self._most_idle: float | None = None
+        self._max_idle_seconds: float | None = None
         self._farewell: Response | None = None
-        self._given_up = self._forked = False
+        self._aborted = self._forked = False
         self._header: tuple[tuple[str, str], ...] = ()
         self._outbox: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
         self._inbox: deque[Response] = deque()
         self._eventfd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        self._closing = threading.RLock()
+        self._eventfd_lock = threading.RLock()
         try:
             start_thread("gpuferry-calls", self._make_calls)
         except errors.Error:
@@ -108,14 +108,14 @@ class GrpcCarrier:
     def fileno(self) -> int:
         return self._eventfd
 
-    def backed_up(self) -> bool:
+    def has_unsent(self) -> bool:
         return False
 
     def send(self, request: Request, descriptors: Sequence[int]) -> None:
         self._outbox.put(request)
 
     def send_compact(self, frame: bytes) -> None:
-        raise Unsupported("gRPC has no short frames")
+        raise Unsupported("gRPC has no compact frames")
 
     def receive(self) -> list[Response]:
         # The farewell is repeated, like a socket's end, in case its first reader is interrupted.
@@ -127,27 +127,27 @@ class GrpcCarrier:
             os.eventfd_write(self._eventfd, 1)
         return [*arrived, farewell] if farewell else arrived
 
-    def give_up(self) -> None:
-        if not self._given_up:
+    def abort(self) -> None:
+        if not self._aborted:
             self._outbox.put(Request(detach=pb.DetachRequest()))
-            self._given_up = True
+            self._aborted = True
 
-    def call_aside(self, request: Request, secret: str, timeout: float) -> bytes:
+    def call_out_of_band(self, request: Request, secret: str, timeout: float) -> bytes:
         return call_once(*self._where, request, secret, timeout)
 
-    def has_ended(self) -> bool:
+    def confirm_ended(self) -> bool:
         return True  # Over gRPC nothing more can be known.
 
     def close(self) -> None:
         self._outbox.put(None)
-        with self._closing:
+        with self._eventfd_lock:
             self._close_eventfd()
         if not self._forked:
             self._channel.close()
 
-    def abandon(self) -> None:
+    def close_after_fork(self) -> None:
         # Collecting the parent's channel here would talk on its socket, so it stays referenced.
-        self._closing, self._forked = threading.RLock(), True
+        self._eventfd_lock, self._forked = threading.RLock(), True
         self._close_eventfd()
 
     def _close_eventfd(self) -> None:
@@ -156,7 +156,7 @@ class GrpcCarrier:
             os.close(eventfd)
 
     def _deliver(self, response: Response) -> None:
-        with self._closing:
+        with self._eventfd_lock:
             if self._eventfd >= 0:
                 self._inbox.append(response)
                 os.eventfd_write(self._eventfd, 1)
@@ -169,7 +169,7 @@ class GrpcCarrier:
 
     def _next_request(self) -> Request | None:
         try:
-            return self._outbox.get(timeout=self._most_idle)
+            return self._outbox.get(timeout=self._max_idle_seconds)
         except queue.Empty:
             return Request(status=pb.StatusRequest())
 
@@ -219,8 +219,8 @@ class GrpcCarrier:
                 news = pb.AttachResponse.FromString(data)
                 if news.HasField("welcome"):
                     self._header = (("gpuferry-client", news.welcome.client),)
-                    if not (self.nearby or news.welcome.allows_pings):
-                        self._most_idle = _PING_SECONDS
+                    if not (self.same_machine or news.welcome.allows_pings):
+                        self._max_idle_seconds = _PING_SECONDS
                         self._outbox.put(Request(status=pb.StatusRequest()))
                     self._deliver(Response(id=number, result=data))
                 else:

@@ -18,17 +18,17 @@ _EXIT_MILLISECONDS = 2000
 
 
 class LocalCarrier:
-    passes_descriptors = nearby = True
+    passes_descriptors = same_machine = True
 
     def __init__(self, run_dir: Path, timeout: float) -> None:
         self._run_dir = run_dir.absolute()
         self.dial = partial(_dial, self._run_dir / "local.sock")
         self._frames = FrameSocket(self.dial(timeout), max_frame=1 << 31)
-        self._given_up = False
+        self._aborted = False
         self.fileno = self._frames.sock.fileno
 
-    def backed_up(self) -> bool:
-        return bool(self._frames.unsent) and not self._given_up
+    def has_unsent(self) -> bool:
+        return bool(self._frames.unsent) and not self._aborted
 
     # A failure to send is dropped: reading finds the same loss, after the daemon's last words.
 
@@ -45,7 +45,7 @@ class LocalCarrier:
     def receive(self) -> Sequence[Response | bytes]:
         frames = self._frames
         try:
-            if self._given_up:
+            if self._aborted:
                 return self._drain()
             arrived = frames.read()
             if arrived:
@@ -60,21 +60,21 @@ class LocalCarrier:
     def _await_exit(self) -> None:
         """A killed daemon's GPU work has stopped once the pidfd from attach is readable."""
         for descriptor in self._frames.descriptors[:1]:
-            _await(descriptor, select.POLLIN)
+            _poll_briefly(descriptor, select.POLLIN)
 
-    def call_aside(self, request: Request, secret: str, timeout: float) -> bytes:
+    def call_out_of_band(self, request: Request, secret: str, timeout: float) -> bytes:
         from gpuferry._session.carriers.grpc import call_once  # Slow to import, and rarely needed.
 
         return call_once(f"grpc+unix://{self._run_dir}/grpc.sock", None, request, secret, timeout)
 
-    def has_ended(self) -> bool:
-        if self.fileno() >= 0 and not _await(self.fileno(), select.POLLRDHUP):
+    def confirm_ended(self) -> bool:
+        if self.fileno() >= 0 and not _poll_briefly(self.fileno(), select.POLLRDHUP):
             return False
         self._await_exit()
         return True
 
-    def give_up(self) -> None:
-        self._given_up = True
+    def abort(self) -> None:
+        self._aborted = True
         with suppress(OSError):
             self._frames.sock.shutdown(socket.SHUT_WR)
 
@@ -89,10 +89,10 @@ class LocalCarrier:
     def close(self) -> None:
         self._frames.close()
 
-    abandon = close
+    close_after_fork = close
 
 
-def _await(descriptor: int, event: int) -> bool:
+def _poll_briefly(descriptor: int, event: int) -> bool:
     poll = select.poll()
     poll.register(descriptor, event)
     return bool(poll.poll(_EXIT_MILLISECONDS))
@@ -117,8 +117,8 @@ def _dial(path: Path, timeout: float) -> socket.socket:
                 raise AccessDenied(
                     f"no permission for {path}; see the daemon's socket_mode"
                 ) from None
-            passing = isinstance(error, FileNotFoundError | ConnectionError | BlockingIOError)
-            if not passing or time.monotonic() + pause > deadline:
+            transient = isinstance(error, FileNotFoundError | ConnectionError | BlockingIOError)
+            if not transient or time.monotonic() + pause > deadline:
                 raise Unavailable(
                     f"no daemon at {path} ({error.strerror or error}); start gpuferryd, "
                     "or name its run directory in connect() or GPUFERRY_RUN_DIR"
