@@ -64,7 +64,11 @@ class TransferBase(Pending):
         if piece and (ours.region.held or theirs.region.held):  # type: ignore[union-attr]
             self._note_held(source, "source")  # type: ignore[arg-type]
             self._note_held(destination, "destination")  # type: ignore[arg-type]
-        if piece and connection.carrier.passes_descriptors and (not options or _unordered(options)):
+        if (
+            piece
+            and connection.carrier.takes_compact_frames
+            and (not options or _unordered(options))
+        ):
             ready = self._ready(options) if self._origins else ()
             token: bytes = theirs.region.token_bytes  # type: ignore[union-attr]
             if not ready and connection.run(
@@ -87,7 +91,7 @@ class TransferBase(Pending):
             connection.protocol.check_size(request)
         if ready is None:
             ready = self._ready(options)
-        held = ready and not connection.carrier.passes_descriptors
+        held = ready and not connection.carrier.shares_signal_page
         if held:
             message.held = True
             session.progress.start()
@@ -232,7 +236,7 @@ class TransferBase(Pending):
             connection.wait_for(self, None)
             return
         # The daemon does not know when a thread of ours has stopped copying.
-        daemon_too = connection.carrier.passes_descriptors and not self._serving_threads
+        daemon_too = connection.carrier.shares_signal_page and not self._serving_threads
         progress, signal = self._session.progress, signals.page().issue()
         progress.start()
         # The signal is promised first, so that an interruption cannot leave the stream held.

@@ -122,8 +122,7 @@ class Connection:
     def wait_for(self, pending: Pending, timeout: float | None) -> bool:
         """Whether it ended in time."""
         began, carrier = perf_counter(), self.carrier
-        # The other carrier's threads need the GIL.
-        if carrier.passes_descriptors and not self.closed:
+        if carrier.allows_spinning and not self.closed:
             until = began + (_SPIN_SECONDS if timeout is None else min(timeout, _SPIN_SECONDS))
             poll, yield_at = select.poll(), began + YIELD_EVERY
             poll.register(self._fd, select.POLLIN)

@@ -84,7 +84,7 @@ class Session:
         self.connection.protocol.max_message_bytes = welcome.max_message_bytes
         self._secret = welcome.client
         self._exports_dma_bufs = welcome.gpudirect and self.connection.carrier.passes_descriptors
-        if self.connection.carrier.passes_descriptors:
+        if self.connection.carrier.shares_signal_page:
             bundle = next(self._bundles)
             self._deposit(bundle, [signals.page().buffer.descriptor])
             self.ask(Request(share_signals=ShareSignalsRequest(bundle=bundle)))
@@ -179,14 +179,14 @@ class Session:
 
     def _serve(self, devices: set[int | None]) -> ServingThread:
         carrier = self.connection.carrier
-        if not isinstance(carrier, LocalCarrier):
+        if not carrier.supports_serving:
             raise Unsupported(
                 "memory with no handle cannot be served over gRPC; "
                 "connect to the daemon's run directory, or use Client.allocate"
             )
         with self._serving_lock:
             try:
-                serving = self.connection.protocol.serving_thread or self._start_serving(carrier)
+                serving = self.connection.protocol.serving_thread or self._start_serving()
             except Error:
                 raise
             except BaseException:
@@ -197,14 +197,14 @@ class Session:
                     serving.prepare(gpu)
         return serving
 
-    def _start_serving(self, carrier: LocalCarrier) -> ServingThread:
+    def _start_serving(self) -> ServingThread:
         connection = self.connection
         if not (buffer := self._serving_area):
             buffer, bundle = ShareableBuffer(serving_area.SIZE, None), next(self._bundles)
             self._deposit(bundle, [buffer.descriptor])
             self.ask(Request(share_window=ShareWindowRequest(bundle=bundle)))
             self._serving_area = buffer
-        sock = carrier.dial(self.timeout)
+        sock = connection.carrier.dial(self.timeout)
         serving = ServingThread(sock, self._secret, buffer, connection.held_arrays, self.timeout)
         connection.protocol.serving_thread = serving
         return serving

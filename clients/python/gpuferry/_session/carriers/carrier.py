@@ -1,5 +1,6 @@
-"""What a connection needs from a carrier."""
+"""The interface between a connection and whatever carries its messages to the daemon."""
 
+import socket
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -7,36 +8,80 @@ from gpuferry.v1.local_pb2 import Request, Response
 
 
 class Carrier(Protocol):
-    """Never waits for a living daemon. Calls take effect there in the order of sending."""
+    """Carries one client's requests to the daemon, and its responses back.
 
+    A carrier owns its socket or channel until `close`. Sending and receiving never block on a
+    living daemon, and calls take effect there in the order in which they were sent.
+
+    The attributes state what a carrier can do. Code above it tests the one that it depends on,
+    and never the carrier's class.
+    """
+
+    #: `send` can pass file descriptors, which is how host memory and chunked GPU memory are shared.
     passes_descriptors: bool
-    #: The daemon is on this machine, so it can open handles.
+    #: `send_compact` works, so a transfer of one piece need not be encoded as a protobuf message.
+    takes_compact_frames: bool
+    #: The daemon maps this process's signal page, so it can wait for signals and give them itself.
+    #: Otherwise the client's progress thread does both on its behalf.
+    shares_signal_page: bool
+    #: A waiting thread may poll `fileno` in a busy loop for a moment before it sleeps. False if
+    #: responses are delivered by other Python threads, which that loop would keep from the GIL.
+    allows_spinning: bool
+    #: `dial` works, so a serving thread can copy memory that has no handle for the daemon.
+    supports_serving: bool
+    #: The daemon is on this machine, so it can open the IPC handles of this process's GPU memory.
     same_machine: bool
 
     def fileno(self) -> int:
-        """Readable when `receive` has something."""
+        """A descriptor that is readable when `receive` has something to return."""
 
     def has_unsent(self) -> bool:
-        """Whether `receive` should also be called when the descriptor becomes writable."""
+        """Whether bytes are waiting to be sent.
 
-    def send(self, request: Request, descriptors: Sequence[int]) -> None: ...
+        If so, also call `receive` when `fileno` becomes writable, since `receive` sends them.
+        """
+
+    def send(self, request: Request, descriptors: Sequence[int]) -> None:
+        """Send a request, or queue it. The caller still owns the descriptors."""
+
     def send_compact(self, frame: bytes) -> None:
-        """Only a carrier that passes descriptors takes these."""
+        """Send a compact frame, or queue it. Only if `takes_compact_frames`."""
 
     def receive(self) -> Sequence[Response | bytes]:
-        """What has arrived, perhaps still serialized. A lost daemon arrives as a farewell."""
+        """The responses that have arrived, each parsed or still as the bytes of its frame.
+
+        Losing the daemon raises nothing. It is reported as a farewell, the message with which the
+        daemon itself ends a client.
+        """
+
+    def dial(self, timeout: float) -> socket.socket:
+        """Open another connection to the daemon, for the caller to own.
+
+        Only if `supports_serving`.
+        """
 
     def abort(self) -> None:
-        """A message may have been torn or dropped. Have the daemon end the client."""
+        """Have the daemon end the client, because a message may have been half sent or dropped.
+
+        `receive` reports a farewell once the daemon has stopped touching the client's memory.
+        """
 
     def call_out_of_band(self, request: Request, secret: str, timeout: float) -> bytes:
-        """Make one call on a new connection, touching none of this carrier's state."""
+        """Make one blocking call on a new connection, as the client that `secret` identifies.
+
+        This touches none of the carrier's state, so it is safe in a signal handler or a finalizer
+        that has interrupted another of the carrier's methods.
+        """
 
     def confirm_ended(self) -> bool:
-        """After a call aside was `Unavailable`: whether the client's memory is quiet."""
+        """Whether the daemon has ended this client, and so no longer touches its memory.
+
+        Call it after `call_out_of_band` has raised `Unavailable`, which alone does not prove that.
+        It may block for a few seconds.
+        """
 
     def close(self) -> None:
-        """May be repeated."""
+        """Close the connection. Calling this again is harmless."""
 
     def close_after_fork(self) -> None:
-        """Let go of a connection inherited by fork, without a word to the daemon."""
+        """In a forked child, drop the inherited connection without disturbing the parent's use."""

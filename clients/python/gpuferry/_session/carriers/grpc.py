@@ -2,6 +2,7 @@
 
 import os
 import queue
+import socket
 import threading
 from collections import deque
 from collections.abc import Sequence
@@ -85,6 +86,10 @@ def status_of(target: str, timeout: float) -> pb.StatusResponse:
 
 class GrpcCarrier:
     passes_descriptors = False
+    takes_compact_frames = False
+    shares_signal_page = False
+    allows_spinning = False
+    supports_serving = False
 
     def __init__(self, target: str, credentials: grpc.ChannelCredentials | None) -> None:
         self.same_machine = target.startswith("grpc+unix://")
@@ -116,6 +121,9 @@ class GrpcCarrier:
 
     def send_compact(self, frame: bytes) -> None:
         raise Unsupported("gRPC has no compact frames")
+
+    def dial(self, timeout: float) -> socket.socket:
+        raise Unsupported("gRPC has no connection for a serving thread")
 
     def receive(self) -> list[Response]:
         # The farewell is repeated, like a socket's end, in case its first reader is interrupted.

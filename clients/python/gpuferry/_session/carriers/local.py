@@ -5,7 +5,6 @@ import socket
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from gpuferry import errors
@@ -18,14 +17,21 @@ _EXIT_MILLISECONDS = 2000
 
 
 class LocalCarrier:
-    passes_descriptors = same_machine = True
+    passes_descriptors = True
+    takes_compact_frames = True
+    shares_signal_page = True
+    allows_spinning = True
+    supports_serving = True
+    same_machine = True
 
     def __init__(self, run_dir: Path, timeout: float) -> None:
         self._run_dir = run_dir.absolute()
-        self.dial = partial(_dial, self._run_dir / "local.sock")
         self._frames = FrameSocket(self.dial(timeout), max_frame=1 << 31)
         self._aborted = False
         self.fileno = self._frames.sock.fileno
+
+    def dial(self, timeout: float) -> socket.socket:
+        return _dial(self._run_dir / "local.sock", timeout)
 
     def has_unsent(self) -> bool:
         return bool(self._frames.unsent) and not self._aborted
