@@ -9,8 +9,9 @@ from contextlib import suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
+from gpuferry._session import registration
 from gpuferry._session.protocol import Pending
-from gpuferry._session.session import RegionState, Session, seconds
+from gpuferry._session.session import Session, seconds
 from gpuferry._session.threads import start_thread
 from gpuferry.regions import OtherRegion, OwnRegion, opening
 from gpuferry.transfers import Options, Receipt, Side, TransferBase
@@ -241,12 +242,14 @@ class Client:
         self._session = session
 
     async def register(self, arrays: Any) -> Region:
-        return await self._region(lambda: self._session.register(arrays))
+        return await self._region(lambda: registration.register(self._session, arrays))
 
     async def allocate(self, shape: Any, dtype: Any = "uint8", device: Any = "cpu") -> Region:
-        return await self._region(lambda: self._session.allocate(shape, dtype, device))
+        return await self._region(
+            lambda: registration.allocate(self._session, shape, dtype, device)
+        )
 
-    async def _region(self, make: Callable[[], RegionState]) -> Region:
+    async def _region(self, make: Callable[[], registration.RegionState]) -> Region:
         session = self._session
         return Region(session, await _in_thread(make, lambda it: session.close_region(it.inbox)))
 

@@ -3,6 +3,7 @@
 import os
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
+from gpuferry._session import registration
 from gpuferry._session.session import Session, seconds
 from gpuferry.regions import OtherRegion, OwnRegion, opening
 from gpuferry.transfers import Options, Receipt, Side, TransferBase
@@ -104,11 +105,11 @@ class Client:
 
     def register(self, arrays: Any) -> Region:
         """A region over an array, a list of arrays or a dict of them, with no copy."""
-        return Region(self._session, self._session.register(arrays))
+        return Region(self._session, registration.register(self._session, arrays))
 
     def allocate(self, shape: Any, dtype: Any = "uint8", device: Any = "cpu") -> Region:
         """A region of new, zeroed memory. View it with `numpy.asarray` or `torch.from_dlpack`."""
-        return Region(self._session, self._session.allocate(shape, dtype, device))
+        return Region(self._session, registration.allocate(self._session, shape, dtype, device))
 
     def open(self, token: str) -> RemoteRegion:
         """The region behind a token."""

@@ -10,7 +10,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from gpuferry._memory.allocations import ShareableBuffer
 from gpuferry._memory.held import HeldArrays, held_arrays_for
-from gpuferry._session.session import RegionState, Session, seconds
+from gpuferry._session.registration import RegionState
+from gpuferry._session.session import Session, seconds
 from gpuferry._shared import dtypes
 from gpuferry._shared.array_spec import ArraySpec, spec_of
 from gpuferry._streams import ordering

@@ -229,7 +229,7 @@ class TransferBase(Pending):
         If this process has to serve GPU memory for it, this call waits for the end itself.
         """
         named, connection = ordering.resolve_stream(stream, self._origins), self._session.connection
-        ordering.signals_after([named], wait=False)  # It refuses a stream that is capturing.
+        ordering.refuse_if_capturing([named])
         if any(serving.uses_a_gpu for serving in self._serving_threads):
             # A free or a kernel's first launch waits for every stream, and holds back our thread's
             # copies meanwhile. If a stream were waiting for those, nothing would ever move again.

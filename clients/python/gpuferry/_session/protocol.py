@@ -222,6 +222,11 @@ class Protocol:
             request = pb.AcknowledgeRequest(region=inbox.region, count=count)
             self._send(Request(acknowledge=request), ())
 
+    def open_inbox(self, region: int) -> Inbox:
+        inbox = self.inboxes[region] = Inbox(region)
+        inbox.closed = self.lost
+        return inbox
+
     def close_inbox(self, inbox: Inbox) -> None:
         self.inboxes.pop(inbox.region, None)
         if not inbox.payloads:

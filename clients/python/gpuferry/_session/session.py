@@ -3,51 +3,33 @@
 import itertools
 import math
 import numbers
-import operator
 import os
 import secrets
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
-from gpuferry._memory.allocations import ShareableBuffer, gpu_named
-from gpuferry._memory.arrays import Array, describe_all
-from gpuferry._memory.export import Export
-from gpuferry._memory.held import HeldArrays
+from gpuferry._memory.allocations import ShareableBuffer
 from gpuferry._memory.serving import ServingThread
 from gpuferry._session.carriers.carrier import Carrier
 from gpuferry._session.carriers.local import LocalCarrier
 from gpuferry._session.connection import Connection, Reentered
 from gpuferry._session.protocol import Inbox, Pending
-from gpuferry._shared import dtypes, serving_area
-from gpuferry._shared.array_spec import checked_spec
-from gpuferry._shared.framing import MAX_DESCRIPTORS, close_all
-from gpuferry._streams import ordering, signals
+from gpuferry._shared import serving_area
+from gpuferry._streams import signals
 from gpuferry._streams.progress import ProgressThread
 from gpuferry.errors import Error, InvalidRequest, Unavailable, Unsupported
-from gpuferry.selection import Part
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import DepositRequest, Request, ShareSignalsRequest, ShareWindowRequest
 
 if TYPE_CHECKING:
     import grpc
 
-# Mapping may have to make a GPU context and fault in many gigabytes.
-_MAPPING_SECONDS = 120
 _JOIN_SECONDS = 1
 _PROCESS_NONCE = secrets.token_bytes(16)
-
-
-class RegionState(NamedTuple):
-    inbox: Inbox
-    parts: tuple[Part, ...]
-    held: HeldArrays | None = None
-    origins: tuple[ordering.Origin, ...] = ()
-    buffer: ShareableBuffer | None = None
 
 
 class Session:
@@ -83,10 +65,10 @@ class Session:
         self.connection.protocol.max_in_flight = welcome.max_in_flight
         self.connection.protocol.max_message_bytes = welcome.max_message_bytes
         self._secret = welcome.client
-        self._exports_dma_bufs = welcome.gpudirect and self.connection.carrier.passes_descriptors
+        self.exports_dma_bufs = welcome.gpudirect and self.connection.carrier.passes_descriptors
         if self.connection.carrier.shares_signal_page:
-            bundle = next(self._bundles)
-            self._deposit(bundle, [signals.page().buffer.descriptor])
+            bundle = self.new_bundle()
+            self.deposit(bundle, [signals.page().buffer.descriptor])
             self.ask(Request(share_signals=ShareSignalsRequest(bundle=bundle)))
 
     def call(self, request: Request, descriptors: Sequence[int] = ()) -> Pending:
@@ -131,53 +113,14 @@ class Session:
             if protocol.serving_thread:
                 protocol.serving_thread.stop()
 
-    def _deposit(self, bundle: int, descriptors: list[int]) -> None:
+    def new_bundle(self) -> int:
+        return next(self._bundles)
+
+    def deposit(self, bundle: int, descriptors: list[int]) -> None:
         deposit = DepositRequest(bundle=bundle, count=len(descriptors))
         self.wait_for_answer(self.call(Request(deposit=deposit), descriptors))
 
-    def register(self, arrays: Any) -> RegionState:
-        """Blocks."""
-        return self._register(*describe_all(arrays))
-
-    def _register(self, names: list[str], arrays: list[Array]) -> RegionState:
-        origins = tuple({origin for array in arrays if (origin := array.origin)})
-        if origins:
-            ordering.signals_after(ordering.current_streams(origins), wait=False)
-        export = Export(names, arrays)
-        held = HeldArrays(names, arrays, export.probes)
-        ordered = {it.origin[0] for it in arrays if it.origin and it.ordered_default_stream}
-        if ordered:
-            held.export_signals = ordering.signals_after(
-                [(gpu, ordering.DEFAULT) for gpu in ordered]
-            )
-        if export.served_devices:
-            held.serving_thread = self._serve(export.served_devices)
-        if export.descriptors or self._exports_dma_bufs:
-            export.request.bundle = self._send_bundle(export)
-        for gpu, _ in origins:
-            signals.page().address_on(gpu)  # Pinning is slow, so not during the first transfer.
-        answer = self._make_region(Request(register=export.request))
-        number = pb.RegisterResponse.FromString(answer).region
-        self.connection.held_arrays[number] = held
-        parts = tuple(Part.decode(placement.part) for placement in export.request.placements)
-        return RegionState(self.connection.run(self._open_inbox, number), parts, held, origins)
-
-    def _make_region(self, request: Request) -> bytes:
-        call = self.call(request)
-        try:
-            return self.wait_for_answer(call, max(self.timeout, _MAPPING_SECONDS))
-        except BaseException:
-            self.connection.run(call.on_end, partial(self._close_unwanted, call))
-            raise
-
-    def _close_unwanted(self, call: Pending) -> None:
-        """Its caller timed out or was interrupted, so nobody else could ever close that region."""
-        if not (call.error or self.connection.protocol.lost):
-            # The region is field 1 of Allocate's answer too.
-            region = pb.RegisterResponse.FromString(call.result).region
-            self.connection.protocol.call(Request(close=pb.CloseRequest(region=region)))
-
-    def _serve(self, devices: set[int | None]) -> ServingThread:
+    def ensure_serving(self, devices: set[int | None]) -> ServingThread:
         carrier = self.connection.carrier
         if not carrier.supports_serving:
             raise Unsupported(
@@ -200,63 +143,14 @@ class Session:
     def _start_serving(self) -> ServingThread:
         connection = self.connection
         if not (buffer := self._serving_area):
-            buffer, bundle = ShareableBuffer(serving_area.SIZE, None), next(self._bundles)
-            self._deposit(bundle, [buffer.descriptor])
+            buffer, bundle = ShareableBuffer(serving_area.SIZE, None), self.new_bundle()
+            self.deposit(bundle, [buffer.descriptor])
             self.ask(Request(share_window=ShareWindowRequest(bundle=bundle)))
             self._serving_area = buffer
         sock = connection.carrier.dial(self.timeout)
         serving = ServingThread(sock, self._secret, buffer, connection.held_arrays, self.timeout)
         connection.protocol.serving_thread = serving
         return serving
-
-    def _send_bundle(self, export: Export) -> int:
-        if not self.connection.carrier.passes_descriptors:
-            raise Unsupported(
-                "this memory crosses as file descriptors, which gRPC cannot carry; "
-                "connect to the daemon's run directory instead"
-            )
-        bundle = next(self._bundles)
-        opened: list[int] = []
-        try:
-            for descriptor in export.open_descriptors(self._exports_dma_bufs):
-                opened.append(descriptor)
-                if len(opened) == MAX_DESCRIPTORS // 2:
-                    self._deposit(bundle, opened)
-                    close_all(opened)
-            if opened:
-                self._deposit(bundle, opened)
-                close_all(opened)
-        except BaseException:
-            close_all(opened)
-            with suppress(Error):
-                self.call(Request(deposit=DepositRequest(bundle=bundle, discard=True)))
-            raise
-        return bundle
-
-    def allocate(self, shape: Any, dtype: Any, device: Any) -> RegionState:
-        """Blocks."""
-        try:
-            sizes = [operator.index(n) for n in (shape if hasattr(shape, "__len__") else [shape])]
-        except TypeError:
-            raise InvalidRequest(f"shape: {shape!r} is not made of integers") from None
-        spec, carrier = checked_spec(dtypes.name_of(dtype), sizes), self.connection.carrier
-        if carrier.passes_descriptors or (carrier.same_machine and str(device) != "cpu"):
-            gpu = gpu_named(device)
-            if gpu is not None:
-                ordering.signals_after(ordering.current_streams([(gpu, "")]), wait=False)
-            buffer = ShareableBuffer(spec.nbytes, gpu)
-            registered = self._register([""], [Array(buffer.address, spec, gpu, "", buffer)])
-            return registered._replace(buffer=buffer)
-        allocate = pb.AllocateRequest(shape=sizes, dtype=spec.dtype, device=str(device))
-        answer = pb.AllocateResponse.FromString(self._make_region(Request(allocate=allocate)))
-        inbox = self.connection.run(self._open_inbox, answer.region)
-        return RegionState(inbox, (Part.decode(answer.part),))
-
-    def _open_inbox(self, region: int) -> Inbox:
-        protocol = self.connection.protocol
-        inbox = protocol.inboxes[region] = Inbox(region)
-        inbox.closed = protocol.lost
-        return inbox
 
     def notifications(self) -> list[bytes]:
         return self.connection.run(self._take_notifications)

@@ -72,6 +72,11 @@ def signals_after(streams: Iterable[Stream], wait: bool = True) -> list[Signal]:
     return pending
 
 
+def refuse_if_capturing(streams: Iterable[Stream]) -> None:
+    """Raise `InvalidRequest` if any of these streams is capturing a graph."""
+    signals_after(streams, wait=False)
+
+
 def hold(stream: Stream, signal: Signal) -> None:
     """Keep later work on a stream from starting until a signal is given."""
     driver, (gpu, handle) = drivers.load(), stream

@@ -1,0 +1,152 @@
+"""Make a region: register the caller's arrays with the daemon, or allocate new memory for it.
+
+Both calls block, since mapping memory can take seconds. The asyncio client runs them on a thread.
+"""
+
+import operator
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+from gpuferry._memory.allocations import ShareableBuffer, gpu_named
+from gpuferry._memory.arrays import Array, describe_all
+from gpuferry._memory.export import Export
+from gpuferry._memory.held import HeldArrays
+from gpuferry._session.protocol import Inbox, Pending, Protocol
+from gpuferry._session.session import Session
+from gpuferry._shared import dtypes
+from gpuferry._shared.array_spec import checked_spec
+from gpuferry._shared.framing import MAX_DESCRIPTORS, close_all
+from gpuferry._streams import ordering, signals
+from gpuferry.errors import Error, InvalidRequest, Unsupported
+from gpuferry.selection import Part
+from gpuferry.v1 import ferry_pb2 as pb
+from gpuferry.v1.local_pb2 import DepositRequest, Request
+
+# The shortest wait for a new region, whatever the client's timeout. To map memory, the daemon may
+# have to create a GPU context and fault in many gigabytes.
+_MAPPING_SECONDS = 120
+
+
+class RegionState(NamedTuple):
+    """What the client knows of a region that it has just made, and builds a `Region` from."""
+
+    #: Collects its notifications, and holds its number.
+    inbox: Inbox
+    parts: tuple[Part, ...]
+    #: Its arrays. None if the daemon allocated the memory.
+    held: HeldArrays | None = None
+    #: How to find the GPU streams on which the caller may have queued work on its arrays.
+    origins: tuple[ordering.Origin, ...] = ()
+    #: Its memory, if `allocate` made that in this process.
+    buffer: ShareableBuffer | None = None
+
+
+def register(session: Session, arrays: Any) -> RegionState:
+    """Make a region over an array, a list of arrays or a dict of them."""
+    return _register(session, *describe_all(arrays))
+
+
+def allocate(session: Session, shape: Any, dtype: Any, device: Any) -> RegionState:
+    """Make a region of new, zeroed memory.
+
+    This process allocates the memory if the carrier can share it with the daemon, so that it can
+    be viewed here and outlives the daemon. Otherwise the daemon allocates it.
+    """
+    try:
+        sizes = [operator.index(n) for n in (shape if hasattr(shape, "__len__") else [shape])]
+    except TypeError:
+        raise InvalidRequest(f"shape: {shape!r} is not made of integers") from None
+    spec, connection = checked_spec(dtypes.name_of(dtype), sizes), session.connection
+    carrier = connection.carrier
+    # Host memory is shared as a descriptor, and GPU memory as an IPC handle inside the request.
+    if carrier.passes_descriptors or (carrier.same_machine and str(device) != "cpu"):
+        gpu = gpu_named(device)
+        if gpu is not None:
+            ordering.refuse_if_capturing(ordering.current_streams([(gpu, "")]))
+        buffer = ShareableBuffer(spec.nbytes, gpu)
+        state = _register(session, [""], [Array(buffer.address, spec, gpu, "", buffer)])
+        return state._replace(buffer=buffer)
+    request = Request(
+        allocate=pb.AllocateRequest(shape=sizes, dtype=spec.dtype, device=str(device))
+    )
+    answer = pb.AllocateResponse.FromString(_request_region(session, request))
+    inbox = connection.run(connection.protocol.open_inbox, answer.region)
+    return RegionState(inbox, (Part.decode(answer.part),))
+
+
+def _register(session: Session, names: list[str], arrays: list[Array]) -> RegionState:
+    connection = session.connection
+    origins = tuple({origin for array in arrays if (origin := array.origin)})
+    if origins:
+        ordering.refuse_if_capturing(ordering.current_streams(origins))
+    export = Export(names, arrays)
+    held = HeldArrays(names, arrays, export.probes)
+    # A DLPack export makes the default stream wait for the work that is queued on the array. That
+    # is our only way to learn when the work is done, so transfers will wait for that stream too.
+    gpus = {it.origin[0] for it in arrays if it.origin and it.ordered_default_stream}
+    if gpus:
+        held.export_signals = ordering.signals_after([(gpu, ordering.DEFAULT) for gpu in gpus])
+    if export.served_devices:
+        held.serving_thread = session.ensure_serving(export.served_devices)
+    if export.descriptors or session.exports_dma_bufs:
+        export.request.bundle = _deposit_descriptors(session, export)
+    for gpu, _ in origins:
+        # Pinning the signal page is slow, so do it now rather than during the first transfer.
+        signals.page().address_on(gpu)
+    answer = _request_region(session, Request(register=export.request))
+    number = pb.RegisterResponse.FromString(answer).region
+    connection.held_arrays[number] = held
+    parts = tuple(Part.decode(placement.part) for placement in export.request.placements)
+    return RegionState(connection.run(connection.protocol.open_inbox, number), parts, held, origins)
+
+
+def _deposit_descriptors(session: Session, export: Export) -> int:
+    """Hand the daemon an export's descriptors, and return the number of the bundle that they form.
+
+    They are opened, sent and closed a batch at a time, since there may be more of them than fit in
+    one message, or than this process may have open.
+    """
+    if not session.connection.carrier.passes_descriptors:
+        raise Unsupported(
+            "this memory crosses as file descriptors, which gRPC cannot carry; "
+            "connect to the daemon's run directory instead"
+        )
+    bundle = session.new_bundle()
+    opened: list[int] = []
+    try:
+        for descriptor in export.open_descriptors(session.exports_dma_bufs):
+            opened.append(descriptor)
+            if len(opened) == MAX_DESCRIPTORS // 2:
+                session.deposit(bundle, opened)
+                close_all(opened)
+        if opened:
+            session.deposit(bundle, opened)
+            close_all(opened)
+    except BaseException:
+        close_all(opened)
+        with suppress(Error):
+            session.call(Request(deposit=DepositRequest(bundle=bundle, discard=True)))
+        raise
+    return bundle
+
+
+def _request_region(session: Session, request: Request) -> bytes:
+    """Send a Register or Allocate request, and wait for its serialized answer.
+
+    If the wait times out or is interrupted, the daemon may still make the region. The caller would
+    never learn its number, so it is closed as soon as the answer arrives.
+    """
+    connection, call = session.connection, session.call(request)
+    try:
+        return session.wait_for_answer(call, max(session.timeout, _MAPPING_SECONDS))
+    except BaseException:
+        connection.run(call.on_end, partial(_close_unwanted, connection.protocol, call))
+        raise
+
+
+def _close_unwanted(protocol: Protocol, call: Pending) -> None:
+    if not (call.error or protocol.lost):
+        # This parses an AllocateResponse too, since the region's number is field 1 of both.
+        region = pb.RegisterResponse.FromString(call.result).region
+        protocol.call(Request(close=pb.CloseRequest(region=region)))
