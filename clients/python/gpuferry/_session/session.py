@@ -19,6 +19,7 @@ from gpuferry._session.carriers.local import LocalCarrier
 from gpuferry._session.connection import Connection, Reentered
 from gpuferry._session.protocol import Inbox, Pending
 from gpuferry._shared import serving_area
+from gpuferry._shared.target import default_target
 from gpuferry._streams import signals
 from gpuferry._streams.progress import ProgressThread
 from gpuferry.errors import Error, InvalidRequest, Unavailable, Unsupported
@@ -221,10 +222,6 @@ class Session:
 def _succeeded() -> Pending:
     (pending := Pending()).end(None, None)
     return pending
-
-
-def default_target() -> str:
-    return os.environ.get("GPUFERRY_RUN_DIR") or "/run/gpuferry"
 
 
 def _carrier(target: str, timeout: float, credentials: "grpc.ChannelCredentials | None") -> Carrier:

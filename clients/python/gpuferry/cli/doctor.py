@@ -9,8 +9,8 @@ from pathlib import Path
 from rich.table import Table
 from rich.text import Text
 
-from gpuferry._session.session import default_target
 from gpuferry._shared.gpu import driver
+from gpuferry._shared.target import default_target
 from gpuferry._shared.text import printable
 from gpuferry.blocking import Client, connect
 from gpuferry.embedding import embedded

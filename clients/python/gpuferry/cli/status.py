@@ -9,7 +9,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from gpuferry._session.session import default_target
+from gpuferry._shared.target import default_target
 from gpuferry._shared.text import printable
 from gpuferry.v1.ferry_pb2 import StatusResponse
 
