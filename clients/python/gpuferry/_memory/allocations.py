@@ -1,4 +1,4 @@
-"""Shareable memory that the client allocates itself, so that it outlives any daemon."""
+"""Allocate memory that can be shared with the daemon, but that belongs to this process."""
 
 import fcntl
 import os
@@ -16,14 +16,20 @@ from gpuferry._shared.gpu import driver as drivers
 from gpuferry._shared.pages import HUGE_PAGE, fill_file, map_pages, unmap_pages
 from gpuferry.errors import Error, InvalidRequest, LimitExceeded, NotFound, Unsupported
 
-#: By the number of each huge page that they touch. They begin on one, so no two share it.
+#: The live host buffers, by the number of each huge page that they touch. Every buffer begins on a
+#: huge page's boundary, so no two share one.
 _HOST_BUFFERS: "weakref.WeakValueDictionary[int, ShareableBuffer]" = weakref.WeakValueDictionary()
 
 
 class ShareableBuffer:
-    """Freed once its region is closed and its last view has gone."""
+    """Zeroed memory that the daemon can map: a sealed memfd, or an allocation on a GPU.
+
+    It owns that memory, which therefore outlives any daemon. There is no `close`: the memory is
+    freed with the last reference, and an open region and each array that views the buffer hold one.
+    """
 
     def __init__(self, size: int, gpu: int | None) -> None:
+        """Allocate on the GPU with ordinal `gpu`, or with None on the host."""
         self.size, self.gpu = size, gpu
         self.address = self.descriptor = 0
         if size and gpu is None:
@@ -39,6 +45,8 @@ class ShareableBuffer:
             self.descriptor = os.memfd_create("gpuferry", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
             weakref.finalize(self, os.close, self.descriptor).atexit = False
             fill_file(self.descriptor, self.size)
+            # The daemon maps only a file that cannot shrink, since touching a page beyond the end
+            # of a file would kill it.
             seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
             fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, seals)
             self.address = map_pages(self.size, self.descriptor)
@@ -60,6 +68,7 @@ class ShareableBuffer:
         weakref.finalize(self, _free, os.getpid(), gpu, self.address).atexit = False
 
     def numpy(self, spec: ArraySpec) -> NDArray[Any]:
+        """View a host buffer as a row-major NumPy array, which keeps the buffer alive."""
         if self.gpu is not None:
             raise Unsupported("NumPy cannot view GPU memory; use torch.from_dlpack(region)")
         try:
@@ -68,6 +77,7 @@ class ShareableBuffer:
             raise Unsupported(f"NumPy has no {spec.dtype}; use torch.from_dlpack(region)") from None
 
     def capsule(self, spec: ArraySpec, max_version: tuple[int, int] | None) -> Any:
+        """View the buffer as a DLPack capsule, which keeps the buffer alive."""
         # NumPy makes the capsule and looks after its lifetime; we correct its device and type.
         capsule = self._words(spec).__dlpack__(max_version=max_version)
         tensor = dlpack.tensor_in(capsule)
@@ -81,6 +91,10 @@ class ShareableBuffer:
         return (dlpack.CPU, 0) if self.gpu is None else (drivers.load().dlpack_type, self.gpu)
 
     def _words(self, spec: ArraySpec) -> NDArray[Any]:
+        """View the buffer with a stand-in dtype of the right size, since NumPy lacks some of ours.
+
+        For a GPU's buffer, the result only carries the address, and must never be read.
+        """
         word = "<c16" if spec.itemsize == 16 else f"<u{spec.itemsize}"
         return (
             np.asarray(_View(self, spec.shape, word)) if self.size else np.empty(spec.shape, word)
@@ -88,6 +102,8 @@ class ShareableBuffer:
 
 
 class _View:
+    """Presents a buffer's address to NumPy. The array keeps this alive, and this the buffer."""
+
     def __init__(self, buffer: ShareableBuffer, shape: tuple[int, ...], typestr: str) -> None:
         self.buffer = buffer
         self.__array_interface__ = {
@@ -99,12 +115,14 @@ class _View:
 
 
 def _free(owner: int, gpu: int, address: int) -> None:
-    if os.getpid() == owner:  # A forked child has no use of its parent's context.
+    # A forked child cannot use its parent's GPU context.
+    if os.getpid() == owner:
         with suppress(Error), drivers.on_gpu(drivers.load(), gpu):
             drivers.load().free(address)
 
 
 def host_buffer_at(address: int) -> ShareableBuffer | None:
+    """The host buffer that contains an address, if there is one."""
     buffer = _HOST_BUFFERS.get(address // HUGE_PAGE)
     return buffer if buffer and address < buffer.address + buffer.size else None
 

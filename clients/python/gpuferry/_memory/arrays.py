@@ -1,4 +1,4 @@
-"""Find the address, form and stream of any framework's array, importing none of them."""
+"""Find the address, array spec and stream of any framework's array, importing none of them."""
 
 import re
 import sys
@@ -16,30 +16,34 @@ _SUPPORTED_DEVICES = "a copy on the CPU, or on a CUDA or ROCm GPU"
 
 
 class Probe(NamedTuple):
-    """A question whose answer stays the same for as long as some memory stays in its place."""
+    """Detects that memory has been freed or moved: `ask()` then no longer returns `answer`."""
 
     ask: Callable[[], int]
     answer: int
 
 
 class Array(NamedTuple):
+    """One of the caller's arrays, described in terms that do not depend on its framework."""
+
     address: int
     spec: ArraySpec
     #: Its GPU as this process counts, or None for host memory.
     gpu: int | None
-    #: The package whose current stream orders work on it, or the stream itself.
+    #: The package whose current stream orders work on it, a stream's handle, or "" if unknown.
     framework: str | int
     #: Whatever keeps the memory alive.
     owner: object
     read_only: bool = False
     #: For pinned host memory: the GPU whose stream may still be copying to it.
     pinned_for: int | None = None
+    #: Checks that the framework has not freed or moved the memory.
     probes: tuple[Probe, ...] = ()
-    #: Its export has made the default stream wait for the work that was queued on it.
+    #: Whether exporting it by DLPack made the default stream wait for the work queued on it.
     ordered_default_stream: bool = False
 
     @property
     def origin(self) -> tuple[int, str | int] | None:
+        """Its `ordering.Origin`, or None for plain host memory, on which no stream works."""
         gpu = self.pinned_for if self.gpu is None else self.gpu
         return None if gpu is None else (gpu, self.framework)
 
@@ -77,7 +81,7 @@ def _describe(value: Any) -> Array:
         base: Any = value
         while isinstance(base, np.ndarray):
             base = base.base
-        # A view from `Tensor.numpy()` goes wherever that tensor's memory goes.
+        # A view from `Tensor.numpy()` dangles if that tensor's memory moves, so watch the tensor.
         from_torch = torch and isinstance(base, torch.Tensor)
         return array._replace(probes=_torch_probes(base)) if from_torch else array
     if hasattr(value, "toarray"):
@@ -97,7 +101,8 @@ def _describe(value: Any) -> Array:
 
 
 def _from_torch(tensor: Any, torch: Any) -> Array:
-    # Read directly: DLPack refuses parameters, and tensors on any GPU but the current one.
+    # The tensor's own attributes are used, not DLPack, which refuses parameters, and tensors on any
+    # GPU but the current one.
     plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     for unfit, kind, instead in (
         (hasattr(tensor, "to_local"), "a DTensor", "to_local(), which is this rank's shard"),
@@ -117,7 +122,7 @@ def _from_torch(tensor: Any, torch: Any) -> Array:
     storage = tensor.untyped_storage()
     if spec.nbytes and storage.nbytes() < tensor.storage_offset() * spec.itemsize + spec.high:
         raise InvalidRequest("its storage has been freed or shrunk, as resize_(0) does")
-    # The storage too, since assigning to `.data` would let go of it.
+    # Hold the storage as well as the tensor, since assigning to `tensor.data` would drop it.
     array = Array(tensor.data_ptr(), spec, gpu, "torch", (tensor, storage))
     array = array._replace(probes=_torch_probes(tensor) if spec.nbytes else ())
     pinned = gpu is None and torch.cuda.is_initialized() and tensor.is_pinned()
@@ -131,7 +136,8 @@ def _torch_probes(tensor: Any) -> tuple[Probe, ...]:
 def _from_dlpack(value: Any) -> Array:
     framework = "jax" if hasattr(value, "block_until_ready") else _package(value)
     if framework == "jax":
-        value.block_until_ready()  # Its arrays never change, so this is the only wait needed.
+        # JAX's arrays never change once computed, so no transfer needs to wait for a stream.
+        value.block_until_ready()
     try:
         flags = dlpack.flags_of(capsule := dlpack.export(value))
     except (BufferError, RuntimeError, TypeError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""Turn arrays into handles that the daemon can map."""
+"""Describe arrays to the daemon, by handles that it can map or as memory that must be served."""
 
 import os
 from bisect import bisect_right
@@ -14,17 +14,30 @@ from gpuferry.v1 import ferry_pb2, memory_pb2
 
 
 class Export:
+    """The Register request for some arrays, and the means to open the descriptors that it names.
+
+    The request lists *memories*, which the daemon maps, and gives each array a *placement* in one:
+
+    - A host `ShareableBuffer` is sent as its memfd.
+    - An ordinary GPU allocation is sent as an IPC handle.
+    - GPU memory made of virtual-memory-managed *chunks* is sent as one descriptor for each chunk.
+    - Anything else has no handle, and is marked for the serving thread to copy.
+
+    It owns nothing that needs closing: descriptors are opened only by `open_descriptors`.
+    """
+
     def __init__(self, names: Sequence[str], arrays: Sequence[Array]) -> None:
         self.request = ferry_pb2.RegisterRequest()
-        #: Each opens one descriptor that the request cannot do without.
+        #: Functions that each open one descriptor, in the order in which the request numbers them.
         self.descriptors: list[Callable[[], int]] = []
-        #: For each memory on a GPU: that GPU, and its size.
+        #: The GPU and the size of each memory that is on a GPU, by its first address.
         self._on_gpus: dict[int, tuple[int, int]] = {}
-        #: Where there is memory with no handle: a GPU, or None for the host.
+        #: The devices that have memory with no handle: a GPU's ordinal, or None for the host.
         self.served_devices: set[int | None] = set()
-        #: For each part: what shows that its memory is still the memory that the daemon maps.
+        #: For each part, the checks that its memory is still the memory that was registered.
         self.probes: list[list[Probe]] = [list(array.probes) for array in arrays]
         self._probes_by_address: dict[int, Probe] = {}
+        #: Each memory's position in the request, by its first address.
         self._memories: dict[int, int] = {}
         self._chunks: dict[int, tuple[int, Allocation]] = {}
         chunked: list[tuple[memory_pb2.Placement, Array]] = []
@@ -51,7 +64,12 @@ class Export:
             placement.memory, placement.offset = self._memories[start], array.address - start
 
     def open_descriptors(self, with_dma_bufs: bool) -> Iterator[int]:
-        """The bundle, one by one: a model can have more chunks than a process has open files."""
+        """Open and yield the request's descriptors, for the caller to close.
+
+        They come one by one, because a model can have more chunks than a process may have open
+        files. With `with_dma_bufs`, a dma-buf of each GPU memory follows, and the request is
+        updated with its position, or with the reason why there is none.
+        """
         yield from (make() for make in self.descriptors)
         position = len(self.descriptors)
         for start, (gpu, size) in self._on_gpus.items() if with_dma_bufs else ():
@@ -71,7 +89,10 @@ class Export:
         return self.request.memories.add()
 
     def _place(self, placement: memory_pb2.Placement, array: Array, probes: list[Probe]) -> bool:
-        """False for chunked memory, which is placed once all chunks are known."""
+        """Fill in an array's placement, add to its probes, and return True.
+
+        For chunked memory, return False instead: it can be placed only once all chunks are known.
+        """
         low, high = array.address + array.spec.low, array.address + array.spec.high
         if array.gpu is None:
             if (start := self._host_memory(low)) is None:
@@ -84,13 +105,14 @@ class Export:
                     return self._serve(placement, array)
                 if allocation.kind == "vmm":
                     chunks = self._note_chunks(array.gpu, allocation, high)
-                    # There can be thousands. A free unmaps all that the array has to itself.
+                    # There can be thousands of chunks, too many to probe before each transfer.
+                    # Freeing the array unmaps every chunk that it does not share with a neighbour,
+                    # so one from the middle is enough.
                     some = chunks if len(chunks) < 3 else [chunks[len(chunks) // 2]]
                     probes += map(self._probe, some)
                     return False
-                if not isinstance(
-                    array.owner, ShareableBuffer
-                ):  # Our own stay until their region closes.
+                # Our own buffers need no probe, since nobody can free them while they are held.
+                if not isinstance(array.owner, ShareableBuffer):
                     probes.append(self._probe(allocation))
                 start = allocation.address
                 if start not in self._memories:
@@ -101,17 +123,25 @@ class Export:
         return True
 
     def _probe(self, allocation: Allocation) -> Probe:
-        """Memory that is freed and allocated again often has the old address, but never the id."""
+        """A check that an allocation still exists.
+
+        Memory that is freed and allocated again often has the old address, but never the old id.
+        """
         probe = Probe(partial(drivers.load().buffer_id, allocation.address), allocation.id)
         return self._probes_by_address.setdefault(allocation.address, probe)
 
     def _serve(self, placement: memory_pb2.Placement, array: Array) -> bool:
+        """Mark an array as one that the serving thread copies. Returns True, as `_place` does."""
         where = memory_pb2.Unmapped(address=array.address, gpu=array.gpu, read_only=array.read_only)
         placement.unmapped.CopyFrom(where)
         self.served_devices.add(array.gpu)
         return True
 
     def _host_memory(self, address: int) -> int | None:
+        """Add the `ShareableBuffer` around an address to the request, and return its start.
+
+        Returns None if the address is in other host memory, which has no handle.
+        """
         if (buffer := host_buffer_at(address)) is None:
             return None
         if buffer.address not in self._memories:
@@ -129,6 +159,7 @@ class Export:
             raise InvalidRequest(f"no GPU memory is mapped at {address:#x}: {error}") from None
 
     def _note_chunks(self, gpu: int, chunk: Allocation, high: int) -> list[Allocation]:
+        """Record and return the chunks from `chunk` up to the address `high`."""
         chunks = []
         while True:
             chunks.append(chunk)

@@ -15,17 +15,20 @@ from gpuferry.errors import InvalidRequest
 if TYPE_CHECKING:
     from gpuferry._memory.serving import ServingThread
 
+# Probes as two lists, of functions and of their expected answers, which are quicker to check.
 _Probes: TypeAlias = tuple[list[Callable[[], int]], list[int]]
 
-#: This process's regions that have tokens, by what all tokens of a region begin with.
+#: The arrays of this process's regions that have tokens. All tokens of a region are the same up to
+#: their last dot, and that prefix is the key.
 _BY_TOKEN_PREFIX: "WeakValueDictionary[str, HeldArrays]" = WeakValueDictionary()
 
 
 class HeldArrays:
-    """The arrays of one region, until `release`.
+    """Holds references to the arrays of one region, from its registration until `release`.
 
     A reference does not keep a PyTorch tensor's memory in place: `share_memory_()` moves it, and
-    FSDP frees it with `resize_(0)`. So each part has probes, whose answers change when it does.
+    FSDP frees it with `resize_(0)`. So each part has probes, whose answers change when that
+    happens.
     """
 
     def __init__(
@@ -33,30 +36,30 @@ class HeldArrays:
     ) -> None:
         self._names, self._arrays = names, arrays
         self._by_part = [_split(some) for some in probes]
-        # Many parts lie in one allocation, which is then asked about once.
+        # Many parts may lie in one allocation and share its probe, which is then run only once.
         self._all = _split(list({id(probe): probe for some in probes for probe in some}.values()))
         self._extents = np.array(
             [(it.address + it.spec.low, it.address + it.spec.high) for it in arrays], np.int64
         ).reshape(-1, 2)
-        #: What serves those of the arrays that have no handle, if any has none.
+        #: The thread that copies the arrays that have no handle. None if all have one.
         self.serving_thread: ServingThread | None = None
-        #: Given once the work that the arrays' export waited for is done.
+        #: Given once the work that was queued on the arrays before their DLPack export is done.
         self.export_signals: list[Signal] = []
 
     @property
     def affects_transfers(self) -> bool:
-        """Whether a transfer has any reason to look at it."""
+        """Whether a transfer has anything to check or wait for here. If not, it skips this."""
         return bool(self._all[0] or self.serving_thread or self.export_signals)
 
     def check(self, position: int | None = None) -> None:
-        """Raises if one part, or with None any, is no longer where it was registered."""
+        """Raise if the part at `position`, or with None any part, has been freed or moved."""
         by_part = self._by_part
         if by_part and not _unchanged(self._all if position is None else by_part[position]):
             positions = range(len(by_part)) if position is None else [position]
             self._refuse(next((at for at in positions if not _unchanged(by_part[at])), 0))
 
     def check_pieces(self, addresses: Int64, sizes: Int64) -> None:
-        """The same for the parts that these pieces touch."""
+        """Raise if any part that these ranges of addresses touch has been freed or moved."""
         by_part, (lows, highs), ends = self._by_part, self._extents.T, addresses + sizes
         if not (self._all[0] and by_part):
             return
@@ -72,10 +75,11 @@ class HeldArrays:
         )
 
     def note_token(self, token: str) -> None:
+        """Let `held_arrays_for` find these arrays, should this process open its own token."""
         _BY_TOKEN_PREFIX[token.rpartition(".")[0]] = self
 
     def release(self) -> object:
-        """Returns what it held, so that the caller decides where that is freed."""
+        """Stop holding the arrays. They are returned, so the caller decides when they are freed."""
         held = self._arrays, self._by_part, self._all
         self._arrays, self._by_part, self._all, self.serving_thread = [], [], ([], []), None
         return held

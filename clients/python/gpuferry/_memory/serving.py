@@ -1,4 +1,10 @@
-"""Serve memory that has no handle: a thread copies it to and from a window that the daemon maps."""
+"""Serve memory that has no handle, by copying it whenever the daemon asks.
+
+The daemon cannot map such memory. Instead both processes map the *serving area*, which is divided
+into slots. The daemon sends an *order* to copy some pieces to or from a slot, and a thread here
+carries it out and answers. To stop a transfer, the daemon *withdraws* its order by setting a byte
+in the serving area, and does not wait for the thread. `local.proto` gives the details.
+"""
 
 import atexit
 import os
@@ -22,13 +28,16 @@ from gpuferry._shared.pieces import Int64, copy_pieces
 from gpuferry.errors import InvalidRequest, Unavailable
 from gpuferry.v1.local_pb2 import Order, Request, Response, Served, ServeRequest
 
+# The serving area begins with one byte for each slot, which is set to withdraw that slot's order.
 _WITHDRAWAL_FLAGS = checked_spec("uint8", [serving_area.SLOTS])
 
 
 class ServingThread:
-    """It has a connection of its own, so it goes on whatever the application waits for.
+    """The thread that carries out the daemon's orders for one client.
 
-    Its thread lets go of the window and of its streams when it ends, after `stop`.
+    It has its own connection, so it keeps working whatever the application is waiting for. It owns
+    that socket and a stream on each GPU that it serves, and holds the serving area. It lets go of
+    them all when it exits, which is after `stop` or when the daemon closes the connection.
     """
 
     def __init__(
@@ -42,10 +51,11 @@ class ServingThread:
         self._sock, self._reader, self._regions = sock, sock.makefile("rb"), regions
         self._buffer: ShareableBuffer = buffer
         self._streams: dict[int, drivers.Stream] = {}
-        #: The byte that withdraws the order being copied, and a lock that is held until its end.
+        #: While an order is being carried out: its withdrawal flag, and a lock that is held until
+        #: it is finished, which is how other threads wait for it.
         self._copying: tuple[NDArray[np.uint8], threading.RLock] | None = None
         self._stopped, self._pid = False, os.getpid()
-        #: Its thread's, for as long as that runs.
+        #: The thread's identifier while it runs, and otherwise 0.
         self.ident = 0
         try:
             sock.settimeout(timeout)
@@ -59,14 +69,18 @@ class ServingThread:
             if isinstance(error, OSError):
                 raise Unavailable(f"lost the daemon: {error}") from None
             raise
-        atexit.register(self.stop)  # Before the interpreter frees the arrays.
+        # Copying must stop before the exiting interpreter frees the arrays.
+        atexit.register(self.stop)
 
     @property
     def uses_a_gpu(self) -> bool:
         return bool(self._streams)
 
     def prepare(self, gpu: int) -> None:
-        """Get ready to serve a GPU's memory. This may wait for it, which a copy must not."""
+        """Pin the serving area and create a stream, so that this GPU's memory can be served.
+
+        Either may wait for the GPU's other work, so it is done at registration and not in a copy.
+        """
         if gpu not in self._streams:
             driver = drivers.load()
             with drivers.on_gpu(driver, gpu):
@@ -75,13 +89,17 @@ class ServingThread:
                 self._streams[gpu] = driver.create_stream(urgent=True)
 
     def wait_for_withdrawn_copy(self) -> None:
-        """Return once no order that the daemon has withdrawn will touch memory any more."""
+        """If the order being carried out has been withdrawn, wait for its copy to finish.
+
+        Call this before passing on any response of the daemon's, since that may tell the
+        application that its memory is quiet. Withdrawn orders that have not begun will be skipped.
+        """
         if (copying := self._copying) and copying[0][0]:
             with copying[1]:
                 pass
 
     def stop(self) -> None:
-        """On return no memory is touched any more."""
+        """Stop serving. On return, the thread no longer touches the application's memory."""
         if self._pid == os.getpid():  # A forked child has the socket, but not the thread.
             self._stopped = True
             atexit.unregister(self.stop)
@@ -116,13 +134,16 @@ class ServingThread:
                     driver.destroy_stream(stream)
                     if not number:
                         driver.unpin(self._buffer.address)
+        # Swap in an empty buffer, so that the serving area is freed even if this object lives on.
         self._buffer, self.ident = ShareableBuffer(0, None), 0
 
     def _execute(self, order: Order) -> Served:
+        """Carry out one order, unless it has been withdrawn, and return the answer to it."""
         answer, lock = Served(slot=order.slot), threading.RLock()
         withdrawn = self._buffer.numpy(_WITHDRAWAL_FLAGS)[order.slot :]
         with lock:
-            # Shown before the checks, so that whoever sets either one then finds us here.
+            # This is set before the two checks below. So a thread that stops us, or learns of the
+            # withdrawal, either was in time for those checks or finds this and waits for the lock.
             self._copying = withdrawn, lock
             try:
                 if self._stopped:
@@ -147,10 +168,11 @@ class ServingThread:
             self._copy_on_gpu(order.gpu, reads, writes, sizes)
         else:
             copy_pieces(reads, writes, sizes, not order.outward, order.outward)
-        self._check_in_place(order, ours, sizes)  # It may have moved during the copy.
+        self._check_in_place(order, ours, sizes)  # The memory may have moved during the copy.
 
     def _check_in_place(self, order: Order, addresses: Int64, sizes: Int64) -> None:
-        # An older daemon does not name the regions.
+        """Raise `InvalidRequest` if memory that the order names has been freed or moved."""
+        # An older daemon does not name the order's regions, so all of them are checked.
         for number in order.regions or list(self._regions):
             if held := self._regions.get(number):
                 held.check_pieces(addresses, sizes)

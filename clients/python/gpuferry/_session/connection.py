@@ -1,11 +1,16 @@
 """Drive the protocol over a carrier, from any number of threads and at any interruption.
 
-Whoever waits reads the carrier, so an answer is never handed from one thread to another.
+There is no reader thread. Whichever thread is waiting reads the carrier itself, so in the usual
+case an answer costs no switch between threads.
 
 Python can raise an exception (Ctrl-C), or run a signal handler or a finalizer, between any two
-calls. So the protocol changes only in short steps, under a lock that is written in C, and nobody
-sleeps inside one. An exception in a step ends the client cleanly. A handler that arrives in a step
-cannot start another, and gets `Reentered`. Anywhere else, both are harmless.
+calls. So the protocol changes only in *steps*: short functions that `Connection.run` calls under a
+lock. That lock is written in C, so an interruption cannot leave it half taken. No step waits for
+an answer. What an interruption does depends on where it lands:
+
+- An exception inside a step may leave a message half sent, so it ends the client cleanly.
+- A handler or a finalizer that runs inside a step cannot start another, and gets `Reentered`.
+- Anywhere else, both are harmless.
 """
 
 import io
@@ -29,12 +34,14 @@ T = TypeVar("T")
 
 # Sleeping and waking take longer than a small transfer does, so short waits poll.
 _SPIN_SECONDS = 0.002
+# `poll` cannot take a huge timeout, so a longer wait sleeps a day at a time.
 _LONGEST_SLEEP = 86_400
-# For a thread that could not have an eventfd, and so cannot be woken.
+# A thread that cannot open an eventfd cannot be woken by other threads, so it looks this often.
 _SHORT_SLEEP = 0.01
 _WAKE = (1).to_bytes(8, sys.byteorder)
 
-# Also keeps registered arrays alive while a daemon may reach them, even if the client is dropped.
+# Every open connection, so that a forked child can close them. This also keeps registered arrays
+# alive while a daemon may reach them, even if the application drops its client without closing it.
 _OPEN: set["Connection"] = set()
 
 
@@ -43,15 +50,20 @@ class Reentered(Unsupported):
 
 
 class Connection:
-    """Owns a carrier and its protocol until `close`. Use the protocol only through `run`."""
+    """Lets many threads share one carrier and its protocol, and wait for what arrives.
+
+    It owns both, and keeps registered arrays alive, until `close`. Change the protocol only in a
+    step, which means through `run`.
+    """
 
     def __init__(self, carrier: Carrier) -> None:
         self.carrier, self._fd = carrier, carrier.fileno()
         self.protocol = Protocol(carrier.send, carrier.send_compact)
-        #: What must stay alive while the daemon can reach it, by region.
+        #: By region number: the arrays that must stay alive while the daemon can reach them.
         self.held_arrays: dict[int, HeldArrays] = {}
         self.closed = False
         self._lock = threading.RLock()
+        # `_interrupted` is set for good once any step has raised an exception.
         self._in_step = self._interrupted = False
         #: The eventfd of each thread that sleeps.
         self._sleepers: set[io.FileIO] = set()
@@ -59,8 +71,13 @@ class Connection:
         _OPEN.add(self)
 
     def run(self, step: Callable[..., T], *arguments: Any, wake: bool = True) -> T:
-        """Run one step. With `wake`, threads that sleep then look again at what they wait for."""
-        # Steps wait for the serving thread's copies, so a finalizer there may not wait for a step.
+        """Call `step(*arguments)` under the lock, and return its result.
+
+        With `wake`, sleeping threads then check again what they are waiting for. Pass False if the
+        step cannot change that, or wakes them itself.
+        """
+        # A step may wait for the serving thread to finish a copy. If a finalizer on that thread
+        # waited for the lock in turn, the two would deadlock.
         if (serving := self.protocol.serving_thread) and serving.ident == threading.get_ident():
             raise _reentered()
         try:
@@ -69,36 +86,43 @@ class Connection:
                     raise _reentered()
                 try:
                     self._in_step = True
-                    if self._interrupted:  # The attempt below may have been interrupted too.
+                    # Repeat the `abort` below, which may itself have been interrupted.
+                    if self._interrupted:
                         self.carrier.abort()
                     result = step(*arguments)
                     if self._sleepers and wake:
                         self._wake_sleepers()
                     return result
                 except BaseException:
-                    # A message may be half sent or half noted. Better an end than a hang.
+                    # A message may be half sent, or missing from the protocol's tables. Somebody
+                    # could then wait for ever, so end the client instead.
                     self._interrupted = True
                     self.carrier.abort()
                     raise
                 finally:
                     self._in_step = False
         finally:
+            # Do what handlers and finalizers had to put off, now that the step is over.
             while self._after_step and not self._in_step:
                 try:
                     work = self._after_step.popleft()
-                except IndexError:  # Another thread was quicker.
+                except IndexError:  # Another thread has taken the last item.
                     break
                 work()
 
     def submit_compact(self, *arguments: Any) -> bool:
-        """A step. Sleepers need to know of it only if they must help to send it."""
+        """`Protocol.submit_compact` as a step, to be run with `wake=False`.
+
+        It wakes sleeping threads only if the frame could not be sent whole, since they must then
+        watch for the carrier to become writable.
+        """
         sent = self.protocol.submit_compact(*arguments)
         if self._sleepers and self.carrier.has_unsent():
             self._wake_sleepers()
         return sent
 
     def after_this_step(self, work: Callable[[], object]) -> None:
-        """For a caller that got `Reentered`."""
+        """Call `work` once the current step has ended. For a caller that has got `Reentered`."""
         self._after_step.append(work)
 
     def _wake_sleepers(self) -> None:
@@ -107,7 +131,11 @@ class Connection:
         self._sleepers.clear()
 
     def pump(self, everything: bool = False) -> None:
-        """A step that takes in what has arrived."""
+        """Feed the protocol what has arrived, without blocking. Runs inside a step.
+
+        A read that yields a single response has usually emptied the carrier, so this stops there
+        and saves a system call. With `everything`, it reads until nothing is left.
+        """
         protocol = self.protocol
         while not protocol.lost and (responses := self.carrier.receive()):
             for response in responses:
@@ -117,10 +145,14 @@ class Connection:
             if len(responses) == 1 and not everything:
                 return
         if protocol.lost and self._interrupted:
-            protocol.end_all(protocol.lost)  # That, too, may have been cut short.
+            # The first `end_all` may have been interrupted, leaving some waits unfinished.
+            protocol.end_all(protocol.lost)
 
     def wait_for(self, pending: Pending, timeout: float | None) -> bool:
-        """Whether it ended in time."""
+        """Wait for a call or a transfer, and return whether it ended in time.
+
+        If the carrier allows it, this polls for a moment before it sleeps.
+        """
         began, carrier = perf_counter(), self.carrier
         if carrier.allows_spinning and not self.closed:
             until = began + (_SPIN_SECONDS if timeout is None else min(timeout, _SPIN_SECONDS))
@@ -138,7 +170,10 @@ class Connection:
         return self.wait_until(lambda: pending.ended, left)
 
     def wait_until(self, ready: Callable[[], object], timeout: float | None) -> bool:
-        """Sleep until `ready`, which is called inside a step."""
+        """Sleep until `ready()` is true, and return whether it is. `ready` runs inside a step.
+
+        The wait also ends when the timeout passes or the client ends.
+        """
         deadline = math.inf if timeout is None else perf_counter() + timeout
         if self.run(self._pump_and_check, ready, wake=False):
             return True
@@ -150,6 +185,11 @@ class Connection:
     def _pump_and_check(
         self, ready: Callable[[], object], sleeper: io.FileIO | None = None
     ) -> bool:
+        """Read the carrier and return `ready()`. Runs inside a step.
+
+        If that is false, `sleeper` is signed up for waking in the same step, so that no news can
+        slip in between the check and the sleep.
+        """
         self.pump()
         if ready():
             return True
@@ -158,7 +198,7 @@ class Connection:
         return False
 
     def _sleep(self, ready: Callable[[], object], seconds: float) -> bool:
-        """Unless `ready` already, sleep until the carrier or another thread has news."""
+        """Return True if `ready()` already. Otherwise sleep until there may be news."""
         poll = select.poll()
         try:
             eventfd = io.FileIO(os.eventfd(0, os.EFD_CLOEXEC), "w")
@@ -180,6 +220,7 @@ class Connection:
                     eventfd.close()
 
     def close(self, reason: Error) -> None:
+        """Fail all that is pending with `reason`, close the carrier and release the arrays."""
         self.run(self._close, reason)
         for held in list(self.held_arrays.values()):
             held.release()
@@ -192,9 +233,11 @@ class Connection:
         self.carrier.close()
 
     def _close_after_fork(self) -> None:
+        """In a forked child, end the inherited client without disturbing the parent's."""
+        # Only the forking thread exists here, so a lock that another one held would never be free.
         self._lock, self._sleepers = threading.RLock(), set()
         self._in_step, self.closed, self.protocol.serving_thread = False, True, None
-        # Endings belong to the parent: they would write its signal page and wake its loops.
+        # The callbacks are the parent's: they would write its signal page and wake its event loops.
         self.protocol.drop_callbacks()
         self.protocol.end_all(
             Unavailable("this client belongs to the parent process; connect anew")

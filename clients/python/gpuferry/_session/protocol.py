@@ -1,4 +1,4 @@
-"""The client's side of the conversation with a daemon. Does no I/O."""
+"""Track the client's unanswered calls and transfers, and its unread notifications. Does no I/O."""
 
 import itertools
 import time
@@ -21,16 +21,24 @@ _COMPACT_BODY_BYTES = compact.REQUEST_BODY.size
 
 
 class Pending:
-    """A call or a transfer that the daemon has yet to answer."""
+    """Something that ends once, with a result or an error: usually a call or a transfer.
 
+    It is like a future, but has no lock and no way to wait. `Connection` provides both.
+    """
+
+    #: The id by which the daemon's answer names it.
     number = 0
     ended = False
     result: Any = None
     error: Error | None = None
+    #: A dict serves as an ordered set. It is made on first use, since most transfers need none.
     callbacks: dict[Callable[[], None], None] | None = None
 
     def end(self, result: Any, error: Error | None) -> None:
-        """May be repeated after an interruption, so an callback must bear being called twice."""
+        """Record the outcome, unless there already is one, and run the callbacks.
+
+        After an interruption this is called again, so a callback must be safe to run twice.
+        """
         if not self.ended:
             self.result, self.error, self.ended = result, error, True
         if self.callbacks:
@@ -39,6 +47,7 @@ class Pending:
             self.callbacks = None
 
     def on_end(self, callback: Callable[[], None]) -> None:
+        """Call `callback` when this ends, or at once if it has ended."""
         if self.ended:
             callback()
         elif self.callbacks is None:
@@ -47,24 +56,27 @@ class Pending:
             self.callbacks[callback] = None
 
     def forget(self, callback: Callable[[], None]) -> None:
+        """Undo `on_end`."""
         if self.callbacks:
             self.callbacks.pop(callback, None)
 
     def unwrap(self) -> Any:
+        """Return the result, or raise a copy of the error."""
         if self.error:
             raise errors.again(self.error)
         return self.result
 
 
 class Inbox:
-    """A region's unread notifications."""
+    """A region's unread notifications. They can still be read after the region has closed."""
 
     def __init__(self, region: int) -> None:
         self.region = region
-        #: Each with its place in the order of arrival.
+        #: Each payload, after a number that orders it among the notifications of all regions.
         self.payloads: deque[tuple[int, bytes]] = deque()
+        #: Why no more will arrive, once the region or the client has ended.
         self.closed: Error | None = None
-        #: Ends, and is replaced, whenever there is something new to see.
+        #: For asyncio to wait on. It ends, and is replaced, at each arrival and at the closing.
         self.change = Pending()
 
     def check_open(self) -> None:
@@ -77,7 +89,7 @@ class Inbox:
 
 
 class _Queued:
-    """A transfer that waits for room, with the requests that must follow it."""
+    """A transfer that has not been sent yet, with the requests about it that must follow it."""
 
     def __init__(self, request: Request, message: pb.Transfer, after: Sequence[Pending]) -> None:
         self.requests, self.message, self.after = [request], message, after
@@ -87,8 +99,11 @@ class _Queued:
 class Protocol:
     """Every call and transfer that has no answer yet, and every unread notification.
 
-    A method may be cut short at any point, after which only `end_all` is sure to work. So nothing
-    leaves these tables before it has ended.
+    Requests leave through the two functions that it is given, and responses come in through `feed`.
+    It ends with `end_all`. Its methods must run inside a step of the `Connection` that owns it.
+
+    An exception may cut a method short at any point, after which only `end_all` is sure to work. So
+    an entry is ended first and removed from its table second, and `end_all` can always find it.
     """
 
     def __init__(
@@ -99,17 +114,21 @@ class Protocol:
         self._calls: dict[int, Pending] = {}
         #: Submitted and not ended, whether sent or queued.
         self.transfers: dict[int, Pending] = {}
+        #: The transfers that wait here because `max_in_flight` others are running, oldest first.
         self.queued: OrderedDict[int, _Queued] = OrderedDict()
         self.inboxes: dict[int, Inbox] = {}
         self._unread: set[Inbox] = set()
+        # Enough to attach. The daemon's welcome then gives the real limits.
         self.max_in_flight, self.max_message_bytes = 1, 4096
-        #: News that promises quiet waits for it; see `ShareWindowRequest`.
+        #: Set once the client serves memory. The daemon may report an end while this thread is
+        #: still copying, so responses are held back until it has finished. See
+        #: `ShareWindowRequest`.
         self.serving_thread: ServingThread | None = None
-        #: Why the client has ended.
+        #: Why the client has ended, whether it was closed or lost its daemon. None until then.
         self.lost: Error | None = None
 
     def call(self, request: Request, descriptors: Sequence[int] = ()) -> Pending:
-        """The result is the serialized response."""
+        """Send a request. The result of what this returns is the serialized response."""
         self.check_alive()
         pending = Pending()
         pending.number = request.id = next(self._numbers)
@@ -131,10 +150,15 @@ class Protocol:
     def submit(
         self, transfer: Pending, request: Request, message: pb.Transfer, after: Sequence[Pending]
     ) -> None:
-        """`message` is the transfer inside `request`. The result is its receipt's fields."""
+        """Send a transfer, or queue it if too many are running.
+
+        `message` is the transfer inside `request`. When `transfer` succeeds, its result is the
+        fields of its receipt.
+        """
         self.check_alive()
         transfer.number = message.id = next(self._numbers)
         self.transfers[transfer.number] = transfer
+        # One with `after` always passes through the queue, where its predecessors are looked at.
         if after or len(self.transfers) > self.max_in_flight or self.queued:
             self.queued[transfer.number] = _Queued(request, message, after)
             self._send_queued()
@@ -142,7 +166,10 @@ class Protocol:
             self._send(request, ())
 
     def submit_compact(self, transfer: Pending, putting: bool, piece: Piece, token: bytes) -> bool:
-        """False if it cannot go at once."""
+        """Send a transfer of one piece as a compact frame.
+
+        If it cannot go at once, this does nothing and returns False, and the caller uses `submit`.
+        """
         if self.lost or self.queued or len(self.transfers) >= self.max_in_flight:
             return False
         number = transfer.number = next(self._numbers)
@@ -154,7 +181,7 @@ class Protocol:
         return list(self.transfers.values())
 
     def send_after(self, transfer: Pending, request: Request) -> None:
-        """Send a request about a transfer, but not ahead of it."""
+        """Send a request about a transfer, but never before it is sent or after it has ended."""
         if transfer.number in self.queued:
             self.queued[transfer.number].requests.append(request)
         elif not transfer.ended:
@@ -165,12 +192,13 @@ class Protocol:
             self.send_after(transfer, Request(cancel=pb.CancelRequest(id=transfer.number)))
 
     def expire(self, transfer: Pending) -> None:
+        """Fail a transfer whose timeout has passed, if it is queued. The daemon times the rest."""
         self._end_if_queued(
             transfer, DeadlineExceeded("timeout: passed while waiting for its turn")
         )
 
     def _end_if_queued(self, transfer: Pending, error: Error) -> bool:
-        """End a transfer here, if it has not been sent."""
+        """Fail a transfer if the daemon has not been sent it, and return whether that was so."""
         if transfer.number not in self.queued:
             return False
         transfer.end(None, error)
@@ -178,16 +206,19 @@ class Protocol:
         return True
 
     def _send_queued(self) -> None:
+        """Send queued transfers, oldest first, for as long as the daemon has room for more."""
         while self.queued and len(self.transfers) - len(self.queued) < self.max_in_flight:
             number, queued = next(iter(self.queued.items()))
             transfer, message = self.transfers[number], queued.message
-            # Ended ones are judged here, because the daemon forgets old outcomes.
+            # The daemon forgets old outcomes, so predecessors that have ended are judged here, and
+            # only those that still run are named in the request.
             if failure := next((earlier.error for earlier in queued.after if earlier.error), None):
                 self._end_if_queued(
                     transfer, Cancelled(f"after: an earlier transfer failed: {failure}")
                 )
                 continue
             message.after.extend({earlier.number for earlier in queued.after if not earlier.ended})
+            # The timeout counts from submission, so take off the time spent in this queue.
             waited = time.monotonic() - queued.since
             if waited > 0.001:
                 message.timeout = (message.timeout or 60) - waited
@@ -199,14 +230,14 @@ class Protocol:
                 self._send(request, ())
 
     def take_notification(self, inbox: Inbox) -> bytes | None:
-        """The next notification, if there is one."""
+        """Take a region's oldest notification, or return None if it has none."""
         if not inbox.payloads:
             return None
         self._acknowledge(inbox, 1)
         return inbox.payloads.popleft()[1]
 
     def take_all_notifications(self) -> list[bytes]:
-        """The unread notifications of all regions."""
+        """Take the unread notifications of all regions, oldest first."""
         if not self._unread:
             self.check_alive()
         taken: list[tuple[int, bytes]] = []
@@ -218,6 +249,7 @@ class Protocol:
         return [payload for _, payload in sorted(taken)]
 
     def _acknowledge(self, inbox: Inbox, count: int) -> None:
+        """Tell the daemon that notifications have been read, which makes room for more."""
         if not inbox.closed:
             request = pb.AcknowledgeRequest(region=inbox.region, count=count)
             self._send(Request(acknowledge=request), ())
@@ -235,7 +267,10 @@ class Protocol:
         inbox.changed()
 
     def feed(self, response: Response | bytes) -> None:
+        """Act on one response: an answer to a call, or news of transfers and notifications."""
         if isinstance(response, bytes):
+            # A compact frame begins with a zero byte, which no protobuf message does. It always
+            # reports the success of one transfer.
             if response[0]:
                 response = Response.FromString(response)
             else:
@@ -272,7 +307,12 @@ class Protocol:
             self._send_queued()
 
     def end_all(self, error: Error) -> None:
-        """End everything. The daemon must no longer be touching our memory."""
+        """End the client, and fail all that is pending. Calling this again is harmless.
+
+        Callers take the failure to mean that their memory is quiet, so call this only once the
+        daemon has stopped touching it. A transfer that was sent may have succeeded all the same,
+        and its error says so.
+        """
         if self.serving_thread:
             self.serving_thread.stop()
         error = self.lost = self.lost or error
@@ -287,6 +327,7 @@ class Protocol:
             table.clear()
 
     def drop_callbacks(self) -> None:
+        """Remove every callback, so that `end_all` in a forked child runs none of the parent's."""
         changes = [inbox.change for inbox in self.inboxes.values()]
         for pending in *self.transfers.values(), *self._calls.values(), *changes:
             pending.callbacks = None

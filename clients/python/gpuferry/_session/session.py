@@ -1,4 +1,4 @@
-"""What the blocking and the asyncio client share: every operation, apart from how it waits."""
+"""Attach to a daemon, make calls to it, and detach: what the blocking and asyncio clients share."""
 
 import itertools
 import math
@@ -29,18 +29,29 @@ from gpuferry.v1.local_pb2 import DepositRequest, Request, ShareSignalsRequest, 
 if TYPE_CHECKING:
     import grpc
 
+# How long `disconnect` waits for the serving thread to exit. By then it has stopped copying.
 _JOIN_SECONDS = 1
+# With the pid, this tells the daemon which clients belong to one process, and so may have
+# registered the same memory. A pid alone can repeat between containers, and a nonce alone after a
+# fork.
 _PROCESS_NONCE = secrets.token_bytes(16)
 
 
 class Session:
+    """One client's attachment to a daemon.
+
+    It owns the connection, the progress thread and, once memory with no handle has been registered,
+    the serving thread and the serving area. To end it, wait for `detach` and then call
+    `disconnect`.
+    """
+
     def __init__(
         self,
         target: str | os.PathLike[str] | None,
         timeout: float,
         credentials: "grpc.ChannelCredentials | None",
     ) -> None:
-        """Blocks until attached."""
+        """Block until attached. `timeout` bounds that wait, and later the wait for each answer."""
         if not (timeout := seconds(timeout, "timeout")):
             raise InvalidRequest("timeout: must not be 0")
         target = os.fspath(target or default_target())
@@ -66,6 +77,7 @@ class Session:
         self.connection.protocol.max_in_flight = welcome.max_in_flight
         self.connection.protocol.max_message_bytes = welcome.max_message_bytes
         self._secret = welcome.client
+        #: Whether to send a dma-buf with each GPU allocation, for the daemon's NICs to use.
         self.exports_dma_bufs = welcome.gpudirect and self.connection.carrier.passes_descriptors
         if self.connection.carrier.shares_signal_page:
             bundle = self.new_bundle()
@@ -73,11 +85,12 @@ class Session:
             self.ask(Request(share_signals=ShareSignalsRequest(bundle=bundle)))
 
     def call(self, request: Request, descriptors: Sequence[int] = ()) -> Pending:
+        """Send a request, and return without waiting for its answer."""
         (protocol := self.connection.protocol).check_size(request)
         return self.connection.run(protocol.call, request, descriptors)
 
     def wait_for_answer(self, pending: Pending, timeout: float | None = None) -> bytes:
-        """Block for a call's answer."""
+        """Block for a call's serialized answer, or raise its error. A timeout stops nothing."""
         if not (pending.ended or self.connection.wait_for(pending, timeout or self.timeout)):
             raise self.timeout_error(timeout)
         result: bytes = pending.unwrap()
@@ -87,6 +100,7 @@ class Session:
         return TimeoutError(f"the daemon has not answered in {timeout or self.timeout:g} s")
 
     def ask(self, request: Request) -> bytes:
+        """Send a request and block for its answer. Safe in a signal handler or a finalizer."""
         try:
             return self.wait_for_answer(self.call(request))
         except Reentered:
@@ -94,16 +108,25 @@ class Session:
         return self._ask_out_of_band(request)
 
     def _ask_out_of_band(self, request: Request) -> bytes:
-        """For a signal handler or a finalizer that has interrupted a step of the connection."""
+        """Make a call on a separate connection, for a caller that has got `Reentered`.
+
+        That caller has interrupted a step, or runs on the serving thread, so it can neither use the
+        usual connection nor wait for it to become free.
+        """
         protocol = self.connection.protocol
         protocol.check_alive()
         answer = self.connection.carrier.call_out_of_band(request, self._secret, self.timeout)
+        # This answer bypasses `Protocol.feed`, which would otherwise do this wait.
         if protocol.serving_thread:
             protocol.serving_thread.wait_for_withdrawn_copy()
         return answer
 
     def _close_out_of_band(self, request: Request) -> None:
-        """A client that has ended holds nothing, so its closing has succeeded."""
+        """Close a region or the client, for a caller that has got `Reentered`.
+
+        If the call fails because the client has already ended, that counts as success: the daemon
+        has then let go of all its memory.
+        """
         protocol = self.connection.protocol
         try:
             self._ask_out_of_band(request)
@@ -115,13 +138,19 @@ class Session:
                 protocol.serving_thread.stop()
 
     def new_bundle(self) -> int:
+        """A new number under which the daemon collects descriptors until a request uses them."""
         return next(self._bundles)
 
     def deposit(self, bundle: int, descriptors: list[int]) -> None:
+        """Add descriptors to a bundle in the daemon. The caller still owns its copies."""
         deposit = DepositRequest(bundle=bundle, count=len(descriptors))
         self.wait_for_answer(self.call(Request(deposit=deposit), descriptors))
 
     def ensure_serving(self, devices: set[int | None]) -> ServingThread:
+        """Return the serving thread, started if need be and ready to copy on these devices.
+
+        A device is a GPU's ordinal, or None for the host.
+        """
         carrier = self.connection.carrier
         if not carrier.supports_serving:
             raise Unsupported(
@@ -134,7 +163,9 @@ class Session:
             except Error:
                 raise
             except BaseException:
-                carrier.abort()  # The daemon may hold a window or a thread that we do not know.
+                # After a timeout or an interruption we cannot tell whether the daemon has taken the
+                # serving area or the second connection, so we could not safely try again.
+                carrier.abort()
                 raise
             for gpu in devices:
                 if gpu is not None:
@@ -143,6 +174,7 @@ class Session:
 
     def _start_serving(self) -> ServingThread:
         connection = self.connection
+        # An earlier attempt may have shared the serving area, and then failed to connect.
         if not (buffer := self._serving_area):
             buffer, bundle = ShareableBuffer(serving_area.SIZE, None), self.new_bundle()
             self.deposit(bundle, [buffer.descriptor])
@@ -154,6 +186,7 @@ class Session:
         return serving
 
     def notifications(self) -> list[bytes]:
+        """Take the unread notifications of all regions, oldest first, without waiting."""
         return self.connection.run(self._take_notifications)
 
     def _take_notifications(self) -> list[bytes]:
@@ -161,7 +194,7 @@ class Session:
         return self.connection.protocol.take_all_notifications()
 
     def close_region(self, inbox: Inbox) -> Pending:
-        """Succeeds once the region's memory is quiet."""
+        """Start closing a region. What this returns succeeds once the region's memory is quiet."""
         request, closed = Request(close=pb.CloseRequest(region=inbox.region)), Pending()
         release = partial(self._release_region, inbox, closed)
         try:
@@ -173,13 +206,19 @@ class Session:
         return closed
 
     def _release_region(self, inbox: Inbox, closed: Pending) -> None:
+        """Let go of a region that the daemon has closed. Runs inside a step."""
         self.connection.protocol.close_inbox(inbox)
         held = self.connection.held_arrays.pop(inbox.region, None)
-        # Freeing may wait for the GPU, so it is left to whoever has `closed`, outside the step.
+        # Dropping the last reference to an array frees it, which may wait for the GPU, and a step
+        # must not wait that long. So the arrays become the result of `closed`, and are freed when
+        # the caller drops that.
         closed.end(held and held.release(), None)
 
     def detach(self) -> Pending:
-        """Succeeds once all of the client's memory is quiet. Follow it with `disconnect`."""
+        """Ask the daemon to end this client. Call `disconnect` afterwards.
+
+        What this returns succeeds once all of the client's memory is quiet.
+        """
         request, gone = Request(detach=pb.DetachRequest()), Pending()
         try:
             self.connection.run(self._close, request, gone, partial(gone.end, None, None))
@@ -189,7 +228,11 @@ class Session:
         return gone
 
     def _close(self, request: Request, closed: Pending, succeed: Callable[[], None]) -> None:
-        """A step. The end of the client closes everything, and so counts as success."""
+        """Send a Close or Detach request, and call `succeed` once it is done. Runs inside a step.
+
+        Losing the daemon closes everything, and so counts as success too. Any other error ends
+        `closed` with that error.
+        """
         protocol = self.connection.protocol
         if protocol.lost:
             succeed()
@@ -205,17 +248,23 @@ class Session:
         call.on_end(answered)
 
     def disconnect(self) -> None:
+        """Close the connection, fail whatever is still pending, and stop the client's threads.
+
+        This does not wait for the daemon to stop touching the client's memory; `detach` does.
+        """
         serving = self.connection.protocol.serving_thread
         try:
             self.connection.close(Unavailable("the client has been closed"))
         except Reentered:
+            # The rest must wait for the step to end, but memory must be quiet on return.
             if serving:
                 serving.stop()
             self.connection.after_this_step(self.disconnect)
             return
         self.progress.stop()
         self._serving_area = None
-        if serving:  # It lets go of the window as it ends.
+        # The thread unpins and releases the serving area as it exits.
+        if serving:
             serving.thread.join(_JOIN_SECONDS)
 
 
@@ -226,9 +275,8 @@ def _succeeded() -> Pending:
 
 def _carrier(target: str, timeout: float, credentials: "grpc.ChannelCredentials | None") -> Carrier:
     if target.startswith(("grpc://", "grpc+unix://")):
-        from gpuferry._session.carriers.grpc import (
-            GrpcCarrier,  # Slow to import, and rarely needed.
-        )
+        # gRPC is slow to import, and most clients never need it.
+        from gpuferry._session.carriers.grpc import GrpcCarrier
 
         return GrpcCarrier(target, credentials)
     if "://" in target:
@@ -237,7 +285,7 @@ def _carrier(target: str, timeout: float, credentials: "grpc.ChannelCredentials 
 
 
 def seconds(value: float | None, what: str) -> float:
-    """None means for ever."""
+    """Check the duration in the argument named `what`. None or a huge value becomes infinity."""
     if value is None:
         return math.inf
     if not isinstance(value, numbers.Real) or not value >= 0:

@@ -7,7 +7,7 @@ from gpuferry.errors import LimitExceeded
 
 
 def start_thread(name: str, run: Callable[[], object]) -> threading.Thread:
-    """It does not keep the process alive. If this raises, `run` is never called."""
+    """Start a thread that does not keep the process alive. If this raises, `run` never runs."""
     thread = threading.Thread(target=run, name=name, daemon=True)
     try:
         thread.start()

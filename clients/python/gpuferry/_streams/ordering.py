@@ -10,7 +10,8 @@ from gpuferry._streams import signals
 from gpuferry._streams.signals import Signal
 from gpuferry.errors import InvalidRequest
 
-#: A GPU's ordinal, and the framework that works on an array there (or the array's own stream).
+#: Says which stream may have work queued on an array: a GPU's ordinal, and either the name of the
+#: framework whose current stream it is ("" if unknown), or a stream's handle.
 Origin: TypeAlias = tuple[int, str | int]
 #: A GPU's ordinal and a stream's handle.
 Stream: TypeAlias = tuple[int, int]
@@ -21,17 +22,20 @@ _CAPTURING = "stream: it is capturing a graph, and a replay would not repeat thi
 
 
 def current_streams(origins: Iterable[Origin]) -> list[Stream]:
+    """The streams on which the calling thread may have queued work for arrays of these origins."""
     streams = []
     for gpu, framework in origins:
         if framework == "torch":
-            # Triton calls this too: the public form builds an object, which takes ten times longer.
+            # This function is private, but Triton relies on it too. The public one builds an
+            # object, which takes ten times longer.
             streams.append((gpu, sys.modules["torch"]._C._cuda_getCurrentRawStream(gpu)))
         elif framework == "cupy":
             streams.append((gpu, sys.modules["cupy"].cuda.get_current_stream(gpu).ptr))
         elif isinstance(framework, int):
             streams.append((gpu, framework))
         elif framework != "jax":
-            # Any framework may have viewed this memory.
+            # We do not know who works on this memory, so ask each framework that is in use. (JAX
+            # needs no stream: its arrays were waited for when they were registered.)
             torch, found = sys.modules.get("torch"), []
             if torch and torch.cuda.is_initialized():
                 found += current_streams([(gpu, "torch")])
@@ -42,7 +46,10 @@ def current_streams(origins: Iterable[Origin]) -> list[Stream]:
 
 
 def resolve_stream(stream: Any, origins: Iterable[Origin]) -> Stream:
-    """A stream that the caller gave: a framework's object, or a raw handle."""
+    """The GPU and handle of a stream that the caller gave as a framework's object or a raw handle.
+
+    A raw handle does not say which GPU it belongs to, so the GPU of the first origin is assumed.
+    """
     handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
     if not isinstance(handle, int) and hasattr(stream, "__cuda_stream__"):
         handle = stream.__cuda_stream__()[1]
@@ -53,7 +60,10 @@ def resolve_stream(stream: Any, origins: Iterable[Origin]) -> Stream:
 
 
 def signals_after(streams: Iterable[Stream], wait: bool = True) -> list[Signal]:
-    """Signals that the busy ones give once the work queued on them so far is done."""
+    """Have each busy stream give a signal once its queued work is done, and return those signals.
+
+    Raises if a stream is capturing a graph. Without `wait`, that check is all that is done.
+    """
     driver, pending = drivers.load(), []
     for gpu, stream in streams:
         state = driver.stream_state(gpu, stream)
@@ -66,7 +76,9 @@ def signals_after(streams: Iterable[Stream], wait: bool = True) -> list[Signal]:
                 with drivers.on_gpu(driver, gpu):
                     driver.write_word(stream, base + 8 * signal.slot, signal.value)
             except DriverError:
-                page.give(signal)  # Or its slot would never be reused.
+                # No stream will give this signal now, and until it is given its slot cannot be
+                # reused.
+                page.give(signal)
                 raise
             pending.append(signal)
     return pending

@@ -1,1 +1,1 @@
-"""The two ways in which a client's messages reach the daemon."""
+"""The two ways in which a client's messages travel to the daemon and back."""

@@ -1,4 +1,4 @@
-"""gRPC: the same calls, each as its own method, made in order by one thread."""
+"""Carry a client's messages over gRPC, where each kind of request is a method of its own."""
 
 import os
 import queue
@@ -58,7 +58,7 @@ def call_once(
     secret: str,
     timeout: float,
 ) -> bytes:
-    """One call in a client's name, on a channel of its own."""
+    """Make one blocking call on a channel of its own, as the client that `secret` identifies."""
     method, argument = _method_and_argument(request)
     with _channel(target, credentials) as channel:
         try:
@@ -72,7 +72,7 @@ def call_once(
 
 
 def status_of(target: str, timeout: float) -> pb.StatusResponse:
-    """Without attaching, so it works while a daemon drains or is full."""
+    """Fetch a daemon's status without attaching, which works even while it drains or is full."""
     with _channel(
         target if "://" in target else f"grpc+unix://{target}/grpc.sock", None
     ) as channel:
@@ -85,6 +85,14 @@ def status_of(target: str, timeout: float) -> pb.StatusResponse:
 
 
 class GrpcCarrier:
+    """The `Carrier` for gRPC, over a Unix socket or TCP.
+
+    It owns a channel, an eventfd and two threads, until `close`. One thread starts the calls, in
+    order. The other reads the Attach stream, which brings outcomes and notifications. Whatever
+    arrives is put in a queue as a `Response`, like those of the local socket, and the eventfd wakes
+    the reader.
+    """
+
     passes_descriptors = False
     takes_compact_frames = False
     shares_signal_page = False
@@ -95,7 +103,8 @@ class GrpcCarrier:
         self.same_machine = target.startswith("grpc+unix://")
         self._channel = _channel(target, credentials)
         self._where = target, credentials
-        #: How long the channel may go without a call, if its daemon objects to pings otherwise.
+        #: An older daemon drops a connection that keeps pinging but makes no calls. For such a
+        #: daemon, a Status call is made whenever the channel has been idle for this long.
         self._max_idle_seconds: float | None = None
         self._farewell: Response | None = None
         self._aborted = self._forked = False
@@ -103,6 +112,7 @@ class GrpcCarrier:
         self._outbox: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
         self._inbox: deque[Response] = deque()
         self._eventfd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        # Keeps a thread from writing to the eventfd's number after it has been closed and reused.
         self._eventfd_lock = threading.RLock()
         try:
             start_thread("gpuferry-calls", self._make_calls)
@@ -126,7 +136,9 @@ class GrpcCarrier:
         raise Unsupported("gRPC has no connection for a serving thread")
 
     def receive(self) -> list[Response]:
-        # The farewell is repeated, like a socket's end, in case its first reader is interrupted.
+        # Once there is a farewell, the eventfd stays readable and every call returns it, as a
+        # closed socket would, in case its first reader is interrupted. If it arrives during this
+        # call, its wake-up may just have been consumed, so that is written again.
         if not (farewell := self._farewell):
             with suppress(BlockingIOError):
                 os.eventfd_read(self._eventfd)
@@ -154,7 +166,8 @@ class GrpcCarrier:
             self._channel.close()
 
     def close_after_fork(self) -> None:
-        # Collecting the parent's channel here would talk on its socket, so it stays referenced.
+        # Closing or collecting the channel here would write to the parent's socket, so it stays
+        # open and referenced. The lock is replaced because one of the parent's threads may hold it.
         self._eventfd_lock, self._forked = threading.RLock(), True
         self._close_eventfd()
 
@@ -170,10 +183,10 @@ class GrpcCarrier:
                 os.eventfd_write(self._eventfd, 1)
 
     def _make_calls(self) -> None:
-        with suppress(ValueError):  # The channel was closed under us.
+        with suppress(ValueError):  # gRPC raises this once the channel has been closed.
             while request := self._next_request():
                 self._make(request)
-                del request  # It may be large, and the next one far off.
+                del request  # It may be large, so do not hold it while waiting for the next.
 
     def _next_request(self) -> Request | None:
         try:
@@ -182,6 +195,7 @@ class GrpcCarrier:
             return Request(status=pb.StatusRequest())
 
     def _make(self, request: Request) -> None:
+        """Start the gRPC call for one request. Its answer, if it wants one, goes to `_deliver`."""
         name, channel = request.WhichOneof("call"), self._channel
         method, argument = _method_and_argument(request)
         try:
@@ -197,11 +211,13 @@ class GrpcCarrier:
             elif request.id:
                 call = channel.unary_unary(method).future(argument, metadata=self._header)
                 call.add_done_callback(partial(self._answered, request))
-            else:  # Nobody waits for it, so we do, or the next call could overtake it.
+            else:
+                # No caller waits for this answer before sending its next request. So wait for it
+                # here, or that request could overtake this one.
                 channel.unary_unary(method)(argument, metadata=self._header)
         except grpc.RpcError as failure:
             self._failed(request, failure)
-        except (errors.Error, RuntimeError) as error:  # gRPC starts threads too.
+        except (errors.Error, RuntimeError) as error:  # We or gRPC could not start a thread.
             cause = errors.LimitExceeded(f"the call could not be made: {error}")
             self._deliver(Response(id=request.id, error=errors.encode(cause)))
 
@@ -212,6 +228,7 @@ class GrpcCarrier:
             self._failed(request, call)
 
     def _failed(self, request: Request, failure: Any) -> None:
+        """Report a failed call as its answer, or a refused put or get as the transfer's end."""
         error = _error(failure)
         if request.id:
             self._deliver(Response(id=request.id, error=error))
@@ -221,6 +238,10 @@ class GrpcCarrier:
             self._deliver(Response(news=pb.AttachResponse(outcomes=[outcome])))
 
     def _listen(self, number: int, stream: Any) -> None:
+        """Pass on the Attach stream until it ends, and then report a farewell.
+
+        The stream's first message is the welcome, which answers the Attach call with id `number`.
+        """
         error = pb.Error(code=Unavailable.code, message="lost the daemon")
         try:
             for data in stream:
@@ -237,7 +258,9 @@ class GrpcCarrier:
             error.message += f": {failure.details()}"
             if not self._header:
                 error = _error(failure)
-            failure.__traceback__ = None  # The failure is the stream, which these frames hold.
+            # gRPC raises the stream object itself, and this frame holds that stream. With the
+            # traceback they would form a reference cycle.
+            failure.__traceback__ = None
         self._farewell = Response(news=pb.AttachResponse(farewell=error))
         self._deliver(self._farewell)
 

@@ -1,4 +1,4 @@
-"""The local socket."""
+"""Carry a client's messages over the daemon's local Unix socket."""
 
 import select
 import socket
@@ -13,10 +13,17 @@ from gpuferry.errors import AccessDenied, LimitExceeded, Unavailable
 from gpuferry.v1.ferry_pb2 import AttachResponse
 from gpuferry.v1.local_pb2 import Request, Response
 
+# How long to wait for a daemon that seems to have gone to close its socket, or to exit.
 _EXIT_MILLISECONDS = 2000
 
 
 class LocalCarrier:
+    """The `Carrier` for the local socket, which is the faster one and can do everything.
+
+    It owns the socket and a pidfd of the daemon until `close`. It has no thread: whoever calls it
+    does the reading and writing.
+    """
+
     passes_descriptors = True
     takes_compact_frames = True
     shares_signal_page = True
@@ -36,7 +43,8 @@ class LocalCarrier:
     def has_unsent(self) -> bool:
         return bool(self._frames.unsent) and not self._aborted
 
-    # A failure to send is dropped: reading finds the same loss, after the daemon's last words.
+    # Both ways of sending ignore a broken connection. `receive` finds it too, and reports it after
+    # whatever the daemon sent before it went.
 
     def send(self, request: Request, descriptors: Sequence[int]) -> None:
         with suppress(ConnectionError):
@@ -55,7 +63,8 @@ class LocalCarrier:
                 return self._drain()
             arrived = frames.read()
             if arrived:
-                frames.takes_descriptors = False  # Only the first answer brings one.
+                # Only the answer to Attach brings a descriptor, which is the daemon's pidfd.
+                frames.takes_descriptors = False
             elif frames.unsent:
                 frames.flush()
         except (ConnectionError, LimitExceeded) as error:
@@ -64,12 +73,17 @@ class LocalCarrier:
         return arrived
 
     def _await_exit(self) -> None:
-        """A killed daemon's GPU work has stopped once the pidfd from attach is readable."""
+        """Wait briefly for the daemon's process to exit.
+
+        A killed daemon's socket may close while its GPU work still runs. That work has stopped once
+        the pidfd that came with the answer to Attach is readable.
+        """
         for descriptor in self._frames.descriptors[:1]:
             _poll_briefly(descriptor, select.POLLIN)
 
     def call_out_of_band(self, request: Request, secret: str, timeout: float) -> bytes:
-        from gpuferry._session.carriers.grpc import call_once  # Slow to import, and rarely needed.
+        # gRPC is slow to import, and most clients never need it.
+        from gpuferry._session.carriers.grpc import call_once
 
         return call_once(f"grpc+unix://{self._run_dir}/grpc.sock", None, request, secret, timeout)
 
@@ -81,11 +95,15 @@ class LocalCarrier:
 
     def abort(self) -> None:
         self._aborted = True
+        # The daemon takes the end of our half of the stream as the end of the client.
         with suppress(OSError):
             self._frames.sock.shutdown(socket.SHUT_WR)
 
     def _drain(self) -> list[Response]:
-        """The daemon hangs up once our memory is quiet."""
+        """After `abort`, discard what arrives, and report a farewell when the socket closes.
+
+        The daemon closes it only once the client's memory is quiet.
+        """
         with suppress(BlockingIOError):
             while self._frames.sock.recv(1 << 16):
                 pass
@@ -109,7 +127,7 @@ def _farewell(reason: str) -> Response:
 
 
 def _dial(path: Path, timeout: float) -> socket.socket:
-    """Keeps trying, since a container may start before the node's daemon."""
+    """Connect, retrying until the timeout, since a container may start before the node's daemon."""
     deadline, pause = time.monotonic() + timeout, 0.005
     while True:
         sock = socket.socket(socket.AF_UNIX)
