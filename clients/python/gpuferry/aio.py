@@ -45,7 +45,11 @@ def connect(
 
 
 async def _in_thread(make: Callable[[], T], discard: Callable[[T], object]) -> T:
-    """A thread cannot be cancelled, so what it makes for a caller that has left is discarded."""
+    """Run the blocking call `make` on a new thread, and return its result.
+
+    A thread cannot be cancelled. So if the caller is cancelled, `make` still finishes, and its
+    result is passed to `discard`.
+    """
     loop = asyncio.get_running_loop()
     made: asyncio.Future[list[Any]] = loop.create_future()
 
@@ -56,11 +60,14 @@ async def _in_thread(make: Callable[[], T], discard: Callable[[T], object]) -> T
             discard(outcome[0])
 
     def run(work: list[Callable[[], T]]) -> None:
-        outcome = _outcome_of(work.pop())  # So that the caller's arrays do not outlast the call.
+        # `make` comes in a list and is taken out, so that this thread holds no reference to it, or
+        # to the caller's arrays, by the time that the caller resumes.
+        outcome = _outcome_of(work.pop())
         with suppress(RuntimeError):  # The loop has closed.
             loop.call_soon_threadsafe(deliver, outcome)
 
-    # Not the loop's executor, which runs work later even if it has failed to start a thread.
+    # The loop's executor will not do: if it cannot start a thread it raises, but may still run the
+    # work later, when nobody would discard the result.
     start_thread("gpuferry-call", partial(run, [make]))
     try:
         outcome = await made
@@ -69,13 +76,15 @@ async def _in_thread(make: Callable[[], T], discard: Callable[[T], object]) -> T
             discard(made.result()[0])
         raise
     if outcome[1] is not None:
-        raise outcome.pop()  # No frame may keep it, or they would make a cycle.
+        # Take the error out of the list. Its traceback holds this frame, so a reference from here
+        # would make a cycle.
+        raise outcome.pop()
     result: T = outcome[0]
     return result
 
 
 def _outcome_of(work: Callable[[], object]) -> list[Any]:
-    """Its result and its error, of which one is None."""
+    """Call `work`, and return `[result, None]` or `[None, error]`."""
     try:
         return [work(), None]
     except Exception as error:
@@ -83,6 +92,11 @@ def _outcome_of(work: Callable[[], object]) -> list[Any]:
 
 
 class _Connecting(Coroutine[Any, Any, "Client"]):
+    """What `connect` returns: a coroutine that also works in `async with`.
+
+    Used that way, it closes the client at the end of the block.
+    """
+
     def __init__(self, attaching: Coroutine[Any, Any, "Client"]) -> None:
         self._attaching = attaching
 
@@ -107,6 +121,8 @@ class _Connecting(Coroutine[Any, Any, "Client"]):
 
 
 class _LoopSession(Session):
+    """A session whose carrier an event loop reads, from `join_loop` until `leave_loop`."""
+
     def join_loop(self) -> None:
         self.loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
         self._fd = self.connection.carrier.fileno()
@@ -126,16 +142,19 @@ class _LoopSession(Session):
             self.loop.remove_writer(self._fd)
 
     def keep_sending(self) -> bool:
+        """If bytes are waiting to be sent, have the loop send them. Returns whether any are."""
         if has_unsent := self._fd >= 0 and self.connection.carrier.has_unsent():
             self.loop.add_writer(self._fd, self._pump)
         return has_unsent
 
     async def ended(self, pending: Pending, timeout: float) -> bool:
+        """Wait for a call or a transfer, and return whether it ended in time."""
         if pending.ended or not timeout:
             return pending.ended
         event = asyncio.Event()
 
         def wake() -> None:
+            # This runs on whichever thread read the answer, which need not be the loop's.
             if threading.get_ident() == self._thread:
                 event.set()
             else:
@@ -153,6 +172,7 @@ class _LoopSession(Session):
         return pending.ended
 
     async def answer(self, asked: Request | Pending) -> bytes:
+        """Wait for the serialized answer to a call, sending the request first if given one."""
         pending = self.call(asked) if isinstance(asked, Request) else asked
         if not await self.ended(pending, self.timeout):
             raise self.timeout_error()
@@ -161,7 +181,10 @@ class _LoopSession(Session):
 
 
 class Transfer(TransferBase):
-    """Awaiting it is `wait()`. Cancelling the awaiting task does not cancel the transfer."""
+    """A put or get that has been started. It runs to its end whether or not it is awaited.
+
+    Awaiting it is the same as `wait()`. Cancelling the awaiting task does not cancel the transfer.
+    """
 
     _session: _LoopSession
 
@@ -175,6 +198,11 @@ class Transfer(TransferBase):
 
 
 class Region(OwnRegion):
+    """Memory of the caller's own that the daemon can reach. See `gpuferry.Region`.
+
+    It keeps that memory alive until it or its client is closed.
+    """
+
     session: _LoopSession
 
     async def share(self, read: bool = True, write: bool = False, ttl: float | None = None) -> str:
@@ -191,6 +219,7 @@ class Region(OwnRegion):
             # Receivers take turns, or each notification would wake them all.
             async with asyncio.timeout(limit if limit < math.inf else None), self._receiving:
                 while True:
+                    # Fetch this before looking, so that an arrival just after the look ends it.
                     change = self._inbox.change
                     if (payload := self._take()) is not None:
                         return payload
@@ -229,6 +258,8 @@ class Region(OwnRegion):
 
 
 class RemoteRegion(OtherRegion):
+    """Somebody's region, reached through a token. It holds nothing, so it needs no closing."""
+
     session: _LoopSession
 
     async def notify(self, payload: bytes) -> None:
@@ -236,7 +267,11 @@ class RemoteRegion(OtherRegion):
 
 
 class Client:
-    """Belongs to the loop that connected it."""
+    """A connection to a daemon. See `gpuferry.Client`, and make one with `connect`.
+
+    Use it only on the event loop that connected it. It owns its regions and transfers, and `close`
+    ends them all.
+    """
 
     def __init__(self, session: _LoopSession) -> None:
         self._session = session
@@ -257,13 +292,18 @@ class Client:
         return RemoteRegion(self._session, token, await self._session.answer(opening(token)))
 
     def put(self, source: Side, destination: Side, **options: Unpack[Options]) -> Transfer:
-        """Never waits: past the limit on transfers in flight, this one queues in the client."""
+        """Start copying from the caller's own memory.
+
+        This never waits: past the limit on transfers in flight, the transfer queues in the client.
+        """
         return self._sent(Transfer(self._session, True, source, destination, options), options)
 
     def get(self, source: Side, destination: Side, **options: Unpack[Options]) -> Transfer:
+        """Start copying into the caller's own memory. Like `put`, this never waits."""
         return self._sent(Transfer(self._session, False, source, destination, options), options)
 
     def _sent(self, transfer: Transfer, options: Options) -> Transfer:
+        """Have the loop finish sending a new transfer, and time it out if it stays queued here."""
         session = self._session
         session.keep_sending()
         if transfer.number in session.connection.protocol.queued:
@@ -284,7 +324,7 @@ class Client:
                 raise TimeoutError(f"some transfers have not ended in {timeout:g} s")
 
     def notifications(self) -> list[bytes]:
-        """Take the unread notifications of all regions, oldest first. Asks nobody."""
+        """Take the unread notifications of all regions, oldest first, without waiting."""
         return self._session.notifications()
 
     async def status(self) -> pb.StatusResponse:

@@ -30,10 +30,13 @@ def connect(
 
 
 class Transfer(TransferBase):
-    """A put or get that has been started."""
+    """A put or get that has been started. It runs to its end whether or not it is waited for."""
 
     def wait(self, timeout: float | None = None) -> Receipt:
-        """The receipt, or the transfer's error. `TimeoutError` means not yet, and stops nothing."""
+        """Return the receipt, or raise the transfer's error.
+
+        `TimeoutError` means that the transfer has not ended yet, and does not stop it.
+        """
         if not self.ended:
             limit = None if timeout is None else seconds(timeout, "timeout")
             if not self._session.connection.wait_for(self, limit):
@@ -42,7 +45,11 @@ class Transfer(TransferBase):
 
 
 class Region(OwnRegion):
-    """Memory of the caller's own that the daemon can reach."""
+    """Memory of the caller's own that the daemon can reach.
+
+    It keeps that memory alive, and its tokens valid, until it or its client is closed. Dropping the
+    last reference to it does not close it.
+    """
 
     def share(self, read: bool = True, write: bool = False, ttl: float | None = None) -> str:
         """A new token, which lets any holder get from the region, put to it, or both."""
@@ -53,7 +60,7 @@ class Region(OwnRegion):
         self.session.ask(self._revoke(token))
 
     def receive(self, timeout: float | None = None) -> bytes:
-        """The next notification."""
+        """Wait for the region's next notification, and return its bytes."""
         connection, payload = self.session.connection, None
 
         def take() -> bool:
@@ -73,7 +80,7 @@ class Region(OwnRegion):
         return b"".join(pb.ReadResponse.FromString(answer).data for answer in answers)
 
     def write(self, data: Any, part: str | int = 0, offset: int = 0) -> None:
-        """The reverse of `read`."""
+        """Write bytes into a contiguous part, through the daemon. Does not wait for any stream."""
         for request in self._writes(data, part, offset):
             self.session.ask(request)
 
@@ -93,12 +100,16 @@ class RemoteRegion(OtherRegion):
     """Somebody's region, reached through a token. It holds nothing, so it needs no closing."""
 
     def notify(self, payload: bytes) -> None:
-        """Send the owner a notification, with no bytes."""
+        """Send the owner a notification on its own, with no transfer."""
         self.session.ask(self._notify(payload))
 
 
 class Client:
-    """A connection to a daemon, safe to use from many threads. Make one with `connect`."""
+    """A connection to a daemon, safe to use from many threads. Make one with `connect`.
+
+    It owns its regions and transfers, and `close` ends them all. Dropping the last reference to it
+    does not close it.
+    """
 
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -124,7 +135,12 @@ class Client:
         return self._sent(Transfer(self._session, False, source, destination, options), options)
 
     def _sent(self, transfer: Transfer, options: Options) -> Transfer:
-        """See the request out of the door, since the caller may not call again for a while."""
+        """Wait until a new transfer's request has been sent whole, and return the transfer.
+
+        The request may be queued behind the limit on transfers in flight, or may not have fitted in
+        the socket. No background thread would send it, and the caller may not call the client again
+        for a long time. A transfer whose timeout passes while it is queued fails.
+        """
         connection = self._session.connection
         queued, has_unsent = connection.protocol.queued, connection.carrier.has_unsent
         if queued or has_unsent():
@@ -148,7 +164,7 @@ class Client:
             raise TimeoutError(f"some transfers have not ended in {timeout:g} s")
 
     def notifications(self) -> list[bytes]:
-        """Take the unread notifications of all regions, oldest first. Asks nobody."""
+        """Take the unread notifications of all regions, oldest first, without waiting."""
         return self._session.notifications()
 
     def status(self) -> pb.StatusResponse:

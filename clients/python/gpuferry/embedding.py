@@ -18,17 +18,18 @@ from gpuferry.v1.ferry_pb2 import StatusResponse
 
 COMMAND = [sys.executable, "-m", "gpuferryd"]
 _START_SECONDS, _STOP_SECONDS = 120, 20
+# The daemon's exit status when it refuses its settings.
 _BAD_SETTINGS = 2
 
 
 class Embedded:
-    """A running private daemon."""
+    """A running private daemon. The `embedded` block that made it owns and stops its process."""
 
     def __init__(self, process: "subprocess.Popen[bytes]", run_dir: Path, log: IO[bytes]) -> None:
         self._process, self._log = process, log
         self.pid, self.run_dir = process.pid, str(run_dir)
         started = self._await_start()
-        #: HOST:PORT at which other daemons reach it.
+        #: The HOST:PORT to which other daemons connect, and the URL of its metrics.
         self.address, self.metrics_url = started.address, started.metrics_url
 
     def connect(self, timeout: float = 10) -> Client:
@@ -52,7 +53,10 @@ class Embedded:
 
 @contextmanager
 def embedded(**settings: Any) -> Iterator[Embedded]:
-    """The settings are the daemon's own. It stops with the block, or with this process."""
+    """Start a daemon with these settings, which are those of `gpuferryd`.
+
+    It stops at the end of the `with` block, or when this process dies.
+    """
     owner = os.getpid()
     stack = ExitStack()
     try:
@@ -69,7 +73,8 @@ def embedded(**settings: Any) -> Iterator[Embedded]:
             "log_format": "text",
         }
         flags = [_flag(*item) for item in {**defaults, "run_dir": run_dir, **settings}.items()]
-        # Its own session, so that Ctrl-C reaches us first and clients close in order.
+        # In a session of its own the daemon does not get the terminal's Ctrl-C. This process can
+        # then close its clients first, and stop the daemon afterwards.
         process = subprocess.Popen(
             [*COMMAND, *flags],
             stdin=subprocess.PIPE,

@@ -65,7 +65,7 @@ class DeviceError(Error):
 
 
 class Unavailable(Error):
-    """The daemon cannot be reached, or the client has ended."""
+    """The daemon cannot be contacted, or the client has ended."""
 
     code = 14
 
@@ -84,10 +84,13 @@ def decode(error: pb.Error) -> Error:
 
 
 def again(error: Error) -> Error:
-    """A copy to raise. A stored error, raised itself, would collect every caller's frames."""
+    """Copy a stored error in order to raise it.
+
+    Raising the stored one would add each caller's frames to its traceback, and keep them alive.
+    """
     return type(error)(str(error), error.outcome_unknown)
 
 
 def in_doubt(error: Error) -> Error:
-    """A copy, for a transfer that may have succeeded all the same."""
+    """Copy an error with `outcome_unknown` set, for a transfer that may have succeeded anyway."""
     return type(error)(str(error), outcome_unknown=True)

@@ -1,4 +1,4 @@
-"""Regions, apart from how their calls wait."""
+"""What the blocking and asyncio regions share: their state, and the requests that they send."""
 
 import math
 from collections.abc import Iterator
@@ -20,12 +20,16 @@ from gpuferry.selection import Part, Selectable
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Request
 
+# `read` and `write` move at most this many bytes in one call to the daemon.
 _CHUNK = 2 << 20
 
 
 class RegionBase(Selectable):
+    """What a transfer needs from a region, be it the caller's own or one opened by a token."""
+
+    #: How to find the GPU streams on which the caller may have queued work on its arrays.
     origins: tuple[ordering.Origin, ...] = ()
-    #: Its arrays, if they are this process's and a transfer has reason to look at them.
+    #: Its arrays, if they are in this process and a transfer must check them or wait for them.
     held: HeldArrays | None = None
 
     def __init__(self, session: Session, parts: tuple[Part, ...]) -> None:
@@ -38,6 +42,11 @@ class RegionBase(Selectable):
 
 
 class OwnRegion(RegionBase):
+    """A region of the caller's own memory. Subclasses add the calls that wait, such as `close`.
+
+    If this process allocated the memory, the region holds it until then, and offers views of it.
+    """
+
     def __init__(self, session: Session, registered: RegionState) -> None:
         super().__init__(session, registered.parts)
         self._inbox, self._buffer = registered.inbox, registered.buffer
@@ -46,6 +55,7 @@ class OwnRegion(RegionBase):
             self.held = registered.held
 
     def _viewed(self) -> tuple[ShareableBuffer, ArraySpec]:
+        """The buffer and array spec behind a view. Raises if this region cannot be viewed."""
         if self._buffer is None:
             raise Unsupported(
                 "only an open region that this process allocated can be viewed; over gRPC the "
@@ -80,6 +90,7 @@ class OwnRegion(RegionBase):
         return Request(share=share)
 
     def _token_in(self, answer: bytes) -> str:
+        """Take the token from the answer to Share, and remember that it leads to these arrays."""
         token = pb.ShareResponse.FromString(answer).token
         if self.held:
             self.held.note_token(token)
@@ -108,7 +119,10 @@ class OwnRegion(RegionBase):
             yield Request(write=write)
 
     def _range(self, position: int, offset: int, length: int | None) -> tuple[int, int]:
-        """Checked here too, since the daemon sees only one chunk at a time."""
+        """Check a byte range of a part, and return its start and end.
+
+        The daemon checks too, but sees one chunk at a time, and so could refuse a write halfway.
+        """
         if self.held:
             self.held.check(position)
         part = self.parts[position]
@@ -122,6 +136,8 @@ class OwnRegion(RegionBase):
 
 
 class OtherRegion(RegionBase):
+    """A region that was opened by a token. It owns nothing, in this process or in the daemon."""
+
     def __init__(self, session: Session, token: str, answer: bytes) -> None:
         super().__init__(session, tuple(map(Part.decode, pb.OpenResponse.FromString(answer).parts)))
         self.token = checked_token(token)
@@ -134,6 +150,7 @@ class OtherRegion(RegionBase):
 
 
 def opening(token: str) -> Request:
+    """The request that opens a token."""
     return Request(open=pb.OpenRequest(token=checked_token(token)))
 
 

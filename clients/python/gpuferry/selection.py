@@ -12,6 +12,8 @@ from gpuferry.v1 import memory_pb2 as pb
 
 _MOST = (1 << 63) - 1
 
+# The ways to pack an index array, narrowest first: the field of `pb.Integers`, its dtype, and the
+# range of values that it holds.
 _PACKINGS = (
     ("packed16", "<u2", 0, 1 << 16),
     ("packed32", "<i4", -(1 << 31), 1 << 31),
@@ -21,6 +23,7 @@ _PACKINGS = (
 # A field of `pb.Integers`, and its bytes.
 _Packed: TypeAlias = tuple[str, bytes]
 _Term: TypeAlias = int | slice | _Packed | None  # None is the ellipsis.
+# The offsets, lengths and parts that were given to `spans`.
 _Spans: TypeAlias = tuple[int | _Packed, int | _Packed, int | _Packed | None]
 # A part's position, an offset, a length, and the dtype and shape (None for a span).
 _Piece: TypeAlias = tuple[int, int, int, tuple[str, tuple[int, ...]] | None]
@@ -47,7 +50,10 @@ class Part:
 
 
 class Selection:
-    """Bytes of a region, as a side of `put` or `get`. It holds its own copy of any index array."""
+    """Bytes of a region, as a side of `put` or `get`.
+
+    It holds its own copy of any index array, can be used again and again, and needs no closing.
+    """
 
     __slots__ = ("_index", "_part", "_spans", "piece", "region")
 
@@ -59,19 +65,20 @@ class Selection:
         spans: _Spans | None = None,
         piece: _Piece | None = None,
     ) -> None:
-        #: Set if this is plainly one contiguous piece, which then travels in a shorter form.
+        #: Set if this is known to be one contiguous piece, which can then travel in a compact
+        #: frame.
         self.piece = piece
         self.region, self._part, self._index, self._spans = region, part, index, spans
 
     def only_part(self) -> int | None:
-        """The position of the one part that it touches, if that is plain to see."""
+        """The position of the one part that this touches, or None if it may touch several."""
         which = self._spans and self._spans[2]
         if self._part is None and isinstance(which, int) and 0 <= which < len(self.region.parts):
             return which
         return self._part
 
     def encode(self, message: pb.Selection) -> int:
-        """Returns an upper bound on the bytes written."""
+        """Fill in `message`, and return an upper bound on its serialized size."""
         region = self.region
         size = 128 + len(region.token) + 64 * len(self._index)
         if region.token:
@@ -114,9 +121,12 @@ class Indexable(Selection):
 
     def __init__(self, region: "Selectable", position: int | None) -> None:
         super().__init__(region, position)
+        # If this is one contiguous part, `_rows` is its first dimension, and `_row` holds what
+        # `__getitem__` needs to make the piece for one row quickly.
         self._rows = 0
         parts = region.parts
-        # A named part that is not picked out must still be paired by its name.
+        # A piece pairs by position. So a whole region is one only if its single part has no name: a
+        # named part must be paired with the other side's by that name, which the daemon does.
         if position is not None or (len(parts) == 1 and not parts[0].name):
             part = parts[position or 0]
             spec = spec_of(part.dtype, part.shape, part.strides)
@@ -145,7 +155,11 @@ class Indexable(Selection):
 
 
 def _narrowed(whole: _Piece | None, terms: tuple[_Term, ...]) -> _Piece | None:
-    """None for anything unusual or wrong: the daemon decides those, and words the errors."""
+    """The piece that an index selects from a contiguous part, if it plainly selects just one.
+
+    Anything unusual or wrong gives None. The index is then sent as it is, for the daemon to work
+    out or to refuse.
+    """
     if whole is None or whole[3] is None or len(terms) > len(whole[3][1]):
         return None
     position, offset, size, (dtype, shape) = whole[0], 0, whole[2], whole[3]
@@ -167,9 +181,9 @@ def _narrowed(whole: _Piece | None, terms: tuple[_Term, ...]) -> _Piece | None:
 
 
 class Selectable(Indexable):
-    """A region, the caller's own or another's."""
+    """A region seen as a selection of all its parts. It is the base of every kind of region."""
 
-    #: One of these two names it to the daemon.
+    #: The daemon knows the caller's own region by `number`, and an opened one by `token`.
     number = 0
     token = ""
     token_bytes = b""
@@ -181,7 +195,11 @@ class Selectable(Indexable):
 
     @property
     def region(self) -> "Selectable":
-        """Not stored: a region that referred to itself would stay until a garbage collection."""
+        """The region itself.
+
+        It is not stored, since a reference cycle would keep the region, and its memory, alive until
+        the next garbage collection.
+        """
         return self
 
     @region.setter
@@ -216,6 +234,7 @@ def _term(term: Any) -> _Term:
 
 
 def _integers(value: Any, what: str) -> int | _Packed:
+    """Convert an integer to an int, or an array of integers to its narrowest packing."""
     if type(value) is int and -_MOST <= value <= _MOST:
         return value
     try:
@@ -233,7 +252,7 @@ def _integers(value: Any, what: str) -> int | _Packed:
     if array.dtype.kind not in "iu" or (array.itemsize == 1 and "torch" in str(type(value))):
         kind = type(value).__name__ if array.dtype == object else array.dtype
         raise InvalidRequest(f"{what}: needs integers that fit 64 bits, not {kind} (nor a mask)")
-    # One pass shows both that none is negative and how many bits they need.
+    # The OR of all values shows in one pass that none is negative, and how many bits they need.
     least, most = 0, int(np.bitwise_or.reduce(array, None))
     if not 0 <= most < 1 << 31:
         least, most = int(array.min()), int(array.max())

@@ -1,4 +1,4 @@
-"""Transfers, apart from how they are waited for."""
+"""Start a transfer, cancel it and order streams after it: all but the waiting for its end."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
@@ -24,7 +24,7 @@ class Receipt(NamedTuple):
     """How a successful transfer went."""
 
     nbytes: int
-    #: In the daemon, from arrival to end.
+    #: The time in the daemon, from the request's arrival to the transfer's end.
     seconds: float
     transport: str
     #: Whether bytes bounced through the daemon's host memory.
@@ -48,16 +48,27 @@ class Options(TypedDict, total=False):
 
 
 class TransferBase(Pending):
+    """A transfer, which creating this object starts. Subclasses add `wait`.
+
+    The session's protocol holds it until it ends, so the caller need not keep a reference.
+    """
+
+    #: How to find the GPU streams on which the caller may have queued work on its arrays.
     _origins: tuple[ordering.Origin, ...]
-    #: This process's threads that must copy memory before it can end.
+    #: The serving threads of this process that must copy memory before the transfer can end.
     _serving_threads: frozenset[ServingThread] = frozenset()
-    #: Signals for work that was queued on its arrays when they were registered.
+    #: Signals for work that was already queued on its arrays when they were registered.
     _export_signals: tuple[signals.Signal, ...] = ()
 
     def __init__(
         self, session: Session, putting: bool, source: Side, destination: Side, options: Options
     ) -> None:
-        """Starts the transfer."""
+        """Start the transfer.
+
+        One contiguous piece with no options and no stream to wait for goes as a compact frame. That
+        is the path of a small put, on which every call and allocation shows in the latency.
+        Anything else goes as a protobuf request.
+        """
         self._session, connection = session, session.connection
         ours, theirs = (source, destination) if putting else (destination, source)
         piece, ready = self._as_piece(ours, theirs), None
@@ -87,10 +98,14 @@ class TransferBase(Pending):
             size += self._write(destination, message.destinations, "destination")
         after = self._write_options(options, message) if options else ()
         size += len(message.notify) + len(message.transport) + 16 * len(after)
-        if size > connection.protocol.max_message_bytes // 2:  # Measuring means serializing.
+        # Measuring a request exactly means serializing it, so do that only if the estimate is
+        # large.
+        if size > connection.protocol.max_message_bytes // 2:
             connection.protocol.check_size(request)
         if ready is None:
             ready = self._ready(options)
+        # A daemon that cannot see the signal page holds the transfer back instead, until the
+        # progress thread has seen the signals and sends Start.
         held = ready and not connection.carrier.shares_signal_page
         if held:
             message.held = True
@@ -107,11 +122,13 @@ class TransferBase(Pending):
         after: "Sequence[TransferBase]",
         held_for: list[signals.Signal],
     ) -> None:
+        """Submit the request, and have any signals in `held_for` watched. Runs inside a step."""
         self._session.connection.protocol.submit(self, request, message, after)
         if held_for:
             self._session.progress.start_after(self, held_for)
 
     def _note_held(self, selection: Selection, what: str) -> None:
+        """Check that a side's arrays have not moved, and note what the transfer must wait for."""
         region: RegionBase = selection.region  # type: ignore[assignment]
         if held := region.held:
             try:
@@ -127,7 +144,10 @@ class TransferBase(Pending):
                 self._export_signals += tuple(held.export_signals)
 
     def _ready(self, options: Options) -> Sequence[signals.Signal]:
-        """What the caller's streams will signal once their queued work is done."""
+        """The signals that must be given before the transfer may begin.
+
+        The caller's streams give them once the work that is queued on them now is done.
+        """
         stream = options.get("stream")
         if self._session.connection.closed:
             return ()
@@ -144,7 +164,11 @@ class TransferBase(Pending):
         )
 
     def _as_piece(self, ours: Any, theirs: Any) -> Piece | None:
-        """None unless both sides are one piece and plainly go together."""
+        """The transfer as one `Piece`, if each side is one contiguous piece and the two match.
+
+        It then also sets `_origins`. Otherwise it returns None and raises nothing, leaving any
+        error to the general path.
+        """
         try:
             part, offset, length, kind = ours.piece
             other_part, other_offset, other_length, other_kind = theirs.piece
@@ -164,7 +188,7 @@ class TransferBase(Pending):
         return length, region.number, part, offset, other.number, other_part, other_offset
 
     def _write(self, side: Side, messages: Any, what: str) -> int:
-        """Returns an upper bound on the bytes written."""
+        """Encode one side into `messages`, and return an upper bound on its serialized size."""
         size = 0
         for selection in side if isinstance(side, list | tuple) else [side]:
             if not isinstance(selection, Selection):
@@ -183,6 +207,7 @@ class TransferBase(Pending):
         return size
 
     def _write_options(self, options: Options, message: pb.Transfer) -> "Sequence[TransferBase]":
+        """Check the keywords and encode them. Returns the transfers that this one must follow."""
         if unknown := options.keys() - Options.__optional_keys__:
             raise TypeError(f"put() and get() have no keyword {unknown.pop()!r}")
         if (notify := options.get("notify")) is not None:
@@ -206,7 +231,7 @@ class TransferBase(Pending):
         return after
 
     def done(self) -> bool:
-        """Whether it has ended, in any way. Asks nobody."""
+        """Whether the transfer has ended, in any way. Never waits for the daemon."""
         if not self.ended:
             connection = self._session.connection
             try:
@@ -216,7 +241,7 @@ class TransferBase(Pending):
         return self.ended
 
     def cancel(self) -> None:
-        """Ask it to stop. Only `wait` marks the end, and it may still succeed."""
+        """Ask for the transfer to stop. It may still succeed, and only `wait` marks its end."""
         connection = self._session.connection
         try:
             connection.run(connection.protocol.cancel, self)
@@ -231,21 +256,27 @@ class TransferBase(Pending):
         named, connection = ordering.resolve_stream(stream, self._origins), self._session.connection
         ordering.refuse_if_capturing([named])
         if any(serving.uses_a_gpu for serving in self._serving_threads):
-            # A free or a kernel's first launch waits for every stream, and holds back our thread's
-            # copies meanwhile. If a stream were waiting for those, nothing would ever move again.
+            # Freeing GPU memory, or launching a kernel for the first time, waits for every stream
+            # and blocks the serving thread's copies meanwhile. A stream that was held until those
+            # copies finish would then deadlock, so hold the CPU instead.
             connection.wait_for(self, None)
             return
-        # The daemon does not know when a thread of ours has stopped copying.
+        # The daemon may end a transfer while a serving thread is still copying for it. In that case
+        # only this process knows when the memory is quiet, so only it may give the signal.
         daemon_too = connection.carrier.shares_signal_page and not self._serving_threads
         progress, signal = self._session.progress, signals.page().issue()
         progress.start()
-        # The signal is promised first, so that an interruption cannot leave the stream held.
+        # Arrange for the signal before holding the stream. In the other order, an interruption in
+        # between would leave the stream held for ever.
         connection.run(progress.signal_end, self, signal, daemon_too)
         ordering.hold(named, signal)
 
     def _receipt(self) -> Receipt:
+        # This skips the named tuple's own constructor, which is a Python call on a small put's
+        # path.
         return tuple.__new__(Receipt, self.unwrap())
 
 
 def _unordered(options: Options) -> bool:
+    """Whether `stream=False` is the only keyword. It is the one that a compact frame allows."""
     return len(options) == 1 and options.get("stream") is False

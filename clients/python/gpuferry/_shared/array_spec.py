@@ -1,4 +1,4 @@
-"""How an array lies in memory, apart from where."""
+"""Describe how an array is laid out in memory, apart from its address."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from gpuferry._shared import dtypes
 from gpuferry.errors import InvalidRequest
 
 MAX_DIMENSIONS = 32
-#: No size or offset may reach this, so sums of a few of them cannot overflow 64 bits.
+#: Every size and offset is less than this, so sums of a few of them cannot overflow 64 bits.
 MAX_BYTES = 1 << 50
 
 
@@ -29,7 +29,7 @@ class ArraySpec:
 
     @cached_property
     def may_alias(self) -> bool:
-        """False only if no two elements share a byte."""
+        """Whether two elements might share a byte. False is certain, but True is not."""
         reach = self.itemsize
         for stride, n in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
             if n > 1 and stride < reach:
@@ -43,11 +43,12 @@ _SPECS: WeakValueDictionary[object, ArraySpec] = WeakValueDictionary()
 
 @lru_cache(maxsize=1024)
 def spec_of(dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> ArraySpec:
-    """Equal forms are one object, so they compare and hash by identity."""
+    """The one `ArraySpec` with these values. Equal specs can therefore be compared by identity."""
     return _SPECS.setdefault((dtype, shape, strides), ArraySpec(dtype, shape, strides))
 
 
 def row_major(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    """The strides, in bytes, of a contiguous array of this shape."""
     strides = []
     for n in reversed(shape):
         strides.append(itemsize)
@@ -56,7 +57,7 @@ def row_major(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
 
 
 def checked_spec(dtype: str, shape: Sequence[int], strides: Sequence[int] = ()) -> ArraySpec:
-    """The form of an array that somebody else describes. No strides means row-major."""
+    """Check an untrusted description of an array, and return its spec. No strides is row-major."""
     if len(shape) > MAX_DIMENSIONS:
         raise InvalidRequest(f"shape: {len(shape)} dimensions; at most {MAX_DIMENSIONS} work")
     shape = tuple(shape)

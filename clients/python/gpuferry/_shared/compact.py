@@ -1,7 +1,8 @@
-"""Fixed-width frames for a one-piece transfer with no options, and for its success.
+"""Lay out compact frames: a one-piece transfer with no options, and its success, in fixed fields.
 
-Protobuf would take a third of such a transfer's time. `protos/gpuferry/v1/local.proto` gives
-the layout. Each struct begins with the frame's length.
+Protobuf would take a third of such a transfer's time. `protos/gpuferry/v1/local.proto` gives the
+layout. `REQUEST` and `SUCCESS` begin with the frame's length, for writing. The `_BODY` structs
+leave that out, for reading a frame whose length has been stripped.
 """
 
 import struct
@@ -9,13 +10,14 @@ from collections.abc import Sequence
 
 from gpuferry.v1 import memory_pb2 as pb
 
-#: Length, 0, 1 for a put, id, then `Piece` in field order; the token follows.
+#: Length, a zero byte, 1 for a put or 0 for a get, id, then `Piece` in field order. A token
+#: follows.
 REQUEST = struct.Struct("<IxBQQQIQQIQ")
 REQUEST_BODY = struct.Struct("<xBQQQIQQIQ")
-#: Length, 0, position in `ROUTES`, id, nbytes, seconds.
+#: Length, a zero byte, position in `ROUTES`, id, nbytes, seconds.
 SUCCESS = struct.Struct("<IxBQQd")
 SUCCESS_BODY = struct.Struct("<xBQQd")
-#: Transport, path, staged and reason.
+#: The receipts that a compact frame can stand for: transport, path, staged and reason.
 ROUTES = (
     ("local", "copy", False, ""),
     ("local", "memcpy", False, ""),
@@ -24,7 +26,7 @@ ROUTES = (
 
 
 def write_piece(message: pb.Piece, piece: Sequence[int], token: str) -> None:
-    """The long form of the same fields."""
+    """Put the same fields into a protobuf `Piece`, for when a compact frame cannot be used."""
     message.length, message.region, message.part, message.offset = piece[:4]
     message.other_region, message.other_part, message.other_offset = piece[4:]
     if token:

@@ -10,6 +10,8 @@ READ_ONLY, IS_COPIED, PADDED = 1, 2, 4
 
 
 class Tensor(ctypes.Structure):
+    """DLPack's `DLTensor`, with its device and dtype structures flattened into it."""
+
     _fields_ = (
         ("data", ctypes.c_void_p),
         ("device_type", ctypes.c_int32),
@@ -39,12 +41,13 @@ def export(array: Any) -> Any:
     """A capsule of the array's own memory. Raises what its `__dlpack__` raises."""
     try:
         return array.__dlpack__(max_version=(1, 0), copy=False)
-    except TypeError:  # It predates these keywords, and with them the right to copy.
+    except TypeError:
+        # The array's library predates these keywords. DLPack did not allow a copy then either.
         return array.__dlpack__()
 
 
 def flags_of(capsule: Any) -> int:
-    """Raises BufferError if the capsule has a layout that we do not know."""
+    """A capsule's flags, such as `READ_ONLY`. Raises BufferError if its layout is unknown."""
     if (name := _name(capsule)) == b"dltensor":
         return 0
     address = _pointer(capsule, name)
@@ -54,5 +57,6 @@ def flags_of(capsule: Any) -> int:
 
 
 def tensor_in(capsule: Any) -> Tensor:
+    """A writable view of a capsule's tensor, valid only while the capsule is alive."""
     name = _name(capsule)
     return Tensor.from_address(_pointer(capsule, name) + _OFFSETS[name])

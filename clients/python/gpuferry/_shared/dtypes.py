@@ -8,6 +8,8 @@ from gpuferry.errors import InvalidRequest
 
 
 class Dtype(NamedTuple):
+    """An element type, as DLPack's type code and a size in bytes."""
+
     dlpack_code: int
     itemsize: int
 
@@ -37,7 +39,8 @@ def name_of(dtype: Any) -> str:
     name = str(dtype).removeprefix("torch.")
     if name not in DTYPES:
         try:
-            # Unlike .name, this shows a foreign byte order, which is then refused.
+            # Unlike `.name`, `str` shows a foreign byte order, so that such a dtype is refused
+            # below.
             name = str(np.dtype(dtype))
         except TypeError:
             name = str(dtype)

@@ -23,7 +23,10 @@ _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 
 
 class LargeFrame:
-    """Collects one frame. It grows only with bytes that really arrive."""
+    """Collects one frame that is longer than `LARGE_FRAME`, until `whole` hands it over.
+
+    It grows only as bytes arrive, so a sender cannot use up memory just by announcing a length.
+    """
 
     def __init__(self, size: int) -> None:
         self.data, self.missing = bytearray(), size
@@ -33,12 +36,17 @@ class LargeFrame:
         self.missing -= len(data)
 
     def whole(self) -> Any:
-        """What `FrameSocket.read` gives for it."""
+        """The finished frame, as `FrameSocket.read` returns it. A subclass may change its type."""
         return bytes(self.data)
 
 
 class FrameSocket:
-    """Never blocks. Reading and writing raise OSError once the other end has gone."""
+    """Sends and receives frames on a socket, and never blocks.
+
+    Until `close`, it owns the socket, the descriptors that have arrived and not been taken, and
+    copies of those that wait to be sent. Reading and writing raise OSError once the other end has
+    gone.
+    """
 
     def __init__(
         self, sock: socket.socket, max_frame: int, collect: Callable[[int], LargeFrame] = LargeFrame
@@ -53,7 +61,7 @@ class FrameSocket:
         self.dropped_descriptors = False
         #: Bytes that the socket has not accepted yet.
         self.unsent = 0
-        #: Reading is quicker once none are expected.
+        #: Clear this once no more descriptors are expected, which makes reading quicker.
         self.takes_descriptors = True
         self._inbox = memoryview(bytearray(4096))
         self._filled = 0
@@ -61,7 +69,7 @@ class FrameSocket:
         self._outbox: deque[tuple[bytes | memoryview, list[int]]] = deque()
 
     def read(self) -> list[Any]:
-        """The frames that have become complete."""
+        """Read the socket once, and return the body of each frame that is now complete."""
         inbox, large = self._inbox, self._large
         room = inbox[: large.missing] if large else inbox[self._filled :] if self._filled else inbox
         try:
@@ -88,6 +96,7 @@ class FrameSocket:
         return [large.whole()]
 
     def _split(self, filled: int) -> list[Any]:
+        """Take the complete frames from the buffer's first `filled` bytes, and keep the rest."""
         inbox, at, frames = self._inbox, 0, []
         while filled - at >= 4:
             (length,) = _LENGTH.unpack_from(inbox, at)
@@ -105,6 +114,7 @@ class FrameSocket:
             else:
                 break
         self._filled = rest = filled - at
+        # The buffer starts small, so that a quiet connection costs little, and grows once it fills.
         if filled == len(inbox) < (largest := 4 + min(self.max_frame, LARGE_FRAME)):
             self._inbox = memoryview(bytearray(largest))
         if rest and (at or self._inbox is not inbox):
@@ -122,6 +132,7 @@ class FrameSocket:
                 self.flush()
 
     def flush(self) -> None:
+        """Send as much of what is queued as the socket will accept."""
         while self._outbox and (sent := self._send(*self._outbox[0])):
             data, descriptors = self._outbox.popleft()
             close_all(descriptors)
@@ -152,5 +163,6 @@ def framed(message: bytes) -> bytes:
 
 
 def close_all(descriptors: list[int]) -> None:
+    """Close these descriptors and empty the list."""
     while descriptors:
         os.close(descriptors.pop())

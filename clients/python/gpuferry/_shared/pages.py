@@ -1,7 +1,7 @@
 """Map host memory by address, in huge pages where the kernel allows it.
 
 Shuffled copies in 4 KiB pages spend most of their time on address translation, in the CPU and in
-the GPU alike. Unlike `mmap.mmap`, this also keeps no descriptor open.
+the GPU alike. Unlike with `mmap.mmap`, a mapping made here keeps no descriptor open.
 """
 
 import ctypes
@@ -56,7 +56,8 @@ def fill_file(descriptor: int, size: int) -> None:
     """Give a new memfd all of its pages. Raises OSError."""
     os.ftruncate(descriptor, size)
     address = map_pages(size, descriptor, populate=False)
-    # Collapsing works whatever shmem_enabled says, short of "deny", but needs a page to start from.
+    # MADV_COLLAPSE makes huge pages under any `shmem_enabled` setting but "deny". It needs one
+    # small page to exist in each range first, which writing a byte provides.
     for offset in range(0, size - HUGE_PAGE + 1, HUGE_PAGE):
         os.pwrite(descriptor, b"\0", offset)
         if _libc.madvise(address + offset, HUGE_PAGE, _MADV_COLLAPSE):

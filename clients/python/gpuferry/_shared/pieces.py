@@ -12,18 +12,23 @@ from numpy.typing import NDArray
 
 Int64: TypeAlias = NDArray[np.int64]
 
-# From here on a piece is worth a call of its own.
+# A piece of at least this size is worth a `memmove` call of its own from Python.
 _LARGE = 64 << 10
-# Scattered on both sides, pieces pass through a buffer: small enough to stay in a cache, and large
-# enough that threads seldom meet at the GIL.
+# When both sides are scattered, NumPy copies through a temporary array of this size. It is small
+# enough to stay in a cache, and large enough that threads seldom compete for the GIL.
 _BOUNCE = 2 << 20
+# With up to this many different lengths, the pieces of each length are copied together.
 _FEW_LENGTHS = 8
 
 
 def copy_pieces(
     reads: Int64, writes: Int64, lengths: Int64, packed_source: bool, packed_end: bool
 ) -> None:
-    """A side is packed if its pieces lie end to end."""
+    """Copy `lengths[i]` bytes from address `reads[i]` to address `writes[i]`, for every `i`.
+
+    `packed_source` and `packed_end` promise that the pieces lie end to end at the source and at the
+    destination respectively, which allows a faster copy.
+    """
     if (lengths == lengths[0]).all():
         _copy_equal(reads, writes, int(lengths[0]), packed_source, packed_end)
     else:
@@ -41,7 +46,8 @@ def _copy_ragged(reads: Int64, writes: Int64, lengths: Int64) -> None:
     for piece in np.flatnonzero(large).tolist():
         ctypes.memmove(writes.item(piece), reads.item(piece), lengths.item(piece))
     reads, writes, lengths = reads[~large], writes[~large], lengths[~large]
-    # Each length is a sum of powers of two, and there are only sixteen of those.
+    # Split each remaining piece into the powers of two that add up to its length. That leaves at
+    # most sixteen different lengths, and all pieces of one length are copied together.
     for bit in range(_LARGE.bit_length() - 1):
         chosen = np.flatnonzero(lengths & (1 << bit))
         if len(chosen):
@@ -60,7 +66,8 @@ def _copy_equal(
     destination, writes = _rows(writes, length)
     if packed_end:
         rows, askew = np.divmod(reads, length)
-        if not askew.any():  # `take` needs no bounce, but only moves whole rows.
+        # `take` needs no temporary array, but works only if the pieces are whole lengths apart.
+        if not askew.any():
             source[::length].take(rows, 0, destination[::length], "clip")
             return
     if packed_source:
@@ -75,6 +82,7 @@ def _copy_equal(
 
 
 def _rows(addresses: Int64, length: int) -> tuple[NDArray[np.uint8], Int64]:
+    """View memory as overlapping rows of `length` bytes. Returns that, and each address's row."""
     low, high = int(addresses.min()), int(addresses.max())
     memory = _Memory(
         {
@@ -89,5 +97,7 @@ def _rows(addresses: Int64, length: int) -> tuple[NDArray[np.uint8], Int64]:
 
 
 class _Memory:
+    """Presents raw addresses to NumPy as an array. It owns no memory."""
+
     def __init__(self, interface: dict[str, object]) -> None:
         self.__array_interface__ = interface

@@ -2,5 +2,6 @@
 
 import os
 
-#: Seconds. A client and two daemons may all be polling, so with fewer cores they take turns.
+#: Seconds between calls of `sched_yield`. A client and two daemons may all be polling at once, so
+#: with three cores or fewer each yields on every turn of its loop.
 YIELD_EVERY = 0.00006 if len(os.sched_getaffinity(0)) > 3 else 0.0

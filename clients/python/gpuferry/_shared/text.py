@@ -2,5 +2,5 @@
 
 
 def printable(text: str) -> str:
-    """With line breaks, escapes and marks of direction spelt out."""
+    """The text with line breaks, terminal escapes and direction marks written as escape codes."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -1,4 +1,7 @@
-"""What is measured: gpuferry here, and its peers in the repository's `benchmarks/`."""
+"""Say what the benchmark needs from a transfer engine, and provide that for gpuferry.
+
+The engines that gpuferry is compared with are in the repository's `benchmarks/`.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -9,7 +12,11 @@ from gpuferry.bench.tensors import Rows, Tensor
 
 
 class Engine(Protocol):
-    """Pickled into both processes before it is used."""
+    """A library that moves rows of tensors from a sending process to a receiving one.
+
+    It is pickled into both processes, so it must acquire nothing before `start`. It is never
+    closed: the processes are killed.
+    """
 
     name: str
 
@@ -19,13 +26,18 @@ class Engine(Protocol):
 
     def connect(self, receiver: Any) -> None: ...
     def mover(self, sources: Rows | None, destinations: Rows | None) -> Callable[[], str]:
-        """The call to time: it moves these rows, or all if None, waits, and names the path."""
+        """Return the call to time, which moves these rows (all if None) and waits for them.
+
+        That call returns the name of the path that the bytes took.
+        """
 
     def pipeline(self, pairs: Iterable[tuple[int, int]], depth: int) -> bool:
         """Move single rows, `depth` at a time. False if the engine has no such mode."""
 
 
 class Ferry:
+    """gpuferry as an `Engine`. In each process it owns a client and a region until that exits."""
+
     name = "gpuferry"
 
     def __init__(self, sender: str | None, receiver: str | None) -> None:

@@ -21,6 +21,8 @@ from gpuferry.bench.workloads import Workload
 from gpuferry.blocking import Client, connect
 from gpuferry.errors import Error, InvalidRequest, Unavailable
 
+# The bytes in a row of the shared region, in an answer, and in the random tag that an answer
+# repeats from its request.
 _ROW, _ANSWER, _TAG = 2 << 20, 4096, 16
 _METHODS = ("register", "clear", "wrong_bytes")
 
@@ -53,6 +55,12 @@ def serve(target: str | None, device: str, announce: Callable[[str], None]) -> N
 
 
 class FarReceiver(Worker):
+    """Stands in for the receiving process, and forwards its calls to `serve` on another machine.
+
+    `start` creates that process there, and leaving the `with` block ends it. The region that
+    carries the calls belongs to the given client, and is closed with that.
+    """
+
     def __init__(self, ferry: Client, token: str) -> None:
         self._ferry, self._theirs = ferry, ferry.open(token)
         if [part.shape for part in self._theirs.parts] != [(2, _ROW)]:

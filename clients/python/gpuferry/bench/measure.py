@@ -22,6 +22,8 @@ _TIME_BUDGET = 3.0
 
 @dataclass(frozen=True)
 class Setup:
+    """The conditions of a measurement: the device at each end, and how transfers are made."""
+
     source: str
     destination: str
     #: Take neighbouring rows on a host side, as a packed offload buffer would.
@@ -32,6 +34,8 @@ class Setup:
 
 @dataclass(frozen=True)
 class Result:
+    """The figures of one workload on one engine."""
+
     workload: str
     engine: str
     nbytes: int
@@ -40,7 +44,7 @@ class Result:
     p90_seconds: float
     register_seconds: float
     path: str
-    #: With `IN_FLIGHT` transfers at once; for single rows only.
+    #: Transfers a second with `IN_FLIGHT` of them running at once. Measured only for single rows.
     per_second: float | None
     wrong_bytes: int
 
@@ -49,7 +53,7 @@ StartReceiver: TypeAlias = Callable[[Engine, Workload, Setup], Worker]
 
 
 class End:
-    """One of the two processes."""
+    """The sender or the receiver. It owns its tensors and engine until its process is killed."""
 
     def __init__(self, engine: Engine, workload: Workload, setup: Setup, sending: bool) -> None:
         self._engine, self._workload, self._setup = engine, workload, setup
@@ -58,6 +62,7 @@ class End:
             self.tensors.fill()
         engine.start(sending)
         self._random = np.random.default_rng(1)
+        #: On the sender: the source row that each destination row should hold, or -1 for zeros.
         self._origins = np.full(max(workload.rows), -1)
 
     def register(self) -> tuple[Any, float]:
@@ -74,7 +79,11 @@ class End:
         return self._random.choice(rows, count, replace=False)
 
     def move(self, repeats: int, budget: float = 0) -> tuple[list[float], str, Rows]:
-        """Times, the usual path, and the source row that each destination row should now hold."""
+        """Time up to `repeats` transfers within `budget` seconds, but at least one.
+
+        Returns their times, their usual path, and the source row that each destination row should
+        now hold.
+        """
         times: list[float] = []
         picks, setup, paths = self._workload.picks, self._setup, []
         deadline = time.monotonic() + budget
@@ -93,6 +102,7 @@ class End:
         return times, statistics.mode(paths), self._origins
 
     def pipeline(self, budget: float) -> tuple[float | None, Rows]:
+        """Move single rows, many at once. Returns their rate, and what each row should now hold."""
         count = self._workload.rows[0]
         sources, destinations = self._random.permutation(count), self._random.permutation(count)
         pairs = list(zip(sources.tolist(), destinations.tolist(), strict=True))
@@ -117,15 +127,20 @@ class End:
         self.tensors.fill(zeros=True)
 
     def forget(self) -> None:
+        """On the sender, note that the receiver's rows are all zeros again."""
         self._origins[:] = -1
 
 
 def near_receiver(engine: Engine, workload: Workload, setup: Setup) -> Worker:
+    """Start the receiving process on this machine."""
     return Process(End, engine, workload, setup, False)
 
 
 class Pair:
-    """A sender and a receiver that are connected and warm."""
+    """A sender and a receiver that are connected and warmed up.
+
+    It owns both processes, and ends them when its `with` block ends.
+    """
 
     def __init__(
         self,
@@ -141,7 +156,9 @@ class Pair:
             self.sender = sender = stack.enter_context(Process(End, engine, workload, setup, True))
             self._receiver = stack.enter_context(start_receiver(engine, workload, setup))
             report("filling")
-            sender.begin("forget")  # Both set up their memory meanwhile.
+            # A process sets up its memory at its first call. Give the sender a trivial one and do
+            # not wait for it yet, so that both set up at the same time.
+            sender.begin("forget")
             receiver_info, _ = self._receiver.call("register")
             sender.finish()
             self._registering = sender.call("register")[1]
@@ -162,9 +179,9 @@ class Pair:
         repeats: int = 0,
         beside: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> Result:
-        """`beside` is entered only while transfers are being timed."""
+        """Time and verify the workload. The context `beside` is entered only during the timing."""
         sender, receiver, workload = self.sender, self._receiver, self._workload
-        # Wiped, so that what is checked below was moved by the timed transfers.
+        # Wipe the destination, so that what is checked below was moved by the timed transfers.
         receiver.call("clear")
         sender.call("forget")
         self._report("timing")
@@ -202,10 +219,13 @@ def measure(
 
 
 class _Bare:
+    """Offers `bare_copy_seconds` as a method, which is what a `Process` can call."""
+
     seconds = staticmethod(bare_copy_seconds)
 
 
 def measure_bare(workload: Workload, setup: Setup) -> float:
+    """The seconds that one plain copy of the workload's size takes, in a process of its own."""
     _check_memory(workload, setup)
     with Process(_Bare) as process:
         seconds: float = process.call("seconds", workload.nbytes, (setup.source, setup.destination))

@@ -12,8 +12,14 @@ CALL_SECONDS = 600
 
 
 class Worker(Protocol):
-    def begin(self, method: str, *arguments: object) -> None: ...
-    def finish(self) -> Any: ...
+    """An object in another process, called by method name until its `with` block ends."""
+
+    def begin(self, method: str, *arguments: object) -> None:
+        """Start a call without waiting for it."""
+
+    def finish(self) -> Any:
+        """Wait for the call that `begin` started, and return its result."""
+
     def __exit__(self, *_: object) -> None: ...
     def __enter__(self) -> Self:
         return self
@@ -24,6 +30,11 @@ class Worker(Protocol):
 
 
 class Process(Worker):
+    """A `Worker` in a child process, which it owns and kills at the end of its `with` block.
+
+    The child builds the object with `make(*arguments)` when the first call arrives.
+    """
+
     #: Seconds that a call may take.
     patience: float = CALL_SECONDS
 
@@ -55,7 +66,8 @@ class Process(Worker):
 
 
 def _serve(pipe: Connection, make: Callable[..., object], arguments: tuple[object, ...]) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Our parent ends us.
+    # Ctrl-C goes to the parent too, which then kills this process.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     served = None
     while True:
         try:

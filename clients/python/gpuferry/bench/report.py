@@ -27,7 +27,10 @@ def run(
     as_json: bool,
     far: FarReceiver | None = None,
 ) -> bool:
-    """Returns whether all that fitted in memory ran, with every byte right."""
+    """Measure each workload on each engine, and print the results.
+
+    Returns whether every workload that fitted in memory ran, with every byte right.
+    """
     there = f"{far.call('device')!r} of another machine" if far else hardware(setup.destination)
     ends = [hardware(setup.source), there]
     rows: list[dict[str, Any]] = []
@@ -56,7 +59,7 @@ def run(
                 else:
                     rows.append({**asdict(result), "bare_copy_seconds": bare})
                     good &= not result.wrong_bytes
-                    # At once, so that a run that is cut short keeps what it has measured.
+                    # Print each result at once, so that a run that is cut short still shows it.
                     errors.print(
                         f"{label}: {duration(result.median_seconds)}, bare copy {duration(bare)}, "
                         f"{result.wrong_bytes} wrong bytes",

@@ -24,7 +24,7 @@ _NOISE_ROWS = 251
 
 
 class Tensor:
-    """Rows of bytes that any engine can take, by address or by DLPack."""
+    """Rows of bytes that any engine can take, by address or by DLPack. Freed when collected."""
 
     def __init__(self, rows: int, row_bytes: int, gpu: int | None) -> None:
         self.rows, self.row_bytes, self.gpu = rows, row_bytes, gpu
@@ -46,7 +46,11 @@ def copy(destination: int, source: int, size: int, gpu: int | None) -> None:
 
 
 class Tensors:
-    """One side of a workload. A row's content follows from its origin, so nothing is sent twice."""
+    """The tensors on one side of a workload, which it owns until it is collected.
+
+    A row's content is computed from its *origin*, the number of the source row that it came from.
+    So the receiver can check every byte without being sent a second copy.
+    """
 
     def __init__(self, workload: Workload, device: str) -> None:
         gpu = gpu_named(device)
@@ -55,7 +59,7 @@ class Tensors:
         self._noise = np.random.default_rng(0).integers(1 << 64, size=shape, dtype=np.uint64)
 
     def _content(self, number: int, origins: Rows) -> NDArray[np.uint64]:
-        """Random rows, no two alike. Origin -1 stands for a row of zeros."""
+        """Rows of tensor `number` with these origins: random, no two alike, and zeros for -1."""
         content = self._noise[origins % _NOISE_ROWS]
         salts = (origins + (number << 32)).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
         content += salts[:, None]
@@ -82,7 +86,7 @@ class Tensors:
         self._each_chunk(write)
 
     def wrong_bytes(self, origins: Rows) -> int:
-        """`origins[i]` is the source row that row `i` of every tensor should hold."""
+        """Count wrong bytes. Row `i` of every tensor should hold source row `origins[i]`."""
 
         def compare(number: int, tensor: Tensor, begin: int, end: int) -> int:
             expected = self._content(number, origins[begin:end])
@@ -95,7 +99,7 @@ class Tensors:
 
 
 def bare_copy_seconds(size: int, devices: Sequence[str]) -> float:
-    """One copy of one piece within one process: what the hardware itself does."""
+    """Time one copy of one piece within one process, to show what the hardware itself can do."""
     source, destination = (ShareableBuffer(size, gpu_named(device)) for device in devices)
     gpu = destination.gpu if source.gpu is None else source.gpu
     noise = np.random.default_rng(0).integers(256, size=min(size, _CHUNK), dtype=np.uint8)

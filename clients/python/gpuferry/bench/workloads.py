@@ -7,6 +7,8 @@ KIB = 1024
 
 @dataclass(frozen=True)
 class Workload:
+    """The tensors that each side holds, and how many of their rows one transfer moves."""
+
     name: str
     row_bytes: int
     #: Rows of each tensor.
@@ -26,6 +28,7 @@ class Workload:
         return self.row_bytes * sum(self.rows)
 
     def shrunk(self, factor: int) -> "Workload":
+        """The same workload with `factor` times fewer rows."""
         rows = tuple(-(-count // factor) for count in self.rows)
         return replace(self, rows=rows, picks=self.picks and max(1, self.picks // factor))
 

@@ -15,7 +15,7 @@ _CACHE = Workload("demo", row_bytes=32 << 10, rows=(192,) * 64, picks=128, repea
 
 
 def demo(device: str, daemons: int) -> bool:
-    """Returns whether every byte arrived."""
+    """Run the demo through one or two daemons, and return whether every byte arrived."""
     console = Console(markup=False, highlight=False, soft_wrap=True)
     with console.status("starting") as status, ExitStack() as stack:
         nodes = [stack.enter_context(embedded()) for _ in range(daemons)]

@@ -1,4 +1,4 @@
-"""`gpuferry doctor`: what this process finds, and then what the daemon does."""
+"""`gpuferry doctor`: check the node as this process sees it, and add the daemon's own checks."""
 
 import os
 import stat
@@ -19,6 +19,7 @@ from gpuferry.v1.ferry_pb2 import Finding
 
 
 def examine(target: str | None, peer: str) -> list[Finding]:
+    """Run every check. If no client can attach, say why, and ask a private daemon instead."""
     target = target or default_target()
     with ExitStack() as stack:
         try:

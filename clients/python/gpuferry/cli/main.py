@@ -52,7 +52,7 @@ def demo(device: Device = None, two_daemons: TwoDaemons = False) -> None:
 
 
 def bench_command(peers: Callable[[Ferry, Setup, bool], Sequence[Engine]]) -> Callable[..., None]:
-    """The `bench` command, with other engines to measure beside ours."""
+    """Make the `bench` command. `peers` returns any other engines to measure beside gpuferry."""
 
     def bench(
         workloads: Annotated[
@@ -180,6 +180,7 @@ def _best_device() -> str:
 
 @contextmanager
 def _explained() -> Iterator[None]:
+    """Turn an expected error into a message and exit status 1, with no traceback."""
     try:
         yield
     except (Error, TimeoutError) as error:

@@ -1,4 +1,4 @@
-"""`gpuferry status` and `gpuferry top`."""
+"""Show a daemon's status, once for `gpuferry status` and live for `gpuferry top`."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -15,15 +15,15 @@ from gpuferry.v1.ferry_pb2 import StatusResponse
 
 
 def fetch(target: str | None) -> StatusResponse:
-    from gpuferry._session.carriers.grpc import (
-        status_of,  # Slow to import, and other commands need none.
-    )
+    # The public client would have to attach, which a daemon that is draining or full refuses.
+    # The import is here because gRPC is slow to load, and the other commands do not need it.
+    from gpuferry._session.carriers.grpc import status_of
 
     return status_of(target or default_target(), timeout=10)
 
 
 def table(headings: str, rows: Iterable[Iterable[object]]) -> Table:
-    """Cells are shown as they are, never as markup."""
+    """A table with comma-separated `headings`. Cells are shown as they are, never as markup."""
     made = Table(box=None, pad_edge=False)
     for heading in headings.split(","):
         made.add_column(heading, overflow="fold")
@@ -33,7 +33,7 @@ def table(headings: str, rows: Iterable[Iterable[object]]) -> Table:
 
 
 def shown(now: StatusResponse, before: StatusResponse | None = None) -> Group:
-    """With an earlier status, bytes are shown as rates."""
+    """Lay out a status for the terminal. Given an earlier one, show bytes moved as rates."""
     sections = (part for it in _sections(now, before) for part in (Text(), it))
     state = "draining" if now.draining else f"up for {now.uptime:.0f} s"
     listening = f"at {now.address}" if now.address else "not listening for peers"

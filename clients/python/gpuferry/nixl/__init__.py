@@ -23,7 +23,7 @@ from gpuferry.nixl.memory import nixl_prepped_dlist_handle
 from gpuferry.nixl.transfers import nixl_xfer_handle, nixlXferTelemetry
 
 DRAM_SEG, VRAM_SEG = nixl_mem_t.DRAM_SEG, nixl_mem_t.VRAM_SEG
-#: NIXL keeps its exceptions and lists in a module of this name. Here all are in one.
+#: NIXL keeps its exceptions and descriptor lists in a module of this name. Here it is this module.
 nixlBind = sys.modules[__name__]
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""The agent: one client of this node's daemon."""
+"""Offer NIXL's agent, as one client of this node's daemon."""
 
 import enum
 import logging
@@ -28,11 +28,13 @@ from gpuferry.nixl.transfers import nixl_xfer_handle, nixlXferTelemetry
 
 log = logging.getLogger(__name__)
 
-#: NIXL's back ends for networks. Each stands for the daemon.
+#: NIXL's back ends for networks. Whichever a caller asks for, the daemon moves the bytes.
 _PLUGINS = "LIBFABRIC", "UCX"
 
 
 class nixl_thread_sync_t(enum.Enum):
+    """NIXL's locking modes. They are accepted and have no effect."""
+
     NIXL_THREAD_SYNC_NONE = NIXL_THREAD_SYNC_DEFAULT = 0
     NIXL_THREAD_SYNC_STRICT = 1
     NIXL_THREAD_SYNC_RW = 2
@@ -40,7 +42,10 @@ class nixl_thread_sync_t(enum.Enum):
 
 @dataclass
 class nixl_agent_config:
-    """Only `backends` and `capture_telemetry` have an effect. An agent is always thread-safe."""
+    """NIXL's settings for an agent. Only `backends` and `capture_telemetry` have an effect.
+
+    An agent is always thread-safe.
+    """
 
     enable_prog_thread: bool = True
     enable_listen_thread: bool = False
@@ -52,7 +57,12 @@ class nixl_agent_config:
 
 
 class nixl_agent:
-    """Its methods are NIXL's. Arguments that choose among back ends are accepted and unused."""
+    """NIXL's agent, with NIXL's methods. Arguments that choose among back ends are ignored.
+
+    It owns a gpuferry client, and through that a region for each call of `register_memory`. NIXL
+    has no call that closes an agent, so the client is closed when the agent is collected or the
+    process exits.
+    """
 
     def __init__(
         self,
@@ -64,7 +74,7 @@ class nixl_agent:
             raise nixlInvalidParamError("agent_name: must not be empty, or hold a null")
         self.name, self._config = agent_name, nixl_conf or nixl_agent_config()
         self.backends: dict[str, int] = {}
-        #: What `check_remote_xfer_done` has taken in and not yet matched.
+        #: By sender, the notifications that `check_remote_xfer_done` has taken and not yet matched.
         self.notifs: dict[str, list[bytes]] = {}
         for backend in self._config.backends:
             if backend in _PLUGINS:
@@ -75,6 +85,8 @@ class nixl_agent:
         with translated():
             self._client = gpuferry.connect()
             weakref.finalize(self, _close, self._client)
+            # A notification is always addressed to a region, so peers send theirs to this empty
+            # one.
             self._mailbox, self._inbox = self._client.allocate(0), peers.Inbox(self._client)
             self._token = self._mailbox.share(write=True)
             self._peers = {agent_name: self._new_peer(self._memory, self._token)}
@@ -110,7 +122,8 @@ class nixl_agent:
         self, reg_list: Any, mem_type: str | None = None, backends: Sequence[str] = ()
     ) -> nixlRegDList:
         descs = nixlRegDList.of(reg_list, mem_type)
-        # Tensors themselves, unlike their addresses, show when their memory has been moved.
+        # Register the tensors themselves if we were given any. Unlike bare addresses, they let the
+        # client notice when their memory has been freed or moved.
         self._register(descs.kind, descs.table, descriptors.tensors_in(reg_list))
         return descs
 
@@ -126,7 +139,11 @@ class nixl_agent:
             self._memory.registrations += (made,)
 
     def deregister_memory(self, dereg_list: nixlRegDList, backends: Sequence[str] = ()) -> None:
-        """On return nobody reaches that memory. What was registered with it gets a new token."""
+        """Deregister descriptors. On return, nobody reaches their memory.
+
+        A region can only be closed whole. So other descriptors from the same `register_memory` call
+        are registered again, under a new token.
+        """
         descs = nixlRegDList.of(dereg_list, None)
         with self._lock:
             for registration, kept in self._without(descs).items():
@@ -140,7 +157,7 @@ class nixl_agent:
                     self._register(descs.kind, registration.table[kept])
 
     def _without(self, descs: nixlRegDList) -> dict[Registration, Any]:
-        """The registrations that hold these descriptors, each with a mask of its other ones."""
+        """Each registration that holds any of these descriptors, with a mask of those that stay."""
         places: dict[tuple[int, ...], list[tuple[Registration, int]]] = {}
         for it in self._memory.registrations:
             for number, row in enumerate(it.table.tolist() if it.kind == descs.kind else ()):
@@ -158,7 +175,10 @@ class nixl_agent:
     # Peers.
 
     def get_agent_metadata(self) -> bytes:
-        """It holds tokens, so whoever has it can read and write all that is registered."""
+        """What a peer passes to `add_remote_agent`.
+
+        It holds tokens, so whoever has it can read and write all that is registered.
+        """
         return peers.describe(self._memory, self._token)
 
     def add_remote_agent(self, metadata: bytes) -> bytes:
@@ -171,7 +191,7 @@ class nixl_agent:
                 peer = self._new_peer(Memory(name), token)
             peer.load(regions)
         with self._lock:
-            # Another thread's failed transfer may have removed it while it was loading.
+            # While the peer was loading, another thread's failed transfer may have removed it.
             if peer.memory.removed:
                 raise errors.nixlRemoteDisconnectError(f"agent {name!r} was removed meanwhile")
             if self._peers.get(name) is not peer:

@@ -1,4 +1,4 @@
-"""Lists of (address, length, device), from whatever NIXL would take for one."""
+"""Convert whatever NIXL accepts as descriptors into tables of (address, length, device)."""
 
 import enum
 import sys
@@ -10,10 +10,13 @@ from numpy.typing import NDArray
 
 from gpuferry.nixl.errors import Missing, nixlInvalidParamError, nixlMismatchError
 
+#: Integers, usually with one row or one entry for each descriptor.
 Table: TypeAlias = NDArray[np.int64]
 
 
 class nixl_mem_t(enum.IntEnum):
+    """The kinds of memory that the adapter offers: the host's and a GPU's."""
+
     DRAM_SEG = 0
     VRAM_SEG = 1
 
@@ -33,7 +36,11 @@ def kind_named(name: str | None) -> nixl_mem_t:
 
 
 def table_of(rows: Any, width: int) -> Table:
-    """A copy. Numbers past 63 bits turn negative, and are then found in no registration."""
+    """Copy rows of `width` integers into a table.
+
+    A number that needs all 64 bits turns negative, and is later refused as lying outside any
+    memory.
+    """
     try:
         table = np.array(rows) if len(rows) else np.zeros((0, width), np.int64)
     except ValueError as error:
@@ -46,7 +53,7 @@ def table_of(rows: Any, width: int) -> Table:
 
 
 def tensors_in(descs: Any) -> list[Any]:
-    """Empty unless the descriptors are a PyTorch tensor, or a list of them."""
+    """The PyTorch tensors that were given as descriptors, or [] if anything else was given."""
     tensor = getattr(sys.modules.get("torch"), "Tensor", ())
     if isinstance(descs, tensor):
         return [descs]
@@ -58,8 +65,12 @@ def tensors_in(descs: Any) -> list[Any]:
 
 
 class DescriptorList:
-    """Like NIXL's, it has no `len` and is true even when empty."""
+    """Descriptors of one kind of memory, as a table of its own.
 
+    Like NIXL's lists, it has no `len` and is true even when empty.
+    """
+
+    #: The length of one descriptor's tuple in NIXL's API.
     _WIDTH: ClassVar[int]
 
     def __init__(self, kind: nixl_mem_t, descs: Sequence[Any] | NDArray[Any] = ()) -> None:
@@ -71,6 +82,7 @@ class DescriptorList:
 
     @classmethod
     def of(cls, descs: Any, mem_type: str | None) -> Self:
+        """Convert tensors, tuples or an array. A list of this class is returned as it is."""
         if isinstance(descs, cls):
             return descs
         if not hasattr(descs, "__len__"):
@@ -103,11 +115,13 @@ class DescriptorList:
 
 
 class nixlXferDList(DescriptorList):
+    """Descriptors of memory to transfer."""
+
     _WIDTH = 3
 
 
 class nixlRegDList(DescriptorList):
-    """A descriptor's fourth field is for storage back ends, and is dropped."""
+    """Descriptors of memory to register. NIXL's fourth field is for storage, and is dropped."""
 
     _WIDTH = 4
 

@@ -1,4 +1,4 @@
-"""NIXL's exceptions, and which of ours becomes which."""
+"""Define NIXL's exceptions, and translate gpuferry's errors into them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,47 +7,63 @@ import gpuferry
 
 
 class NixlError(Exception):
-    """NIXL itself has no common base."""
+    """The base of the adapter's exceptions. NIXL itself has no common base."""
 
 
-class nixlBackendError(NixlError): ...
+class nixlBackendError(NixlError):
+    """A failure that no other exception describes, such as a timeout or a GPU's error."""
 
 
-class nixlCancelledError(NixlError): ...
+class nixlCancelledError(NixlError):
+    """The transfer was cancelled."""
 
 
-class nixlInvalidParamError(NixlError): ...
+class nixlInvalidParamError(NixlError):
+    """An argument is wrong."""
 
 
-class nixlMismatchError(NixlError): ...
+class nixlMismatchError(NixlError):
+    """Metadata or serialized descriptors did not come from this adapter."""
 
 
-class nixlNoTelemetryError(NixlError): ...
+class nixlNoTelemetryError(NixlError):
+    """Telemetry is off, or the transfer has not ended."""
 
 
-class nixlNotAllowedError(NixlError): ...
+class nixlNotAllowedError(NixlError):
+    """The daemon denied access."""
 
 
-class nixlNotFoundError(NixlError): ...
+class nixlNotFoundError(NixlError):
+    """An agent, a back end or some memory is unknown, or has been removed."""
 
 
-class nixlNotPostedError(NixlError): ...
+class nixlNotPostedError(NixlError):
+    """A handle's state was asked for before its transfer was started."""
 
 
-class nixlNotSupportedError(NixlError): ...
+class nixlNotSupportedError(NixlError):
+    """The adapter or the daemon cannot do this."""
 
 
-class nixlRemoteDisconnectError(NixlError): ...
+class nixlRemoteDisconnectError(NixlError):
+    """The peer has died, restarted or deregistered the memory."""
 
 
-class nixlRepostActiveError(NixlError): ...
+class nixlRepostActiveError(NixlError):
+    """A handle was posted again before its transfer had ended."""
 
 
-class nixlUnknownError(NixlError): ...
+class nixlUnknownError(NixlError):
+    """Never raised here. It exists so that callers can name it."""
 
 
 class Missing(nixlNotSupportedError, AttributeError):
-    """An AttributeError too, so that a caller's test for a feature gives the right answer."""
+    """The caller has asked for a part of NIXL that the adapter does not offer.
+
+    It is also an AttributeError, so that testing for a feature with `hasattr` gives the right
+    answer.
+    """
 
     def __init__(self, name: str) -> None:
         super().__init__(f"gpuferry's NIXL adapter does not offer {name}")
@@ -62,6 +78,7 @@ _KINDS: dict[type[Exception], type[NixlError]] = {
 
 
 def translate(error: Exception, with_peer: bool = False) -> NixlError:
+    """NIXL's exception for an error. `with_peer` says that the call involved another agent."""
     # A token is not found once its owner has died, restarted or deregistered.
     if with_peer and isinstance(error, gpuferry.Unavailable | gpuferry.NotFound):
         return nixlRemoteDisconnectError(str(error))

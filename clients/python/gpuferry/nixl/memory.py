@@ -1,4 +1,4 @@
-"""From NIXL's raw addresses to regions, parts and offsets."""
+"""Translate NIXL's raw addresses into regions, parts and offsets."""
 
 import ctypes
 import mmap
@@ -19,6 +19,8 @@ _msync = ctypes.CDLL(None).msync
 
 
 class _OnGpu:
+    """Presents a range of GPU addresses as an array that can be registered. It owns no memory."""
+
     def __init__(self, address: int, size: int) -> None:
         self.__cuda_array_interface__ = {
             "version": 3,
@@ -34,6 +36,7 @@ def arrays_at(kind: nixl_mem_t, table: Table) -> list[Any]:
     for number, (address, size, device) in enumerate(table.tolist()):
         if not (0 <= address <= address + size < 1 << _ADDRESS_BITS and 0 <= device < _DEVICES):
             raise nixlInvalidParamError(f"descriptor {number}: it lies outside any memory")
+        # For host memory, `msync` serves only as a test: it fails if any of the range is unmapped.
         skip = address % mmap.PAGESIZE
         if kind == nixl_mem_t.VRAM_SEG:
             arrays.append(_OnGpu(address, size))
@@ -45,7 +48,10 @@ def arrays_at(kind: nixl_mem_t, table: Table) -> list[Any]:
 
 
 class Registration:
-    """One call of register_memory, here or at a peer: a region with a part for each descriptor."""
+    """One call of `register_memory`, here or at a peer: a region with a part for each descriptor.
+
+    The agent that registered the memory closes the region when it deregisters, and sets `closed`.
+    """
 
     def __init__(
         self,
@@ -60,7 +66,7 @@ class Registration:
 
 
 class Spans(NamedTuple):
-    """For each descriptor: a position in `registrations`, a part, an offset and a length.
+    """Where some descriptors lie: for each, a position in `registrations`, part, offset and length.
 
     A column whose values are all the same is one int, which travels and is checked far faster.
     """
@@ -76,6 +82,7 @@ class Spans(NamedTuple):
         return Spans(self.registrations, which, parts, offsets, lengths)  # type: ignore[arg-type]
 
     def one(self, row: int, further: int = 0) -> "Span":
+        """The descriptor in one row, moved on by `further` bytes."""
         registrations, which, parts, offsets, lengths = self
         return Span(
             registrations[which if isinstance(which, int) else which.item(row)],
@@ -89,7 +96,7 @@ class Spans(NamedTuple):
 
 
 class Span(NamedTuple):
-    """A lone descriptor, for which NumPy would take longer than the transfer."""
+    """Where one descriptor lies, in plain ints, since NumPy would take longer than the transfer."""
 
     registration: Registration
     part: int
@@ -101,11 +108,16 @@ class Span(NamedTuple):
 
 
 def _single(column: Table) -> Table | int:
+    """The column's one value if all are equal, and otherwise the column."""
     return column.item(0) if (column == column[0]).all() else column
 
 
 class Memory:
-    """All that one agent has registered."""
+    """All that one agent has registered, searchable by address.
+
+    `removed` is set once that agent is no longer a peer, which makes lists and handles over it
+    fail.
+    """
 
     def __init__(self, name: str) -> None:
         self.name, self.removed = name, False
@@ -113,7 +125,13 @@ class Memory:
         self._indexed: tuple[object, dict[nixl_mem_t, Table]] = (), {}
 
     def _index(self, registrations: tuple[Registration, ...], kind: nixl_mem_t) -> Table:
-        """Sorted keys of starts; and for each, of those up to it, the one that reaches farthest."""
+        """A table for finding the registered descriptor around an address, cached until a change.
+
+        Its five rows are keys, starts, ends, positions in `registrations`, and parts. The keys are
+        the descriptors' starts, sorted. Descriptors may overlap, so the other rows do not describe
+        a key's own descriptor, but whichever ends last among those that start at or before that
+        key. The first column is a sentinel that contains nothing.
+        """
         if (indexed := self._indexed)[0] is not registrations:
             indexed = self._indexed = registrations, {}
         if kind not in indexed[1]:
@@ -134,7 +152,12 @@ class Memory:
         return indexed[1][kind]
 
     def locate(self, kind: nixl_mem_t, table: Table, extents: Table | None = None) -> Spans:
-        """Each descriptor, or the `extents` from its start, must lie within one registered one."""
+        """Find the registration, part and offset of each descriptor, or raise.
+
+        Each must lie within one registered descriptor. For strided ones, `extents` gives the bytes
+        from the start of the first block to the end of the last, and is checked in place of the
+        length.
+        """
         if not len(table):
             raise nixlNotFoundError("the descriptor list is empty")
         registrations, (addresses, lengths, devices) = self.registrations, table.T[:3]
@@ -154,7 +177,12 @@ class Memory:
 
 
 class nixl_prepped_dlist_handle:
-    """A located list. A strided one stays compressed, since it may stand for millions of blocks."""
+    """A descriptor list that has been located once, so that transfers can pick from it by index.
+
+    A strided descriptor (address, length, device, stride, count) stands for `count` blocks. It is
+    not expanded, since there may be millions. The handle owns only its tables, which `release`
+    drops.
+    """
 
     def __init__(self, memory: Memory, local: bool, kind: nixl_mem_t, table: Table) -> None:
         self.memory, self.local, self._strides = memory, local, None
@@ -165,11 +193,13 @@ class nixl_prepped_dlist_handle:
             if (unfit | (counts * self._strides.astype(float) >= 1 << _ADDRESS_BITS)).any():
                 raise nixlNotFoundError("a strided descriptor has no blocks, or ones that overlap")
             extents = (counts - 1) * self._strides + lengths
+            # `_firsts` has the index of each descriptor's first block, and `_each` its count.
             self._firsts, self._count = counts.cumsum() - counts, int(counts.sum())
             self._each = _single(counts) if len(counts) else 0
         self._spans: Spans | None = memory.locate(kind, table, extents)
 
     def pick(self, indices: Any) -> Spans | Span:
+        """Where the descriptors, or for a strided list the blocks, with these indices lie."""
         rows = np.asarray(indices)
         if self._spans is None:
             raise nixlInvalidParamError("this descriptor list has been released")
@@ -181,6 +211,7 @@ class nixl_prepped_dlist_handle:
             run = int(self._firsts.searchsorted(row, "right")) - 1
             return self._spans.one(run, (row - self._firsts.item(run)) * self._strides.item(run))
         rows = rows.astype(np.int64, copy=False)
+        # Seen as unsigned, a negative index is huge, so one pass checks both bounds.
         if int(rows.view(np.uint64).max()) >= self._count:
             raise nixlInvalidParamError(
                 f"indices: some are not among the {self._count} descriptors"

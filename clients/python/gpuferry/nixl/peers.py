@@ -1,4 +1,4 @@
-"""Other agents: their metadata, and notifications to and from them."""
+"""Exchange metadata and notifications with other agents."""
 
 import json
 import os
@@ -12,13 +12,16 @@ from gpuferry.nixl.errors import nixlMismatchError, translated
 from gpuferry.nixl.memory import Memory, Registration
 
 _MAGIC = b"gpuferry-nixl-1\n"
-#: The daemon's default max_notification_bytes. vLLM's heartbeats and block lists can be longer.
+#: The daemon's default max_notification_bytes. vLLM's heartbeats and block lists can be longer, and
+#: are then sent in fragments.
 _LONGEST = 65_536
-#: A null, which begins no agent's name; the sender's nonce; whether first; whether last.
+#: A fragment's header: a null byte, the sender's nonce, whether it is the first, and whether the
+#: last. A whole notification begins with its sender's name, and so never with a null.
 _FRAGMENT = struct.Struct("x8s??")
 
 
 def describe(memory: Memory, token: str) -> bytes:
+    """An agent's metadata, which `read_metadata` parses. `token` is that of its mailbox."""
     regions = [(it.token, it.kind, it.table.tolist()) for it in memory.registrations]
     return _MAGIC + json.dumps([memory.name, token, regions]).encode()
 
@@ -38,13 +41,14 @@ def read_metadata(metadata: bytes) -> tuple[str, str, list[tuple[str, nixl_mem_t
 
 
 class Inbox:
-    """An agent's notifications, with the long ones put together again."""
+    """Takes an agent's notifications from its client, and holds fragments until each is whole."""
 
     def __init__(self, client: gpuferry.Client) -> None:
         self._client, self._lock = client, threading.Lock()
         self._begun: dict[bytes, list[bytes]] = {}
 
     def take(self) -> dict[str, list[bytes]]:
+        """The notifications that have arrived whole since the last call, by their sender's name."""
         news: dict[str, list[bytes]] = {}
         with self._lock, translated():
             for payload in filter(None, map(self._whole, self._client.notifications())):
@@ -53,6 +57,7 @@ class Inbox:
         return news
 
     def _whole(self, payload: bytes) -> bytes | None:
+        """The notification that this payload is or completes, or None if fragments are missing."""
         if len(payload) < _FRAGMENT.size or payload[0]:
             return payload
         nonce, first, last = _FRAGMENT.unpack_from(payload)
@@ -63,7 +68,11 @@ class Inbox:
 
 
 class Peer:
-    """An agent that transfers can reach, which may be our own."""
+    """An agent at the other end of transfers and notifications, which may be our own.
+
+    It holds the regions opened from that agent's tokens. They need no closing, so a peer ends when
+    it is dropped.
+    """
 
     def __init__(
         self, client: gpuferry.Client, us: str, outbox: gpuferry.Region, memory: Memory, token: str
@@ -74,22 +83,27 @@ class Peer:
         self._nonce = os.urandom(8)
 
     def load(self, regions: Sequence[tuple[str, nixl_mem_t, object]]) -> None:
+        """Replace the peer's registrations with those in its metadata, opening any new tokens."""
         known, loaded = {it.token: it for it in self.memory.registrations}, []
         for token, kind, rows in regions:
             try:
                 region = known[token].region if token in known else self._client.open(token)
             except gpuferry.NotFound:
-                continue  # Deregistered since the metadata was made.
+                continue  # The peer has deregistered it since it made the metadata.
             loaded.append(Registration(region, token, kind, table_of(rows, 3)))
         self.memory.registrations = tuple(loaded)
 
     def addressed(self, note: bytes) -> bytes:
+        """A note with our agent's name in front, which tells the receiver who sent it."""
         return self._signature + note
 
     def notify_after(self, earlier: Sequence[gpuferry.Transfer], note: bytes) -> gpuferry.Transfer:
+        """Send a note once the `earlier` transfers have all succeeded."""
         return self._send(earlier, self.addressed(note))
 
     def _send(self, earlier: Sequence[gpuferry.Transfer], payload: bytes) -> gpuferry.Transfer:
+        # Both regions are empty, so this put carries only the notification. Unlike `notify`, a put
+        # does not wait, and can be ordered after other transfers.
         return self._client.put(self._outbox, self._mailbox, notify=payload, after=earlier)
 
     def _fragments(self, payload: bytes) -> list[bytes]:
@@ -102,13 +116,14 @@ class Peer:
         ]
 
     def notify(self, note: bytes) -> None:
-        """In order, and without waiting. So a failure is raised by the next call."""
+        """Send a note after all earlier ones, without waiting. The next call raises any failure."""
         ended = None
         if self._last and self._last.done():
             ended, self._last = self._last, None
         with translated(with_peer=True):
             for payload in self._fragments(self.addressed(note)):
                 self._last = self._send([self._last] if self._last else [], payload)
-            # Only now, since callers do not send again: one loss must not cause another.
+            # Raise the earlier note's failure only after sending this one. Callers do not retry, so
+            # raising first would lose this note too.
             if ended:
                 ended.wait()

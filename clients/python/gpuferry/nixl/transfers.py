@@ -1,4 +1,4 @@
-"""A transfer handle, which can be posted again and again."""
+"""Run NIXL's transfer handles as gpuferry transfers."""
 
 import time
 from collections.abc import Callable
@@ -14,11 +14,12 @@ from gpuferry.nixl.memory import Span, Spans
 from gpuferry.nixl.peers import Peer
 
 _CLOSED = attrgetter("closed")
+# NIXL's transfers do not wait for the caller's streams, so ours must not either.
 _UNORDERED: dict[str, Any] = {"stream": False}
 
 
 class nixlXferTelemetry(NamedTuple):
-    """Times are in microseconds."""
+    """The figures of one finished transfer. Times are in microseconds."""
 
     startTime: int
     postDuration: int
@@ -28,6 +29,11 @@ class nixlXferTelemetry(NamedTuple):
 
 
 class nixl_xfer_handle:
+    """A transfer whose two sides are worked out once, and which can be posted again and again.
+
+    It owns the gpuferry transfers of its latest post. `release` cancels any that are still running.
+    """
+
     def __init__(
         self,
         client: gpuferry.Client,
@@ -55,7 +61,7 @@ class nixl_xfer_handle:
             )
 
     def _select(self, ours: Spans, theirs: Spans) -> None:
-        """One pair of selections for each pair of regions."""
+        """Set the transfer's sides, with one pair of selections for each pair of regions."""
         self._lists = ours, theirs
         if isinstance(ours.which, int) and isinstance(theirs.which, int):
             groups = [(ours.which, theirs.which, ours, theirs)]
@@ -80,6 +86,8 @@ class nixl_xfer_handle:
         if self._closed_here():
             raise errors.nixlNotFoundError("some of its local memory has been deregistered")
         (ours, theirs), options = self._sides, _UNORDERED
+        # A transfer can carry the note only if its far side is one region. Otherwise the note
+        # follows as a transfer of its own.
         if self.note and self._one_region:
             options = {**options, "notify": self._peer.addressed(self.note)}
         self._began = time.monotonic()
@@ -100,6 +108,7 @@ class nixl_xfer_handle:
         return any(map(_CLOSED, self._registrations))
 
     def state(self) -> str:
+        """Return "PROC" while the transfer runs and "DONE" once it has succeeded, or raise."""
         if not self._running:
             raise errors.nixlNotPostedError("this handle has not been posted")
         if not self._running[-1].done():
@@ -117,7 +126,11 @@ class nixl_xfer_handle:
         return "DONE"
 
     def _drop_repeats(self) -> bool:
-        """NIXL lets a pair appear twice. That is rare, so it is looked for only after a refusal."""
+        """Remove repeated pairs of descriptors, and return whether there were any.
+
+        NIXL allows a pair to appear twice, which the daemon refuses as an overlap. That is rare, so
+        it is looked for only after a refusal.
+        """
         if self._lists is None:
             return False
         ours, theirs = self._lists
@@ -138,7 +151,7 @@ class nixl_xfer_handle:
         return nixlXferTelemetry(began, posting, whole, receipt.nbytes, count)
 
     def release(self) -> None:
-        """On return its memory is quiet."""
+        """End the handle, cancelling any running transfer. On return, its memory is quiet."""
         self._released = True
         for transfer in self._running:
             if not transfer.done():

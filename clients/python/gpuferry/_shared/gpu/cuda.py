@@ -31,6 +31,7 @@ _INVALID_VALUE, _NOT_SUPPORTED = 1, 801
 _RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _UNIFIED = cu.CUmemorytype.CU_MEMORYTYPE_UNIFIED
 _SUCCESS = cu.CUresult.CUDA_SUCCESS
+# The statuses after which a context is unusable, such as an illegal address or an ECC error.
 _STICKY = frozenset({214, 226, 700, 702, 710, *range(714, 720), 721, 810})
 _POINTER, _DEVICE = cu.CUpointer_attribute, cu.CUdevice_attribute
 _BUFFER_ID = _POINTER.CU_POINTER_ATTRIBUTE_BUFFER_ID
@@ -44,6 +45,11 @@ _stream = lru_cache(maxsize=256)(cu.CUstream)
 
 
 class CudaDriver:
+    """The `Driver` for NVIDIA GPUs.
+
+    It retains a GPU's primary context on first use, and keeps it until the process exits.
+    """
+
     dlpack_type = dlpack.CUDA
 
     def __init__(self) -> None:
@@ -65,7 +71,7 @@ class CudaDriver:
             return result
         status = result[0]
         if self._tracing:
-            # An IPC handle opens its memory to whoever reads the log.
+            # Leave IPC handles out, since whoever read one in the log could open its memory.
             shown = ("..." if isinstance(a, bytes | cu.CUipcMemHandle) else a for a in arguments)
             log.debug("%s(%s) -> %s", function.__name__, ", ".join(map(str, shown)), status.name)
         if status and status != expect:
@@ -293,7 +299,9 @@ class CudaDriver:
         try:
             stream = _stream(int(stream))
             status, capture = call(cu.cuStreamIsCapturing, stream, expect=_CAPTURE_IMPLICIT)
-            if status or capture:  # Asked first, since a query would spoil the capture.
+            # This is asked first, because querying a stream that is capturing would spoil the
+            # capture.
+            if status or capture:
                 return "capturing"
             return "busy" if call(cu.cuStreamQuery, stream, expect=_NOT_READY)[0] else "idle"
         finally:
@@ -331,7 +339,9 @@ class CudaDriver:
         self._call(cu.cuMemcpyAsync, destination, source, size, stream)
 
     def upload(self, destination: int, source: int, size: int, stream: Stream) -> None:
-        # Driver 580 holds a plain upload under 32 KiB until the next time slice, but not two rows.
+        # On a shared GPU, driver 580 delays a plain upload of under 32 KiB until this process's
+        # next time slice. It does not delay a 2-D copy, so send the bytes as two rows. An odd last
+        # byte goes in a second copy, together with the byte before it.
         if not 1 < size < 32 << 10:
             self.copy(destination, source, size, stream)
             return
@@ -356,10 +366,11 @@ class CudaDriver:
 
 
 def _not_ours(handle: bytes) -> bytes:
-    """The driver refuses a handle that bears our own pid, which a client in a container may share.
+    """Change the pid in an IPC handle if it equals this process's, and return the handle.
 
-    Where the pid lies is not documented: this is what driver 580 does. It only ever changes a
-    handle that would be refused.
+    The driver refuses a handle that seems to be our own, but a client in another container may have
+    the same pid. Where the pid lies is not documented: this is where driver 580 puts it. Only a
+    handle that would be refused anyway is changed.
     """
     if handle[8:16] != os.getpid().to_bytes(8, "little"):
         return handle

@@ -19,17 +19,19 @@ class DriverError(DeviceError):
 
     def __init__(self, message: str, sticky: bool = False, out_of_memory: bool = False) -> None:
         super().__init__(message)
-        #: The context is lost, and only a new process gets a working one.
+        #: Whether the error has ruined the GPU context. Only a new process then gets a working one.
         self.sticky = sticky
         self.out_of_memory = out_of_memory
 
 
 class GpuInfo(NamedTuple):
+    """What the driver says of one GPU."""
+
     ordinal: int
     uuid: str
     name: str
     multiprocessors: int
-    #: Kernels reach pinned host memory by its host address.
+    #: Whether kernels can reach pinned host memory by its host address.
     reaches_host: bool
     #: Its place on PCIe, as sysfs spells it.
     pci: str
@@ -40,15 +42,22 @@ class GpuInfo(NamedTuple):
 class Allocation(NamedTuple):
     """One allocation, or one chunk of virtual-memory-managed memory."""
 
+    #: How another process can map it: by an IPC handle, by a descriptor for each chunk, or not at
+    #: all.
     kind: Literal["ipc", "vmm", "private"]
     address: int
     size: int
-    #: Never repeated within the process.
+    #: Unlike the address, this is never used again within the process.
     id: int
 
 
 class Driver(Protocol):
-    """Calls raise `DriverError`. Those after `enter` act on the thread's current GPU."""
+    """The GPU calls that gpuferry needs, in terms that fit every vendor.
+
+    `load` makes one for the process, and it is never closed. Whatever a call creates belongs to its
+    caller. Calls raise `DriverError`. Those listed after `enter` act on the thread's current GPU,
+    so make them inside `on_gpu`.
+    """
 
     gpus: Sequence[GpuInfo]
     #: The DLPack device type of its memory.
@@ -63,7 +72,9 @@ class Driver(Protocol):
     def buffer_id(self, address: int) -> int:
         """The `Allocation.id` of what is mapped at an address now, or 0 if nothing is."""
 
-    def can_reach(self, ordinal: int, peer: int) -> bool: ...
+    def can_reach(self, ordinal: int, peer: int) -> bool:
+        """Whether the GPU `ordinal` can access the memory of the GPU `peer` directly."""
+
     def enter(self, ordinal: int) -> Any:
         """Make a GPU current, creating its context if need be. Returns what `leave` needs.
 
@@ -93,31 +104,45 @@ class Driver(Protocol):
     def map_chunks(self, descriptors: Sequence[int], sizes: Sequence[int]) -> int:
         """Map chunks end to end. Fails if one is smaller than stated or on another GPU."""
 
-    def share_chunks(self, address: int, size: int, peer: int) -> None: ...
+    def share_chunks(self, address: int, size: int, peer: int) -> None:
+        """Let the GPU `peer` read and write a range that `map_chunks` has mapped."""
+
     def unmap_chunks(self, address: int, sizes: Sequence[int]) -> None: ...
-    def enable_peer(self, peer: int) -> None: ...
+    def enable_peer(self, peer: int) -> None:
+        """Let the current GPU access the ordinary allocations of the GPU `peer`."""
+
     def admit_nic(self, address: int) -> None:
-        """Make blocking copies to this allocation end before a NIC may read it, where possible."""
+        """Prepare an allocation for a NIC's access, where the driver has a way to.
+
+        A blocking copy to it then returns only once the bytes are there for a NIC to read.
+        """
 
     def why_no_dma_buf(self, ordinal: int) -> str:
-        """Or "" if the GPU exports them. Needs no context."""
+        """Why this GPU cannot export dma-bufs, or "" if it can. Needs no current GPU."""
 
     def export_dma_buf(self, address: int, size: int) -> tuple[int, int]:
         """A new descriptor that covers a range, and the offset of that range within it."""
 
-    def flush_remote_writes(self) -> None: ...
+    def flush_remote_writes(self) -> None:
+        """Make what a NIC has written to the current GPU visible to kernels."""
+
     def create_stream(self, urgent: bool) -> Stream: ...
     def destroy_stream(self, stream: Stream) -> None: ...
     def stream_state(self, ordinal: int, stream: Stream) -> StreamState:
-        """Needs no current GPU, and does not disturb a capture."""
+        """Whether a stream is idle, busy or capturing a graph.
+
+        This needs no current GPU, and does not disturb a capture.
+        """
 
     def synchronize(self, stream: Stream) -> None: ...
-    def write_word(self, stream: Stream, address: int, value: int) -> None: ...
+    def write_word(self, stream: Stream, address: int, value: int) -> None:
+        """Have a stream write a 64-bit word once the work that is queued on it is done."""
+
     def await_word(self, stream: Stream, address: int, value: int) -> None:
         """Hold a stream until the 64-bit word at an address is at least `value`."""
 
     def create_event(self, blocking: bool) -> Event:
-        """Only a blocking one will do for `sleep_until`, but it takes some 5 us longer to fire."""
+        """A new event. `sleep_until` needs a blocking one, which takes some 5 us longer to fire."""
 
     def destroy_event(self, event: Event) -> None: ...
     def record(self, event: Event, stream: Stream) -> None: ...
@@ -127,10 +152,13 @@ class Driver(Protocol):
 
     def copy(self, destination: int, source: int, size: int, stream: Stream) -> None: ...
     def upload(self, destination: int, source: int, size: int, stream: Stream) -> None:
-        """`copy` from pinned host memory, if possible without waiting for a time slice."""
+        """Like `copy`, from pinned host memory to the GPU.
+
+        Where possible it avoids waiting for this process's next time slice on a shared GPU.
+        """
 
     def load_kernel(self, source: bytes, ptx: bytes, name: str) -> Kernel:
-        """`ptx` is `source` compiled for NVIDIA. Other vendors compile `source` themselves."""
+        """Load a kernel. `ptx` is `source` compiled for NVIDIA; other vendors compile `source`."""
 
     def launch(self, kernel: Kernel, blocks: int, words: Sequence[int], stream: Stream) -> None:
         """Launch with 256 threads a block. Every parameter is one 64-bit word."""
@@ -152,9 +180,8 @@ def load() -> Driver:
 
 
 def _cuda() -> Driver:
-    from gpuferry._shared.gpu.cuda import (
-        CudaDriver,  # Slow to import, and host-only users never need it.
-    )
+    # CUDA's bindings are slow to import, and a process that uses only host memory never needs them.
+    from gpuferry._shared.gpu.cuda import CudaDriver
 
     return CudaDriver()
 
@@ -169,6 +196,7 @@ def _rocm() -> Driver:
 
 @contextmanager
 def on_gpu(driver: Driver, ordinal: int) -> Iterator[None]:
+    """Make a GPU the thread's current one for the length of a `with` block."""
     previous = driver.enter(ordinal)
     try:
         yield

@@ -15,19 +15,21 @@ from gpuferry._shared.gpu.driver import DriverError
 log = logging.getLogger("gpuferry.driver")
 
 _OUT_OF_MEMORY = 2
+# The statuses after which the GPU is unusable in this process, such as an illegal address.
 _STICKY = frozenset({214, 700, 702, 710, 719})
 
 
 def call(function: Callable[..., Any], *arguments: Any, expect: Container[int] = ()) -> Any:
-    """`expect` holds statuses that are no failure."""
+    """Call a HIP function, and raise `DriverError` if it fails with a status not in `expect`."""
     result = function(*arguments)
     status = result[0]
     if log.isEnabledFor(logging.DEBUG):
-        # An IPC handle opens its memory to whoever reads the log.
+        # Show only integers, since whoever read an IPC handle in the log could open its memory.
         shown = (str(a) if isinstance(a, int) else "..." for a in arguments)
         log.debug("%s(%s) -> %s", function.__name__, ", ".join(shown), status.name)
     if status:
-        hip.hipGetLastError()  # Or the application would take it for its next kernel's error.
+        # Clear HIP's last error, or the application would blame its own next kernel for it.
+        hip.hipGetLastError()
         if status not in expect:
             raise DriverError(
                 f"{function.__name__}: {status.name}, {text(hip.hipGetErrorString(status)[1])}",
@@ -54,7 +56,10 @@ def _runtime() -> ctypes.CDLL:
 
 
 def exchange_capture_mode(wanted: int) -> int:
-    """Returns the thread's earlier mode. The bindings take this call's argument for a result."""
+    """Set the thread's stream capture mode, and return the earlier one.
+
+    This uses ctypes, because the bindings treat the call's in-and-out argument as output only.
+    """
     mode = ctypes.c_int(wanted)
     if status := _runtime().hipThreadExchangeStreamCaptureMode(ctypes.byref(mode)):
         raise DriverError(f"hipThreadExchangeStreamCaptureMode: error {status}")
@@ -65,7 +70,8 @@ def initialize() -> None:
     """Start the runtime that the process already has, if any: a PyTorch wheel brings its own."""
     theirs, root = loaded("libamdhip64"), os.environ.get("ROCM_PATH")
     try:
-        if theirs:  # The bindings look here, at their first call.
+        # At their first call, the bindings load the runtime from under ROCM_PATH.
+        if theirs:
             os.environ["ROCM_PATH"] = str(theirs[0].parent.parent)
         call(hip.hipInit, 0)
     finally:

@@ -15,6 +15,8 @@ _EXPORT = "hsa_amd_portable_export_dmabuf"
 
 
 class PointerInfo(ctypes.Structure):
+    """The start of HSA's `hsa_amd_pointer_info_t`, which says what is mapped at an address."""
+
     _fields_ = (
         ("own_size", c_uint32),
         ("kind", c_int),
@@ -27,7 +29,7 @@ class PointerInfo(ctypes.Structure):
 
 
 class Hsa:
-    """Needs HIP to have started it."""
+    """The HSA runtime that this process has loaded. HIP must have started it, and owns it."""
 
     def __init__(self, library: Path) -> None:
         self._library = ctypes.CDLL(str(library))
@@ -52,12 +54,12 @@ class Hsa:
 
     def exports_dma_bufs(self) -> bool:
         supported = c_bool()
-        # An old runtime does not know the question.
+        # An old runtime does not have this attribute, and returns an error.
         unknown = self._library.hsa_system_get_info(_DMA_BUF_SUPPORTED, byref(supported))
         return not unknown and supported.value and hasattr(self._library, _EXPORT)
 
     def export_dma_buf(self, address: int, size: int) -> tuple[int, int]:
-        # Asked for imported memory, the runtime follows a null pointer.
+        # Check first, because the runtime dereferences a null pointer if given imported memory.
         if self.pointer_info(address).kind != ALLOCATED:
             raise DriverError("only the process that allocated the memory can export a dma-buf")
         descriptor, offset = c_int(), c_uint64()

@@ -32,6 +32,7 @@ _ANY_DIRECTION = hip.hipMemcpyKind.hipMemcpyDefault
 _RELAXED = int(hip.hipStreamCaptureMode.hipStreamCaptureModeRelaxed)
 _ALL_BITS = 2**64 - 1
 _RELEASE_TO_SYSTEM = hip.hipEventReleaseToSystem % 2**32  # The bindings make it negative.
+# HIP's markers in the `extra` list of a launch: the arguments' buffer, its size, and the end.
 _ARGUMENTS, _ARGUMENTS_SIZE, _END = 1, 2, 3
 
 # HIP's handle holds the HSA runtime's (32 bytes), a size, an offset and a pid. That is not
@@ -41,6 +42,11 @@ _TAG_BYTES = 16
 
 
 class RocmDriver:
+    """The `Driver` for AMD GPUs. It owns nothing that needs closing.
+
+    It shares memory only by IPC handles. Virtual-memory-managed memory is served by its owner.
+    """
+
     dlpack_type = dlpack.ROCM
 
     def __init__(self) -> None:
@@ -129,21 +135,24 @@ class RocmDriver:
             or self._hsa.pointer_info(base).kind != hsa.ALLOCATED
         ):
             return False
-        # Most releases cannot say which memory is fit for IPC, or is from a pool. So try.
+        # Most releases cannot say whether memory is fit for IPC or comes from a pool, so try to get
+        # a handle. One with an offset is of no use, since `open_ipc` refuses it.
         unfit = _INVALID_VALUE, _INVALID_POINTER, _NOT_SUPPORTED
         status, handle = call(hip.hipIpcGetMemHandle, base, expect=unfit)
         return not status and not any(_bytes_of(handle)[_HANDLE_OFFSET])
 
     def export_ipc(self, address: int) -> bytes:
         # HIP's handle may be no more than a pid and an address, which a later allocation can
-        # repeat. Mappings are cached by handle, so a tag follows that none repeats.
+        # repeat. The daemon caches mappings by handle, so append a tag that is unique to this
+        # allocation.
         tag = self._process_tag + self.buffer_id(address).to_bytes(8, "little")
         return _bytes_of(call(hip.hipIpcGetMemHandle, address)[1]) + tag
 
     def open_ipc(self, handle: bytes) -> tuple[int, int]:
         if len(handle) not in (_HANDLE_BYTES, _HANDLE_BYTES + _TAG_BYTES):
             raise DriverError(f"an IPC handle has {_HANDLE_BYTES} bytes, not {len(handle)}")
-        if any(handle[_HANDLE_OFFSET]):  # HIP would add it unchecked, and reach other mappings.
+        # HIP would add the offset unchecked, so a forged one could reach other clients' mappings.
+        if any(handle[_HANDLE_OFFSET]):
             raise DriverError("the IPC handle is not for the start of an allocation")
         native = hip.hipIpcMemHandle_t()
         ctypes.memmove(int(native), _not_ours(handle), _HANDLE_BYTES)
@@ -155,7 +164,11 @@ class RocmDriver:
         return address, size
 
     def _true_size(self, address: int) -> int:
-        """HIP repeats the size and the GPU that it was told. HSA knows what is really mapped."""
+        """The size of an imported allocation, after checking that all of it is on the current GPU.
+
+        HIP only repeats the size and the GPU in the handle, which a client could forge. So ask HSA
+        what is really mapped.
+        """
         _, base, size = call(hip.hipMemGetAddressRange, address)
         if int(base) != address or not 0 < size <= _ALL_BITS - address:
             raise DriverError("the IPC handle names no allocation")
@@ -218,7 +231,9 @@ class RocmDriver:
         previous = self.enter(ordinal)
         try:
             status, capture = call(hip.hipStreamIsCapturing, stream, expect=(_CAPTURE_IMPLICIT,))
-            if status or capture:  # Asked first, since a query would spoil the capture.
+            # This is asked first, because querying a stream that is capturing would spoil the
+            # capture.
+            if status or capture:
                 return "capturing"
             return "busy" if call(hip.hipStreamQuery, stream, expect=(_NOT_READY,))[0] else "idle"
         finally:
@@ -234,7 +249,7 @@ class RocmDriver:
         call(hip.hipStreamWaitValue64, stream, address, value, hip.hipStreamWaitValueGte, _ALL_BITS)
 
     def create_event(self, blocking: bool) -> Event:
-        # Done must mean visible to the host and to other GPUs, not to this one alone.
+        # When the event fires, the bytes must be visible to the host and to other GPUs too.
         flags = hip.hipEventDisableTiming | _RELEASE_TO_SYSTEM
         flags |= hip.hipEventBlockingSync if blocking else 0
         return call(hip.hipEventCreateWithFlags, flags)[1]
@@ -290,8 +305,9 @@ def _describe(ordinal: int) -> GpuInfo:
 
 
 def _attribute(address: int, attribute: Any) -> int:
-    """0 if it does not apply to this memory, or this release cannot say."""
-    value = ctypes.c_uint64()  # Some attributes fill only a part of it.
+    """A pointer attribute, or 0 if it does not apply here or this release of HIP lacks it."""
+    # Some attributes are narrower than 64 bits, and leave the rest of this zero.
+    value = ctypes.c_uint64()
     unknown = _INVALID_VALUE, _NOT_SUPPORTED
     call(hip.hipPointerGetAttribute, ctypes.addressof(value), attribute, address, expect=unknown)
     return value.value
@@ -302,7 +318,11 @@ def _bytes_of(structure: Any) -> bytes:
 
 
 def _not_ours(handle: bytes) -> bytes:
-    """HIP refuses a handle that bears our own pid, which a client in a container may share."""
+    """Change the pid in an IPC handle if it equals this process's, and return the handle.
+
+    HIP refuses a handle that seems to be our own, but a client in another container may have the
+    same pid.
+    """
     changed = bytearray(handle)
     if handle[_HANDLE_PID] == os.getpid().to_bytes(4, "little"):
         changed[_HANDLE_PID] = (os.getpid() | 1 << 30).to_bytes(4, "little")

@@ -14,12 +14,12 @@ KERNEL_CONFIGS = [
     Path(f"/boot/config-{_RELEASE}"),
     Path(f"/lib/modules/{_RELEASE}/config"),
 ]
-# Without them the export succeeds, but the NIC gets no direct access to the GPU.
+# Without these kernel options the export succeeds, but the NIC gets no direct access to the GPU.
 _NEEDED = ("CONFIG_DMABUF_MOVE_NOTIFY", "CONFIG_PCI_P2PDMA")
 
 
 def obstacle(hsa: Hsa) -> str:
-    """Why not, or "" if it may."""
+    """Why this process may not export dma-bufs, or "" if it may."""
     setting = os.environ.get(SETTING) or "off"
     if setting not in ("on", "trust-kernel"):
         return f"{SETTING} is {setting!r}, not 'on' or 'trust-kernel'"

@@ -1,4 +1,4 @@
-"""Make `nixl`, and the modules inside it, the adapter."""
+"""Stand in for NIXL, so that importing `nixl` or a module inside it gives the adapter."""
 
 import sys
 
