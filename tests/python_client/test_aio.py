@@ -1,6 +1,9 @@
 """The asyncio client."""
 
 import asyncio
+import os
+import signal
+import threading
 
 import numpy as np
 import pytest
@@ -8,6 +11,7 @@ import pytest
 import gpuferry
 from tests.conftest import checked_daemon, target
 from tests.support.hardware import busy_stream, noise
+from tests.support.processes import eventually
 
 
 def test_a_whole_handoff(daemon, carrier, devices):
@@ -108,3 +112,22 @@ def test_what_a_cancelled_call_made_is_closed(daemon):
                     await asyncio.sleep(0.01)
 
     asyncio.run(main())
+
+
+def test_a_cancelled_connect_that_outlasts_its_loop_leaves_no_client(daemon, ferry):
+    def clients():
+        return {client.number for client in ferry.status().clients}
+
+    async def main():
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(gpuferry.aio.connect(daemon.run_dir), 0.05)
+
+    before = clients()
+    os.kill(daemon.pid, signal.SIGSTOP)
+    try:
+        asyncio.run(main())
+        (connecting,) = (it for it in threading.enumerate() if it.name == "gpuferry-call")
+    finally:
+        os.kill(daemon.pid, signal.SIGCONT)
+    connecting.join(10)
+    eventually(lambda: clients() <= before, 5)

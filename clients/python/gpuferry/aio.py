@@ -63,8 +63,11 @@ async def _in_thread(make: Callable[[], T], discard: Callable[[T], object]) -> T
         # `make` comes in a list and is taken out, so that this thread holds no reference to it, or
         # to the caller's arrays, by the time that the caller resumes.
         outcome = _outcome_of(work.pop())
-        with suppress(RuntimeError):  # The loop has closed.
+        try:
             loop.call_soon_threadsafe(deliver, outcome)
+        except RuntimeError:  # The loop has closed, so the caller has gone too.
+            if outcome[1] is None:
+                discard(outcome[0])
 
     # The loop's executor will not do: if it cannot start a thread it raises, but may still run the
     # work later, when nobody would discard the result.
