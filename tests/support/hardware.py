@@ -9,11 +9,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from gpuferry.blocks import Block, gpu_named
+from gpuferry.forms import checked_form
+from gpuferry.gpu import driver as drivers
 
-from gpuferry._memory.allocations import ShareableBuffer, gpu_named
-from gpuferry._shared.array_spec import checked_spec
-from gpuferry._shared.gpu import driver as drivers
-from gpuferry._streams import ordering, signals
+# These are the released names, since `test_releases.py` also runs this file on the last release.
+from gpuferry import signals, streams
 from gpuferry.bench.tensors import copy
 
 STANDIN = "STANDIN_MEMORY" in os.environ
@@ -41,7 +42,7 @@ class Memory:
 
     def __init__(self, size, device, seed=None):
         self.size, self.gpu = size, gpu_named(device)
-        self.block = ShareableBuffer(size, self.gpu)
+        self.block = Block(size, self.gpu)
         self.address = self.block.address
         if seed is not None:
             self.write(noise(size, seed))
@@ -78,7 +79,7 @@ class Memory:
         shape = (self.size - offset,) if shape is None else shape
         if self.gpu is not None:
             return View(self, offset, shape, dtype, strides)
-        whole = self.block.numpy(checked_spec("uint8", [self.size]))
+        whole = self.block.numpy(checked_form("uint8", [self.size]))
         return np.ndarray(shape, dtype, whole, offset, strides)
 
 
@@ -153,7 +154,7 @@ def busy_stream():
     gc.disable()
     rescue = threading.Timer(30, page.give, [signal])
     rescue.start()
-    ordering.hold((0, int(stream)), signal)
+    streams.hold((0, int(stream)), signal)
     try:
         yield int(stream), lambda: page.give(signal)
     finally:

@@ -1,6 +1,7 @@
 """Move bytes between processes' GPU and host memory through the node's gpuferry daemon."""
 
 from gpuferry import aio
+from gpuferry._shared.old_names import keep_old_modules as _keep_old_modules
 from gpuferry.blocking import Client, Region, RemoteRegion, Transfer, connect
 from gpuferry.embedding import Embedded, embedded
 from gpuferry.errors import (
@@ -41,3 +42,5 @@ __all__ = [
     "connect",
     "embedded",
 ]
+
+_keep_old_modules(__name__)

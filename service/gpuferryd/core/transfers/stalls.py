@@ -31,7 +31,7 @@ class _Recalled(Cancelled):
 class StallTracker:
     """Whether one process that windows wait for, here or on a peer, seems stalled.
 
-    After a recall that process gets one window at a time, with growing pauses, until it has answered.
+    After a recall it gets one window at a time, with growing pauses, until it has answered.
     """
 
     def __init__(self) -> None:

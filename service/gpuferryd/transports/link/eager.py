@@ -7,6 +7,7 @@ import asyncio
 
 from gpuferry import errors
 from gpuferry._shared import compact
+from gpuferry._shared.old_names import keep_old_names
 from gpuferry.errors import Error, InvalidRequest, Unavailable
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.core.planning.plan import TransferSide
@@ -117,3 +118,6 @@ class EagerTarget(Target):
         else:
             message.verdict.staged = ""  # An empty verdict, which is the cheapest to send.
         self._link.send(message, self._reply, eager=True)
+
+
+keep_old_names(__name__)

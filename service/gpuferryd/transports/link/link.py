@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 
 from gpuferry import errors
 from gpuferry._shared.framing import LARGE_FRAME
+from gpuferry._shared.old_names import keep_old_names
 from gpuferry.errors import Error, Unavailable, Unsupported
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.config.settings import MIB, Settings
@@ -299,3 +300,6 @@ class Link(asyncio.Protocol):
             None,
             {},
         )  # They refer to us.
+
+
+keep_old_names(__name__)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from gpuferry._shared.old_names import keep_old_names
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.planning.plan import TransferSide
@@ -324,3 +325,6 @@ class Rails(Endpoint):
         self.closed = True
         while self._ends:
             next(iter(self._ends.values())).close()
+
+
+keep_old_names(__name__)

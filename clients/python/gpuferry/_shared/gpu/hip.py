@@ -66,6 +66,11 @@ def exchange_capture_mode(wanted: int) -> int:
     return mode.value
 
 
+def relax_thread() -> None:
+    """Let the thread make any call while another captures a graph, from now on."""
+    exchange_capture_mode(int(hip.hipStreamCaptureMode.hipStreamCaptureModeRelaxed))
+
+
 def initialize() -> None:
     """Start the runtime that the process already has, if any: a PyTorch wheel brings its own."""
     theirs, root = loaded("libamdhip64"), os.environ.get("ROCM_PATH")
