@@ -34,8 +34,8 @@ from gpuferryd.config.settings import (
     split_address,
 )
 from gpuferryd.config.tls import Credentials
+from gpuferryd.core.clients.client import Tenant, configured
 from gpuferryd.core.clients.node import Node
-from gpuferryd.core.clients.tenants import Tenant, configured
 from gpuferryd.core.memory.registry import Registry
 from gpuferryd.core.memory.tokens import Tokens
 from gpuferryd.core.transfers.region_io import RegionIo
@@ -57,7 +57,7 @@ from gpuferryd.transports.link.dialer import Dialer
 from gpuferryd.transports.link.link import LinkContext
 from gpuferryd.transports.local.transport import LocalTransport
 from gpuferryd.transports.rdma.fabric import RdmaFabric
-from gpuferryd.transports.staging.buffers import Staging
+from gpuferryd.transports.staging.windows import Staging
 from gpuferryd.transports.tcp.fabric import TcpFabric
 
 log = logging.getLogger(__name__)

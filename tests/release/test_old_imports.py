@@ -26,9 +26,8 @@ def test_in_a_new_process(package, step):
 
 
 def test_an_old_module_is_its_successor_and_not_a_second_copy():
-    from gpuferry.gpu import driver as old
-
     from gpuferry._shared.gpu import driver
+    from gpuferry.gpu import driver as old
 
     assert old is driver
     assert gpuferry.forms.checked_form("int32", [3]).nbytes == 12

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from gpuferry.blocks import Block, gpu_named
-from gpuferry.forms import checked_form
-from gpuferry.gpu import driver as drivers
 
 # These are the released names, since `test_releases.py` also runs this file on the last release.
 from gpuferry import signals, streams
 from gpuferry.bench.tensors import copy
+from gpuferry.blocks import Block, gpu_named
+from gpuferry.forms import checked_form
+from gpuferry.gpu import driver as drivers
 
 STANDIN = "STANDIN_MEMORY" in os.environ
 standin_only = pytest.mark.skipif(not STANDIN, reason="injects faults through the stand-in")

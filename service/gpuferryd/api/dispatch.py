@@ -17,9 +17,8 @@ from gpuferry.v1 import local_pb2
 from gpuferryd.api.news import write_outcome
 from gpuferryd.api.regions import decode_registration, encode_access, encode_part
 from gpuferryd.api.transfers import TransferCalls, fingerprint_of
-from gpuferryd.core.clients.client import Client
+from gpuferryd.core.clients.client import Client, Tenant
 from gpuferryd.core.clients.node import Node
-from gpuferryd.core.clients.tenants import Tenant
 from gpuferryd.core.transfers.region_io import RegionIo
 from gpuferryd.devices.owner import Owners
 from gpuferryd.runtime.budgets import WAIT_BYTES

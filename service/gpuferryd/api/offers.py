@@ -14,7 +14,7 @@ from gpuferryd.runtime.failures import as_error
 from gpuferryd.transports.link.eager import EagerTarget
 from gpuferryd.transports.link.link import Link
 from gpuferryd.transports.link.target import Target, WindowedTarget
-from gpuferryd.transports.staging.buffers import Staging
+from gpuferryd.transports.staging.windows import Staging
 
 
 class Offers:
@@ -38,7 +38,8 @@ class Offers:
             target = WindowedTarget(self._link, self._staging, transfer, message)
         try:
             transfers.check_room(transfer)
-            transfer.priority = checked_priority(offer.priority)
+            if priority := offer.priority:
+                transfer.priority = checked_priority(priority)
             transfer.direct, transfer.transport = offer.direct, offer.transport
             if offer.HasField("notify"):
                 transfer.notification = offer.notify

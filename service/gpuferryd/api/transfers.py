@@ -68,28 +68,11 @@ class TransferCalls:
             raise
         return None
 
-    def submit_compact(
-        self, client: Client, putting: bool, number: int, piece: PieceRequest, token: str
-    ) -> bool:
-        """One piece with no options. False if it is unusual in any way, and needs `submit`."""
-        running = client.transfers
-        if number in running or number in client.outcomes or len(running) >= self._max_in_flight:
-            return False
-        if client.farewell or self._transfers.refusal or not number:
-            return False
-        transfer = self._transfers.accept(client, number)
-        try:
-            self._transfers.start_piece(transfer, putting, piece, token)
-        except Exception as error:
-            transfer.end(as_error(error))
-        return True
-
     @staticmethod
     def refuse(client: Client, number: int, error: Error) -> None:
         """Give an outcome to a transfer whose request could not even be parsed."""
         if number and number not in client.transfers and number not in client.outcomes:
-            (transfer := Transfer(client.flows)).enter(client, number, client.counters)
-            transfer.end(error)
+            Transfer(client.flows, client, number).end(error)
 
     async def _submit_later(
         self, client: Client, message: pb.Transfer, putting: bool, fingerprint: int | None

@@ -17,8 +17,7 @@ from gpuferryd.core.planning.plan import ScatterList, recut
 from gpuferryd.core.transfers.pools import Pool
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.failures import EXHAUSTED
-from gpuferryd.runtime.poller import Poller
-from gpuferryd.runtime.workers import Workers
+from gpuferryd.runtime.poller import Poller, Workers
 
 # Below this, handing a copy to a thread takes longer than the copy.
 _INLINE_BYTES, _INLINE_PIECES = 256 << 10, 256

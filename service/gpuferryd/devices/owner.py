@@ -24,10 +24,8 @@ from gpuferryd.core.clients.client import Client
 from gpuferryd.core.memory.device import Buffer, Device, Host, Mapping
 from gpuferryd.core.memory.registry import Registry
 from gpuferryd.core.planning.plan import ScatterList
-from gpuferryd.core.transfers.outcome import Route
-from gpuferryd.core.transfers.pools import Pool
-from gpuferryd.core.transfers.stalls import StallTracker
-from gpuferryd.core.transfers.transfer import Transfer
+from gpuferryd.core.transfers.pools import Pool, StallTracker
+from gpuferryd.core.transfers.transfer import Route, Transfer
 
 _REASON = "some memory has no handle, so its owner copies it: Client.allocate makes faster memory"
 

@@ -6,8 +6,7 @@ from functools import partial
 from typing import TypeVar
 
 from gpuferryd.runtime.failures import drop_frames
-from gpuferryd.runtime.poller import Poller
-from gpuferryd.runtime.workers import Workers
+from gpuferryd.runtime.poller import Poller, Workers
 
 T = TypeVar("T")
 

@@ -16,9 +16,9 @@ from prometheus_client.registry import Collector
 
 from gpuferry.errors import Error
 from gpuferry.v1.ferry_pb2 import StatusResponse
-from gpuferryd.core.clients.counters import SECONDS_BUCKETS, RouteCounters, Times
+from gpuferryd.core.clients.client import SECONDS_BUCKETS, RouteCounters, Times
 from gpuferryd.core.clients.node import Node
-from gpuferryd.core.transfers.outcome import FALLBACKS
+from gpuferryd.core.transfers.transfer import FALLBACKS
 
 _LAG_PERIOD = 0.25
 _TRANSPORTS = "local", "rdma", "tcp"

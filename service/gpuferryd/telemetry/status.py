@@ -6,13 +6,13 @@ from time import monotonic
 
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferryd.config.settings import DEFAULT_TENANT
+from gpuferryd.core.clients.client import Tenant
 from gpuferryd.core.clients.node import Node
-from gpuferryd.core.clients.tenants import Tenant
 from gpuferryd.core.memory.device import GpuState
 from gpuferryd.transports.link.accepter import Accepter
 from gpuferryd.transports.link.dialer import Dialer
 from gpuferryd.transports.rdma.fabric import RdmaFabric
-from gpuferryd.transports.staging.buffers import Staging
+from gpuferryd.transports.staging.windows import Staging
 
 _SUMMED = "regions", "tokens", "transfers", "mapped_bytes"
 

@@ -16,9 +16,8 @@ from typing import Any, NamedTuple, Protocol
 
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.core.planning.plan import Piece, ScatterList, TransferSide
-from gpuferryd.core.transfers.outcome import Route
 from gpuferryd.core.transfers.pools import Pool
-from gpuferryd.core.transfers.transfer import Transfer
+from gpuferryd.core.transfers.transfer import Route, Transfer
 
 #: How long dialling and handshakes may take, unless peer_timeout is shorter.
 SETUP_SECONDS = 5.0
@@ -107,6 +106,7 @@ class TransferChannels(ABC):
     def peer_ruled_out(self, message: pb.PeerMessage) -> None:
         """The sender has used `rule_out`, and introduces itself anew."""
 
+    @abstractmethod
     def close(self) -> None: ...
 
     # At the receiver.
@@ -127,6 +127,7 @@ class TransferChannels(ABC):
     def window_end(self, begin: int, end: int, staged: bool) -> int:
         """How much of a window one grant can cover. It is about to be granted."""
 
+    @abstractmethod
     def make_visible(self) -> None:
         """Called after the last window. On return, kernels see all that has been received."""
 
@@ -197,10 +198,3 @@ class Fabric(ABC):
     @abstractmethod
     def connect(self, link: LinkControl, theirs: pb.Terms) -> Endpoint:
         """Raises `Unsupported`, saying why, if these two daemons cannot use this fabric."""
-
-
-def even_size(nbytes: int, width: int, largest: int) -> int:
-    """The size of as few windows as will do, shared evenly among `width` channels."""
-    rounds = -(-nbytes // (width * largest)) or 1
-    size = -(-nbytes // (width * rounds))
-    return min(largest, size + -size % 4096)

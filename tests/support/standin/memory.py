@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpuferry.pages import _libc  # By its released path, to run beneath the last release too.
-
 from tests.support.standin.machine import FOLDER, VISIBLE, Failure, current, fail_if
 
 TOTAL, GRANULE = 1 << 36, 2 << 20

@@ -19,8 +19,7 @@ from gpuferryd.api.dispatch import Dispatch
 from gpuferryd.api.grpc.reads import GuardedReads, server_options
 from gpuferryd.api.grpc.written import WrittenRanges
 from gpuferryd.api.news import News
-from gpuferryd.core.clients.client import Client
-from gpuferryd.core.clients.tenants import Tenant
+from gpuferryd.core.clients.client import Client, Tenant
 from gpuferryd.runtime.failures import as_error
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"

@@ -180,6 +180,7 @@ class Connection:
     def close_soon(self) -> None:
         """After a moment, so that the answer to a detach and whatever is unsent can still leave."""
         self.stop_reading()
+        self._close_timer.cancel()
         self._close_timer = self._loop.call_later(1 if self._frames.unsent else 0.01, self.close)
 
     def close(self) -> None:

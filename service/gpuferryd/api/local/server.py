@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gpuferryd.api.dispatch import Dispatch
 from gpuferryd.api.local.session import Session
-from gpuferryd.core.clients.tenants import Tenant
+from gpuferryd.core.clients.client import Tenant
 
 log = logging.getLogger(__name__)
 

@@ -19,17 +19,57 @@ from gpuferry.v1 import local_pb2 as pb
 from gpuferryd.api.dispatch import Dispatch, Result
 from gpuferryd.api.local.connection import Connection
 from gpuferryd.api.news import News
-from gpuferryd.core.clients.client import Client
-from gpuferryd.core.clients.tenants import Tenant
+from gpuferryd.core.clients.client import Client, Tenant
+from gpuferryd.core.transfers.transfer import Outcome, Route
 from gpuferryd.devices.owner import Owner
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.large_messages import LargeMessage
+from gpuferryd.runtime.poller import Poller
 from gpuferryd.runtime.scanning import leading_number
 
 _GARBAGE = "a frame is not a gpuferry.v1.Request"
 # The field numbers that lead to a request's id, and to a put's or a get's.
 _ID_PATHS = (1,), (2, 1, 1), (3, 1, 1)
 _unpack, _COMPACT = compact.REQUEST_BODY.unpack_from, compact.REQUEST_BODY.size
+_pack, _SUCCESS = compact.SUCCESS.pack, compact.SUCCESS_BODY.size
+_COMPACT_ROUTES = {Route(*route): number for number, route in enumerate(compact.ROUTES)}
+
+
+class _LocalNews(News):
+    """Answers a compact frame's success with a compact frame, if one can express its route."""
+
+    def __init__(self, poller: Poller, pushes: bool, connection: Connection) -> None:
+        super().__init__(poller, pushes, lambda it: connection.send(framed(it.SerializeToString())))
+        self._connection = connection
+        #: The running transfers that came in compact frames.
+        self.compact: set[int] = set()
+        self._frames: list[bytes] = []
+
+    def tell_outcome(self, number: int, outcome: Outcome, alone: bool) -> None:
+        if number in self.compact:
+            self.compact.remove(number)
+            error, nbytes, seconds, route = outcome
+            if not error and (path := _COMPACT_ROUTES.get(route)) is not None:
+                frame = _pack(_SUCCESS, path, number, nbytes, seconds)
+                if alone and not self._frames:
+                    self._connection.send(frame)
+                    return
+                if not self._frames:
+                    self._poller.defer(self.flush)
+                self._frames.append(frame)
+                return
+        super().tell_outcome(number, outcome, alone)
+
+    def tell_farewell(self, reason: Error) -> None:
+        super().tell_farewell(reason)
+        self._connection.close_soon()
+
+    def flush(self) -> None:
+        if self._frames:
+            frames, self._frames = self._frames, []
+            self._connection.send(b"".join(frames))
+        if self._message is not None:
+            super().flush()
 
 
 class Session:
@@ -73,12 +113,18 @@ class Session:
             putting, token = putting == 1, frame[_COMPACT:].decode()
         except (DecodeError, struct.error, UnicodeError):
             raise InvalidRequest(_GARBAGE) from None
-        if (client := self._client) and self._news.pushes and number not in client.transfers:
-            self._news.compact.add(number)
-            if self._transfers.submit_compact(client, putting, number, piece, token):
-                return
-            self._news.compact.discard(number)
-        self._serve(_long_form(putting, number, piece, token), 0)
+        client, transfers = self._client, self._node.transfers
+        # A retry, a refusal or a wait for room is rare, and is left to the general way.
+        if not (
+            client and self._news.pushes and (transfer := transfers.try_accept(client, number))
+        ):
+            self._serve(_long_form(putting, number, piece, token), 0)
+            return
+        self._news.compact.add(number)
+        try:
+            transfers.start_piece(transfer, putting, piece, token)
+        except Exception as error:
+            transfer.end(as_error(error))
 
     def collect(self, size: int) -> LargeMessage:
         assert self._client is not None, "no frame may be large before attach"
@@ -163,7 +209,7 @@ class Session:
 
     def _attach(self, request: pb.Request) -> None:
         attach = request.attach
-        news = News(self._poller, attach.push, self._send_news, self.connection.send)
+        news = _LocalNews(self._poller, attach.push, self.connection)
         self._client = self._node.attach(attach.name, attach.process, self._tenant, news)
         self._news = news
         self.connection.greeted(self._node.settings.max_message_bytes)
@@ -243,11 +289,6 @@ class Session:
             self._send(pb.Response(id=number, error=errors.encode(result)))
         else:
             self._send(pb.Response(id=number, result=result.SerializeToString() if result else b""))
-
-    def _send_news(self, response: pb.Response) -> None:
-        self._send(response)
-        if response.news.HasField("farewell"):
-            self.connection.close_soon()
 
     def _send(self, response: pb.Response, descriptors: Sequence[int] = ()) -> None:
         self.connection.send(framed(response.SerializeToString()), descriptors)

@@ -1,23 +1,100 @@
-"""One attached client, and all that the daemon holds for it."""
+"""A client with all that the daemon holds for it, and the tenant that it is counted under."""
 
 import asyncio
 import secrets
-from collections import deque
+from bisect import bisect_left
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from contextlib import ExitStack
 
 from gpuferry._shared.framing import close_all
 from gpuferry.errors import Error, InvalidRequest, NotFound, again
-from gpuferryd.config.settings import Settings
+from gpuferryd.config.settings import DEFAULT_TENANT, Settings, TenantSettings
 from gpuferryd.core.clients.signals import Signals
-from gpuferryd.core.clients.tenants import Tenant
 from gpuferryd.core.memory.device import Device
 from gpuferryd.core.memory.regions import Region, RegionShape
-from gpuferryd.core.transfers.outcome import Outcome
-from gpuferryd.core.transfers.pools import Flow, Pool
+from gpuferryd.core.transfers.pools import FairShare, Flow, Pool
 from gpuferryd.core.transfers.request import WEIGHTS
-from gpuferryd.core.transfers.transfer import Transfer
-from gpuferryd.runtime.budgets import Budgets
+from gpuferryd.core.transfers.transfer import Outcome, Route, Transfer
+from gpuferryd.runtime.budgets import Budget, Budgets
+
+# The counters are plain numbers, since a metrics library's locks would slow a small transfer down.
+SECONDS_BUCKETS = (25e-6, 1e-4, 25e-5, 1e-3, 25e-4, 0.01, 0.025, 0.1, 0.25, 1.0, 10.0, 60.0)
+
+
+class Times:
+    """A histogram of durations."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self.buckets = [0] * (len(SECONDS_BUCKETS) + 1)
+
+    def add(self, seconds: float) -> None:
+        self.seconds += seconds
+        self.buckets[bisect_left(SECONDS_BUCKETS, seconds)] += 1
+
+
+class RouteCounters(Times):
+    """The successful transfers that went one way."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.nbytes = 0
+        #: Only of those that waited at all.
+        self.queued = Times()
+
+
+class Counters:
+    """One tenant's transfers since the daemon started."""
+
+    def __init__(self) -> None:
+        #: By transport, and by whether it staged.
+        self.routes: defaultdict[tuple[str, bool], RouteCounters] = defaultdict(RouteCounters)
+        #: By transport and status code.
+        self.errors: Counter[tuple[str, int]] = Counter()
+        #: By cause.
+        self.fallbacks: Counter[str] = Counter()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(route.nbytes for route in self.routes.values())
+
+    def count(self, route: Route, nbytes: int, seconds: float, queued: float) -> None:
+        counters = self.routes[route.transport, route.staged]
+        counters.nbytes += nbytes
+        counters.seconds += seconds
+        counters.buckets[bisect_left(SECONDS_BUCKETS, seconds)] += 1
+        if queued:
+            counters.queued.add(queued)
+        if route.causes:
+            self.fallbacks.update(route.causes)
+
+
+class Tenant(FairShare):
+    """A team's weight, budgets and counters. It lasts as long as the daemon.
+
+    A client belongs to the tenant whose socket it came through.
+    """
+
+    def __init__(self, name: str, own: TenantSettings, settings: Settings) -> None:
+        super().__init__(own.weight)
+        self.name, self.run_dir = name, own.run_dir or settings.run_dir
+        #: What other nodes are told that its transfers belong to.
+        self.remote_name = "" if name == DEFAULT_TENANT else name
+        self.socket_mode = int(own.socket_mode or settings.socket_mode, 8)
+        limits = own.model_dump(exclude={"run_dir", "weight", "socket_mode"}, exclude_none=True)
+        #: For all its clients together. It has only those that are set.
+        self.budgets = {key: Budget(f"tenants.{name}.{key}", most) for key, most in limits.items()}
+        #: Of its own transfers, and of those that tenants of its name on other nodes have started.
+        self.counters, self.served = Counters(), Counters()
+
+    def sees(self, other: "Tenant") -> bool:
+        return self is other or self.name == DEFAULT_TENANT
+
+
+def configured(settings: Settings) -> dict[str, Tenant]:
+    given = {DEFAULT_TENANT: TenantSettings.model_validate({}), **settings.tenants}
+    return {name: Tenant(name, own, settings) for name, own in given.items()}
 
 
 class Outbox:
@@ -54,7 +131,8 @@ class Client:
         self.secret = secrets.token_urlsafe(18)
         #: It may name handles only if it is known to be on this machine.
         self.on_this_machine = True
-        self.tenant, self.counters, self.moved = tenant, tenant.counters, 0
+        self.tenant, self.moved = tenant, 0
+        self.counters = tenant.counters if number else tenant.served
         # A remote client must not use up the budgets of the tenant's clients on this node.
         self.budgets = Budgets(settings, tenant.budgets if number else {})
         self.flows = {priority: Flow(weight, tenant) for priority, weight in WEIGHTS.items()}

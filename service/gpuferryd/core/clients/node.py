@@ -9,8 +9,7 @@ from collections.abc import Iterable
 from gpuferry._shared.array_spec import MAX_BYTES
 from gpuferry.errors import Error, InvalidRequest, LimitExceeded, NotFound, Unavailable
 from gpuferryd.config.settings import DEFAULT_TENANT, Settings
-from gpuferryd.core.clients.client import Client, Outbox
-from gpuferryd.core.clients.tenants import Tenant
+from gpuferryd.core.clients.client import Client, Outbox, Tenant
 from gpuferryd.core.memory.registry import Registry
 from gpuferryd.core.transfers.submission import Transfers
 from gpuferryd.core.transfers.transfer import Transfer, ended

@@ -2,16 +2,14 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 from gpuferry._shared.array_spec import MAX_BYTES
-from gpuferry.errors import DeviceError, Error, InvalidRequest
-from gpuferryd.core.transfers.outcome import Route
-from gpuferryd.core.transfers.pools import Pool
-from gpuferryd.core.transfers.stalls import StallTracker
-from gpuferryd.core.transfers.transfer import Transfer
+from gpuferry.errors import Error
+from gpuferryd.core.transfers.pools import Pool, StallTracker
+from gpuferryd.core.transfers.transfer import Route, Transfer
 
 if TYPE_CHECKING:
     from gpuferryd.core.planning.plan import Run, ScatterList
@@ -70,12 +68,6 @@ class Mapping:
         self.dma_buf: DmaBuf | str = ""
         #: Attempts to open it to other devices. Each ends in "" or the reason for its failure.
         self.admissions: dict[Hashable, asyncio.Future[str]] = {}
-
-
-def check_writable(mappings: Iterable[Mapping]) -> None:
-    for mapping in mappings:
-        if mapping.read_only:
-            raise InvalidRequest(f"destination: {mapping.read_only} is read-only")
 
 
 class Device(ABC):
@@ -181,11 +173,9 @@ class Gpu(MappingDevice):
     async def admit(self, mapping: Mapping) -> str:
         """Open another device's memory to this GPU's copy engine. Returns why not, or ""."""
 
+    @abstractmethod
     async def admit_buffer(self, buffer: Mapping) -> None:
         """`admit` for staging, which is the last resort, so a failure is raised."""
-        if reason := await self.admit(buffer):
-            buffer.admissions.clear()  # The buffer outlives this transfer, so let others retry.
-            raise DeviceError(f"staging: {reason}")
 
     @abstractmethod
     async def admit_nic(self, mapping: Mapping) -> None:

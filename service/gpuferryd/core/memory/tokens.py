@@ -50,7 +50,9 @@ class Tokens:
 
     def allowing(self, token: str, writing: bool) -> Access:
         """A token's access, if it has the right to be written to, or else read from."""
-        access = self.find(token)
+        access = self.live.get(token)
+        if access is None or access.expires:
+            access = self.find(token)
         if not (access.write if writing else access.read):
             side, right = ("destination", "write") if writing else ("source", "read")
             raise AccessDenied(f"{side}: the token was shared without {right}=True")

@@ -16,7 +16,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from gpuferry.errors import InvalidRequest
 from gpuferryd.core.memory.device import Buffer, Device, Gpu, Mapping
+from gpuferryd.core.memory.regions import Part, RegionShape
 from gpuferryd.core.transfers.pools import Pool
 
 Int64: TypeAlias = NDArray[np.int64]
@@ -243,6 +245,11 @@ class TransferSide:
         """One of its devices that is not addressable, if it has any."""
         return next((device for _, device in self.devices if not device.addressable), None)
 
+    def check_writable(self) -> None:
+        for mapping in self.mappings:
+            if mapping.read_only:
+                raise InvalidRequest(f"destination: {mapping.read_only} is read-only")
+
     def finer_than(self, size: int) -> bool:
         """Whether it has more than a few pieces, and they are on average smaller than this."""
         return self.pieces > max(_FEW_PIECES, self.nbytes // size)
@@ -284,7 +291,14 @@ class Piece(ScatterList, TransferSide):
     def __init__(self, mapping: Mapping, address: int, size: int, alias: int = 0) -> None:
         self.mapping, self.address, self.alias = mapping, address, alias
         self.size = self.nbytes = size
-        self.devices, self.mappings = ((0, mapping.device),), (mapping,)
+
+    @property
+    def devices(self) -> Sequence[tuple[int, Device]]:  # type: ignore[override]
+        return ((0, self.mapping.device),)
+
+    @property
+    def mappings(self) -> Collection[Mapping]:  # type: ignore[override]
+        return (self.mapping,)
 
     @cached_property
     def layout(self) -> Layout:  # type: ignore[override]
@@ -299,6 +313,29 @@ class Piece(ScatterList, TransferSide):
 
     def scatter_lists(self, begin: int, end: int) -> Iterator[tuple[Device, ScatterList]]:
         yield self.mapping.device, ScatterList(self.address + begin, end - begin)
+
+
+def checked_part(shape: RegionShape, position: int, offset: int, length: int) -> Part:
+    """The part that holds a span."""
+    if position >= len(shape.parts):
+        raise InvalidRequest(f"part: no part {position} among {len(shape.parts)}")
+    part = shape.parts[position]
+    if offset + length <= part.span:
+        return part
+    if part.span < 0:
+        raise InvalidRequest(f"{part} is not contiguous")
+    raise InvalidRequest(
+        f"offset {offset} and length {length} are outside the {part.span} bytes of {part}"
+    )
+
+
+def checked_piece(shape: RegionShape, position: int, offset: int, length: int) -> Piece:
+    if length and position < len(shape.parts):
+        part = shape.parts[position]
+        if part.mapping and offset + length <= part.span:
+            return Piece(part.mapping, part.address + offset, length, part.alias + offset)
+    checked_part(shape, position, offset, length)  # It words every other refusal.
+    raise InvalidRequest("piece: length must not be 0")
 
 
 class Segment(NamedTuple):

@@ -12,7 +12,7 @@ from gpuferry._shared.array_spec import ArraySpec
 from gpuferry.errors import InvalidRequest, LimitExceeded
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.memory.regions import Part, RegionShape
-from gpuferryd.core.planning.plan import Piece, Plan, TransferSide
+from gpuferryd.core.planning.plan import Plan, TransferSide
 from gpuferryd.core.planning.selection import Selection, Spans, Step
 from gpuferryd.core.planning.sides import SideBuilder, check_overlap
 from gpuferryd.core.planning.views import Pattern, Positions, Term, View, view_of
@@ -20,27 +20,6 @@ from gpuferryd.runtime.checks import CheckBudget
 
 #: A selection, with the shape that its caller's rights show.
 Selected: TypeAlias = tuple[RegionShape, Selection]
-
-
-def checked_part(shape: RegionShape, position: int, offset: int, length: int) -> Part:
-    """The part that holds a span."""
-    if position >= len(shape.parts):
-        raise InvalidRequest(f"part: no part {position} among {len(shape.parts)}")
-    part = shape.parts[position]
-    if offset + length <= part.span:
-        return part
-    if part.span < 0:
-        raise InvalidRequest(f"{part} is not contiguous")
-    raise InvalidRequest(
-        f"offset {offset} and length {length} are outside the {part.span} bytes of {part}"
-    )
-
-
-def checked_piece(shape: RegionShape, position: int, offset: int, length: int) -> Piece:
-    part = checked_part(shape, position, offset, length)
-    if not length or part.mapping is None:
-        raise InvalidRequest("piece: length must not be 0")
-    return Piece(part.mapping, part.address + offset, length, part.alias + offset)
 
 
 def plan_local(
@@ -329,3 +308,14 @@ def _pair_parts(source: Selected, destination: Selected) -> list[tuple[Part, Par
     if len(ours) != len(theirs):
         raise InvalidRequest(f"source has {len(ours)} parts, but destination has {len(theirs)}")
     return list(zip(ours, theirs, strict=True))
+
+
+def footprint(selections: Sequence[Selection]) -> int:
+    """About how much of the daemon's memory they take."""
+    arrays = {
+        id(array): array.nbytes
+        for it in selections
+        for array in it.spans or (term.values for term in it.terms if isinstance(term, Positions))
+        if array is not None
+    }
+    return sum(arrays.values()) + sum(200 + 64 * len(it.terms) for it in selections)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpuferryd.core.planning.plan import Integers
-from gpuferryd.core.planning.views import Positions, Term
+from gpuferryd.core.planning.views import Term
 
 
 class Spans(NamedTuple):
@@ -44,14 +44,3 @@ class Step(NamedTuple):
     parts: Sequence[int] = ()
     #: For each of those, its dimensions from the slowest-moving to the fastest.
     orders: Sequence[bytes] = ()
-
-
-def footprint(selections: Sequence[Selection]) -> int:
-    """About how much of the daemon's memory they take."""
-    arrays = {
-        id(array): array.nbytes
-        for it in selections
-        for array in it.spans or (term.values for term in it.terms if isinstance(term, Positions))
-        if array is not None
-    }
-    return sum(arrays.values()) + sum(200 + 64 * len(it.terms) for it in selections)

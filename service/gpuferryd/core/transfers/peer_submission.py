@@ -10,8 +10,8 @@ from gpuferry.errors import InvalidRequest, LimitExceeded, again
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.clients.node import Node
 from gpuferryd.core.memory.regions import Access
-from gpuferryd.core.planning.plan import TransferSide
-from gpuferryd.core.planning.planner import checked_piece, plan_target
+from gpuferryd.core.planning.plan import TransferSide, checked_piece
+from gpuferryd.core.planning.planner import plan_target
 from gpuferryd.core.planning.selection import Step
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.core.transfers.transport import Transport
@@ -43,8 +43,7 @@ class PeerTransfers:
             self._clients.move_to_end(client_number)
         else:
             client = self._new_client(client_number, tenant)
-        transfer = Transfer(client.flows)
-        transfer.enter(client, number, client.tenant.served)
+        transfer = Transfer(client.flows, client, number)
         client.heard = transfer.began
         transfer.timeout = inf  # The initiator keeps the time, and a silent one loses its link.
         return transfer

@@ -3,9 +3,8 @@
 import asyncio
 
 from gpuferry.errors import Cancelled, InvalidRequest
-from gpuferryd.core.transfers.outcome import Outcome
 from gpuferryd.core.transfers.request import Options
-from gpuferryd.core.transfers.transfer import Transfer
+from gpuferryd.core.transfers.transfer import Outcome, Transfer
 from gpuferryd.runtime.budgets import WAIT_BYTES
 
 

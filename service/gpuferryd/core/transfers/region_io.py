@@ -4,13 +4,11 @@ import ctypes
 
 from gpuferry.errors import LimitExceeded
 from gpuferryd.core.clients.client import Client
-from gpuferryd.core.memory.device import Buffer, Host, check_writable
+from gpuferryd.core.memory.device import Buffer, Host
 from gpuferryd.core.memory.regions import Access
-from gpuferryd.core.planning.plan import Piece
-from gpuferryd.core.planning.planner import checked_part, checked_piece
-from gpuferryd.core.transfers.outcome import Outcome, Route
+from gpuferryd.core.planning.plan import Piece, checked_part, checked_piece
 from gpuferryd.core.transfers.pools import Pool
-from gpuferryd.core.transfers.transfer import Transfer
+from gpuferryd.core.transfers.transfer import Outcome, Route, Transfer
 
 READ_CHUNK = 2 << 20
 _BUFFER = 4 << 20
@@ -42,7 +40,7 @@ class RegionIo:
         checked_part(access.shape, part, offset, len(data))
         if data:
             piece = checked_piece(access.shape, part, offset, len(data))
-            check_writable(piece.mappings)
+            piece.check_writable()
             await self._move(client, access, piece, data)
 
     async def _move(

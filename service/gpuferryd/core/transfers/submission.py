@@ -10,14 +10,14 @@ from gpuferryd.config.settings import Settings
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.memory.regions import Access
 from gpuferryd.core.memory.tokens import Tokens
-from gpuferryd.core.planning.plan import Plan, RemotePlan
+from gpuferryd.core.planning.plan import Plan, RemotePlan, checked_piece
 from gpuferryd.core.planning.planner import (
     Selected,
-    checked_piece,
+    footprint,
     plan_initiator,
     plan_local,
 )
-from gpuferryd.core.planning.selection import Selection, footprint
+from gpuferryd.core.planning.selection import Selection
 from gpuferryd.core.transfers.preconditions import Preconditions
 from gpuferryd.core.transfers.remote_regions import RemoteRegions
 from gpuferryd.core.transfers.request import Options, PieceRequest
@@ -49,16 +49,25 @@ class Transfers:
     ) -> None:
         self._settings, self._poller, self._checks, self._tokens = settings, poller, checks, tokens
         self._local, self._network, self.remote_regions = local, network, remote_regions
+        self._max_in_flight = settings.max_in_flight
         self._local_allowed = "local" in settings.transports
         #: Why no new transfer is accepted. Set while the daemon drains.
         self.refusal: Error | None = None
 
     # Accept.
 
+    def try_accept(self, client: Client, number: int) -> Transfer | None:
+        """`accept` if the number is new, the client has room, and nothing is shutting down."""
+        running = client.transfers
+        if number in running or number in client.outcomes or len(running) >= self._max_in_flight:
+            return None
+        if client.farewell or self.refusal or not number:
+            return None
+        return Transfer(client.flows, client, number)
+
     def accept(self, client: Client, number: int) -> Transfer:
         """A new transfer, under a number that the client has not used."""
-        transfer = Transfer(client.flows)
-        transfer.enter(client, number, client.counters)
+        transfer = Transfer(client.flows, client, number)
         if refusal := client.farewell or self.refusal:
             transfer.end(refusal)
             raise again(refusal)
@@ -92,7 +101,9 @@ class Transfers:
         theirs = checked_piece(other.shape, other_part, other_offset, size)
         if abs(ours.alias - theirs.alias) < size:
             raise InvalidRequest("destination: overlaps the source")
-        self._check_local(transfer, (own, other), (other,))
+        transfer.use((own, other))
+        if transfer.transport or transfer.notification is not None or not self._local_allowed:
+            self._check_local(transfer, (other,))
         self.run(transfer, self._local, Plan(ours, theirs) if putting else Plan(theirs, ours))
 
     def start_selections(
@@ -126,7 +137,8 @@ class Transfers:
             for it in far
         ]
         theirs = [(access.shape, selection) for access, selection in zip(others, far, strict=True)]
-        self._check_local(transfer, own + others, others)
+        transfer.use(own + others)
+        self._check_local(transfer, others)
         sides = (ours, theirs) if putting else (theirs, ours)
         planning = partial(plan_local, *sides, self._settings)
         try:
@@ -140,16 +152,12 @@ class Transfers:
         self.run(transfer, self._local, plan)
         return None
 
-    def _check_local(
-        self, transfer: Transfer, accesses: Sequence[Access], others: Sequence[Access]
-    ) -> None:
-        transfer.use(accesses)
+    def _check_local(self, transfer: Transfer, others: Sequence[Access]) -> None:
         if not self._local_allowed:
             raise Unsupported("both sides are on this node, and local is not in --transports")
         if transfer.transport:
             _check_transport(transfer.transport, ("local",))
-        if transfer.notification is not None:
-            transfer.reserve_notification(others)
+        transfer.reserve_notification(others)
 
     def _check_remote(self, transfer: Transfer, own: Sequence[Access]) -> None:
         """The other side's rights and bounds are for its owner's daemon to check."""

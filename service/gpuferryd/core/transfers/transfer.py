@@ -5,22 +5,69 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from time import perf_counter
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from gpuferry.errors import DeadlineExceeded, Error, InvalidRequest, again
-from gpuferryd.core.transfers.outcome import Outcome, Route
 from gpuferryd.core.transfers.request import NORMAL
 
 if TYPE_CHECKING:
     from gpuferryd.core.clients.client import Client
-    from gpuferryd.core.clients.counters import Counters
     from gpuferryd.core.memory.regions import Access
-    from gpuferryd.core.transfers.pools import Flow
+    from gpuferryd.core.transfers.pools import Flow, StallTracker
     from gpuferryd.core.transfers.preconditions import Preconditions
-    from gpuferryd.core.transfers.stalls import StallTracker
 
 T = TypeVar("T")
 Child = TypeVar("Child", bound="Transfer")
+
+#: Every cause for which a faster path is left. They label a metric, so the list is fixed.
+FALLBACKS = (
+    *("no_rdma", "no_rail", "dma_buf", "peer_memory", "verbs", "gpudirect_off"),
+    *("small_pieces", "owner_served", "gpu_busy", "out_of_reach"),
+)
+_LONGEST_MESSAGE = 2000
+
+
+class Route(NamedTuple):
+    """How bytes went, and why not faster. It becomes the client's receipt."""
+
+    transport: str
+    path: str
+    #: The bytes bounced through the daemon's host memory.
+    staged: bool = False
+    reason: str = ""
+    #: Some of `FALLBACKS`.
+    causes: frozenset[str] = frozenset()
+
+    def joined(self, other: "Route") -> "Route":
+        """The route of a transfer whose windows went both ways."""
+        return Route(
+            _union("+", self.transport, other.transport),
+            _union("+", self.path, other.path),
+            self.staged or other.staged,
+            _union("; ", self.reason, other.reason),
+            self.causes | other.causes,
+        )
+
+
+def _union(separator: str, *lists: str) -> str:
+    items = (item for text in lists for item in text.split(separator) if item)
+    return separator.join(dict.fromkeys(items))
+
+
+class Outcome(NamedTuple):
+    """What is remembered of a transfer after its end."""
+
+    error: Error | None
+    nbytes: int
+    seconds: float
+    route: Route
+
+    @classmethod
+    def of_failure(cls, error: Error, seconds: float, route: Route) -> "Outcome":
+        # Thousands are kept for each client, so this is a short copy, with no traceback.
+        kept = type(error)(str(error)[:_LONGEST_MESSAGE], error.outcome_unknown)
+        return cls(kept, 0, seconds, route)
+
 
 _NOTHING_MOVED = Route("local", "none")
 
@@ -58,7 +105,7 @@ class Transfer:
     failure: Error | None = None
     #: How a transfer on the fast path hears of a stop, since it has no task to wake.
     on_stop: Callable[[Error], None] | None = None
-    #: Set on an attempt at one window; see `stalls.py`.
+    #: Set on an attempt at one window; see `pools.Attempt`.
     waits_for: "StallTracker | None" = None
     _accesses: "Sequence[Access]" = ()
     _notifies: "Access | None" = None
@@ -68,15 +115,18 @@ class Transfer:
     _callbacks: dict[Callable[[Outcome], None], None] | None = None
     _waits: "set[asyncio.Future[object]] | None" = None
 
-    def __init__(self, flows: "dict[int, Flow]") -> None:
-        """`flows` are its client's, by priority."""
-        self._flows = flows
+    def __init__(
+        self, flows: "dict[int, Flow]", client: "Client | None" = None, number: int = 0
+    ) -> None:
+        """`flows` are its client's, by priority.
 
-    def enter(self, client: "Client", number: int, counters: "Counters") -> None:
-        """Make it one of a client's running transfers. From now on it must be ended."""
-        self.client, self.number, self._counters = client, number, counters
-        self.began = perf_counter()
-        client.transfers[number] = self
+        With a `client`, it becomes one of that client's running transfers, and must be ended.
+        Without, nobody learns its outcome, and it only needs `release`.
+        """
+        self._flows = flows
+        if client:
+            self.client, self.number, self.began = client, number, perf_counter()
+            client.transfers[number] = self
 
     def use(self, accesses: "Sequence[Access]") -> None:
         """Revoking or closing any of these now stops the transfer, and waits for its end."""
@@ -219,11 +269,11 @@ class Transfer:
         # The client is waiting, so it is told before the bookkeeping.
         client.outbox.tell_outcome(number, outcome, len(client.transfers) == 1)
         if error is None:
-            self._counters.count(route, self.nbytes, seconds, self.queued)
+            client.counters.count(route, self.nbytes, seconds, self.queued)
             client.moved += self.nbytes
         else:
             transport = "unknown" if self.remote and not self.route else route.transport
-            self._counters.errors[transport, error.code] += 1
+            client.counters.errors[transport, error.code] += 1
         client.record(number, outcome)
         self.release(outcome)
 

@@ -34,12 +34,12 @@ class Transport(ABC, Generic[P]):
         """True if it has taken the transfer, and will call `end`. If not, no byte has moved."""
         return False
 
+    @abstractmethod
     async def prepare(self, transfer: Transfer, plan: P) -> None:
         """Wait for whatever must come first. `start` is then tried once more.
 
         A transport may leave the transfer's preconditions for `run` to await.
         """
-        await transfer.wait_for_preconditions()
 
     async def run(self, transfer: Transfer, plan: P) -> None:
         """On return the bytes are visible. However it ends, the memory is quiet.

@@ -12,8 +12,7 @@ from gpuferry.errors import DeviceError, Error
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.memory.device import Done
 from gpuferryd.runtime.failures import as_error
-from gpuferryd.runtime.poller import Poller
-from gpuferryd.runtime.workers import Workers
+from gpuferryd.runtime.poller import Poller, Workers
 
 _SLOW_SECONDS = 0.001
 

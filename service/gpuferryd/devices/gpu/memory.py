@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from gpuferry._shared.array_spec import MAX_BYTES
 from gpuferry._shared.gpu.driver import DriverError, GpuInfo, on_gpu
-from gpuferry.errors import InvalidRequest, LimitExceeded
+from gpuferry.errors import DeviceError, InvalidRequest, LimitExceeded
 from gpuferryd.core.memory.device import DmaBuf, Gpu, Handle, Mapping
 from gpuferryd.devices.gpu.completion import Context
 
@@ -96,6 +96,11 @@ class GpuMemory(Gpu):
         if key not in mapping.admissions:
             mapping.admissions[key] = asyncio.create_task(self._admit(mapping))
         return await mapping.admissions[key]
+
+    async def admit_buffer(self, buffer: Mapping) -> None:
+        if reason := await self.admit(buffer):
+            buffer.admissions.clear()  # The buffer outlives this transfer, so let others retry.
+            raise DeviceError(f"staging: {reason}")
 
     async def _admit(self, mapping: Mapping) -> str:
         driver, owner, ordinal = self._driver, mapping.device, self._info.ordinal

@@ -20,8 +20,8 @@ from gpuferryd.transports.link.eager import EAGER, EagerInitiator
 from gpuferryd.transports.link.initiator import WindowedInitiator
 from gpuferryd.transports.link.link import Link, LinkContext
 from gpuferryd.transports.link.peer import Peer
-from gpuferryd.transports.staging.buffers import Staging
 from gpuferryd.transports.staging.small import SMALL
+from gpuferryd.transports.staging.windows import Staging
 
 # Past this many unanswered bytes on a link, small transfers wait for grants as large ones do.
 _EAGER_BYTES = 8 * MIB

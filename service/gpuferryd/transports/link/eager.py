@@ -11,12 +11,11 @@ from gpuferry._shared.old_names import keep_old_names
 from gpuferry.errors import Error, InvalidRequest, Unavailable
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.core.planning.plan import TransferSide
-from gpuferryd.core.transfers.outcome import Outcome, Route
-from gpuferryd.core.transfers.transfer import Transfer
+from gpuferryd.core.transfers.transfer import Outcome, Route, Transfer
 from gpuferryd.transports.link.link import GRACE_SECONDS, Link
 from gpuferryd.transports.link.target import Target, write_verdict
-from gpuferryd.transports.staging.buffers import Staging
 from gpuferryd.transports.staging.small import SMALL
+from gpuferryd.transports.staging.windows import Staging
 
 EAGER = Route(*compact.ROUTES[-1])
 

@@ -11,7 +11,7 @@ from gpuferryd.core.planning.plan import RemotePlan
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.transports.link.link import GRACE_SECONDS, Link
 from gpuferryd.transports.link.pipeline import Pipeline
-from gpuferryd.transports.staging.buffers import Staging
+from gpuferryd.transports.staging.windows import Staging
 
 
 class WindowedInitiator:

@@ -17,7 +17,7 @@ from gpuferry.errors import Error, Unavailable, Unsupported
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.config.settings import MIB, Settings
 from gpuferryd.config.tls import Credentials
-from gpuferryd.core.transfers.stalls import StallTracker
+from gpuferryd.core.transfers.pools import StallTracker
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.large_messages import LargeMessage, LargeMessages
 from gpuferryd.runtime.poller import Poller

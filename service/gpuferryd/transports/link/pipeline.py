@@ -12,17 +12,14 @@ from typing import Any
 
 from gpuferry.errors import Unavailable, Unsupported, again
 from gpuferry.v1 import peer_pb2 as pb
-from gpuferryd.core.memory.device import Buffer, Mapping, check_writable
+from gpuferryd.core.memory.device import Buffer, Mapping
 from gpuferryd.core.planning.plan import Piece, ScatterList, TransferSide
-from gpuferryd.core.transfers.outcome import Route
-from gpuferryd.core.transfers.pools import Pool
-from gpuferryd.core.transfers.stalls import Attempt, StallTracker
-from gpuferryd.core.transfers.transfer import Transfer
+from gpuferryd.core.transfers.pools import Attempt, Pool, StallTracker
+from gpuferryd.core.transfers.transfer import Route, Transfer
 from gpuferryd.runtime.failures import as_error
-from gpuferryd.transports.channel import Channel, TransferChannels, even_size
+from gpuferryd.transports.channel import Channel, TransferChannels
 from gpuferryd.transports.link.link import Link
-from gpuferryd.transports.staging.buffers import LARGE, Staging
-from gpuferryd.transports.staging.windows import run_windows
+from gpuferryd.transports.staging.windows import LARGE, Staging, even_size, run_windows
 
 # More than any receiver has channels, with room for windows that it has granted again.
 _MOST_PUSHES = 2048
@@ -57,7 +54,8 @@ class Pipeline:
         if not self._fabrics:
             reason = link.unavailable.get(transfer.transport, "this daemon does not know it")
             raise Unsupported(f"transport: {transfer.transport} cannot be used: {reason}")
-        check_writable(side.mappings if receiving else ())
+        if receiving:
+            side.check_writable()
         #: Grants are honoured only while this is set.
         self.sending = False
         #: Bytes handed to channels.
@@ -295,4 +293,4 @@ class _Ranges:
 
 async def _borrow(pool: Pool[Buffer], transfer: Transfer, size: int, held: ExitStack) -> Mapping:
     held.callback(pool.give, lent := await pool.take(transfer, size))
-    return await lent.mapping()
+    return lent.made or await lent.mapping()

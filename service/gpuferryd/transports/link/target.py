@@ -8,12 +8,11 @@ import asyncio
 from gpuferry.errors import Cancelled, Error, encode
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.core.planning.plan import TransferSide
-from gpuferryd.core.transfers.outcome import Outcome
-from gpuferryd.core.transfers.transfer import Transfer
+from gpuferryd.core.transfers.transfer import Outcome, Transfer
 from gpuferryd.core.transfers.transport import Transport
 from gpuferryd.transports.link.link import Link
 from gpuferryd.transports.link.pipeline import Pipeline
-from gpuferryd.transports.staging.buffers import Staging
+from gpuferryd.transports.staging.windows import Staging
 
 
 class Target(Transport[TransferSide]):
@@ -29,6 +28,9 @@ class Target(Transport[TransferSide]):
     def hear(self, kind: str, message: pb.PeerMessage, payload: bytes) -> None:
         if message.cue == pb.CUE_ABORT:
             self._transfer.stop(Cancelled("the transfer was stopped on the other node"))
+
+    async def prepare(self, transfer: Transfer, plan: TransferSide) -> None:
+        transfer.check()  # Its preconditions are the initiator's to wait for.
 
     def lose(self, error: Error) -> None:
         self._transfer.stop(error)

@@ -7,10 +7,8 @@ from gpuferry.errors import Unsupported
 from gpuferryd.config.settings import GIB, MIB, Settings
 from gpuferryd.core.memory.device import STAGING_WINDOW, Buffer, Device, Gpu
 from gpuferryd.core.planning.plan import Plan, ScatterList, Segment, Windows
-from gpuferryd.core.transfers.outcome import Route
-from gpuferryd.core.transfers.transfer import Transfer
-from gpuferryd.transports.staging.buffers import LARGE, Staging
-from gpuferryd.transports.staging.windows import run_windows
+from gpuferryd.core.transfers.transfer import Route, Transfer
+from gpuferryd.transports.staging.windows import LARGE, Staging, run_windows
 
 COPY = Route("local", "copy")
 KERNEL = Route("local", "kernel")

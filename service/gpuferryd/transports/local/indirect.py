@@ -6,8 +6,7 @@ from functools import partial
 from gpuferry.errors import Unsupported
 from gpuferryd.core.memory.device import Buffer, Device, Host
 from gpuferryd.core.planning.plan import Plan, ScatterList, Segment, Windows
-from gpuferryd.core.transfers.pools import Pool
-from gpuferryd.core.transfers.stalls import Attempt, StallTracker
+from gpuferryd.core.transfers.pools import Attempt, Pool, StallTracker
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.transports.staging.windows import run_windows
 

@@ -6,16 +6,14 @@ from functools import partial
 from typing import Any, cast
 
 from gpuferryd.config.settings import GIB, MIB, Settings
-from gpuferryd.core.memory.device import STAGING_WINDOW, Device, Gpu, check_writable
+from gpuferryd.core.memory.device import STAGING_WINDOW, Device, Gpu
 from gpuferryd.core.planning.plan import Piece, Plan, ScatterList, Windows
-from gpuferryd.core.transfers.outcome import Route
-from gpuferryd.core.transfers.transfer import Transfer
+from gpuferryd.core.transfers.transfer import Route, Transfer
 from gpuferryd.core.transfers.transport import Transport
 from gpuferryd.transports.local.cross_device import COPY, KERNEL, CrossDeviceCopy
 from gpuferryd.transports.local.indirect import IndirectCopy
-from gpuferryd.transports.staging.buffers import Staging
 from gpuferryd.transports.staging.small import SMALL
-from gpuferryd.transports.staging.windows import run_windows
+from gpuferryd.transports.staging.windows import Staging, run_windows
 
 # Each launch on a busy GPU waits for a time slice, so windows there are as large as a prompt
 # cancel allows: about a millisecond.
@@ -79,8 +77,11 @@ class LocalTransport(Transport[Plan]):
         transfer.route = None
         return False
 
+    async def prepare(self, transfer: Transfer, plan: Plan) -> None:
+        await transfer.wait_for_preconditions()
+
     async def run(self, transfer: Transfer, plan: Plan) -> None:
-        check_writable(plan.destination.mappings)
+        plan.destination.check_writable()
         # Every path is chosen first, so that `direct=True` is refused before a byte moves.
         copies: dict[tuple[Device, Device], CrossDeviceCopy | IndirectCopy] = {}
         for _, _, source, destination in plan.segments:

@@ -11,7 +11,7 @@ import struct
 import threading
 from functools import cache
 
-from gpuferryd.runtime.workers import Workers
+from gpuferryd.runtime.poller import Workers
 
 # struct ibv_ah_attr: a GID, our own GID's index, a hop limit, is_global and the port.
 _ADDRESS = struct.Struct("<16s4xBB2x5xBBx")

@@ -13,8 +13,7 @@ import numpy as np
 
 from gpuferryd.core.memory.device import Gpu, Mapping
 from gpuferryd.core.planning.plan import TransferSide
-from gpuferryd.core.transfers.outcome import Route
-from gpuferryd.core.transfers.transfer import Transfer
+from gpuferryd.core.transfers.transfer import Route, Transfer
 from gpuferryd.transports.channel import Addressing
 from gpuferryd.transports.rdma import verbs
 from gpuferryd.transports.rdma.nic import Nic

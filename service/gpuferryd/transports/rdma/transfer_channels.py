@@ -6,13 +6,12 @@ from typing import TYPE_CHECKING
 
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.core.planning.plan import Piece, TransferSide
-from gpuferryd.core.transfers.outcome import Route
-from gpuferryd.core.transfers.transfer import Transfer
-from gpuferryd.transports.channel import Addressing, TransferChannels, even_size
+from gpuferryd.core.transfers.transfer import Route, Transfer
+from gpuferryd.transports.channel import Addressing, TransferChannels
 from gpuferryd.transports.rdma import topology, work
 from gpuferryd.transports.rdma.channel import FIRST_NUMBER, QueuePairChannel
 from gpuferryd.transports.rdma.registrations import NicMemory
-from gpuferryd.transports.staging.buffers import LARGE
+from gpuferryd.transports.staging.windows import LARGE, even_size
 
 if TYPE_CHECKING:
     from gpuferryd.transports.rdma.rails import Rails

@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import Any, TypeAlias
 
 from gpuferry.errors import Error
-from gpuferryd.core.memory.device import Buffer, Done, Gpu, Host, Mapping, check_writable
+from gpuferryd.core.memory.device import Buffer, Done, Gpu, Host, Mapping
 from gpuferryd.core.planning.plan import Piece, ScatterList, TransferSide
 from gpuferryd.core.transfers.pools import Pool
 from gpuferryd.core.transfers.transfer import Transfer
@@ -153,7 +153,8 @@ class SmallCopies:
     ) -> None:
         read, begin, reading = b"", 0, data is None
         try:
-            check_writable(() if reading else side.mappings)
+            if not reading:
+                side.check_writable()
             while begin < side.nbytes:
                 end, pool = side.next_buffer(begin, side.nbytes, reading)
                 async with (pool or self._buffers).lend(transfer, end - begin) as buffer:

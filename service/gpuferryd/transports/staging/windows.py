@@ -1,14 +1,64 @@
-"""Keep several windows of a transfer in flight."""
+"""Windows: keep several in flight, and pack them into pinned buffers where they must be staged."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Protocol, TypeVar
 
+from gpuferry.v1.ferry_pb2 import StagingStatus
+from gpuferryd.config.settings import MIB, Settings
+from gpuferryd.core.memory.device import Buffer, Host, Mapping
+from gpuferryd.core.planning.plan import TransferSide
+from gpuferryd.core.transfers.pools import Pool
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.failures import as_error
+from gpuferryd.runtime.poller import Poller
+from gpuferryd.transports.staging.small import SMALL_BYTES, SmallCopies
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
+
+#: The size of a buffer. It must be at most `STAGING_WINDOW`, which a GPU gathers at once.
+LARGE = 14 * MIB
+
+
+class Staging:
+    """Owns all of the memory that `staging_bytes` allows, until the daemon exits."""
+
+    def __init__(self, settings: Settings, poller: Poller, host: Host) -> None:
+        self.host = host
+        #: The number of buffers for each direction.
+        self.width = (settings.staging_bytes - SMALL_BYTES) // (2 * LARGE)
+        # With one pool for both directions, two nodes that put to each other could each fill it
+        # with bytes to send, and have no buffer left to receive in.
+        self.sending = Pool(Buffer(host, LARGE) for _ in range(self.width))
+        self.receiving = Pool(Buffer(host, LARGE) for _ in range(self.width))
+        self.small = SmallCopies(poller, host, self.pack)
+
+    def status(self) -> list[StagingStatus]:
+        pools = (
+            ("sending", self.sending.lent * LARGE, self.width * LARGE),
+            ("receiving", self.receiving.lent * LARGE, self.width * LARGE),
+            ("small", self.small.used_bytes, SMALL_BYTES),
+        )
+        return [
+            StagingStatus(pool=name, used_bytes=used, limit_bytes=limit)
+            for name, used, limit in pools
+        ]
+
+    async def pack(
+        self,
+        transfer: Transfer,
+        side: TransferSide,
+        begin: int,
+        end: int,
+        buffer: Mapping,
+        outward: bool,
+    ) -> None:
+        """Copy a window into a buffer, or unless `outward` out of it."""
+        at = buffer.address
+        for device, pieces in side.scatter_lists(begin, end):
+            await device.pack(transfer, pieces, buffer, at, outward)
+            at += pieces.size
 
 
 class WindowSource(Protocol[T_co]):
@@ -50,3 +100,10 @@ async def run_windows(
         await other
     if unfinished:
         transfer.check()
+
+
+def even_size(nbytes: int, width: int, largest: int) -> int:
+    """The size of as few windows as will do, shared evenly among `width` channels."""
+    rounds = -(-nbytes // (width * largest)) or 1
+    size = -(-nbytes // (width * rounds))
+    return min(largest, size + -size % 4096)

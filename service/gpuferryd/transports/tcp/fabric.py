@@ -13,12 +13,10 @@ from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.config.settings import MIB, Settings
 from gpuferryd.config.tls import Credentials
 from gpuferryd.core.planning.plan import Piece, ScatterList, TransferSide
-from gpuferryd.core.transfers.outcome import Route
 from gpuferryd.core.transfers.pools import Pool
-from gpuferryd.core.transfers.transfer import Transfer
+from gpuferryd.core.transfers.transfer import Route, Transfer
 from gpuferryd.runtime.failures import drop_frames
-from gpuferryd.runtime.poller import Poller
-from gpuferryd.runtime.workers import Workers
+from gpuferryd.runtime.poller import Poller, Workers
 from gpuferryd.transports.channel import (
     SETUP_SECONDS,
     Addressing,
@@ -26,9 +24,8 @@ from gpuferryd.transports.channel import (
     Fabric,
     LinkControl,
     TransferChannels,
-    even_size,
 )
-from gpuferryd.transports.staging.buffers import LARGE
+from gpuferryd.transports.staging.windows import LARGE, even_size
 from gpuferryd.transports.tcp.stream import Stream
 
 # Each window costs the loop about half a millisecond, so they are large.
@@ -206,6 +203,12 @@ class _TcpChannels(TransferChannels):
 
     def window_end(self, begin: int, end: int, staged: bool) -> int:
         return min(end, begin + even_size(end - begin, 1, self._largest))
+
+    def make_visible(self) -> None:
+        """A socket writes only host memory, which needs no flush."""
+
+    def close(self) -> None:
+        """It holds nothing."""
 
     def owns(self, number: int) -> bool:
         return number < 1 << 32
