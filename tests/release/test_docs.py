@@ -4,6 +4,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +36,27 @@ def test_the_readmes_example(daemon, monkeypatch):
     with first["ferry"], second["ferry"]:
         assert eval(f"kv.receive{receive}".strip(), first) == b"req-17"
     assert np.array_equal(empty[0][:, 1:3], full[0][:, [3, 0]])
+
+
+TUTORIAL = ROOT / "docs/tutorial.md"
+
+
+@pytest.mark.parametrize("step", range(3))
+def test_the_tutorials_programs_print_what_it_says(step, tmp_path):
+    programs, outputs = samples(TUTORIAL, "python"), samples(TUTORIAL, "text")
+    assert len(programs) == len(outputs) == 3
+    (path := tmp_path / "program.py").write_text(programs[step])
+    assert subprocess.check_output([sys.executable, path], text=True) == outputs[step]
+
+
+@pytest.mark.parametrize("name", ["architecture.md", "extending.md"])
+def test_the_files_that_a_page_leads_through_exist(name):
+    folders = "service", "clients/python", "clients/node/src", "protos", "tests"
+    files = [ROOT / "pyproject.toml", *(it for top in folders for it in (ROOT / top).rglob("*"))]
+    named = re.findall(r"`([\w/]+\.(?:py|proto|toml)|[\w/]+/)`", (ROOT / "docs" / name).read_text())
+    assert len(named) > 20
+    paths = [str(file) for file in [*files, *(ROOT / top for top in (*folders, "clients"))]]
+    assert [it for it in named if not any(p.endswith("/" + it.rstrip("/")) for p in paths)] == []
 
 
 def test_the_tenants_in_the_operations_page(tmp_path):

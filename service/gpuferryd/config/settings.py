@@ -79,6 +79,8 @@ def _no_switch_for_a_number(cls: type[BaseModel], value: object, info: Validatio
 
 
 class TenantSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
+    """One table under `tenants`. A budget that is left out does not limit the tenant."""
+
     run_dir: Path | None = Field(None, description="Its sockets' directory. Not for `default`.")
     socket_mode: str | None = Field(None, pattern=_MODE, description="If not the daemon's.")
     weight: float = Field(1, ge=0.001, le=1000, description="Its share of what is busy.")

@@ -11,6 +11,8 @@ log = logging.getLogger(__name__)
 
 
 class _Loaded(NamedTuple):
+    """One reading of the certificate files."""
+
     certificate: bytes
     key: bytes
     authorities: bytes
@@ -19,6 +21,8 @@ class _Loaded(NamedTuple):
 
 
 class Credentials:
+    """Keeps the last good reading of the files, for the life of the daemon."""
+
     def __init__(self, certificate: Path, key: Path, authorities: Path) -> None:
         """Raises OSError if the files do not make an identity."""
         self._paths = certificate, key, authorities
@@ -40,7 +44,8 @@ class Credentials:
             raise OSError(
                 f"tls_cert, tls_key and tls_ca do not make an identity: {error}"
             ) from None
-        contexts[0].num_tickets = 0  # Left unread on a one-way socket, they would cause a reset.
+        # The sender on a payload socket never reads. Closing with unread tickets would reset it.
+        contexts[0].num_tickets = 0
         return _Loaded(contents[0], contents[1], contents[2], *contexts)
 
     def current(self) -> _Loaded:

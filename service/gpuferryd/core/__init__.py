@@ -1,1 +1,1 @@
-"""Clients, regions, tokens, plans and scheduling. Knows no driver and no gRPC."""
+"""Clients, memory, planning and transfers. It knows no driver, no gRPC and no protobuf."""

@@ -50,6 +50,8 @@ def _varint(data: Data, at: int) -> tuple[int, int]:
 
 
 class _Scan:
+    """One walk over one message, which adds up what decoding it would take."""
+
     def __init__(self, data: Data, limits: Settings, budget: CheckBudget) -> None:
         self._data, self._budget, self._limits = data, budget, limits
         self._most_bytes = 2 * max(limits.max_message_bytes, 128 * MIB)

@@ -1,1 +1,1 @@
-"""Metrics, probes and logs."""
+"""Metrics, probes, logs, and what `gpuferry status` and `gpuferry doctor` show."""

@@ -46,6 +46,8 @@ class MetricsServer:
             return status, f"{problem or 'ok'}\n".encode()
 
         class Handler(BaseHTTPRequestHandler):
+            """Answers one request."""
+
             timeout = _SECONDS
 
             def do_GET(self) -> None:
@@ -63,6 +65,8 @@ class MetricsServer:
         host, port = split_address(address)
 
         class Server(ThreadingHTTPServer):
+            """Runs on a thread of its own, until the daemon exits."""
+
             address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
 
             def handle_error(self, request: object, client_address: object) -> None:

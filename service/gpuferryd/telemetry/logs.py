@@ -15,7 +15,7 @@ from gpuferryd.config.settings import MIB, Settings
 
 log = logging.getLogger(__name__)
 
-# We log none ourselves, but a client's name or an exception's text might hold one.
+# We never log a token, but a client's name or an exception's text might hold one.
 _TOKEN = re.compile(r"gf1\.[0-9a-f]{12}\.[\w.-]*", re.ASCII)
 _BACKLOG_BYTES = MIB
 _FLUSH_SECONDS = 1
@@ -23,6 +23,8 @@ _STDERR = 2
 
 
 class _Lines(logging.Formatter):
+    """Plain lines, with control characters spelt out."""
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         return printable(super().formatMessage(record))
 

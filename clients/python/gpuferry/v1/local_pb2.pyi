@@ -5,8 +5,8 @@ The envelope of the local socket. Each frame is a little-endian 32-bit
 length and then one Request or Response. Requests take effect in order, and
 the first is attach.
 
-A frame whose first byte is 0, which no protobuf message has, is a short
-form, in little-endian fields with no padding:
+A frame whose first byte is 0, which no protobuf message has, is a compact
+frame, in little-endian fields with no padding:
 - to the daemon, a Put or Get of a Piece with no options: u8 0, u8 1 for a
   put or 0 for a get, u64 id, u64 length, u64 region, u32 part, u64 offset,
   u64 other_region, u32 other_part, u64 other_offset, then the token, if any;
@@ -96,7 +96,7 @@ global___SignalEndRequest = SignalEndRequest
 
 @typing.final
 class ShareWindowRequest(google.protobuf.message.Message):
-    """Maps the window through which the client serves memory that has no handle. It
+    """Maps the serving area, through which the client serves memory with no handle. It
     has 34 MiB. Its first 8 bytes stand for 8 slots, of 4 MiB each from 2 MiB on.
     The daemon sets a slot's byte to withdraw its Order, and only then says that
     a transfer has failed or that a call is done. So a client must skip a
@@ -126,7 +126,7 @@ class ServeRequest(google.protobuf.message.Message):
 
     CLIENT_FIELD_NUMBER: builtins.int
     client: builtins.str
-    """Welcome.client of a client that has shared its window."""
+    """Welcome.client of a client that has shared its serving area."""
     def __init__(
         self,
         *,
@@ -343,7 +343,7 @@ class Request(google.protobuf.message.Message):
 
     @property
     def share_window(self) -> global___ShareWindowRequest:
-        """Maps the window."""
+        """Maps the serving area."""
 
     @property
     def serve(self) -> global___ServeRequest:

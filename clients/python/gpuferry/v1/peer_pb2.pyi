@@ -91,7 +91,7 @@ class _CueEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWr
     CUE_ACCEPT_STAGED: _Cue.ValueType  # 5
     """CUE_ACCEPT from an owner whose side is staged."""
     CUE_OUT_OF_REACH: _Cue.ValueType  # 6
-    """From a sender, before it closes a berth: new distances rule out its port, for `failure`."""
+    """From a sender, before it closes a channel: new distances rule out its port, for `failure`."""
 
 class Cue(_Cue, metaclass=_CueEnumTypeWrapper):
     """A word that moves a transfer on."""
@@ -109,7 +109,7 @@ CUE_ABORT: Cue.ValueType  # 4
 CUE_ACCEPT_STAGED: Cue.ValueType  # 5
 """CUE_ACCEPT from an owner whose side is staged."""
 CUE_OUT_OF_REACH: Cue.ValueType  # 6
-"""From a sender, before it closes a berth: new distances rule out its port, for `failure`."""
+"""From a sender, before it closes a channel: new distances rule out its port, for `failure`."""
 global___Cue = Cue
 
 @typing.final
@@ -573,9 +573,9 @@ class PeerMessage(google.protobuf.message.Message):
     cue: global___Cue.ValueType
     """From either."""
     broken: builtins.int
-    """From either: it has closed the berth with this number."""
+    """From either: it has closed the socket or queue pair with this number."""
     failure: builtins.str
-    """With broken: what failed, unless the berth was only closed to stop a transfer."""
+    """With broken: what failed, unless the channel was only closed to stop a transfer."""
     distances: builtins.bytes
     """With a put's offer or a get's acceptance: for each of the sender's ports, one byte that grows
     with its distance from the memory. 255: it must not be used.

@@ -114,10 +114,8 @@ class Session:
         except (DecodeError, struct.error, UnicodeError):
             raise InvalidRequest(_GARBAGE) from None
         client, transfers = self._client, self._node.transfers
-        # A retry, a refusal or a wait for room is rare, and is left to the general way.
-        if not (
-            client and self._news.pushes and (transfer := transfers.try_accept(client, number))
-        ):
+        transfer = transfers.try_accept(client, number) if client and self._news.pushes else None
+        if transfer is None:  # A retry, a refusal or a wait for room, left to the general way.
             self._serve(_long_form(putting, number, piece, token), 0)
             return
         self._news.compact.add(number)

@@ -1,1 +1,1 @@
-"""TCP: authenticated sockets, over which threads move windows."""
+"""TCP: payload sockets, over which threads move windows."""
