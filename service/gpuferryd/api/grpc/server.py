@@ -111,9 +111,14 @@ class GrpcServer:
             answer: Message = await self._call(name, client, await decoding) or empty()
             if name == "open":  # The one large answer, which stays here until its caller reads.
                 client.budgets.queued_bytes.take(size := answer.ByteSize())
-                context.add_done_callback(lambda _: client.budgets.queued_bytes.give(size))  # type: ignore[arg-type]
+                context.add_done_callback(partial(self._answer_read, client.secret, size))  # type: ignore[arg-type]
             return answer
         return None
+
+    def _answer_read(self, secret: str, size: int, _: object) -> None:
+        # By secret, since gRPC may keep a call's callbacks until a garbage collection.
+        if client := self._node.clients.get(secret):
+            client.budgets.queued_bytes.give(size)
 
     async def _call(self, name: str, client: Client, request: Message) -> Any:
         with client.budgets.calls.held():
