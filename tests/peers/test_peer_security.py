@@ -116,6 +116,7 @@ def test_the_owner_checks_a_lying_peers_offers_for_itself(daemon, ferry):
                 ("out of range", 4, step(index=[{"at": 3}])),
                 ("overlaps itself", 24, {"steps": step()["steps"] * 2}),
                 ("not a gpuferry token", 12, step(token="")),
+                ("not a gpuferry token", 12, step(token="", index=[{}])),  # Rights come first.
             ],
             start=1,
         ):

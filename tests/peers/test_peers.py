@@ -11,7 +11,7 @@ import pytest
 import gpuferry
 from tests.conftest import checked_daemon
 from tests.support.census import census, countable
-from tests.support.hardware import fault, standin_only
+from tests.support.hardware import busy_stream, fault, standin_only
 from tests.support.nodes import EVERYTHING, SIZE, nodes, under_way
 from tests.support.processes import eventually, metric
 
@@ -333,3 +333,16 @@ def test_an_urgent_small_transfer_does_not_wait_behind_a_line_of_others():
             ferry.put(mine[0], theirs[400], priority="high").wait(20)
             assert not running[-1].done()
         assert {transfer.wait(20).path for transfer in running} == {"eager"}
+
+
+def test_the_other_sides_indices_count_against_the_budget_while_a_transfer_waits(second_daemon):
+    with (
+        checked_daemon(client_queued_bytes=1 << 20) as here,
+        here.connect() as ferry,
+        second_daemon.connect() as owner,
+        busy_stream() as (stream, _),
+    ):
+        rows = np.random.default_rng(0).permutation(100_000)
+        mine, theirs = ferry.allocate(len(rows)), ferry.open(owner.allocate(len(rows)).share())
+        with pytest.raises(gpuferry.LimitExceeded, match="client_queued_bytes"):
+            ferry.get(theirs[rows], mine, stream=stream).wait(10)

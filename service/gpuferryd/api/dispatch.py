@@ -97,13 +97,15 @@ class Dispatch:
     def _register(self, client: Client, request: pb.RegisterRequest) -> Awaitable[Result]:
         async def register() -> Result:
             with ExitStack() as stack:
-                descriptors = client.withdraw(request.bundle, stack)
+                descriptors = client.take_bundle(request.bundle, stack)
                 stack.enter_context(client.budgets.queued_bytes.held(request.ByteSize()))
                 self._check_open()
                 if not client.on_this_machine:
                     raise AccessDenied("clients over TCP cannot register memory; use Allocate")
                 decode = partial(decode_registration, request, descriptors, self.node.settings)
-                decoded = await self.large_messages.checks.anywhere(decode, client.check_alive)
+                decoded = await self.large_messages.checks.run_on_loop_or_thread(
+                    decode, client.check_alive
+                )
                 region = await self._registry.register(client, *decoded)
             return pb.RegisterResponse(region=region.number)
 
@@ -243,7 +245,7 @@ async def _with_bundle(
     take: Callable[[Client, Sequence[int]], Awaitable[None]], client: Client, bundle: int
 ) -> None:
     with ExitStack() as stack:
-        await take(client, client.withdraw(bundle, stack))
+        await take(client, client.take_bundle(bundle, stack))
 
 
 def _seconds(request: Any, field: str) -> float:

@@ -29,7 +29,7 @@ class Offers:
         """Whatever happens the transfer ends, and its target then sends the verdict."""
         offer, transfers = message.offer, self._transfers
         transfer = transfers.accept(message.id, offer.client, offer.tenant)
-        transfer.nbytes, payload_size = offer.nbytes, offer.eager * offer.nbytes
+        transfer.nbytes, payload_size = offer.nbytes, len(payload)
         target: Target
         if offer.eager:
             target = EagerTarget(self._link, self._staging, transfer, message)
@@ -49,7 +49,8 @@ class Offers:
             else:
                 decode = partial(decode_steps, offer, self._settings)
                 size = offer.ByteSize() + payload_size
-                transfers.start_steps(transfer, target, offer.put, decode, size)
+                first_token = offer.steps[0].selection.token if offer.steps else None
+                transfers.start_steps(transfer, target, offer.put, first_token, decode, size)
         except Exception as error:
             transfer.end(as_error(error))
 

@@ -104,7 +104,7 @@ class TransferCalls:
     ) -> None:
         try:
             sides = await self._transfers.check_in_thread(transfer, decode, size)
-            transfer.check()
+            transfer.raise_if_stopped()
             checking = self._transfers.start_selections(transfer, putting, *sides)
         except Exception as error:
             transfer.end(refusal := as_error(error))
@@ -188,9 +188,12 @@ class SelectionDecoder:
 
     def decode(self, message: memory_pb2.Selection, side: str) -> Selection:
         """`side` is what errors call it."""
+        if len(message.index) > _MOST_TERMS:
+            raise InvalidRequest(f"{side} index: more terms than any part has dimensions")
+        terms = message.index[:]
         if not self._many:
-            return self._selection(message, side, self._index(message.index[:], side))
-        whole, terms = message.SerializeToString(), message.index[:]
+            return self._selection(message, side, self._index(terms, side))
+        whole = message.SerializeToString()
         self._budget.spend(3000 + 1000 * len(terms) + len(whole))
         if whole not in self._selections:
             key = tuple(term.SerializeToString() for term in terms)
@@ -230,8 +233,6 @@ class SelectionDecoder:
             else:
                 problem = f"only one {kind} is allowed" if kind else "empty term"
                 raise InvalidRequest(f"{side} index: {problem}")
-            if len(terms) > _MOST_TERMS:
-                raise InvalidRequest(f"{side} index: more terms than any part has dimensions")
         return terms
 
     def _integers(self, message: memory_pb2.Integers, what: str) -> Integers:
@@ -247,7 +248,16 @@ class SelectionDecoder:
             self._budget.spend(count)
             return np.frombuffer(content, packing)
         self._budget.spend(100 * count)
-        return np.fromiter(content, np.int64, count)
+        return _narrowest(np.fromiter(content, np.int64, count))
+
+
+def _narrowest(values: Integers) -> Integers:
+    """Small numbers stay small, in the kernel's tables and in an offer to another node."""
+    least, most = values.min(), values.max()
+    fitting = (
+        it for it in _PACKINGS.values() if np.iinfo(it).min <= least <= most <= np.iinfo(it).max
+    )
+    return values.astype(next(fitting), copy=False)
 
 
 def _slice(bounds: memory_pb2.Slice, side: str) -> slice:

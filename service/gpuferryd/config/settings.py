@@ -193,7 +193,7 @@ class Settings(BaseSettings):
 
     eager_contexts: bool = Field(False, description="Make every GPU's context at start-up.")
     mapping_cache: bool = Field(
-        True, description="FairShare one mapping among regions in the same GPU allocation."
+        True, description="Share one mapping among regions in the same GPU allocation."
     )
     max_streams: int = _count(8, "Streams per GPU. One is kept for small copies.", least=2)
     max_events: int = _count(64, "Events per GPU.")
@@ -212,7 +212,7 @@ class Settings(BaseSettings):
     )
 
     max_pieces: int = _count(2_097_152, "Pieces on either side of one transfer.")
-    max_parts: int = _count(65_536, "RegionShape in one region.")
+    max_parts: int = _count(65_536, "Parts in one region.")
     max_message_bytes: int = _count(128 * MIB, "The size of one request.", 4 * MIB, GIB)
     inbound_bytes: int = _count(
         384 * MIB,

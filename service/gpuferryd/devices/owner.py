@@ -137,7 +137,7 @@ class Owner:
         self._timer: asyncio.TimerHandle | None = None
 
     def slots(self, outward: bool) -> Pool[Buffer]:
-        return self._pools[outward]
+        return self._pools[1 if outward else 0]
 
     def _device(self, gpu: int | None) -> OwnerDevice:
         return self._devices.setdefault(gpu, OwnerDevice(self, gpu))
@@ -156,7 +156,7 @@ class Owner:
                 del self._waiting[transfer]
 
     async def order(self, transfer: Transfer, slot: Mapping, response: pb.Response) -> None:
-        transfer.check()
+        transfer.raise_if_stopped()
         with self.awaited_by(transfer):
             assert self._send is not None
             number = response.order.slot = self._slots.index(slot)
@@ -178,10 +178,10 @@ class Owner:
         if self._send or self.pending:
             raise InvalidRequest("serve: this client has already served")
         self._send, self._hang_up, self._absent = send, hang_up, ""
-        self._client.own_device = self._device
+        self._client.served_device = self._device
 
     def disconnect(self) -> None:
-        self._send = self._client.own_device = None
+        self._send = self._client.served_device = None
         self._miss("has gone")
 
     def hear(self, served: pb.Served) -> None:
@@ -210,5 +210,5 @@ class Owner:
         self.pending.clear()
         self._watch()
         self._hang_up()
-        self._client.own_device = None
+        self._client.served_device = None
         del self._pools, self._devices, self._hang_up  # They refer back to us.

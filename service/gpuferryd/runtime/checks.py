@@ -21,15 +21,15 @@ class CheckBudget:
     """How long one check may take. The check gives each step's cost first, in rough nanoseconds."""
 
     def __init__(
-        self, check: Callable[[], None] | None = None, limit: float = _LOOP_NANOSECONDS
+        self, wanted: Callable[[], None] | None = None, limit: float = _LOOP_NANOSECONDS
     ) -> None:
-        """`check` raises if the work is no longer wanted."""
-        self._check, self._left = check, limit
+        """`wanted` raises if the result is no longer needed."""
+        self._wanted, self._left = wanted, limit
 
     def spend(self, nanoseconds: int) -> None:
         self._left -= nanoseconds
-        if self._check:
-            self._check()
+        if self._wanted:
+            self._wanted()
         if self._left < 0:
             raise TooLong
 
@@ -45,15 +45,19 @@ class LongChecks:
         self._poller = poller
         self._quick, self._slow = Workers("check", 1), Workers("check-slow", 1)
 
-    async def anywhere(self, check: Callable[[CheckBudget], T], wanted: Callable[[], None]) -> T:
-        """On the loop if it is short."""
+    async def run_on_loop_or_thread(
+        self, check: Callable[[CheckBudget], T], wanted: Callable[[], None]
+    ) -> T:
+        """`wanted` raises if the result is no longer needed."""
         try:
             return check(CheckBudget())
         except TooLong:
             pass
-        return await self.run(check, wanted)
+        return await self.run_on_thread(check, wanted)
 
-    async def run(self, check: Callable[[CheckBudget], T], wanted: Callable[[], None] | None) -> T:
+    async def run_on_thread(
+        self, check: Callable[[CheckBudget], T], wanted: Callable[[], None] | None
+    ) -> T:
         try:
             quickly = partial(check, CheckBudget(wanted, _QUICK_NANOSECONDS))
             return await self._poller.in_thread(quickly, self._quick)

@@ -125,7 +125,7 @@ class LargeMessage(LargeFrame):
     async def decoded(self, kind: type[M]) -> M:
         """Counts its items first, and raises if it has too many or has been refused."""
         scan = partial(decoded_size, kind.DESCRIPTOR, self.data, self._large_messages.settings)
-        size = await self._large_messages.checks.anywhere(scan, self._check)
+        size = await self._large_messages.checks.run_on_loop_or_thread(scan, self._check)
         self.charge(size)
         self._check()
         message = kind.FromString(self.data)  # type: ignore[arg-type]

@@ -89,7 +89,7 @@ class TransferChannels(ABC):
         """Read what the sender's `introduce` has written."""
 
     @abstractmethod
-    async def survey(self) -> list[Route]:
+    async def find_routes(self) -> list[Route]:
         """Do slow set-up now, so that no channel waits for it. Returns the routes that it has."""
 
     @abstractmethod

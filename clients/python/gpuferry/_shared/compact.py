@@ -17,12 +17,9 @@ REQUEST_BODY = struct.Struct("<xBQQQIQQIQ")
 #: Length, a zero byte, position in `ROUTES`, id, nbytes, seconds.
 SUCCESS = struct.Struct("<IxBQQd")
 SUCCESS_BODY = struct.Struct("<xBQQd")
+EAGER_ROUTE = "tcp", "eager", True, "it is small enough to travel with its request"
 #: The receipts that a compact frame can stand for: transport, path, staged and reason.
-ROUTES = (
-    ("local", "copy", False, ""),
-    ("local", "memcpy", False, ""),
-    ("tcp", "eager", True, "it is small enough to travel with its request"),
-)
+ROUTES = ("local", "copy", False, ""), ("local", "memcpy", False, ""), EAGER_ROUTE
 
 
 def write_piece(message: pb.Piece, piece: Sequence[int], token: str) -> None:

@@ -45,7 +45,7 @@ class GuardedReads(grpc.aio.ServerInterceptor):
     """Reads the requests of every method, those of health and reflection included.
 
     gRPC collects a message before it shows any of it, and offers Python no quota. So while reads
-    are pending this watches the heap, and once that has grown by side of `inbound_bytes` it
+    are pending this watches the heap, and once that has grown by half of `inbound_bytes` it
     refuses all slow reads but the oldest.
     """
 

@@ -32,10 +32,10 @@ class FrameHandler(Protocol):
         """Something to receive a large frame in."""
 
     async def serve_large(self, message: LargeMessage) -> None: ...
-    def turn_over(self) -> None:
+    def end_of_turn(self) -> None:
         """No more frames will be served until the loop has run."""
 
-    def spare_bytes(self) -> int:
+    def extra_unread_allowed(self) -> int:
         """How much more than usual may be left unread."""
 
     def end(self, reason: Error) -> None:
@@ -90,7 +90,7 @@ class Connection:
             handler.end(Unavailable("the client has disconnected"))
         except Exception as error:
             handler.end(as_error(error))
-        handler.turn_over()
+        handler.end_of_turn()
 
     async def _serve_large(self, message: LargeMessage) -> None:
         if not self._closed:
@@ -150,7 +150,7 @@ class Connection:
             return
         if frames.unsent:
             self._loop.add_writer(self._fd, self._writable)
-            too_much = frames.unsent > _UNSENT_BYTES + self._handler.spare_bytes()
+            too_much = frames.unsent > _UNSENT_BYTES + self._handler.extra_unread_allowed()
             if too_much and not self._unread_timer:
                 self._pause("unread answers")
                 seconds = self._read_timeout

@@ -142,12 +142,12 @@ class Session:
             else:
                 self._release(message)
 
-    def turn_over(self) -> None:
+    def end_of_turn(self) -> None:
         if self._client:
             self._poller.hurry()
             self._news.flush()
 
-    def spare_bytes(self) -> int:
+    def extra_unread_allowed(self) -> int:
         # Notifications are sent by others, and have a budget of their own.
         return self._client.budgets.unread_bytes.used if self._client else 0
 
@@ -234,7 +234,7 @@ class Session:
         client.deposit(request.bundle, self.connection.take_descriptors(request.count))
         if request.discard:
             with ExitStack() as stack:
-                client.withdraw(request.bundle, stack)
+                client.take_bundle(request.bundle, stack)
         return pb.Done()
 
     def _release(self, message: LargeMessage) -> None:

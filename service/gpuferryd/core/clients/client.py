@@ -150,7 +150,7 @@ class Client:
         self.check_turn = Pool([None])
         self.signals: Signals | None = None
         #: Gives the device for memory with no handle, on a GPU or the host, while it has one.
-        self.own_device: Callable[[int | None], Device] | None = None
+        self.served_device: Callable[[int | None], Device] | None = None
         #: Closed once it has ended and its memory is quiet.
         self.held = ExitStack()
         #: Why it has ended or is ending, and the task that releases what it held.
@@ -227,7 +227,7 @@ class Client:
         if descriptors:
             self._bundles.setdefault(bundle, []).extend(descriptors)
 
-    def withdraw(self, bundle: int, stack: ExitStack) -> list[int]:
+    def take_bundle(self, bundle: int, stack: ExitStack) -> list[int]:
         """A bundle's descriptors, which stay open until the stack closes."""
         descriptors = self._bundles.pop(bundle, [])
         stack.callback(self.budgets.descriptors.give, len(descriptors))

@@ -83,7 +83,8 @@ class Device(ABC):
     addressable = True
     #: Set if `pack` waits for another process, and so may stall. Nothing shared is held meanwhile.
     stalls: StallTracker | None = None
-    #: The most bytes, and the most pieces, that `pack` takes at once.
+    #: The most bytes, and the most pieces, that `pack` takes at once. A device with buffers of its
+    #: own must set `largest_window` to their size.
     largest_window = most_pieces = MAX_BYTES
 
     @abstractmethod
@@ -93,7 +94,7 @@ class Device(ABC):
         """Copy pieces, end to end, to address `at` in a host buffer. Unless `outward`, from it."""
 
     def staging(self, outward: bool) -> "Pool[Buffer] | None":
-        """The buffers that `pack` must be given, or None if any will do."""
+        """The buffers that `pack` must be given. None, if any will do, needs `addressable`."""
         return None
 
     def staged_route(self, transport: str) -> Route:

@@ -226,11 +226,11 @@ def _place(
 
 def _unmapped(client: Client, title: str, spec: ArraySpec, where: Unmapped) -> Mapping:
     """Addresses from the client's range of aliases, which only name the part's bytes."""
-    if client.own_device is None:
+    if client.served_device is None:
         raise InvalidRequest(f"{title}: is unmapped, but this client does not serve")
     low, high = where.address + spec.low, where.address + spec.high
     if low < 0 or high > MAX_BYTES or (where.gpu or 0) > 255:
         raise InvalidRequest(f"{title}: lies outside any address space")
-    mapping = Mapping(client.own_device(where.gpu), client.alias + low, high - low)
+    mapping = Mapping(client.served_device(where.gpu), client.alias + low, high - low)
     mapping.read_only = title if where.read_only else ""
     return mapping

@@ -385,7 +385,8 @@ class RemotePlan(NamedTuple):
 
     @property
     def footprint(self) -> int:
-        return self.ours.footprint
+        # The steps are held once here, and once more in the offer.
+        return self.ours.footprint + 2 * len(self.steps)
 
 
 class Windows:

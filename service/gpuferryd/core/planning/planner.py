@@ -1,6 +1,7 @@
 """Make plans: pair selections part by part, and check them whole before a byte moves.
 
-Planning reads only what never changes, so it may run on any thread.
+Planning may run on any thread. It reads only what never changes, and all that it writes is a
+shape's `last_plan`, in one assignment.
 """
 
 from collections.abc import Sequence
@@ -56,16 +57,18 @@ def plan_initiator(
 ) -> tuple[TransferSide, list[Step]]:
     """Our side of a transfer with another node, and the steps by which that node lays out its."""
     planner, steps = _Planner(limits, budget, len(ours)), []
-    near, far = planner.sides if putting else planner.sides[::-1]
+    our_side, their_side = planner.sides if putting else planner.sides[::-1]
     for number, pair in enumerate(zip(ours, theirs, strict=True)):
-        far.journal, before, selection = [], far.nbytes, pair[1][1]
+        their_side.journal, before, selection = [], their_side.nbytes, pair[1][1]
         planner.add(number, *(pair if putting else pair[::-1]))
-        if far.nbytes == before:  # Empty, or a repeat: only its token is left to be checked.
+        if their_side.nbytes == before:  # Empty, or a repeat: only its token is left to be checked.
             steps.append(Step(Selection(0, selection.token)))
         else:
-            parts = [part.position for part, _ in far.journal]
-            steps.append(Step(selection, parts, [pattern.order for _, pattern in far.journal]))
-    return planner.finish_side(near), steps
+            parts = [part.position for part, _ in their_side.journal]
+            steps.append(
+                Step(selection, parts, [pattern.order for _, pattern in their_side.journal])
+            )
+    return planner.finish_side(our_side), steps
 
 
 def plan_target(
@@ -77,7 +80,7 @@ def plan_target(
 ) -> TransferSide:
     """Our side of a transfer that another node has started. `putting` is as that node sees it."""
     planner = _Planner(limits, budget, len(steps))
-    side = planner.sides[putting]
+    side = planner.destination if putting else planner.source
     for shape, step in zip(shapes, steps, strict=True):
         planner.add_step(side, shape, step)
     return planner.finish_side(side)
@@ -88,9 +91,9 @@ class _Planner:
 
     def __init__(self, limits: Settings, budget: CheckBudget, selections: int) -> None:
         self._limits, self._budget, self._many = limits, budget, selections > 1
-        self._source = SideBuilder("source", limits.max_pieces, budget)
-        self._destination = SideBuilder("destination", limits.max_pieces, budget)
-        self.sides = self._source, self._destination
+        self.source = SideBuilder("source", limits.max_pieces, budget)
+        self.destination = SideBuilder("destination", limits.max_pieces, budget)
+        self.sides = self.source, self.destination
         self._patterns: dict[tuple[View, View], tuple[Pattern, Pattern]] = {}
         #: The pairs that have been added, so that a repeat is skipped.
         self._seen: set[object] = set()
@@ -107,8 +110,8 @@ class _Planner:
             raise InvalidRequest(
                 f"selection {number}: {error}" if self._many else str(error)
             ) from None
-        self._source.check_size()
-        self._destination.check_size()
+        self.source.check_size()
+        self.destination.check_size()
 
     def add_step(self, side: SideBuilder, region: RegionShape, step: Step) -> None:
         self._budget.spend(20_000 + _index_cost(step.selection))
@@ -128,7 +131,7 @@ class _Planner:
         if not side.nbytes:
             return TransferSide.empty()
         extents = side.finish()
-        if side is self._destination:
+        if side is self.destination:
             check_overlap(None, extents, side.may_overlap_itself, self._budget)
         return TransferSide(extents.layout, side.devices, side.mappings)
 
@@ -140,15 +143,15 @@ class _Planner:
         for ours, theirs in pairs:
             specs = ours.spec, theirs.spec
             if specs not in known:
-                self._source.check_size()
-                self._destination.check_size()
+                self.source.check_size()
+                self.destination.check_size()
                 known[specs] = self._pair_patterns(ours, terms[0], theirs, terms[1])
             patterns = known[specs]
             identity = ours.alias, theirs.alias, patterns
             if patterns[0].nbytes and identity not in self._seen:  # Tied weights move once.
                 self._seen.add(identity)
-                self._source.add(ours, patterns[0])
-                self._destination.add(theirs, patterns[1])
+                self.source.add(ours, patterns[0])
+                self.destination.add(theirs, patterns[1])
 
     def _count_parts(self, count: int) -> None:
         """Empty and tied parts make no piece, but they take time to find that out."""
@@ -182,7 +185,7 @@ class _Planner:
         if view.spec.nbytes:
             if view.positions and (twice := view.positions.repeated) is not None:
                 raise InvalidRequest(f"destination: overlaps itself, since index {twice} repeats")
-            self._destination.may_overlap_itself |= part.spec.may_alias
+            self.destination.may_overlap_itself |= part.spec.may_alias
         return view
 
     def _add_bytes(self, source: Selected, destination: Selected) -> None:
@@ -190,17 +193,17 @@ class _Planner:
         if (identity := (id(source[1]), id(destination[1]))) in self._seen:
             return
         self._seen.add(identity)
-        begin = self._source.nbytes
+        begin = self.source.nbytes
         for side, selected in zip(self.sides, (source, destination), strict=True):
             parts, selection = _parts(side.name, selected), selected[1]
             if selection.spans:
                 self._add_spans(side, parts, selection.spans)
             else:
                 self._add_views(side, selection, parts, [b""] * len(parts))
-        if self._source.nbytes != self._destination.nbytes:
+        if self.source.nbytes != self.destination.nbytes:
             raise InvalidRequest(
-                f"source selects {self._source.nbytes - begin} bytes, "
-                f"but destination selects {self._destination.nbytes - begin}"
+                f"source selects {self.source.nbytes - begin} bytes, "
+                f"but destination selects {self.destination.nbytes - begin}"
             )
 
     def _add_views(
@@ -218,7 +221,7 @@ class _Planner:
             if (pattern := known.get((part.spec, order))) is None:
                 side.check_size()
                 self._budget.spend(10_000)
-                writing = side is self._destination
+                writing = side is self.destination
                 view = self._written(part, terms) if writing else _view(side.name, part, terms)
                 axes = range(len(view.spec.shape))
                 if order and sorted(order) != list(axes):
@@ -244,6 +247,7 @@ class _Planner:
             ) from None
         if not len(which):
             return
+        self._budget.spend(8 * len(which))
         # A single part number has been broadcast, and need not be looked at for every span.
         distinct = which if which.strides[0] else which[:1]
         if distinct.min() < 0 or distinct.max() >= len(parts):
@@ -258,7 +262,7 @@ class _Planner:
         side.add_spans(parts, which, offsets, lengths)
 
     def finish(self) -> Plan:
-        source, destination = self._source, self._destination
+        source, destination = self.source, self.destination
         if not source.nbytes:
             return Plan(TransferSide.empty(), TransferSide.empty())
         if len(source.devices) + len(destination.devices) > 2 * self._limits.max_parts:

@@ -13,6 +13,7 @@ from gpuferryd.core.memory.regions import Access
 from gpuferryd.core.planning.plan import TransferSide, checked_piece
 from gpuferryd.core.planning.planner import plan_target
 from gpuferryd.core.planning.selection import Step
+from gpuferryd.core.transfers.submission import Ran
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.core.transfers.transport import Transport
 from gpuferryd.runtime.budgets import Budget
@@ -98,10 +99,13 @@ class PeerTransfers:
         transfer: Transfer,
         target: Transport[TransferSide],
         putting: bool,
+        first_token: str | None,
         decode: Callable[[CheckBudget], list[Step]],
         size: int,
     ) -> None:
         """`decode` may be long, so it runs in the transfer's task. The offer has `size` bytes."""
+        if first_token is not None:  # A peer that has no rights gets no decoding done for it.
+            self._tokens.allowing(first_token, putting)
         transfer.charge(size)
         self._transfers.spawn(transfer, self._plan_and_run(transfer, target, putting, decode))
 
@@ -111,12 +115,12 @@ class PeerTransfers:
         target: Transport[TransferSide],
         putting: bool,
         decode: Callable[[CheckBudget], list[Step]],
-    ) -> bool:
-        steps = await self._transfers.check(transfer, decode)
+    ) -> Ran:
+        steps = await self._transfers.run_check(transfer, decode)
         accesses = self._check_rights(transfer, [step.selection.token for step in steps], putting)
         shapes = [access.shape for access in accesses]
         planning = partial(plan_target, shapes, steps, putting, self._settings)
-        side = await self._transfers.check(transfer, planning)
+        side = await self._transfers.run_check(transfer, planning)
         if side.nbytes != transfer.nbytes:
             raise InvalidRequest(
                 f"one side selects {transfer.nbytes} bytes, the other {side.nbytes}"

@@ -124,7 +124,7 @@ class Pool(Generic[T]):
 
     async def take(self, transfer: Transfer, nbytes: int) -> T:
         """Raises the transfer's failure if it is stopped first."""
-        transfer.check()
+        transfer.raise_if_stopped()
         flow = transfer.flow()
         item = self._free.pop() if self._open_to(flow.share) else await self._wait(transfer, nbytes)
         transfer.note_turn()
@@ -238,7 +238,12 @@ class StallTracker:
 
 
 class Attempt(Transfer):
-    """One try at one window. It stops with its transfer, but can also be stopped alone."""
+    """One try at one window. It stops with its transfer, but can also be stopped alone.
+
+    Pools, devices and channels are given it in the transfer's place. They may stop it, wait through
+    it, read `direct`, and call the methods below. Its other fields are only the class's defaults,
+    so a new keyword that a window needs must be copied here.
+    """
 
     waits_for: StallTracker
 

@@ -6,7 +6,7 @@ from gpuferry.errors import LimitExceeded
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.memory.device import Buffer, Host
 from gpuferryd.core.memory.regions import Access
-from gpuferryd.core.planning.plan import Piece, checked_part, checked_piece
+from gpuferryd.core.planning.plan import Piece, ScatterList, checked_part, checked_piece
 from gpuferryd.core.transfers.pools import Pool
 from gpuferryd.core.transfers.transfer import Outcome, Route, Transfer
 
@@ -47,16 +47,21 @@ class RegionIo:
         self, client: Client, access: Access, piece: Piece, data: bytes | None
     ) -> bytes:
         """Write `data` over a piece, or with None read it."""
-        device, size, reading = piece.mapping.device, piece.size, data is None
+        device, reading, read = piece.mapping.device, data is None, b""
         # As a transfer, it takes fair turns and keeps the region mapped. Nobody is told its end.
         (transfer := Transfer(client.flows)).use([access])
         try:
-            with client.budgets.queued_bytes.held(size):
-                async with (device.staging(reading) or self._buffers).lend(transfer, size) as lent:
-                    buffer = await lent.mapping()
-                    if data is not None:
-                        ctypes.memmove(buffer.address, data, size)
-                    await device.pack(transfer, piece, buffer, buffer.address, reading)
-                    return ctypes.string_at(buffer.address, size) if reading else b""
+            with client.budgets.queued_bytes.held(piece.size):
+                for at in range(0, piece.size, device.largest_window):
+                    size = min(device.largest_window, piece.size - at)
+                    window = ScatterList(piece.address + at, size)
+                    pool = device.staging(reading) or self._buffers
+                    async with pool.lend(transfer, size) as lent:
+                        buffer = await lent.mapping()
+                        if data is not None:
+                            ctypes.memmove(buffer.address, data[at : at + size], size)
+                        await device.pack(transfer, window, buffer, buffer.address, reading)
+                        read += ctypes.string_at(buffer.address, size) if reading else b""
+            return read
         finally:
             transfer.release(_UNREPORTED)

@@ -1,6 +1,7 @@
 """Take a client's transfer through its steps: accept it, check its rights, plan it and run it."""
 
 import asyncio
+import enum
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -28,6 +29,15 @@ from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.poller import Poller
 
 T = TypeVar("T")
+
+
+class Ran(enum.Enum):
+    """How far a transfer's task has taken it."""
+
+    #: The bytes have moved, and the task ends the transfer.
+    MOVED = enum.auto()
+    #: The transport's fast path has it, and will end it.
+    HANDED_OVER = enum.auto()
 
 
 class Transfers:
@@ -118,28 +128,28 @@ class Transfers:
         If planning goes on in a thread, the result raises the refusal that it may yet end in.
         """
         client, tokens = transfer.client, self._tokens
-        near, far = (sources, destinations) if putting else (destinations, sources)
-        if any(selection.token for selection in near):
+        ours, theirs = (sources, destinations) if putting else (destinations, sources)
+        if any(selection.token for selection in ours):
             side = "source of a put" if putting else "destination of a get"
             raise InvalidRequest(f"the {side} must be the caller's own region, not a token")
-        own = [client.region(selection.region).own for selection in near]
-        ours = [(access.shape, selection) for access, selection in zip(own, near, strict=True)]
-        addresses = {it.token and tokens.remote_address(it.token) for it in far}
+        own = [client.region(selection.region).own for selection in ours]
+        addresses = {it.token and tokens.remote_address(it.token) for it in theirs}
         if len(addresses) > 1:
             raise Unsupported("one transfer cannot reach several nodes; start one for each")
         if addresses and (address := addresses.pop()):
             self._check_remote(transfer, own)
             transfer.charge(footprint([*sources, *destinations]))
-            self.spawn(transfer, self._plan_remote(transfer, address, putting, ours, far))
+            work = self._plan_remote(transfer, address, putting, _shaped(own, ours), theirs)
+            self.spawn(transfer, work)
             return None
         others = [
             tokens.allowing(it.token, putting) if it.token else client.region(it.region).own
-            for it in far
+            for it in theirs
         ]
-        theirs = [(access.shape, selection) for access, selection in zip(others, far, strict=True)]
         transfer.use(own + others)
         self._check_local(transfer, others)
-        sides = (ours, theirs) if putting else (theirs, ours)
+        read, written = (own, others) if putting else (others, own)
+        sides = _shaped(read, sources), _shaped(written, destinations)
         planning = partial(plan_local, *sides, self._settings)
         try:
             plan = planning(CheckBudget())
@@ -174,7 +184,7 @@ class Transfers:
         planning: Callable[[CheckBudget], Plan],
         size: int,
         planned: "asyncio.Future[None]",
-    ) -> bool:
+    ) -> Ran:
         try:
             plan = await self.check_in_thread(transfer, planning, size)
         except Exception as error:
@@ -193,21 +203,21 @@ class Transfers:
         address: str,
         putting: bool,
         ours: Sequence[Selected],
-        far: Sequence[Selection],
-    ) -> bool:
-        theirs = await self.remote_regions.selected(transfer, address, far)
+        selections: Sequence[Selection],
+    ) -> Ran:
+        theirs = await self.remote_regions.selected(transfer, address, selections)
 
         def planning(budget: CheckBudget) -> RemotePlan:
             side, steps = plan_initiator(ours, theirs, putting, self._settings, budget)
             encoded = self._network.encode_steps(steps, budget)
-            return RemotePlan(address, putting, side, far[0].token, steps=encoded)
+            return RemotePlan(address, putting, side, selections[0].token, steps=encoded)
 
-        plan = await self.check(transfer, planning)
+        plan = await self.run_check(transfer, planning)
         transfer.nbytes = plan.ours.nbytes
         return await self.run_when_ready(transfer, self._network, plan)
 
-    async def check(self, transfer: Transfer, check: Callable[[CheckBudget], T]) -> T:
-        """Run a check on the loop, or on a thread if it turns out to be long."""
+    async def run_check(self, transfer: Transfer, check: Callable[[CheckBudget], T]) -> T:
+        """On the loop, or with `check_in_thread` if it turns out to be long."""
         try:
             return check(CheckBudget())
         except TooLong:
@@ -221,7 +231,7 @@ class Transfers:
         transfer.start_timer()
         with transfer.client.budgets.queued_bytes.held(size):
             async with transfer.client.check_turn.lend(transfer, 1):
-                result = await self._checks.run(check, transfer.check)
+                result = await self._checks.run_on_thread(check, transfer.raise_if_stopped)
         # Queue time runs until the first byte moves, so this turn must not stop that clock.
         transfer.queued = 0.0
         return result
@@ -234,33 +244,36 @@ class Transfers:
             self.spawn(transfer, self.run_when_ready(transfer, transport, plan))
 
     @staticmethod
-    async def run_when_ready(transfer: Transfer, transport: Transport[P], plan: P) -> bool:
-        """True once the bytes have moved. False if the fast path has taken the transfer over."""
+    async def run_when_ready(transfer: Transfer, transport: Transport[P], plan: P) -> Ran:
         transfer.charge(plan.footprint)
         await transport.prepare(transfer, plan)
         if not transfer.preconditions:
             transfer.note_turn()
             if transport.start(transfer, plan):
-                return False
+                return Ran.HANDED_OVER
             transfer.queued = 0.0  # Its first window may have to queue still.
         await transport.run(transfer, plan)
-        return True
+        return Ran.MOVED
 
-    def spawn(self, transfer: Transfer, work: Coroutine[Any, Any, bool]) -> None:
+    def spawn(self, transfer: Transfer, work: Coroutine[Any, Any, Ran]) -> None:
         """Give a transfer its task. `work` finishes with `run_when_ready`, or raises."""
         transfer.start_timer()
         self._poller.spawn(_see_to_the_end(transfer, work))
 
 
-async def _see_to_the_end(transfer: Transfer, work: Awaitable[bool]) -> None:
-    failure = None
+async def _see_to_the_end(transfer: Transfer, work: Awaitable[Ran]) -> None:
+    ran, failure = None, None
     try:
-        finished = await work
+        ran = await work
     except Exception as error:
-        finished, failure = True, as_error(error)
-    if finished:
+        failure = as_error(error)
+    if ran is not Ran.HANDED_OVER:
         transfer.end(failure)
     transfer.client.outbox.flush()
+
+
+def _shaped(accesses: Sequence[Access], selections: Sequence[Selection]) -> list[Selected]:
+    return [(access.shape, it) for access, it in zip(accesses, selections, strict=True)]
 
 
 def _check_transport(wanted: str, usable: Sequence[str]) -> None:

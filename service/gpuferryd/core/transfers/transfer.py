@@ -76,6 +76,8 @@ class Transfer:
     """The state that everything working on one transfer shares.
 
     It owns its deadline, its charges to budgets and its place in its client's table, until `end`.
+    Two kinds have no client and no outcome, and use the class only to take fair turns and to be
+    stopped: a Read or Write call, which ends with `release`, and `pools.Attempt`.
 
     Stopping and ending are different things. A copy that a GPU or a NIC has begun cannot be
     cancelled, so `stop` only records why no more work should start, and wakes whatever waits.
@@ -98,12 +100,13 @@ class Transfer:
     remote = False
     nbytes = 0
     began = 0.0
-    #: Seconds from its arrival until its first byte could move, if it had to wait.
+    #: Seconds from arrival until its first byte could move. 0 until then, or if it never waited.
     queued = 0.0
     route: Route | None = None
     #: Why it has been stopped.
     failure: Error | None = None
-    #: How a transfer on the fast path hears of a stop, since it has no task to wake.
+    #: Called by `stop`. Code on the fast path sets it while it waits for something that it can give
+    #: up, such as a peer's answer, since there is no task to wake.
     on_stop: Callable[[Error], None] | None = None
     #: Set on an attempt at one window; see `pools.Attempt`.
     waits_for: "StallTracker | None" = None
@@ -159,7 +162,11 @@ class Transfer:
             self.resources.enter_context(self.client.budgets.queued_bytes.held(nbytes))
 
     def start_timer(self) -> None:
-        """Enforce its timeout. A single local copy cannot be stopped, and so goes without."""
+        """Enforce its timeout from now on.
+
+        Whatever makes a transfer wait calls this. One that is a single copy within this node never
+        does: a timer would cost more than the copy, which could not be stopped anyway.
+        """
         if self._timer is None and self.timeout < math.inf:
             self._timer = asyncio.get_running_loop().call_later(self.timeout, self._expire)
 
@@ -192,15 +199,14 @@ class Transfer:
             if self.on_stop:
                 self.on_stop(error)
 
-    def check(self) -> None:
-        """Raises if it has been stopped."""
+    def raise_if_stopped(self) -> None:
         if self.failure is not None:
             raise again(self.failure)
 
     @contextmanager
     def containing(self, child: Child) -> Iterator[Child]:
         """Within the block, stopping this transfer stops `child` too."""
-        self.check()
+        self.raise_if_stopped()
         if self._children is None:
             self._children = set()
         self._children.add(child)
@@ -215,7 +221,7 @@ class Transfer:
         if self.preconditions:
             await self.preconditions.wait()
             self.preconditions = None
-        self.check()
+        self.raise_if_stopped()
 
     async def unless_stopped(self, wait: "asyncio.Future[T]") -> T:
         """Await a future that belongs to this transfer alone, and that no hardware depends on."""

@@ -42,9 +42,10 @@ class Transport(ABC, Generic[P]):
         """
 
     async def run(self, transfer: Transfer, plan: P) -> None:
-        """On return the bytes are visible. However it ends, the memory is quiet.
+        """Move the plan in windows. The caller then ends the transfer.
 
-        Only a transport whose `start` takes every plan can do without it.
+        On return the bytes are visible, and however it ends the memory is quiet. A transport whose
+        `start` never returns False need not implement this.
         """
         raise NotImplementedError
 

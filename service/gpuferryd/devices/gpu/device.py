@@ -36,7 +36,7 @@ _LONG = 64 << 20
 _FEW_PIECES = 4
 # An empty kernel takes some 10 us, or over 1 ms if another process has the time slice. A GPU
 # that has been found busy counts as busy for a while, with no new probe.
-_BUSY_LATENCY, _BUSY_MEMORY = 0.0002, 0.25
+_BUSY_AFTER_SECONDS, _STAYS_BUSY_SECONDS = 0.0002, 0.25
 # A table for each side of a window.
 TABLE_BYTES = 2 * 8 * TABLE_WORDS
 _WARPS_PER_BLOCK = 8
@@ -243,12 +243,12 @@ class GpuDevice(GpuMemory):
         try:
             self._context.use()
             self._launcher.probe(self._urgent.stream)
-            if self._urgent.answers_within(_BUSY_LATENCY):
+            if self._urgent.answers_within(_BUSY_AFTER_SECONDS):
                 return True
         except DriverError as error:
             self._context.note(error)
             raise
-        self._busy_until = perf_counter() + _BUSY_MEMORY
+        self._busy_until = perf_counter() + _STAYS_BUSY_SECONDS
         return False
 
     @asynccontextmanager
@@ -281,7 +281,7 @@ class GpuDevice(GpuMemory):
                 lent.host_tables = await self._blocking(self._pinned, TABLE_BYTES)
             if staging and not lent.staging:
                 lent.staging = await self._reserve(STAGING_WINDOW)
-            transfer.check()
+            transfer.raise_if_stopped()
             async with self._queueing(lent.completions):
                 queue(lent, lent.completions.stream)
         finally:

@@ -20,7 +20,7 @@ from gpuferryd.transports.link.eager import EAGER, EagerInitiator
 from gpuferryd.transports.link.initiator import WindowedInitiator
 from gpuferryd.transports.link.link import Link, LinkContext
 from gpuferryd.transports.link.peer import Peer
-from gpuferryd.transports.staging.small import SMALL
+from gpuferryd.transports.staging.small import SMALL_COPY_BYTES
 from gpuferryd.transports.staging.windows import Staging
 
 # Past this many unanswered bytes on a link, small transfers wait for grants as large ones do.
@@ -98,22 +98,24 @@ class Dialer(Network):
         peer = self.peers.get(plan.address)
         if not (peer and (link := peer.link)) or link.lost or link.eager_bytes > _EAGER_BYTES:
             return False
-        if not 0 < transfer.nbytes <= SMALL or transfer.direct:
+        if not 0 < transfer.nbytes <= SMALL_COPY_BYTES or transfer.direct:
             return False
         if EAGER.transport not in link.endpoints or transfer.transport not in ("", EAGER.transport):
             return False
         if transfer.notification is not None and not plan.putting:
             return False  # A get's notification has to wait until the bytes have arrived here.
-        EagerInitiator(link, self._staging, transfer, _offer(link, transfer, plan), plan.ours)
+        EagerInitiator(
+            link, self._staging, transfer, _offer(link, transfer, plan), plan.ours
+        ).start()
         return True
 
     async def prepare(self, transfer: Transfer, plan: RemotePlan) -> None:
         # A large transfer is offered before its preconditions hold, so that the other node plans
         # meanwhile. A small one waits here instead, since its bytes go with the offer.
-        if 0 < transfer.nbytes <= SMALL:
+        if 0 < transfer.nbytes <= SMALL_COPY_BYTES:
             await transfer.wait_for_preconditions()
         await transfer.follow(self._peer(plan.address).opening)
-        transfer.check()
+        transfer.raise_if_stopped()
 
     async def run(self, transfer: Transfer, plan: RemotePlan) -> None:
         link = await transfer.follow(self._peer(plan.address).opening)

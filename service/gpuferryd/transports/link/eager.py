@@ -14,14 +14,14 @@ from gpuferryd.core.planning.plan import TransferSide
 from gpuferryd.core.transfers.transfer import Outcome, Route, Transfer
 from gpuferryd.transports.link.link import GRACE_SECONDS, Link
 from gpuferryd.transports.link.target import Target, write_verdict
-from gpuferryd.transports.staging.small import SMALL
+from gpuferryd.transports.staging.small import SMALL_COPY_BYTES
 from gpuferryd.transports.staging.windows import Staging
 
-EAGER = Route(*compact.ROUTES[-1])
+EAGER = Route(*compact.EAGER_ROUTE)
 
 
 class EagerInitiator:
-    """Starts as it is made, and ends its transfer. It is a link's exchange until the verdict."""
+    """From `start` on it owns its transfer, and ends it. It is an exchange until the verdict."""
 
     def __init__(
         self,
@@ -35,13 +35,15 @@ class EagerInitiator:
         self._message, self._side = message, side
         self._number, self._ended = 0, False
         self._grace: asyncio.TimerHandle | None = None
-        offer = message.offer
+
+    def start(self) -> None:
+        link, transfer, side, offer = self._link, self._transfer, self._side, self._message.offer
         offer.eager, self._putting, transfer.route = True, offer.put, EAGER
         link.eager_bytes += side.nbytes
         if device := side.unaddressable:
             transfer.took(device.staged_route(EAGER.transport))
         if self._putting:
-            staging.small.copy(transfer, side, None, self._offer)
+            self._staging.small.copy(transfer, side, None, self._offer)
         else:
             self._offer(b"", None)
         if not self._ended:
@@ -100,7 +102,7 @@ class EagerTarget(Target):
 
     def start(self, transfer: Transfer, plan: TransferSide) -> bool:
         putting = self._message.offer.put
-        if plan.nbytes > SMALL or len(self.payload) != putting * plan.nbytes:
+        if plan.nbytes > SMALL_COPY_BYTES or len(self.payload) != (plan.nbytes if putting else 0):
             raise InvalidRequest("an eager offer does not match its payload")
         device = plan.unaddressable
         transfer.route = device.staged_route(EAGER.transport) if device else EAGER

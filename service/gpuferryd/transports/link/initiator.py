@@ -27,12 +27,12 @@ class WindowedInitiator:
         self._accepted: asyncio.Future[pb.PeerMessage] = link.poller.loop.create_future()
         #: None if the link is lost first.
         self._verdict: asyncio.Future[pb.Verdict | None] = link.poller.loop.create_future()
-        self._may_have_succeeded = False
+        self._awaiting_verdict = False
 
     async def run(self, message: pb.PeerMessage) -> None:
         link, transfer, pipeline = self._link, self._transfer, self._pipeline
         try:
-            await pipeline.survey()
+            await pipeline.find_routes()
             if link.lost:
                 raise errors.again(link.lost)
         except BaseException:
@@ -41,7 +41,7 @@ class WindowedInitiator:
         message.offer.held = transfer.preconditions is not None
         link.exchanges[self._number] = self
         try:
-            link.send(pipeline.introduced(message))
+            link.send(pipeline.with_our_side(message))
             await self._converse(message.offer.put)
         except Error as error:
             transfer.stop(error)
@@ -53,14 +53,16 @@ class WindowedInitiator:
             await pipeline.quiet()
         verdict = self._verdict.result() if self._verdict.done() else None
         # A peer is not believed if it reports success before every byte can have arrived.
-        possible = self._may_have_succeeded and (
+        all_bytes_moved = self._awaiting_verdict and (
             not message.offer.put or pipeline.pushed >= transfer.nbytes
         )
-        if verdict is None or verdict.HasField("error") or not possible:
+        if verdict is None or verdict.HasField("error") or not all_bytes_moved:
             transfer.route = pipeline.route()
             failure = transfer.failure or Unavailable(f"peer {link.name}: it committed too early")
             raise (
-                errors.in_doubt(failure) if verdict is None and possible else errors.again(failure)
+                errors.in_doubt(failure)
+                if verdict is None and all_bytes_moved
+                else errors.again(failure)
             )
         transfer.route = pipeline.route(verdict)
 
@@ -75,7 +77,7 @@ class WindowedInitiator:
             accepted = await transfer.unless_stopped(self._accepted)
             await self._pipeline.receive(accepted)
             link.cue(self._number, pb.CUE_COMMIT)
-        self._may_have_succeeded = True
+        self._awaiting_verdict = True
         await transfer.follow(self._verdict)
 
     def hear(self, kind: str, message: pb.PeerMessage, payload: bytes) -> None:

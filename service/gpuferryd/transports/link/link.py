@@ -23,7 +23,7 @@ from gpuferryd.runtime.large_messages import LargeMessage, LargeMessages
 from gpuferryd.runtime.poller import Poller
 from gpuferryd.runtime.scanning import leading_number
 from gpuferryd.transports.channel import Endpoint, Fabric
-from gpuferryd.transports.staging.small import SMALL
+from gpuferryd.transports.staging.small import SMALL_COPY_BYTES
 
 log = logging.getLogger(__name__)
 
@@ -196,7 +196,7 @@ class Link(asyncio.Protocol):
                 if len(received) - at < _HEADER.size:
                     break
                 size, extra = _HEADER.unpack_from(received, at)
-                if size > self._max_frame or extra > SMALL:
+                if size > self._max_frame or extra > SMALL_COPY_BYTES:
                     return self.close("it sent a message past max_message_bytes")
                 if size > LARGE_FRAME:
                     self._large, at = (

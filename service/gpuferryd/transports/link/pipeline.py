@@ -19,7 +19,7 @@ from gpuferryd.core.transfers.transfer import Route, Transfer
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.transports.channel import Channel, TransferChannels
 from gpuferryd.transports.link.link import Link
-from gpuferryd.transports.staging.windows import LARGE, Staging, even_size, run_windows
+from gpuferryd.transports.staging.windows import BUFFER_BYTES, Staging, even_size, run_windows
 
 # More than any receiver has channels, with room for windows that it has granted again.
 _MOST_PUSHES = 2048
@@ -68,18 +68,18 @@ class Pipeline:
             # Both ends know the reason, so the target's verdict need not repeat it.
             self._fell_back(self._fabrics[0], reason if link.dialled else "", f"no_{name}")
 
-    async def survey(self) -> None:
+    async def find_routes(self) -> None:
         """Let the fabrics get ready, and refuse a direct transfer that all of them would stage."""
         direct = self._transfer.direct
         if not self._side.nbytes or (self._receiving and not direct):
             return
-        routes = [route for fabric in self._fabrics for route in await fabric.survey()]
+        routes = [route for fabric in self._fabrics for route in await fabric.find_routes()]
         if direct and all(route.staged for route in routes):
             skipped = Route("", "", True, "; ".join(self._skipped.values()))
             reason = reduce(Route.joined, routes, skipped).reason
             raise Unsupported(f"direct: the bytes would bounce through host memory: {reason}")
 
-    def introduced(self, message: pb.PeerMessage) -> pb.PeerMessage:
+    def with_our_side(self, message: pb.PeerMessage) -> pb.PeerMessage:
         """An offer or its acceptance, with what a receiver must know of our side."""
         message.id, message.served = self._number, self._side.unaddressable is not None
         for fabric in self._fabrics:
@@ -122,7 +122,7 @@ class Pipeline:
         fabric.rule_out(channel, reason)
         if not self._receiving:  # The receiver chooses the channels, so it has to be told.
             news = pb.PeerMessage(cue=pb.CUE_OUT_OF_REACH, failure=reason)
-            self._link.send(self.introduced(news))
+            self._link.send(self.with_our_side(news))
             channel.close()
 
     def _where(self, begin: int, end: int) -> Iterable[ScatterList]:
@@ -161,7 +161,9 @@ class Pipeline:
         while begin < end:
             once = partial(self._receive_once, begin, end, failures)
             arrived = await self._stalls.attempt(self._transfer, once)
-            begin, failures = arrived, failures + (arrived == begin)
+            if arrived == begin:
+                failures += 1
+            begin = arrived
 
     async def _take(
         self, attempt: Attempt, size: int, failures: int
@@ -173,6 +175,7 @@ class Pipeline:
             last = position == len(usable)
             if failures < fabric.retries and (channel := await fabric.take(attempt, size, last)):
                 return fabric, channel
+            # The first `retries` failures were on this fabric, so the next has had only the rest.
             failures, reason = max(0, failures - fabric.retries), fabric.why_none()
             if not last:
                 self._fell_back(usable[position], reason, fabric.fallback)
@@ -244,7 +247,7 @@ class Pipeline:
                 self.pushed += end - begin
                 await channel.send(transfer, grant, begin, keys, self._where(begin, end))
                 return
-            step = even_size(end - begin, 1, LARGE)
+            step = even_size(end - begin, 1, BUFFER_BYTES)
             while begin < end:
                 stop = min(end, begin + step)
                 once = partial(self._push_staged, fabric, channel, grant, begin, stop)

@@ -30,7 +30,7 @@ class Target(Transport[TransferSide]):
             self._transfer.stop(Cancelled("the transfer was stopped on the other node"))
 
     async def prepare(self, transfer: Transfer, plan: TransferSide) -> None:
-        transfer.check()  # Its preconditions are the initiator's to wait for.
+        transfer.raise_if_stopped()  # Its preconditions are the initiator's to wait for.
 
     def lose(self, error: Error) -> None:
         self._transfer.stop(error)
@@ -74,14 +74,14 @@ class WindowedTarget(Target):
         pipeline = Pipeline(link, self._staging, transfer.number, transfer, plan, offer.put, stalls)
         self._pipeline = pipeline
         try:
-            await pipeline.survey()
+            await pipeline.find_routes()
             if offer.held:
                 await transfer.unless_stopped(self._cues[pb.CUE_GO])
             if offer.put:
                 await pipeline.receive(self._message)
             else:
                 pipeline.sending = True
-                link.send(pipeline.introduced(pb.PeerMessage(cue=pb.CUE_ACCEPT)))
+                link.send(pipeline.with_our_side(pb.PeerMessage(cue=pb.CUE_ACCEPT)))
                 await transfer.unless_stopped(self._cues[pb.CUE_COMMIT])
         finally:
             await pipeline.quiet()

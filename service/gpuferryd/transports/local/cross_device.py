@@ -8,7 +8,7 @@ from gpuferryd.config.settings import GIB, MIB, Settings
 from gpuferryd.core.memory.device import STAGING_WINDOW, Buffer, Device, Gpu
 from gpuferryd.core.planning.plan import Plan, ScatterList, Segment, Windows
 from gpuferryd.core.transfers.transfer import Route, Transfer
-from gpuferryd.transports.staging.windows import LARGE, Staging, run_windows
+from gpuferryd.transports.staging.windows import BUFFER_BYTES, Staging, run_windows
 
 COPY = Route("local", "copy")
 KERNEL = Route("local", "kernel")
@@ -62,12 +62,16 @@ class CrossDeviceCopy:
             windows = Windows(self._plan, segment._replace(begin=begin, end=end))
             if reason := self._why_staged():
                 move = partial(self._staged, reason)
-                await run_windows(transfer, windows, move, LARGE, self._staging.width)
+                await run_windows(transfer, windows, move, BUFFER_BYTES, self._staging.width)
             elif self._scattered:
                 await run_windows(transfer, windows, self._by_kernel, step, 1, False)
             else:
                 # A window on the host may yet turn out to need staging.
-                size = LARGE if self._far is self._host and self._many_pieces else STAGING_WINDOW
+                size = (
+                    BUFFER_BYTES
+                    if self._far is self._host and self._many_pieces
+                    else STAGING_WINDOW
+                )
                 by_engine = self._by_engine if self._far is self._host else self._to_peer
                 await run_windows(transfer, windows, by_engine, size, self._settings.max_streams)
 

@@ -4,8 +4,8 @@ from contextlib import AsyncExitStack
 from functools import partial
 
 from gpuferry.errors import Unsupported
-from gpuferryd.core.memory.device import Buffer, Device, Host
-from gpuferryd.core.planning.plan import Plan, ScatterList, Segment, Windows
+from gpuferryd.core.memory.device import STAGING_WINDOW, Buffer, Device, Host
+from gpuferryd.core.planning.plan import TABLE_PIECES, Plan, ScatterList, Segment, Windows
 from gpuferryd.core.transfers.pools import Attempt, Pool, StallTracker
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.transports.staging.windows import run_windows
@@ -34,8 +34,9 @@ class IndirectCopy:
         move = partial(self._through_one_buffer, pool)
         if outboxes and inboxes:
             move = partial(self._through_two_buffers, outboxes, inboxes)
-        windows = Windows(self._plan, segment, min(sender.most_pieces, receiver.most_pieces))
-        size = min(sender.largest_window, receiver.largest_window)
+        pieces = min(sender.most_pieces, receiver.most_pieces, TABLE_PIECES)
+        windows = Windows(self._plan, segment, pieces)
+        size = min(sender.largest_window, receiver.largest_window, STAGING_WINDOW)
         await run_windows(self._transfer, windows, move, size, pool.size)
         self._transfer.took(self._route)
 

@@ -12,7 +12,7 @@ from gpuferryd.core.transfers.transfer import Route, Transfer
 from gpuferryd.core.transfers.transport import Transport
 from gpuferryd.transports.local.cross_device import COPY, KERNEL, CrossDeviceCopy
 from gpuferryd.transports.local.indirect import IndirectCopy
-from gpuferryd.transports.staging.small import SMALL
+from gpuferryd.transports.staging.small import SMALL_COPY_BYTES
 from gpuferryd.transports.staging.windows import Staging, run_windows
 
 # Each launch on a busy GPU waits for a time slice, so windows there are as large as a prompt
@@ -34,27 +34,26 @@ class LocalTransport(Transport[Plan]):
         source, destination = plan.source, plan.destination
         if type(source) is not Piece or type(destination) is not Piece:
             return self._start_within_a_gpu(transfer, plan)
-        gpu: Any = source.mapping.device  # A cast would be a call, on the hottest path.
-        size, other = source.size, destination.mapping
-        if not (gpu.addressable and other.device.addressable):
+        size, reads, writes = source.size, source.mapping.device, destination.mapping.device
+        if not (reads.addressable and writes.addressable):
             return False
-        if upload := gpu is self._host:
-            gpu, other = other.device, source.mapping
-        if gpu is self._host:
+        if reads is writes is self._host:
             if size > _HOST_INLINE:
                 return False
             ctypes.memmove(destination.address, source.address, size)
             transfer.route = _MEMCPY
             transfer.end(None)
             return True
-        if source.mapping.device is destination.mapping.device:
+        upload = reads is self._host
+        gpu: Any = writes if upload else reads  # A cast would be a call, on the hottest path.
+        if reads is writes:
             if size > _GPU_WINDOW:
                 return False
-            if size <= SMALL and not transfer.direct and gpu.contended():
+            if size <= SMALL_COPY_BYTES and not transfer.direct and gpu.contended():
                 transfer.route = _BOUNCE
                 if self._staging.small.bounce(transfer, gpu, source, destination, transfer.end):
                     return True
-        elif size > STAGING_WINDOW or not gpu.admitted(other):
+        elif size > STAGING_WINDOW or not gpu.admitted((source if upload else destination).mapping):
             return False
         transfer.route = COPY
         if gpu.start_copy(transfer, source, destination, transfer.end, upload):

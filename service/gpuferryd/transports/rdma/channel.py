@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from gpuferryd.transports.rdma.rails import Rail
 
 #: Sockets are numbered below this.
-FIRST_NUMBER = 1 << 32
+FIRST_NUMBER, LAST_NUMBER = 1 << 32, (1 << 48) - 1
 # As much of a grant's serial number as fits in immediate data.
 _SERIAL_BITS = (1 << 31) - 1
 
@@ -66,7 +66,7 @@ class QueuePairChannel:
         work.write_grant(
             grant, [keys.locate(scatter_list, remote=True) for scatter_list in scatter_lists]
         )
-        transfer.check()
+        transfer.raise_if_stopped()
         if self.closed:
             return False
         mark = None
@@ -101,7 +101,7 @@ class QueuePairChannel:
                 for first in range(0, count, pair.batch):
                     while len(pair.pending) >= BATCHES:
                         await transfer.follow(pair.pending[0])
-                    transfer.check()
+                    transfer.raise_if_stopped()
                     if self.closed:
                         return False
                     last = at == grant.end and first + pair.batch >= count

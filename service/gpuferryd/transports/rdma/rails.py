@@ -144,7 +144,7 @@ class Rails(Endpoint):
         tiers = self._tiers(*distances)
         self._test_those_due(tiers, self._poller.loop.time())
         while True:
-            transfer.check()
+            transfer.raise_if_stopped()
             self._test_those_due(tiers, 0.0)
             for tier in tiers:
                 if up := [rail for rail in tier if rail.up]:
@@ -191,7 +191,7 @@ class Rails(Endpoint):
         end = None
         try:
             while rail.up and not rail.idle:
-                transfer.check()
+                transfer.raise_if_stopped()
                 await transfer.follow(self._poller.spawn(self._open(rail)))
             end = rail.idle.pop() if rail.up else None
         finally:

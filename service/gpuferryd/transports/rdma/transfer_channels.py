@@ -9,9 +9,9 @@ from gpuferryd.core.planning.plan import Piece, TransferSide
 from gpuferryd.core.transfers.transfer import Route, Transfer
 from gpuferryd.transports.channel import Addressing, TransferChannels
 from gpuferryd.transports.rdma import topology, work
-from gpuferryd.transports.rdma.channel import FIRST_NUMBER, QueuePairChannel
+from gpuferryd.transports.rdma.channel import FIRST_NUMBER, LAST_NUMBER, QueuePairChannel
 from gpuferryd.transports.rdma.registrations import NicMemory
-from gpuferryd.transports.staging.windows import LARGE, even_size
+from gpuferryd.transports.staging.windows import BUFFER_BYTES, even_size
 
 if TYPE_CHECKING:
     from gpuferryd.transports.rdma.rails import Rails
@@ -43,7 +43,7 @@ class RdmaChannels(TransferChannels):
     def learn(self, message: pb.PeerMessage) -> None:
         self._theirs = message.distances
 
-    async def survey(self) -> list[Route]:
+    async def find_routes(self) -> list[Route]:
         """Register with the nearest NICs. A direct transfer goes on to farther ones if it must."""
         direct, routes = self._transfer.direct, list[Route]()
         nics = list(zip(self._ours, self._rails.memories, strict=True))
@@ -106,7 +106,7 @@ class RdmaChannels(TransferChannels):
 
     def window_end(self, begin: int, end: int, staged: bool) -> int:
         if staged:
-            return min(end, begin + even_size(end - begin, 1, LARGE))
+            return min(end, begin + even_size(end - begin, 1, BUFFER_BYTES))
         self._written_directly = True
         return min(end, self._side.window_end(begin, work.GRANT_PIECES))
 
@@ -115,7 +115,7 @@ class RdmaChannels(TransferChannels):
             gpu.flush_remote_writes()
 
     def owns(self, number: int) -> bool:
-        return number >= FIRST_NUMBER
+        return FIRST_NUMBER <= number <= LAST_NUMBER
 
     def largest_grant(self) -> int:
         return self._side.nbytes

@@ -15,11 +15,11 @@ from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.poller import Poller
 
-SMALL = 32 << 10
+SMALL_COPY_BYTES = 32 << 10
 _SLOTS, _BUFFERS = 64, 32
 _RETRY_SECONDS = 60
 #: All the memory that small copies use.
-SMALL_BYTES = (_SLOTS + _BUFFERS) * SMALL
+SMALL_POOL_BYTES = (_SLOTS + _BUFFERS) * SMALL_COPY_BYTES
 
 #: Takes the bytes that were read, if any, and the failure.
 Copied: TypeAlias = Callable[[bytes, Error | None], None]
@@ -27,7 +27,7 @@ Pack: TypeAlias = Callable[[Transfer, TransferSide, int, int, Mapping, bool], Aw
 
 
 class SmallCopies:
-    """Turns a small side into `bytes` and back. It owns `SMALL_BYTES` until the daemon exits.
+    """Turns a small side into `bytes` and back. It owns `SMALL_POOL_BYTES` until the daemon exits.
 
     One piece of GPU memory goes through a pinned slot, on callbacks. Many pieces, or a device that
     is not addressable, take a task and a buffer.
@@ -35,10 +35,10 @@ class SmallCopies:
 
     def __init__(self, poller: Poller, host: Host, pack: Pack) -> None:
         self._poller, self._host, self._pack = poller, host, pack
-        self._buffers = Pool(Buffer(host, SMALL) for _ in range(_BUFFERS))
+        self._buffers = Pool(Buffer(host, SMALL_COPY_BYTES) for _ in range(_BUFFERS))
         #: Slots for single pieces of GPU memory, and the offsets of those that are free.
-        self._slots, self._making = Buffer(host, _SLOTS * SMALL), asyncio.Lock()
-        self._free = list(range(0, _SLOTS * SMALL, SMALL))
+        self._slots, self._making = Buffer(host, _SLOTS * SMALL_COPY_BYTES), asyncio.Lock()
+        self._free = list(range(0, _SLOTS * SMALL_COPY_BYTES, SMALL_COPY_BYTES))
         self._pin_at = 0.0
         #: Copies that wait for a slot. It is first come, first served, so it only takes those of
         #: one flow and one GPU. Others get their fair turn from the pool of buffers.
@@ -47,12 +47,12 @@ class SmallCopies:
 
     @property
     def used_bytes(self) -> int:
-        return (_SLOTS - len(self._free) + self._buffers.lent) * SMALL
+        return (_SLOTS - len(self._free) + self._buffers.lent) * SMALL_COPY_BYTES
 
     def copy(
         self, transfer: Transfer, side: TransferSide, data: bytes | None, done: Copied
     ) -> None:
-        """Write `data` over a side of at most `SMALL` bytes, or with None read the side."""
+        """Write `data` over a side of at most `SMALL_COPY_BYTES`, or with None read the side."""
         if not (isinstance(side, Piece) and side.mapping.device.addressable):
             self._poller.spawn(self._in_task(transfer, side, data, done))
             return
@@ -85,7 +85,7 @@ class SmallCopies:
     ) -> None:
         try:
             await self._pin(gpu)
-            transfer.check()
+            transfer.raise_if_stopped()
         except Exception as error:
             done(b"", as_error(error))
         else:

@@ -12,13 +12,13 @@ from gpuferryd.core.transfers.pools import Pool
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.poller import Poller
-from gpuferryd.transports.staging.small import SMALL_BYTES, SmallCopies
+from gpuferryd.transports.staging.small import SMALL_POOL_BYTES, SmallCopies
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 #: The size of a buffer. It must be at most `STAGING_WINDOW`, which a GPU gathers at once.
-LARGE = 14 * MIB
+BUFFER_BYTES = 14 * MIB
 
 
 class Staging:
@@ -27,18 +27,18 @@ class Staging:
     def __init__(self, settings: Settings, poller: Poller, host: Host) -> None:
         self.host = host
         #: The number of buffers for each direction.
-        self.width = (settings.staging_bytes - SMALL_BYTES) // (2 * LARGE)
+        self.width = (settings.staging_bytes - SMALL_POOL_BYTES) // (2 * BUFFER_BYTES)
         # With one pool for both directions, two nodes that put to each other could each fill it
         # with bytes to send, and have no buffer left to receive in.
-        self.sending = Pool(Buffer(host, LARGE) for _ in range(self.width))
-        self.receiving = Pool(Buffer(host, LARGE) for _ in range(self.width))
+        self.sending = Pool(Buffer(host, BUFFER_BYTES) for _ in range(self.width))
+        self.receiving = Pool(Buffer(host, BUFFER_BYTES) for _ in range(self.width))
         self.small = SmallCopies(poller, host, self.pack)
 
     def status(self) -> list[StagingStatus]:
         pools = (
-            ("sending", self.sending.lent * LARGE, self.width * LARGE),
-            ("receiving", self.receiving.lent * LARGE, self.width * LARGE),
-            ("small", self.small.used_bytes, SMALL_BYTES),
+            ("sending", self.sending.lent * BUFFER_BYTES, self.width * BUFFER_BYTES),
+            ("receiving", self.receiving.lent * BUFFER_BYTES, self.width * BUFFER_BYTES),
+            ("small", self.small.used_bytes, SMALL_POOL_BYTES),
         )
         return [
             StagingStatus(pool=name, used_bytes=used, limit_bytes=limit)
@@ -87,7 +87,7 @@ async def run_windows(
         nonlocal unfinished
         try:
             while windows.left:
-                transfer.check()
+                transfer.raise_if_stopped()
                 await move(*windows.take(size, expanded))
         except Exception as error:
             unfinished = True
@@ -99,7 +99,7 @@ async def run_windows(
     for other in others:
         await other
     if unfinished:
-        transfer.check()
+        transfer.raise_if_stopped()
 
 
 def even_size(nbytes: int, width: int, largest: int) -> int:

@@ -25,7 +25,7 @@ from gpuferryd.transports.channel import (
     LinkControl,
     TransferChannels,
 )
-from gpuferryd.transports.staging.windows import LARGE, even_size
+from gpuferryd.transports.staging.windows import BUFFER_BYTES, even_size
 from gpuferryd.transports.tcp.stream import Stream
 
 # Each window costs the loop about half a millisecond, so they are large.
@@ -165,7 +165,10 @@ class _TcpChannels(TransferChannels):
 
     def _settle(self, staged: bool) -> None:
         """If either end stages, a window must fit one buffer."""
-        self.usable, self._largest = not (staged and self._direct), LARGE if staged else _LARGEST
+        self.usable, self._largest = (
+            not (staged and self._direct),
+            BUFFER_BYTES if staged else _LARGEST,
+        )
 
     def introduce(self, message: pb.PeerMessage) -> None:
         if self._route.staged and message.HasField("offer"):
@@ -177,7 +180,7 @@ class _TcpChannels(TransferChannels):
         if message.offer.staged or message.cue == pb.CUE_ACCEPT_STAGED:
             self._settle(staged=True)
 
-    async def survey(self) -> list[Route]:
+    async def find_routes(self) -> list[Route]:
         return [self._route]
 
     async def addressing(self, channel: "_Socket") -> Addressing:
