@@ -128,7 +128,7 @@ def test_the_example_workload_is_valid_and_its_program_works(daemon):
     workload = chart.example("workload")
     validate(workload)
     container = workload["spec"]["containers"][0]
-    program = "from tests import standin; standin.install()\n" + container["command"][-1]
+    program = "from tests.support import standin; standin.install()\n" + container["command"][-1]
     printed = subprocess.check_output(
         [sys.executable, "-c", program, *container["args"]],
         env={**os.environ, "GPUFERRY_RUN_DIR": daemon.run_dir},
