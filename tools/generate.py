@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-KERNEL = ROOT / "service/gpuferryd/devices/gpu/scatter.cu"
+KERNEL = ROOT / "clients/python/gpuferry/_shared/gpu/scatter.cu"
 
 
 def stubs() -> dict[Path, bytes]:

@@ -263,14 +263,14 @@ def test_choosing_the_driver(variables, reason):
 @c_standin_only
 def test_the_stand_in_faults_on_a_kernels_first_stray_byte():
     def program():
-        from importlib import resources
+        from gpuferry._shared.gpu import driver, scatter
 
-        source = resources.files("gpuferryd.devices.gpu").joinpath("scatter.cu").read_bytes()
-        kernel = on_gpu("load_kernel", source, b"", "scatter")
+        driver.load().enter(0)
+        launch = scatter.Launch(scatter.Kernels(driver.load(), driver.load().gpus[0]))
         a, b = Memory(1000, "cuda:0"), Memory(1001, "cuda:0")
         for size in 1000, 1001:
-            words = b.address, 0, 0, 0, 0, a.address, 0, 0, 0, 0, size, 1024
-            on_gpu("launch", kernel, 1, words, 0)
+            launch.describe(scatter.contiguous(b.address), scatter.contiguous(a.address), size, 1)
+            launch.queue(0)
             on_gpu("synchronize", 0)
             print(size)
 

@@ -19,6 +19,7 @@ from gpuferryd.api.regions import decode_registration, encode_access, encode_par
 from gpuferryd.api.transfers import TransferCalls, fingerprint_of
 from gpuferryd.core.clients.client import Client, Tenant
 from gpuferryd.core.clients.node import Node
+from gpuferryd.core.memory.device import Handle
 from gpuferryd.core.transfers.region_io import RegionIo
 from gpuferryd.devices.owner import Owners
 from gpuferryd.runtime.budgets import WAIT_BYTES
@@ -72,7 +73,8 @@ class Dispatch:
             call.name: getattr(self, f"_{call.name}")
             for call in calls
             # These concern the connection itself, so the carrier handles them.
-            if call.name not in ("attach", "deposit", "serve", "served")
+            if call.name not in ("attach", "deposit", "serve", "served", "share_ring")
+            and call.name not in ("prepare", "release")
         }
 
     def welcome(self, client: Client) -> pb.AttachResponse:
@@ -84,6 +86,7 @@ class Dispatch:
             max_in_flight=settings.max_in_flight,
             gpudirect=self.about.gpudirect,
             allows_pings=True,
+            takes_gpu_slots=True,
         )
         return pb.AttachResponse(welcome=welcome)
 
@@ -134,6 +137,12 @@ class Dispatch:
         self, client: Client, request: local_pb2.ShareWindowRequest
     ) -> Awaitable[None]:
         return self._to_the_end(_with_bundle(self.owners.share_area, client, request.bundle))
+
+    def _share_slots(self, client: Client, request: local_pb2.ShareSlotsRequest) -> Awaitable[None]:
+        memory = request.memory
+        handle = Handle("cuda_ipc", memory.gpu, (), memory.cuda_ipc)
+        sharing = self.owners.share_slots(client, request.gpu, handle, request.slot_bytes)
+        return self._to_the_end(sharing)
 
     def _close(self, client: Client, request: pb.CloseRequest) -> Awaitable[None] | None:
         self._registry.close(client, [request.region], NotFound("the region has been closed"))

@@ -10,7 +10,7 @@
 
 #include "standin.h"
 
-enum { MAX_WORDS = 16, MAX_STREAMS = 4096 };
+enum { MAX_WORDS = 160, MAX_STREAMS = 4096 };
 
 struct Kernel {
   int gpu;
@@ -282,10 +282,10 @@ static void launch(struct Work* work, int gpu) {
     if (kernel_reaches(gpu, range))
       bounds[count++] = range->address, bounds[count++] = range->address + range->size;
   pthread_mutex_unlock(&memory_lock);
-  void (*run)(void*, unsigned, unsigned, int64_t*, char**, int) =
+  void (*run)(void*, unsigned, unsigned, int64_t*, size_t, char**, int) =
       dlsym(work->kernel->module, "standin_run");
   pthread_mutex_lock(&one_at_a_time);
-  run(work->kernel->entry, work->blocks, work->threads, work->words, bounds, count);
+  run(work->kernel->entry, work->blocks, work->threads, work->words, work->size, bounds, count);
   pthread_mutex_unlock(&one_at_a_time);
 }
 
@@ -303,6 +303,6 @@ int hipModuleLaunchKernel(struct Kernel* kernel, unsigned blocks, unsigned grid_
   struct Work work = {launch, .kernel = kernel, .blocks = blocks, .threads = threads};
   size_t size = *(size_t*)extra[3];
   if (size > sizeof work.words) return noted(NOT_SUPPORTED);
-  memcpy(work.words, extra[1], size);
+  memcpy(work.words, extra[1], work.size = size);
   return enqueue(stream, work);
 }

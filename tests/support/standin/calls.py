@@ -426,19 +426,18 @@ def cuModuleLoadData(ptx):
 def cuModuleGetFunction(module, name):
     if b".entry %s(" % name not in module.ptx:
         raise Failure("NOT_FOUND")
-    return module
+    return SimpleNamespace(name=name.decode(), gpu=module.gpu)
 
 
 def cuLaunchKernel(function, *arguments):
     blocks, _, _, threads, _, _, _, handle, parameters, _ = arguments
     if function.gpu != current() or not 0 < blocks < 1 << 31 or threads != 256:
         raise Failure("INVALID_VALUE")
-    pointers = (ctypes.c_int64 * kernel.WORDS).from_address(parameters)
-    words = [ctypes.c_int64.from_address(pointer).value for pointer in pointers]
+    words = kernel.parameters(function.name, parameters)
 
     def run(gpu):
         if fault("busy"):
             time.sleep(0.005)
-        kernel.scatter(gpu, words)
+        getattr(kernel, function.name)(gpu, words)
 
     stream(handle).enqueue(run)

@@ -1,16 +1,35 @@
-"""The scatter kernel as a Python loop."""
+"""The kernels of scatter.cu as Python loops. Each reads its parameters as that file documents."""
 
 import ctypes
 from bisect import bisect_right
 
+import numpy as np
+
 from tests.support.standin.memory import reach
 
-WORDS = 12
+FEW = 64
+_KINDS = {2: ctypes.c_uint16, 4: ctypes.c_int32, 8: ctypes.c_int64}
+
+
+def parameters(name, pointers):
+    """Copy a launch's parameters as words, as the driver does when it queues the kernel."""
+    count, words = (1, 23 + 2 * FEW) if name == "scatter" else (12, 1)
+    addresses = (ctypes.c_int64 * count).from_address(pointers)
+    return [word for at in addresses for word in (ctypes.c_int64 * words).from_address(at)]
+
+
+def array(gpu, address, count, width=8):
+    reach(gpu, address, count * width, by_copy_engine=False)
+    return (_KINDS[width] * count).from_address(address)
 
 
 def scatter(gpu, words):
-    size, at = words[10], 0
-    read, write = locator(*words[:5]), locator(*words[5:10])
+    size, _, refused, serial, finished, flag, value = words[16:23]
+    if refused and array(gpu, refused, 1)[0] == serial:
+        return
+    read = locator(gpu, words[23 : 23 + FEW], *words[:8])
+    write = locator(gpu, words[23 + FEW :], *words[8:16])
+    at = 0
     while at < size:
         (source, readable), (destination, writable) = read(at), write(at)
         step = min(size - at, readable, writable)
@@ -18,15 +37,21 @@ def scatter(gpu, words):
         reach(gpu, destination, step, by_copy_engine=False)
         ctypes.memmove(destination, source, step)
         at += step
+    if flag:
+        assert array(gpu, finished, 1, 4)[0] == 0
+        array(gpu, flag, 1)[0] = value
 
 
-def locator(table, rows, begin, width, scale):
-    """Reads one side's parameters as scatter.cu documents them."""
+def locator(gpu, few, table, rows, begin, width, scale, length, count, indices):
     if not rows:
         return lambda at: (table + at, 1 << 62)
-    words = ctypes.cast(table, ctypes.POINTER(ctypes.c_int64))
-    kind = {2: ctypes.c_uint16, 4: ctypes.c_int32, 8: ctypes.c_int64}[width]
-    offsets = ctypes.cast(table + 8 * (4 * rows + 1), ctypes.POINTER(kind))
+    if length:
+        firsts = array(gpu, table, rows) if rows > 1 else [table]
+        return indexed(
+            firsts, array(gpu, indices, count, 4) if indices else few[:count], scale, length
+        )
+    words = array(gpu, table, 4 * rows + 1)
+    offsets = ctypes.cast(table + 8 * (4 * rows + 1), ctypes.POINTER(_KINDS[width]))
     starts = words[: rows + 1]
     assert len(set(starts)) == len(starts), "an empty row"
 
@@ -37,3 +62,23 @@ def locator(table, rows, begin, width, scale):
         return address + scale * offsets[first + piece] + skip, length - skip
 
     return locate
+
+
+def indexed(firsts, indices, scale, length):
+    def locate(at):
+        piece, skip = divmod(at, length)
+        row, piece = divmod(piece, len(indices))
+        return firsts[row] + scale * indices[piece] + skip, length - skip
+
+    return locate
+
+
+def check(gpu, words):
+    count, checked, stamps, serial, refused, verdict = words[6:]
+    out, good = np.ctypeslib.as_array(array(gpu, checked, 2 * count, 4)).reshape(2, count), True
+    for side, (address, width, limit) in enumerate((words[:3], words[3:6])):
+        out[side] = given = np.ctypeslib.as_array(array(gpu, address, count, width))
+        good &= bool(given.min() >= 0 and given.max() < limit)
+    array(gpu, stamps, words[5], 4)
+    if not good or len(np.unique(out[1])) < count:
+        array(gpu, refused, 1)[0] = array(gpu, verdict, 1)[0] = serial

@@ -77,6 +77,8 @@ class Session:
         self.connection.protocol.max_in_flight = welcome.max_in_flight
         self.connection.protocol.max_message_bytes = welcome.max_message_bytes
         self._secret = welcome.client
+        #: Says what this daemon can do that an older one cannot.
+        self.welcome = welcome
         #: Whether to send a dma-buf with each GPU allocation, for the daemon's NICs to use.
         self.exports_dma_bufs = welcome.gpudirect and self.connection.carrier.passes_descriptors
         if self.connection.carrier.shares_signal_page:

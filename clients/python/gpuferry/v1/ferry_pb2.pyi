@@ -110,6 +110,7 @@ class Transfer(google.protobuf.message.Message):
     HELD_FIELD_NUMBER: builtins.int
     READY_FIELD_NUMBER: builtins.int
     PIECE_FIELD_NUMBER: builtins.int
+    PREPARED_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Chosen by the client, and not 0. Repeating a request with a running or
     remembered id does nothing, so a retry is safe; only its timeout may differ.
@@ -128,6 +129,10 @@ class Transfer(google.protobuf.message.Message):
     """Refuse rather than bounce through host memory."""
     held: builtins.bool
     """Do not begin before Start is called."""
+    prepared: builtins.int
+    """Instead of sources and destinations: what Prepare has made, for the same direction. Its
+    timeout, priority, transport and direct hold, and those given here are ignored.
+    """
     @property
     def sources(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpuferry.v1.memory_pb2.Selection]:
         """Where the bytes come from."""
@@ -163,9 +168,10 @@ class Transfer(google.protobuf.message.Message):
         held: builtins.bool = ...,
         ready: collections.abc.Iterable[global___Signal] | None = ...,
         piece: gpuferry.v1.memory_pb2.Piece | None = ...,
+        prepared: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_notify", b"_notify", "_timeout", b"_timeout", "notify", b"notify", "piece", b"piece", "timeout", b"timeout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_notify", b"_notify", "_timeout", b"_timeout", "after", b"after", "destinations", b"destinations", "direct", b"direct", "held", b"held", "id", b"id", "notify", b"notify", "piece", b"piece", "priority", b"priority", "ready", b"ready", "sources", b"sources", "timeout", b"timeout", "transport", b"transport"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_notify", b"_notify", "_timeout", b"_timeout", "after", b"after", "destinations", b"destinations", "direct", b"direct", "held", b"held", "id", b"id", "notify", b"notify", "piece", b"piece", "prepared", b"prepared", "priority", b"priority", "ready", b"ready", "sources", b"sources", "timeout", b"timeout", "transport", b"transport"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_notify", b"_notify"]) -> typing.Literal["notify"] | None: ...
     @typing.overload
@@ -282,6 +288,9 @@ class Welcome(google.protobuf.message.Message):
     MAX_IN_FLIGHT_FIELD_NUMBER: builtins.int
     GPUDIRECT_FIELD_NUMBER: builtins.int
     ALLOWS_PINGS_FIELD_NUMBER: builtins.int
+    PREPARES_FIELD_NUMBER: builtins.int
+    TAKES_RING_FIELD_NUMBER: builtins.int
+    TAKES_GPU_SLOTS_FIELD_NUMBER: builtins.int
     client: builtins.str
     """The secret value for the "gpuferry-client" header."""
     version: builtins.str
@@ -296,6 +305,12 @@ class Welcome(google.protobuf.message.Message):
     """It takes a gRPC keepalive ping every 5 seconds. Otherwise it hangs up at the
     third ping within five minutes, unless it has answered a call in between.
     """
+    prepares: builtins.bool
+    """It has Prepare and Release."""
+    takes_ring: builtins.bool
+    """On the local socket, it takes ShareRingRequest and every kind of compact frame."""
+    takes_gpu_slots: builtins.bool
+    """On the local socket, it takes ShareSlotsRequest."""
     def __init__(
         self,
         *,
@@ -305,8 +320,11 @@ class Welcome(google.protobuf.message.Message):
         max_in_flight: builtins.int = ...,
         gpudirect: builtins.bool = ...,
         allows_pings: builtins.bool = ...,
+        prepares: builtins.bool = ...,
+        takes_ring: builtins.bool = ...,
+        takes_gpu_slots: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["allows_pings", b"allows_pings", "client", b"client", "gpudirect", b"gpudirect", "max_in_flight", b"max_in_flight", "max_message_bytes", b"max_message_bytes", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allows_pings", b"allows_pings", "client", b"client", "gpudirect", b"gpudirect", "max_in_flight", b"max_in_flight", "max_message_bytes", b"max_message_bytes", "prepares", b"prepares", "takes_gpu_slots", b"takes_gpu_slots", "takes_ring", b"takes_ring", "version", b"version"]) -> None: ...
 
 global___Welcome = Welcome
 
@@ -699,6 +717,79 @@ class GetResponse(google.protobuf.message.Message):
     ) -> None: ...
 
 global___GetResponse = GetResponse
+
+@typing.final
+class PrepareRequest(google.protobuf.message.Message):
+    """The argument of Prepare."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TRANSFER_FIELD_NUMBER: builtins.int
+    PUT_FIELD_NUMBER: builtins.int
+    put: builtins.bool
+    """It is for Put rather than Get."""
+    @property
+    def transfer(self) -> global___Transfer:
+        """Only its sources, destinations, timeout, priority, transport and direct are read."""
+
+    def __init__(
+        self,
+        *,
+        transfer: global___Transfer | None = ...,
+        put: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["transfer", b"transfer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["put", b"put", "transfer", b"transfer"]) -> None: ...
+
+global___PrepareRequest = PrepareRequest
+
+@typing.final
+class PrepareResponse(google.protobuf.message.Message):
+    """The result of Prepare."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PREPARED_FIELD_NUMBER: builtins.int
+    prepared: builtins.int
+    """For Transfer.prepared. It lasts until Release, or the client's end."""
+    def __init__(
+        self,
+        *,
+        prepared: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["prepared", b"prepared"]) -> None: ...
+
+global___PrepareResponse = PrepareResponse
+
+@typing.final
+class ReleaseRequest(google.protobuf.message.Message):
+    """The argument of Release."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PREPARED_FIELD_NUMBER: builtins.int
+    prepared: builtins.int
+    """From Prepare. Releasing it again is harmless."""
+    def __init__(
+        self,
+        *,
+        prepared: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["prepared", b"prepared"]) -> None: ...
+
+global___ReleaseRequest = ReleaseRequest
+
+@typing.final
+class ReleaseResponse(google.protobuf.message.Message):
+    """The result of Release."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ReleaseResponse = ReleaseResponse
 
 @typing.final
 class StartRequest(google.protobuf.message.Message):

@@ -23,33 +23,38 @@ _sym_db = _symbol_database.Default()
 
 
 from gpuferry.v1 import ferry_pb2 as gpuferry_dot_v1_dot_ferry__pb2
+from gpuferry.v1 import memory_pb2 as gpuferry_dot_v1_dot_memory__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17gpuferry/v1/local.proto\x12\x0bgpuferry.v1\x1a\x17gpuferry/v1/ferry.proto\"@\n\x0e\x44\x65positRequest\x12\x0e\n\x06\x62undle\x18\x01 \x01(\x04\x12\r\n\x05\x63ount\x18\x02 \x01(\r\x12\x0f\n\x07\x64iscard\x18\x03 \x01(\x08\"%\n\x13ShareSignalsRequest\x12\x0e\n\x06\x62undle\x18\x01 \x01(\x04\"C\n\x10SignalEndRequest\x12\n\n\x02id\x18\x01 \x01(\x04\x12#\n\x06signal\x18\x02 \x01(\x0b\x32\x13.gpuferry.v1.Signal\"$\n\x12ShareWindowRequest\x12\x0e\n\x06\x62undle\x18\x01 \x01(\x04\"\x1e\n\x0cServeRequest\x12\x0e\n\x06\x63lient\x18\x01 \x01(\t\"s\n\x05Order\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\x0f\n\x07outward\x18\x02 \x01(\x08\x12\x10\n\x03gpu\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x11\n\taddresses\x18\x04 \x01(\x0c\x12\r\n\x05sizes\x18\x05 \x01(\x0c\x12\x0f\n\x07regions\x18\x06 \x03(\x04\x42\x06\n\x04_gpu\"5\n\x06Served\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\x0f\n\x07\x66\x61ilure\x18\x02 \x01(\t\x12\x0c\n\x04gone\x18\x03 \x01(\x08\"\x06\n\x04\x44one\"\xd9\t\n\x07Request\x12\n\n\x02id\x18\x01 \x01(\x04\x12&\n\x03put\x18\x02 \x01(\x0b\x32\x17.gpuferry.v1.PutRequestH\x00\x12&\n\x03get\x18\x03 \x01(\x0b\x32\x17.gpuferry.v1.GetRequestH\x00\x12,\n\x06\x61ttach\x18\x04 \x01(\x0b\x32\x1a.gpuferry.v1.AttachRequestH\x00\x12,\n\x06\x64\x65tach\x18\x05 \x01(\x0b\x32\x1a.gpuferry.v1.DetachRequestH\x00\x12\x30\n\x08register\x18\x06 \x01(\x0b\x32\x1c.gpuferry.v1.RegisterRequestH\x00\x12\x30\n\x08\x61llocate\x18\x07 \x01(\x0b\x32\x1c.gpuferry.v1.AllocateRequestH\x00\x12*\n\x05\x63lose\x18\x08 \x01(\x0b\x32\x19.gpuferry.v1.CloseRequestH\x00\x12*\n\x05share\x18\t \x01(\x0b\x32\x19.gpuferry.v1.ShareRequestH\x00\x12,\n\x06revoke\x18\n \x01(\x0b\x32\x1a.gpuferry.v1.RevokeRequestH\x00\x12(\n\x04open\x18\x0b \x01(\x0b\x32\x18.gpuferry.v1.OpenRequestH\x00\x12*\n\x05start\x18\x0c \x01(\x0b\x32\x19.gpuferry.v1.StartRequestH\x00\x12(\n\x04wait\x18\r \x01(\x0b\x32\x18.gpuferry.v1.WaitRequestH\x00\x12,\n\x06\x63\x61ncel\x18\x0e \x01(\x0b\x32\x1a.gpuferry.v1.CancelRequestH\x00\x12,\n\x06notify\x18\x0f \x01(\x0b\x32\x1a.gpuferry.v1.NotifyRequestH\x00\x12.\n\x07receive\x18\x10 \x01(\x0b\x32\x1b.gpuferry.v1.ReceiveRequestH\x00\x12\x36\n\x0b\x61\x63knowledge\x18\x11 \x01(\x0b\x32\x1f.gpuferry.v1.AcknowledgeRequestH\x00\x12(\n\x04read\x18\x12 \x01(\x0b\x32\x18.gpuferry.v1.ReadRequestH\x00\x12*\n\x05write\x18\x13 \x01(\x0b\x32\x19.gpuferry.v1.WriteRequestH\x00\x12,\n\x06status\x18\x14 \x01(\x0b\x32\x1a.gpuferry.v1.StatusRequestH\x00\x12.\n\x07\x64\x65posit\x18\x15 \x01(\x0b\x32\x1b.gpuferry.v1.DepositRequestH\x00\x12\x39\n\rshare_signals\x18\x16 \x01(\x0b\x32 .gpuferry.v1.ShareSignalsRequestH\x00\x12\x33\n\nsignal_end\x18\x17 \x01(\x0b\x32\x1d.gpuferry.v1.SignalEndRequestH\x00\x12\x37\n\x0cshare_window\x18\x18 \x01(\x0b\x32\x1f.gpuferry.v1.ShareWindowRequestH\x00\x12*\n\x05serve\x18\x19 \x01(\x0b\x32\x19.gpuferry.v1.ServeRequestH\x00\x12%\n\x06served\x18\x1a \x01(\x0b\x32\x13.gpuferry.v1.ServedH\x00\x12\x30\n\x08\x64iagnose\x18\x1b \x01(\x0b\x32\x1c.gpuferry.v1.DiagnoseRequestH\x00\x42\x06\n\x04\x63\x61ll\"\xa7\x01\n\x08Response\x12\n\n\x02id\x18\x01 \x01(\x04\x12+\n\x04news\x18\x02 \x01(\x0b\x32\x1b.gpuferry.v1.AttachResponseH\x00\x12#\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x12.gpuferry.v1.ErrorH\x00\x12\x10\n\x06result\x18\x04 \x01(\x0cH\x00\x12#\n\x05order\x18\x05 \x01(\x0b\x32\x12.gpuferry.v1.OrderH\x00\x42\x06\n\x04\x62odyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17gpuferry/v1/local.proto\x12\x0bgpuferry.v1\x1a\x17gpuferry/v1/ferry.proto\x1a\x18gpuferry/v1/memory.proto\"@\n\x0e\x44\x65positRequest\x12\x0e\n\x06\x62undle\x18\x01 \x01(\x04\x12\r\n\x05\x63ount\x18\x02 \x01(\r\x12\x0f\n\x07\x64iscard\x18\x03 \x01(\x08\"%\n\x13ShareSignalsRequest\x12\x0e\n\x06\x62undle\x18\x01 \x01(\x04\"\"\n\x10ShareRingRequest\x12\x0e\n\x06\x62undle\x18\x01 \x01(\x04\"C\n\x10SignalEndRequest\x12\n\n\x02id\x18\x01 \x01(\x04\x12#\n\x06signal\x18\x02 \x01(\x0b\x32\x13.gpuferry.v1.Signal\"$\n\x12ShareWindowRequest\x12\x0e\n\x06\x62undle\x18\x01 \x01(\x04\"Y\n\x11ShareSlotsRequest\x12\x0b\n\x03gpu\x18\x01 \x01(\r\x12#\n\x06memory\x18\x02 \x01(\x0b\x32\x13.gpuferry.v1.Memory\x12\x12\n\nslot_bytes\x18\x03 \x01(\x04\"\x1e\n\x0cServeRequest\x12\x0e\n\x06\x63lient\x18\x01 \x01(\t\"s\n\x05Order\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\x0f\n\x07outward\x18\x02 \x01(\x08\x12\x10\n\x03gpu\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x11\n\taddresses\x18\x04 \x01(\x0c\x12\r\n\x05sizes\x18\x05 \x01(\x0c\x12\x0f\n\x07regions\x18\x06 \x03(\x04\x42\x06\n\x04_gpu\"5\n\x06Served\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\x0f\n\x07\x66\x61ilure\x18\x02 \x01(\t\x12\x0c\n\x04gone\x18\x03 \x01(\x08\"\x06\n\x04\x44one\"\xa5\x0b\n\x07Request\x12\n\n\x02id\x18\x01 \x01(\x04\x12&\n\x03put\x18\x02 \x01(\x0b\x32\x17.gpuferry.v1.PutRequestH\x00\x12&\n\x03get\x18\x03 \x01(\x0b\x32\x17.gpuferry.v1.GetRequestH\x00\x12,\n\x06\x61ttach\x18\x04 \x01(\x0b\x32\x1a.gpuferry.v1.AttachRequestH\x00\x12,\n\x06\x64\x65tach\x18\x05 \x01(\x0b\x32\x1a.gpuferry.v1.DetachRequestH\x00\x12\x30\n\x08register\x18\x06 \x01(\x0b\x32\x1c.gpuferry.v1.RegisterRequestH\x00\x12\x30\n\x08\x61llocate\x18\x07 \x01(\x0b\x32\x1c.gpuferry.v1.AllocateRequestH\x00\x12*\n\x05\x63lose\x18\x08 \x01(\x0b\x32\x19.gpuferry.v1.CloseRequestH\x00\x12*\n\x05share\x18\t \x01(\x0b\x32\x19.gpuferry.v1.ShareRequestH\x00\x12,\n\x06revoke\x18\n \x01(\x0b\x32\x1a.gpuferry.v1.RevokeRequestH\x00\x12(\n\x04open\x18\x0b \x01(\x0b\x32\x18.gpuferry.v1.OpenRequestH\x00\x12*\n\x05start\x18\x0c \x01(\x0b\x32\x19.gpuferry.v1.StartRequestH\x00\x12(\n\x04wait\x18\r \x01(\x0b\x32\x18.gpuferry.v1.WaitRequestH\x00\x12,\n\x06\x63\x61ncel\x18\x0e \x01(\x0b\x32\x1a.gpuferry.v1.CancelRequestH\x00\x12,\n\x06notify\x18\x0f \x01(\x0b\x32\x1a.gpuferry.v1.NotifyRequestH\x00\x12.\n\x07receive\x18\x10 \x01(\x0b\x32\x1b.gpuferry.v1.ReceiveRequestH\x00\x12\x36\n\x0b\x61\x63knowledge\x18\x11 \x01(\x0b\x32\x1f.gpuferry.v1.AcknowledgeRequestH\x00\x12(\n\x04read\x18\x12 \x01(\x0b\x32\x18.gpuferry.v1.ReadRequestH\x00\x12*\n\x05write\x18\x13 \x01(\x0b\x32\x19.gpuferry.v1.WriteRequestH\x00\x12,\n\x06status\x18\x14 \x01(\x0b\x32\x1a.gpuferry.v1.StatusRequestH\x00\x12.\n\x07\x64\x65posit\x18\x15 \x01(\x0b\x32\x1b.gpuferry.v1.DepositRequestH\x00\x12\x39\n\rshare_signals\x18\x16 \x01(\x0b\x32 .gpuferry.v1.ShareSignalsRequestH\x00\x12\x33\n\nsignal_end\x18\x17 \x01(\x0b\x32\x1d.gpuferry.v1.SignalEndRequestH\x00\x12\x37\n\x0cshare_window\x18\x18 \x01(\x0b\x32\x1f.gpuferry.v1.ShareWindowRequestH\x00\x12*\n\x05serve\x18\x19 \x01(\x0b\x32\x19.gpuferry.v1.ServeRequestH\x00\x12%\n\x06served\x18\x1a \x01(\x0b\x32\x13.gpuferry.v1.ServedH\x00\x12\x30\n\x08\x64iagnose\x18\x1b \x01(\x0b\x32\x1c.gpuferry.v1.DiagnoseRequestH\x00\x12.\n\x07prepare\x18\x1c \x01(\x0b\x32\x1b.gpuferry.v1.PrepareRequestH\x00\x12.\n\x07release\x18\x1d \x01(\x0b\x32\x1b.gpuferry.v1.ReleaseRequestH\x00\x12\x33\n\nshare_ring\x18\x1e \x01(\x0b\x32\x1d.gpuferry.v1.ShareRingRequestH\x00\x12\x35\n\x0bshare_slots\x18\x1f \x01(\x0b\x32\x1e.gpuferry.v1.ShareSlotsRequestH\x00\x42\x06\n\x04\x63\x61ll\"\xa7\x01\n\x08Response\x12\n\n\x02id\x18\x01 \x01(\x04\x12+\n\x04news\x18\x02 \x01(\x0b\x32\x1b.gpuferry.v1.AttachResponseH\x00\x12#\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x12.gpuferry.v1.ErrorH\x00\x12\x10\n\x06result\x18\x04 \x01(\x0cH\x00\x12#\n\x05order\x18\x05 \x01(\x0b\x32\x12.gpuferry.v1.OrderH\x00\x42\x06\n\x04\x62odyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'gpuferry.v1.local_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_DEPOSITREQUEST']._serialized_start=65
-  _globals['_DEPOSITREQUEST']._serialized_end=129
-  _globals['_SHARESIGNALSREQUEST']._serialized_start=131
-  _globals['_SHARESIGNALSREQUEST']._serialized_end=168
-  _globals['_SIGNALENDREQUEST']._serialized_start=170
-  _globals['_SIGNALENDREQUEST']._serialized_end=237
-  _globals['_SHAREWINDOWREQUEST']._serialized_start=239
-  _globals['_SHAREWINDOWREQUEST']._serialized_end=275
-  _globals['_SERVEREQUEST']._serialized_start=277
-  _globals['_SERVEREQUEST']._serialized_end=307
-  _globals['_ORDER']._serialized_start=309
-  _globals['_ORDER']._serialized_end=424
-  _globals['_SERVED']._serialized_start=426
-  _globals['_SERVED']._serialized_end=479
-  _globals['_DONE']._serialized_start=481
-  _globals['_DONE']._serialized_end=487
-  _globals['_REQUEST']._serialized_start=490
-  _globals['_REQUEST']._serialized_end=1731
-  _globals['_RESPONSE']._serialized_start=1734
-  _globals['_RESPONSE']._serialized_end=1901
+  _globals['_DEPOSITREQUEST']._serialized_start=91
+  _globals['_DEPOSITREQUEST']._serialized_end=155
+  _globals['_SHARESIGNALSREQUEST']._serialized_start=157
+  _globals['_SHARESIGNALSREQUEST']._serialized_end=194
+  _globals['_SHARERINGREQUEST']._serialized_start=196
+  _globals['_SHARERINGREQUEST']._serialized_end=230
+  _globals['_SIGNALENDREQUEST']._serialized_start=232
+  _globals['_SIGNALENDREQUEST']._serialized_end=299
+  _globals['_SHAREWINDOWREQUEST']._serialized_start=301
+  _globals['_SHAREWINDOWREQUEST']._serialized_end=337
+  _globals['_SHARESLOTSREQUEST']._serialized_start=339
+  _globals['_SHARESLOTSREQUEST']._serialized_end=428
+  _globals['_SERVEREQUEST']._serialized_start=430
+  _globals['_SERVEREQUEST']._serialized_end=460
+  _globals['_ORDER']._serialized_start=462
+  _globals['_ORDER']._serialized_end=577
+  _globals['_SERVED']._serialized_start=579
+  _globals['_SERVED']._serialized_end=632
+  _globals['_DONE']._serialized_start=634
+  _globals['_DONE']._serialized_end=640
+  _globals['_REQUEST']._serialized_start=643
+  _globals['_REQUEST']._serialized_end=2088
+  _globals['_RESPONSE']._serialized_start=2091
+  _globals['_RESPONSE']._serialized_end=2258
 # @@protoc_insertion_point(module_scope)

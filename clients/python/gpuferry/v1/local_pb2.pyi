@@ -6,13 +6,22 @@ length and then one Request or Response. Requests take effect in order, and
 the first is attach.
 
 A frame whose first byte is 0, which no protobuf message has, is a compact
-frame, in little-endian fields with no padding:
-- to the daemon, a Put or Get of a Piece with no options: u8 0, u8 1 for a
-  put or 0 for a get, u64 id, u64 length, u64 region, u32 part, u64 offset,
-  u64 other_region, u32 other_part, u64 other_offset, then the token, if any;
-- from it, in place of such a transfer's Outcome if that is a success by the
-  path "copy" (0), "memcpy" (1) or "eager" (2): u8 0, u8 that number,
-  u64 id, u64 nbytes, f64 seconds.
+frame, in little-endian fields with no padding. To the daemon, its second byte
+says what it is. Each but the last is a transfer with no options:
+- 0 for a Get or 1 for a Put of a Piece: u64 id, u64 length, u64 region,
+  u32 part, u64 offset, u64 other_region, u32 other_part, u64 other_offset,
+  then the token, if any;
+- 2 to start what Prepare has made: u64 id, u64 prepared;
+- 4 for a Get or 5 for a Put with an index array on each side: u64 id, u64 region,
+  u64 other_region, u32 indices on a side; for the caller's side and then the
+  other, u16 size of its form and u8 bytes in an index (2, 4 or 8, as in Integers);
+  then the two forms, the two arrays, and the token, if any. A form is i32 part,
+  or -1 for all, and an i32 for each term before the array: a position, or -1 for ":";
+- 255, with nothing after it: a doorbell; see ShareRingRequest.
+From the daemon, it is a doorbell, or stands for the Outcome of such a transfer if
+that is a success by the path "copy" (0), "memcpy" (1), "eager" (2) or, except for a
+Piece from a client with no ring, "kernel" (3): u8 0, u8 that number, u64 id,
+u64 nbytes, f64 seconds.
 """
 
 import builtins
@@ -21,6 +30,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
 import gpuferry.v1.ferry_pb2
+import gpuferry.v1.memory_pb2
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
@@ -70,6 +80,43 @@ class ShareSignalsRequest(google.protobuf.message.Message):
 global___ShareSignalsRequest = ShareSignalsRequest
 
 @typing.final
+class ShareRingRequest(google.protobuf.message.Message):
+    """Maps the client's ring, which carries frames with no system call. It is for x86-64
+    alone, since it relies on that processor's order of loads and stores.
+
+    It begins with 64-bit words, each written by one side only:
+      byte   0, the client's: bytes of requests written, ever
+      byte   8, the client's: a new number each time that it is about to sleep; -1 if it never polls
+      byte  16, the client's: answers read, ever
+      byte 128, the daemon's: bytes of requests read, ever
+      byte 256, the daemon's: a new odd number each time that it sleeps, and even while it polls
+      byte 384, the daemon's: answers written, ever
+      byte 392, the daemon's: the nbytes, and at 400 the path's number, of the transfer named at 408
+      byte 408, the GPU's: the id of a transfer that has succeeded. Its answer still follows.
+    From byte 4,096 come 1,024 answers of 32 bytes, each a compact frame from the daemon, and from
+    64 KiB on, 512 KiB of requests. A request is u32 size of a frame, u32 frames that the client has
+    sent on the socket before it, and the frame, padded to a multiple of 8 bytes. So requests take
+    effect in order, whichever way each travels. A size of 0 means: go on at the start.
+
+    Whoever writes to the ring then looks whether the other sleeps, and if so sends a doorbell on
+    the socket, once for each sleep. What does not fit in the ring goes on the socket.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BUNDLE_FIELD_NUMBER: builtins.int
+    bundle: builtins.int
+    """A bundle of one sealed memfd of 576 KiB."""
+    def __init__(
+        self,
+        *,
+        bundle: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bundle", b"bundle"]) -> None: ...
+
+global___ShareRingRequest = ShareRingRequest
+
+@typing.final
 class SignalEndRequest(google.protobuf.message.Message):
     """Has the daemon give a signal when a transfer ends, in any way."""
 
@@ -117,6 +164,38 @@ class ShareWindowRequest(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["bundle", b"bundle"]) -> None: ...
 
 global___ShareWindowRequest = ShareWindowRequest
+
+@typing.final
+class ShareSlotsRequest(google.protobuf.message.Message):
+    """Maps memory on one of the client's GPUs as four more slots of equal size, after
+    ShareWindowRequest. They are numbered from 8 + 4 * gpu on, and each is withdrawn
+    through the byte of the serving area that has its number.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GPU_FIELD_NUMBER: builtins.int
+    MEMORY_FIELD_NUMBER: builtins.int
+    SLOT_BYTES_FIELD_NUMBER: builtins.int
+    gpu: builtins.int
+    """The client's number for the GPU, as in Unmapped."""
+    slot_bytes: builtins.int
+    """The size of each slot."""
+    @property
+    def memory(self) -> gpuferry.v1.memory_pb2.Memory:
+        """The memory, by an IPC handle."""
+
+    def __init__(
+        self,
+        *,
+        gpu: builtins.int = ...,
+        memory: gpuferry.v1.memory_pb2.Memory | None = ...,
+        slot_bytes: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["memory", b"memory"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["gpu", b"gpu", "memory", b"memory", "slot_bytes", b"slot_bytes"]) -> None: ...
+
+global___ShareSlotsRequest = ShareSlotsRequest
 
 @typing.final
 class ServeRequest(google.protobuf.message.Message):
@@ -251,6 +330,10 @@ class Request(google.protobuf.message.Message):
     SERVE_FIELD_NUMBER: builtins.int
     SERVED_FIELD_NUMBER: builtins.int
     DIAGNOSE_FIELD_NUMBER: builtins.int
+    PREPARE_FIELD_NUMBER: builtins.int
+    RELEASE_FIELD_NUMBER: builtins.int
+    SHARE_RING_FIELD_NUMBER: builtins.int
+    SHARE_SLOTS_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Repeated in the response. With 0 there is no response."""
     @property
@@ -357,6 +440,22 @@ class Request(google.protobuf.message.Message):
     def diagnose(self) -> gpuferry.v1.ferry_pb2.DiagnoseRequest:
         """See FerryService.Diagnose."""
 
+    @property
+    def prepare(self) -> gpuferry.v1.ferry_pb2.PrepareRequest:
+        """See FerryService.Prepare."""
+
+    @property
+    def release(self) -> gpuferry.v1.ferry_pb2.ReleaseRequest:
+        """See FerryService.Release."""
+
+    @property
+    def share_ring(self) -> global___ShareRingRequest:
+        """Maps the ring."""
+
+    @property
+    def share_slots(self) -> global___ShareSlotsRequest:
+        """Maps slots on a GPU."""
+
     def __init__(
         self,
         *,
@@ -387,10 +486,14 @@ class Request(google.protobuf.message.Message):
         serve: global___ServeRequest | None = ...,
         served: global___Served | None = ...,
         diagnose: gpuferry.v1.ferry_pb2.DiagnoseRequest | None = ...,
+        prepare: gpuferry.v1.ferry_pb2.PrepareRequest | None = ...,
+        release: gpuferry.v1.ferry_pb2.ReleaseRequest | None = ...,
+        share_ring: global___ShareRingRequest | None = ...,
+        share_slots: global___ShareSlotsRequest | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "allocate", b"allocate", "attach", b"attach", "call", b"call", "cancel", b"cancel", "close", b"close", "deposit", b"deposit", "detach", b"detach", "diagnose", b"diagnose", "get", b"get", "notify", b"notify", "open", b"open", "put", b"put", "read", b"read", "receive", b"receive", "register", b"register", "revoke", b"revoke", "serve", b"serve", "served", b"served", "share", b"share", "share_signals", b"share_signals", "share_window", b"share_window", "signal_end", b"signal_end", "start", b"start", "status", b"status", "wait", b"wait", "write", b"write"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "allocate", b"allocate", "attach", b"attach", "call", b"call", "cancel", b"cancel", "close", b"close", "deposit", b"deposit", "detach", b"detach", "diagnose", b"diagnose", "get", b"get", "id", b"id", "notify", b"notify", "open", b"open", "put", b"put", "read", b"read", "receive", b"receive", "register", b"register", "revoke", b"revoke", "serve", b"serve", "served", b"served", "share", b"share", "share_signals", b"share_signals", "share_window", b"share_window", "signal_end", b"signal_end", "start", b"start", "status", b"status", "wait", b"wait", "write", b"write"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["call", b"call"]) -> typing.Literal["put", "get", "attach", "detach", "register", "allocate", "close", "share", "revoke", "open", "start", "wait", "cancel", "notify", "receive", "acknowledge", "read", "write", "status", "deposit", "share_signals", "signal_end", "share_window", "serve", "served", "diagnose"] | None: ...
+    def HasField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "allocate", b"allocate", "attach", b"attach", "call", b"call", "cancel", b"cancel", "close", b"close", "deposit", b"deposit", "detach", b"detach", "diagnose", b"diagnose", "get", b"get", "notify", b"notify", "open", b"open", "prepare", b"prepare", "put", b"put", "read", b"read", "receive", b"receive", "register", b"register", "release", b"release", "revoke", b"revoke", "serve", b"serve", "served", b"served", "share", b"share", "share_ring", b"share_ring", "share_signals", b"share_signals", "share_slots", b"share_slots", "share_window", b"share_window", "signal_end", b"signal_end", "start", b"start", "status", b"status", "wait", b"wait", "write", b"write"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "allocate", b"allocate", "attach", b"attach", "call", b"call", "cancel", b"cancel", "close", b"close", "deposit", b"deposit", "detach", b"detach", "diagnose", b"diagnose", "get", b"get", "id", b"id", "notify", b"notify", "open", b"open", "prepare", b"prepare", "put", b"put", "read", b"read", "receive", b"receive", "register", b"register", "release", b"release", "revoke", b"revoke", "serve", b"serve", "served", b"served", "share", b"share", "share_ring", b"share_ring", "share_signals", b"share_signals", "share_slots", b"share_slots", "share_window", b"share_window", "signal_end", b"signal_end", "start", b"start", "status", b"status", "wait", b"wait", "write", b"write"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["call", b"call"]) -> typing.Literal["put", "get", "attach", "detach", "register", "allocate", "close", "share", "revoke", "open", "start", "wait", "cancel", "notify", "receive", "acknowledge", "read", "write", "status", "deposit", "share_signals", "signal_end", "share_window", "serve", "served", "diagnose", "prepare", "release", "share_ring", "share_slots"] | None: ...
 
 global___Request = Request
 

@@ -99,22 +99,29 @@ class Unmapped(google.protobuf.message.Message):
     ADDRESS_FIELD_NUMBER: builtins.int
     GPU_FIELD_NUMBER: builtins.int
     READ_ONLY_FIELD_NUMBER: builtins.int
+    PINNED_FOR_FIELD_NUMBER: builtins.int
     address: builtins.int
     """The owner's address of its first element."""
     gpu: builtins.int
     """The owner's number for its GPU. Left out for host memory."""
     read_only: builtins.bool
     """It cannot be a destination."""
+    pinned_for: builtins.int
+    """For pinned host memory: the owner's number for a GPU whose kernels can reach it."""
     def __init__(
         self,
         *,
         address: builtins.int = ...,
         gpu: builtins.int | None = ...,
         read_only: builtins.bool = ...,
+        pinned_for: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_gpu", b"_gpu", "gpu", b"gpu"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_gpu", b"_gpu", "address", b"address", "gpu", b"gpu", "read_only", b"read_only"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_gpu", b"_gpu", "_pinned_for", b"_pinned_for", "gpu", b"gpu", "pinned_for", b"pinned_for"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_gpu", b"_gpu", "_pinned_for", b"_pinned_for", "address", b"address", "gpu", b"gpu", "pinned_for", b"pinned_for", "read_only", b"read_only"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_gpu", b"_gpu"]) -> typing.Literal["gpu"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_pinned_for", b"_pinned_for"]) -> typing.Literal["pinned_for"] | None: ...
 
 global___Unmapped = Unmapped
 

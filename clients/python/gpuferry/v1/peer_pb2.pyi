@@ -8,10 +8,12 @@ every transfer on the link that results. All of it goes to one port:
 
 1. PeerService.Connect agrees on a version and gives the link a secret.
 2. The dialer opens plain sockets. On each it sends "gpuferry", the link's
-   id, u8 role (0 messages, 1 payload to the owner, 2 payload to the dialer),
+   id, u8 role (0 messages, 1 payload to the owner, 2 payload to the dialer, 3 eager),
    u32 socket number and a 16-byte nonce. The owner sends its own nonce; the
    dialer, then the owner, sends HMAC-SHA256(secret, side + all bytes before
-   the first proof), with side "dialer" or "owner". TLS starts next, if in use.
+   the first proof), with side "dialer" or "owner". If the link has TLS, that
+   starts next on the message socket, and on payload sockets if the terms have
+   encrypt_payloads and not sealed_records.
 3. The message socket carries frames: u32 size of a PeerMessage, u32 size of
    an eager payload, the message, the payload.
 4. A payload socket's sender writes one byte when ready, then for each Grant
@@ -22,6 +24,15 @@ every transfer on the link that results. All of it goes to one port:
    the last carries the low 31 bits of the serial as immediate data. To stop
    a window, either end resets its queue pair and says `broken`. A sender
    answers `broken` in kind, and only then may the receiver's number be reused.
+6. The eager socket carries frames like the message socket's, but only eager
+   offers and their verdicts. If the link has TLS, each message is a sealed
+   record, and so is its payload if that has at most 32 KiB or the terms have
+   encrypt_payloads. The frame's two sizes are their associated data, and leave out the tags.
+7. A sealed record is AES-256-GCM ciphertext and its 16-byte tag. Each socket counts
+   its records in each direction from 0. The nonce is that count as u96, and the key is
+   HMAC-SHA256(secret, "records" + sending side + all bytes before the first proof
+   + u64 (count / 65,536)). With encrypt_payloads and sealed_records, a window is
+   records of at most 1 MiB, each after its associated data: u64 serial, u32 size.
 
 Integers are little-endian.
 """
@@ -125,18 +136,27 @@ class Terms(google.protobuf.message.Message):
     MAX_MESSAGE_BYTES_FIELD_NUMBER: builtins.int
     PORTS_FIELD_NUMBER: builtins.int
     NO_RDMA_FIELD_NUMBER: builtins.int
+    SEALED_RECORDS_FIELD_NUMBER: builtins.int
+    EAGER_SOCKET_FIELD_NUMBER: builtins.int
+    SHORT_OFFERS_FIELD_NUMBER: builtins.int
     boot: builtins.str
     """This end's run of its daemon, as its tokens name it."""
     sockets: builtins.int
     """Payload sockets in each direction. The smaller number holds. 0: no payload goes by TCP."""
     encrypt_payloads: builtins.bool
-    """Whether payload sockets use TLS. They do if either end asks."""
+    """Whether payloads are encrypted. They are if either end asks."""
     timeout: builtins.float
     """Seconds of silence after which this end gives up. The other speaks ten times as often."""
     max_message_bytes: builtins.int
     """The largest message that this end accepts."""
     no_rdma: builtins.str
     """Why it has none."""
+    sealed_records: builtins.bool
+    """This end can encrypt payload sockets with sealed records. That is done if both can."""
+    eager_socket: builtins.bool
+    """This end can use an eager socket. The dialer opens one if both can."""
+    short_offers: builtins.bool
+    """This end takes offers with `indexed` or `plan`."""
     @property
     def ports(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Port]:
         """This end's RDMA ports."""
@@ -151,8 +171,11 @@ class Terms(google.protobuf.message.Message):
         max_message_bytes: builtins.int = ...,
         ports: collections.abc.Iterable[global___Port] | None = ...,
         no_rdma: builtins.str = ...,
+        sealed_records: builtins.bool = ...,
+        eager_socket: builtins.bool = ...,
+        short_offers: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["boot", b"boot", "encrypt_payloads", b"encrypt_payloads", "max_message_bytes", b"max_message_bytes", "no_rdma", b"no_rdma", "ports", b"ports", "sockets", b"sockets", "timeout", b"timeout"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["boot", b"boot", "eager_socket", b"eager_socket", "encrypt_payloads", b"encrypt_payloads", "max_message_bytes", b"max_message_bytes", "no_rdma", b"no_rdma", "ports", b"ports", "sealed_records", b"sealed_records", "short_offers", b"short_offers", "sockets", b"sockets", "timeout", b"timeout"]) -> None: ...
 
 global___Terms = Terms
 
@@ -400,6 +423,32 @@ class Step(google.protobuf.message.Message):
 global___Step = Step
 
 @typing.final
+class Indexed(google.protobuf.message.Message):
+    """A selection on the owner's node with one index array. Its parts move in order, each row-major."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FORM_FIELD_NUMBER: builtins.int
+    INDICES_FIELD_NUMBER: builtins.int
+    WIDTH_FIELD_NUMBER: builtins.int
+    form: builtins.bytes
+    """The part, and the terms before the array, as in a compact frame of the local socket."""
+    indices: builtins.bytes
+    """The array."""
+    width: builtins.int
+    """Bytes in each index: 2, 4 or 8, as in Integers."""
+    def __init__(
+        self,
+        *,
+        form: builtins.bytes = ...,
+        indices: builtins.bytes = ...,
+        width: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["form", b"form", "indices", b"indices", "width", b"width"]) -> None: ...
+
+global___Indexed = Indexed
+
+@typing.final
 class Offer(google.protobuf.message.Message):
     """Starts a transfer. The owner checks its side for itself."""
 
@@ -420,6 +469,8 @@ class Offer(google.protobuf.message.Message):
     STAGED_FIELD_NUMBER: builtins.int
     TRANSPORT_FIELD_NUMBER: builtins.int
     TENANT_FIELD_NUMBER: builtins.int
+    INDEXED_FIELD_NUMBER: builtins.int
+    PLAN_FIELD_NUMBER: builtins.int
     put: builtins.bool
     """Whether bytes go to the owner."""
     nbytes: builtins.int
@@ -448,9 +499,17 @@ class Offer(google.protobuf.message.Message):
     """"rdma" or "tcp" to allow only that."""
     tenant: builtins.str
     """The client's tenant, unless it is the default. It has the weight of the owner's of that name."""
+    plan: builtins.int
+    """With steps: keep the plan for them under this number, if there is room.
+    Without: the owner's side is the plan that it keeps under this number.
+    """
     @property
     def steps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Step]:
         """The owner's side."""
+
+    @property
+    def indexed(self) -> global___Indexed:
+        """With token, instead of part and offset."""
 
     def __init__(
         self,
@@ -470,9 +529,11 @@ class Offer(google.protobuf.message.Message):
         staged: builtins.bool = ...,
         transport: builtins.str = ...,
         tenant: builtins.str = ...,
+        indexed: global___Indexed | None = ...,
+        plan: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_notify", b"_notify", "notify", b"notify"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_notify", b"_notify", "client", b"client", "direct", b"direct", "eager", b"eager", "held", b"held", "nbytes", b"nbytes", "notify", b"notify", "offset", b"offset", "part", b"part", "priority", b"priority", "put", b"put", "staged", b"staged", "steps", b"steps", "tenant", b"tenant", "token", b"token", "transport", b"transport"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_notify", b"_notify", "indexed", b"indexed", "notify", b"notify"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_notify", b"_notify", "client", b"client", "direct", b"direct", "eager", b"eager", "held", b"held", "indexed", b"indexed", "nbytes", b"nbytes", "notify", b"notify", "offset", b"offset", "part", b"part", "plan", b"plan", "priority", b"priority", "put", b"put", "staged", b"staged", "steps", b"steps", "tenant", b"tenant", "token", b"token", "transport", b"transport"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_notify", b"_notify"]) -> typing.Literal["notify"] | None: ...
 
 global___Offer = Offer
@@ -529,12 +590,15 @@ class Verdict(google.protobuf.message.Message):
     STAGED_FIELD_NUMBER: builtins.int
     PATH_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
+    KEPT_FIELD_NUMBER: builtins.int
     staged: builtins.str
     """Why the owner's side was staged, if it was."""
     path: builtins.str
     """How the wire met that side, as in a receipt."""
     reason: builtins.str
     """Why not in a faster way, if it was not staged."""
+    kept: builtins.bool
+    """The owner keeps the offer's plan, until `forget` or the link's end."""
     @property
     def error(self) -> gpuferry.v1.ferry_pb2.Error:
         """Set if the transfer failed."""
@@ -546,9 +610,10 @@ class Verdict(google.protobuf.message.Message):
         staged: builtins.str = ...,
         path: builtins.str = ...,
         reason: builtins.str = ...,
+        kept: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["error", b"error", "path", b"path", "reason", b"reason", "staged", b"staged"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "kept", b"kept", "path", b"path", "reason", b"reason", "staged", b"staged"]) -> None: ...
 
 global___Verdict = Verdict
 
@@ -565,6 +630,7 @@ class PeerMessage(google.protobuf.message.Message):
     VERDICT_FIELD_NUMBER: builtins.int
     BROKEN_FIELD_NUMBER: builtins.int
     PAIRING_FIELD_NUMBER: builtins.int
+    FORGET_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
     DISTANCES_FIELD_NUMBER: builtins.int
     SERVED_FIELD_NUMBER: builtins.int
@@ -574,6 +640,8 @@ class PeerMessage(google.protobuf.message.Message):
     """From either."""
     broken: builtins.int
     """From either: it has closed the socket or queue pair with this number."""
+    forget: builtins.int
+    """From the dialer: the plan with this number is no longer needed."""
     failure: builtins.str
     """With broken: what failed, unless the channel was only closed to stop a transfer."""
     distances: builtins.bytes
@@ -608,12 +676,13 @@ class PeerMessage(google.protobuf.message.Message):
         verdict: global___Verdict | None = ...,
         broken: builtins.int = ...,
         pairing: global___Pairing | None = ...,
+        forget: builtins.int = ...,
         failure: builtins.str = ...,
         distances: builtins.bytes = ...,
         served: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["broken", b"broken", "content", b"content", "cue", b"cue", "grant", b"grant", "offer", b"offer", "pairing", b"pairing", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["broken", b"broken", "content", b"content", "cue", b"cue", "distances", b"distances", "failure", b"failure", "grant", b"grant", "id", b"id", "offer", b"offer", "pairing", b"pairing", "served", b"served", "verdict", b"verdict"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["content", b"content"]) -> typing.Literal["offer", "grant", "cue", "verdict", "broken", "pairing"] | None: ...
+    def HasField(self, field_name: typing.Literal["broken", b"broken", "content", b"content", "cue", b"cue", "forget", b"forget", "grant", b"grant", "offer", b"offer", "pairing", b"pairing", "verdict", b"verdict"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["broken", b"broken", "content", b"content", "cue", b"cue", "distances", b"distances", "failure", b"failure", "forget", b"forget", "grant", b"grant", "id", b"id", "offer", b"offer", "pairing", b"pairing", "served", b"served", "verdict", b"verdict"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["content", b"content"]) -> typing.Literal["offer", "grant", "cue", "verdict", "broken", "pairing", "forget"] | None: ...
 
 global___PeerMessage = PeerMessage

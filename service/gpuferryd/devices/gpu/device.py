@@ -6,12 +6,12 @@ import logging
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, nullcontext
 from functools import cached_property, partial
-from importlib import resources
 from time import perf_counter
 
 import numpy as np
 
-from gpuferry._shared.gpu.driver import Driver, DriverError, GpuInfo, Kernel, Stream
+from gpuferry._shared.gpu import scatter
+from gpuferry._shared.gpu.driver import Driver, DriverError, GpuInfo, Stream
 from gpuferry._shared.pages import map_pages, unmap_pages
 from gpuferry.errors import DeviceError, Error
 from gpuferryd.config.settings import Settings
@@ -39,9 +39,6 @@ _FEW_PIECES = 4
 _BUSY_AFTER_SECONDS, _STAYS_BUSY_SECONDS = 0.0002, 0.25
 # A table for each side of a window.
 TABLE_BYTES = 2 * 8 * TABLE_WORDS
-_WARPS_PER_BLOCK = 8
-# Enough warps to fill the link to the host, and few enough to leave most multiprocessors free.
-_BLOCKS_ACROSS_PCIE = 16
 
 
 class CopyStream:
@@ -65,13 +62,13 @@ class CopyStream:
 class Launcher:
     """Launches the kernel in `scatter.cu`, which copies between two layouts."""
 
-    def __init__(self, driver: Driver, gpu: GpuInfo, kernel: Kernel) -> None:
-        self._driver, self._kernel = driver, kernel
-        self._warps = 32 * gpu.multiprocessors
+    def __init__(self, kernels: scatter.Kernels) -> None:
+        self._driver, self._launch = kernels.driver, scatter.Launch(kernels)
 
     def probe(self, stream: Stream) -> None:
         """Launch a kernel that does nothing."""
-        self._driver.launch(self._kernel, 1, (*[0] * 11, 1), stream)
+        self._launch.describe(scatter.contiguous(0), scatter.contiguous(0), 0, 1)
+        self._launch.queue(stream)
 
     def prepare(
         self,
@@ -82,28 +79,17 @@ class Launcher:
     ) -> Callable[[], None]:
         """Queue the upload of the tables. The result queues the kernel."""
         assert lent.completions is not None
-        stream = lent.completions.stream
-        words: list[int] = []
-        used = 0
+        stream, used = lent.completions.stream, 0
+        sides: list[scatter.Side] = []
         for scatter_list in source, destination:
             written, table = scatter_list.write_table(lent.tables[used:])
-            words += (
-                lent.gpu_tables + 8 * used if written else scatter_list.address,
-                *table,
-            )
+            first = lent.gpu_tables + 8 * used if written else scatter_list.address
+            sides.append((first, *table, 0, 0, 0))
             used += written
         self._driver.copy(lent.gpu_tables, lent.host_tables, 8 * used, stream)
-        # A tile is long enough to repay its table look-ups, and short enough to feed every warp.
-        size = source.size
-        mean_piece = size // max(source.pieces, destination.pieces)
-        tile = min(16 << 10, max(1 << 10, size // self._warps), 8 * mean_piece)
-        if across_pcie:
-            tile = min(tile, 4 << 10)
-        tile = 1 << (tile.bit_length() - 1)
-        blocks = -(-size // (tile * _WARPS_PER_BLOCK))
-        if across_pcie:
-            blocks = min(blocks, _BLOCKS_ACROSS_PCIE)
-        return lambda: self._driver.launch(self._kernel, blocks, (*words, size, tile), stream)
+        pieces = max(source.pieces, destination.pieces)
+        self._launch.describe(sides[0], sides[1], source.size, pieces, across_pcie)
+        return partial(self._launch.queue, stream)
 
 
 def paired(sources: Sequence[Run], destinations: Sequence[Run]) -> Iterator[tuple[int, int, int]]:
@@ -158,10 +144,8 @@ class GpuDevice(GpuMemory):
     async def start(self) -> None:
         async with self._starting:
             if not hasattr(self, "_launcher"):
-                here = resources.files(__package__)
-                source, ptx = ((here / f"scatter.{kind}").read_bytes() for kind in ("cu", "ptx"))
-                kernel = await self._blocking(self._driver.load_kernel, source, ptx, "scatter")
-                self._launcher = Launcher(self._driver, self._info, kernel)
+                kernels = await self._blocking(scatter.Kernels, self._driver, self._info)
+                self._launcher = Launcher(kernels)
             if self._urgent is None:
                 self._urgent = await self._new_stream(urgent=True)
                 log.info("made a context on %s", self.name)

@@ -353,9 +353,22 @@ class CudaDriver:
         if size % 2:
             self.upload(destination + size - 2, source + size - 2, 2, stream)
 
-    def load_kernel(self, source: bytes, ptx: bytes, name: str) -> Kernel:
+    def load_kernels(self, source: bytes, ptx: bytes, names: Sequence[str]) -> list[Kernel]:
         module = self._call(cu.cuModuleLoadData, ptx + b"\0")[1]
-        return self._call(cu.cuModuleGetFunction, module, name.encode())[1]
+        return [self._call(cu.cuModuleGetFunction, module, name.encode())[1] for name in names]
+
+    def load_kernel(self, source: bytes, ptx: bytes, name: str) -> Kernel:
+        return self.load_kernels(source, ptx, [name])[0]
+
+    def bind(
+        self, kernel: Kernel, parameter: "ctypes.Array[ctypes.c_char]"
+    ) -> Callable[[int, Stream], None]:
+        pointer, call, launch = ctypes.pointer(parameter), self._call, cu.cuLaunchKernel
+
+        def queue(blocks: int, stream: Stream) -> None:
+            call(launch, kernel, blocks, 1, 1, 256, 1, 1, 0, stream, ctypes.addressof(pointer), 0)
+
+        return queue
 
     def launch(self, kernel: Kernel, blocks: int, words: Sequence[int], stream: Stream) -> None:
         values = (ctypes.c_int64 * len(words))(*words)

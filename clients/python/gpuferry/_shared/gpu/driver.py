@@ -1,7 +1,8 @@
 """The narrow interface between gpuferry and a GPU vendor's driver."""
 
+import ctypes
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
@@ -157,11 +158,22 @@ class Driver(Protocol):
         Where possible it avoids waiting for this process's next time slice on a shared GPU.
         """
 
+    def load_kernels(self, source: bytes, ptx: bytes, names: Sequence[str]) -> list[Kernel]:
+        """`ptx` is `source` compiled for NVIDIA. Other vendors compile `source`."""
+
     def load_kernel(self, source: bytes, ptx: bytes, name: str) -> Kernel:
-        """Load a kernel. `ptx` is `source` compiled for NVIDIA; other vendors compile `source`."""
+        """`load_kernels` for a single one."""
 
     def launch(self, kernel: Kernel, blocks: int, words: Sequence[int], stream: Stream) -> None:
         """Launch with 256 threads a block. Every parameter is one 64-bit word."""
+
+    def bind(
+        self, kernel: Kernel, parameter: "ctypes.Array[ctypes.c_char]"
+    ) -> Callable[[int, Stream], None]:
+        """A quicker `launch`, of so many blocks on a stream, for a kernel that takes one struct.
+
+        Each call passes what the buffer `parameter` holds at that time.
+        """
 
 
 @cache

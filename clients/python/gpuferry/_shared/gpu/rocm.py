@@ -4,9 +4,9 @@ import ctypes
 import os
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NoReturn
 
 from rocm.bindings import hip
@@ -271,18 +271,30 @@ class RocmDriver:
 
     upload = copy
 
-    def load_kernel(self, source: bytes, ptx: bytes, name: str) -> Kernel:
+    def load_kernels(self, source: bytes, ptx: bytes, names: Sequence[str]) -> list[Kernel]:
         architecture = call(hip.hipGetDeviceProperties, self._current())[1].gcnArchName
         module = call(hip.hipModuleLoadData, hiprtc.compiled(source, architecture))[1]
-        return call(hip.hipModuleGetFunction, module, name.encode())[1]
+        return [call(hip.hipModuleGetFunction, module, name.encode())[1] for name in names]
+
+    def load_kernel(self, source: bytes, ptx: bytes, name: str) -> Kernel:
+        return self.load_kernels(source, ptx, [name])[0]
+
+    def bind(
+        self, kernel: Kernel, parameter: "ctypes.Array[ctypes.c_char]"
+    ) -> Callable[[int, Stream], None]:
+        return partial(_launch, kernel, parameter)
 
     def launch(self, kernel: Kernel, blocks: int, words: Sequence[int], stream: Stream) -> None:
-        values, size = (ctypes.c_int64 * len(words))(*words), ctypes.c_size_t(8 * len(words))
-        extra = (ctypes.c_uint64 * 5)(
-            _ARGUMENTS, ctypes.addressof(values), _ARGUMENTS_SIZE, ctypes.addressof(size), _END
-        )
-        shape = blocks, 1, 1, 256, 1, 1
-        call(hip.hipModuleLaunchKernel, kernel, *shape, 0, stream, None, ctypes.addressof(extra))
+        _launch(kernel, (ctypes.c_int64 * len(words))(*words), blocks, stream)
+
+
+def _launch(kernel: Kernel, parameters: "ctypes.Array[Any]", blocks: int, stream: Stream) -> None:
+    size = ctypes.c_size_t(ctypes.sizeof(parameters))
+    extra = (ctypes.c_uint64 * 5)(
+        _ARGUMENTS, ctypes.addressof(parameters), _ARGUMENTS_SIZE, ctypes.addressof(size), _END
+    )
+    shape = blocks, 1, 1, 256, 1, 1
+    call(hip.hipModuleLaunchKernel, kernel, *shape, 0, stream, None, ctypes.addressof(extra))
 
 
 def _describe(ordinal: int) -> GpuInfo:

@@ -1,0 +1,160 @@
+// Copies a run of bytes from one layout to another. `scatter.py` fills in the parameters.
+//
+// Each warp takes a tile of the run and walks both layouts through it, so the two sides may be
+// cut into pieces differently, at any alignment. `make generate` compiles this to scatter.ptx.
+
+typedef long long i64;
+
+// So many indices of each side fit in the launch itself, and need no upload.
+#define FEW 64
+
+// A side has one of three forms:
+// - contiguous, if `rows` is 0: `table` is the address of its first byte.
+// - indexed, if `length` is not 0: each row has `count` pieces of `length` bytes, and piece j lies
+//   `scale` * index j bytes into its row. `table` lists the rows' addresses, or is the only one.
+// - otherwise `table` has starts[rows + 1], addresses[rows], lengths[rows], firsts[rows] and
+//   offsets[]. Piece j of row r lies at addresses[r] + scale * offsets[firsts[r] + j].
+struct Side {
+  const i64* table;
+  i64 rows;
+  i64 begin;           // where the run starts in this layout
+  i64 width;           // bytes in each offset: 2 (unsigned), 4 or 8
+  i64 scale;           // bytes that one unit of an offset or an index stands for
+  i64 length, count;
+  const int* indices;  // 0: they are in `Copy::few`
+};
+
+struct Copy {
+  Side sides[2];  // the source and the destination
+  i64 size, tile;
+  const i64* refused;  // if this word holds `serial`, `check` has found a bad index: copy nothing
+  i64 serial;
+  unsigned* finished;  // counts the blocks that have finished, and is 0 between launches
+  volatile i64* flag;  // a word of host memory, set to `value` once every byte is visible
+  i64 value;
+  i64 few[2][FEW];
+};
+
+struct Place {
+  char* address;
+  i64 left;  // bytes to the end of the piece
+};
+
+__device__ __forceinline__ i64 integer(const i64* array, i64 width, i64 at) {
+  return width == 2   ? ((const unsigned short*)array)[at]
+         : width == 4 ? (i64)((const int*)array)[at]
+                      : array[at];
+}
+
+__device__ __forceinline__ i64 find_row(const Side& side, i64 at) {
+  i64 low = 0, high = side.length ? 0 : side.rows;
+  at += side.begin;
+  while (high - low > 1) {
+    i64 middle = (low + high) / 2;
+    if (side.table[middle] <= at) low = middle; else high = middle;
+  }
+  return low;
+}
+
+// No row is empty and no step crosses a piece, so `row` is at most one behind.
+__device__ __forceinline__ Place locate(const Copy& copy, int which, i64& row, i64 at) {
+  const Side& side = copy.sides[which];
+  if (side.rows == 0) return {(char*)side.table + at, 1LL << 62};
+  at += side.begin;
+  if (side.length) {
+    i64 piece = at / side.length, skip = at - piece * side.length;
+    i64 first = (i64)side.table;
+    if (side.rows > 1) {
+      row = piece / side.count;
+      piece -= row * side.count;
+      first = side.table[row];
+    }
+    i64 index = side.indices ? side.indices[piece] : copy.few[which][piece];
+    return {(char*)(first + index * side.scale + skip), side.length - skip};
+  }
+  if (at >= side.table[row + 1]) ++row;
+  const i64* columns = side.table + side.rows + 1;
+  i64 within = at - side.table[row], length = columns[side.rows + row];
+  i64 piece = within / length, skip = within - piece * length;
+  const i64* offsets = columns + 3 * side.rows;
+  piece += columns[2 * side.rows + row];
+  i64 offset = integer(offsets, side.width, piece);
+  return {(char*)(columns[row] + offset * side.scale + skip), length - skip};
+}
+
+// Both pointers must be equally far from a multiple of sizeof(Word).
+template <typename Word>
+__device__ __forceinline__ void move(char* to, const char* from, int size, int lane) {
+  const int width = sizeof(Word);
+  int head = min(size, (int)(-(i64)to & (width - 1)));
+  int words = (size - head) / width, tail = head + words * width;
+  if (lane < head) to[lane] = from[lane];
+  Word* out = (Word*)(to + head);
+  const Word* in = (const Word*)(from + head);
+  int i = lane;
+  // Four loads in flight per thread hide the memory's latency.
+  for (; i + 96 < words; i += 128) {
+    Word a = in[i], b = in[i + 32], c = in[i + 64], d = in[i + 96];
+    out[i] = a; out[i + 32] = b; out[i + 64] = c; out[i + 96] = d;
+  }
+  for (; i < words; i += 32) out[i] = in[i];
+  if (tail + lane < size) to[tail + lane] = from[tail + lane];
+}
+
+// The last block to get here sets the flag. The fences put every block's writes before it.
+__device__ __forceinline__ void set_flag(const Copy& copy) {
+  __threadfence();
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  if (gridDim.x > 1) {
+    if (atomicAdd(copy.finished, 1u) != gridDim.x - 1) return;
+    *copy.finished = 0;
+  }
+  __threadfence_system();
+  *copy.flag = copy.value;
+}
+
+extern "C" __global__ void __launch_bounds__(256, 4) scatter(const Copy copy) {
+  if (copy.refused && *copy.refused == copy.serial) return;
+  int lane = threadIdx.x % 32;
+  i64 warp = ((i64)blockIdx.x * blockDim.x + threadIdx.x) / 32;
+  i64 warps = (i64)gridDim.x * blockDim.x / 32;
+  for (i64 start = warp * copy.tile; start < copy.size; start += warps * copy.tile) {
+    i64 end = min(start + copy.tile, copy.size);
+    i64 from_row = find_row(copy.sides[0], start), to_row = find_row(copy.sides[1], start);
+    for (i64 at = start; at < end;) {
+      Place from = locate(copy, 0, from_row, at), to = locate(copy, 1, to_row, at);
+      int step = (int)min(end - at, min(from.left, to.left));
+      int skew = (int)((i64)from.address ^ (i64)to.address);
+      if (skew % 16 == 0) move<uint4>(to.address, from.address, step, lane);
+      else if (skew % 4 == 0) move<unsigned>(to.address, from.address, step, lane);
+      else if (skew % 2 == 0) move<unsigned short>(to.address, from.address, step, lane);
+      else move<unsigned char>(to.address, from.address, step, lane);
+      at += step;
+    }
+  }
+  if (copy.flag) set_flag(copy);
+}
+
+// Checks `count` indices of each side, one pair in each thread, and copies them from pinned host
+// memory to `checked` on the way: first the source's, then the destination's.
+//
+// An index must be from 0 up to its limit, and the destination's must not repeat. To find repeats,
+// each stamps its position with this launch's serial number, and looks at the stamp that was there.
+// If one is bad, `refused` gets the serial number, which stops `scatter`, and so does `verdict`,
+// which the host reads.
+extern "C" __global__ void __launch_bounds__(256) check(
+    const i64* reads, i64 read_width, i64 read_limit,
+    const i64* writes, i64 write_width, i64 write_limit,
+    i64 count, int* checked, unsigned* stamps, i64 serial, i64* refused, i64* verdict) {
+  i64 at = (i64)blockIdx.x * blockDim.x + threadIdx.x;
+  if (at >= count) return;
+  i64 read = integer(reads, read_width, at), write = integer(writes, write_width, at);
+  checked[at] = (int)read;
+  checked[count + at] = (int)write;
+  bool inside = read >= 0 && read < read_limit && write >= 0 && write < write_limit;
+  if (!inside || atomicExch(stamps + write, (unsigned)serial) == (unsigned)serial) {
+    *refused = serial;
+    *verdict = serial;
+  }
+}

@@ -1,0 +1,97 @@
+"""Load and launch the kernels in `scatter.cu`, which explains their parameters."""
+
+import ctypes
+import struct
+from importlib import resources
+from typing import TypeAlias
+
+from gpuferry._shared.gpu.driver import Driver, GpuInfo, Stream
+
+#: The fields of `Side` in scatter.cu: table, rows, begin, width, scale, length, count, indices.
+Side: TypeAlias = tuple[int, int, int, int, int, int, int, int]
+
+#: The most indices of a side that travel in the launch itself.
+FEW_INDICES = 64
+
+# `Copy` in scatter.cu is its sides and sizes, then the flag, then each side's few indices.
+_COPY, _FLAG = struct.Struct("<20q"), struct.Struct("<QQQ")
+_FLAG_AT = _COPY.size
+_FEW_READS = _FLAG_AT + _FLAG.size
+_FEW_WRITES = _FEW_READS + 8 * FEW_INDICES
+_PARAMETER_BYTES = _FEW_WRITES + 8 * FEW_INDICES
+
+_THREADS, _WARPS_PER_BLOCK = 256, 8
+# Enough warps to fill the link to the host, and few enough to leave most multiprocessors free.
+_BLOCKS_ACROSS_PCIE = 16
+
+
+def contiguous(address: int) -> Side:
+    return address, 0, 0, 0, 0, 0, 0, 0
+
+
+class Kernels:
+    """The kernels, loaded on one GPU until the process exits.
+
+    Loading may wait for the GPU's other work. Do it with that GPU current.
+    """
+
+    def __init__(self, driver: Driver, gpu: GpuInfo) -> None:
+        here = resources.files(__package__)
+        source, ptx = ((here / f"scatter.{kind}").read_bytes() for kind in ("cu", "ptx"))
+        self.driver, self.warps = driver, 32 * gpu.multiprocessors
+        self.scatter, self._check = driver.load_kernels(source, ptx, ("scatter", "check"))
+
+    def check(self, count: int, words: tuple[int, ...], stream: Stream) -> None:
+        """Launch `check` on `count` pairs of indices. `words` are all of its parameters."""
+        self.driver.launch(self._check, -(-count // _THREADS), words, stream)
+
+
+class Launch:
+    """The parameters of `scatter`, which can be queued again and again.
+
+    The driver copies them as it queues the kernel, so they may be changed right after that.
+    """
+
+    def __init__(self, kernels: Kernels) -> None:
+        self._warps, self._blocks = kernels.warps, 1
+        parameters = ctypes.create_string_buffer(_PARAMETER_BYTES)
+        self._bytes = memoryview(parameters).cast("B")
+        self._launch = kernels.driver.bind(kernels.scatter, parameters)
+
+    def describe(
+        self,
+        source: Side,
+        destination: Side,
+        size: int,
+        pieces: int,
+        across_pcie: bool = False,
+        unless: tuple[int, int] = (0, 0),
+    ) -> None:
+        """A copy of `size` bytes, in at most so many `pieces` on a side.
+
+        `across_pcie` says that a side is in pinned host memory. `unless` is the address of a word
+        on the GPU, and the value of it for which nothing is to be copied.
+        """
+        # A tile is long enough to repay its table look-ups, and short enough to feed every warp.
+        tile = size // self._warps
+        if tile > 1024:
+            tile = min(tile, 4096 if across_pcie else 16384)
+            tile = 1 << min(tile, 8 * (size // pieces)).bit_length() >> 1
+        else:
+            tile = 1024 if size >= 128 * pieces else 1 << (size // pieces).bit_length() << 2
+        blocks = -(-size // (tile * _WARPS_PER_BLOCK)) or 1
+        self._blocks = min(blocks, _BLOCKS_ACROSS_PCIE) if across_pcie else blocks
+        _COPY.pack_into(self._bytes, 0, *source, *destination, size, tile, *unless)
+
+    def set_indices(self, reads: bytes, writes: bytes) -> None:
+        """Each side's indices as int64, for indexed sides that have no array of them on the GPU."""
+        self._bytes[_FEW_READS : _FEW_READS + len(reads)] = reads
+        self._bytes[_FEW_WRITES : _FEW_WRITES + len(writes)] = writes
+
+    def queue(self, stream: Stream, counter: int = 0, flag: int = 0, value: int = 0) -> None:
+        """With a `flag`, the kernel stores `value` at that address once every byte is visible.
+
+        It then needs a `counter`: the address of a zero on the GPU that only this stream uses.
+        """
+        _FLAG.pack_into(self._bytes, _FLAG_AT, counter, flag, value)
+        self._launch(self._blocks, stream)
