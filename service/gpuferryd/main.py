@@ -134,7 +134,9 @@ async def _serve(settings: Settings, dropped_lines: Callable[[], int]) -> int:
         # Transports.
         staging, rdma = Staging(settings, poller, host), RdmaFabric(settings, poller)
         fabrics = rdma, TcpFabric(settings, poller, tls)  # The fastest first.
-        links = LinkContext(settings, poller, large_messages, tls, tokens.boot, fabrics)
+        links = LinkContext(
+            settings, poller, large_messages, tls, tokens.boot, fabrics, staging.eager.room_for
+        )
         within_node, dialer = LocalTransport(settings, staging), Dialer(links, staging)
 
         # The core.

@@ -6,6 +6,8 @@ import threading
 import time
 from contextlib import suppress
 
+ROLES = "messages", "payload", "payload", "messages"
+
 
 class Proxy:
     def __init__(self):
@@ -32,7 +34,8 @@ class Proxy:
     def join(self, near):
         with suppress(OSError), near:
             first = near.recv(25, socket.MSG_PEEK | socket.MSG_WAITALL)
-            kind = "grpc" if first[:8] != b"gpuferry" else "payload" if first[24] else "messages"
+            # The eager socket counts as one for messages, since the link ends with it too.
+            kind = ROLES[first[24]] if first[:8] == b"gpuferry" else "grpc"
             host, port = self.upstream.split(":")
             with socket.create_connection((host, int(port))) as far:
                 self.pairs.append((kind, near, far))

@@ -13,6 +13,7 @@ from gpuferry._session import registration
 from gpuferry._session.protocol import Pending
 from gpuferry._session.session import Session, seconds
 from gpuferry._session.threads import start_thread
+from gpuferry.prepared import PreparedBase
 from gpuferry.regions import OtherRegion, OwnRegion, opening
 from gpuferry.transfers import Options, Receipt, Side, TransferBase
 from gpuferry.v1 import ferry_pb2 as pb
@@ -21,7 +22,7 @@ from gpuferry.v1.local_pb2 import Request
 if TYPE_CHECKING:
     import grpc
 
-__all__ = ["Client", "Region", "RemoteRegion", "Transfer", "connect"]
+__all__ = ["Client", "Prepared", "Region", "RemoteRegion", "Transfer", "connect"]
 
 T = TypeVar("T")
 
@@ -129,6 +130,8 @@ class _LoopSession(Session):
     def join_loop(self) -> None:
         self.loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
         self._fd = self.connection.carrier.fileno()
+        if ring := self.connection.carrier.ring:
+            ring.never_poll()
         self.loop.add_reader(self._fd, self._pump)
 
     def leave_loop(self) -> None:
@@ -198,6 +201,25 @@ class Transfer(TransferBase):
 
     def __await__(self) -> Generator[Any, None, Receipt]:
         return self.wait().__await__()
+
+
+class Prepared(PreparedBase):
+    """A put or a get that can be started many times. See `gpuferry.Prepared`."""
+
+    _session: _LoopSession
+
+    def start(self, notify: bytes | None = None, stream: Any = None) -> Transfer:
+        return _sent(self._start(Transfer, notify, stream), self._options)
+
+    async def close(self) -> None:
+        self._close()
+        self._session.keep_sending()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
 
 
 class Region(OwnRegion):
@@ -299,25 +321,30 @@ class Client:
 
         This never waits: past the limit on transfers in flight, the transfer queues in the client.
         """
-        return self._sent(Transfer(self._session, True, source, destination, options), options)
+        return _sent(Transfer(self._session, True, source, destination, options), options)
 
     def get(self, source: Side, destination: Side, **options: Unpack[Options]) -> Transfer:
         """Start copying into the caller's own memory. Like `put`, this never waits."""
-        return self._sent(Transfer(self._session, False, source, destination, options), options)
+        return _sent(Transfer(self._session, False, source, destination, options), options)
 
-    def _sent(self, transfer: Transfer, options: Options) -> Transfer:
-        """Have the loop finish sending a new transfer, and time it out if it stays queued here."""
-        session = self._session
-        session.keep_sending()
-        if transfer.number in session.connection.protocol.queued:
-            limit = seconds(options.get("timeout", 60), "timeout")
-            if limit < math.inf:
-                session.loop.call_later(limit, self._expire, transfer)
-        return transfer
+    async def prepare_put(
+        self, source: Side, destination: Side, **options: Unpack[Options]
+    ) -> Prepared:
+        return await self._prepare(Prepared(self._session, True, source, destination, options))
 
-    def _expire(self, transfer: Transfer) -> None:
-        connection = self._session.connection
-        connection.run(connection.protocol.expire, transfer)
+    async def prepare_get(
+        self, source: Side, destination: Side, **options: Unpack[Options]
+    ) -> Prepared:
+        return await self._prepare(Prepared(self._session, False, source, destination, options))
+
+    async def _prepare(self, prepared: Prepared) -> Prepared:
+        if call := prepared._send_call():
+            try:
+                prepared._accept(await self._session.answer(call))
+            except BaseException:
+                prepared._abandon(call)
+                raise
+        return prepared
 
     async def flush(self, timeout: float | None = None) -> None:
         session = self._session
@@ -344,3 +371,15 @@ class Client:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+def _sent(transfer: Transfer, options: Options) -> Transfer:
+    """Have the loop finish sending a new transfer, and time it out if it stays queued here."""
+    session = transfer._session
+    session.keep_sending()
+    if transfer.number in session.connection.protocol.queued:
+        limit = seconds(options.get("timeout", 60), "timeout")
+        if limit < math.inf:
+            connection = session.connection
+            session.loop.call_later(limit, connection.run, connection.protocol.expire, transfer)
+    return transfer

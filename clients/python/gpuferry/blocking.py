@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from gpuferry._session import registration
 from gpuferry._session.session import Session, seconds
+from gpuferry.prepared import PreparedBase
 from gpuferry.regions import OtherRegion, OwnRegion, opening
 from gpuferry.transfers import Options, Receipt, Side, TransferBase
 from gpuferry.v1 import ferry_pb2 as pb
@@ -42,6 +43,27 @@ class Transfer(TransferBase):
             if not self._session.connection.wait_for(self, limit):
                 raise TimeoutError(f"the transfer has not ended in {timeout:g} s")
         return self._receipt()
+
+
+class Prepared(PreparedBase):
+    """A put or a get that has been checked and planned once, and can be started many times.
+
+    Revoking, expiry and closing a region stop it as they do any transfer.
+    """
+
+    def start(self, notify: bytes | None = None, stream: Any = None) -> Transfer:
+        """Start it once more. Each argument, if given, replaces the keyword it was made with."""
+        return _sent(self._start(Transfer, notify, stream), self._options)
+
+    def close(self) -> None:
+        """Free the plan. This does not wait, and transfers that have been started go on."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
 class Region(OwnRegion):
@@ -128,27 +150,28 @@ class Client:
 
     def put(self, source: Side, destination: Side, **options: Unpack[Options]) -> Transfer:
         """Start copying from the caller's own memory."""
-        return self._sent(Transfer(self._session, True, source, destination, options), options)
+        return _sent(Transfer(self._session, True, source, destination, options), options)
 
     def get(self, source: Side, destination: Side, **options: Unpack[Options]) -> Transfer:
         """Start copying into the caller's own memory."""
-        return self._sent(Transfer(self._session, False, source, destination, options), options)
+        return _sent(Transfer(self._session, False, source, destination, options), options)
 
-    def _sent(self, transfer: Transfer, options: Options) -> Transfer:
-        """Wait until a new transfer's request has been sent whole, and return the transfer.
+    def prepare_put(self, source: Side, destination: Side, **options: Unpack[Options]) -> Prepared:
+        """Check and plan a put, or raise its refusal. Nothing moves until `start`."""
+        return self._prepare(Prepared(self._session, True, source, destination, options))
 
-        The request may be queued behind the limit on transfers in flight, or may not have fitted in
-        the socket. No background thread would send it, and the caller may not call the client again
-        for a long time. A transfer whose timeout passes while it is queued fails.
-        """
-        connection = self._session.connection
-        queued, has_unsent = connection.protocol.queued, connection.carrier.has_unsent
-        if queued or has_unsent():
-            limit = options.get("timeout", 60)
-            if not connection.wait_until(lambda: transfer.number not in queued, limit):
-                connection.run(connection.protocol.expire, transfer)
-            connection.wait_until(lambda: not has_unsent(), self._session.timeout)
-        return transfer
+    def prepare_get(self, source: Side, destination: Side, **options: Unpack[Options]) -> Prepared:
+        """The same for a get."""
+        return self._prepare(Prepared(self._session, False, source, destination, options))
+
+    def _prepare(self, prepared: Prepared) -> Prepared:
+        if call := prepared._send_call():
+            try:
+                prepared._accept(self._session.wait_for_answer(call))
+            except BaseException:
+                prepared._abandon(call)
+                raise
+        return prepared
 
     def flush(self, timeout: float | None = None) -> None:
         """Wait until every transfer started so far has ended. Each one's `wait` says how."""
@@ -187,3 +210,20 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _sent(transfer: Transfer, options: Options) -> Transfer:
+    """Wait until a new transfer's request has been sent whole, and return the transfer.
+
+    The request may be queued behind the limit on transfers in flight, or may not have fitted in
+    the socket. No background thread would send it, and the caller may not call the client again
+    for a long time. A transfer whose timeout passes while it is queued fails.
+    """
+    connection = transfer._session.connection
+    queued, has_unsent = connection.protocol.queued, connection.carrier.has_unsent
+    if queued or has_unsent():
+        limit = options.get("timeout", 60)
+        if not connection.wait_until(lambda: transfer.number not in queued, limit):
+            connection.run(connection.protocol.expire, transfer)
+        connection.wait_until(lambda: not has_unsent(), transfer._session.timeout)
+    return transfer

@@ -2,15 +2,21 @@
 
 import operator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
+from gpuferry._shared import compact
 from gpuferry._shared.array_spec import spec_of
 from gpuferry.errors import InvalidRequest
 from gpuferry.v1 import memory_pb2 as pb
 
 _MOST = (1 << 63) - 1
+_INT64, _ALL = np.dtype("<i8"), slice(0, None, 1)
+# Up to this many indices go as they are, since packing them takes longer than sending them.
+_FEW_INDICES = 64
+_WIDTHS = {"packed16": 2, "packed32": 4, "packed64": 8}
 
 # The ways to pack an index array, narrowest first: the field of `pb.Integers`, its dtype, and the
 # range of values that it holds.
@@ -27,6 +33,8 @@ _Term: TypeAlias = int | slice | _Packed | None  # None is the ellipsis.
 _Spans: TypeAlias = tuple[int | _Packed, int | _Packed, int | _Packed | None]
 # A part's position, an offset, a length, and the dtype and shape (None for a span).
 _Piece: TypeAlias = tuple[int, int, int, tuple[str, tuple[int, ...]] | None]
+# A packed form, as in a compact frame, then the index array that follows it, and an index's size.
+_Indexed: TypeAlias = tuple[bytes, bytes, int]
 
 
 @dataclass(frozen=True)
@@ -55,7 +63,7 @@ class Selection:
     It holds its own copy of any index array, can be used again and again, and needs no closing.
     """
 
-    __slots__ = ("_index", "_part", "_spans", "piece", "region")
+    __slots__ = ("_index", "_part", "_spans", "indexed", "piece", "region")
 
     def __init__(
         self,
@@ -64,10 +72,13 @@ class Selection:
         index: tuple[_Term, ...] = (),
         spans: _Spans | None = None,
         piece: _Piece | None = None,
+        indexed: _Indexed | None = None,
     ) -> None:
         #: Set if this is known to be one contiguous piece, which can then travel in a compact
         #: frame.
         self.piece = piece
+        #: Set if its index ends in an array, and is plain enough for a compact frame too.
+        self.indexed = indexed
         self.region, self._part, self._index, self._spans = region, part, index, spans
 
     def only_part(self) -> int | None:
@@ -115,7 +126,7 @@ class Selection:
 class Indexable(Selection):
     """A selection of whole parts, which can be narrowed."""
 
-    __slots__ = ("_row", "_rows")
+    __slots__ = ("_forms", "_row", "_rows")
     # Otherwise Python would iterate by indexing, for ever.
     __iter__: ClassVar[None] = None
 
@@ -124,6 +135,8 @@ class Indexable(Selection):
         # If this is one contiguous part, `_rows` is its first dimension, and `_row` holds what
         # `__getitem__` needs to make the piece for one row quickly.
         self._rows = 0
+        # The forms of `[array]` and of `[:, array]`.
+        self._forms = _form(position, ()), _form(position, (-1,))
         parts = region.parts
         # A piece pairs by position. So a whole region is one only if its single part has no name: a
         # named part must be paired with the other side's by that name, which the daemon does.
@@ -141,8 +154,23 @@ class Indexable(Selection):
             position, size, kind = self._row
             piece = position, index * size, size, kind
             return Selection(self.region, self._part, (index,), None, piece)
+        if type(index) is np.ndarray and type(last := _integers(index, "index")) is tuple:
+            indexed = self._forms[0], last[1], _WIDTHS[last[0]]
+            return Selection(self.region, self._part, (last,), None, None, indexed)
         terms = tuple(map(_term, index if isinstance(index, tuple) else (index,)))
-        return Selection(self.region, self._part, terms, None, _narrowed(self.piece, terms))
+        if not (terms and type(array := terms[-1]) is tuple):
+            return Selection(self.region, self._part, terms, None, _narrowed(self.piece, terms))
+        form = self._forms[1] if len(terms) == 2 and terms[0] is _ALL else self._form_of(terms[:-1])
+        found = (form, array[1], _WIDTHS[array[0]]) if form else None
+        return Selection(self.region, self._part, terms, None, None, found)
+
+    def _form_of(self, terms: tuple[_Term, ...]) -> bytes:
+        """Empty unless each term is ":" or a position that counts from the start."""
+        plain: list[Any] = [
+            -1 if it is _ALL else it for it in terms if it is _ALL or _is_position(it)
+        ]
+        fits = len(plain) == len(terms) <= compact.MOST_TERMS
+        return _form(self._part, tuple(plain)) if fits else b""
 
     def spans(self, offsets: Any, lengths: Any, parts: Any = None) -> Selection:
         """Byte ranges of contiguous parts. Each argument is an array, or one int for all spans."""
@@ -152,6 +180,15 @@ class Indexable(Selection):
             inside = 0 <= offset < offset + length <= self.piece[2]
             piece = (self.piece[0], offset, length, None) if inside else None
         return Selection(self.region, self._part, (), (offset, length, which), piece)
+
+
+def _is_position(term: _Term) -> bool:
+    return type(term) is int and 0 <= term < 1 << 31
+
+
+@lru_cache(maxsize=4096)
+def _form(part: int | None, terms: tuple[int, ...]) -> bytes:
+    return compact.pack_form((-1 if part is None else part, *terms))
 
 
 def _narrowed(whole: _Piece | None, terms: tuple[_Term, ...]) -> _Piece | None:
@@ -223,6 +260,8 @@ def _term(term: Any) -> _Term:
         return None
     if not isinstance(term, slice):
         return _integers(term, "index")
+    if term.start is None and term.stop is None and term.step is None:
+        return _ALL
     try:
         start, stop, step = (
             default if bound is None else max(-_MOST, min(_MOST, operator.index(bound)))
@@ -237,6 +276,9 @@ def _integers(value: Any, what: str) -> int | _Packed:
     """Convert an integer to an int, or an array of integers to its narrowest packing."""
     if type(value) is int and -_MOST <= value <= _MOST:
         return value
+    plain = type(value) is np.ndarray and value.dtype == _INT64 and value.ndim == 1
+    if plain and 0 < len(value) <= _FEW_INDICES:
+        return "packed64", value.tobytes()
     try:
         if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
             array = np.asarray(value)

@@ -1,22 +1,21 @@
 """Start a transfer, cancel it and order streams after it: all but the waiting for its end."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
-from gpuferry._memory.serving import ServingThread
 from gpuferry._session.connection import Reentered
-from gpuferry._session.protocol import Pending, Piece
+from gpuferry._session.protocol import Pending
 from gpuferry._session.session import Session, seconds
 from gpuferry._shared import compact
+from gpuferry._sides import Side as Side
+from gpuferry._sides import Sides
 from gpuferry._streams import ordering, signals
 from gpuferry.errors import InvalidRequest
-from gpuferry.regions import RegionBase, as_bytes
-from gpuferry.selection import Selection
+from gpuferry.regions import as_bytes
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Request
 
-Side: TypeAlias = Selection | Sequence[Selection]
-
+_pack_piece = compact.PIECE_FIELDS.pack
 _PRIORITIES = {"high": pb.PRIORITY_HIGH, "normal": pb.PRIORITY_UNSPECIFIED, "low": pb.PRIORITY_LOW}
 
 
@@ -47,63 +46,70 @@ class Options(TypedDict, total=False):
     direct: bool
 
 
-class TransferBase(Pending):
+class TransferBase(Sides, Pending):
     """A transfer, which creating this object starts. Subclasses add `wait`.
 
     The session's protocol holds it until it ends, so the caller need not keep a reference.
     """
-
-    #: How to find the GPU streams on which the caller may have queued work on its arrays.
-    _origins: tuple[ordering.Origin, ...]
-    #: The serving threads of this process that must copy memory before the transfer can end.
-    _serving_threads: frozenset[ServingThread] = frozenset()
-    #: Signals for work that was already queued on its arrays when they were registered.
-    _export_signals: tuple[signals.Signal, ...] = ()
 
     def __init__(
         self, session: Session, putting: bool, source: Side, destination: Side, options: Options
     ) -> None:
         """Start the transfer.
 
-        One contiguous piece with no options and no stream to wait for goes as a compact frame. That
-        is the path of a small put, on which every call and allocation shows in the latency.
-        Anything else goes as a protobuf request.
+        One piece, or one index array on each side, goes as a compact frame if it has no options and
+        no stream to wait for. That is the path of a small put, on which every call and allocation
+        shows in the latency. Anything else goes as a protobuf request.
         """
         self._session, connection = session, session.connection
-        ours, theirs = (source, destination) if putting else (destination, source)
-        piece, ready = self._as_piece(ours, theirs), None
-        if piece and (ours.region.held or theirs.region.held):  # type: ignore[union-attr]
-            self._note_held(source, "source")  # type: ignore[arg-type]
-            self._note_held(destination, "destination")  # type: ignore[arg-type]
-        if (
-            piece
-            and connection.carrier.takes_compact_frames
-            and (not options or _unordered(options))
-        ):
-            ready = self._ready(options) if self._origins else ()
-            token: bytes = theirs.region.token_bytes  # type: ignore[union-attr]
-            if not ready and connection.run(
-                connection.submit_compact, self, putting, piece, token, wake=False
-            ):
-                return
+        ours: Any = source if putting else destination
+        theirs: Any = destination if putting else source
+        plain, piece, ready = self._note_plain(putting, ours, theirs), None, None
+        if plain:
+            if piece := self._as_piece(ours, theirs):
+                kind, fields = compact.PIECE, _pack_piece(*piece) + theirs.region.token_bytes
+            else:
+                kind, fields = compact.INDEXED, self._as_indexed(ours, theirs)
+            simple = not options or (len(options) == 1 and options.get("stream") is False)
+            if fields and simple and connection.carrier.takes_compact_frames:
+                ready = self._ready(options.get("stream")) if self._origins else ()
+                sending = connection.submit_compact
+                if not ready and connection.run(sending, self, kind + putting, fields, wake=False):
+                    return
 
-        request = Request()
+        request, size = Request(), 0
         message = request.put.transfer if putting else request.get.transfer
         if piece:
-            size = 0
-            compact.write_piece(message.piece, piece, theirs.region.token)  # type: ignore[union-attr]
+            compact.write_piece(message.piece, piece, theirs.region.token)
         else:
-            self._origins = ()
-            size = self._write(source, message.sources, "source")
-            size += self._write(destination, message.destinations, "destination")
-        after = self._write_options(options, message) if options else ()
+            size = self._write(source, message.sources, "source", plain)
+            size += self._write(destination, message.destinations, "destination", plain)
+        self._send(request, message, size, options, ready)
+
+    def _send(
+        self,
+        request: Request,
+        message: pb.Transfer,
+        size: int,
+        options: Options,
+        ready: Sequence[signals.Signal] | None,
+    ) -> None:
+        """Add the keywords to a request of at most `size` bytes, and submit it.
+
+        `ready` is None if the caller's streams have not been looked at yet.
+        """
+        session, connection = self._session, self._session.connection
+        after = write_options(options, message, session) if options else ()
+        if after:
+            waited_for = (earlier._serving_threads for earlier in after)
+            self._serving_threads = self._serving_threads.union(*waited_for)
         size += len(message.notify) + len(message.transport) + 16 * len(after)
         # Measuring a request exactly means serializing it, so do that only if the estimate is
         # large.
         if size > connection.protocol.max_message_bytes // 2:
             connection.protocol.check_size(request)
         if ready is None:
-            ready = self._ready(options)
+            ready = self._ready(options.get("stream"))
         # A daemon that cannot see the signal page holds the transfer back instead, until the
         # progress thread has seen the signals and sends Start.
         held = ready and not connection.carrier.shares_signal_page
@@ -126,109 +132,6 @@ class TransferBase(Pending):
         self._session.connection.protocol.submit(self, request, message, after)
         if held_for:
             self._session.progress.start_after(self, held_for)
-
-    def _note_held(self, selection: Selection, what: str) -> None:
-        """Check that a side's arrays have not moved, and note what the transfer must wait for."""
-        region: RegionBase = selection.region  # type: ignore[assignment]
-        if held := region.held:
-            try:
-                held.check(selection.only_part())
-            except InvalidRequest as error:
-                raise InvalidRequest(f"{what} {error}") from None
-            if held.serving_thread:
-                self._serving_threads |= {held.serving_thread}
-            if held.export_signals and not region.token:
-                held.export_signals = [
-                    it for it in held.export_signals if not signals.page().given(it)
-                ]
-                self._export_signals += tuple(held.export_signals)
-
-    def _ready(self, options: Options) -> Sequence[signals.Signal]:
-        """The signals that must be given before the transfer may begin.
-
-        The caller's streams give them once the work that is queued on them now is done.
-        """
-        stream = options.get("stream")
-        if self._session.connection.closed:
-            return ()
-        if stream is not None and stream is not False:
-            busy = ordering.signals_after([ordering.resolve_stream(stream, self._origins)])
-        elif self._origins:
-            busy = ordering.signals_after(ordering.current_streams(self._origins), stream is None)
-        else:
-            return ()
-        return (
-            [*busy, *set(self._export_signals)]
-            if self._export_signals and stream is not False
-            else busy
-        )
-
-    def _as_piece(self, ours: Any, theirs: Any) -> Piece | None:
-        """The transfer as one `Piece`, if each side is one contiguous piece and the two match.
-
-        It then also sets `_origins`. Otherwise it returns None and raises nothing, leaving any
-        error to the general path.
-        """
-        try:
-            part, offset, length, kind = ours.piece
-            other_part, other_offset, other_length, other_kind = theirs.piece
-        except (AttributeError, TypeError):
-            return None
-        region, other, session = ours.region, theirs.region, self._session
-        if length != other_length or (kind != other_kind and kind and other_kind):
-            return None
-        if region.token or region.session is not session:
-            return None
-        if other.token:
-            self._origins = region.origins
-        elif other.session is session:
-            self._origins = (*{*region.origins, *other.origins},)
-        else:
-            return None
-        return length, region.number, part, offset, other.number, other_part, other_offset
-
-    def _write(self, side: Side, messages: Any, what: str) -> int:
-        """Encode one side into `messages`, and return an upper bound on its serialized size."""
-        size = 0
-        for selection in side if isinstance(side, list | tuple) else [side]:
-            if not isinstance(selection, Selection):
-                raise InvalidRequest(
-                    f"{what}: must be a region, a selection or a list of them, not a "
-                    f"{type(selection).__name__}; register an array first"
-                )
-            region: RegionBase = selection.region  # type: ignore[assignment]
-            if region.session is not self._session and not region.token:
-                raise InvalidRequest(f"{what}: it is another client's region; open a token for it")
-            size += selection.encode(messages.add())
-            if region.held:
-                self._note_held(selection, what)
-            if region.origins:
-                self._origins = (*{*self._origins, *region.origins},)
-        return size
-
-    def _write_options(self, options: Options, message: pb.Transfer) -> "Sequence[TransferBase]":
-        """Check the keywords and encode them. Returns the transfers that this one must follow."""
-        if unknown := options.keys() - Options.__optional_keys__:
-            raise TypeError(f"put() and get() have no keyword {unknown.pop()!r}")
-        if (notify := options.get("notify")) is not None:
-            message.notify = as_bytes(notify, "notify")
-        if "timeout" in options:
-            message.timeout = seconds(options["timeout"], "timeout")
-        if (priority := options.get("priority", "normal")) != "normal":
-            if priority not in list(_PRIORITIES):
-                raise InvalidRequest(f"priority: {priority!r} is not 'high', 'normal' or 'low'")
-            message.priority = _PRIORITIES[priority]
-        if transport := options.get("transport"):
-            message.transport = str(transport)
-        message.direct = bool(options.get("direct"))
-        given = options.get("after") or ()
-        after = list(given) if isinstance(given, Iterable) else [given]
-        if not all(isinstance(t, TransferBase) and t._session is self._session for t in after):
-            raise InvalidRequest("after: must be a list of this client's transfers")
-        self._serving_threads = self._serving_threads.union(
-            *(earlier._serving_threads for earlier in after)
-        )
-        return after
 
     def done(self) -> bool:
         """Whether the transfer has ended, in any way. Never waits for the daemon."""
@@ -277,6 +180,25 @@ class TransferBase(Pending):
         return tuple.__new__(Receipt, self.unwrap())
 
 
-def _unordered(options: Options) -> bool:
-    """Whether `stream=False` is the only keyword. It is the one that a compact frame allows."""
-    return len(options) == 1 and options.get("stream") is False
+def write_options(
+    options: Options, message: pb.Transfer, session: Session
+) -> Sequence[TransferBase]:
+    """Check the keywords and encode them. Returns the transfers that this one must follow."""
+    if unknown := options.keys() - Options.__optional_keys__:
+        raise TypeError(f"put() and get() have no keyword {unknown.pop()!r}")
+    if (notify := options.get("notify")) is not None:
+        message.notify = as_bytes(notify, "notify")
+    if "timeout" in options:
+        message.timeout = seconds(options["timeout"], "timeout")
+    if (priority := options.get("priority", "normal")) != "normal":
+        if priority not in list(_PRIORITIES):
+            raise InvalidRequest(f"priority: {priority!r} is not 'high', 'normal' or 'low'")
+        message.priority = _PRIORITIES[priority]
+    if transport := options.get("transport"):
+        message.transport = str(transport)
+    message.direct = bool(options.get("direct"))
+    given = options.get("after") or ()
+    after = list(given) if isinstance(given, Iterable) else [given]
+    if not all(isinstance(t, TransferBase) and t._session is session for t in after):
+        raise InvalidRequest("after: must be a list of this client's transfers")
+    return after

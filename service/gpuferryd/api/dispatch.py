@@ -63,7 +63,7 @@ class Dispatch:
             large_messages,
             about,
         )
-        self.transfers = TransferCalls(node.settings, node.poller, node.transfers)
+        self.transfers = TransferCalls(node)
         self._registry, self._tokens = node.registry, node.registry.tokens
         self._region_io, self._dialer = region_io, dialer
         self._version = importlib.metadata.version("gpuferry")
@@ -74,7 +74,6 @@ class Dispatch:
             for call in calls
             # These concern the connection itself, so the carrier handles them.
             if call.name not in ("attach", "deposit", "serve", "served", "share_ring")
-            and call.name not in ("prepare", "release")
         }
 
     def welcome(self, client: Client) -> pb.AttachResponse:
@@ -86,6 +85,8 @@ class Dispatch:
             max_in_flight=settings.max_in_flight,
             gpudirect=self.about.gpudirect,
             allows_pings=True,
+            prepares=True,
+            takes_ring=True,
             takes_gpu_slots=True,
         )
         return pb.AttachResponse(welcome=welcome)
@@ -176,6 +177,13 @@ class Dispatch:
 
     def _get(self, client: Client, request: pb.GetRequest) -> Awaitable[None] | None:
         return self.transfers.submit(client, request.transfer, False, fingerprint_of(request))
+
+    def _prepare(self, client: Client, request: pb.PrepareRequest) -> Awaitable[Result]:
+        self._check_open()
+        return self._to_the_end(self.transfers.prepare(client, request))
+
+    def _release(self, client: Client, request: pb.ReleaseRequest) -> None:
+        self.node.prepared.release(client, request.prepared)
 
     def _start(self, client: Client, request: pb.StartRequest) -> None:
         if (transfer := client.running(request.id)) and transfer.preconditions:

@@ -1,12 +1,16 @@
 """Decode the transfers that other nodes offer, and hand them to the core."""
 
+import struct
+from contextlib import suppress
 from functools import partial
 
-from gpuferry.errors import LimitExceeded
+from gpuferry._shared import compact
+from gpuferry.errors import InvalidRequest, LimitExceeded
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.api.transfers import SelectionDecoder, checked_priority
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.clients.node import Node
+from gpuferryd.core.planning.indexed import Indexed
 from gpuferryd.core.planning.selection import Step
 from gpuferryd.core.transfers.peer_submission import PeerTransfers
 from gpuferryd.runtime.checks import CheckBudget
@@ -14,6 +18,8 @@ from gpuferryd.runtime.failures import as_error
 from gpuferryd.transports.link.eager import EagerTarget
 from gpuferryd.transports.link.link import Link
 from gpuferryd.transports.link.target import Target, WindowedTarget
+from gpuferryd.transports.staging.eager import Payload
+from gpuferryd.transports.staging.small import SMALL_COPY_BYTES
 from gpuferryd.transports.staging.windows import Staging
 
 
@@ -23,17 +29,17 @@ class Offers:
     def __init__(self, node: Node, staging: Staging, link: Link) -> None:
         self._settings, self._staging, self._link = node.settings, staging, link
         self._transfers = PeerTransfers(node)
-        self.close = self._transfers.close
+        self.close, self.forget = self._transfers.close, self._transfers.forget
 
-    def offered(self, message: pb.PeerMessage, payload: bytes) -> None:
+    def offered(self, message: pb.PeerMessage, payload: Payload) -> None:
         """Whatever happens the transfer ends, and its target then sends the verdict."""
         offer, transfers = message.offer, self._transfers
         transfer = transfers.accept(message.id, offer.client, offer.tenant)
-        transfer.nbytes, payload_size = offer.nbytes, len(payload)
+        transfer.nbytes, payload_size = offer.nbytes, len(payload.data)
         target: Target
         if offer.eager:
             target = EagerTarget(self._link, self._staging, transfer, message)
-            target.payload = payload
+            target.payload = payload.keep()
         else:
             target = WindowedTarget(self._link, self._staging, transfer, message)
         try:
@@ -43,16 +49,40 @@ class Offers:
             transfer.direct, transfer.transport = offer.direct, offer.transport
             if offer.HasField("notify"):
                 transfer.notification = offer.notify
-            if token := offer.token:
+            # A payload stays in the daemon's memory for as long as its transfer waits.
+            if payload_size > SMALL_COPY_BYTES:
+                transfer.charge(payload_size)
+                payload_size = 0
+            if offer.HasField("indexed"):
+                selection = _decode_indexed(offer)
+                size = len(selection.indices) + payload_size
+                transfers.start_indexed(transfer, target, offer.put, selection, size)
+            elif token := offer.token:
                 where = token, offer.part, offer.offset
                 transfers.start_piece(transfer, target, offer.put, where, payload_size)
+            elif offer.plan and not offer.steps:
+                transfers.start_kept(transfer, target, offer.put, offer.plan, payload_size)
             else:
                 decode = partial(decode_steps, offer, self._settings)
                 size = offer.ByteSize() + payload_size
                 first_token = offer.steps[0].selection.token if offer.steps else None
-                transfers.start_steps(transfer, target, offer.put, first_token, decode, size)
+                keep = (offer.plan, target.note_kept) if offer.plan else None
+                transfers.start_steps(transfer, target, offer.put, first_token, decode, size, keep)
         except Exception as error:
             transfer.end(as_error(error))
+
+
+def _decode_indexed(offer: pb.Offer) -> Indexed:
+    message = offer.indexed
+    indices, width = message.indices, message.width
+    with suppress(struct.error):
+        if (
+            width in compact.WIDTHS
+            and not len(indices) % width
+            and len(indices) <= compact.MOST_INDICES * width
+        ):
+            return Indexed(0, offer.token, compact.unpack_form(message.form), indices, width)
+    raise InvalidRequest("the offer's index is malformed")
 
 
 def decode_steps(offer: pb.Offer, limits: Settings, budget: CheckBudget) -> list[Step]:

@@ -1,4 +1,4 @@
-"""Decode a put or a get, and hand it to the core."""
+"""Decode a put, a get or the preparing of one, and hand it to the core."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -12,15 +12,14 @@ from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import memory_pb2
 from gpuferryd.config.settings import TRANSPORTS, Settings
 from gpuferryd.core.clients.client import Client
+from gpuferryd.core.clients.node import Node
 from gpuferryd.core.planning.plan import Integers
 from gpuferryd.core.planning.selection import Selection, Spans
 from gpuferryd.core.planning.views import Positions, Term
 from gpuferryd.core.transfers.request import WEIGHTS, Options, PieceRequest
-from gpuferryd.core.transfers.submission import Transfers
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.checks import CheckBudget, TooLong
 from gpuferryd.runtime.failures import as_error
-from gpuferryd.runtime.poller import Poller
 
 _PACKINGS: dict[str, np.dtype[np.integer[Any]]] = {
     "packed16": np.dtype("<u2"),
@@ -34,11 +33,12 @@ _Sides = tuple[list[Selection], list[Selection]]
 
 
 class TransferCalls:
-    """Put and Get, for every carrier. A refusal is raised, and is also the transfer's outcome."""
+    """Put, Get and Prepare, for every carrier. A refusal is raised, and is a transfer's outcome."""
 
-    def __init__(self, settings: Settings, poller: Poller, transfers: Transfers) -> None:
-        self._settings, self._poller, self._transfers = settings, poller, transfers
-        self._max_in_flight = settings.max_in_flight
+    def __init__(self, node: Node) -> None:
+        self._settings, self._poller = node.settings, node.poller
+        self._transfers, self._prepared = node.transfers, node.prepared
+        self._max_in_flight = node.settings.max_in_flight
 
     def submit(
         self, client: Client, message: pb.Transfer, putting: bool, fingerprint: int | None = None
@@ -59,6 +59,9 @@ class TransferCalls:
             client.fingerprints[number] = fingerprint
         transfer = self._transfers.accept(client, number)
         try:
+            if message.prepared:
+                self._start_prepared(transfer, message, putting)
+                return None
             self._transfers.apply(transfer, _options(message))
             if not message.HasField("piece"):
                 return self._start_selections(transfer, message, putting)
@@ -82,15 +85,43 @@ class TransferCalls:
         if checking := self.submit(client, message, putting, fingerprint):
             await checking
 
-    def _start_selections(
-        self, transfer: Transfer, message: pb.Transfer, putting: bool
-    ) -> Awaitable[None] | None:
+    async def prepare(self, client: Client, request: pb.PrepareRequest) -> pb.PrepareResponse:
+        message = request.transfer
+        if message.HasField("piece") or message.prepared:
+            raise InvalidRequest("transfer: Prepare takes sources and destinations")
+        options = _options(message)._replace(notification=None, after=(), ready=(), held=False)
+        with client.budgets.queued_bytes.held(request.ByteSize()):
+            number = await self._prepared.prepare(
+                client, request.put, options, self._decoding(message)
+            )
+        return pb.PrepareResponse(prepared=number)
+
+    def _start_prepared(self, transfer: Transfer, message: pb.Transfer, putting: bool) -> None:
+        if message.sources or message.destinations or message.HasField("piece"):
+            raise InvalidRequest("prepared: cannot be combined with selections or a piece")
+        prepared = self._prepared.find(transfer.client, message.prepared)
+        if prepared.putting != putting:
+            raise InvalidRequest(f"prepared: it was made for {'Get' if putting else 'Put'}")
+        given, kept = _options(message), prepared.options
+        timeout = given.timeout if message.HasField("timeout") else kept.timeout
+        options = given._replace(
+            timeout=timeout, priority=kept.priority, direct=kept.direct, transport=kept.transport
+        )
+        self._transfers.apply(transfer, options)
+        self._prepared.start(transfer, prepared)
+
+    def _decoding(self, message: pb.Transfer) -> Callable[[CheckBudget], _Sides]:
         count, limit = len(message.sources), self._settings.max_parts
         if count != len(message.destinations):
             raise InvalidRequest(f"{count} sources, but {len(message.destinations)} destinations")
         if count > limit:
             raise LimitExceeded(f"{count} selections exceed max_parts ({limit})")
-        decode = partial(decode_sides, message, self._settings)
+        return partial(decode_sides, message, self._settings)
+
+    def _start_selections(
+        self, transfer: Transfer, message: pb.Transfer, putting: bool
+    ) -> Awaitable[None] | None:
+        decode = self._decoding(message)
         try:
             sides = decode(CheckBudget())
         except TooLong:

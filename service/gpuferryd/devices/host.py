@@ -65,6 +65,15 @@ class HostDevice(Host):
         mapping.absent = absent
         return mapping
 
+    async def map_exactly(self, descriptor: int, size: int) -> Mapping:
+        self.cache_key(Handle("memfd", "cpu", [descriptor]))  # For its checks.
+        if (found := os.fstat(descriptor).st_size) != size:
+            raise InvalidRequest(f"memory: the memfd must have {size} bytes, not {found}")
+        try:
+            return await self._map(size, descriptor, populate=False)
+        except OSError as error:
+            raise LimitExceeded(f"memory: cannot map a memfd: {error.strerror}") from None
+
     async def allocate(self, size: int) -> Mapping:
         try:
             return await self._map(size, -1, populate=True)

@@ -38,11 +38,13 @@ class Poller:
     def __init__(self, spin_seconds: float) -> None:
         self.loop = asyncio.get_running_loop()
         self._spin = spin_seconds
-        self._until = self._yield_at = 0.0
+        self._until = self._yield_at = self._events_until = 0.0
         self._scheduled = False
         self._threads = 0
         self._tasks: set[asyncio.Task[Any]] = set()
         self._sources: dict[Pollable, None] = {}
+        #: Clients' rings, which bring new work rather than finish old.
+        self._rings: dict[Pollable, None] = {}
         self._deferred: list[Callable[[], None]] = []
         # Mapping and pinning many gigabytes takes seconds, so there are threads to spare.
         self._workers = Workers("blocking", min(32, len(os.sched_getaffinity(0)) + 4))
@@ -51,6 +53,15 @@ class Poller:
         """Poll a source until it has nothing pending."""
         self._sources[source] = None
         self.stay_awake()
+
+    def watch_ring(self, ring: Pollable) -> None:
+        """Poll a client's ring until it goes to sleep, or the loop does."""
+        self._rings[ring] = None
+        self.stay_awake()
+
+    def expect_events(self) -> None:
+        """A socket or a task is likely to need the loop soon, so give it a turn after each pass."""
+        self._events_until = perf_counter() + self._spin
 
     def stay_awake(self) -> None:
         """Keep spinning for `spin_seconds`, since more work is likely and waking up is slow."""
@@ -68,6 +79,7 @@ class Poller:
                     break
             else:
                 del self._sources[source]
+        self.expect_events()
         self.stay_awake()
 
     def look(self) -> None:
@@ -85,6 +97,7 @@ class Poller:
         """A task that runs to its end even if nobody is left to await it."""
         self._tasks.add(task := self.loop.create_task(work))
         task.add_done_callback(self._forget)
+        self.expect_events()
         return task
 
     def _forget(self, task: "asyncio.Task[Any]") -> None:
@@ -106,9 +119,7 @@ class Poller:
 
     def _pass(self) -> None:
         try:
-            for source in tuple(self._sources):
-                if not source.poll():
-                    del self._sources[source]
+            self._poll()
             if not self._deferred and perf_counter() > self._yield_at:
                 os.sched_yield()  # The client that we wait for may share this core.
                 self._yield_at = perf_counter() + YIELD_EVERY
@@ -119,8 +130,28 @@ class Poller:
                 self.loop.call_soon(self._pass)
             else:
                 self._scheduled = False
-                for source in tuple(self._sources):
+                rings, self._rings = self._rings, {}
+                for source in *rings, *self._sources:
                     source.arm()
+
+    def _poll(self) -> None:
+        """Poll everything once, or for a moment if only rings and GPUs have been busy lately.
+
+        A turn of the loop makes a system call, which would be a good part of a small transfer.
+        """
+        sources, rings, until = self._sources, self._rings, perf_counter() + YIELD_EVERY
+        while True:
+            if sources:
+                for source in tuple(sources):
+                    if not source.poll():
+                        del sources[source]
+            for ring in tuple(rings):
+                if not ring.poll():
+                    del rings[ring]
+            if not (rings and self._events_until < perf_counter() < until):
+                return
+            if self._deferred or self._threads:
+                return
 
 
 class Workers:

@@ -12,15 +12,19 @@ import socket
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import ExitStack
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.core.planning.plan import Piece, ScatterList, TransferSide
 from gpuferryd.core.transfers.pools import Pool
 from gpuferryd.core.transfers.transfer import Route, Transfer
+from gpuferryd.transports.records import Ciphers
 
 #: How long dialling and handshakes may take, unless peer_timeout is shorter.
 SETUP_SECONDS = 5.0
+
+#: Opens a further socket of a link. It takes whether bytes will come in on it, and its number.
+Dial: TypeAlias = Callable[[bool, int], Awaitable[tuple[socket.socket, Ciphers]]]
 
 
 class Addressing(NamedTuple):
@@ -157,14 +161,10 @@ class Endpoint(ABC):
     def hear(self, kind: str, message: pb.PeerMessage) -> None:
         """A message of the link that belongs to no transfer. Each endpoint sees all of them."""
 
-    def open(self, dial: Callable[[bool, int], Awaitable[socket.socket]], host: str) -> None:
-        """Called at the dialer once the link is up.
+    def open(self, dial: Dial, host: str) -> None:
+        """Called at the dialer once the link is up. `host` is named in the peer's certificate."""
 
-        `dial` opens a further socket of the link to the peer's port. It takes whether bytes will
-        come in on that socket, and its number. `host` is the name in the peer's certificate.
-        """
-
-    async def adopt(self, sock: socket.socket, inward: bool, number: int) -> bool:
+    async def adopt(self, sock: socket.socket, ciphers: Ciphers, inward: bool, number: int) -> bool:
         """Take over a socket that the peer's endpoint has dialled, or return False."""
         return False
 

@@ -26,7 +26,17 @@ from typing import Any, TypeVar
 
 from gpuferry._memory.held import HeldArrays
 from gpuferry._session.carriers.carrier import Carrier
+from gpuferry._session.carriers.ring import Ring
 from gpuferry._session.protocol import Pending, Protocol
+from gpuferry._shared import compact
+from gpuferry._shared.ring import (
+    ANSWERS_WRITTEN,
+    FINISHED,
+    LAUNCHED,
+    LAUNCHED_BYTES,
+    LAUNCHED_ROUTE,
+    SOCKET_WRITES,
+)
 from gpuferry._shared.spinning import YIELD_EVERY
 from gpuferry.errors import Error, Unavailable, Unsupported
 
@@ -110,13 +120,13 @@ class Connection:
                     break
                 work()
 
-    def submit_compact(self, *arguments: Any) -> bool:
+    def submit_compact(self, transfer: Pending, kind: int, fields: bytes) -> bool:
         """`Protocol.submit_compact` as a step, to be run with `wake=False`.
 
         It wakes sleeping threads only if the frame could not be sent whole, since they must then
         watch for the carrier to become writable.
         """
-        sent = self.protocol.submit_compact(*arguments)
+        sent = self.protocol.submit_compact(transfer, kind, fields)
         if self._sleepers and self.carrier.has_unsent():
             self._wake_sleepers()
         return sent
@@ -154,20 +164,54 @@ class Connection:
         If the carrier allows it, this polls for a moment before it sleeps.
         """
         began, carrier = perf_counter(), self.carrier
-        if carrier.allows_spinning and not self.closed:
-            until = began + (_SPIN_SECONDS if timeout is None else min(timeout, _SPIN_SECONDS))
-            poll, yield_at = select.poll(), began + YIELD_EVERY
-            poll.register(self._fd, select.POLLIN)
-            while (now := perf_counter()) < until:
-                if poll.poll(0):
-                    self.run(self.pump, wake=False)
-                elif now > yield_at:
-                    yield_at = now + YIELD_EVERY
-                    os.sched_yield()  # The daemon may be waiting for this core.
-                if pending.ended:
-                    return True
+        until = began + (_SPIN_SECONDS if timeout is None else min(timeout, _SPIN_SECONDS))
+        if ring := carrier.ring:
+            self._spin_on_ring(ring, pending, began, until)
+        elif carrier.allows_spinning and not self.closed:
+            self._spin_on_socket(pending, began, until)
+        if pending.ended:
+            return True
         left = None if timeout is None else timeout - (perf_counter() - began)
         return self.wait_until(lambda: pending.ended, left)
+
+    def _spin_on_socket(self, pending: Pending, now: float, until: float) -> None:
+        poll, yield_at = select.poll(), now + YIELD_EVERY
+        poll.register(self._fd, select.POLLIN)
+        while not pending.ended and (now := perf_counter()) < until:
+            if poll.poll(0):
+                self.run(self.pump, wake=False)
+            elif now > yield_at:
+                yield_at = now + YIELD_EVERY
+                os.sched_yield()  # The daemon may be waiting for this core.
+
+    def _spin_on_ring(self, ring: Ring, pending: Pending, now: float, until: float) -> None:
+        words, number = ring.words, pending.number or -1
+        # Reading the ring keeps the GIL, which a serving thread needs all the time.
+        pause = 0.0 if self.protocol.serving_thread else YIELD_EVERY
+        yield_at = now + pause
+        while not pending.ended and (now := perf_counter()) < until:
+            if words[ANSWERS_WRITTEN] != ring.answers_read and self.carrier.ring:
+                self.run(self._pump_ring, wake=False)
+            elif words[FINISHED] == number and _finish_early(words, pending, now):
+                return
+            elif words[SOCKET_WRITES] != ring.socket_writes:
+                self.run(self.pump, wake=False)
+            elif now > yield_at:
+                # This system call lets other threads have the GIL, and notices a daemon's death.
+                poll = select.poll()
+                poll.register(self._fd, select.POLLIN)
+                if poll.poll(0):
+                    self.run(self.pump, wake=False)
+                os.sched_yield()  # The daemon may be waiting for this core.
+                yield_at = now + pause
+
+    def _pump_ring(self) -> None:
+        """`pump` with no look at the socket. Runs inside a step."""
+        if (ring := self.carrier.ring) and not self.protocol.lost:
+            for response in ring.read():
+                self.protocol.feed(response)
+            if self._sleepers:
+                self._wake_sleepers()
 
     def wait_until(self, ready: Callable[[], object], timeout: float | None) -> bool:
         """Sleep until `ready()` is true, and return whether it is. `ready` runs inside a step.
@@ -190,6 +234,8 @@ class Connection:
         If that is false, `sleeper` is signed up for waking in the same step, so that no news can
         slip in between the check and the sleep.
         """
+        if sleeper and (ring := self.carrier.ring):
+            ring.about_to_sleep()
         self.pump()
         if ready():
             return True
@@ -243,6 +289,21 @@ class Connection:
             Unavailable("this client belongs to the parent process; connect anew")
         )
         self.carrier.close_after_fork()
+
+
+def _finish_early(words: memoryview, transfer: Pending, now: float) -> bool:
+    """The GPU itself says that a transfer has succeeded, some microseconds before the daemon does.
+
+    This needs no step. The transfer stays in the protocol's table until the daemon's answer comes,
+    which then changes nothing.
+    """
+    transport, path, staged, reason = compact.ROUTES[words[LAUNCHED_ROUTE]]
+    receipt = words[LAUNCHED_BYTES], now - transfer.sent, transport, staged, reason, path
+    # If the daemon has gone on to another transfer, those figures may be that one's.
+    if words[LAUNCHED] != transfer.number or transfer.callbacks or transfer.ended:
+        return False
+    transfer.result, transfer.ended = receipt, True
+    return True
 
 
 def _reentered() -> Reentered:

@@ -16,8 +16,7 @@ from gpuferry.v1.local_pb2 import Request, Response
 #: The numbers of a `pb.Piece`, in field order.
 Piece: TypeAlias = tuple[int, int, int, int, int, int, int]
 
-_pack, _unpack = compact.REQUEST.pack, compact.SUCCESS_BODY.unpack
-_COMPACT_BODY_BYTES = compact.REQUEST_BODY.size
+_pack_head, _unpack = compact.HEAD.pack, compact.SUCCESS_BODY.unpack
 
 
 class Pending:
@@ -28,6 +27,8 @@ class Pending:
 
     #: The id by which the daemon's answer names it.
     number = 0
+    #: When it was sent, if that was in a compact frame.
+    sent = 0.0
     ended = False
     result: Any = None
     error: Error | None = None
@@ -165,8 +166,8 @@ class Protocol:
         else:
             self._send(request, ())
 
-    def submit_compact(self, transfer: Pending, putting: bool, piece: Piece, token: bytes) -> bool:
-        """Send a transfer of one piece as a compact frame.
+    def submit_compact(self, transfer: Pending, kind: int, fields: bytes) -> bool:
+        """Send a transfer as a compact frame.
 
         If it cannot go at once, this does nothing and returns False, and the caller uses `submit`.
         """
@@ -174,7 +175,8 @@ class Protocol:
             return False
         number = transfer.number = next(self._numbers)
         self.transfers[number] = transfer
-        self._send_compact(_pack(_COMPACT_BODY_BYTES + len(token), putting, number, *piece) + token)
+        self._send_compact(_pack_head(kind, number) + fields)
+        transfer.sent = time.perf_counter()
         return True
 
     def running(self) -> list[Pending]:
@@ -185,6 +187,11 @@ class Protocol:
         if transfer.number in self.queued:
             self.queued[transfer.number].requests.append(request)
         elif not transfer.ended:
+            self._send(request, ())
+
+    def tell(self, request: Request) -> None:
+        """Send a request that gets no answer, unless the client has ended."""
+        if not self.lost:
             self._send(request, ())
 
     def cancel(self, transfer: Pending) -> None:
@@ -269,10 +276,12 @@ class Protocol:
     def feed(self, response: Response | bytes) -> None:
         """Act on one response: an answer to a call, or news of transfers and notifications."""
         if isinstance(response, bytes):
-            # A compact frame begins with a zero byte, which no protobuf message does. It always
-            # reports the success of one transfer.
+            # A compact frame begins with a zero byte, which no protobuf message does. It is a
+            # doorbell, or reports the success of one transfer.
             if response[0]:
                 response = Response.FromString(response)
+            elif response == compact.DOORBELL:
+                return
             else:
                 route, number, nbytes, seconds = _unpack(response)
                 transport, path, staged, reason = compact.ROUTES[route]

@@ -16,15 +16,23 @@ from gpuferry._memory.allocations import ShareableBuffer
 from gpuferry._memory.serving import ServingThread
 from gpuferry._session.carriers.carrier import Carrier
 from gpuferry._session.carriers.local import LocalCarrier
+from gpuferry._session.carriers.ring import Ring, new_file
 from gpuferry._session.connection import Connection, Reentered
 from gpuferry._session.protocol import Inbox, Pending
-from gpuferry._shared import serving_area
+from gpuferry._shared import ring, serving_area
+from gpuferry._shared.framing import LARGE_FRAME
 from gpuferry._shared.target import default_target
 from gpuferry._streams import signals
 from gpuferry._streams.progress import ProgressThread
-from gpuferry.errors import Error, InvalidRequest, Unavailable, Unsupported
+from gpuferry.errors import Error, InvalidRequest, LimitExceeded, Unavailable, Unsupported
 from gpuferry.v1 import ferry_pb2 as pb
-from gpuferry.v1.local_pb2 import DepositRequest, Request, ShareSignalsRequest, ShareWindowRequest
+from gpuferry.v1.local_pb2 import (
+    DepositRequest,
+    Request,
+    ShareRingRequest,
+    ShareSignalsRequest,
+    ShareWindowRequest,
+)
 
 if TYPE_CHECKING:
     import grpc
@@ -85,6 +93,29 @@ class Session:
             bundle = self.new_bundle()
             self.deposit(bundle, [signals.page().buffer.descriptor])
             self.ask(Request(share_signals=ShareSignalsRequest(bundle=bundle)))
+        #: Whether transfers other than of one piece can go as compact frames.
+        self.all_compact_frames = (
+            welcome.takes_ring and self.connection.carrier.takes_compact_frames
+        )
+        #: The most bytes of indices in one. A longer frame is decoded off the daemon's loop.
+        self.most_compact_bytes = min(LARGE_FRAME, welcome.max_message_bytes) - 1024
+        if self.all_compact_frames and ring.SUPPORTED:
+            try:
+                self._share_ring()
+            except (OSError, LimitExceeded) as error:
+                # Otherwise we go on without, since the socket does all that a ring does.
+                if isinstance(error, TimeoutError):
+                    raise
+
+    def _share_ring(self) -> None:
+        descriptor, bundle = new_file(), self.new_bundle()
+        try:
+            made = Ring(descriptor)
+            self.deposit(bundle, [descriptor])
+        finally:
+            os.close(descriptor)
+        self.ask(Request(share_ring=ShareRingRequest(bundle=bundle)))
+        self.connection.carrier.ring = made
 
     def call(self, request: Request, descriptors: Sequence[int] = ()) -> Pending:
         """Send a request, and return without waiting for its answer."""

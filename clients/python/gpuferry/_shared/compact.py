@@ -1,25 +1,65 @@
-"""Lay out compact frames: a one-piece transfer with no options, and its success, in fixed fields.
+"""Lay out compact frames: a transfer with no options, and its success, in fixed fields.
 
-Protobuf would take a third of such a transfer's time. `protos/gpuferry/v1/local.proto` gives the
-layout. `REQUEST` and `SUCCESS` begin with the frame's length, for writing. The `_BODY` structs
-leave that out, for reading a frame whose length has been stripped.
+Protobuf would take longer than such a transfer's copy. `protos/gpuferry/v1/local.proto` gives the
+layout. `REQUEST` and `SUCCESS` begin with the frame's length. The other structs leave that out.
 """
 
 import struct
 from collections.abc import Sequence
+from functools import lru_cache
 
 from gpuferry.v1 import memory_pb2 as pb
+
+#: A request's second byte. For a piece and for indices, 1 is added if it is a put.
+PIECE, PREPARED, INDEXED = 0, 2, 4
+#: A whole frame, which only wakes its reader.
+DOORBELL = b"\0\xff"
 
 #: Length, a zero byte, 1 for a put or 0 for a get, id, then `Piece` in field order. A token
 #: follows.
 REQUEST = struct.Struct("<IxBQQQIQQIQ")
 REQUEST_BODY = struct.Struct("<xBQQQIQQIQ")
+#: Every request begins with a zero byte, its kind and an id. Then come the fields of that kind.
+HEAD = struct.Struct("<xBQ")
+PIECE_FIELDS = struct.Struct("<QQIQQIQ")
+PREPARED_FIELDS = struct.Struct("<Q")
+#: Both regions, the indices on a side, and for each side its form's size and an index's.
+INDEXED_FIELDS = struct.Struct("<QQIHBHB")
+#: The same, after the id.
+PREPARED_BODY, INDEXED_BODY = struct.Struct("<2xQQ"), struct.Struct("<2xQQQIHBHB")
+#: The sizes that an index may have.
+WIDTHS = frozenset({2, 4, 8})
+#: The most indices on a side.
+MOST_INDICES = 1 << 16
+
 #: Length, a zero byte, position in `ROUTES`, id, nbytes, seconds.
 SUCCESS = struct.Struct("<IxBQQd")
 SUCCESS_BODY = struct.Struct("<xBQQd")
 EAGER_ROUTE = "tcp", "eager", True, "it is small enough to travel with its request"
 #: The receipts that a compact frame can stand for: transport, path, staged and reason.
-ROUTES = ("local", "copy", False, ""), ("local", "memcpy", False, ""), EAGER_ROUTE
+ROUTES = (
+    ("local", "copy", False, ""),
+    ("local", "memcpy", False, ""),
+    EAGER_ROUTE,
+    ("local", "kernel", False, ""),
+)
+
+#: The most terms that may come before an index array.
+MOST_TERMS = 7
+
+
+def pack_form(form: Sequence[int]) -> bytes:
+    """A part's position, then the terms before an index array. Each is -1 for "all"."""
+    return struct.pack(f"<{len(form)}i", *form)
+
+
+@lru_cache(maxsize=1024)
+def unpack_form(packed: bytes) -> tuple[int, ...]:
+    """Raises `struct.error` unless `pack_form` could have made it."""
+    form = struct.unpack(f"<{min(len(packed) // 4, 1 + MOST_TERMS) or 1}i", packed)
+    if min(form) < -1:
+        raise struct.error("a form has no negative positions")
+    return form
 
 
 def write_piece(message: pb.Piece, piece: Sequence[int], token: str) -> None:

@@ -12,6 +12,10 @@ from numpy.typing import NDArray
 
 Int64: TypeAlias = NDArray[np.int64]
 
+#: The whole address space, so that `MEMORY[address : address + size]` views any bytes. Assigning
+#: to such a slice takes half the time of `ctypes.memmove`, but keeps the GIL.
+MEMORY = memoryview((ctypes.c_char * (1 << 56)).from_address(0)).cast("B")
+
 # A piece of at least this size is worth a `memmove` call of its own from Python.
 _LARGE = 64 << 10
 # When both sides are scattered, NumPy copies through a temporary array of this size. It is small

@@ -1,6 +1,7 @@
 """Run NIXL's transfer handles as gpuferry transfers."""
 
 import time
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from operator import attrgetter
@@ -48,6 +49,8 @@ class nixl_xfer_handle:
         self.note, self._on_disconnect = note, on_disconnect
         self._running: list[gpuferry.Transfer] = []
         self._released = False
+        self._prepared: gpuferry.Prepared | None = None
+        self._succeeded = False
         self._lists: tuple[Spans, Spans] | None = None
         self._sides: tuple[Any, Any]
         if isinstance(ours, Span) and isinstance(theirs, Span) and ours.length == theirs.length:
@@ -85,24 +88,34 @@ class nixl_xfer_handle:
             raise errors.nixlNotFoundError(f"agent {self._peer.memory.name!r} has been removed")
         if self._closed_here():
             raise errors.nixlNotFoundError("some of its local memory has been deregistered")
-        (ours, theirs), options = self._sides, _UNORDERED
         # A transfer can carry the note only if its far side is one region. Otherwise the note
         # follows as a transfer of its own.
-        if self.note and self._one_region:
-            options = {**options, "notify": self._peer.addressed(self.note)}
+        notify = self._peer.addressed(self.note) if self.note and self._one_region else None
         self._began = time.monotonic()
         try:
-            self._running = [
-                self._client.put(ours, theirs, **options)
-                if self._writing
-                else self._client.get(theirs, ours, **options)
-            ]
+            self._running = [self._start(notify)]
             if self.note and not self._one_region:
                 self._running.append(self._peer.notify_after(self._running, self.note))
         except gpuferry.Error as error:
             raise errors.translate(error) from error
         self._posting = time.monotonic() - self._began
         return "PROC"
+
+    def _start(self, notify: bytes | None) -> gpuferry.Transfer:
+        client, sides = self._client, self._sides if self._writing else self._sides[::-1]
+        # Preparing waits for the daemon, and most handles are posted once. So it is left until a
+        # handle that has worked is posted again. One piece is as quick without.
+        if self._succeeded and self._lists and not self._prepared:
+            self._succeeded = False
+            with suppress(gpuferry.Error, TimeoutError):  # A plain transfer reports any refusal.
+                prepare = client.prepare_put if self._writing else client.prepare_get
+                self._prepared = prepare(*sides, **_UNORDERED)
+                self._free = weakref.finalize(self, self._prepared.close)
+                self._free.atexit = False
+        if self._prepared:
+            return self._prepared.start(notify)
+        options = _UNORDERED if notify is None else {**_UNORDERED, "notify": notify}
+        return (client.put if self._writing else client.get)(*sides, **options)
 
     def _closed_here(self) -> bool:
         return any(map(_CLOSED, self._registrations))
@@ -123,6 +136,7 @@ class nixl_xfer_handle:
             if isinstance(failure, errors.nixlRemoteDisconnectError):
                 self._on_disconnect(self._peer)
             raise failure from error
+        self._succeeded = True
         return "DONE"
 
     def _drop_repeats(self) -> bool:
@@ -153,6 +167,8 @@ class nixl_xfer_handle:
     def release(self) -> None:
         """End the handle, cancelling any running transfer. On return, its memory is quiet."""
         self._released = True
+        if self._prepared:
+            self._free()
         for transfer in self._running:
             if not transfer.done():
                 transfer.cancel()

@@ -131,7 +131,7 @@ class Transfer(google.protobuf.message.Message):
     """Do not begin before Start is called."""
     prepared: builtins.int
     """Instead of sources and destinations: what Prepare has made, for the same direction. Its
-    timeout, priority, transport and direct hold, and those given here are ignored.
+    priority, transport and direct hold, and so does its timeout unless one is given here.
     """
     @property
     def sources(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpuferry.v1.memory_pb2.Selection]:

@@ -91,12 +91,14 @@ class ShareRingRequest(google.protobuf.message.Message):
       byte 128, the daemon's: bytes of requests read, ever
       byte 256, the daemon's: a new odd number each time that it sleeps, and even while it polls
       byte 384, the daemon's: answers written, ever
-      byte 392, the daemon's: the nbytes, and at 400 the path's number, of the transfer named at 408
-      byte 408, the GPU's: the id of a transfer that has succeeded. Its answer still follows.
+      byte 392, the daemon's: writes to the socket, ever, so that a client need not poll that
+      byte 512, the daemon's: a transfer's id, and then its nbytes at 520 and its path's number at 528
+      byte 640, the GPU's: the id of such a transfer, once it has succeeded. Its answer still follows.
     From byte 4,096 come 1,024 answers of 32 bytes, each a compact frame from the daemon, and from
     64 KiB on, 512 KiB of requests. A request is u32 size of a frame, u32 frames that the client has
-    sent on the socket before it, and the frame, padded to a multiple of 8 bytes. So requests take
-    effect in order, whichever way each travels. A size of 0 means: go on at the start.
+    sent on the socket before it, doorbells aside, and the frame, padded to a multiple of 8 bytes. So
+    requests take effect in order, whichever way each travels. A size of 0 means: go on at the start.
+    A frame has at most 256 KiB.
 
     Whoever writes to the ring then looks whether the other sleeps, and if so sends a doorbell on
     the socket, once for each sleep. What does not fit in the ring goes on the socket.

@@ -24,10 +24,10 @@ every transfer on the link that results. All of it goes to one port:
    the last carries the low 31 bits of the serial as immediate data. To stop
    a window, either end resets its queue pair and says `broken`. A sender
    answers `broken` in kind, and only then may the receiver's number be reused.
-6. The eager socket carries frames like the message socket's, but only eager
-   offers and their verdicts. If the link has TLS, each message is a sealed
-   record, and so is its payload if that has at most 32 KiB or the terms have
-   encrypt_payloads. The frame's two sizes are their associated data, and leave out the tags.
+6. The eager socket carries frames like the message socket's: those whose payload has
+   more than 32 KiB, up to 8 MiB, and heartbeats. If the link has TLS, each message is a
+   sealed record, and so is its payload if the terms have encrypt_payloads. The frame's
+   two sizes are their associated data, and leave out the tags.
 7. A sealed record is AES-256-GCM ciphertext and its 16-byte tag. Each socket counts
    its records in each direction from 0. The nonce is that count as u96, and the key is
    HMAC-SHA256(secret, "records" + sending side + all bytes before the first proof
@@ -156,7 +156,7 @@ class Terms(google.protobuf.message.Message):
     eager_socket: builtins.bool
     """This end can use an eager socket. The dialer opens one if both can."""
     short_offers: builtins.bool
-    """This end takes offers with `indexed` or `plan`."""
+    """This end takes offers with `indexed` or `plan`, and eager gets that notify."""
     @property
     def ports(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Port]:
         """This end's RDMA ports."""
@@ -490,7 +490,9 @@ class Offer(google.protobuf.message.Message):
     held: builtins.bool
     """Nothing moves before CUE_GO."""
     eager: builtins.bool
-    """The bytes come with this message (put) or with the verdict (get)."""
+    """The bytes come with this message (put) or with the verdict (get). If a get notifies, they come
+    with CUE_ACCEPT, and the verdict follows CUE_COMMIT; that needs Terms.short_offers.
+    """
     client: builtins.int
     """The dialer's number for its client. Each has its own turn and budgets at the owner."""
     staged: builtins.bool

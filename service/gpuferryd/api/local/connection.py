@@ -1,15 +1,22 @@
-"""One connection to the local socket: read its frames in fair turns, and write without blocking."""
+"""One connection to the local socket: serve its frames in fair turns, and write without blocking.
+
+Once its client has shared a ring, frames come that way too, and are served in the order sent.
+"""
 
 import asyncio
 import os
 import socket
 import stat
 from collections.abc import Sequence
+from functools import partial
 from time import perf_counter
 from typing import Protocol
 
-from gpuferry._shared.framing import MAX_DESCRIPTORS, FrameSocket, close_all
+from gpuferry._shared.compact import DOORBELL
+from gpuferry._shared.framing import MAX_DESCRIPTORS, FrameSocket, close_all, framed
 from gpuferry.errors import Error, InvalidRequest, LimitExceeded, Unavailable
+from gpuferryd.api.local.ring import Ring
+from gpuferryd.core.memory.device import Mapping
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.large_messages import LargeMessage
 from gpuferryd.runtime.poller import Poller
@@ -57,7 +64,10 @@ class Connection:
         self._backlog: list[bytes | LargeMessage] = []
         #: While it has any reason to pause, the socket is not read.
         self._pauses: set[str] = set()
-        self._closed = False
+        self._closed = self._resuming = False
+        #: The frames that have been served from the socket, doorbells aside.
+        self._served = 0
+        self.ring: Ring | None = None
         self._close_timer = self._loop.call_later(_GREETING_SECONDS, self.close)
         self._unread_timer: asyncio.TimerHandle | None = None
         self._loop.add_reader(self._fd, self._readable)
@@ -66,31 +76,64 @@ class Connection:
         self._close_timer.cancel()
         self._frames.max_frame = max_frame
 
+    def open_ring(self, mapping: Mapping, spin_seconds: float) -> None:
+        """The mapping must last until `close_ring`."""
+        if not self._closed:
+            doorbell = partial(self.send, framed(DOORBELL))
+            self.ring = Ring(mapping, self._poller, spin_seconds, self.serve_turn, doorbell)
+
     # Reading.
 
     def _readable(self) -> None:
-        frames, handler = self._frames, self._handler
+        handler, frames = self._handler, self._frames
+        if self._resuming:
+            return
+        if self.ring:
+            # Before the system call, and before we may learn that the client has hung up.
+            self.serve_turn()
         try:
-            if not self._backlog:
+            if not (self._backlog or self._pauses):
                 self._backlog = frames.read()
                 self._backlog.reverse()
                 if frames.descriptors:
                     self._check_descriptors()
-            backlog, until = self._backlog, perf_counter() + _TURN_SECONDS
-            while backlog:
-                if isinstance(frame := backlog.pop(), bytes):
-                    handler.serve(frame)
-                else:
-                    self._pause("large frame")  # Later requests must not overtake it.
-                    self._poller.spawn(self._serve_large(frame))
-                if backlog and (self._pauses or perf_counter() > until):
-                    self._loop.call_soon(self._resume)
-                    break
         except OSError:
             handler.end(Unavailable("the client has disconnected"))
         except Exception as error:
             handler.end(as_error(error))
+        self.serve_turn()
         handler.end_of_turn()
+
+    def serve_turn(self) -> None:
+        """Serve frames until none is left, or it is time for others to have a turn."""
+        if self._pauses or self._resuming:
+            return
+        handler, backlog, ring = self._handler, self._backlog, self.ring
+        until = perf_counter() + _TURN_SECONDS
+        try:
+            while not self._pauses:
+                if ring and (request := ring.take(self._served)):
+                    if len(request) > self._frames.max_frame:
+                        raise LimitExceeded("ring: a request exceeds max_message_bytes")
+                    handler.serve(request)
+                elif not backlog:
+                    break
+                elif (frame := backlog.pop()) != DOORBELL:
+                    self._served += 1
+                    if isinstance(frame, bytes):
+                        handler.serve(frame)
+                    else:
+                        self._pause("large frame")  # Later requests must not overtake it.
+                        self._poller.spawn(self._serve_large(frame))
+                if perf_counter() > until:
+                    self._resuming = True
+                    self._loop.call_soon(self._resume)
+                    self._poller.expect_events()
+                    break
+        except Exception as error:
+            handler.end(as_error(error))
+        if ring and not self._pauses:
+            ring.wake()
 
     async def _serve_large(self, message: LargeMessage) -> None:
         if not self._closed:
@@ -99,8 +142,11 @@ class Connection:
         self._poller.stay_awake()
 
     def _resume(self) -> None:
-        if self._backlog and not self._pauses:
-            self._readable()
+        self._resuming = False
+        if not self._pauses:
+            handler = self._handler
+            self.serve_turn()
+            handler.end_of_turn()
 
     def stop_reading(self) -> None:
         self._pause("ended")
@@ -114,7 +160,8 @@ class Connection:
         self._pauses.discard(reason)
         if not self._pauses:
             self._loop.add_reader(self._fd, self._readable)
-            self._resume()
+            if not self._resuming:
+                self._resume()
 
     def _check_descriptors(self) -> None:
         descriptors = self._frames.descriptors
@@ -148,6 +195,8 @@ class Connection:
         except OSError:
             self._broken()
             return
+        if self.ring:
+            self.ring.note_socket_write()
         if frames.unsent:
             self._loop.add_writer(self._fd, self._writable)
             too_much = frames.unsent > _UNSENT_BYTES + self._handler.extra_unread_allowed()
@@ -177,6 +226,11 @@ class Connection:
 
     # Closing.
 
+    def close_ring(self) -> None:
+        if ring := self.ring:
+            self.ring = None
+            ring.close()
+
     def close_soon(self) -> None:
         """After a moment, so that the answer to a detach and whatever is unsent can still leave."""
         self.stop_reading()
@@ -188,6 +242,7 @@ class Connection:
             return
         self.stop_reading()
         self._closed = True
+        self.close_ring()
         self._loop.remove_writer(self._fd)
         self._frames.close()
         self._backlog.clear()

@@ -11,65 +11,23 @@ from functools import partial
 from google.protobuf.message import DecodeError, Message
 
 from gpuferry import errors
-from gpuferry._shared import compact
+from gpuferry._shared import ring
 from gpuferry._shared.framing import framed
 from gpuferry.errors import Error, InvalidRequest, LimitExceeded, Unavailable, Unsupported
 from gpuferry.v1 import ferry_pb2
 from gpuferry.v1 import local_pb2 as pb
 from gpuferryd.api.dispatch import Dispatch, Result
+from gpuferryd.api.local.compact import CompactFrames, LocalNews
 from gpuferryd.api.local.connection import Connection
-from gpuferryd.api.news import News
 from gpuferryd.core.clients.client import Client, Tenant
-from gpuferryd.core.transfers.transfer import Outcome, Route
 from gpuferryd.devices.owner import Owner
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.large_messages import LargeMessage
-from gpuferryd.runtime.poller import Poller
 from gpuferryd.runtime.scanning import leading_number
 
 _GARBAGE = "a frame is not a gpuferry.v1.Request"
 # The field numbers that lead to a request's id, and to a put's or a get's.
 _ID_PATHS = (1,), (2, 1, 1), (3, 1, 1)
-_unpack, _COMPACT = compact.REQUEST_BODY.unpack_from, compact.REQUEST_BODY.size
-_pack, _SUCCESS = compact.SUCCESS.pack, compact.SUCCESS_BODY.size
-_COMPACT_ROUTES = {Route(*route): number for number, route in enumerate(compact.ROUTES)}
-
-
-class _LocalNews(News):
-    """Answers a compact frame's success with a compact frame, if one can express its route."""
-
-    def __init__(self, poller: Poller, pushes: bool, connection: Connection) -> None:
-        super().__init__(poller, pushes, lambda it: connection.send(framed(it.SerializeToString())))
-        self._connection = connection
-        #: The running transfers that came in compact frames.
-        self.compact: set[int] = set()
-        self._frames: list[bytes] = []
-
-    def tell_outcome(self, number: int, outcome: Outcome, alone: bool) -> None:
-        if number in self.compact:
-            self.compact.remove(number)
-            error, nbytes, seconds, route = outcome
-            if not error and (path := _COMPACT_ROUTES.get(route)) is not None:
-                frame = _pack(_SUCCESS, path, number, nbytes, seconds)
-                if alone and not self._frames:
-                    self._connection.send(frame)
-                    return
-                if not self._frames:
-                    self._poller.defer(self.flush)
-                self._frames.append(frame)
-                return
-        super().tell_outcome(number, outcome, alone)
-
-    def tell_farewell(self, reason: Error) -> None:
-        super().tell_farewell(reason)
-        self._connection.close_soon()
-
-    def flush(self) -> None:
-        if self._frames:
-            frames, self._frames = self._frames, []
-            self._connection.send(b"".join(frames))
-        if self._message is not None:
-            super().flush()
 
 
 class Session:
@@ -95,7 +53,9 @@ class Session:
         )
         self._poller = self._node.poller
         self._client: Client | None = None
+        self._compact: CompactFrames | None = None
         self._owner: Owner | None = None
+        self._has_shared_ring = False
         self._calls: set[asyncio.Future[Result]] = set()
         #: Large requests, from their first byte until they have been checked.
         self._large: set[LargeMessage] = set()
@@ -108,21 +68,12 @@ class Session:
             # No protobuf message begins with a zero, so that marks a compact frame.
             if frame[:1] != b"\0":
                 self._serve(pb.Request.FromString(frame), len(frame))
-                return
-            putting, number, *piece = _unpack(frame)
-            putting, token = putting == 1, frame[_COMPACT:].decode()
+            elif not self._compact:
+                raise InvalidRequest("the first call must be attach")
+            elif request := self._compact.serve(frame):
+                self._serve(request, 0)
         except (DecodeError, struct.error, UnicodeError):
             raise InvalidRequest(_GARBAGE) from None
-        client, transfers = self._client, self._node.transfers
-        transfer = transfers.try_accept(client, number) if client and self._news.pushes else None
-        if transfer is None:  # A retry, a refusal or a wait for room, left to the general way.
-            self._serve(_long_form(putting, number, piece, token), 0)
-            return
-        self._news.compact.add(number)
-        try:
-            transfers.start_piece(transfer, putting, piece, token)
-        except Exception as error:
-            transfer.end(as_error(error))
 
     def collect(self, size: int) -> LargeMessage:
         assert self._client is not None, "no frame may be large before attach"
@@ -184,6 +135,9 @@ class Session:
                 result = self._methods[name](client, getattr(request, name))
             elif name == "deposit":
                 result = self._deposit(client, request.deposit)
+            elif name == "share_ring":
+                result = self._poller.spawn(self._share_ring(client, request.share_ring.bundle))
+                result = asyncio.shield(result)
             else:
                 raise Unsupported("this daemon has no such call")
             if result is not None and not isinstance(result, Message):
@@ -207,9 +161,10 @@ class Session:
 
     def _attach(self, request: pb.Request) -> None:
         attach = request.attach
-        news = _LocalNews(self._poller, attach.push, self.connection)
+        news = LocalNews(self._poller, attach.push, self.connection)
         self._client = self._node.attach(attach.name, attach.process, self._tenant, news)
         self._news = news
+        self._compact = CompactFrames(self._node, self._client, news, self.connection)
         self.connection.greeted(self._node.settings.max_message_bytes)
         welcome = self._dispatch.welcome(self._client).SerializeToString()
         with ExitStack() as stack:
@@ -235,6 +190,21 @@ class Session:
         if request.discard:
             with ExitStack() as stack:
                 client.take_bundle(request.bundle, stack)
+        return pb.Done()
+
+    async def _share_ring(self, client: Client, bundle: int) -> Result:
+        with ExitStack() as stack:
+            descriptors = client.take_bundle(bundle, stack)
+            if not ring.SUPPORTED:
+                raise Unsupported("ring: it needs an x86-64 processor")
+            mapping = self._node.registry.fixed_mapping(client, descriptors, ring.SIZE)
+            async with mapping as (memory, held):
+                if self._has_shared_ring:
+                    raise InvalidRequest("ring: a client has only one")
+                client.check_alive()
+                self._has_shared_ring = True
+                self.connection.open_ring(memory, self._node.settings.spin_seconds)
+                held.callback(self.connection.close_ring)
         return pb.Done()
 
     def _release(self, message: LargeMessage) -> None:
@@ -290,12 +260,3 @@ class Session:
 
     def _send(self, response: pb.Response, descriptors: Sequence[int] = ()) -> None:
         self.connection.send(framed(response.SerializeToString()), descriptors)
-
-
-def _long_form(putting: bool, number: int, piece: Sequence[int], token: str) -> pb.Request:
-    """The protobuf request that a compact frame stands for."""
-    request = pb.Request()
-    transfer = request.put.transfer if putting else request.get.transfer
-    transfer.id = number
-    compact.write_piece(transfer.piece, piece, token)
-    return request

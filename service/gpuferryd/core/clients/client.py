@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 from gpuferry._shared.framing import close_all
 from gpuferry.errors import Error, InvalidRequest, NotFound, again
@@ -17,6 +18,9 @@ from gpuferryd.core.transfers.pools import FairShare, Flow, Pool
 from gpuferryd.core.transfers.request import WEIGHTS
 from gpuferryd.core.transfers.transfer import Outcome, Route, Transfer
 from gpuferryd.runtime.budgets import Budget, Budgets
+
+if TYPE_CHECKING:
+    from gpuferryd.core.transfers.prepared import Prepared
 
 # The counters are plain numbers, since a metrics library's locks would slow a small transfer down.
 SECONDS_BUCKETS = (25e-6, 1e-4, 25e-5, 1e-3, 25e-4, 0.01, 0.025, 0.1, 0.25, 1.0, 10.0, 60.0)
@@ -144,6 +148,7 @@ class Client:
         #: Those that are running, and the outcomes of the latest that have ended.
         self.transfers: dict[int, Transfer] = {}
         self.outcomes: dict[int, Outcome] = {}
+        self.prepared: dict[int, Prepared] = {}
         #: For transfers that may be retried: a hash of the request, which a retry repeats.
         self.fingerprints: dict[int, int] = {}
         #: Held during a long check, so that one client keeps at most one thread busy.

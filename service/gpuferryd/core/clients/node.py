@@ -11,6 +11,7 @@ from gpuferry.errors import Error, InvalidRequest, LimitExceeded, NotFound, Unav
 from gpuferryd.config.settings import DEFAULT_TENANT, Settings
 from gpuferryd.core.clients.client import Client, Outbox, Tenant
 from gpuferryd.core.memory.registry import Registry
+from gpuferryd.core.transfers.prepared import PreparedTransfers
 from gpuferryd.core.transfers.submission import Transfers
 from gpuferryd.core.transfers.transfer import Transfer, ended
 from gpuferryd.runtime.budgets import Budget, Budgets
@@ -57,6 +58,7 @@ class Node:
     ) -> None:
         self.settings, self.poller = settings, poller
         self.tenants, self.registry, self.transfers = tenants, registry, transfers
+        self.prepared = PreparedTransfers(poller, registry.tokens, transfers)
         #: By secret.
         self.clients: dict[str, Client] = {}
         #: Each holds the transfers and budgets of a client on another node.
@@ -118,6 +120,8 @@ class Node:
     async def _release(self, client: Client, reason: Error) -> None:
         await ended(client.transfers.values())
         await asyncio.gather(*set(client.closing.values()))
+        while client.prepared:
+            client.prepared.popitem()[1].release()
         client.held.close()
         await self.registry.mappings.sweep()
         del self.clients[client.secret]

@@ -70,6 +70,7 @@ class Signals:
                 for future, value in self._waiting.get(slot, {}).items():
                     if not future.done() and int(now[slot]) >= value:
                         future.set_result(None)
+                        self._poller.expect_events()
         return True
 
     def arm(self) -> None:

@@ -12,7 +12,8 @@ from gpuferryd.core.transfers.pools import Pool, StallTracker
 from gpuferryd.core.transfers.transfer import Route, Transfer
 
 if TYPE_CHECKING:
-    from gpuferryd.core.planning.plan import Run, ScatterList
+    from gpuferryd.core.planning.indexed import IndexedSide
+    from gpuferryd.core.planning.plan import Run, ScatterList, TransferSide
 
 #: The most that passes through one of a GPU's own staging buffers.
 STAGING_WINDOW = 16 << 20
@@ -127,6 +128,10 @@ class Host(MappingDevice):
 
     threads: int
 
+    @abstractmethod
+    async def map_exactly(self, descriptor: int, size: int) -> Mapping:
+        """Map a sealed memfd, which must have this size."""
+
 
 class GpuState(NamedTuple):
     """What `gpuferry status` shows of a GPU."""
@@ -140,8 +145,27 @@ class GpuState(NamedTuple):
     pinned_bytes: int
 
 
+class ResidentCopy(ABC):
+    """A copy within one GPU that is ready to launch. It owns its tables there, until `close`."""
+
+    gpu: "Gpu"
+
+    @abstractmethod
+    def start(self, transfer: Transfer, done: Done, flag: int) -> bool:
+        """As `Gpu.start_copy`."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Call once no launch of it is running."""
+
+
 class Gpu(MappingDevice):
-    """A GPU. To admit memory is to open it to a device that it does not belong to."""
+    """A GPU. To admit memory is to open it to a device that it does not belong to.
+
+    The `start_` methods are fast paths: each queues its work now and later calls `done`, or returns
+    False and has done nothing. A `flag` other than 0 is the address of a word of pinned memory, in
+    which the GPU itself stores the transfer's number once every byte is visible.
+    """
 
     #: Buffers of `STAGING_WINDOW` bytes that other GPUs copy into.
     inboxes: "Pool[Buffer]"
@@ -163,8 +187,47 @@ class Gpu(MappingDevice):
         destination: "ScatterList",
         done: Done,
         upload: bool = False,
+        flag: int = 0,
     ) -> bool:
-        """The fast path of `copy`: start now, or return False. An `upload` is from the host."""
+        """The fast path of `copy`. An `upload` is from the host."""
+
+    @abstractmethod
+    def start_indexed(
+        self,
+        transfer: Transfer,
+        source: "IndexedSide",
+        destination: "IndexedSide",
+        done: Done,
+        flag: int,
+    ) -> bool:
+        """Copy with one launch and no upload, if the indices are few. A side may be pinned."""
+
+    @abstractmethod
+    def start_unchecked(
+        self,
+        transfer: Transfer,
+        source: "IndexedSide",
+        destination: "IndexedSide",
+        done: Done,
+        doubted: Callable[[], None],
+        flag: int,
+    ) -> bool:
+        """Check the indices on this GPU, and then copy within it.
+
+        If one may be out of range or repeated, nothing moves, and `doubted` is called for `done`.
+        """
+
+    @abstractmethod
+    def start_pack(
+        self, transfer: Transfer, side: "TransferSide", at: int, outward: bool, done: Done
+    ) -> bool:
+        """The fast path of `pack`, for a whole small side and a buffer that has been admitted."""
+
+    @abstractmethod
+    async def make_resident(
+        self, source: "ScatterList", destination: "ScatterList"
+    ) -> ResidentCopy | None:
+        """None if there is no room for its tables."""
 
     @abstractmethod
     def admitted(self, mapping: Mapping) -> bool:

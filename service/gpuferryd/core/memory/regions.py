@@ -12,6 +12,7 @@ from gpuferryd.core.memory.notifications import Mailbox, Sender
 from gpuferryd.core.transfers.transfer import Transfer, ended
 
 if TYPE_CHECKING:
+    from gpuferryd.core.planning.indexed import Form
     from gpuferryd.core.planning.plan import Plan
 
 
@@ -54,6 +55,8 @@ class RegionShape:
         self.by_name = {part.name: part for part in parts if part.name}
         #: The plan for putting all of it to another shape, with that shape's number.
         self.last_plan: tuple[int, Plan] | None = None
+        #: What is known about indexing it; see `Forms`.
+        self.forms: dict[tuple[int, ...], Form | None] = {}
 
 
 class Access(Sender):
@@ -72,12 +75,15 @@ class Access(Sender):
         #: The loop's time at which a token expires; 0 for never.
         self.expires = 0.0
         self.expiry: asyncio.TimerHandle | None = None
+        #: Why it has ended.
+        self.ended: Error | None = None
 
     def notify(self, payload: bytes) -> None:
         self.mailbox.reserve(self, payload)
         self.mailbox.deliver(self, payload)
 
     def stop(self, error: Error) -> None:
+        self.ended = error
         for transfer in self.transfers:
             transfer.stop(error)
 

@@ -141,6 +141,18 @@ class Registry:
             yield mapping, held
             client.held.push(held.pop_all())
 
+    @asynccontextmanager
+    async def fixed_mapping(
+        self, client: Client, descriptors: Sequence[int], size: int
+    ) -> AsyncIterator[tuple[Mapping, ExitStack]]:
+        """`client_mapping` for what every client has once, and is so small that no budget pays."""
+        if not descriptors:
+            raise InvalidRequest("memory: names a descriptor that was not deposited")
+        async with self._holding() as held:
+            make = partial(self.host.map_exactly, descriptors[0], size)
+            yield await self.mappings.acquire(None, make, held), held
+            client.held.push(held.pop_all())
+
     async def share_signals(self, client: Client, descriptors: Sequence[int]) -> None:
         async with self.client_mapping(client, descriptors) as (page, held):
             if client.signals or page.size > MAX_PAGE_BYTES:

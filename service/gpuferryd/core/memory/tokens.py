@@ -29,6 +29,11 @@ def region_key(token: str) -> str:
     return token.rpartition(".")[0]
 
 
+def lacks_right(writing: bool) -> AccessDenied:
+    side, right = ("destination", "write") if writing else ("source", "read")
+    return AccessDenied(f"{side}: the token was shared without {right}=True")
+
+
 class Tokens:
     """Owns the access behind each of this daemon's tokens, until it is revoked, expires or closes.
 
@@ -54,8 +59,7 @@ class Tokens:
         if access is None or access.expires:
             access = self.find(token)
         if not (access.write if writing else access.read):
-            side, right = ("destination", "write") if writing else ("source", "read")
-            raise AccessDenied(f"{side}: the token was shared without {right}=True")
+            raise lacks_right(writing)
         return access
 
     def share(self, region: Region, budget: Budget, read: bool, write: bool, ttl: float) -> str:

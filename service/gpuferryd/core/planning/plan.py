@@ -8,18 +8,21 @@ for as long as its regions stay open.
 """
 
 from bisect import bisect_right
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpuferry.errors import InvalidRequest
-from gpuferryd.core.memory.device import Buffer, Device, Gpu, Mapping
+from gpuferryd.core.memory.device import Buffer, Device, Gpu, Mapping, ResidentCopy
 from gpuferryd.core.memory.regions import Part, RegionShape
 from gpuferryd.core.transfers.pools import Pool
+
+if TYPE_CHECKING:
+    from gpuferryd.core.planning.indexed import Indexed
 
 Int64: TypeAlias = NDArray[np.int64]
 #: uint16, int32 or int64.
@@ -211,6 +214,21 @@ def running_total(values: Int64) -> Int64:
     return totals
 
 
+def paired(
+    sources: Iterable[tuple[int, int]], destinations: Iterable[tuple[int, int]]
+) -> Iterator[tuple[int, int, int]]:
+    """Destination, source and size of the copies between two equally long lists of runs."""
+    writes = iter(destinations)
+    write = room = 0
+    for read, left in sources:
+        while left:
+            if not room:
+                write, room = next(writes)
+            size = min(left, room)
+            yield write, read, size
+            read, left, write, room = read + size, left - size, write + size, room - size
+
+
 def recut(addresses: Int64, edges: Int64, finer: Int64) -> tuple[Int64, Int64]:
     """The addresses of pieces between `finer` edges, and which old piece holds each."""
     piece = edges.searchsorted(finer[:-1], "right") - 1
@@ -244,6 +262,26 @@ class TransferSide:
     def unaddressable(self) -> Device | None:
         """One of its devices that is not addressable, if it has any."""
         return next((device for _, device in self.devices if not device.addressable), None)
+
+    @cached_property
+    def device(self) -> Device | None:
+        """The device that holds all of it, if one does."""
+        return self.devices[0][1] if len(self.devices) == 1 else None
+
+    def runs(self) -> Sequence[tuple[int, int]]:
+        """The address and the size of each contiguous stretch. For a side of few pieces."""
+        return self._runs
+
+    @cached_property
+    def _runs(self) -> Sequence[tuple[int, int]]:
+        return self.layout.scatter_list(0, self.nbytes).runs() if self.nbytes else ()
+
+    def simplified(self) -> "TransferSide":
+        """The same as a `Piece`, if it is just one."""
+        if self.pieces != 1 or len(self.mappings) != 1:
+            return self
+        (mapping,), ((address, size),) = self.mappings, self.runs()
+        return Piece(mapping, address, size)
 
     def check_writable(self) -> None:
         for mapping in self.mappings:
@@ -287,10 +325,12 @@ class Piece(ScatterList, TransferSide):
     """A side that is one contiguous piece. It is cheap to make, and is its own scatter list."""
 
     footprint = 0
+    device: Device
 
     def __init__(self, mapping: Mapping, address: int, size: int, alias: int = 0) -> None:
         self.mapping, self.address, self.alias = mapping, address, alias
         self.size = self.nbytes = size
+        self.device = mapping.device
 
     @property
     def devices(self) -> Sequence[tuple[int, Device]]:  # type: ignore[override]
@@ -307,6 +347,9 @@ class Piece(ScatterList, TransferSide):
     @property
     def unaddressable(self) -> Device | None:
         return None if self.mapping.device.addressable else self.mapping.device
+
+    def runs(self) -> Any:
+        return ((self.address, self.size),)  # Plain tuples, which are quicker to make than `Run`.
 
     def window_end(self, begin: int, pieces: int) -> int:
         return self.size
@@ -350,6 +393,9 @@ class Segment(NamedTuple):
 class Plan:
     """Both sides of a transfer within this node."""
 
+    #: For a prepared transfer within one GPU: its launch, with the tables already there.
+    resident: ResidentCopy | None = None
+
     def __init__(self, source: TransferSide, destination: TransferSide) -> None:
         self.source, self.destination = source, destination
 
@@ -382,6 +428,10 @@ class RemotePlan(NamedTuple):
     offset: int = 0
     #: The other side, unless it is one piece, as the network has encoded it.
     steps: bytes = b""
+    #: Instead of steps, if the other side has an index array and nothing else that varies.
+    indexed: "Indexed | None" = None
+    #: For a prepared transfer: the number under which the other node is to keep its own plan.
+    number: int = 0
 
     @property
     def footprint(self) -> int:

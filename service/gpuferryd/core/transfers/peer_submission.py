@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from math import inf
 from time import perf_counter
+from typing import NamedTuple, TypeAlias
 
-from gpuferry.errors import InvalidRequest, LimitExceeded, again
+from gpuferry.errors import InvalidRequest, LimitExceeded, NotFound, again
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.clients.node import Node
 from gpuferryd.core.memory.regions import Access
+from gpuferryd.core.planning.indexed import Indexed
 from gpuferryd.core.planning.plan import TransferSide, checked_piece
 from gpuferryd.core.planning.planner import plan_target
 from gpuferryd.core.planning.selection import Step
@@ -21,13 +23,28 @@ from gpuferryd.runtime.checks import CheckBudget
 
 # How many busy clients a newcomer steps over while it looks for idle ones to forget.
 _MOST_SKIPPED = 4
+# What a kept plan costs beside its tables, so that small ones count too.
+_KEPT_OVERHEAD = 4 << 10
+
+#: The number under which to keep a plan, and what is called if that is done.
+Keep: TypeAlias = tuple[int, Callable[[], None]]
+
+
+class _Kept(NamedTuple):
+    """Our side of a transfer that the peer has prepared. It is good for as long as its tokens."""
+
+    side: TransferSide
+    putting: bool
+    tokens: Sequence[str]
+    cost: int
 
 
 class PeerTransfers:
     """The transfers that come in on one link. The steps are those of `Transfers`.
 
     It owns a `Client` for each remote client that has used the link lately, so that those get fair
-    turns and budgets as local ones do. `close` ends them when the link ends.
+    turns and budgets as local ones do. `close` ends them, and the plans that it keeps for the peer,
+    when the link ends.
     """
 
     def __init__(self, node: Node) -> None:
@@ -38,6 +55,8 @@ class PeerTransfers:
         # All of a link's clients together may queue as much as one local client.
         queued = Budget("client_queued_bytes", self._settings.client_queued_bytes)
         self._shared_budgets = {"queued_bytes": queued}
+        self._kept: dict[int, _Kept] = {}
+        self._room_to_keep = self._settings.client_queued_bytes // 4
 
     def accept(self, number: int, client_number: int, tenant: str) -> Transfer:
         if client := self._clients.get(client_number):
@@ -71,6 +90,11 @@ class PeerTransfers:
 
     def close(self) -> None:
         self._node.forget_remote_clients(self._clients.values())
+        self._kept, self._room_to_keep = {}, 0
+
+    def forget(self, number: int) -> None:
+        if kept := self._kept.pop(number, None):
+            self._room_to_keep += kept.cost
 
     def check_room(self, transfer: Transfer) -> None:
         if refusal := self._transfers.refusal:
@@ -90,9 +114,49 @@ class PeerTransfers:
         token, part, offset = where
         (access,) = self._check_rights(transfer, (token,), putting)
         piece = checked_piece(access.shape, part, offset, transfer.nbytes)
-        if piece.mapping.device.stalls:  # The payload stays here for as long as the device takes.
-            transfer.charge(payload_size)
-        self._transfers.run(transfer, target, piece)
+        self._run(transfer, target, piece, payload_size)
+
+    def start_indexed(
+        self,
+        transfer: Transfer,
+        target: Transport[TransferSide],
+        putting: bool,
+        indexed: Indexed,
+        size: int,
+    ) -> None:
+        """The index and the payload have `size` bytes."""
+        shape = self._tokens.allowing(indexed.token, putting).shape
+        if side := self._transfers.indexed.for_target(shape, indexed, putting):
+            self._check_rights(transfer, (indexed.token,), putting)
+            self._run(transfer, target, side, size)
+            return
+        selection = indexed.selection()
+        parts = range(len(shape.parts)) if selection.part is None else [selection.part]
+        steps = [Step(selection, parts, [b""] * len(parts))]
+        self.start_steps(transfer, target, putting, None, lambda _: steps, size)
+
+    def start_kept(
+        self,
+        transfer: Transfer,
+        target: Transport[TransferSide],
+        putting: bool,
+        number: int,
+        payload_size: int,
+    ) -> None:
+        kept = self._kept.get(number)
+        if not kept or kept.putting != putting:
+            raise NotFound("the offer names a plan that this node does not keep")
+        self._check_rights(transfer, kept.tokens, putting)
+        transfer.prepared = True
+        self._run(transfer, target, kept.side, payload_size)
+
+    def _run(
+        self, transfer: Transfer, target: Transport[TransferSide], side: TransferSide, size: int
+    ) -> None:
+        _check_size(transfer, side)
+        if side.unaddressable:  # What came with the offer stays for as long as the device takes.
+            transfer.charge(size)
+        self._transfers.run(transfer, target, side)
 
     def start_steps(
         self,
@@ -102,12 +166,13 @@ class PeerTransfers:
         first_token: str | None,
         decode: Callable[[CheckBudget], list[Step]],
         size: int,
+        keep: Keep | None = None,
     ) -> None:
         """`decode` may be long, so it runs in the transfer's task. The offer has `size` bytes."""
         if first_token is not None:  # A peer that has no rights gets no decoding done for it.
             self._tokens.allowing(first_token, putting)
         transfer.charge(size)
-        self._transfers.spawn(transfer, self._plan_and_run(transfer, target, putting, decode))
+        self._transfers.spawn(transfer, self._plan_and_run(transfer, target, putting, decode, keep))
 
     async def _plan_and_run(
         self,
@@ -115,16 +180,20 @@ class PeerTransfers:
         target: Transport[TransferSide],
         putting: bool,
         decode: Callable[[CheckBudget], list[Step]],
+        keep: Keep | None,
     ) -> Ran:
         steps = await self._transfers.run_check(transfer, decode)
-        accesses = self._check_rights(transfer, [step.selection.token for step in steps], putting)
+        tokens = [step.selection.token for step in steps]
+        accesses = self._check_rights(transfer, tokens, putting)
         shapes = [access.shape for access in accesses]
         planning = partial(plan_target, shapes, steps, putting, self._settings)
         side = await self._transfers.run_check(transfer, planning)
-        if side.nbytes != transfer.nbytes:
-            raise InvalidRequest(
-                f"one side selects {transfer.nbytes} bytes, the other {side.nbytes}"
-            )
+        _check_size(transfer, side)
+        cost = side.footprint + _KEPT_OVERHEAD + sum(map(len, tokens := list(set(tokens))))
+        if keep and keep[0] not in self._kept and cost <= self._room_to_keep:
+            self._room_to_keep -= cost
+            self._kept[keep[0]] = _Kept(side.simplified(), putting, tokens, cost)
+            keep[1]()
         return await self._transfers.run_when_ready(transfer, target, side)
 
     def _check_rights(
@@ -134,3 +203,8 @@ class PeerTransfers:
         transfer.use(accesses)
         transfer.reserve_notification(accesses)
         return accesses
+
+
+def _check_size(transfer: Transfer, side: TransferSide) -> None:
+    if side.nbytes != transfer.nbytes:
+        raise InvalidRequest(f"one side selects {transfer.nbytes} bytes, the other {side.nbytes}")

@@ -109,6 +109,10 @@ class Pool(Generic[T]):
         """For the fast path: an item, unless that would mean waiting."""
         return self._free.pop() if self._open_to(transfer.flow().share) else None
 
+    def take_spare(self) -> T | None:
+        """An item for no transfer in particular, provided that half of them remain for those."""
+        return self._free.pop() if self.lent < self.size // 2 else None
+
     def _open_to(self, share: FairShare) -> bool:
         """Whether a tenant may have an item now. It also notices when tenants begin to compete."""
         if self._reserve:

@@ -8,11 +8,10 @@ from gpuferryd.core.memory.device import Buffer, Host
 from gpuferryd.core.memory.regions import Access
 from gpuferryd.core.planning.plan import Piece, ScatterList, checked_part, checked_piece
 from gpuferryd.core.transfers.pools import Pool
-from gpuferryd.core.transfers.transfer import Outcome, Route, Transfer
+from gpuferryd.core.transfers.transfer import UNREPORTED, Transfer
 
 READ_CHUNK = 2 << 20
 _BUFFER = 4 << 20
-_UNREPORTED = Outcome(None, 0, 0.0, Route("local", "copy"))
 
 
 class RegionIo:
@@ -64,4 +63,4 @@ class RegionIo:
                         read += ctypes.string_at(buffer.address, size) if reading else b""
             return read
         finally:
-            transfer.release(_UNREPORTED)
+            transfer.release(UNREPORTED)

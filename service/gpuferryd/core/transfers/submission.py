@@ -4,13 +4,14 @@ import asyncio
 import enum
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from gpuferry.errors import Error, InvalidRequest, LimitExceeded, Unsupported, again
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.memory.regions import Access
 from gpuferryd.core.memory.tokens import Tokens
+from gpuferryd.core.planning.indexed import FEW_INDICES, Indexed
 from gpuferryd.core.planning.plan import Plan, RemotePlan, checked_piece
 from gpuferryd.core.planning.planner import (
     Selected,
@@ -19,11 +20,12 @@ from gpuferryd.core.planning.planner import (
     plan_local,
 )
 from gpuferryd.core.planning.selection import Selection
+from gpuferryd.core.transfers.indexed_plans import IndexedPlans
 from gpuferryd.core.transfers.preconditions import Preconditions
 from gpuferryd.core.transfers.remote_regions import RemoteRegions
 from gpuferryd.core.transfers.request import Options, PieceRequest
 from gpuferryd.core.transfers.transfer import Transfer
-from gpuferryd.core.transfers.transport import Network, P, Transport
+from gpuferryd.core.transfers.transport import Network, P, Transport, WithinNode
 from gpuferryd.runtime.checks import CheckBudget, LongChecks, TooLong
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.poller import Poller
@@ -40,6 +42,24 @@ class Ran(enum.Enum):
     HANDED_OVER = enum.auto()
 
 
+class Checked(NamedTuple):
+    """A request's selections, with the rights by which its caller reaches each."""
+
+    putting: bool
+    ours: Sequence[Selection]
+    theirs: Sequence[Selection]
+    own: Sequence[Access]
+    #: Empty if the other side is on the node at `address`, which checks those rights itself.
+    others: Sequence[Access]
+    address: str
+
+    def indexed(self) -> tuple[Indexed, Indexed] | None:
+        """Our side and theirs, if each is one selection that ends in an index array."""
+        if len(self.ours) != 1 or not (ours := Indexed.of(self.ours[0])):
+            return None
+        return (ours, theirs) if (theirs := Indexed.of(self.theirs[0])) else None
+
+
 class Transfers:
     """The way in for every transfer. It keeps none of them: each belongs to its client.
 
@@ -53,12 +73,13 @@ class Transfers:
         poller: Poller,
         checks: LongChecks,
         tokens: Tokens,
-        local: Transport[Plan],
+        local: WithinNode,
         network: Network,
         remote_regions: RemoteRegions,
     ) -> None:
         self._settings, self._poller, self._checks, self._tokens = settings, poller, checks, tokens
-        self._local, self._network, self.remote_regions = local, network, remote_regions
+        self.local, self.network, self.remote_regions = local, network, remote_regions
+        self.indexed = IndexedPlans(settings.max_pieces)
         self._max_in_flight = settings.max_in_flight
         self._local_allowed = "local" in settings.transports
         #: Why no new transfer is accepted. Set while the daemon drains.
@@ -103,9 +124,9 @@ class Transfers:
         ours = checked_piece(own.shape, part, offset, size)
         transfer.nbytes = size
         if token and token not in tokens.live and (address := tokens.remote_address(token)):
-            self._check_remote(transfer, (own,))
+            self.check_remote(transfer, (own,))
             plan = RemotePlan(address, putting, ours, token, other_part, other_offset)
-            self.run(transfer, self._network, plan)
+            self.run(transfer, self.network, plan)
             return
         other = tokens.allowing(token, putting) if token else client.region(other_region).own
         theirs = checked_piece(other.shape, other_part, other_offset, size)
@@ -114,7 +135,50 @@ class Transfers:
         transfer.use((own, other))
         if transfer.transport or transfer.notification is not None or not self._local_allowed:
             self._check_local(transfer, (other,))
-        self.run(transfer, self._local, Plan(ours, theirs) if putting else Plan(theirs, ours))
+        self.run(transfer, self.local, Plan(ours, theirs) if putting else Plan(theirs, ours))
+
+    def start_indexed(
+        self, transfer: Transfer, putting: bool, ours: Indexed, theirs: Indexed
+    ) -> None:
+        """An index array on each side and no options, from a caller that only awaits the outcome.
+
+        A refusal can then come late, which leaves a GPU free to check a long array.
+        """
+        client, tokens, token = transfer.client, self._tokens, theirs.token
+        own = (client.regions.get(ours.region) or client.region(ours.region)).own
+        if token and token not in tokens.live and (address := tokens.remote_address(token)):
+            if remote := self._plan_indexed_remote(client, address, putting, own, ours, theirs):
+                self.check_remote(transfer, (own,))
+                transfer.nbytes = remote.ours.nbytes
+                return self.run(transfer, self.network, remote)
+            return self._leave_to_planner(transfer, putting, ours, theirs)
+        other = tokens.allowing(token, putting) if token else client.region(theirs.region).own
+        if putting:
+            sides = self.indexed.unchecked(own.shape, ours, other.shape, theirs)
+        else:
+            sides = self.indexed.unchecked(other.shape, theirs, own.shape, ours)
+        if sides and self._local_allowed:
+            transfer.use((own, other))
+            transfer.nbytes = sides[0].nbytes
+            if sides[0].count > FEW_INDICES:
+                doubted = partial(self._leave_to_planner, transfer, putting, ours, theirs)
+                if self.local.start_unchecked(transfer, *sides, doubted):
+                    return None
+            if plan := self.indexed.checked(*sides):
+                return self.run(transfer, self.local, plan)
+        return self._leave_to_planner(transfer, putting, ours, theirs)
+
+    def _leave_to_planner(
+        self, transfer: Transfer, putting: bool, ours: Indexed, theirs: Indexed
+    ) -> None:
+        sides = [ours.selection()], [theirs.selection()]
+        transfer.route = None
+        try:
+            transfer.raise_if_stopped()
+            if planned := self.start_selections(transfer, putting, *sides[:: 1 if putting else -1]):
+                planned.cancel()  # Nobody awaits it. A refusal is the transfer's outcome too.
+        except Exception as error:
+            transfer.end(as_error(error))
 
     def start_selections(
         self,
@@ -122,11 +186,40 @@ class Transfers:
         putting: bool,
         sources: Sequence[Selection],
         destinations: Sequence[Selection],
-    ) -> Awaitable[None] | None:
+    ) -> "asyncio.Future[None] | None":
         """Pairs of selections.
 
         If planning goes on in a thread, the result raises the refusal that it may yet end in.
         """
+        checked = self.check_rights(transfer, putting, sources, destinations)
+        if checked.address:
+            if remote := self.quick_remote_plan(transfer, checked):
+                transfer.nbytes = remote.ours.nbytes
+                self.run(transfer, self.network, remote)
+            else:
+                transfer.charge(footprint([*sources, *destinations]))
+                self.spawn(transfer, self._plan_and_run_remote(transfer, checked))
+            return None
+        planning = partial(self.plan_local, checked)
+        try:
+            plan = self.quick_local_plan(checked) or planning(CheckBudget())
+        except TooLong:
+            planned: asyncio.Future[None] = self._poller.loop.create_future()
+            size = footprint([*sources, *destinations])
+            self.spawn(transfer, self._plan_in_thread(transfer, planning, size, planned))
+            return planned
+        transfer.nbytes = plan.source.nbytes
+        self.run(transfer, self.local, plan)
+        return None
+
+    def check_rights(
+        self,
+        transfer: Transfer,
+        putting: bool,
+        sources: Sequence[Selection],
+        destinations: Sequence[Selection],
+    ) -> Checked:
+        """From here on, revoking or closing what it names on this node stops the transfer."""
         client, tokens = transfer.client, self._tokens
         ours, theirs = (sources, destinations) if putting else (destinations, sources)
         if any(selection.token for selection in ours):
@@ -137,30 +230,50 @@ class Transfers:
         if len(addresses) > 1:
             raise Unsupported("one transfer cannot reach several nodes; start one for each")
         if addresses and (address := addresses.pop()):
-            self._check_remote(transfer, own)
-            transfer.charge(footprint([*sources, *destinations]))
-            work = self._plan_remote(transfer, address, putting, _shaped(own, ours), theirs)
-            self.spawn(transfer, work)
-            return None
+            self.check_remote(transfer, own)
+            return Checked(putting, ours, theirs, own, [], address)
         others = [
             tokens.allowing(it.token, putting) if it.token else client.region(it.region).own
             for it in theirs
         ]
         transfer.use(own + others)
         self._check_local(transfer, others)
-        read, written = (own, others) if putting else (others, own)
-        sides = _shaped(read, sources), _shaped(written, destinations)
-        planning = partial(plan_local, *sides, self._settings)
-        try:
-            plan = planning(CheckBudget())
-        except TooLong:
-            planned: asyncio.Future[None] = self._poller.loop.create_future()
-            size = footprint([*sources, *destinations])
-            self.spawn(transfer, self._plan_in_thread(transfer, planning, size, planned))
-            return planned
-        transfer.nbytes = plan.source.nbytes
-        self.run(transfer, self._local, plan)
-        return None
+        return Checked(putting, ours, theirs, own, others, "")
+
+    def plan_local(self, checked: Checked, budget: CheckBudget) -> Plan:
+        sides = [_shaped(checked.own, checked.ours), _shaped(checked.others, checked.theirs)]
+        sources, destinations = sides if checked.putting else sides[::-1]
+        return plan_local(sources, destinations, self._settings, budget)
+
+    def quick_local_plan(self, checked: Checked) -> Plan | None:
+        """From the forms of the two indices, if there is one array on each side."""
+        if not (pair := checked.indexed()):
+            return None
+        ours, theirs = (checked.own[0].shape, pair[0]), (checked.others[0].shape, pair[1])
+        source, destination = (ours, theirs) if checked.putting else (theirs, ours)
+        sides = self.indexed.unchecked(*source, *destination)
+        return self.indexed.checked(*sides) if sides else None
+
+    def quick_remote_plan(self, transfer: Transfer, checked: Checked) -> RemotePlan | None:
+        """The same between nodes."""
+        if not (pair := checked.indexed()):
+            return None
+        where = transfer.client, checked.address, checked.putting, checked.own[0]
+        return self._plan_indexed_remote(*where, *pair)
+
+    def _plan_indexed_remote(
+        self,
+        client: Client,
+        address: str,
+        putting: bool,
+        own: Access,
+        ours: Indexed,
+        theirs: Indexed,
+    ) -> RemotePlan | None:
+        shape = self.remote_regions.known(client, theirs.token)
+        if not (shape and self.network.takes_indexed(address)):
+            return None
+        return self.indexed.for_initiator(address, putting, own.shape, ours, shape, theirs)
 
     def _check_local(self, transfer: Transfer, others: Sequence[Access]) -> None:
         if not self._local_allowed:
@@ -169,12 +282,12 @@ class Transfers:
             _check_transport(transfer.transport, ("local",))
         transfer.reserve_notification(others)
 
-    def _check_remote(self, transfer: Transfer, own: Sequence[Access]) -> None:
+    def check_remote(self, transfer: Transfer, own: Sequence[Access]) -> None:
         """The other side's rights and bounds are for its owner's daemon to check."""
         transfer.remote = True
         transfer.use(own)
         if transfer.transport:
-            _check_transport(transfer.transport, self._network.names)
+            _check_transport(transfer.transport, self.network.names)
         if len(transfer.notification or b"") > self._settings.max_notification_bytes:
             raise LimitExceeded("notify: it is longer than max_notification_bytes")
 
@@ -195,26 +308,24 @@ class Transfers:
         if not planned.done():
             planned.set_result(None)
         transfer.nbytes = plan.source.nbytes
-        return await self.run_when_ready(transfer, self._local, plan)
+        return await self.run_when_ready(transfer, self.local, plan)
 
-    async def _plan_remote(
-        self,
-        transfer: Transfer,
-        address: str,
-        putting: bool,
-        ours: Sequence[Selected],
-        selections: Sequence[Selection],
-    ) -> Ran:
-        theirs = await self.remote_regions.selected(transfer, address, selections)
+    async def plan_remote(self, transfer: Transfer, checked: Checked) -> RemotePlan:
+        address, putting, token = checked.address, checked.putting, checked.theirs[0].token
+        ours = _shaped(checked.own, checked.ours)
+        theirs = await self.remote_regions.selected(transfer, address, checked.theirs)
 
         def planning(budget: CheckBudget) -> RemotePlan:
             side, steps = plan_initiator(ours, theirs, putting, self._settings, budget)
-            encoded = self._network.encode_steps(steps, budget)
-            return RemotePlan(address, putting, side, selections[0].token, steps=encoded)
+            encoded = self.network.encode_steps(steps, budget)
+            return RemotePlan(address, putting, side, token, steps=encoded)
 
-        plan = await self.run_check(transfer, planning)
+        return await self.run_check(transfer, planning)
+
+    async def _plan_and_run_remote(self, transfer: Transfer, checked: Checked) -> Ran:
+        plan = await self.plan_remote(transfer, checked)
         transfer.nbytes = plan.ours.nbytes
-        return await self.run_when_ready(transfer, self._network, plan)
+        return await self.run_when_ready(transfer, self.network, plan)
 
     async def run_check(self, transfer: Transfer, check: Callable[[CheckBudget], T]) -> T:
         """On the loop, or with `check_in_thread` if it turns out to be long."""
@@ -245,7 +356,8 @@ class Transfers:
 
     @staticmethod
     async def run_when_ready(transfer: Transfer, transport: Transport[P], plan: P) -> Ran:
-        transfer.charge(plan.footprint)
+        if not transfer.prepared:
+            transfer.charge(plan.footprint)
         await transport.prepare(transfer, plan)
         if not transfer.preconditions:
             transfer.note_turn()

@@ -5,13 +5,14 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from time import perf_counter
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
 from gpuferry.errors import DeadlineExceeded, Error, InvalidRequest, again
 from gpuferryd.core.transfers.request import NORMAL
 
 if TYPE_CHECKING:
     from gpuferryd.core.clients.client import Client
+    from gpuferryd.core.memory.device import Gpu
     from gpuferryd.core.memory.regions import Access
     from gpuferryd.core.transfers.pools import Flow, StallTracker
     from gpuferryd.core.transfers.preconditions import Preconditions
@@ -69,15 +70,27 @@ class Outcome(NamedTuple):
         return cls(kept, 0, seconds, route)
 
 
+COPY, KERNEL = Route("local", "copy"), Route("local", "kernel")
 _NOTHING_MOVED = Route("local", "none")
+
+
+#: For `Transfer.release`, if nobody learns the outcome.
+UNREPORTED = Outcome(None, 0, 0.0, _NOTHING_MOVED)
+
+
+class FinishFlag(Protocol):
+    """A word that a waiting client polls, through which a GPU can tell it of success directly."""
+
+    def address_for(self, transfer: "Transfer", gpu: "Gpu") -> int:
+        """Where the GPU is to store the transfer's number, or 0. Set its `route` first."""
 
 
 class Transfer:
     """The state that everything working on one transfer shares.
 
     It owns its deadline, its charges to budgets and its place in its client's table, until `end`.
-    Two kinds have no client and no outcome, and use the class only to take fair turns and to be
-    stopped: a Read or Write call, which ends with `release`, and `pools.Attempt`.
+    Some are in no client's table and have no outcome, and use the class only to take fair turns and
+    to be stopped: Read, Write and Prepare calls, which end with `release`, and `pools.Attempt`.
 
     Stopping and ending are different things. A copy that a GPU or a NIC has begun cannot be
     cancelled, so `stop` only records why no more work should start, and wakes whatever waits.
@@ -98,6 +111,10 @@ class Transfer:
     preconditions: "Preconditions | None" = None
     #: Its other side is on another node.
     remote = False
+    #: Set if nothing but the copy stands between it and success, and its client is polling.
+    flag: FinishFlag | None = None
+    #: It runs the plan of a prepared transfer, which pays for that plan's memory.
+    prepared = False
     nbytes = 0
     began = 0.0
     #: Seconds from arrival until its first byte could move. 0 until then, or if it never waited.

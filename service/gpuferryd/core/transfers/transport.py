@@ -1,11 +1,12 @@
 """What the core needs from the code that moves bytes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from gpuferry._shared.array_spec import ArraySpec
-from gpuferryd.core.planning.plan import RemotePlan
+from gpuferryd.core.planning.indexed import IndexedSide
+from gpuferryd.core.planning.plan import Plan, RemotePlan
 from gpuferryd.core.planning.selection import Step
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.checks import CheckBudget
@@ -34,6 +35,13 @@ class Transport(ABC, Generic[P]):
         """True if it has taken the transfer, and will call `end`. If not, no byte has moved."""
         return False
 
+    async def keep(self, plan: P) -> P:
+        """The plan of a prepared transfer, with whatever makes it quicker to start again."""
+        return plan
+
+    def drop(self, plan: P) -> None:
+        """Undo `keep`. No transfer is running the plan."""
+
     @abstractmethod
     async def prepare(self, transfer: Transfer, plan: P) -> None:
         """Wait for whatever must come first. `start` is then tried once more.
@@ -48,6 +56,20 @@ class Transport(ABC, Generic[P]):
         `start` never returns False need not implement this.
         """
         raise NotImplementedError
+
+
+class WithinNode(Transport[Plan]):
+    """The way between devices of this node."""
+
+    @abstractmethod
+    def start_unchecked(
+        self,
+        transfer: Transfer,
+        source: IndexedSide,
+        destination: IndexedSide,
+        doubted: Callable[[], None],
+    ) -> bool:
+        """`start`, where a GPU checks the indices. If it doubts them, it only calls `doubted`."""
 
 
 class RemotePart(NamedTuple):
@@ -68,6 +90,14 @@ class Network(Transport[RemotePlan]):
     @abstractmethod
     async def parts_of(self, address: str, token: str) -> list[RemotePart]:
         """Ask a token's owner what the token covers."""
+
+    @abstractmethod
+    async def check_rights(self, address: str, token: str, writing: bool) -> None:
+        """Ask a token's owner whether it may be written to, or else read from. Raises if not."""
+
+    @abstractmethod
+    def takes_indexed(self, address: str) -> bool:
+        """Whether the other node is known to understand `RemotePlan.indexed`."""
 
     @abstractmethod
     def encode_steps(self, steps: Sequence[Step], budget: CheckBudget) -> bytes:

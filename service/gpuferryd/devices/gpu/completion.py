@@ -129,6 +129,7 @@ class Completions:
         future = self._poller.loop.create_future()
 
         def resolve(error: Error | None) -> None:
+            self._poller.expect_events()
             if error:
                 future.set_exception(DeviceError(str(error)))
             else:

@@ -51,7 +51,7 @@ class Accepter:
     async def adopt(self, sock: socket.socket, first: bytes) -> None:
         """Take over a socket whose `first` bytes were read. Raises OSError if it has no link."""
         async with asyncio.timeout(SETUP_SECONDS):
-            name, role, number = await handshake.answer(sock, first, self._secrets.get)
+            name, role, number, ciphers = await handshake.answer(sock, first, self._secrets.get)
         if name not in self.links:
             raise ConnectionError("its link has ended")
         link, tls = self.links[name], self._tls.current().server if self._tls else None
@@ -60,7 +60,10 @@ class Accepter:
                 lambda: link, sock, ssl=tls, ssl_handshake_timeout=SETUP_SECONDS if tls else None
             )
             return
+        if role == Role.EAGER:
+            link.add_eager_socket(sock, ciphers)
+            return
         for endpoint in link.endpoints.values():
-            if await endpoint.adopt(sock, role == Role.TO_OWNER, number):
+            if await endpoint.adopt(sock, ciphers, role == Role.TO_OWNER, number):
                 return
         raise ConnectionError("its link has no use for it")

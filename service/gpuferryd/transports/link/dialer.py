@@ -1,15 +1,18 @@
 """Start transfers whose other side is on another node, opening links as they are needed."""
 
 import asyncio
+import itertools
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from time import perf_counter
 
+from gpuferry._shared import compact
 from gpuferry._shared.array_spec import checked_spec
 from gpuferry.errors import InvalidRequest, LimitExceeded, Unavailable, Unsupported
 from gpuferry.v1 import ferry_pb2, memory_pb2
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.config.settings import MIB
+from gpuferryd.core.memory.tokens import lacks_right
 from gpuferryd.core.planning.plan import Integers, RemotePlan
 from gpuferryd.core.planning.selection import Selection, Step
 from gpuferryd.core.planning.views import Positions
@@ -20,11 +23,14 @@ from gpuferryd.transports.link.eager import EAGER, EagerInitiator
 from gpuferryd.transports.link.initiator import WindowedInitiator
 from gpuferryd.transports.link.link import Link, LinkContext
 from gpuferryd.transports.link.peer import Peer
+from gpuferryd.transports.staging.eager import EAGER_BYTES
 from gpuferryd.transports.staging.small import SMALL_COPY_BYTES
 from gpuferryd.transports.staging.windows import Staging
 
 # Past this many unanswered bytes on a link, small transfers wait for grants as large ones do.
-_EAGER_BYTES = 8 * MIB
+_MOST_UNANSWERED = 8 * MIB
+# The most that an offer on the eager socket may say about its selections and its notification.
+_SHORT = 128 << 10
 
 
 class Dialer(Network):
@@ -36,6 +42,7 @@ class Dialer(Network):
         #: By address: those that are open, and those being opened.
         self.peers: dict[str, Peer] = {}
         self.failures = 0
+        self._plan_numbers = itertools.count(1)
 
     def _peer(self, address: str) -> Peer:
         if address not in self.peers:
@@ -71,6 +78,11 @@ class Dialer(Network):
     async def parts_of(self, address: str, token: str) -> list[RemotePart]:
         return self.parts_in(await self.describe(address, token))
 
+    async def check_rights(self, address: str, token: str, writing: bool) -> None:
+        region = (await self.describe(address, token)).region
+        if not (region.write if writing else region.read):
+            raise lacks_right(writing)
+
     def parts_in(self, answer: pb.DescribeResponse) -> list[RemotePart]:
         if not len(answer.region.parts) == len(answer.aliases) <= self._settings.max_parts:
             raise LimitExceeded("the region has more parts than this node's max_parts")
@@ -94,27 +106,35 @@ class Dialer(Network):
 
     # Transfers.
 
+    def takes_indexed(self, address: str) -> bool:
+        peer = self.peers.get(address)
+        return bool(peer and peer.link and peer.link.short_offers)
+
+    async def keep(self, plan: RemotePlan) -> RemotePlan:
+        number = next(self._plan_numbers) if plan.steps else 0
+        return plan._replace(ours=plan.ours.simplified(), number=number)
+
+    def drop(self, plan: RemotePlan) -> None:
+        peer = self.peers.get(plan.address)
+        if peer and peer.link and peer.link.plans.pop(plan.number, None) is not None:
+            peer.link.send(pb.PeerMessage(forget=plan.number))
+
     def start(self, transfer: Transfer, plan: RemotePlan) -> bool:
         peer = self.peers.get(plan.address)
-        if not (peer and (link := peer.link)) or link.lost or link.eager_bytes > _EAGER_BYTES:
+        if not (peer and (link := peer.link)) or link.lost or link.eager_bytes > _MOST_UNANSWERED:
             return False
-        if not 0 < transfer.nbytes <= SMALL_COPY_BYTES or transfer.direct:
+        if not _suits_eager(link, transfer, plan):
             return False
-        if EAGER.transport not in link.endpoints or transfer.transport not in ("", EAGER.transport):
-            return False
-        if transfer.notification is not None and not plan.putting:
-            return False  # A get's notification has to wait until the bytes have arrived here.
-        EagerInitiator(
-            link, self._staging, transfer, _offer(link, transfer, plan), plan.ours
-        ).start()
+        EagerInitiator(link, self._staging, transfer, _offer(link, transfer, plan), plan).start()
         return True
 
     async def prepare(self, transfer: Transfer, plan: RemotePlan) -> None:
+        link = await transfer.follow(self._peer(plan.address).opening)
         # A large transfer is offered before its preconditions hold, so that the other node plans
         # meanwhile. A small one waits here instead, since its bytes go with the offer.
-        if 0 < transfer.nbytes <= SMALL_COPY_BYTES:
+        if transfer.preconditions and _suits_eager(link, transfer, plan):
             await transfer.wait_for_preconditions()
-        await transfer.follow(self._peer(plan.address).opening)
+            await transfer.follow(self._peer(plan.address).opening)
         transfer.raise_if_stopped()
 
     async def run(self, transfer: Transfer, plan: RemotePlan) -> None:
@@ -130,6 +150,20 @@ class Dialer(Network):
         return offer.SerializeToString()
 
 
+def _suits_eager(link: Link, transfer: Transfer, plan: RemotePlan) -> bool:
+    size, wanted, name = transfer.nbytes, transfer.transport, EAGER.transport
+    if not size or transfer.direct or name not in link.endpoints or wanted not in ("", name):
+        return False
+    if transfer.notification is not None and not (plan.putting or link.short_offers):
+        return False
+    if size <= SMALL_COPY_BYTES:
+        return True
+    fastest = wanted or next(iter(link.endpoints))
+    fits = size <= EAGER_BYTES and len(plan.steps) + len(transfer.notification or b"") <= _SHORT
+    fits = fits and (not plan.indexed or len(plan.indexed.indices) <= _SHORT // 2)
+    return fits and fastest == name and link.eager_socket is not None
+
+
 def _offer(link: Link, transfer: Transfer, plan: RemotePlan) -> pb.PeerMessage:
     message, client = pb.PeerMessage(), transfer.client
     offer = message.offer
@@ -141,9 +175,19 @@ def _offer(link: Link, transfer: Transfer, plan: RemotePlan) -> pb.PeerMessage:
         offer.direct, offer.transport = transfer.direct, transfer.transport
     if transfer.notification is not None:
         offer.notify = transfer.notification
-    if not plan.steps:
+    if indexed := plan.indexed:
+        if not link.short_offers:  # It was prepared for an earlier link.
+            raise Unavailable(f"peer {link.name}: it has been replaced by an older release")
+        offer.token, short = plan.token, offer.indexed
+        short.form = compact.pack_form(indexed.form)
+        short.indices, short.width = indexed.indices, indexed.width
+    elif not plan.steps:
         offer.token, offer.part, offer.offset = plan.token, plan.part, plan.offset
         return message
+    elif plan.number and link.short_offers:
+        offer.plan = plan.number
+        if link.plans.setdefault(plan.number, False):
+            return message
     if (size := len(plan.steps) + offer.ByteSize()) > link.max_message_bytes:
         raise LimitExceeded(f"a request of {size} bytes exceeds the peer's max_message_bytes")
     offer.MergeFromString(plan.steps)

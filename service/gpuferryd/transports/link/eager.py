@@ -1,27 +1,53 @@
-"""Both ends of a small transfer, whose bytes travel with the offer or with the verdict.
+"""Both ends of a transfer of up to a few MiB, whose bytes travel with the offer or its answer.
 
-That takes one round trip and no channel. It is the fast path between nodes, on callbacks.
+That takes one round trip and no channel. It is the fast path between nodes, on callbacks. A get
+that notifies takes a second round trip, since its notification must follow the bytes' arrival.
 """
 
 import asyncio
+from collections.abc import Sequence
 
 from gpuferry import errors
 from gpuferry._shared import compact
 from gpuferry._shared.old_names import keep_old_names
 from gpuferry.errors import Error, InvalidRequest, Unavailable
 from gpuferry.v1 import peer_pb2 as pb
-from gpuferryd.core.planning.plan import TransferSide
+from gpuferryd.core.planning.plan import RemotePlan, TransferSide
 from gpuferryd.core.transfers.transfer import Outcome, Route, Transfer
 from gpuferryd.transports.link.link import GRACE_SECONDS, Link
 from gpuferryd.transports.link.target import Target, write_verdict
-from gpuferryd.transports.staging.small import SMALL_COPY_BYTES
+from gpuferryd.transports.staging.eager import EAGER_BYTES, Payload
+from gpuferryd.transports.staging.small import SMALL_COPY_BYTES, Bytes
 from gpuferryd.transports.staging.windows import Staging
 
 EAGER = Route(*compact.EAGER_ROUTE)
+_NO_PAYLOAD = Payload(b"")
+
+
+def _route(link: Link, transfer: Transfer, side: TransferSide) -> Route:
+    route = EAGER
+    if side.nbytes > SMALL_COPY_BYTES and not transfer.transport:
+        # A faster fabric would have had a transfer of this size.
+        for name, reason in link.skipped.items():
+            route = route.joined(Route("", "", False, reason, frozenset({f"no_{name}"})))
+    device = side.unaddressable
+    return route.joined(device.staged_route(EAGER.transport)) if device else route
 
 
 class EagerInitiator:
-    """From `start` on it owns its transfer, and ends it. It is an exchange until the verdict."""
+    """From `start` on it owns its transfer, and ends it.
+
+    It is an exchange from its offer until the verdict.
+    """
+
+    _number = 0
+    _ended = False
+    #: The other node may already have done all that the transfer asks of it.
+    _committed = False
+    #: A get's payload is being written, and the verdict is still to come.
+    _writing = False
+    _payload = _NO_PAYLOAD
+    _grace: asyncio.TimerHandle | None = None
 
     def __init__(
         self,
@@ -29,37 +55,37 @@ class EagerInitiator:
         staging: Staging,
         transfer: Transfer,
         message: pb.PeerMessage,
-        side: TransferSide,
+        plan: RemotePlan,
     ) -> None:
-        self._link, self._staging, self._transfer = link, staging, transfer
-        self._message, self._side = message, side
-        self._number, self._ended = 0, False
-        self._grace: asyncio.TimerHandle | None = None
+        self._link, self._copies, self._transfer = link, staging.eager, transfer
+        self._message, self._plan, self._side = message, plan, plan.ours
 
     def start(self) -> None:
-        link, transfer, side, offer = self._link, self._transfer, self._side, self._message.offer
-        offer.eager, self._putting, transfer.route = True, offer.put, EAGER
+        link, transfer, side = self._link, self._transfer, self._side
+        self._message.offer.eager, transfer.route = True, _route(link, transfer, side)
         link.eager_bytes += side.nbytes
-        if device := side.unaddressable:
-            transfer.took(device.staged_route(EAGER.transport))
-        if self._putting:
-            self._staging.small.copy(transfer, side, None, self._offer)
+        if self._plan.putting:
+            self._copies.read(transfer, side, self._offer)
         else:
-            self._offer(b"", None)
+            self._offer((), None)
         if not self._ended:
             transfer.start_timer()  # Last, so that the offer does not wait for it.
 
-    def _offer(self, payload: bytes, error: Error | None) -> None:
+    def _offer(self, payload: Sequence[Bytes], error: Error | None) -> None:
         link, transfer = self._link, self._transfer
         if error := error or transfer.failure or link.lost:
-            return self._end(b"", error)
+            return self._end(error)
         self._number = self._message.id = next(link.numbers)
         link.send(self._message, payload, eager=True)
-        link.exchanges[self._number], transfer.on_stop = self, self._stopped
-        return None
+        self._committed = self._plan.putting
+        return self._join_link()
+
+    def _join_link(self) -> None:
+        self._link.exchanges[self._number], self._transfer.on_stop = self, self._stopped
 
     def _stopped(self, error: Error) -> None:
         """The offer cannot be taken back, so its verdict gets a moment to arrive."""
+        self._link.cue(self._number, pb.CUE_ABORT)
         self._grace = self._link.poller.loop.call_later(GRACE_SECONDS, self.lose, error)
 
     def _leave_link(self) -> None:
@@ -68,28 +94,56 @@ class EagerInitiator:
         if self._grace:
             self._grace.cancel()
 
-    def hear(self, kind: str, message: pb.PeerMessage, payload: bytes) -> None:
+    def hear(self, kind: str, message: pb.PeerMessage, payload: Payload) -> None:
+        transfer, verdict, committed = self._transfer, message.verdict, self._committed
+        if self._writing:  # Before our commit, only a failure can be reported.
+            transfer.stop(errors.decode(verdict.error))
+            return
         self._leave_link()
-        verdict = message.verdict
         if verdict.staged:
-            self._transfer.took(Route("", verdict.path[:99], True, verdict.staged[:2000]))
+            transfer.took(Route("", verdict.path[:99], True, verdict.staged[:2000]))
+        if verdict.kept:
+            self._link.note_kept(self._plan.number)
+        must_commit = not committed and transfer.notification is not None
+        expected = message.cue == pb.CUE_ACCEPT if must_commit else kind == "verdict"
         if verdict.HasField("error"):
-            self._end(b"", errors.decode(verdict.error))
-        elif kind != "verdict" or len(payload) != (0 if self._putting else self._side.nbytes):
+            self._end(transfer.failure or errors.decode(verdict.error))
+        elif not expected or len(payload.data) != (0 if committed else self._side.nbytes):
             nonsense = Unavailable(f"peer {self._link.name}: its answer makes no sense")
-            self._end(b"", errors.in_doubt(nonsense))
-        elif self._putting or self._transfer.failure:
-            self._end(b"", None if self._putting else self._transfer.failure)
+            self._end(errors.in_doubt(nonsense))
+        elif committed or transfer.failure:
+            self._end(None if committed else transfer.failure)
         else:
-            self._staging.small.copy(self._transfer, self._side, payload, self._end)
+            self._payload = payload.keep()
+            if must_commit:
+                self._link.exchanges[self._number], self._writing = self, True
+            written = self._commit if must_commit else self._end
+            self._copies.write(transfer, self._side, payload, written)
+
+    def _commit(self, error: Error | None) -> None:
+        link = self._link
+        self._writing = False
+        self._leave_link()
+        self._payload.release()
+        if error := error or self._transfer.failure or link.lost:
+            link.cue(self._number, pb.CUE_ABORT)
+            self._end(error)
+        else:
+            link.cue(self._number, pb.CUE_COMMIT)
+            self._committed = True
+            self._join_link()
 
     def lose(self, error: Error) -> None:
+        if self._writing:
+            self._transfer.stop(error)
+            return
         self._leave_link()
-        self._end(b"", errors.in_doubt(error) if self._putting else error)
+        self._end(errors.in_doubt(error) if self._committed else error)
 
-    def _end(self, _: bytes, error: Error | None) -> None:
+    def _end(self, error: Error | None) -> None:
         self._transfer.end(error)
         self._ended = True
+        self._payload.release()
         self._link.eager_bytes -= self._side.nbytes
 
 
@@ -97,28 +151,53 @@ class EagerTarget(Target):
     """Copies a put's payload into place, or reads the payload that answers a get."""
 
     #: What came with the offer.
-    payload = b""
-    _reply = b""
+    payload = _NO_PAYLOAD
+    _reply: Sequence[Bytes] = ()
+    _awaits_commit = False
 
     def start(self, transfer: Transfer, plan: TransferSide) -> bool:
-        putting = self._message.offer.put
-        if plan.nbytes > SMALL_COPY_BYTES or len(self.payload) != (plan.nbytes if putting else 0):
+        putting, largest = self._message.offer.put, EAGER_BYTES if self._link.eager_socket else 0
+        matches = len(self.payload.data) == (plan.nbytes if putting else 0)
+        if not (matches and 0 < plan.nbytes <= max(largest, SMALL_COPY_BYTES)):
             raise InvalidRequest("an eager offer does not match its payload")
         device = plan.unaddressable
         transfer.route = device.staged_route(EAGER.transport) if device else EAGER
-        self._staging.small.copy(transfer, plan, self.payload if putting else None, self._copied)
+        if putting:
+            self._staging.eager.write(transfer, plan, self.payload, transfer.end)
+        else:
+            self._staging.eager.read(transfer, plan, self._read)
         return True
 
-    def _copied(self, read: bytes, error: Error | None) -> None:
-        self._reply = b"" if error else read
-        self._transfer.end(error)
+    def _read(self, reply: Sequence[Bytes], error: Error | None) -> None:
+        transfer = self._transfer
+        if transfer.notification is None or (error := error or transfer.failure):
+            self._reply = reply
+            transfer.end(error)
+        else:
+            self._link.send(pb.PeerMessage(id=transfer.number, cue=pb.CUE_ACCEPT), reply)
+            self._awaits_commit = True
+            # Deferred, since whoever stops it may be going through the set that its end changes.
+            transfer.on_stop = lambda _: self._link.poller.defer(self._settle)
+
+    def hear(self, kind: str, message: pb.PeerMessage, payload: Payload) -> None:
+        if message.cue == pb.CUE_COMMIT:
+            self._settle()
+        else:
+            super().hear(kind, message, payload)
+
+    def _settle(self) -> None:
+        if self._awaits_commit:
+            self._awaits_commit, self._transfer.on_stop = False, None
+            self._transfer.end(self._transfer.failure)
 
     def give_verdict(self, message: pb.PeerMessage, outcome: Outcome) -> None:
         if outcome.error or outcome.route is not EAGER:
             write_verdict(message.verdict, outcome)
         else:
             message.verdict.staged = ""  # An empty verdict, which is the cheapest to send.
-        self._link.send(message, self._reply, eager=True)
+        self._link.send(message, () if outcome.error else self._reply, eager=True)
+        self._reply = ()
+        self.payload.release()
 
 
 keep_old_names(__name__)

@@ -9,6 +9,7 @@ import struct
 from collections.abc import Callable
 
 from gpuferryd.runtime.sockets import exactly
+from gpuferryd.transports.records import Ciphers
 
 _MAGIC = b"gpuferry"
 _HELLO = struct.Struct("<8s16sBI16s")
@@ -16,16 +17,17 @@ _NONCE, _PROOF = 16, 32
 
 
 class Role(enum.IntEnum):
-    """What a socket carries: the link's messages, or payload to the accepter or to the dialer."""
+    """What a socket carries: messages, windows to the accepter or the dialer, or eager payloads."""
 
     MESSAGES = 0
     TO_OWNER = 1
     TO_DIALER = 2
+    EAGER = 3
 
 
 async def dial(
     host: str, port: int, link: bytes, secret: bytes, role: Role, number: int
-) -> socket.socket:
+) -> tuple[socket.socket, Ciphers]:
     loop = asyncio.get_running_loop()
     sock = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     try:
@@ -40,13 +42,13 @@ async def dial(
     except BaseException:
         sock.close()
         raise
-    return sock
+    return sock, Ciphers.derive(secret, said, dialled=True)
 
 
 async def answer(
     sock: socket.socket, first: bytes, secret_of: Callable[[bytes], bytes | None]
-) -> tuple[bytes, Role, int]:
-    """The link, role and number of a socket whose `first` bytes have been read."""
+) -> tuple[bytes, Role, int, Ciphers]:
+    """The link, role, number and ciphers of a socket whose `first` bytes have been read."""
     loop = asyncio.get_running_loop()
     if first != _MAGIC:
         raise ConnectionError("it is not a gpuferry daemon")
@@ -59,7 +61,7 @@ async def answer(
     await loop.sock_sendall(sock, nonce)
     await _expect(sock, secret, b"dialer" + said + nonce)
     await loop.sock_sendall(sock, hmac.digest(secret, b"owner" + said + nonce, "sha256"))
-    return link, Role(role), number
+    return link, Role(role), number, Ciphers.derive(secret, said + nonce, dialled=False)
 
 
 async def _expect(sock: socket.socket, secret: bytes, message: bytes) -> None:

@@ -11,6 +11,7 @@ from gpuferryd.core.planning.plan import RemotePlan
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.transports.link.link import GRACE_SECONDS, Link
 from gpuferryd.transports.link.pipeline import Pipeline
+from gpuferryd.transports.staging.eager import Payload
 from gpuferryd.transports.staging.windows import Staging
 
 
@@ -27,7 +28,7 @@ class WindowedInitiator:
         self._accepted: asyncio.Future[pb.PeerMessage] = link.poller.loop.create_future()
         #: None if the link is lost first.
         self._verdict: asyncio.Future[pb.Verdict | None] = link.poller.loop.create_future()
-        self._awaiting_verdict = False
+        self._awaiting_verdict, self._plan_number = False, plan.number
 
     async def run(self, message: pb.PeerMessage) -> None:
         link, transfer, pipeline = self._link, self._transfer, self._pipeline
@@ -80,11 +81,13 @@ class WindowedInitiator:
         self._awaiting_verdict = True
         await transfer.follow(self._verdict)
 
-    def hear(self, kind: str, message: pb.PeerMessage, payload: bytes) -> None:
+    def hear(self, kind: str, message: pb.PeerMessage, payload: Payload) -> None:
         if kind == "grant" or message.cue == pb.CUE_OUT_OF_REACH:
             self._pipeline.hear(message)
         elif kind == "verdict" and not self._verdict.done():
             self._verdict.set_result(message.verdict)
+            if message.verdict.kept:
+                self._link.note_kept(self._plan_number)
             if message.verdict.HasField("error"):
                 self._transfer.stop(errors.decode(message.verdict.error))
         elif message.cue in (pb.CUE_ACCEPT, pb.CUE_ACCEPT_STAGED) and not self._accepted.done():

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import logging
-import struct
+import socket
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, cast
 from weakref import WeakValueDictionary
@@ -23,7 +23,10 @@ from gpuferryd.runtime.large_messages import LargeMessage, LargeMessages
 from gpuferryd.runtime.poller import Poller
 from gpuferryd.runtime.scanning import leading_number
 from gpuferryd.transports.channel import Endpoint, Fabric
-from gpuferryd.transports.staging.small import SMALL_COPY_BYTES
+from gpuferryd.transports.link.eager_socket import HEADER, HEARTBEAT, EagerSocket, Listener
+from gpuferryd.transports.records import Ciphers
+from gpuferryd.transports.staging.eager import Payload
+from gpuferryd.transports.staging.small import SMALL_COPY_BYTES, Bytes
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +37,6 @@ GRACE_SECONDS = 1.0
 _IDLE_SECONDS = 600
 # At most so many eager messages leave in one write.
 _TOGETHER = 16
-# The sizes of a message and of the payload after it.
-_HEADER = struct.Struct("<II")
-_HEARTBEAT = _HEADER.pack(0, 0)
 
 
 class LinkContext(NamedTuple):
@@ -50,6 +50,8 @@ class LinkContext(NamedTuple):
     boot: str
     #: The fastest first.
     fabrics: Sequence[Fabric]
+    #: Gives the memory to receive an eager payload of some size in.
+    room_for: Callable[[int], Payload]
 
     def terms(self, asked: pb.Terms | None = None) -> pb.Terms:
         """Ours for a new link. An accepter passes those that the dialer has asked for."""
@@ -59,31 +61,35 @@ class LinkContext(NamedTuple):
             encrypt_payloads=settings.encrypt_payloads or bool(asked and asked.encrypt_payloads),
             timeout=settings.peer_timeout,
             max_message_bytes=settings.max_message_bytes,
+            short_offers=True,
         )
         for fabric in self.fabrics:
             fabric.offer(ours, asked)
+        ours.eager_socket = ours.sockets > 0 and (asked is None or asked.eager_socket)
         return ours
 
 
 class Exchange(Protocol):
     """One end of one transfer, which hears that transfer's messages and the link's end."""
 
-    def hear(self, kind: str, message: pb.PeerMessage, payload: bytes) -> None: ...
+    def hear(self, kind: str, message: pb.PeerMessage, payload: Payload) -> None: ...
     def lose(self, error: Error) -> None: ...
 
 
 class OfferHandler(Protocol):
     """Takes the transfers that the peer starts on one link, until that link ends."""
 
-    def offered(self, message: pb.PeerMessage, payload: bytes) -> None: ...
+    def offered(self, message: pb.PeerMessage, payload: Payload) -> None: ...
+    def forget(self, plan: int) -> None: ...
     def close(self) -> None: ...
 
 
 class Link(asyncio.Protocol):
     """A connection between two daemons. Only the one that dialled starts transfers on it.
 
-    It owns the socket that carries their messages, and an endpoint of each fabric that both can
-    use. It ends with `close`, which any failure of that socket or a long silence brings about.
+    It owns the socket that carries their messages, the eager socket, and an endpoint of each fabric
+    that both can use. It ends with `close`, which a failure or a long silence of either of those
+    two sockets brings about.
     """
 
     def __init__(self, context: LinkContext, name: str, theirs: pb.Terms, dialled: bool) -> None:
@@ -115,6 +121,12 @@ class Link(asyncio.Protocol):
         self.numbers = itertools.count(1)
         #: Eager bytes that have been sent and not answered.
         self.eager_bytes = 0
+        #: The peer takes short offers; see `Terms`.
+        self.short_offers = theirs.short_offers
+        #: The plans that the peer has been asked to keep, each with whether it does.
+        self.plans: dict[int, bool] = {}
+        self.eager_socket: EagerSocket | None = None
+        self._context, self._encrypts_payloads = context, theirs.encrypt_payloads
         self.lost: Error | None = None
         #: Its end was no failure.
         self.retired = False
@@ -145,25 +157,53 @@ class Link(asyncio.Protocol):
         else:
             self._transport = cast(asyncio.Transport, transport)
 
+    def add_eager_socket(self, sock: socket.socket, ciphers: Ciphers) -> None:
+        if self.lost or self.eager_socket:
+            sock.close()
+            return
+        listener = Listener(self._context.room_for, self._hear_eager, self._eager_socket_failed)
+        sealing = ciphers if self._context.tls else None
+        self.eager_socket = EagerSocket(
+            sock, self.poller, listener, sealing, self._encrypts_payloads
+        )
+
+    def _eager_socket_failed(self, reason: str) -> None:
+        self.retired |= not (self.lost or self.exchanges)  # As in `connection_lost`.
+        self.close(reason)
+
     def connection_lost(self, error: Exception | None) -> None:
         self.retired |= not (self.lost or self.exchanges)  # The peer had no more use for it.
         self.close(f"the connection has closed ({error})" if error else "the connection has closed")
 
     def _beat(self) -> None:
         loop, transport = self.poller.loop, self._transport
-        if loop.time() - self._heard > self._timeout and not self._decoding:
+        heard = loop.time() if self._decoding else self._heard
+        if self.eager_socket:
+            heard = min(heard, self.eager_socket.heard)
+            self.eager_socket.beat()
+        if loop.time() - heard > self._timeout:
             self.close(f"silent for {self._timeout:g} s")
         elif not self.offers and not self.exchanges and loop.time() - self.used > _IDLE_SECONDS:
             self.retire("it was idle")
         else:
             if transport:
-                transport.write(_HEARTBEAT)
+                transport.write(HEARTBEAT)
             self._timer = loop.call_later(self._period, self._beat)
 
-    def send(self, message: pb.PeerMessage, payload: bytes = b"", eager: bool = False) -> None:
-        """The write is most of an `eager` message's cost, so several share one if they can."""
-        data, outbox = message.SerializeToString(), self._outbox
-        outbox += _HEADER.pack(len(data), len(payload)), data, payload
+    def send(
+        self, message: pb.PeerMessage, payload: Sequence[Bytes] = (), eager: bool = False
+    ) -> None:
+        """The payload's pieces are not used after this returns.
+
+        The write is most of a small `eager` message's cost, so several share one if they can.
+        """
+        data, outbox, size = message.SerializeToString(), self._outbox, sum(map(len, payload))
+        self.poller.expect_events()
+        if size > SMALL_COPY_BYTES:
+            if self.eager_socket:
+                self.eager_socket.send(data, payload, size)
+            return
+        outbox += HEADER.pack(len(data), size), data, b"".join(payload)
         if not (eager and len(self.exchanges) > 1) or len(outbox) >= 3 * _TOGETHER:
             self._flush()
         elif len(outbox) == 3:
@@ -177,6 +217,10 @@ class Link(asyncio.Protocol):
                 # Not now: our caller may be in the middle of ending one of the link's transfers.
                 self.poller.loop.call_soon(self.close, "it does not read its messages")
         self._outbox.clear()
+
+    def note_kept(self, plan: int) -> None:
+        if plan in self.plans:
+            self.plans[plan] = True
 
     def cue(self, number: int, cue: "pb.Cue.ValueType") -> None:
         self.send(pb.PeerMessage(id=number, cue=cue))
@@ -193,24 +237,25 @@ class Link(asyncio.Protocol):
                     if self._large:
                         break
                     continue
-                if len(received) - at < _HEADER.size:
+                if len(received) - at < HEADER.size:
                     break
-                size, extra = _HEADER.unpack_from(received, at)
+                size, extra = HEADER.unpack_from(received, at)
                 if size > self._max_frame or extra > SMALL_COPY_BYTES:
                     return self.close("it sent a message past max_message_bytes")
                 if size > LARGE_FRAME:
                     self._large, at = (
                         (LargeMessage(self._large_messages, None, size), extra),
-                        at + _HEADER.size,
+                        at + HEADER.size,
                     )
                     continue
-                middle = at + _HEADER.size + size
+                middle = at + HEADER.size + size
                 if middle + extra > len(received):
                     break
                 at = middle + extra
                 if size:
                     busy, message = True, bytes(received[middle - size : middle])
-                    self._hear(pb.PeerMessage.FromString(message), bytes(received[middle:at]))
+                    payload = Payload(bytes(received[middle:at]))
+                    self._hear(pb.PeerMessage.FromString(message), payload)
         except DecodeError:
             return self.close("it sent garbage")
         if self._inbox:
@@ -240,7 +285,7 @@ class Link(asyncio.Protocol):
         try:
             message = await large.decoded(pb.PeerMessage)
             if not self.lost:
-                self._hear(message, payload)
+                self._hear(message, Payload(payload))
         except Exception as problem:
             self._refuse(large, problem)
         finally:
@@ -260,12 +305,21 @@ class Link(asyncio.Protocol):
             verdict = pb.Verdict(error=errors.encode(as_error(problem)))
             self.send(pb.PeerMessage(id=number, verdict=verdict))
 
-    def _hear(self, message: pb.PeerMessage, payload: bytes) -> None:
+    def _hear_eager(self, message: bytes, payload: Payload) -> None:
+        self.used = self.poller.loop.time()
+        try:
+            self._hear(pb.PeerMessage.FromString(message), payload)
+        except DecodeError:
+            self.close("it sent garbage")
+
+    def _hear(self, message: pb.PeerMessage, payload: Payload) -> None:
         kind, number = message.WhichOneof("content"), message.id
         if kind == "offer":
             if self.offers is None or number in self.exchanges:
                 return self.close("it made an offer out of turn")
             self.offers.offered(message, payload)
+        elif kind == "forget" and self.offers:
+            self.offers.forget(message.forget)
         elif kind in ("broken", "pairing"):
             for endpoint in self.endpoints.values():
                 endpoint.hear(kind, message)
@@ -286,6 +340,9 @@ class Link(asyncio.Protocol):
         self._timer.cancel()
         if self._transport:
             self._transport.abort()
+        if self.eager_socket:
+            self.eager_socket.close()
+            self.eager_socket = None
         if self._large:
             self._large[0].close()
         for exchange in list(self.exchanges.values()):

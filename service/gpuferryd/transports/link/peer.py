@@ -18,6 +18,7 @@ from gpuferryd.transports.channel import SETUP_SECONDS
 from gpuferryd.transports.link import handshake
 from gpuferryd.transports.link.handshake import Role
 from gpuferryd.transports.link.link import VERSIONS, Link, LinkContext
+from gpuferryd.transports.records import Ciphers
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +77,9 @@ class Peer:
         link = Link(context, self.address, terms, dialled=True)
         link.on_lost = self._forget
         try:
-            sock = await self._dial(Role.MESSAGES, 0)
+            if terms.eager_socket:  # First, so that the peer has it before any offer needs it.
+                link.add_eager_socket(*await self._dial(Role.EAGER, 0))
+            sock, _ = await self._dial(Role.MESSAGES, 0)
             ssl, name = (tls.current().client, self._name) if tls else (None, None)
             await context.poller.loop.create_connection(
                 lambda: link, sock=sock, ssl=ssl, server_hostname=name
@@ -126,11 +129,11 @@ class Peer:
                 return str(address)
         raise AccessDenied(f"the daemon at {self.address!r} is outside this daemon's --peers")
 
-    def _dial(self, role: Role, number: int) -> Awaitable[socket.socket]:
+    def _dial(self, role: Role, number: int) -> Awaitable[tuple[socket.socket, Ciphers]]:
         agreed = self._agreed
         return handshake.dial(self._host, self._port, agreed.link, agreed.secret, role, number)
 
-    async def _dial_for_payload(self, inward: bool, number: int) -> socket.socket:
+    async def _dial_for_payload(self, inward: bool, number: int) -> tuple[socket.socket, Ciphers]:
         async with asyncio.timeout(self._seconds):
             return await self._dial(Role.TO_DIALER if inward else Role.TO_OWNER, number)
 

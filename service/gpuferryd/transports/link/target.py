@@ -12,11 +12,15 @@ from gpuferryd.core.transfers.transfer import Outcome, Transfer
 from gpuferryd.core.transfers.transport import Transport
 from gpuferryd.transports.link.link import Link
 from gpuferryd.transports.link.pipeline import Pipeline
+from gpuferryd.transports.staging.eager import Payload
 from gpuferryd.transports.staging.windows import Staging
 
 
 class Target(Transport[TransferSide]):
     """Answers one offer. It is among its link's exchanges until it has given its verdict."""
+
+    #: The offer has asked for its plan to be kept, and that has been done.
+    plan_is_kept = False
 
     def __init__(
         self, link: Link, staging: Staging, transfer: Transfer, message: pb.PeerMessage
@@ -25,12 +29,15 @@ class Target(Transport[TransferSide]):
         link.exchanges[transfer.number] = self
         transfer.on_end(self._finish)
 
-    def hear(self, kind: str, message: pb.PeerMessage, payload: bytes) -> None:
+    def hear(self, kind: str, message: pb.PeerMessage, payload: Payload) -> None:
         if message.cue == pb.CUE_ABORT:
             self._transfer.stop(Cancelled("the transfer was stopped on the other node"))
 
     async def prepare(self, transfer: Transfer, plan: TransferSide) -> None:
         transfer.raise_if_stopped()  # Its preconditions are the initiator's to wait for.
+
+    def note_kept(self) -> None:
+        self.plan_is_kept = True
 
     def lose(self, error: Error) -> None:
         self._transfer.stop(error)
@@ -38,6 +45,8 @@ class Target(Transport[TransferSide]):
     def _finish(self, outcome: Outcome) -> None:
         message = pb.PeerMessage()
         message.id = self._transfer.number
+        if self.plan_is_kept:
+            message.verdict.kept = True
         self.give_verdict(message, outcome)
         del self._link.exchanges[self._transfer.number]
 
@@ -87,7 +96,7 @@ class WindowedTarget(Target):
             await pipeline.quiet()
         transfer.route = pipeline.route()
 
-    def hear(self, kind: str, message: pb.PeerMessage, payload: bytes) -> None:
+    def hear(self, kind: str, message: pb.PeerMessage, payload: Payload) -> None:
         if self._pipeline and (kind == "grant" or message.cue == pb.CUE_OUT_OF_REACH):
             self._pipeline.hear(message)
         elif message.cue in self._cues and not self._cues[message.cue].done():

@@ -7,11 +7,9 @@ from gpuferry.errors import Unsupported
 from gpuferryd.config.settings import GIB, MIB, Settings
 from gpuferryd.core.memory.device import STAGING_WINDOW, Buffer, Device, Gpu
 from gpuferryd.core.planning.plan import Plan, ScatterList, Segment, Windows
-from gpuferryd.core.transfers.transfer import Route, Transfer
+from gpuferryd.core.transfers.transfer import COPY, KERNEL, Route, Transfer
 from gpuferryd.transports.staging.windows import BUFFER_BYTES, Staging, run_windows
 
-COPY = Route("local", "copy")
-KERNEL = Route("local", "kernel")
 _GATHERED = Route("local", "gather")
 _SCATTERED = "the host side is in small pieces"
 _BUSY = f"{_SCATTERED}, and another process is using the GPU"
@@ -20,6 +18,8 @@ _BUSY = f"{_SCATTERED}, and another process is using the GPU"
 _LARGE_PIECE, _FEW_PIECES, _MOST_CALLS = MIB // 2, 8, 256
 # An application that wakes up shares its GPU with our kernel for at most this much.
 _KERNEL_WINDOW = GIB
+# A kernel of up to this size is launched with no probe of whether the GPU is busy.
+_SHORT_KERNEL = MIB
 
 
 class CrossDeviceCopy:
@@ -80,7 +80,9 @@ class CrossDeviceCopy:
             return self._unreachable
         if not self._settings.kernel_across_pcie:
             return f"{_SCATTERED}, and kernel_across_pcie is off"
-        return "" if self._gpu.idle() else _BUSY
+        # Staging needs a kernel too, and a short one across PCIe delays nobody.
+        short = self._plan.source.nbytes <= _SHORT_KERNEL and not self._gpu.contended()
+        return "" if short or self._gpu.idle() else _BUSY
 
     async def _by_kernel(self, source: ScatterList, destination: ScatterList) -> None:
         """A kernel reaches into host memory. It holds the GPU for as long as PCIe takes."""

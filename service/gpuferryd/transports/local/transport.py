@@ -1,16 +1,26 @@
 """Choose how each segment of a plan moves within this node."""
 
 import asyncio
-import ctypes
+from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
+from gpuferry._shared.pieces import MEMORY
 from gpuferryd.config.settings import GIB, MIB, Settings
 from gpuferryd.core.memory.device import STAGING_WINDOW, Device, Gpu
-from gpuferryd.core.planning.plan import Piece, Plan, ScatterList, Windows
-from gpuferryd.core.transfers.transfer import Route, Transfer
-from gpuferryd.core.transfers.transport import Transport
-from gpuferryd.transports.local.cross_device import COPY, KERNEL, CrossDeviceCopy
+from gpuferryd.core.planning.indexed import IndexedSide
+from gpuferryd.core.planning.plan import (
+    Piece,
+    Plan,
+    ScatterList,
+    Segment,
+    TransferSide,
+    Windows,
+    paired,
+)
+from gpuferryd.core.transfers.transfer import COPY, KERNEL, Route, Transfer
+from gpuferryd.core.transfers.transport import WithinNode
+from gpuferryd.transports.local.cross_device import CrossDeviceCopy
 from gpuferryd.transports.local.indirect import IndirectCopy
 from gpuferryd.transports.staging.small import SMALL_COPY_BYTES
 from gpuferryd.transports.staging.windows import Staging, run_windows
@@ -18,13 +28,15 @@ from gpuferryd.transports.staging.windows import Staging, run_windows
 # Each launch on a busy GPU waits for a time slice, so windows there are as large as a prompt
 # cancel allows: about a millisecond.
 _GPU_WINDOW = GIB
-_HOST_WINDOW, _HOST_INLINE = 16 * MIB, MIB // 4
+_HOST_WINDOW = 16 * MIB
+# The loop itself copies host memory of up to this size, in so many pieces on both sides together.
+_HOST_INLINE, _INLINE_PIECES = MIB // 4, 256
 _MEMCPY = Route("local", "memcpy")
 _WAITS = "another process is using the GPU, so a copy within it would wait for a time slice"
 _BOUNCE = Route("local", "staging", True, _WAITS, frozenset({"gpu_busy"}))
 
 
-class LocalTransport(Transport[Plan]):
+class LocalTransport(WithinNode):
     """Moves bytes between devices of this node. It keeps nothing between transfers."""
 
     def __init__(self, settings: Settings, staging: Staging) -> None:
@@ -32,18 +44,39 @@ class LocalTransport(Transport[Plan]):
 
     def start(self, transfer: Transfer, plan: Plan) -> bool:
         source, destination = plan.source, plan.destination
-        if type(source) is not Piece or type(destination) is not Piece:
-            return self._start_within_a_gpu(transfer, plan)
-        size, reads, writes = source.size, source.mapping.device, destination.mapping.device
+        reads, writes = source.device, destination.device
+        if reads is writes is self._host:
+            return self._copy_on_host_now(transfer, source, destination)
+        if type(source) is Piece and type(destination) is Piece:
+            started = self._start_piece(transfer, source, destination)
+        elif resident := plan.resident:
+            flag = _flag(transfer, resident.gpu, KERNEL)
+            started = resident.start(transfer, transfer.end, flag)
+        elif type(source) is IndexedSide and type(destination) is IndexedSide:
+            started = self._start_indexed(transfer, source, destination)
+            started = started or self._start_within_a_gpu(transfer, plan)
+        else:
+            started = self._start_within_a_gpu(transfer, plan)
+        if not started:
+            transfer.route = None
+        return started
+
+    @staticmethod
+    def _copy_on_host_now(
+        transfer: Transfer, source: TransferSide, destination: TransferSide
+    ) -> bool:
+        if source.nbytes > _HOST_INLINE or source.pieces + destination.pieces > _INLINE_PIECES:
+            return False
+        for write, read, size in paired(source.runs(), destination.runs()):
+            MEMORY[write : write + size] = MEMORY[read : read + size]
+        transfer.route = _MEMCPY
+        transfer.end(None)
+        return True
+
+    def _start_piece(self, transfer: Transfer, source: Piece, destination: Piece) -> bool:
+        size, reads, writes = source.size, source.device, destination.device
         if not (reads.addressable and writes.addressable):
             return False
-        if reads is writes is self._host:
-            if size > _HOST_INLINE:
-                return False
-            ctypes.memmove(destination.address, source.address, size)
-            transfer.route = _MEMCPY
-            transfer.end(None)
-            return True
         upload = reads is self._host
         gpu: Any = writes if upload else reads  # A cast would be a call, on the hottest path.
         if reads is writes:
@@ -55,26 +88,59 @@ class LocalTransport(Transport[Plan]):
                     return True
         elif size > STAGING_WINDOW or not gpu.admitted((source if upload else destination).mapping):
             return False
-        transfer.route = COPY
-        if gpu.start_copy(transfer, source, destination, transfer.end, upload):
-            return True
+        flag = _flag(transfer, gpu, COPY)
+        started: bool = gpu.start_copy(transfer, source, destination, transfer.end, upload, flag)
+        return started
+
+    def _start_indexed(
+        self, transfer: Transfer, source: IndexedSide, destination: IndexedSide
+    ) -> bool:
+        """Within a GPU, or between one and host memory that it has pinned."""
+        near, far = (destination, source) if source.device is self._host else (source, destination)
+        gpu: Any = near.device
+        if far.device is not gpu:
+            if far.device is not self._host or not all(map(gpu.admitted, far.mappings)):
+                return False
+        elif source.nbytes > _GPU_WINDOW:
+            return False
+        flag = _flag(transfer, gpu, KERNEL)
+        started: bool = gpu.start_indexed(transfer, source, destination, transfer.end, flag)
+        return started
+
+    def start_unchecked(
+        self,
+        transfer: Transfer,
+        source: IndexedSide,
+        destination: IndexedSide,
+        doubted: Callable[[], None],
+    ) -> bool:
+        gpu = source.device
+        if gpu is destination.device and isinstance(gpu, Gpu) and source.nbytes <= _GPU_WINDOW:
+            flag = _flag(transfer, gpu, KERNEL)
+            if gpu.start_unchecked(transfer, source, destination, transfer.end, doubted, flag):
+                return True
         transfer.route = None
         return False
 
     @staticmethod
     def _start_within_a_gpu(transfer: Transfer, plan: Plan) -> bool:
         """Any number of pieces, if one launch moves them all."""
-        if len(plan.segments) != 1:
+        if not (found := _one_launch(plan)):
             return False
-        _, size, gpu, other = plan.segments[0]
-        if gpu is not other or not isinstance(gpu, Gpu) or size > _GPU_WINDOW:
-            return False
-        source, destination = Windows(plan, plan.segments[0]).take(size, expanded=False)
-        transfer.route = COPY if source.pieces == 1 == destination.pieces else KERNEL
-        if source.size == size and gpu.start_copy(transfer, source, destination, transfer.end):
-            return True
-        transfer.route = None
-        return False
+        gpu, source, destination = found
+        flag = _flag(transfer, gpu, COPY if source.pieces == 1 == destination.pieces else KERNEL)
+        return gpu.start_copy(transfer, source, destination, transfer.end, False, flag)
+
+    async def keep(self, plan: Plan) -> Plan:
+        # A new plan, since the planner may give the same one to others.
+        kept = Plan(plan.source.simplified(), plan.destination.simplified())
+        if plan.source.pieces + plan.destination.pieces > 2 and (found := _one_launch(plan)):
+            kept.resident = await found[0].make_resident(*found[1:])
+        return kept
+
+    def drop(self, plan: Plan) -> None:
+        if plan.resident:
+            plan.resident.close()
 
     async def prepare(self, transfer: Transfer, plan: Plan) -> None:
         await transfer.wait_for_preconditions()
@@ -117,3 +183,18 @@ class LocalTransport(Transport[Plan]):
             transfer.took(COPY if source.pieces == 1 == destination.pieces else KERNEL)
 
         await run_windows(transfer, windows, move, _GPU_WINDOW, 3, expanded=False)
+
+
+def _one_launch(plan: Plan) -> tuple[Gpu, ScatterList, ScatterList] | None:
+    """The GPU that holds both sides, and the sides as one window, if they fit one."""
+    gpu, size = plan.source.device, plan.source.nbytes
+    if gpu is not plan.destination.device or not isinstance(gpu, Gpu) or size > _GPU_WINDOW:
+        return None
+    source, destination = Windows(plan, Segment(0, size, gpu, gpu)).take(size, expanded=False)
+    return (gpu, source, destination) if source.size == size else None
+
+
+def _flag(transfer: Transfer, gpu: Gpu, route: Route) -> int:
+    """Note the route of a transfer that one launch ends, and return the `flag` for that launch."""
+    transfer.route = route
+    return transfer.flag.address_for(transfer, gpu) if transfer.flag else 0

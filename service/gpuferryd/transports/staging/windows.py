@@ -12,6 +12,7 @@ from gpuferryd.core.transfers.pools import Pool
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.poller import Poller
+from gpuferryd.transports.staging.eager import EagerCopies
 from gpuferryd.transports.staging.small import SMALL_POOL_BYTES, SmallCopies
 
 T = TypeVar("T")
@@ -32,7 +33,9 @@ class Staging:
         # with bytes to send, and have no buffer left to receive in.
         self.sending = Pool(Buffer(host, BUFFER_BYTES) for _ in range(self.width))
         self.receiving = Pool(Buffer(host, BUFFER_BYTES) for _ in range(self.width))
-        self.small = SmallCopies(poller, host, self.pack)
+        self.small = SmallCopies(poller, host)
+        pools = self.sending, self.receiving
+        self.eager = EagerCopies(poller, host, self.small, pools, self.pack)
 
     def status(self) -> list[StagingStatus]:
         pools = (

@@ -2,9 +2,10 @@
 
 import asyncio
 import itertools
+import math
 import socket
 import ssl
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 
@@ -20,12 +21,15 @@ from gpuferryd.runtime.poller import Poller, Workers
 from gpuferryd.transports.channel import (
     SETUP_SECONDS,
     Addressing,
+    Dial,
     Endpoint,
     Fabric,
     LinkControl,
     TransferChannels,
 )
+from gpuferryd.transports.records import Ciphers, Forged
 from gpuferryd.transports.staging.windows import BUFFER_BYTES, even_size
+from gpuferryd.transports.tcp.sealed import SealedStream
 from gpuferryd.transports.tcp.stream import Stream
 
 # Each window costs the loop about half a millisecond, so they are large.
@@ -33,6 +37,8 @@ _SMALLEST, _LARGEST = MIB // 2, 32 * MIB
 # From this size on, a piece is worth its own entry in a system call.
 _LARGE_PIECE = 16 << 10
 _DIRECT = Route("tcp", "sockets")
+# A socket needs no keys, so they only say whether the memory is a staging buffer.
+_STAGING = "staging"
 
 
 class TcpFabric(Fabric):
@@ -47,29 +53,40 @@ class TcpFabric(Fabric):
     def offer(self, ours: pb.Terms, asked: pb.Terms | None) -> None:
         most = self._settings.payload_sockets
         ours.sockets = min(most, asked.sockets) if asked else most
+        ours.sealed_records = True
 
     def connect(self, link: LinkControl, theirs: pb.Terms) -> Endpoint:
         if link.dialled and theirs.sockets > self._settings.payload_sockets:
             raise ConnectionError("it answered with terms that we did not offer")
         if not (width := min(theirs.sockets, self._settings.payload_sockets)):
             raise Unsupported("tcp is not among both daemons' --transports")
-        tls = self._tls if theirs.encrypt_payloads else None
-        return TcpEndpoint(link, self._poller, width, self._settings.peer_timeout, tls)
+        sealed = theirs.encrypt_payloads and theirs.sealed_records
+        tls = self._tls if theirs.encrypt_payloads and not sealed else None
+        return TcpEndpoint(link, self._poller, width, self._settings.peer_timeout, tls, sealed)
 
 
 class TcpEndpoint(Endpoint):
     """Owns a link's payload sockets until `close`. The dialer replaces any that break."""
 
     def __init__(
-        self, link: LinkControl, poller: Poller, width: int, timeout: float, tls: Credentials | None
+        self,
+        link: LinkControl,
+        poller: Poller,
+        width: int,
+        timeout: float,
+        tls: Credentials | None,
+        sealed: bool,
     ) -> None:
-        """`width` is the number of sockets in each direction."""
+        """`width` is the number of sockets in each direction.
+
+        Payloads are encrypted as `sealed` records, or with `tls` for a peer that lacks those.
+        """
         self.link, self.poller, self.width = link, poller, width
-        self._timeout, self._tls = timeout, tls
+        self._timeout, self._tls, self._sealed = timeout, tls, sealed
         self.sockets: dict[int, _Socket] = {}
         #: The numbers of inward sockets that carry no window. Some may have been closed since.
         self.idle: Pool[int] = Pool(())
-        self._dial: Callable[[bool, int], Awaitable[socket.socket]] | None = None
+        self._dial: Dial | None = None
         self._numbers, self._closed = itertools.count(1), False
 
     def for_transfer(
@@ -77,7 +94,7 @@ class TcpEndpoint(Endpoint):
     ) -> TransferChannels:
         return _TcpChannels(self, transfer, side)
 
-    def open(self, dial: Callable[[bool, int], Awaitable[socket.socket]], host: str) -> None:
+    def open(self, dial: Dial, host: str) -> None:
         self._dial, self._host = dial, host
         for inward in (False, True) * self.width:
             self.poller.spawn(self._open_socket(inward))
@@ -87,7 +104,7 @@ class TcpEndpoint(Endpoint):
         while self._dial:
             number, tls = next(self._numbers), self._tls.current().client if self._tls else None
             try:
-                await self._add(await self._dial(inward, number), inward, number, tls, self._host)
+                await self._add(*await self._dial(inward, number), inward, number, tls, self._host)
             except OSError as error:
                 # A peer that is only frozen keeps its link for all of peer_timeout, so a dial that
                 # times out uses up only a fraction of an attempt.
@@ -98,10 +115,10 @@ class TcpEndpoint(Endpoint):
             else:
                 return
 
-    async def adopt(self, sock: socket.socket, inward: bool, number: int) -> bool:
+    async def adopt(self, sock: socket.socket, ciphers: Ciphers, inward: bool, number: int) -> bool:
         tls = self._tls.current().server if self._tls else None
         try:
-            await self._add(sock, inward, number, tls, None)
+            await self._add(sock, ciphers, inward, number, tls, None)
         except OSError:
             self.link.send(pb.PeerMessage(broken=number))  # The dialer may think that it works.
         return True
@@ -109,6 +126,7 @@ class TcpEndpoint(Endpoint):
     async def _add(
         self,
         sock: socket.socket,
+        ciphers: Ciphers,
         inward: bool,
         number: int,
         tls: ssl.SSLContext | None,
@@ -116,7 +134,9 @@ class TcpEndpoint(Endpoint):
     ) -> None:
         """Raises OSError."""
         try:
-            added = _Socket(self, number, Stream(sock, self._timeout), inward)
+            timeout = self._timeout
+            stream = SealedStream(sock, timeout, ciphers) if self._sealed else Stream(sock, timeout)
+            added = _Socket(self, number, stream, inward)
         except OSError:
             sock.close()
             raise
@@ -189,11 +209,16 @@ class _TcpChannels(TransferChannels):
     async def buffer_addressing(
         self, channel: "_Socket", buffer: Piece, held: ExitStack
     ) -> Addressing:
-        return Addressing(_DIRECT)
+        return Addressing(_DIRECT, _STAGING)
 
     def windows(self) -> tuple[int, int]:
         width = self._endpoint.width
-        return max(_SMALLEST, even_size(self._nbytes, width, self._largest)), width
+        largest = self._largest
+        if largest == BUFFER_BYTES:
+            # A staged window is copied, sent and copied again, and only different windows overlap
+            # in that. So they grow with the transfer, but more slowly than it does.
+            largest = min(largest, math.isqrt(self._nbytes * MIB) // 2 or 1)
+        return max(_SMALLEST, even_size(self._nbytes, width, largest)), width
 
     async def take(self, transfer: Transfer, size: int, last_resort: bool) -> "_Socket":
         endpoint = self._endpoint
@@ -253,22 +278,23 @@ class _Socket:
         self,
         transfer: Transfer,
         message: pb.PeerMessage,
-        keys: None,
+        keys: str | None,
         where: Iterable[ScatterList],
     ) -> bool:
         self._endpoint.link.send(message)
-        return await self._move(transfer, partial(self.stream.receive, message.grant.serial, where))
+        work = partial(self.stream.receive, message.grant.serial, where, keys == _STAGING)
+        return await self._move(transfer, work)
 
     async def send(
         self,
         transfer: Transfer,
         grant: pb.Grant,
         begin: int,
-        keys: None,
+        keys: str | None,
         where: Iterable[ScatterList],
     ) -> bool:
-        serial = grant.serial if begin == grant.begin else None
-        return await self._move(transfer, partial(self.stream.send, serial, where))
+        work = partial(self.stream.send, grant.serial, where, begin == grant.begin)
+        return await self._move(transfer, work)
 
     async def _move(self, transfer: Transfer, work: Callable[[], None]) -> bool:
         if self._endpoint.sockets.get(self.number) is not self:
@@ -282,6 +308,8 @@ class _Socket:
             raise
         if failure:
             self.close()
+        if isinstance(failure, Forged):
+            raise Unavailable(f"peer {self._endpoint.link.name}: {failure}")
         if isinstance(failure, TimeoutError | BlockingIOError):
             raise Unavailable("a data socket has been silent for peer_timeout")
         return not failure

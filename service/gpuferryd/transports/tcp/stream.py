@@ -116,17 +116,20 @@ class Stream:
         self._sock.sendall(b"\1")
 
     def await_ready(self) -> None:
-        _move_all(Vectors(ctypes.create_string_buffer(1), ()), self._sock, Vectors.receive)
+        move_all(Vectors(ctypes.create_string_buffer(1), ()), self._sock, Vectors.receive)
 
-    def send(self, serial: int | None, scatter_lists: Iterable[ScatterList]) -> None:
-        """With no serial number, these bytes continue the last window."""
-        packed = b"" if serial is None else _SERIAL.pack(serial)
+    def send(self, serial: int, scatter_lists: Iterable[ScatterList], first: bool = True) -> None:
+        """Unless they are its `first`, these bytes continue the last window."""
+        packed = _SERIAL.pack(serial) if first else b""
         header = ctypes.create_string_buffer(packed, len(packed))
-        _move_all(Vectors(header, scatter_lists), self._sock, Vectors.send)
+        move_all(Vectors(header, scatter_lists), self._sock, Vectors.send)
 
-    def receive(self, serial: int, scatter_lists: Iterable[ScatterList]) -> None:
+    def receive(
+        self, serial: int, scatter_lists: Iterable[ScatterList], staging: bool = False
+    ) -> None:
+        """`staging` says that nobody will use the memory's contents if this fails."""
         header = ctypes.create_string_buffer(_SERIAL.size)
-        _move_all(Vectors(header, scatter_lists), self._sock, Vectors.receive, patient=True)
+        move_all(Vectors(header, scatter_lists), self._sock, Vectors.receive, patient=True)
         if header.raw != _SERIAL.pack(serial):
             raise ConnectionError("the peer pushed a window that was not granted")
 
@@ -151,7 +154,7 @@ class Stream:
         self._sock.close()
 
 
-def _move_all(
+def move_all(
     vectors: Vectors,
     sock: socket.socket,
     move: Callable[[Vectors, socket.socket], int],

@@ -4,6 +4,7 @@ import socket
 from collections.abc import Sequence
 from typing import Protocol
 
+from gpuferry._session.carriers.ring import Ring
 from gpuferry.v1.local_pb2 import Request, Response
 
 
@@ -31,6 +32,9 @@ class Carrier(Protocol):
     supports_serving: bool
     #: The daemon is on this machine, so it can open the IPC handles of this process's GPU memory.
     same_machine: bool
+    #: The ring that it uses beside its socket, once the session has given it one. Answers then
+    #: make `fileno` readable only after `Ring.about_to_sleep`.
+    ring: Ring | None
 
     def fileno(self) -> int:
         """A descriptor that is readable when `receive` has something to return."""
@@ -45,7 +49,7 @@ class Carrier(Protocol):
         """Send a request, or queue it. The caller still owns the descriptors."""
 
     def send_compact(self, frame: bytes) -> None:
-        """Send a compact frame, or queue it. Only if `takes_compact_frames`."""
+        """Send a compact frame, less its length, or queue it. Only if `takes_compact_frames`."""
 
     def receive(self) -> Sequence[Response | bytes]:
         """The responses that have arrived, each parsed or still as the bytes of its frame.

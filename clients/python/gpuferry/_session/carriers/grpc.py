@@ -14,6 +14,7 @@ from urllib.parse import quote
 import grpc
 
 from gpuferry import errors
+from gpuferry._session.carriers.ring import Ring
 from gpuferry._session.threads import start_thread
 from gpuferry.errors import Unavailable, Unsupported
 from gpuferry.v1 import ferry_pb2 as pb
@@ -98,6 +99,7 @@ class GrpcCarrier:
     shares_signal_page = False
     allows_spinning = False
     supports_serving = False
+    ring: Ring | None = None
 
     def __init__(self, target: str, credentials: grpc.ChannelCredentials | None) -> None:
         self.same_machine = target.startswith("grpc+unix://")

@@ -1,4 +1,4 @@
-"""Carry a client's messages over the daemon's local Unix socket."""
+"""Carry a client's messages over the daemon's local Unix socket, and through a ring beside it."""
 
 import select
 import socket
@@ -8,7 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpuferry import errors
+from gpuferry._session.carriers.ring import Ring
+from gpuferry._shared.compact import DOORBELL
 from gpuferry._shared.framing import FrameSocket, framed
+from gpuferry._shared.ring import SOCKET_WRITES
 from gpuferry.errors import AccessDenied, LimitExceeded, Unavailable
 from gpuferry.v1.ferry_pb2 import AttachResponse
 from gpuferry.v1.local_pb2 import Request, Response
@@ -20,8 +23,8 @@ _EXIT_MILLISECONDS = 2000
 class LocalCarrier:
     """The `Carrier` for the local socket, which is the faster one and can do everything.
 
-    It owns the socket and a pidfd of the daemon until `close`. It has no thread: whoever calls it
-    does the reading and writing.
+    It owns the socket, the ring and a pidfd of the daemon until `close`. It has no thread: whoever
+    calls it does the reading and writing.
     """
 
     passes_descriptors = True
@@ -35,6 +38,9 @@ class LocalCarrier:
         self._run_dir = run_dir.absolute()
         self._frames = FrameSocket(self.dial(timeout), max_frame=1 << 31)
         self._aborted = False
+        self.ring: Ring | None = None
+        #: The frames that have gone by the socket, doorbells aside.
+        self._sent = 0
         self.fileno = self._frames.sock.fileno
 
     def dial(self, timeout: float) -> socket.socket:
@@ -47,30 +53,44 @@ class LocalCarrier:
     # whatever the daemon sent before it went.
 
     def send(self, request: Request, descriptors: Sequence[int]) -> None:
-        with suppress(ConnectionError):
-            self._frames.write(framed(request.SerializeToString()), descriptors)
+        if not (request.id or descriptors):
+            return self.send_compact(request.SerializeToString())
+        self._sent += 1
+        return self._write(request.SerializeToString(), descriptors)
 
     def send_compact(self, frame: bytes) -> None:
+        """Any frame that gets no answer of its own can go this way."""
+        if not ((ring := self.ring) and ring.write(frame, self._sent)):
+            self._sent += 1
+            self._write(frame, ())
+        elif ring.needs_doorbell():
+            self._write(DOORBELL, ())
+
+    def _write(self, frame: bytes, descriptors: Sequence[int]) -> None:
         try:
-            self._frames.write(frame)
+            self._frames.write(framed(frame), descriptors)
         except ConnectionError:
             return
 
     def receive(self) -> Sequence[Response | bytes]:
-        frames = self._frames
+        frames, ring = self._frames, self.ring
+        arrived: Sequence[Response | bytes]
         try:
             if self._aborted:
                 return self._drain()
-            arrived = frames.read()
-            if arrived:
+            if ring:
+                ring.socket_writes = ring.words[SOCKET_WRITES]
+            if arrived := frames.read():
                 # Only the answer to Attach brings a descriptor, which is the daemon's pidfd.
                 frames.takes_descriptors = False
             elif frames.unsent:
                 frames.flush()
         except (ConnectionError, LimitExceeded) as error:
             self._await_exit()
-            return [_farewell(f"lost the daemon: {error}")]
-        return arrived
+            arrived = [_farewell(f"lost the daemon: {error}")]
+        # The ring is read last and passed on first. So whatever a frame on the socket has waited
+        # for, such as the end of a transfer on a region that is closing, comes before that frame.
+        return [*ring.read(), *arrived] if ring else arrived
 
     def _await_exit(self) -> None:
         """Wait briefly for the daemon's process to exit.
@@ -94,7 +114,7 @@ class LocalCarrier:
         return True
 
     def abort(self) -> None:
-        self._aborted = True
+        self._aborted, self.ring = True, None
         # The daemon takes the end of our half of the stream as the end of the client.
         with suppress(OSError):
             self._frames.sock.shutdown(socket.SHUT_WR)
@@ -111,6 +131,7 @@ class LocalCarrier:
         return []
 
     def close(self) -> None:
+        self.ring = None
         self._frames.close()
 
     close_after_fork = close

@@ -1,0 +1,130 @@
+"""Encode the two sides of a transfer, and find what they make it wait for in this process."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from gpuferry._memory.serving import ServingThread
+from gpuferry._session.protocol import Piece
+from gpuferry._session.session import Session
+from gpuferry._shared import compact
+from gpuferry._streams import ordering, signals
+from gpuferry.errors import InvalidRequest
+from gpuferry.regions import RegionBase
+from gpuferry.selection import Selection
+
+Side: TypeAlias = Selection | Sequence[Selection]
+
+_pack_indexed = compact.INDEXED_FIELDS.pack
+
+
+class Sides:
+    """The base of a transfer, and of a prepared one. It owns nothing."""
+
+    _session: Session
+    #: How to find the GPU streams on which the caller may have queued work on its arrays.
+    _origins: tuple[ordering.Origin, ...] = ()
+    #: The serving threads of this process that must copy memory before the transfer can end.
+    _serving_threads: frozenset[ServingThread] = frozenset()
+    #: Signals for work that was already queued on its arrays when they were registered.
+    _export_signals: tuple[signals.Signal, ...] = ()
+
+    def _note_held(self, selection: Selection, what: str) -> None:
+        """Check that a side's arrays have not moved, and note what the transfer must wait for."""
+        region: RegionBase = selection.region  # type: ignore[assignment]
+        if held := region.held:
+            try:
+                held.check(selection.only_part())
+            except InvalidRequest as error:
+                raise InvalidRequest(f"{what} {error}") from None
+            if held.serving_thread:
+                self._serving_threads |= {held.serving_thread}
+            if held.export_signals and not region.token:
+                held.export_signals = [
+                    it for it in held.export_signals if not signals.page().given(it)
+                ]
+                self._export_signals += tuple(held.export_signals)
+
+    def _ready(self, stream: Any) -> Sequence[signals.Signal]:
+        """The signals that must be given before the transfer may begin.
+
+        The caller's streams give them once the work that is queued on them now is done.
+        """
+        if self._session.connection.closed:
+            return ()
+        if stream is not None and stream is not False:
+            busy = ordering.signals_after([ordering.resolve_stream(stream, self._origins)])
+        elif self._origins:
+            busy = ordering.signals_after(ordering.current_streams(self._origins), stream is None)
+        else:
+            return ()
+        return (
+            [*busy, *set(self._export_signals)]
+            if self._export_signals and stream is not False
+            else busy
+        )
+
+    def _as_piece(self, ours: Selection, theirs: Selection) -> Piece | None:
+        """The transfer as one `Piece`, if each side is one contiguous piece and the two match."""
+        if not (ours.piece and theirs.piece):
+            return None
+        part, offset, length, kind = ours.piece
+        other_part, other_offset, other_length, other_kind = theirs.piece
+        if length != other_length or (kind != other_kind and kind and other_kind):
+            return None
+        numbers = ours.region.number, theirs.region.number
+        return length, numbers[0], part, offset, numbers[1], other_part, other_offset
+
+    def _as_indexed(self, ours: Selection, theirs: Selection) -> bytes:
+        """The fields of a compact frame, if each side has an index array and the two match."""
+        if not (ours.indexed and theirs.indexed and self._session.all_compact_frames):
+            return b""
+        (form, indices, width), (other_form, others, other_width) = ours.indexed, theirs.indexed
+        count, other = len(indices) // width, theirs.region
+        if count * other_width != len(others) or count > compact.MOST_INDICES:
+            return b""
+        if len(indices) + len(others) > self._session.most_compact_bytes:
+            return b""
+        sizes = count, len(form), width, len(other_form), other_width
+        head = _pack_indexed(ours.region.number, other.number, *sizes)
+        return b"".join((head, form, other_form, indices, others, other.token_bytes))
+
+    def _note_plain(self, putting: bool, ours: Any, theirs: Any) -> bool:
+        """Whether each side is one selection that this client may use. If so, they are noted.
+
+        Otherwise this raises nothing, and leaves any error to `_write`.
+        """
+        if not (isinstance(ours, Selection) and isinstance(theirs, Selection)):
+            return False
+        region: RegionBase = ours.region  # type: ignore[assignment]
+        other: RegionBase = theirs.region  # type: ignore[assignment]
+        if region.token or region.session is not self._session:
+            return False
+        if other.token or not other.origins or other.origins == region.origins:
+            self._origins = region.origins
+        else:
+            self._origins = (*{*region.origins, *other.origins},)
+        if not other.token and other.session is not self._session:
+            return False
+        if region.held or other.held:
+            self._note_held(ours if putting else theirs, "source")
+            self._note_held(theirs if putting else ours, "destination")
+        return True
+
+    def _write(self, side: Side, messages: Any, what: str, noted: bool = False) -> int:
+        """Encode one side into `messages`, and return an upper bound on its serialized size."""
+        size = 0
+        for selection in side if isinstance(side, list | tuple) else [side]:
+            if not isinstance(selection, Selection):
+                raise InvalidRequest(
+                    f"{what}: must be a region, a selection or a list of them, not a "
+                    f"{type(selection).__name__}; register an array first"
+                )
+            region: RegionBase = selection.region  # type: ignore[assignment]
+            if region.session is not self._session and not region.token:
+                raise InvalidRequest(f"{what}: it is another client's region; open a token for it")
+            size += selection.encode(messages.add())
+            if region.held and not noted:
+                self._note_held(selection, what)
+            if region.origins:
+                self._origins = (*{*self._origins, *region.origins},)
+        return size

@@ -1,0 +1,138 @@
+"""Prepared transfers, as the blocking and asyncio clients share them."""
+
+from functools import partial
+from typing import Any, TypeVar
+
+from gpuferry._session.connection import Reentered
+from gpuferry._session.protocol import Pending
+from gpuferry._session.session import Session
+from gpuferry._shared import compact
+from gpuferry._sides import Side, Sides
+from gpuferry.errors import NotFound
+from gpuferry.selection import Selection
+from gpuferry.transfers import Options, TransferBase, write_options
+from gpuferry.v1 import ferry_pb2 as pb
+from gpuferry.v1.local_pb2 import Request
+
+T = TypeVar("T", bound=TransferBase)
+
+# Keywords that the daemon keeps with the plan, and so need not come with each start.
+_KEPT = frozenset({"timeout", "priority", "transport", "direct"})
+
+
+class PreparedBase(Sides):
+    """A put or a get that has been checked and planned. Subclasses add `start` and `close`.
+
+    It owns that plan in the daemon, until it or its client is closed. Dropping the last reference
+    to it does not close it.
+    """
+
+    #: The daemon's name for it. 0 if the daemon is too old to prepare, and each start is a plain
+    #: put or get.
+    _number = 0
+    _closed = False
+
+    def __init__(
+        self, session: Session, putting: bool, source: Side, destination: Side, options: Options
+    ) -> None:
+        """The caller then uses `_send_call`, and `_accept` or `_abandon`."""
+        self._session, self._putting, self._options = session, putting, options
+        # Copies, since the caller may go on to change its lists.
+        self._sides = [list(it) if isinstance(it, list) else it for it in (source, destination)]
+        request = Request(prepare=pb.PrepareRequest(put=putting))
+        message = request.prepare.transfer
+        self._write(source, message.sources, "source")
+        self._write(destination, message.destinations, "destination")
+        if after := write_options(options, message, session):
+            options["after"] = after
+        self._request = request if session.welcome.prepares else None
+        #: The selections whose arrays each start must check, with what an error calls their side.
+        self._held = [
+            (selection, what)
+            for side, what in zip(self._sides, ("source", "destination"), strict=True)
+            for selection in ([side] if isinstance(side, Selection) else side)
+            if selection.region.held  # type: ignore[union-attr]
+        ]
+        #: The fields of the compact frame that starts it, if one can.
+        self._fields = b""
+        self._stream = options.get("stream")
+        #: Its transfers that wait in this process for their turn. The daemon must keep it for them.
+        self._queued: set[TransferBase] = set()
+
+    def _send_call(self) -> Pending | None:
+        """Make the Prepare call, unless the daemon lacks it."""
+        request, self._request = self._request, None
+        return self._session.call(request) if request else None
+
+    def _abandon(self, call: Pending) -> None:
+        """Its caller has stopped waiting, so release it as soon as the daemon has made it."""
+
+        def release() -> None:
+            if not call.error:
+                self._accept(call.result)
+                self._release()
+
+        self._closed = True
+        self._session.connection.run(call.on_end, release)
+
+    def _accept(self, answer: bytes) -> None:
+        self._number = pb.PrepareResponse.FromString(answer).prepared
+        if self._session.all_compact_frames and self._options.keys() <= _KEPT | {"stream"}:
+            self._fields = compact.PREPARED_FIELDS.pack(self._number)
+
+    def _start(self, kind: type[T], notify: bytes | None, stream: Any) -> T:
+        if self._closed:
+            raise NotFound("the prepared transfer has been closed")
+        if not self._number:
+            source, destination = self._sides
+            return kind(
+                self._session, self._putting, source, destination, self._with(notify, stream)
+            )
+        transfer, connection, ready = kind.__new__(kind), self._session.connection, None
+        transfer._session, transfer._origins = self._session, self._origins
+        for selection, what in self._held:
+            transfer._note_held(selection, what)
+        if stream is None:
+            stream = self._stream
+        if self._fields and notify is None:
+            ready = transfer._ready(stream) if self._origins or stream is not None else ()
+            sending, fields = connection.submit_compact, self._fields
+            if not ready and connection.run(
+                sending, transfer, compact.PREPARED, fields, wake=False
+            ):
+                return transfer
+        request = Request()
+        message = request.put.transfer if self._putting else request.get.transfer
+        message.prepared = self._number
+        transfer._send(request, message, 0, self._with(notify, stream), ready)
+        if transfer.number in connection.protocol.queued:
+            connection.run(self._note_queued, transfer, wake=False)
+        return transfer
+
+    def _with(self, notify: bytes | None, stream: Any) -> Options:
+        """Its keywords, where those of one start replace them."""
+        options = self._options.copy()
+        if notify is not None:
+            options["notify"] = notify
+        if stream is not None:
+            options["stream"] = stream
+        return options
+
+    def _note_queued(self, transfer: TransferBase) -> None:
+        self._queued.add(transfer)
+        transfer.on_end(partial(self._release, transfer))
+
+    def _release(self, ended: TransferBase | None = None) -> None:
+        """Tell the daemon, once it is closed and no start is still to be sent. Runs in a step."""
+        self._queued.discard(ended)
+        if self._closed and self._number and not self._queued:
+            release = pb.ReleaseRequest(prepared=self._number)
+            self._session.connection.protocol.tell(Request(release=release))
+
+    def _close(self) -> None:
+        self._closed, self._sides, self._held = True, [], []
+        connection = self._session.connection
+        try:
+            connection.run(self._release)
+        except Reentered:
+            connection.after_this_step(self._close)

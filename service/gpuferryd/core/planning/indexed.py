@@ -1,0 +1,221 @@
+"""Plan `region[:, indices]` with almost no work, by keeping all that the indices do not change.
+
+A server moves other blocks of the same KV cache every time. Where the rows lie, how long a block
+is, and whether two regions match or overlap depend only on the *form* of the index: the part, and
+the terms before the array. That is worked out once. What is left is to check the array itself.
+
+Nothing here raises. Whatever is unusual or wrong gives None, and the planner then takes the same
+selections, and plans them or words the refusal.
+"""
+
+import itertools
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuferry._shared.array_spec import ArraySpec, spec_of
+from gpuferry.errors import InvalidRequest
+from gpuferryd.core.memory.device import Device
+from gpuferryd.core.memory.regions import Part, RegionShape
+from gpuferryd.core.planning.plan import Int64, Integers, Layout, TransferSide
+from gpuferryd.core.planning.selection import Selection
+from gpuferryd.core.planning.views import Positions, Term, view_of
+
+#: Up to this many indices, Python checks them sooner than NumPy would.
+FEW_INDICES = 64
+#: More than this would take the loop too long to check.
+MOST_INDICES = 1 << 16
+_MOST_ROWS, _MOST_FORMS, _MOST_PARTNERS = 2048, 4096, 64
+
+_DTYPES: dict[int, np.dtype[np.integer[Any]]] = {
+    2: np.dtype("<u2"),
+    4: np.dtype("<i4"),
+    8: np.dtype("<i8"),
+}
+# Read as unsigned, a negative index is simply too large.
+_UNSIGNED: dict[int, Any] = {2: "H", 4: "I", 8: "Q"}
+_ALL = slice(0, None, 1)
+
+
+class Indexed(NamedTuple):
+    """A selection whose last term is an index array. Nothing here has been checked."""
+
+    region: int
+    token: str
+    #: The position of its part, then the terms before the array. Each is -1 for "all".
+    form: tuple[int, ...]
+    #: Packed, with `width` bytes each: 2 (unsigned), 4 or 8.
+    indices: bytes
+    width: int
+
+    @classmethod
+    def of(cls, selection: Selection) -> "Indexed | None":
+        if not (selection.terms and isinstance(last := selection.terms[-1], Positions)):
+            return None
+        form = [-1 if selection.part is None else selection.part]
+        for term in selection.terms[:-1]:
+            if isinstance(term, int) and term >= 0:
+                form.append(term)
+            elif term == _ALL:
+                form.append(-1)
+            else:
+                return None
+        if len(last.values) > MOST_INDICES or len(form) > 8 or max(form) >= 1 << 31:
+            return None
+        indices, width = last.values.tobytes(), last.values.itemsize
+        return cls(selection.region, selection.token, tuple(form), indices, width)
+
+    def selection(self) -> Selection:
+        terms = *_terms(self.form), Positions(np.frombuffer(self.indices, _DTYPES[self.width]))
+        return Selection(self.region, self.token, None if self.form[0] < 0 else self.form[0], terms)
+
+
+def _terms(form: tuple[int, ...]) -> list[Term]:
+    return [_ALL if term < 0 else term for term in form[1:]]
+
+
+class Form:
+    """Rows in which an index picks one piece: `length` bytes, `scale` * index bytes in."""
+
+    _numbers = itertools.count(1)
+
+    def __init__(
+        self, parts: Sequence[Part], named: bool, offset: int, view: ArraySpec, axis: int
+    ) -> None:
+        """All parts have the same `view`, `offset` bytes in, whose dimension `axis` is indexed."""
+        self.number, spec = next(self._numbers), parts[0].spec
+        self.limit, self.scale = view.shape[axis], view.strides[axis]
+        self.length = spec_of(view.dtype, view.shape[axis + 1 :], view.strides[axis + 1 :]).nbytes
+        rows = np.array([part.address + offset for part in parts])
+        for size, stride in zip(view.shape[:axis], view.strides[:axis], strict=True):
+            rows = np.add.outer(rows, stride * np.arange(size)).ravel()
+        self.addresses: Int64 = rows
+        self.rows, self.first = len(rows), rows.item(0)
+        self.mappings = {part.mapping for part in parts if part.mapping}
+        self.device: Device = next(iter(self.mappings)).device
+        #: Set by the GPU that keeps a copy of `addresses`: itself, and later that copy's address.
+        self.table_on: Device | None = None
+        self.table = 0
+        self._kind = len(parts), view.dtype, view.shape[:axis], view.shape[axis + 1 :]
+        self._names = [part.name for part in parts] if named else None
+        # The range of aliases that each part stays within, in order.
+        starts = np.sort([part.alias + offset for part in parts])
+        self._lows, self._highs = starts + view.low, starts + view.high
+        #: No byte lies in two of its pieces, unless an index repeats.
+        self.disjoint = not spec.may_alias and bool((self._lows[1:] >= self._highs[:-1]).all())
+        #: The numbers of forms to which it is known to be safe to copy this one.
+        self.destinations: set[int] = set()
+
+    def pairs_with(self, other: "Form") -> bool:
+        """Whether the planner would pair the same rows, and find their pieces alike."""
+        by_name = self._names and other._names
+        return self._kind == other._kind and (not by_name or self._names == other._names)
+
+    def can_copy_to(self, other: "Form") -> bool:
+        """Whether any indices in range will do, so long as the destination's do not repeat."""
+        if other.number in self.destinations:
+            return True
+        if not (other.disjoint and self.pairs_with(other)):
+            return False
+        begun = other._lows.searchsorted(self._highs)
+        if (begun > other._highs.searchsorted(self._lows, "right")).any():
+            return False
+        if len(self.destinations) >= _MOST_PARTNERS:
+            self.destinations.clear()
+        self.destinations.add(other.number)
+        return True
+
+
+class IndexedSide(TransferSide):
+    """A form with its indices. It is cheap to make, and has a layout only if somebody asks."""
+
+    device: Device
+    unaddressable = None
+
+    def __init__(self, form: Form, indices: bytes, width: int) -> None:
+        self.form, self.indices, self.width, self.device = form, indices, width, form.device
+        self.count = count = len(indices) // width
+        self.pieces = count * form.rows
+        self.nbytes = self.pieces * form.length
+        self.mappings = form.mappings
+
+    @property
+    def devices(self) -> Sequence[tuple[int, Device]]:  # type: ignore[override]
+        return ((0, self.device),)
+
+    @property
+    def footprint(self) -> int:
+        return len(self.indices) + 48 * self.form.rows
+
+    @property
+    def values(self) -> Integers:
+        return np.frombuffer(self.indices, _DTYPES[self.width])
+
+    @cached_property
+    def layout(self) -> Layout:  # type: ignore[override]
+        form = self.form
+        lengths, counts, firsts = np.array([[form.length], [self.count], [0]]).repeat(form.rows, 1)
+        return Layout(form.addresses, lengths, counts, firsts, self.values, form.scale)
+
+    def is_valid(self, writing: bool) -> bool:
+        """Whether its indices are in range and, if they are for `writing`, all different."""
+        if self.count <= FEW_INDICES:
+            values = memoryview(self.indices).cast(_UNSIGNED[self.width]).tolist()
+            repeats = writing and len(set(values)) < self.count
+            return max(values) < self.form.limit and not repeats
+        positions = Positions(self.values)
+        if positions.least < 0 or positions.most >= self.form.limit:
+            return False
+        return not writing or positions.repeated is None
+
+    def runs(self) -> Sequence[tuple[int, int]]:
+        form, indices = self.form, memoryview(self.indices).cast(_UNSIGNED[self.width])
+        scale, length = form.scale, form.length
+        return [(row + scale * at, length) for row in form.addresses.tolist() for at in indices]
+
+
+class Forms:
+    """Fills the `forms` of every region's shape, and bounds how many there are in all."""
+
+    def __init__(self) -> None:
+        self._made: deque[tuple[weakref.ref[RegionShape], tuple[int, ...]]] = deque()
+
+    def find(self, shape: RegionShape, key: tuple[int, ...]) -> Form | None:
+        if key in shape.forms:
+            return shape.forms[key]
+        if len(self._made) >= _MOST_FORMS:
+            oldest, its_key = self._made.popleft()
+            if owner := oldest():
+                del owner.forms[its_key]
+        form = shape.forms[key] = _form(shape, key)
+        self._made.append((weakref.ref(shape), key))
+        return form
+
+
+def _form(shape: RegionShape, key: tuple[int, ...]) -> Form | None:
+    """It needs alike parts on one addressable device, and each piece to be contiguous."""
+    whole, terms, axis = key[0] < 0, _terms(key), key[1:].count(-1)
+    parts = shape.parts if whole else shape.parts[key[0] : key[0] + 1]
+    if not 0 < len(parts) <= _MOST_ROWS or not (first := parts[0].mapping):
+        return None
+    spec = parts[0].spec
+    alike = all(
+        it.spec == spec and it.mapping and it.mapping.device is first.device for it in parts
+    )
+    if not (alike and first.device.addressable and len(terms) < len(spec.shape)):
+        return None
+    try:
+        offset, view, *_ = view_of(spec, terms)
+    except InvalidRequest:
+        return None
+    piece = spec_of(view.dtype, view.shape[axis + 1 :], view.strides[axis + 1 :])
+    if not view.nbytes:
+        return None
+    rows = len(parts) * view.nbytes // (piece.nbytes * view.shape[axis])
+    if not piece.contiguous or rows > _MOST_ROWS or view.shape[axis] >= 1 << 31:
+        return None
+    return Form(parts, whole and bool(shape.by_name), offset, view, axis)

@@ -1,0 +1,70 @@
+"""Plan a transfer that has an index array on each side, from forms that are already known."""
+
+from gpuferryd.core.memory.device import Gpu
+from gpuferryd.core.memory.regions import RegionShape
+from gpuferryd.core.planning.indexed import Form, Forms, Indexed, IndexedSide
+from gpuferryd.core.planning.plan import Plan, RemotePlan
+
+# Past this size it pays to let the planner merge neighbouring pieces for a copy engine or a NIC.
+# Within a GPU one kernel moves any pieces at full speed, so there the size does not matter.
+_LARGEST = 4 << 20
+
+
+class IndexedPlans:
+    """Owns the forms of all regions. Each method gives None if the planner has to decide."""
+
+    def __init__(self, max_pieces: int) -> None:
+        self._find, self._max_pieces = Forms().find, max_pieces
+
+    def _side(self, shape: RegionShape, selection: Indexed) -> IndexedSide | None:
+        """Its indices have not been checked."""
+        _, _, key, indices, width = selection
+        if not (indices and (form := shape.forms.get(key) or self._find(shape, key))):
+            return None
+        side = IndexedSide(form, indices, width)
+        return side if side.pieces <= self._max_pieces else None
+
+    def unchecked(
+        self, read: RegionShape, source: Indexed, written: RegionShape, destination: Indexed
+    ) -> tuple[IndexedSide, IndexedSide] | None:
+        """Both sides on this node, which match and do not overlap if their indices are good."""
+        reads, writes = self._side(read, source), self._side(written, destination)
+        if not (reads and writes and reads.count == writes.count):
+            return None
+        if reads.nbytes > _LARGEST and not _within_a_gpu(reads.form, writes.form):
+            return None
+        return (reads, writes) if reads.form.can_copy_to(writes.form) else None
+
+    @staticmethod
+    def checked(reads: IndexedSide, writes: IndexedSide) -> Plan | None:
+        """Takes what `unchecked` has given."""
+        return Plan(reads, writes) if reads.is_valid(False) and writes.is_valid(True) else None
+
+    def for_initiator(
+        self,
+        address: str,
+        putting: bool,
+        own: RegionShape,
+        ours: Indexed,
+        other: RegionShape,
+        theirs: Indexed,
+    ) -> RemotePlan | None:
+        """The other side is checked here too, so that the planner words any refusal."""
+        near, far = self._side(own, ours), self._side(other, theirs)
+        if not (near and far and near.count == far.count and near.nbytes <= _LARGEST):
+            return None
+        # Tied parts move only once, which the planner sees to.
+        if not (near.form.disjoint and near.form.pairs_with(far.form)):
+            return None
+        if not (near.is_valid(not putting) and far.is_valid(putting)):
+            return None
+        return RemotePlan(address, putting, near, theirs.token, indexed=theirs)
+
+    def for_target(self, shape: RegionShape, ours: Indexed, putting: bool) -> IndexedSide | None:
+        """`putting` is as the other node sees it."""
+        side = self._side(shape, ours)
+        return side if side and side.form.disjoint and side.is_valid(putting) else None
+
+
+def _within_a_gpu(source: Form, destination: Form) -> bool:
+    return source.device is destination.device and isinstance(source.device, Gpu)

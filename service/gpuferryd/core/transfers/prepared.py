@@ -1,0 +1,144 @@
+"""Prepared transfers: checked and planned once, and then started any number of times."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from gpuferry.errors import NotFound, again
+from gpuferryd.core.clients.client import Client
+from gpuferryd.core.memory.regions import Access
+from gpuferryd.core.memory.tokens import Tokens
+from gpuferryd.core.planning.indexed import FEW_INDICES, IndexedSide
+from gpuferryd.core.planning.plan import Plan, RemotePlan
+from gpuferryd.core.planning.selection import Selection
+from gpuferryd.core.transfers.request import Options
+from gpuferryd.core.transfers.submission import Checked, Transfers
+from gpuferryd.core.transfers.transfer import UNREPORTED, Outcome, Transfer
+from gpuferryd.core.transfers.transport import Transport
+from gpuferryd.runtime.checks import CheckBudget
+from gpuferryd.runtime.poller import Poller
+
+# What one costs its client's budget beside its plan, so that small ones count too.
+_OVERHEAD = 4 << 10
+
+_Decode = Callable[[CheckBudget], tuple[Sequence[Selection], Sequence[Selection]]]
+
+
+class Prepared:
+    """A plan, with the rights that it was checked against. It keeps none of those alive.
+
+    It owns what its transport has kept for it, and a charge to its client's budget. They go when it
+    has been released and its last transfer has ended.
+    """
+
+    def __init__(
+        self,
+        checked: Checked,
+        options: Options,
+        transport: Transport[Any],
+        plan: Plan | RemotePlan,
+        held: ExitStack,
+    ) -> None:
+        self.putting, self.options = checked.putting, options
+        self.transport, self.plan, self._held = transport, plan, held
+        self.remote, self.others = bool(checked.address), checked.others
+        self.nbytes = plan.source.nbytes if isinstance(plan, Plan) else plan.ours.nbytes
+        self.accesses: Sequence[Access] = list({*checked.own, *checked.others})
+        #: Tokens with a time to live. The timer that ends one may be late, so each start looks.
+        pairs = zip(checked.theirs, checked.others, strict=False)
+        self.expiring = {selection.token for selection, access in pairs if access.expires}
+        self.has_options = options != Options()
+        self.running, self._released = 0, False
+
+    def transfer_ended(self, _: Outcome) -> None:
+        self.running -= 1
+        if self._released and not self.running:
+            self._held.close()
+
+    def release(self) -> None:
+        self._released = True
+        if not self.running:
+            self._held.close()
+
+
+class PreparedTransfers:
+    """Makes, starts and releases prepared transfers. Each belongs to its client."""
+
+    def __init__(self, poller: Poller, tokens: Tokens, transfers: Transfers) -> None:
+        self._poller, self._tokens, self._transfers = poller, tokens, transfers
+        self._numbers = itertools.count(1)
+
+    async def prepare(
+        self, client: Client, putting: bool, options: Options, decode: _Decode
+    ) -> int:
+        """Raises what a put or a get of the same sides would be refused with."""
+        transfers, planning = self._transfers, Transfer(client.flows)
+        planning.client = client
+        transfers.apply(planning, options)
+        try:
+            sides = await transfers.run_check(planning, decode)
+            checked = transfers.check_rights(planning, putting, *sides)
+            transport: Transport[Any] = transfers.network if checked.address else transfers.local
+            plan = await self._plan(planning, checked)
+            with ExitStack() as held:
+                held.enter_context(client.budgets.queued_bytes.held(plan.footprint + _OVERHEAD))
+                plan = await transport.keep(plan)
+                held.callback(transport.drop, plan)
+                client.check_alive()
+                planning.raise_if_stopped()
+                number = next(self._numbers)
+                prepared = Prepared(checked, options, transport, plan, held.pop_all())
+                client.prepared[number] = prepared
+        finally:
+            planning.release(UNREPORTED)
+        return number
+
+    async def _plan(self, planning: Transfer, checked: Checked) -> Plan | RemotePlan:
+        transfers, address = self._transfers, checked.address
+        planning.start_timer()
+        if not address:
+            plan = transfers.quick_local_plan(checked) or await transfers.run_check(
+                planning, partial(transfers.plan_local, checked)
+            )
+            plan.destination.check_writable()
+            return plan
+        for token in {selection.token for selection in checked.theirs}:
+            asking = transfers.network.check_rights(address, token, checked.putting)
+            await planning.follow(self._poller.spawn(asking))
+        # A few indices travel in each offer, since the other node then needs no table for them.
+        remote = transfers.quick_remote_plan(planning, checked)
+        if not (remote and isinstance(it := remote.ours, IndexedSide) and it.count <= FEW_INDICES):
+            remote = await transfers.plan_remote(planning, checked)
+        if not checked.putting:
+            remote.ours.check_writable()
+        return remote
+
+    @staticmethod
+    def find(client: Client, number: int) -> Prepared:
+        if number not in client.prepared:
+            raise NotFound(f"prepared: {number} has been released, or is not this client's")
+        return client.prepared[number]
+
+    def start(self, transfer: Transfer, prepared: Prepared) -> None:
+        """Like the `start_` methods of `Transfers`. The caller has applied the options."""
+        for access in prepared.accesses:
+            if access.ended:
+                raise again(access.ended)
+        for token in prepared.expiring:
+            self._tokens.find(token)
+        transfer.use(prepared.accesses)
+        transfer.nbytes, transfer.prepared = prepared.nbytes, True
+        if prepared.remote:
+            self._transfers.check_remote(transfer, prepared.accesses)
+        elif transfer.notification is not None:
+            transfer.reserve_notification(prepared.others)
+        prepared.running += 1
+        transfer.on_end(prepared.transfer_ended)
+        self._transfers.run(transfer, prepared.transport, prepared.plan)
+
+    @staticmethod
+    def release(client: Client, number: int) -> None:
+        if prepared := client.prepared.pop(number, None):
+            prepared.release()
