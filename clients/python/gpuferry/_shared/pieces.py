@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 Int64: TypeAlias = NDArray[np.int64]
 
-# A piece of at least this size is worth a `memmove` call of its own from Python.
+# For a piece of at least this size, a `memmove` call from Python is quicker than a second copy.
 _LARGE = 64 << 10
 # When both sides are scattered, NumPy copies through a temporary array of this size. It is small
 # enough to stay in a cache, and large enough that threads seldom compete for the GIL.
@@ -58,27 +58,37 @@ def _copy_ragged(reads: Int64, writes: Int64, lengths: Int64) -> None:
 def _copy_equal(
     reads: Int64, writes: Int64, length: int, packed_source: bool = False, packed_end: bool = False
 ) -> None:
-    if length >= _LARGE or len(reads) <= 4:
-        for read, write in zip(reads.tolist(), writes.tolist(), strict=True):
-            ctypes.memmove(write, read, length)
+    if len(reads) <= 4:
+        _copy_each(reads, writes, length)
         return
-    source, reads = _rows(reads, length)
-    destination, writes = _rows(writes, length)
-    if packed_end:
-        rows, askew = np.divmod(reads, length)
-        # `take` needs no temporary array, but works only if the pieces are whole lengths apart.
-        if not askew.any():
-            source[::length].take(rows, 0, destination[::length], "clip")
+    source, read_rows = _rows(reads, length)
+    destination, write_rows = _rows(writes, length)
+    # Where the two views overlap, NumPy copies twice, which costs large pieces more than calls do.
+    if length < _LARGE or not np.may_share_memory(source, destination):
+        if packed_end:
+            rows, askew = np.divmod(read_rows, length)
+            # `take` needs no temporary array, but works only if the pieces are whole lengths apart.
+            if not askew.any():
+                source[::length].take(rows, 0, destination[::length], "clip")
+                return
+        if packed_source:
+            destination[write_rows] = source[::length]
             return
-    if packed_source:
-        destination[writes] = source[::length]
+    if length >= _LARGE:
+        _copy_each(reads, writes, length)
         return
+    reads, writes = read_rows, write_rows
     step = _BOUNCE // length
     for at in range(0, len(reads), step):
         if packed_end:
             destination[::length][at : at + step] = source[reads[at : at + step]]
         else:
             destination[writes[at : at + step]] = source[reads[at : at + step]]
+
+
+def _copy_each(reads: Int64, writes: Int64, length: int) -> None:
+    for read, write in zip(reads.tolist(), writes.tolist(), strict=True):
+        ctypes.memmove(write, read, length)
 
 
 def _rows(addresses: Int64, length: int) -> tuple[NDArray[np.uint8], Int64]:
