@@ -146,7 +146,7 @@ async def _serve(settings: Settings, dropped_lines: Callable[[], int]) -> int:
         accepter = Accepter(links, partial(Offers, node, staging))
         report = Status(node, staging, dialer, accepter, rdma)
         about = About(report.status, Doctor(settings, rdma, dialer).run, rdma.gpudirect)
-        owners = Owners(registry, settings.owner_timeout)
+        owners = Owners(registry, settings)
         dispatch = Dispatch(node, RegionIo(host), owners, dialer, large_messages, about)
         if settings.eager_contexts:
             await asyncio.gather(*(gpu.start() for gpu in gpus))

@@ -67,7 +67,9 @@ def _placement(position: int, message: memory_pb2.Placement) -> Placement:
     memory: int | Unmapped | None = message.memory if message.HasField("memory") else None
     if message.HasField("unmapped"):
         it = message.unmapped
-        memory = Unmapped(it.address, it.gpu if it.HasField("gpu") else None, it.read_only)
+        gpu = it.gpu if it.HasField("gpu") else None
+        pinned_for = it.pinned_for if it.HasField("pinned_for") else None
+        memory = Unmapped(it.address, gpu, it.read_only, pinned_for)
     return Placement(part.name, part.device, spec, memory, message.offset)
 
 

@@ -1,7 +1,8 @@
 """Memory that has no handle, such as a NumPy array's, and that only its owner can copy.
 
 The owner shares a serving area with the daemon, which holds a few slots. On each order from the
-daemon, a thread of the owner copies pieces into a slot, or out of one.
+daemon, a thread of the owner copies pieces into a slot, or out of one. An owner may also share
+slots on its GPUs, which work in the same way.
 
 The owner may stall, so nothing that others need is held while we wait for it, and an order whose
 transfer has stopped is withdrawn, not awaited. The owner's library keeps that safe: it finishes any
@@ -14,20 +15,34 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import cast
 
 import numpy as np
 
 from gpuferry._shared import serving_area
 from gpuferry.errors import DeviceError, Error, InvalidRequest, NotFound, Unavailable
 from gpuferry.v1 import local_pb2 as pb
+from gpuferryd.config.settings import MIB, Settings
 from gpuferryd.core.clients.client import Client
-from gpuferryd.core.memory.device import Buffer, Device, Host, Mapping
+from gpuferryd.core.memory.device import (
+    Buffer,
+    Device,
+    Gpu,
+    GpuStaging,
+    Handle,
+    Host,
+    Mapping,
+    MappingDevice,
+)
 from gpuferryd.core.memory.registry import Registry
 from gpuferryd.core.planning.plan import ScatterList
 from gpuferryd.core.transfers.pools import Pool, StallTracker
 from gpuferryd.core.transfers.transfer import Route, Transfer
 
 _REASON = "some memory has no handle, so its owner copies it: Client.allocate makes faster memory"
+_THROUGH_A_GPU = Route("local", "owner-gpu", False, _REASON, frozenset({"owner_served"}))
+# Tiny slots would let an owner make others' transfers crawl, and huge ones would delay a cancel.
+_GPU_SLOT_SIZES = range(MIB, 256 * MIB + 1, MIB)
 
 
 class OwnerDevice(Device):
@@ -35,13 +50,19 @@ class OwnerDevice(Device):
 
     name = "owner"
     addressable = False
-    largest_window, most_pieces = serving_area.SLOT_BYTES, 16_384
+    largest_window, most_pieces = serving_area.SLOT_BYTES, serving_area.MOST_PIECES
 
-    def __init__(self, owner: "Owner", gpu: int | None) -> None:
+    def __init__(self, owner: "Owner", gpu: int | None, pinned_for: int | None) -> None:
         self._owner, self._gpu, self.stalls = owner, gpu, owner.stalls
+        self.on_a_gpu = gpu is not None
+        #: The owner's number for the GPU whose kernels can copy this memory, if there is one.
+        self._reached_by = pinned_for if gpu is None else gpu
 
     def staging(self, outward: bool) -> Pool[Buffer]:
         return self._owner.slots(outward)
+
+    def gpu_staging(self) -> GpuStaging | None:
+        return None if self._reached_by is None else self._owner.gpu_slots.get(self._reached_by)
 
     def staged_route(self, transport: str) -> Route:
         return Route(transport, "owner", True, _REASON, frozenset({"owner_served"}))
@@ -64,8 +85,8 @@ class OwnerDevice(Device):
 class Owners:
     """The owner for each client that has shared a serving area, until that client ends."""
 
-    def __init__(self, registry: Registry, timeout: float) -> None:
-        self._registry, self._timeout = registry, timeout
+    def __init__(self, registry: Registry, settings: Settings) -> None:
+        self._registry, self._settings = registry, settings
         self._by_client: dict[Client, Owner] = {}
 
     async def share_area(self, client: Client, descriptors: Sequence[int]) -> None:
@@ -81,8 +102,21 @@ class Owners:
             if client in self._by_client or area.size != serving_area.SIZE:
                 raise InvalidRequest(f"window: a client has one, of {serving_area.SIZE} bytes")
             client.check_alive()
-            self._by_client[client] = Owner(client, host, area, slots, self._timeout)
+            self._by_client[client] = Owner(client, host, area, slots, self._settings)
             held.callback(lambda: self._by_client.pop(client).close())
+
+    async def share_slots(self, client: Client, gpu: int, handle: Handle, slot_bytes: int) -> None:
+        """Map slots on the GPU that the client calls `gpu`, until that client ends."""
+        if client not in self._by_client:
+            raise InvalidRequest("slots: need a client that has shared its window")
+        if gpu >= serving_area.MOST_GPUS:
+            raise InvalidRequest(f"gpu: {gpu} is not below {serving_area.MOST_GPUS}")
+        if slot_bytes not in _GPU_SLOT_SIZES:
+            most = _GPU_SLOT_SIZES[-1] // MIB
+            raise InvalidRequest(f"slot_bytes: {slot_bytes} is not 1 to {most} whole MiB")
+        async with self._registry.client_gpu_mapping(client, handle) as (memory, _):
+            client.check_alive()
+            self._by_client[client].add_gpu_slots(gpu, memory, slot_bytes)
 
     def of(self, client: Client) -> "Owner":
         if client not in self._by_client:
@@ -93,8 +127,8 @@ class Owners:
 class _Slots(Pool[Buffer]):
     """An owner's slots for one direction."""
 
-    def __init__(self, owner: "Owner", host: Host, slots: Sequence[Mapping]) -> None:
-        super().__init__(Buffer(host, slot.size, slot) for slot in slots)
+    def __init__(self, owner: "Owner", device: MappingDevice, slots: Sequence[Mapping]) -> None:
+        super().__init__(Buffer(device, slot.size, slot) for slot in slots)
         self._owner = owner
 
     async def take(self, transfer: Transfer, nbytes: int) -> Buffer:
@@ -116,20 +150,25 @@ class Owner:
     """
 
     def __init__(
-        self, client: Client, host: Host, area: Mapping, slots: list[Mapping], timeout: float
+        self, client: Client, host: Host, area: Mapping, slots: list[Mapping], settings: Settings
     ) -> None:
-        self._client, self.alias, self._slots, self._timeout = client, client.alias, slots, timeout
+        self._client, self.alias, self._settings = client, client.alias, settings
+        #: Every slot by its number, and the reverse.
+        self._slots = dict(enumerate(slots))
+        self._numbers = {slot: number for number, slot in self._slots.items()}
         #: A byte for each slot, at the start of the area. The owner reads it before it copies.
-        self._withdrawn = (ctypes.c_uint8 * len(slots)).from_address(area.address)
+        self._withdrawn = (ctypes.c_uint8 * serving_area.ALL_SLOTS).from_address(area.address)
         # With one pool for both directions, two owners that put to each other could each fill
         # their own slots, and then wait for the other's for ever.
         self._pools = _Slots(self, host, slots[::2]), _Slots(self, host, slots[1::2])
+        #: By the owner's number for their GPU.
+        self.gpu_slots: dict[int, GpuStaging] = {}
         #: For each slot that has an order: the owner's answer to come.
         self.pending: dict[Mapping | None, asyncio.Future[pb.Served]] = {}
         #: Set while its thread is connected.
         self._send: Callable[[pb.Response], None] | None = None
         self._hang_up: Callable[[], None] = lambda: None
-        self._devices: dict[int | None, OwnerDevice] = {}
+        self._devices: dict[tuple[int | None, int | None], OwnerDevice] = {}
         self.stalls = StallTracker()
         self._waiting: Counter[Transfer] = Counter()
         #: Why it cannot be waited for, or "" if it can.
@@ -139,8 +178,24 @@ class Owner:
     def slots(self, outward: bool) -> Pool[Buffer]:
         return self._pools[1 if outward else 0]
 
-    def _device(self, gpu: int | None) -> OwnerDevice:
-        return self._devices.setdefault(gpu, OwnerDevice(self, gpu))
+    def add_gpu_slots(self, gpu: int, memory: Mapping, slot_bytes: int) -> None:
+        count, device = serving_area.GPU_SLOTS, cast(Gpu, memory.device)
+        if gpu in self.gpu_slots:
+            raise InvalidRequest(f"gpu: this client has already shared slots on its GPU {gpu}")
+        if count * slot_bytes > memory.size:
+            raise InvalidRequest(
+                f"slot_bytes: {count} slots of {slot_bytes} do not fit in {memory.size} bytes"
+            )
+        slots = [Mapping(device, memory.address + n * slot_bytes, slot_bytes) for n in range(count)]
+        for number, slot in enumerate(slots, serving_area.first_gpu_slot(gpu)):
+            self._slots[number], self._numbers[slot] = slot, number
+        pools = _Slots(self, device, slots[::2]), _Slots(self, device, slots[1::2])
+        self.gpu_slots[gpu] = GpuStaging(device, memory, slot_bytes, *pools, _THROUGH_A_GPU)
+
+    def _device(self, gpu: int | None, pinned_for: int | None) -> OwnerDevice:
+        # The owner's kernel would hold the GPU while it waits for PCIe, just as ours would.
+        key = gpu, pinned_for if self._settings.kernel_across_pcie else None
+        return self._devices.setdefault(key, OwnerDevice(self, *key))
 
     @contextmanager
     def awaited_by(self, transfer: Transfer) -> Iterator[None]:
@@ -159,7 +214,7 @@ class Owner:
         transfer.raise_if_stopped()
         with self.awaited_by(transfer):
             assert self._send is not None
-            number = response.order.slot = self._slots.index(slot)
+            number = response.order.slot = self._numbers[slot]
             self._withdrawn[number] = 0
             served = self.pending[slot] = asyncio.get_running_loop().create_future()
             if len(self.pending) == 1:
@@ -185,7 +240,7 @@ class Owner:
         self._miss("has gone")
 
     def hear(self, served: pb.Served) -> None:
-        if served.slot >= len(self._slots) or self._slots[served.slot] not in self.pending:
+        if self._slots.get(served.slot) not in self.pending:
             raise InvalidRequest("served: that slot has no order")
         self.pending.pop(self._slots[served.slot]).set_result(served)
         self._absent = ""
@@ -197,8 +252,9 @@ class Owner:
         if self._timer:
             self._timer.cancel()
         if self.pending:
-            reason = f"has not answered for owner_timeout ({self._timeout:g} s)"
-            self._timer = asyncio.get_running_loop().call_later(self._timeout, self._miss, reason)
+            timeout = self._settings.owner_timeout
+            reason = f"has not answered for owner_timeout ({timeout:g} s)"
+            self._timer = asyncio.get_running_loop().call_later(timeout, self._miss, reason)
 
     def _miss(self, reason: str) -> None:
         """Fail every transfer that waits for it, and new ones too until it answers again."""
@@ -211,4 +267,4 @@ class Owner:
         self._watch()
         self._hang_up()
         self._client.served_device = None
-        del self._pools, self._devices, self._hang_up  # They refer back to us.
+        del self._pools, self.gpu_slots, self._devices, self._hang_up  # They refer back to us.

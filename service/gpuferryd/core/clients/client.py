@@ -149,8 +149,8 @@ class Client:
         #: Held during a long check, so that one client keeps at most one thread busy.
         self.check_turn = Pool([None])
         self.signals: Signals | None = None
-        #: Gives the device for memory with no handle, on a GPU or the host, while it has one.
-        self.served_device: Callable[[int | None], Device] | None = None
+        #: While it serves: the device for its memory, by its GPU and the GPU that it is pinned for.
+        self.served_device: Callable[[int | None, int | None], Device] | None = None
         #: Closed once it has ended and its memory is quiet.
         self.held = ExitStack()
         #: Why it has ended or is ending, and the task that releases what it held.

@@ -70,6 +70,19 @@ class Mapping:
         self.admissions: dict[Hashable, asyncio.Future[str]] = {}
 
 
+class GpuStaging(NamedTuple):
+    """A device's own buffers on a GPU, through which its bytes reach a GPU without the host."""
+
+    gpu: "Gpu"
+    #: Holds all of the buffers.
+    memory: Mapping
+    buffer_bytes: int
+    outboxes: "Pool[Buffer]"
+    inboxes: "Pool[Buffer]"
+    #: What a receipt says about bytes that went this way.
+    route: Route
+
+
 class Device(ABC):
     """One kind of memory in one place. It states what it can do, and transports choose by that.
 
@@ -81,6 +94,8 @@ class Device(ABC):
     #: Its addresses are valid in the daemon, so copy engines, sockets and NICs can be given them.
     #: Otherwise they only tell its bytes apart, and `pack` is the one way to those bytes.
     addressable = True
+    #: For a device that is not addressable: its bytes are in a GPU's memory.
+    on_a_gpu = False
     #: Set if `pack` waits for another process, and so may stall. Nothing shared is held meanwhile.
     stalls: StallTracker | None = None
     #: The most bytes, and the most pieces, that `pack` takes at once. A device with buffers of its
@@ -95,6 +110,10 @@ class Device(ABC):
 
     def staging(self, outward: bool) -> "Pool[Buffer] | None":
         """The buffers that `pack` must be given. None, if any will do, needs `addressable`."""
+        return None
+
+    def gpu_staging(self) -> "GpuStaging | None":
+        """Buffers on a GPU that `pack` takes too, if a device that is not addressable has any."""
         return None
 
     def staged_route(self, transport: str) -> Route:

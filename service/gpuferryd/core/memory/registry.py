@@ -30,6 +30,8 @@ class Unmapped(NamedTuple):
     address: int
     gpu: int | None
     read_only: bool
+    #: For pinned host memory: a GPU whose kernels reach it.
+    pinned_for: int | None = None
 
 
 class Placement(NamedTuple):
@@ -136,8 +138,26 @@ class Registry:
         """
         if not descriptors:
             raise InvalidRequest("memory: names a descriptor that was not deposited")
+        async with self._kept_for(client, Handle("memfd", "cpu", descriptors[:1])) as mapped:
+            yield mapped
+
+    @asynccontextmanager
+    async def client_gpu_mapping(
+        self, client: Client, handle: Handle
+    ) -> AsyncIterator[tuple[Mapping, ExitStack]]:
+        """`client_mapping` for GPU memory. A client may have many, so they are counted."""
+        if self._device(handle.device) is self.host:
+            raise InvalidRequest("memory: needs a GPU's UUID and a CUDA handle")
+        async with self._kept_for(client, handle) as (mapping, held):
+            held.enter_context(client.budgets.mappings.held())
+            yield mapping, held
+
+    @asynccontextmanager
+    async def _kept_for(
+        self, client: Client, handle: Handle
+    ) -> AsyncIterator[tuple[Mapping, ExitStack]]:
         async with self._holding() as held:
-            mapping, _ = await self._map(client, Handle("memfd", "cpu", descriptors[:1]), held)
+            mapping, _ = await self._map(client, handle, held)
             yield mapping, held
             client.held.push(held.pop_all())
 
@@ -229,8 +249,11 @@ def _unmapped(client: Client, title: str, spec: ArraySpec, where: Unmapped) -> M
     if client.served_device is None:
         raise InvalidRequest(f"{title}: is unmapped, but this client does not serve")
     low, high = where.address + spec.low, where.address + spec.high
-    if low < 0 or high > MAX_BYTES or (where.gpu or 0) > 255:
+    if low < 0 or high > MAX_BYTES or max(where.gpu or 0, where.pinned_for or 0) > 255:
         raise InvalidRequest(f"{title}: lies outside any address space")
-    mapping = Mapping(client.served_device(where.gpu), client.alias + low, high - low)
+    if where.gpu is not None and where.pinned_for is not None:
+        raise InvalidRequest(f"{title}: is on a GPU, and so cannot be pinned")
+    device = client.served_device(where.gpu, where.pinned_for)
+    mapping = Mapping(device, client.alias + low, high - low)
     mapping.read_only = title if where.read_only else ""
     return mapping
