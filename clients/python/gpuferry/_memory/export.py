@@ -2,7 +2,8 @@
 
 import os
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import partial
 
 from gpuferry._memory.allocations import ShareableBuffer, host_buffer_at
@@ -34,9 +35,14 @@ class Export:
         self._on_gpus: dict[int, tuple[int, int]] = {}
         #: The devices that have memory with no handle: a GPU's ordinal, or None for the host.
         self.served_devices: set[int | None] = set()
+        #: For each GPU, how many bytes with no handle its kernels could copy: its own, and pinned.
+        self.served_bytes: Counter[int] = Counter()
+        #: The pinned arrays among those: each one's GPU, placement and probes, and one more probe.
+        self._pinned: list[tuple[int, memory_pb2.Placement, list[Probe], Probe]] = []
         #: For each part, the checks that its memory is still the memory that was registered.
         self.probes: list[list[Probe]] = [list(array.probes) for array in arrays]
         self._probes_by_address: dict[int, Probe] = {}
+        self._mapped_probes: dict[int, Probe] = {}
         #: Each memory's position in the request, by its first address.
         self._memories: dict[int, int] = {}
         self._chunks: dict[int, tuple[int, Allocation]] = {}
@@ -84,6 +90,13 @@ class Export:
             dma_buf.descriptor, position = position, position + 1
             yield descriptor
 
+    def offer_pinned(self, gpus: Container[int]) -> None:
+        """Let the daemon have pinned arrays copied by the kernels of these GPUs."""
+        for gpu, placement, probes, still_pinned in self._pinned:
+            if gpu in gpus:
+                placement.unmapped.pinned_for = gpu
+                probes.append(still_pinned)
+
     def _add_memory(self, start: int) -> memory_pb2.Memory:
         self._memories[start] = len(self.request.memories)
         return self.request.memories.add()
@@ -96,12 +109,18 @@ class Export:
         low, high = array.address + array.spec.low, array.address + array.spec.high
         if array.gpu is None:
             if (start := self._host_memory(low)) is None:
+                gpu = array.pinned_for
+                if gpu is not None and (still_pinned := _pinned_probe(gpu, low, high)):
+                    self._pinned.append((gpu, placement, probes, still_pinned))
+                    self.served_bytes[gpu] += array.spec.nbytes
                 return self._serve(placement, array)
         else:
             driver = drivers.load()
             with drivers.on_gpu(driver, array.gpu):
                 allocation = self._allocation(low)
                 if allocation.kind == "private":
+                    probes += self._still_mapped(allocation, high)
+                    self.served_bytes[array.gpu] += array.spec.nbytes
                     return self._serve(placement, array)
                 if allocation.kind == "vmm":
                     chunks = self._note_chunks(array.gpu, allocation, high)
@@ -129,6 +148,19 @@ class Export:
         """
         probe = Probe(partial(drivers.load().buffer_id, allocation.address), allocation.id)
         return self._probes_by_address.setdefault(allocation.address, probe)
+
+    def _still_mapped(self, first: Allocation, high: int) -> list[Probe]:
+        """Checks that GPU memory is mapped at both ends of an array that begins in `first`.
+
+        A kernel that touches unmapped memory ruins this process's GPU context. Any memory will do,
+        since an engine that sleeps unmaps its arrays, and maps new memory there when it wakes.
+        """
+        ends = [first.address] if high <= first.address + first.size else [first.address, high - 1]
+        return [
+            self._mapped_probes.setdefault(address, Probe(partial(_is_mapped, address), True))
+            for address in ends
+            if _is_mapped(address)
+        ]
 
     def _serve(self, placement: memory_pb2.Placement, array: Array) -> bool:
         """Mark an array as one that the serving thread copies. Returns True, as `_place` does."""
@@ -184,6 +216,26 @@ class Export:
             self._on_gpus[starts[-1]] = gpu, address + chunk.size - starts[-1]
             next_in_run = gpu, address + chunk.size
         return starts
+
+
+def _is_mapped(address: int) -> bool:
+    return drivers.load().buffer_id(address) != 0
+
+
+def _pinned_probe(gpu: int, low: int, high: int) -> Probe | None:
+    """A check that host memory stays pinned, or None unless a GPU's kernels reach all of it."""
+    driver = drivers.load()
+    try:
+        with drivers.on_gpu(driver, gpu):
+            # An array may be pinned only in part, or appear to the GPU at another address.
+            number = driver.buffer_id(low)
+            whole = number and number == driver.buffer_id(high - 1)
+            if whole and driver.pinned_address(low) == low:
+                return Probe(partial(driver.buffer_id, low), number)
+    except drivers.DriverError as error:
+        if error.sticky:
+            raise
+    return None
 
 
 def _export_chunk(gpu: int, address: int) -> int:

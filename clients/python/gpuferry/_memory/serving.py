@@ -3,21 +3,25 @@
 The daemon cannot map such memory. Instead both processes map the *serving area*, which is divided
 into slots. The daemon sends an *order* to copy some pieces to or from a slot, and a thread here
 carries it out and answers. To stop a transfer, the daemon *withdraws* its order by setting a byte
-in the serving area, and does not wait for the thread. `local.proto` gives the details.
+in the serving area, and does not wait for the thread. A client that serves much memory also has
+slots on a GPU, so that bytes bound for a GPU need not pass through the host. `local.proto` gives
+the details.
 """
 
 import atexit
 import os
 import socket
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from queue import SimpleQueue
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpuferry import errors
 from gpuferry._memory.allocations import ShareableBuffer
+from gpuferry._memory.gpu_copier import GpuCopier
 from gpuferry._memory.held import HeldArrays
 from gpuferry._session.threads import start_thread
 from gpuferry._shared import serving_area
@@ -26,18 +30,19 @@ from gpuferry._shared.framing import framed
 from gpuferry._shared.gpu import driver as drivers
 from gpuferry._shared.pieces import Int64, copy_pieces
 from gpuferry.errors import InvalidRequest, Unavailable
-from gpuferry.v1.local_pb2 import Order, Request, Response, Served, ServeRequest
+from gpuferry.v1.local_pb2 import Order, Request, Response, Served, ServeRequest, ShareSlotsRequest
 
 # The serving area begins with one byte for each slot, which is set to withdraw that slot's order.
-_WITHDRAWAL_FLAGS = checked_spec("uint8", [serving_area.SLOTS])
+_WITHDRAWAL_FLAGS = checked_spec("uint8", [serving_area.ALL_SLOTS])
 
 
 class ServingThread:
     """The thread that carries out the daemon's orders for one client.
 
     It has its own connection, so it keeps working whatever the application is waiting for. It owns
-    that socket and a stream on each GPU that it serves, and holds the serving area. It lets go of
-    them all when it exits, which is after `stop` or when the daemon closes the connection.
+    that socket and a copier for each GPU that it uses, and holds the serving area. It lets go of
+    them all when it exits, which is after `stop` or, unless it has slots on a GPU, when the daemon
+    closes the connection.
     """
 
     def __init__(
@@ -50,7 +55,11 @@ class ServingThread:
     ) -> None:
         self._sock, self._reader, self._regions = sock, sock.makefile("rb"), regions
         self._buffer: ShareableBuffer = buffer
-        self._streams: dict[int, drivers.Stream] = {}
+        self._copiers: dict[int, GpuCopier] = {}
+        self._pinned_by: int | None = None
+        self._sharing = threading.RLock()
+        #: Gets an item from `stop`. Unlike an event, it is safe to use in a signal handler.
+        self._stops: SimpleQueue[None] = SimpleQueue()
         #: While an order is being carried out: its withdrawal flag, and a lock that is held until
         #: it is finished, which is how other threads wait for it.
         self._copying: tuple[NDArray[np.uint8], threading.RLock] | None = None
@@ -74,19 +83,46 @@ class ServingThread:
 
     @property
     def uses_a_gpu(self) -> bool:
-        return bool(self._streams)
+        return bool(self._copiers)
 
     def prepare(self, gpu: int) -> None:
-        """Pin the serving area and create a stream, so that this GPU's memory can be served.
+        """Pin the serving area and make a copier, so that this GPU's memory can be served.
 
         Either may wait for the GPU's other work, so it is done at registration and not in a copy.
         """
-        if gpu not in self._streams:
+        if gpu not in self._copiers:
             driver = drivers.load()
             with drivers.on_gpu(driver, gpu):
                 if driver.pinned_by(self._buffer.address) is None:
                     driver.pin(self._buffer.address, self._buffer.size)
-                self._streams[gpu] = driver.create_stream(urgent=True)
+                    self._pinned_by = gpu
+            self._copiers[gpu] = GpuCopier(gpu, self._buffer)
+
+    def has_slots_on(self, gpu: int) -> bool:
+        return gpu in self._copiers and self._copiers[gpu].slots is not None
+
+    def share_slots(self, gpu: int, ask: Callable[[Request], object]) -> None:
+        """Give the daemon slots on a prepared GPU, unless it has them. `ask` makes the call.
+
+        If the GPU has no room or the daemon refuses, this raises, and the serving area still works.
+        """
+        with self._sharing:
+            copier, driver = self._copiers[gpu], drivers.load()
+            if copier.slots:
+                return
+            request = ShareSlotsRequest(gpu=gpu, slot_bytes=serving_area.GPU_SLOT_BYTES)
+            slots = ShareableBuffer(serving_area.GPU_SLOTS * request.slot_bytes, gpu)
+            request.memory.gpu = driver.gpus[gpu].uuid
+            with drivers.on_gpu(driver, gpu):
+                request.memory.cuda_ipc = driver.export_ipc(slots.address)
+            # An order may arrive before the answer does. For the same reason the slots are kept
+            # after a timeout or an interruption, since the daemon may yet take them.
+            copier.slots = slots
+            try:
+                ask(Request(share_slots=request))
+            except errors.Error:
+                copier.slots = None
+                raise
 
     def wait_for_withdrawn_copy(self) -> None:
         """If the order being carried out has been withdrawn, wait for its copy to finish.
@@ -102,6 +138,7 @@ class ServingThread:
         """Stop serving. On return, the thread no longer touches the application's memory."""
         if self._pid == os.getpid():  # A forked child has the socket, but not the thread.
             self._stopped = True
+            self._stops.put(None)
             atexit.unregister(self.stop)
             with suppress(OSError):
                 self._sock.shutdown(socket.SHUT_RDWR)
@@ -128,12 +165,16 @@ class ServingThread:
             while (response := self._receive()).HasField("order") and not self._stopped:
                 self._send(Request(served=self._execute(response.order)))
         self._close_socket()
-        with suppress(errors.Error):
-            for number, (gpu, stream) in enumerate(list(self._streams.items())):
-                with drivers.on_gpu(driver := drivers.load(), gpu):
-                    driver.destroy_stream(stream)
-                    if not number:
-                        driver.unpin(self._buffer.address)
+        if any(copier.slots for copier in list(self._copiers.values())):
+            # The daemon hangs up on us before it unmaps the slots, and the driver forbids freeing
+            # memory that another process has mapped. `stop` comes after the client's end.
+            self._stops.get()
+        for copier in list(self._copiers.values()):
+            with suppress(errors.Error):
+                copier.close()
+        if self._pinned_by is not None:
+            with suppress(errors.Error), drivers.on_gpu(driver := drivers.load(), self._pinned_by):
+                driver.unpin(self._buffer.address)
         # Swap in an empty buffer, so that the serving area is freed even if this object lives on.
         self._buffer, self.ident = ShareableBuffer(0, None), 0
 
@@ -159,15 +200,21 @@ class ServingThread:
 
     def _copy(self, order: Order) -> None:
         ours, sizes = np.frombuffer(order.addresses, "<i8"), np.frombuffer(order.sizes, "<i8")
-        packed = (
-            self._buffer.address + serving_area.slot_offset(order.slot) + sizes.cumsum() - sizes
-        )
-        reads, writes = (ours, packed) if order.outward else (packed, ours)
         self._check_in_place(order, ours, sizes)
-        if order.HasField("gpu"):
-            self._copy_on_gpu(order.gpu, reads, writes, sizes)
+        on_gpu, outward = order.HasField("gpu"), order.outward
+        if order.slot >= serving_area.SLOTS:
+            gpu, position = serving_area.locate_gpu_slot(order.slot)
+            copier = self._copiers[gpu]
+            copier.copy(ours, sizes, copier.slot_address(position), outward, across_pcie=not on_gpu)
+        elif on_gpu:
+            copier = self._copiers[order.gpu]
+            slot = copier.area_address + serving_area.slot_offset(order.slot)
+            copier.copy(ours, sizes, slot, outward, across_pcie=True)
         else:
-            copy_pieces(reads, writes, sizes, not order.outward, order.outward)
+            slot = self._buffer.address + serving_area.slot_offset(order.slot)
+            packed = slot + sizes.cumsum() - sizes
+            reads, writes = (ours, packed) if outward else (packed, ours)
+            copy_pieces(reads, writes, sizes, not outward, outward)
         self._check_in_place(order, ours, sizes)  # The memory may have moved during the copy.
 
     def _check_in_place(self, order: Order, addresses: Int64, sizes: Int64) -> None:
@@ -176,12 +223,3 @@ class ServingThread:
         for number in order.regions or list(self._regions):
             if held := self._regions.get(number):
                 held.check_pieces(addresses, sizes)
-
-    def _copy_on_gpu(self, gpu: int, reads: Int64, writes: Int64, sizes: Int64) -> None:
-        driver, stream = drivers.load(), self._streams[gpu]
-        with drivers.on_gpu(driver, gpu):
-            try:
-                for piece in zip(writes.tolist(), reads.tolist(), sizes.tolist(), strict=True):
-                    driver.copy(*piece, stream)
-            finally:
-                driver.synchronize(stream)

@@ -3,6 +3,7 @@
 Both calls block, since mapping memory can take seconds. The asyncio client runs them on a thread.
 """
 
+import logging
 import operator
 from contextlib import suppress
 from functools import partial
@@ -12,6 +13,7 @@ from gpuferry._memory.allocations import ShareableBuffer, gpu_named
 from gpuferry._memory.arrays import Array, describe_all
 from gpuferry._memory.export import Export
 from gpuferry._memory.held import HeldArrays
+from gpuferry._memory.serving import ServingThread
 from gpuferry._session.protocol import Inbox, Pending, Protocol
 from gpuferry._session.session import Session
 from gpuferry._shared import dtypes
@@ -23,9 +25,13 @@ from gpuferry.selection import Part
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import DepositRequest, Request
 
+log = logging.getLogger("gpuferry.serving")
+
 # The shortest wait for a new region, whatever the client's timeout. To map memory, the daemon may
 # have to create a GPU context and fault in many gigabytes.
 _MAPPING_SECONDS = 120
+# Slots on a GPU take some of its memory, which only a region of at least this size repays.
+_WORTH_GPU_SLOTS = 64 << 20
 
 
 class RegionState(NamedTuple):
@@ -81,14 +87,14 @@ def _register(session: Session, names: list[str], arrays: list[Array]) -> Region
     if origins:
         ordering.refuse_if_capturing(ordering.current_streams(origins))
     export = Export(names, arrays)
+    serving = _prepare_to_serve(session, export) if export.served_devices else None
     held = HeldArrays(names, arrays, export.probes)
+    held.serving_thread = serving
     # A DLPack export makes the default stream wait for the work that is queued on the array. That
     # is our only way to learn when the work is done, so transfers will wait for that stream too.
     gpus = {it.origin[0] for it in arrays if it.origin and it.ordered_default_stream}
     if gpus:
         held.export_signals = ordering.signals_after([(gpu, ordering.DEFAULT) for gpu in gpus])
-    if export.served_devices:
-        held.serving_thread = session.ensure_serving(export.served_devices)
     if export.descriptors or session.exports_dma_bufs:
         export.request.bundle = _deposit_descriptors(session, export)
     for gpu, _ in origins:
@@ -99,6 +105,23 @@ def _register(session: Session, names: list[str], arrays: list[Array]) -> Region
     connection.held_arrays[number] = held
     parts = tuple(Part.decode(placement.part) for placement in export.request.placements)
     return RegionState(connection.run(connection.protocol.open_inbox, number), parts, held, origins)
+
+
+def _prepare_to_serve(session: Session, export: Export) -> ServingThread:
+    """Ready the serving thread for an export's arrays, with slots on the GPUs where those pay."""
+
+    def ask(request: Request) -> None:
+        session.wait_for_answer(session.call(request), max(session.timeout, _MAPPING_SECONDS))
+
+    serving = session.ensure_serving(export.served_devices)
+    for gpu, nbytes in export.served_bytes.items():
+        if nbytes >= _WORTH_GPU_SLOTS and session.welcome.takes_gpu_slots:
+            try:
+                session.ensure_serving({gpu}).share_slots(gpu, ask)
+            except Error as error:
+                log.warning("no slots on cuda:%d, so serving uses host memory: %s", gpu, str(error))
+    export.offer_pinned({gpu for gpu in export.served_bytes if serving.has_slots_on(gpu)})
+    return serving
 
 
 def _deposit_descriptors(session: Session, export: Export) -> int:
