@@ -44,7 +44,7 @@ def test_either_end_of_a_put_or_get(ferry, owner, kinds):
         (random.permutation(rows)[:200], random.permutation(rows)[:200]),
         (np.s_[3, 5:99], np.s_[7, 1:95]),
         (np.s_[:4, :70:7], np.s_[9:13, 1:11]),
-        # More pieces than fit in one order, which a GPU's owner would copy one by one.
+        # More pieces than fit in one order, which the stand-in's kernel is slow to copy.
         *[(np.s_[:5, :30_000:3], np.s_[20:25, 1:20_000:2])] * (set(kinds) <= {"plain", "cpu"}),
     ):
         receipt = ferry.put(mine[reads], theirs[writes], notify=b"put").wait()

@@ -48,12 +48,12 @@ class Memory:
             self.write(noise(size, seed))
 
     @classmethod
-    def chunked(cls, chunks, seed=None):
-        """Virtual-memory-managed, as PyTorch's expandable segments are."""
+    def chunked(cls, chunks, seed=None, shareable=True):
+        """Virtual-memory-managed, as expandable segments are. vLLM's is not `shareable`."""
         self = cls(0, "cuda:0")
-        self.size = chunks * CHUNK
+        self.size, self.shareable = chunks * CHUNK, shareable
         self.address = int(cuda("cuMemAddressReserve", self.size, 0, 0, 0)[0])
-        _map_new_chunks(self.address, self.size)
+        _map_new_chunks(self.address, self.size, shareable)
         weakref.finalize(
             self, on_gpu, "unmap_chunks", self.address, [CHUNK] * chunks
         ).atexit = False
@@ -62,9 +62,18 @@ class Memory:
 
     def remap(self):
         """Put new chunks at the same addresses, as an allocator does after it has freed them."""
+        with self.unmapped():
+            pass
+
+    @contextmanager
+    def unmapped(self):
+        """Within the block there are no chunks at its addresses, and afterwards new ones."""
         for at in range(self.address, self.address + self.size, CHUNK):
             cuda("cuMemUnmap", at, CHUNK)
-        _map_new_chunks(self.address, self.size)
+        try:
+            yield
+        finally:
+            _map_new_chunks(self.address, self.size, self.shareable)
 
     def write(self, data, offset=0):
         data = np.ascontiguousarray(data)
@@ -108,14 +117,15 @@ def memory(kind, size):
     return made
 
 
-def _map_new_chunks(address, size):
+def _map_new_chunks(address, size, shareable):
     from cuda.bindings import driver as cu
 
     properties = cu.CUmemAllocationProp()
     properties.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
     properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
     kinds = cu.CUmemAllocationHandleType
-    properties.requestedHandleTypes = kinds.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+    if shareable:
+        properties.requestedHandleTypes = kinds.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
     for at in range(address, address + size, CHUNK):
         (handle,) = cuda("cuMemCreate", CHUNK, properties, 0)
         cuda("cuMemMap", at, CHUNK, 0, handle, 0)

@@ -30,6 +30,7 @@ _DEVICE, _POINTER = cu.CUdevice_attribute, cu.CUpointer_attribute
 _ON_A_GPU = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
 _DESCRIPTOR = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 _handles = itertools.count(100)
+_unshareable = set()
 
 
 def replace_the_bindings():
@@ -154,7 +155,8 @@ def cuMemHostRegister(address, size, flags):
 
 
 def cuMemHostGetDevicePointer(address, flags):
-    return _found(address).address
+    _found(address)
+    return address
 
 
 def cuMemHostUnregister(address):
@@ -181,7 +183,7 @@ def cuPointerGetAttribute(attribute, address):
         _POINTER.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: found.gpu or 0,
         _POINTER.CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE: found.kind == "ipc",
         _POINTER.CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES: int(_DESCRIPTOR)
-        * (found.kind == "vmm"),
+        * (found.kind == "vmm" and found.shareable),
         _POINTER.CU_POINTER_ATTRIBUTE_IS_MANAGED: found.kind == "managed",
         _POINTER.CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE: 0,
         _POINTER.CU_POINTER_ATTRIBUTE_BUFFER_ID: found.id,
@@ -248,7 +250,10 @@ def cuFlushGPUDirectRDMAWrites(target, scope):
 
 
 def cuMemCreate(size, properties, flags):
-    return memory.new_file(size)
+    handle = memory.new_file(size)
+    if not int(properties.requestedHandleTypes):
+        _unshareable.add(handle)
+    return handle
 
 
 def cuMemRetainAllocationHandle(address):
@@ -289,7 +294,7 @@ def cuMemAddressFree(address, size):
 def cuMemMap(address, size, offset, handle, flags):
     if size != memory.described(handle)[1]:
         raise Failure("INVALID_VALUE")
-    memory.map_file(handle, "vmm", address)
+    memory.map_file(handle, "vmm", address).shareable = handle not in _unshareable
 
 
 def cuMemUnmap(address, size):

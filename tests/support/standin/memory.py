@@ -32,6 +32,8 @@ class Range:
     users: int = 1
     #: For "vmm": the GPUs that have been given access.
     readers: set = field(default_factory=set)
+    #: For "vmm": it was made with a type of handle that can be exported.
+    shareable: bool = True
     id: int = field(default_factory=itertools.count(1).__next__)
 
 
