@@ -1,14 +1,30 @@
-"""A plain NumPy array to and from shared host memory: its speed, and the memory that it takes."""
+"""Memory that has no handle, against memory from `allocate`.
 
+By default: a plain NumPy array to and from shared host memory, and the memory that this takes.
+With --gpu: a shuffled KV cache between the GPU and a pinned tensor, or GPU memory with no handle.
+"""
+
+import argparse
 import ctypes
+import itertools
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
 import gpuferry
+from gpuferry._shared import serving_area
+from gpuferry._shared.gpu import driver as drivers
+from gpuferry._shared.pages import HUGE_PAGE, map_pages
+from gpuferry.bench.tensors import Tensors
+from gpuferry.bench.workloads import WORKLOADS, Workload
+
+REPEATS = 7
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -46,6 +62,117 @@ def case(size: int) -> None:
         )
 
 
-if __name__ == "__main__":
+def array_at(address: int, shape: tuple[int, int]) -> SimpleNamespace:
+    interface = {"version": 3, "data": (address, False), "shape": shape, "typestr": "|u1"}
+    return SimpleNamespace(__cuda_array_interface__=interface)
+
+
+def pinned(shape: tuple[int, int]) -> tuple[str, Any]:
+    """A name and an array: PyTorch's if that can pin memory, and otherwise one pinned here."""
+    try:
+        import torch
+
+        if torch.cuda.is_available():
+            torch.cuda.init()
+            return "pinned tensor", torch.empty(shape, dtype=torch.uint8, pin_memory=True)
+    except ImportError:
+        pass
+    driver, size = drivers.load(), shape[0] * shape[1]
+    with drivers.on_gpu(driver, 0):
+        driver.pin(address := map_pages(size), size)
+    return "pinned, no PyTorch", array_at(address, shape)
+
+
+def without_handle(shape: tuple[int, int]) -> SimpleNamespace:
+    """GPU memory as vLLM's sleep mode makes it. It lasts until the process exits."""
+    from cuda.bindings import driver as cu
+
+    def call(function: Callable[..., Any], *arguments: object) -> Any:
+        status, *results = function(*arguments)
+        if status:
+            raise RuntimeError(f"{function.__name__}: {status.name}")
+        return results[0] if results else None
+
+    driver, size = drivers.load(), -(-shape[0] * shape[1] // HUGE_PAGE) * HUGE_PAGE
+    properties = cu.CUmemAllocationProp()
+    properties.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    with drivers.on_gpu(driver, 0):
+        address = int(call(cu.cuMemAddressReserve, size, 0, 0, 0))
+        call(cu.cuMemMap, address, size, 0, call(cu.cuMemCreate, size, properties, 0), 0)
+        driver.share_chunks(address, size, 0)
+    return array_at(address, shape)
+
+
+def relay(
+    ferry: gpuferry.Client,
+    workload: Workload,
+    stops: list[tuple[str, gpuferry.Region]],
+    landed: Tensors,
+) -> bool:
+    """Time each step of passing rows along `stops`. Returns whether the last got the right bytes.
+
+    Every stop keeps the rows in new places each time, and they leave it in another order than they
+    came in. So a mistake on the way in is not undone on the way out.
+    """
+    random, rows = np.random.default_rng(1), workload.rows[0]
+    steps = list(itertools.pairwise(stops))
+    times: list[list[float]] = [[] for _ in steps]
+    paths = [""] * len(steps)
+    for repeat in range(1 + REPEATS):  # The first one pins memory and makes streams.
+        if repeat == REPEATS:
+            landed.fill(zeros=True)
+        origins = reads = random.permutation(rows)[: workload.picks]
+        for step, ((_, source), (_, destination)) in enumerate(steps):
+            writes = random.permutation(rows)[: workload.picks]
+            began = time.perf_counter()
+            paths[step] = ferry.put(source[reads], destination[writes]).wait().path
+            times[step].append(time.perf_counter() - began)
+            order = random.permutation(workload.picks)
+            origins, reads = origins[order], writes[order]
+    expected = np.full(rows, -1)
+    expected[reads] = origins
+    right = not landed.wrong_bytes(expected)
+    for ((source_name, _), (name, _)), taken, path in zip(steps, times, paths, strict=True):
+        median = 1000 * statistics.median(taken[1:])
+        print(f"{source_name + ' -> ' + name:34} {median:7.1f} ms  {path:10} bytes right: {right}")
+    return right
+
+
+def gpu_cases(workload: Workload) -> bool:
+    shape = workload.rows[0], workload.row_bytes
+    print(
+        f"{workload.picks} shuffled pieces of {workload.row_bytes >> 10} KiB; "
+        f"medians of {REPEATS}; "
+        f"{serving_area.GPU_SLOTS} slots of {serving_area.GPU_SLOT_BYTES >> 20} MiB on the GPU"
+    )
+    source, landed = Tensors(workload, "cuda:0"), Tensors(workload, "cuda:0")
+    source.fill()
+    with gpuferry.embedded() as daemon, daemon.connect() as ferry:
+        first, last = (("GPU", ferry.register(it.all[0])) for it in (source, landed))
+        name, tensor = pinned(shape)
+        routes = (
+            [("allocate's host memory", ferry.allocate(shape))],
+            [(name, ferry.register(tensor))],
+            [("GPU, no handle", ferry.register(without_handle(shape))) for _ in range(2)],
+        )
+        right = [relay(ferry, workload, [first, *between, last], landed) for between in routes]
+    return all(right)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gpu", action="store_true", help="measure the KV cache")
+    parser.add_argument("--shrink", type=int, default=1, metavar="N", help="move N times less")
+    parser.add_argument("--slot-mib", type=int, metavar="N", help="the size of a slot on the GPU")
+    arguments = parser.parse_args()
+    if arguments.slot_mib:
+        serving_area.GPU_SLOT_BYTES = arguments.slot_mib << 20
+    if arguments.gpu:
+        sys.exit(0 if gpu_cases(WORKLOADS["kv"].shrunk(arguments.shrink)) else 1)
     for gibibytes in 1, 3:
-        case(gibibytes << 30)
+        case((gibibytes << 30) // arguments.shrink)
+
+
+if __name__ == "__main__":
+    main()
