@@ -84,10 +84,8 @@ class PreparedBase(Sides):
         if self._closed:
             raise NotFound("the prepared transfer has been closed")
         if not self._number:
-            source, destination = self._sides
-            return kind(
-                self._session, self._putting, source, destination, self._with(notify, stream)
-            )
+            (source, destination), options = self._sides, self._with(notify, stream)
+            return kind(self._session, self._putting, source, destination, options)
         transfer, connection, ready = kind.__new__(kind), self._session.connection, None
         transfer._session, transfer._origins = self._session, self._origins
         for selection, what in self._held:
