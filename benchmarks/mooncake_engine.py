@@ -24,6 +24,7 @@ class Mooncake:
 
     def __init__(self, tcp: bool) -> None:
         self._tcp = tcp
+        self._ours: list[int] = []
 
     def start(self, sending: bool) -> None:
         os.environ.update(_TCP if self._tcp else {"MC_INTRANODE_NVLINK": "1"})
@@ -40,8 +41,10 @@ class Mooncake:
     def register(self, tensors: Sequence[Tensor]) -> Any:
         if tensors[0].gpu is not None:
             driver.load().enter(tensors[0].gpu)  # It expects a current context.
-        self._tensors, self._ours = tensors, [tensor.address for tensor in tensors]
-        _check(self._engine.batch_register_memory(self._ours, [t.nbytes for t in tensors]))
+        self._tensors = tensors
+        if not self._ours:
+            self._ours = [tensor.address for tensor in tensors]
+            _check(self._engine.batch_register_memory(self._ours, [t.nbytes for t in tensors]))
         return f"127.0.0.1:{self._engine.get_rpc_port()}", self._ours
 
     def connect(self, receiver: Any) -> None:

@@ -19,6 +19,9 @@ class Nixl:
 
     def __init__(self, tcp: bool) -> None:
         self._settings = _TCP if tcp else {"NIXL_UCX_SGL_ENABLE": "true"}
+        self._registered: Any = None
+        self._sides: tuple[tuple[str, Any, str], ...] = ()
+        self._lists: dict[int | None, list[Any]] = {}
 
     def start(self, sending: bool) -> None:
         os.environ.update(self._settings, UCX_NET_DEVICES="lo", NIXL_LOG_LEVEL="ERROR")
@@ -28,24 +31,27 @@ class Nixl:
 
     def register(self, tensors: Sequence[Tensor]) -> Any:
         self._tensors, self._kind = tensors, "DRAM" if tensors[0].gpu is None else "VRAM"
-        self._wholes = np.array([(t.address, t.nbytes, t.gpu or 0) for t in tensors], np.uint64)
-        self._agent.register_memory(self._agent.get_reg_descs(self._wholes, self._kind))
-        return self._agent.get_agent_metadata(), self._wholes, self._kind
+        if not self._registered:
+            self._wholes = np.array([(t.address, t.nbytes, t.gpu or 0) for t in tensors], np.uint64)
+            self._agent.register_memory(self._agent.get_reg_descs(self._wholes, self._kind))
+            self._registered = self._agent.get_agent_metadata(), self._wholes, self._kind
+        return self._registered
 
     def connect(self, receiver: Any) -> None:
-        metadata, wholes, kind = receiver
-        peer = self._agent.add_remote_agent(metadata)
-        self._sides = ("NIXL_INIT_AGENT", self._wholes, self._kind), (peer, wholes, kind)
-        self._lists: dict[bool, list[Any]] = {}
+        if not self._sides:
+            metadata, wholes, kind = receiver
+            peer = self._agent.add_remote_agent(metadata)
+            self._sides = ("NIXL_INIT_AGENT", self._wholes, self._kind), (peer, wholes, kind)
 
     def _prepared(self, by_row: bool) -> list[Any]:
         """Descriptor lists are made once and outside the timing, as vLLM makes them."""
-        if by_row not in self._lists:
-            self._lists[by_row] = [
+        row_bytes = self._tensors[0].row_bytes if by_row else None
+        if row_bytes not in self._lists:
+            self._lists[row_bytes] = [
                 self._agent.prep_xfer_dlist(agent, self._rows(wholes) if by_row else wholes, kind)
                 for agent, wholes, kind in self._sides
             ]
-        return self._lists[by_row]
+        return self._lists[row_bytes]
 
     def _rows(self, wholes: Any) -> Any:
         count, size = self._tensors[0].rows, self._tensors[0].row_bytes

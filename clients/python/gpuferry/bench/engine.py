@@ -22,7 +22,10 @@ class Engine(Protocol):
 
     def start(self, sending: bool) -> None: ...
     def register(self, tensors: Sequence[Tensor]) -> Any:
-        """Returns what the sender needs in order to reach these tensors."""
+        """Returns what the sender needs in order to reach these tensors.
+
+        This and `connect` may be called again, with the same memory as rows of another size.
+        """
 
     def connect(self, receiver: Any) -> None: ...
     def mover(self, sources: Rows | None, destinations: Rows | None) -> Callable[[], str]:

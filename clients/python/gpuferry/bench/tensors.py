@@ -1,5 +1,6 @@
 """Memory to measure with, filled and checked without the engine under test."""
 
+import copy as copying
 import ctypes
 import os
 import statistics
@@ -7,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +31,12 @@ class Tensor:
         self.rows, self.row_bytes, self.gpu = rows, row_bytes, gpu
         self._buffer = ShareableBuffer(rows * row_bytes, gpu)
         self.address, self.nbytes = self._buffer.address, self._buffer.size
+
+    def with_rows_of(self, row_bytes: int) -> Self:
+        """A view of the same memory as rows of another size, which must divide it."""
+        view = copying.copy(self)
+        view.rows, view.row_bytes = self.nbytes // row_bytes, row_bytes
+        return view
 
     def __dlpack__(self) -> Any:
         return self._buffer.capsule(checked_spec("uint8", (self.rows, self.row_bytes)), None)
