@@ -1,10 +1,8 @@
-"""Between two daemons on loopback: plain sockets beside us, the cost of TLS, and our memory."""
+"""Between two daemons on loopback: plain sockets beside us, and our memory."""
 
 import ctypes
 import socket
 import statistics
-import subprocess
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -61,23 +59,14 @@ class PlainEnd:
         return statistics.median(times)
 
 
-def self_signed(folder: Path) -> dict[str, Path]:
-    key, certificate = folder / "key.pem", folder / "certificate.pem"
-    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=bench -days 1"
-    names = "-addext", "subjectAltName=IP:127.0.0.1"
-    files = "-keyout", str(key), "-out", str(certificate)
-    subprocess.run([*command.split(), *names, *files], check=True, capture_output=True)
-    return {"tls_cert": certificate, "tls_key": key, "tls_ca": certificate}
-
-
 def own_megabytes(daemon: gpuferry.Embedded) -> int:
     """Without the clients' memory, which it maps but does not own."""
     lines = Path(f"/proc/{daemon.pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith("RssAnon")) >> 10
 
 
-def case(label: str, names: list[str], device: str, **settings: Any) -> None:
-    with gpuferry.embedded(**settings) as here, gpuferry.embedded(**settings) as there:
+def case(label: str, names: list[str], device: str) -> None:
+    with gpuferry.embedded() as here, gpuferry.embedded() as there:
         for name in names:
             engine, workload = Ferry(here.run_dir, there.run_dir), WORKLOADS[name]
             result = measure(engine, workload, Setup(device, device))
@@ -97,11 +86,8 @@ def main(device: str = "cuda:0") -> None:
         receiver.begin("receive")
         print(f"{'host, plain sockets':24} {SIZE / sender.call('send', port) / 1e9:24.2f} GB/s")
     case("host", ["bulk", "kv"], "cpu")
-    with tempfile.TemporaryDirectory() as folder:
-        tls = self_signed(Path(folder))
-        sizes = ["small", "bulk", *(["weights"] if device != "cpu" else [])]
-        case(f"{device}, mutual TLS", sizes, device, **tls)
-        case(f"{device}, payloads too", ["bulk"], device, encrypt_payloads=True, **tls)
+    if device != "cpu":
+        case(device, ["weights"], device)
 
 
 if __name__ == "__main__":

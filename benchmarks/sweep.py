@@ -1,0 +1,162 @@
+"""Sweep bytes and pieces on gpuferry and its peers, back to back and after idleness."""
+
+import importlib.metadata
+import json
+import platform
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing, suppress
+from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
+from subprocess import CalledProcessError
+from typing import Annotated, Any
+
+import typer
+from gemm import Gemm
+from sweep_cells import CELLS, MEMORY, NAMED, Cell, matching
+from sweep_pair import ENGINES, SweepPair
+from sweep_table import table
+
+import gpuferry
+from gpuferry.bench.report import hardware
+
+_PACKAGES = "gpuferry", "torch", "nixl", "mooncake-transfer-engine-cuda13", "numpy", "cuda-bindings"
+
+
+def _default_engines(tcp: bool, device: str) -> list[str]:
+    """Those that suit the mode and are installed."""
+    wanted = {
+        "encrypted": tcp,
+        "bare": not tcp,
+        "PyTorch": not tcp and device != "cpu",
+        "NIXL": find_spec("nixl"),
+        "Mooncake": find_spec("mooncake"),
+    }
+    return [name for name in ENGINES if wanted.get(name, True)]
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    with suppress(OSError):
+        versions["driver"] = Path("/sys/module/nvidia/version").read_text().strip()
+    return versions
+
+
+def _measure(
+    pair: SweepPair, set_up: Future[None], cells: Sequence[Cell], budget: float, timeout: float
+) -> Iterator[dict[str, Any] | str]:
+    """Yield each cell's result on one engine, or a sentence on what went wrong."""
+    stage = "starting"
+    try:
+        set_up.result()
+        pair.start()
+        for cell in cells:
+            stage = cell.label
+            try:
+                figures = pair.measure(cell, budget, timeout)
+            except gpuferry.Unavailable:
+                raise  # A process has died or is stuck, so no later cell could run.
+            except gpuferry.Error as error:
+                yield f"{stage}: {error}"
+            else:
+                yield {"cell": cell.label, "name": cell.name, **asdict(cell), **figures}
+    except (gpuferry.Error, OSError, CalledProcessError) as error:
+        yield f"stopped at {stage}: {error}"
+    yield from pair.daemon_tracebacks()
+
+
+def _chosen_cells(patterns: list[str] | None, nbytes: int) -> list[Cell]:
+    try:
+        cells = matching(patterns) if patterns else CELLS
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+    if not (cells := [cell for cell in cells if 2 * cell.nbytes <= nbytes]):
+        raise typer.BadParameter("--shrink leaves no room for any of these cells")
+    return cells
+
+
+def main(
+    cells: Annotated[
+        list[str] | None,
+        typer.Argument(help="Names, labels or patterns: few, 8x4KiB, '*-idle', named."),
+    ] = None,
+    engines: Annotated[
+        str, typer.Option(help=f"Some of {','.join(ENGINES)}.", show_default="all that can run")
+    ] = "",
+    tcp: Annotated[bool, typer.Option("--tcp", help="Between two daemons on loopback.")] = False,
+    gemm: Annotated[bool, typer.Option("--gemm", help="Beside a GEMM in another process.")] = False,
+    device: str = "cuda:0",
+    shrink: Annotated[
+        int,
+        typer.Option(
+            min=1, help="Divide the memory by this power of two, and omit what no longer fits."
+        ),
+    ] = 1,
+    budget: Annotated[float, typer.Option(min=0, help="Seconds of timing for a cell.")] = 0.1,
+    timeout: Annotated[
+        float, typer.Option(min=0, help="Give up on an engine whose step overruns by this long.")
+    ] = 15,
+    output: Annotated[Path | None, typer.Option("--json", help="Rewritten at each cell.")] = None,
+) -> None:
+    """Exits with 1 if an engine failed, or a byte was wrong."""
+    names = list(dict.fromkeys(engines.split(","))) if engines else _default_engines(tcp, device)
+    if unknown := set(names) - set(ENGINES):
+        raise typer.BadParameter(f"--engines: {min(unknown)!r} is not one of {', '.join(ENGINES)}")
+    if "encrypted" in names and not tcp:
+        raise typer.BadParameter("--engines: encrypted needs --tcp")
+    if shrink.bit_count() != 1:
+        raise typer.BadParameter("--shrink must be a power of two")
+    chosen = _chosen_cells(cells, MEMORY // shrink)
+    plan = dict.fromkeys(names, chosen)
+    if not engines and tcp:
+        # Unless it is asked for by name, encryption is measured only on `bulk`.
+        plan["encrypted"] = [cell for cell in chosen if cell == NAMED["bulk"]]
+    sweep: dict[str, Any] = {
+        "hardware": hardware(device),
+        "versions": _versions(),
+        "mode": "loopback TCP" if tcp else "one node",
+        "gemm": gemm,
+        "memory_bytes": MEMORY // shrink,
+        "results": [],
+        "problems": [],
+    }
+    if output:
+        output.parent.mkdir(parents=True, exist_ok=True)
+
+    began = time.monotonic()
+    with ExitStack() as stack:
+        pairs = {
+            name: stack.enter_context(closing(SweepPair(name, tcp, device, MEMORY // shrink)))
+            for name in plan
+            if plan[name]
+        }
+        # Starting processes is the main cost, so all start together, and before any timing.
+        threads = stack.enter_context(ThreadPoolExecutor(len(pairs)))
+        set_ups = {name: threads.submit(pair.set_up) for name, pair in pairs.items()}
+        if gemm:
+            stack.enter_context(stack.enter_context(Gemm()).running())
+        wait(set_ups.values())
+        print(f"{time.monotonic() - began:.0f} s: set up", file=sys.stderr)
+        for name, pair in pairs.items():
+            for result in _measure(pair, set_ups[name], plan[name], budget, timeout):
+                if isinstance(result, str):
+                    sweep["problems"].append(f"{name}: {result}")
+                else:
+                    sweep["results"].append({"engine": name, **result})
+                if output:
+                    output.write_text(json.dumps(sweep, indent=1) + "\n")
+            pair.close()
+            print(f"{time.monotonic() - began:.0f} s: {name} has ended", file=sys.stderr)
+        print(table(sweep), flush=True)
+    if sweep["problems"] or any(result["wrong_bytes"] for result in sweep["results"]):
+        raise typer.Exit(1)
+
+
+if __name__ == "__main__":
+    typer.run(main)

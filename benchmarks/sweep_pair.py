@@ -1,0 +1,104 @@
+"""Start the processes and daemons of one engine, and measure cells on them."""
+
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from bare_engine import Bare
+from certificate import self_signed
+from mooncake_engine import Mooncake
+from nixl_engine import Nixl
+from prepared_engine import PreparedFerry
+from sweep_cells import Cell
+from sweep_ends import BothEnds, Receiver, Sender
+from torch_engine import PyTorch
+
+import gpuferry
+from gpuferry.bench.engine import Engine, Ferry
+from gpuferry.bench.process import Process
+
+OURS = "gpuferry", "prepared", "encrypted"
+PEERS = "PyTorch", "NIXL", "Mooncake"
+ENGINES = (*OURS, "bare", *PEERS)
+#: Seconds for a process to import its libraries and fill its memory, and for an engine to start.
+_SET_UP_SECONDS, _START_SECONDS = 120, 30
+#: Most of a cell after idleness is spent asleep, so its budget is this many times as long.
+_IDLE_BUDGET = 5
+
+
+class SweepPair:
+    """One engine's sender, receiver and daemons, which it owns until `close`.
+
+    No other engine uses them, so one that fails or hangs spoils no other's figures.
+    """
+
+    def __init__(self, name: str, tcp: bool, device: str, nbytes: int) -> None:
+        self._name, self._tcp, self._device, self._nbytes = name, tcp, device, nbytes
+        self._stack, self._piece_bytes = ExitStack(), 0
+        self._daemons: list[gpuferry.Embedded] = []
+        self._measured: dict[Cell, dict[str, Any]] = {}
+
+    def set_up(self) -> None:
+        """Start the processes and fill their memory, after which they use no CPU."""
+        arguments = self._engine(), self._nbytes, self._device
+        kinds = [BothEnds] if self._name == "bare" else [Sender, Receiver]
+        self._ends = [self._stack.enter_context(Process(kind, *arguments)) for kind in kinds]
+        self._sender, self._receiver = self._ends[0], self._ends[-1]
+        self._call_both("ready", _SET_UP_SECONDS)
+
+    def start(self) -> None:
+        """Start the engine. A peer's threads may spin, so this must wait for the engine's turn."""
+        self._call_both("start", _START_SECONDS)
+
+    def _call_both(self, method: str, seconds: float) -> None:
+        for end in self._ends:
+            end.patience = seconds
+            end.begin(method)
+        for end in self._ends:
+            end.finish()
+
+    def _engine(self) -> Engine:
+        if self._name in OURS:
+            settings: dict[str, Any] = {}
+            if self._name == "encrypted":
+                folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
+                settings = {"encrypt_payloads": True, **self_signed(folder)}
+            for _ in range(2 if self._tcp else 1):
+                self._daemons.append(self._stack.enter_context(gpuferry.embedded(**settings)))
+            kind = PreparedFerry if self._name == "prepared" else Ferry
+            return kind(self._daemons[0].run_dir, self._daemons[-1].run_dir)
+        others: dict[str, Engine] = {
+            "bare": Bare(),
+            "PyTorch": PyTorch(),
+            "NIXL": Nixl(self._tcp),
+            # Within a node Mooncake has IPC for GPU memory, and only TCP for host memory.
+            "Mooncake": Mooncake(self._tcp or self._device == "cpu"),
+        }
+        return others[self._name]
+
+    def measure(self, cell: Cell, budget: float, timeout: float) -> dict[str, Any]:
+        """Time and verify a cell. Raises `Unavailable` if a step overruns by `timeout` seconds."""
+        if self._name == "bare":
+            cell = Cell(1, cell.nbytes, cell.idle)
+        if cell in self._measured:
+            return self._measured[cell]
+        sender, receiver = self._sender, self._receiver
+        budget *= _IDLE_BUDGET if cell.idle else 1
+        sender.patience = receiver.patience = budget + timeout
+        if cell.piece_bytes != self._piece_bytes:
+            sender.call("connect", cell.piece_bytes, receiver.call("offer", cell.piece_bytes))
+            self._piece_bytes = cell.piece_bytes
+        sender.call("warm_up", cell, budget)
+        # Wipe the destination, so that what is checked below was moved by the timed transfers.
+        receiver.call("clear")
+        figures, origins = sender.call("time", cell, budget)
+        self._measured[cell] = {**figures, "wrong_bytes": receiver.call("wrong_bytes", origins)}
+        return self._measured[cell]
+
+    def daemon_tracebacks(self) -> list[str]:
+        """The end of each daemon's log that reports an exception."""
+        return [log[-1500:] for daemon in self._daemons if "Traceback" in (log := daemon.log())]
+
+    def close(self) -> None:
+        self._stack.close()
