@@ -16,13 +16,21 @@ IMAGE_FLAGS ?= $(if $(filter podman,$(ENGINE)),--format docker)
 .PHONY: soak check-kernel fuzz record-surface
 .PHONY: guest-conformance guest-faults test-nixl test-monitoring image test-image test-deploy test-clients
 .PHONY: test-vllm test-sglang test-containers test-releases
-.PHONY: demo test test-rdma check-rdma test-rocm check-rocm bench bench-rdma lint generate wheel-check
+.PHONY: demo test test-rdma check-rdma test-rocm check-rocm bench bench-sweep bench-no-gpu bench-rdma lint generate wheel-check
 
 demo: .venv/has-base
 	$(BIN)/gpuferry demo
 
 bench: .venv/has-base
 	$(BIN)/gpuferry bench
+
+# On a GPU, with PyTorch for CUDA, NIXL and Mooncake installed. `make generate` then draws it.
+bench-sweep: .venv/has-base
+	$(BIN)/python benchmarks/sweep.py --json docs/sweep/one-node.json
+	$(BIN)/python benchmarks/sweep.py --tcp --json docs/sweep/tcp.json
+
+bench-no-gpu: .venv/has-base
+	$(BIN)/python benchmarks/no_gpu.py
 
 test: .venv/has-test
 	$(BIN)/pytest -q
