@@ -1,8 +1,8 @@
 """gpuferry with each transfer prepared outside the timing, so that only `start` is timed."""
 
 from collections.abc import Callable
-from typing import Any
 
+import gpuferry
 from gpuferry.bench.engine import Ferry, _named
 from gpuferry.bench.tensors import Rows
 
@@ -14,15 +14,14 @@ class PreparedFerry(Ferry):
 
     def start(self, sending: bool) -> None:
         super().start(sending)
-        self._prepared: list[Any] = []
+        self._prepared: list[gpuferry.Prepared] = []
 
     def mover(self, sources: Rows | None, destinations: Rows | None) -> Callable[[], str]:
         source, destination = (
             region if rows is None else region[int(rows[0]) if len(rows) == 1 else rows]
             for region, rows in ((self._ours, sources), (self._theirs, destinations))
         )
-        client: Any = self._client
-        prepared = client.prepare_put(source, destination)
+        prepared = self._client.prepare_put(source, destination)
         self._prepared.append(prepared)
         return lambda: _named(prepared.start().wait())
 

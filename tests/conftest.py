@@ -40,7 +40,8 @@ def pytest_addoption(parser):
 def shared_settings(config, side):
     rdma = config.getoption("--rdma")
     if not rdma:
-        return {"transports": "local,tcp"}
+        # With this limit, tests of a few MiB cover windows, and smaller ones eager payloads.
+        return {"transports": "local,tcp", "eager_bytes": 512 << 10}
     return {"transports": "local,rdma", "rdma_devices": rdma.split("/")[side]}
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
-ENGINES = ["gpuferry"]
+ENGINES = ["gpuferry", "prepared"]
 
 
 def test_the_sweep_times_and_verifies_each_cell(tmp_path):

@@ -35,7 +35,7 @@ def test_receipts_say_how_the_bytes_went_and_links_are_reused():
                 ferry.put(mine, other, **options).wait()
         with pytest.raises(gpuferry.Unsupported, match="several nodes"):
             ferry.put([mine[0], mine[1]], [theirs[0], mine[2]]).wait()
-        assert [kind for kind, *_ in world.proxy.pairs].count("messages") == 1
+        assert [kind for kind, *_ in world.proxy.pairs].count("messages") == 2  # One is eager.
         assert metric(world.here, "gpuferry_links", direction="dialled") == 1
         assert metric(world.there, "gpuferry_served_bytes_total") > 2 << 20
 

@@ -24,6 +24,7 @@ def nodes(device="cpu", size=SIZE, **settings):
     with ExitStack() as stack:
         proxy = stack.enter_context(Proxy())
         proxy.upstream, settings = free_address(), {"transports": "local,tcp", **settings}
+        settings.setdefault("eager_bytes", 32 << 10)  # So that windows need no large transfers.
         far_settings = {"listen": proxy.upstream, "advertise": proxy.address, **settings}
         here = stack.enter_context(checked_daemon(**settings))
         there = stack.enter_context(checked_daemon(**far_settings))

@@ -179,7 +179,7 @@ def test_faults_that_are_not_sticky_fail_one_transfer():
     with checked_daemon() as daemon, daemon.connect() as ferry:
         region = ferry.allocate((4, 8), device="cuda:0")
         with fault(daemon, "full"), pytest.raises(gpuferry.LimitExceeded, match="no room"):
-            shuffle(ferry, "cuda:0", "cuda:0")
+            ferry.put(region[::2], region[1::2]).wait()  # The kernel's tables need GPU memory.
         for _ in range(2):
             for sides in (region[0], region[1]), (region[::2], region[1::2]):
                 with fault(daemon, "reject"), pytest.raises(gpuferry.DeviceError):

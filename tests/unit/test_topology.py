@@ -108,5 +108,6 @@ def test_without_pyverbs_the_daemon_runs_on_tcp_and_says_why(tmp_path, monkeypat
     with checked_daemon() as here, here.connect() as ferry, second_daemon.connect() as owner:
         owned = owner.allocate(1 << 20)
         receipt = ferry.get(ferry.open(owned.share()), ferry.allocate(1 << 20)).wait()
-        assert receipt.reason == "no RDMA: pyverbs cannot be loaded: it is not installed"
-        assert receipt.reason in here.log()
+        reason = "no RDMA: pyverbs cannot be loaded: it is not installed"
+        assert reason in receipt.reason.split("; ")
+        assert reason in here.log()

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from gpuferry._memory.serving import ServingThread
-from gpuferry._session.protocol import Piece
 from gpuferry._session.session import Session
 from gpuferry._shared import compact
 from gpuferry._streams import ordering, signals
@@ -63,17 +62,6 @@ class Sides:
             else busy
         )
 
-    def _as_piece(self, ours: Selection, theirs: Selection) -> Piece | None:
-        """The transfer as one `Piece`, if each side is one contiguous piece and the two match."""
-        if not (ours.piece and theirs.piece):
-            return None
-        part, offset, length, kind = ours.piece
-        other_part, other_offset, other_length, other_kind = theirs.piece
-        if length != other_length or (kind != other_kind and kind and other_kind):
-            return None
-        numbers = ours.region.number, theirs.region.number
-        return length, numbers[0], part, offset, numbers[1], other_part, other_offset
-
     def _as_indexed(self, ours: Selection, theirs: Selection) -> bytes:
         """The fields of a compact frame, if each side has an index array and the two match."""
         if not (ours.indexed and theirs.indexed and self._session.all_compact_frames):
@@ -87,28 +75,6 @@ class Sides:
         sizes = count, len(form), width, len(other_form), other_width
         head = _pack_indexed(ours.region.number, other.number, *sizes)
         return b"".join((head, form, other_form, indices, others, other.token_bytes))
-
-    def _note_plain(self, putting: bool, ours: Any, theirs: Any) -> bool:
-        """Whether each side is one selection that this client may use. If so, they are noted.
-
-        Otherwise this raises nothing, and leaves any error to `_write`.
-        """
-        if not (isinstance(ours, Selection) and isinstance(theirs, Selection)):
-            return False
-        region: RegionBase = ours.region  # type: ignore[assignment]
-        other: RegionBase = theirs.region  # type: ignore[assignment]
-        if region.token or region.session is not self._session:
-            return False
-        if other.token or not other.origins or other.origins == region.origins:
-            self._origins = region.origins
-        else:
-            self._origins = (*{*region.origins, *other.origins},)
-        if not other.token and other.session is not self._session:
-            return False
-        if region.held or other.held:
-            self._note_held(ours if putting else theirs, "source")
-            self._note_held(theirs if putting else ours, "destination")
-        return True
 
     def _write(self, side: Side, messages: Any, what: str, noted: bool = False) -> int:
         """Encode one side into `messages`, and return an upper bound on its serialized size."""

@@ -7,7 +7,9 @@ from gpuferry._session.connection import Reentered
 from gpuferry._session.protocol import Pending
 from gpuferry._session.session import Session
 from gpuferry._shared import compact
+from gpuferry._shared.compact import PREPARED
 from gpuferry._sides import Side, Sides
+from gpuferry._streams.ordering import plainly_idle
 from gpuferry.errors import NotFound
 from gpuferry.selection import Selection
 from gpuferry.transfers import Options, TransferBase, write_options
@@ -48,10 +50,10 @@ class PreparedBase(Sides):
         self._request = request if session.welcome.prepares else None
         #: The selections whose arrays each start must check, with what an error calls their side.
         self._held = [
-            (selection, what)
+            (held, selection.only_part(), selection, what)
             for side, what in zip(self._sides, ("source", "destination"), strict=True)
             for selection in ([side] if isinstance(side, Selection) else side)
-            if selection.region.held  # type: ignore[union-attr]
+            if (held := selection.region.held)  # type: ignore[union-attr]
         ]
         #: The fields of the compact frame that starts it, if one can.
         self._fields = b""
@@ -88,16 +90,17 @@ class PreparedBase(Sides):
             return kind(self._session, self._putting, source, destination, options)
         transfer, connection, ready = kind.__new__(kind), self._session.connection, None
         transfer._session, transfer._origins = self._session, self._origins
-        for selection, what in self._held:
-            transfer._note_held(selection, what)
+        for held, part, selection, what in self._held:
+            if not held.at_rest(part):
+                transfer._note_held(selection, what)
         if stream is None:
             stream = self._stream
         if self._fields and notify is None:
-            ready = transfer._ready(stream) if self._origins or stream is not None else ()
-            sending, fields = connection.submit_compact, self._fields
-            if not ready and connection.run(
-                sending, transfer, compact.PREPARED, fields, wake=False
-            ):
+            usual = stream is None and not transfer._export_signals
+            if stream is not False and not (usual and plainly_idle(self._origins)):
+                ready = transfer._ready(stream)
+            submit, fields = connection.protocol.submit_compact, self._fields
+            if not ready and connection.run(submit, transfer, PREPARED, fields, wake=False):
                 return transfer
         request = Request()
         message = request.put.transfer if self._putting else request.get.transfer

@@ -13,9 +13,9 @@ from gpuferry.errors import InvalidRequest
 from gpuferry.v1 import memory_pb2 as pb
 
 _MOST = (1 << 63) - 1
-_INT64, _ALL = np.dtype("<i8"), slice(0, None, 1)
+_ndarray, _INT64, _ALL = np.ndarray, np.dtype(np.int64), slice(0, None, 1)
 # Up to this many indices go as they are, since packing them takes longer than sending them.
-_FEW_INDICES = 64
+_FEW_INDICES = 512
 _WIDTHS = {"packed16": 2, "packed32": 4, "packed64": 8}
 
 # The ways to pack an index array, narrowest first: the field of `pb.Integers`, its dtype, and the
@@ -154,7 +154,7 @@ class Indexable(Selection):
             position, size, kind = self._row
             piece = position, index * size, size, kind
             return Selection(self.region, self._part, (index,), None, piece)
-        if type(index) is np.ndarray and type(last := _integers(index, "index")) is tuple:
+        if type(index) is _ndarray and type(last := _integers(index, "index")) is tuple:
             indexed = self._forms[0], last[1], _WIDTHS[last[0]]
             return Selection(self.region, self._part, (last,), None, None, indexed)
         terms = tuple(map(_term, index if isinstance(index, tuple) else (index,)))
@@ -276,7 +276,7 @@ def _integers(value: Any, what: str) -> int | _Packed:
     """Convert an integer to an int, or an array of integers to its narrowest packing."""
     if type(value) is int and -_MOST <= value <= _MOST:
         return value
-    plain = type(value) is np.ndarray and value.dtype == _INT64 and value.ndim == 1
+    plain = type(value) is _ndarray and value.dtype is _INT64 and value.ndim == 1
     if plain and 0 < len(value) <= _FEW_INDICES:
         return "packed64", value.tobytes()
     try:

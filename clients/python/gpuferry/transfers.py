@@ -10,6 +10,7 @@ from gpuferry._shared import compact
 from gpuferry._sides import Side as Side
 from gpuferry._sides import Sides
 from gpuferry._streams import ordering, signals
+from gpuferry._streams.ordering import plainly_idle
 from gpuferry.errors import InvalidRequest
 from gpuferry.regions import as_bytes
 from gpuferry.v1 import ferry_pb2 as pb
@@ -64,17 +65,46 @@ class TransferBase(Sides, Pending):
         self._session, connection = session, session.connection
         ours: Any = source if putting else destination
         theirs: Any = destination if putting else source
-        plain, piece, ready = self._note_plain(putting, ours, theirs), None, None
+        piece = ready = None
+        try:
+            region, other = ours.region, theirs.region
+            mine = region.session is session and not region.token
+            plain = mine and (other.token or other.session is session)
+        except AttributeError:  # A list, or a mistake, which `_write` will name.
+            plain = False
         if plain:
-            if piece := self._as_piece(ours, theirs):
-                kind, fields = compact.PIECE, _pack_piece(*piece) + theirs.region.token_bytes
+            origins = self._origins = region.origins
+            if other.origins and other.origins != origins:
+                origins = self._origins = (*{*origins, *other.origins},)
+            if ((held := region.held) and not held.at_rest(ours._part)) or (
+                (held := other.held) and not held.at_rest(theirs._part)
+            ):
+                self._note_held(source, "source")  # type: ignore[arg-type]
+                self._note_held(destination, "destination")  # type: ignore[arg-type]
+            if ours.piece and theirs.piece:
+                part, offset, length, kind = ours.piece
+                other_part, other_offset, other_length, other_kind = theirs.piece
+                # The kind is a dtype and a shape, which a span lacks.
+                if length == other_length and (kind == other_kind or not (kind and other_kind)):
+                    piece = (
+                        length,
+                        region.number,
+                        part,
+                        offset,
+                        other.number,
+                        other_part,
+                        other_offset,
+                    )
+            if piece:
+                frame, fields = compact.PIECE, _pack_piece(*piece) + other.token_bytes
             else:
-                kind, fields = compact.INDEXED, self._as_indexed(ours, theirs)
+                frame, fields = compact.INDEXED, self._as_indexed(ours, theirs)
             simple = not options or (len(options) == 1 and options.get("stream") is False)
             if fields and simple and connection.carrier.takes_compact_frames:
-                ready = self._ready(options.get("stream")) if self._origins else ()
-                sending = connection.submit_compact
-                if not ready and connection.run(sending, self, kind + putting, fields, wake=False):
+                if origins and (self._export_signals or not plainly_idle(origins)):
+                    ready = self._ready(options.get("stream"))
+                submit = connection.protocol.submit_compact
+                if not ready and connection.run(submit, self, frame + putting, fields, wake=False):
                     return
 
         request, size = Request(), 0
@@ -177,7 +207,7 @@ class TransferBase(Sides, Pending):
     def _receipt(self) -> Receipt:
         # This skips the named tuple's own constructor, which is a Python call on a small put's
         # path.
-        return tuple.__new__(Receipt, self.unwrap())
+        return tuple.__new__(Receipt, self.unwrap() if self.error else self.result)
 
 
 def write_options(

@@ -142,7 +142,7 @@ class Settings(BaseSettings):
     tls_key: FilePath | None = Field(None, description="Its private key (PEM).")
     tls_ca: FilePath | None = Field(None, description="The authorities that it trusts (PEM).")
     insecure: bool = Field(False, description="Allow TCP off loopback without mutual TLS.")
-    encrypt_payloads: bool = Field(False, description="Use TLS for payloads between nodes too.")
+    encrypt_payloads: bool = Field(False, description="Encrypt payloads between nodes too.")
     peer_timeout: float = Field(
         10, ge=0.1, le=3600, description="Seconds of silence after which a peer counts as gone."
     )
@@ -150,6 +150,12 @@ class Settings(BaseSettings):
         10, ge=0.1, description="The same for a client whose own thread has to copy its memory."
     )
     tcp_sockets: int = _count(8, "Payload sockets per link in each direction.", most=64)
+    eager_bytes: int = Field(
+        8 * MIB,
+        ge=32 << 10,
+        le=8 * MIB,
+        description="Over TCP, a transfer of up to this size travels with its request.",
+    )
     drain_timeout: float = Field(
         10, ge=0, description="Seconds that transfers get to finish after SIGTERM."
     )
@@ -200,6 +206,12 @@ class Settings(BaseSettings):
     max_poll: int = _count(16, "Event queries per stream in one pass of the loop.")
     spin_seconds: float = Field(
         0.002, ge=0, le=1, description="How long the loop polls after work before it sleeps."
+    )
+    max_spin_seconds: float = Field(
+        0.05,
+        ge=0,
+        le=1,
+        description="With over three cores, it polls through a client's pauses of up to this long.",
     )
     host_threads: int = _count(
         0, "Threads that copy host memory. 0: one per core, at most 12.", least=0

@@ -38,7 +38,7 @@ class Poller:
     def __init__(self, spin_seconds: float) -> None:
         self.loop = asyncio.get_running_loop()
         self._spin = spin_seconds
-        self._until = self._yield_at = self._events_until = 0.0
+        self._until = self._yield_at = self._events_until = self._rings_until = 0.0
         self._scheduled = False
         self._threads = 0
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -54,10 +54,13 @@ class Poller:
         self._sources[source] = None
         self.stay_awake()
 
-    def watch_ring(self, ring: Pollable) -> None:
-        """Poll a client's ring until it goes to sleep, or the loop does."""
+    def watch_ring(self, ring: Pollable, until: float) -> None:
+        """Poll a client's ring until it goes to sleep, and keep the loop awake `until` then."""
         self._rings[ring] = None
-        self.stay_awake()
+        if until > self._rings_until:
+            self._rings_until = until
+        if not self._scheduled:
+            self.look()
 
     def expect_events(self) -> None:
         """A socket or a task is likely to need the loop soon, so give it a turn after each pass."""
@@ -126,7 +129,8 @@ class Poller:
             while self._deferred:
                 self._deferred.pop()()
         finally:
-            if (not self._threads and perf_counter() < self._until) or self._deferred:
+            awake = perf_counter() < max(self._until, self._rings_until if self._rings else 0.0)
+            if (awake and not self._threads) or self._deferred:
                 self.loop.call_soon(self._pass)
             else:
                 self._scheduled = False

@@ -51,6 +51,16 @@ class HeldArrays:
         """Whether a transfer has anything to check or wait for here. If not, it skips this."""
         return bool(self._all[0] or self.serving_thread or self.export_signals)
 
+    def at_rest(self, position: int | None) -> bool:
+        """Whether `check` would pass, and a transfer has nothing to wait for here."""
+        if self.serving_thread or self.export_signals or not self._by_part:
+            return False
+        asks, answers = self._all if position is None else self._by_part[position]
+        try:  # This is `_unchanged`, less a call on the path of every small transfer.
+            return list(map(operator.call, asks)) == answers
+        except RuntimeError:
+            return False
+
     def check(self, position: int | None = None) -> None:
         """Raise if the part at `position`, or with None any part, has been freed or moved."""
         by_part = self._by_part

@@ -120,17 +120,6 @@ class Connection:
                     break
                 work()
 
-    def submit_compact(self, transfer: Pending, kind: int, fields: bytes) -> bool:
-        """`Protocol.submit_compact` as a step, to be run with `wake=False`.
-
-        It wakes sleeping threads only if the frame could not be sent whole, since they must then
-        watch for the carrier to become writable.
-        """
-        sent = self.protocol.submit_compact(transfer, kind, fields)
-        if self._sleepers and self.carrier.has_unsent():
-            self._wake_sleepers()
-        return sent
-
     def after_this_step(self, work: Callable[[], object]) -> None:
         """Call `work` once the current step has ended. For a caller that has got `Reentered`."""
         self._after_step.append(work)
@@ -231,17 +220,15 @@ class Connection:
     ) -> bool:
         """Read the carrier and return `ready()`. Runs inside a step.
 
-        If that is false, `sleeper` is signed up for waking in the same step, so that no news can
-        slip in between the check and the sleep.
+        `sleeper` is signed up for waking first. So no news can slip in between the check and the
+        sleep, and if this read uses up the daemon's one doorbell, the sleep ends at once.
         """
-        if sleeper and (ring := self.carrier.ring):
-            ring.about_to_sleep()
-        self.pump()
-        if ready():
-            return True
         if sleeper:
             self._sleepers.add(sleeper)
-        return False
+            if ring := self.carrier.ring:
+                ring.about_to_sleep()
+        self.pump()
+        return bool(ready())
 
     def _sleep(self, ready: Callable[[], object], seconds: float) -> bool:
         """Return True if `ready()` already. Otherwise sleep until there may be news."""

@@ -108,7 +108,7 @@ class Protocol:
     """
 
     def __init__(
-        self, send: Callable[[Request, Sequence[int]], None], send_compact: Callable[[bytes], None]
+        self, send: Callable[[Request, Sequence[int]], None], send_compact: Callable[[bytes], bool]
     ) -> None:
         self._send, self._send_compact = send, send_compact
         self._numbers = itertools.count(1)
@@ -175,7 +175,9 @@ class Protocol:
             return False
         number = transfer.number = next(self._numbers)
         self.transfers[number] = transfer
-        self._send_compact(_pack_head(kind, number) + fields)
+        if not self._send_compact(_pack_head(kind, number) + fields):
+            del self.transfers[number]
+            return False
         transfer.sent = time.perf_counter()
         return True
 

@@ -20,7 +20,6 @@ from gpuferry._session.carriers.ring import Ring, new_file
 from gpuferry._session.connection import Connection, Reentered
 from gpuferry._session.protocol import Inbox, Pending
 from gpuferry._shared import ring, serving_area
-from gpuferry._shared.framing import LARGE_FRAME
 from gpuferry._shared.target import default_target
 from gpuferry._streams import signals
 from gpuferry._streams.progress import ProgressThread
@@ -97,8 +96,8 @@ class Session:
         self.all_compact_frames = (
             welcome.takes_ring and self.connection.carrier.takes_compact_frames
         )
-        #: The most bytes of indices in one. A longer frame is decoded off the daemon's loop.
-        self.most_compact_bytes = min(LARGE_FRAME, welcome.max_message_bytes) - 1024
+        #: The most bytes of indices in one.
+        self.most_compact_bytes = min(ring.LONGEST_FRAME, welcome.max_message_bytes) - 1024
         if self.all_compact_frames and ring.SUPPORTED:
             try:
                 self._share_ring()

@@ -24,8 +24,10 @@ NEVER_POLLS = (1 << 64) - 1
 
 HEADER_BYTES = ANSWERS_AT = 4096
 ANSWERS, ANSWER_BYTES = 1024, 32
-REQUESTS_AT, REQUEST_BYTES = 64 << 10, 512 << 10
+REQUESTS_AT, REQUEST_BYTES = 64 << 10, 1 << 20
 SIZE = REQUESTS_AT + REQUEST_BYTES
+#: Only a compact frame may be longer than the socket's `LARGE_FRAME`, and then up to this.
+LONGEST_FRAME = REQUEST_BYTES // 2 - 8
 
 #: Before each request: its frame's size, and how many frames have gone by the socket.
 PREFIX = struct.Struct("<II")

@@ -17,7 +17,7 @@ TABLE_OFFSET = _HEADER // 2
 GPU_SLOTS = 4
 #: The size that this client gives them, and tells the daemon. The two processes take turns on the
 #: GPU for every window, so larger slots are faster, but they cost the application GPU memory.
-GPU_SLOT_BYTES = 32 << 20
+GPU_SLOT_BYTES = 64 << 20
 #: A client's numbers for its GPUs are below this.
 MOST_GPUS = 256
 #: The number of bytes at the start of the header that stand for slots.

@@ -45,6 +45,21 @@ def current_streams(origins: Iterable[Origin]) -> list[Stream]:
     return streams
 
 
+def plainly_idle(origins: Iterable[Origin]) -> bool:
+    """Whether `signals_after` the current streams would find nothing to do. It may miss that."""
+    for origin in origins:
+        gpu, framework = origin
+        if framework == "torch":  # As in `current_streams`, which would be one more call.
+            handle = sys.modules["torch"]._C._cuda_getCurrentRawStream(gpu)
+            if not drivers.load().plainly_idle(gpu, handle):
+                return False
+        else:
+            for stream in current_streams((origin,)):
+                if not drivers.load().plainly_idle(*stream):
+                    return False
+    return True
+
+
 def resolve_stream(stream: Any, origins: Iterable[Origin]) -> Stream:
     """The GPU and handle of a stream that the caller gave as a framework's object or a raw handle.
 

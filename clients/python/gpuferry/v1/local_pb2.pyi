@@ -95,10 +95,10 @@ class ShareRingRequest(google.protobuf.message.Message):
       byte 512, the daemon's: a transfer's id, and then its nbytes at 520 and its path's number at 528
       byte 640, the GPU's: the id of such a transfer, once it has succeeded. Its answer still follows.
     From byte 4,096 come 1,024 answers of 32 bytes, each a compact frame from the daemon, and from
-    64 KiB on, 512 KiB of requests. A request is u32 size of a frame, u32 frames that the client has
+    64 KiB on, 1 MiB of requests. A request is u32 size of a frame, u32 frames that the client has
     sent on the socket before it, doorbells aside, and the frame, padded to a multiple of 8 bytes. So
     requests take effect in order, whichever way each travels. A size of 0 means: go on at the start.
-    A frame has at most 256 KiB.
+    A frame has at most 256 KiB, except for a compact frame in the ring, which may fill half of it.
 
     Whoever writes to the ring then looks whether the other sleeps, and if so sends a doorbell on
     the socket, once for each sleep. What does not fit in the ring goes on the socket.
@@ -108,7 +108,7 @@ class ShareRingRequest(google.protobuf.message.Message):
 
     BUNDLE_FIELD_NUMBER: builtins.int
     bundle: builtins.int
-    """A bundle of one sealed memfd of 576 KiB."""
+    """A bundle of one sealed memfd of 1,088 KiB."""
     def __init__(
         self,
         *,

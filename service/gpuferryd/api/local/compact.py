@@ -13,6 +13,7 @@ from gpuferryd.api.news import News
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.clients.node import Node
 from gpuferryd.core.planning.indexed import Indexed
+from gpuferryd.core.transfers.indexed_plans import Template
 from gpuferryd.core.transfers.transfer import KERNEL, Outcome, Transfer
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.poller import Poller
@@ -21,6 +22,10 @@ _pack, _SUCCESS = compact.SUCCESS.pack, compact.SUCCESS_BODY.size
 _piece, _PIECE_BYTES = compact.REQUEST_BODY.unpack_from, compact.REQUEST_BODY.size
 _prepared = compact.PREPARED_BODY.unpack
 _indexed, _INDEXED_BYTES = compact.INDEXED_BODY.unpack_from, compact.INDEXED_BODY.size
+_HEAD_BYTES = compact.HEAD.size
+# One for each number of indices, in each of a few layers or directions.
+_MOST_TEMPLATES = 512
+_Key = tuple[bool, bytes, bytes]
 _new = tuple.__new__  # A named tuple's own constructor is written in Python.
 
 
@@ -68,6 +73,8 @@ class CompactFrames:
     def __init__(self, node: Node, client: Client, news: LocalNews, connection: Connection) -> None:
         self._transfers, self._prepared = node.transfers, node.prepared
         self._client, self._news, self._connection = client, news, connection
+        #: For the latest kinds of indexed transfer, the oldest first.
+        self._templates: dict[_Key, Template] = {}
 
     def serve(self, frame: bytes) -> pb.Request | None:
         """Start a frame's transfer, or return the same as a request for the general way.
@@ -82,7 +89,17 @@ class CompactFrames:
             _, number, *piece = _piece(frame)
             token = frame[_PIECE_BYTES:].decode()
         elif kind == INDEXED:
-            number, ours, theirs = _decode_indexed(frame)
+            number, _, _, count, form_size, width, other_size, other_width = _indexed(frame)
+            ours_at = _INDEXED_BYTES + form_size + other_size
+            theirs_at = ours_at + count * width
+            token_at = theirs_at + count * other_width
+            if token_at > len(frame):
+                raise struct.error("its index arrays do not fit")
+            ours, theirs = frame[ours_at:theirs_at], frame[theirs_at:token_at]
+            # All that it says but for its id and its indices.
+            key = putting, frame[_HEAD_BYTES:ours_at], frame[token_at:]
+            if not (template := self._templates.get(key)):
+                selections = _decode_indexed(frame, ours, theirs, key[2])
         else:
             raise struct.error("no such kind")
         client, transfers = self._client, self._transfers
@@ -104,11 +121,26 @@ class CompactFrames:
                 self._prepared.start(transfer, prepared)
             elif kind == PIECE:
                 transfers.start_piece(transfer, putting, piece, token)
-            else:
-                transfers.start_indexed(transfer, putting, ours, theirs)
+            elif not template:
+                self._keep(key, transfers.start_indexed(transfer, putting, *selections))
+            elif not (
+                template.start(transfer, ours, theirs)
+                if putting
+                else template.start(transfer, theirs, ours)
+            ):
+                selections = _decode_indexed(frame, ours, theirs, key[2])
+                self._keep(key, transfers.start_indexed(transfer, putting, *selections))
         except Exception as error:
             transfer.end(as_error(error))
         return None
+
+    def _keep(self, key: _Key, template: Template | None) -> None:
+        templates = self._templates
+        templates.pop(key, None)
+        if template:
+            templates[key] = template
+            if len(templates) > _MOST_TEMPLATES:
+                del templates[next(iter(templates))]
 
     def _refuse(self, number: int) -> None:
         """Only a piece may be retried, or wait for room. A client that counts needs neither."""
@@ -123,24 +155,19 @@ class CompactFrames:
                 transfer.end(LimitExceeded("this client has max_in_flight transfers running"))
 
 
-def _decode_indexed(frame: bytes) -> tuple[int, Indexed, Indexed]:
-    number, region, other, count, form_size, width, other_size, other_width = _indexed(frame)
-    other_form_at = _INDEXED_BYTES + form_size
-    indices_at = other_form_at + other_size
-    other_at = indices_at + count * width
-    token_at = other_at + count * other_width
-    if (
-        token_at > len(frame)
-        or count > compact.MOST_INDICES
-        or not {width, other_width} <= compact.WIDTHS
-    ):
-        raise struct.error("its index arrays do not fit")
-    form = unpack_form(frame[_INDEXED_BYTES:other_form_at])
-    other_form, token = unpack_form(frame[other_form_at:indices_at]), frame[token_at:].decode()
+def _decode_indexed(
+    frame: bytes, ours: bytes, theirs: bytes, token: bytes
+) -> tuple[Indexed, Indexed]:
+    """The two index arrays and the token have been cut out of the frame."""
+    _, region, other, count, form_size, width, other_size, other_width = _indexed(frame)
+    if count > compact.MOST_INDICES or not {width, other_width} <= compact.WIDTHS:
+        raise struct.error("its index arrays are malformed")
+    middle = _INDEXED_BYTES + form_size
+    form = unpack_form(frame[_INDEXED_BYTES:middle])
+    other_form = unpack_form(frame[middle : middle + other_size])
     return (
-        number,
-        _new(Indexed, (region, "", form, frame[indices_at:other_at], width)),
-        _new(Indexed, (other, token, other_form, frame[other_at:token_at], other_width)),
+        _new(Indexed, (region, "", form, ours, width)),
+        _new(Indexed, (other, token.decode(), other_form, theirs, other_width)),
     )
 
 

@@ -16,6 +16,7 @@ from gpuferry._shared.compact import DOORBELL
 from gpuferry._shared.framing import MAX_DESCRIPTORS, FrameSocket, close_all, framed
 from gpuferry.errors import Error, InvalidRequest, LimitExceeded, Unavailable
 from gpuferryd.api.local.ring import Ring
+from gpuferryd.config.settings import Settings
 from gpuferryd.core.memory.device import Mapping
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.large_messages import LargeMessage
@@ -76,11 +77,11 @@ class Connection:
         self._close_timer.cancel()
         self._frames.max_frame = max_frame
 
-    def open_ring(self, mapping: Mapping, spin_seconds: float) -> None:
+    def open_ring(self, mapping: Mapping, settings: Settings) -> None:
         """The mapping must last until `close_ring`."""
         if not self._closed:
             doorbell = partial(self.send, framed(DOORBELL))
-            self.ring = Ring(mapping, self._poller, spin_seconds, self.serve_turn, doorbell)
+            self.ring = Ring(mapping, self._poller, settings, self.serve_turn, doorbell)
 
     # Reading.
 

@@ -27,7 +27,9 @@ from gpuferry._shared.ring import (
     REQUESTS_WRITTEN,
     SOCKET_WRITES,
 )
+from gpuferry._shared.spinning import YIELD_EVERY
 from gpuferry.errors import InvalidRequest
+from gpuferryd.config.settings import Settings
 from gpuferryd.core.memory.device import Gpu, Mapping
 from gpuferryd.core.transfers.transfer import Route, Transfer
 from gpuferryd.runtime.poller import Poller
@@ -46,12 +48,15 @@ class Ring:
         self,
         mapping: Mapping,
         poller: Poller,
-        spin_seconds: float,
+        settings: Settings,
         serve: Callable[[], None],
         ring_doorbell: Callable[[], None],
     ) -> None:
         """`serve` is called when there may be a request to `take`."""
-        self._poller, self._spin = poller, spin_seconds
+        self._poller, self._spin = poller, settings.spin_seconds
+        self._shortest_spin = settings.spin_seconds
+        # With few cores, or with spinning turned off, a longer spin would cost more than it saves.
+        self._longest_spin = settings.max_spin_seconds if YIELD_EVERY and self._spin else 0.0
         self._serve, self._ring_doorbell = serve, ring_doorbell
         memory = MEMORY[mapping.address : mapping.address + ring.SIZE]
         self._words = memory[: ring.HEADER_BYTES].cast("Q")
@@ -60,8 +65,8 @@ class Ring:
         self._read = self._answered = self._socket_writes = 0
         #: The client's counter of requests when we last looked, and its sleep that we last ended.
         self._seen = self._woken = 0
-        #: Odd while we sleep. We do so once `_idle_at` has passed.
-        self._sleeps, self._idle_at = 1, 0.0
+        #: Odd while we sleep. We do so `_spin` seconds after we last heard from the client.
+        self._sleeps, self._heard = 1, 0.0
         self._words[DAEMON_SLEEPS] = self._sleeps
         self.flag = _Flag(mapping, poller, self._words)
 
@@ -79,20 +84,29 @@ class Ring:
             size, follows = _prefix(self._requests, 0)
         end, read = at + 8 + size, read + (size + 15 & -8)
         inside = end <= REQUEST_BYTES and read <= written <= read + REQUEST_BYTES
-        if not (inside and 0 < size <= LARGE_FRAME):
+        if not (inside and 0 < size <= ring.LONGEST_FRAME):
             raise InvalidRequest(_SCRIBBLED)
         if follows != socket_frames & 0xFFFFFFFF:
             return None
         frame = self._requests[at + 8 : end].tobytes()
+        if size > LARGE_FRAME and frame[0]:  # Protobuf that long is decoded off the loop.
+            raise InvalidRequest("ring: only a compact frame may have over 256 KiB")
         self._words[REQUESTS_READ] = self._read = read
         return frame
 
     def wake(self) -> None:
-        """The client has been heard from, so poll for its next request."""
-        self._idle_at = perf_counter() + self._spin
+        """The client has been heard from, so poll for its next request.
+
+        Waking up takes ten times as long as a small transfer. So if we have just slept through a
+        short pause, such as an engine's step, we poll through the next. A long one undoes that.
+        """
+        now = perf_counter()
         if self._sleeps & 1:
             self._words[DAEMON_SLEEPS] = self._sleeps = self._sleeps + 1
-        self._poller.watch_ring(self)
+            longer = min(2 * (pause := now - self._heard), self._longest_spin)
+            self._spin = max(self._shortest_spin, longer if pause < self._longest_spin else 0)
+        self._heard = now
+        self._poller.watch_ring(self, now + self._spin)
 
     def poll(self) -> bool:
         if self._closed:
@@ -101,11 +115,11 @@ class Ring:
             self._seen = self._words[REQUESTS_WRITTEN]
             self._serve()
             return True
-        return perf_counter() < self._idle_at or not self._sleep()
+        return perf_counter() < self._heard + self._spin or not self._sleep()
 
     def arm(self) -> None:
         if not (self._closed or self._sleep()):
-            self._poller.watch_ring(self)
+            self._poller.watch_ring(self, 0.0)
 
     def _sleep(self) -> bool:
         """Ask for a doorbell, unless a request has come in the meantime."""

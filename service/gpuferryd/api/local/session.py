@@ -203,7 +203,7 @@ class Session:
                     raise InvalidRequest("ring: a client has only one")
                 client.check_alive()
                 self._has_shared_ring = True
-                self.connection.open_ring(memory, self._node.settings.spin_seconds)
+                self.connection.open_ring(memory, self._node.settings)
                 held.callback(self.connection.close_ring)
         return pb.Done()
 

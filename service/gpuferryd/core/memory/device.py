@@ -178,6 +178,14 @@ class ResidentCopy(ABC):
         """Call once no launch of it is running."""
 
 
+class IndexedCopy(ResidentCopy):
+    """One between two forms, which takes other indices for each launch."""
+
+    @abstractmethod
+    def set_indices(self, reads: bytes, writes: bytes) -> None:
+        """Checked ones, as int64."""
+
+
 class Gpu(MappingDevice):
     """A GPU. To admit memory is to open it to a device that it does not belong to.
 
@@ -220,6 +228,10 @@ class Gpu(MappingDevice):
         flag: int,
     ) -> bool:
         """Copy with one launch and no upload, if the indices are few. A side may be pinned."""
+
+    @abstractmethod
+    def indexed_copy(self, source: "IndexedSide", destination: "IndexedSide") -> IndexedCopy | None:
+        """For sides like these within this GPU, if their indices are few. It needs no closing."""
 
     @abstractmethod
     def start_unchecked(

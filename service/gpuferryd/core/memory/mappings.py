@@ -28,10 +28,10 @@ class Mappings:
         self._poller = poller
         self._entries: dict[Hashable, _Entry] = {}
         self._unused: list[Mapping] = []
-        self.hits = self.misses = 0
+        self.hits = self.misses = self._unlisted = 0
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._entries) - self._unlisted
 
     async def acquire(
         self,
@@ -50,6 +50,18 @@ class Mappings:
         entry.users += 1
         held.callback(self._release, key)
         return await entry.making
+
+    async def acquire_unlisted(
+        self, make: Callable[[], Coroutine[Any, Any, Mapping]], held: ExitStack
+    ) -> Mapping:
+        """For what is no client's memory, and so is left out of the counts."""
+        self._count_unlisted(1)
+        self.misses -= 1
+        held.callback(self._count_unlisted, -1)
+        return await self.acquire(None, make, held)
+
+    def _count_unlisted(self, change: int) -> None:
+        self._unlisted += change
 
     def _release(self, key: Hashable) -> None:
         entry = self._entries[key]

@@ -170,7 +170,7 @@ class Registry:
             raise InvalidRequest("memory: names a descriptor that was not deposited")
         async with self._holding() as held:
             make = partial(self.host.map_exactly, descriptors[0], size)
-            yield await self.mappings.acquire(None, make, held), held
+            yield await self.mappings.acquire_unlisted(make, held), held
             client.held.push(held.pop_all())
 
     async def share_signals(self, client: Client, descriptors: Sequence[int]) -> None:

@@ -172,6 +172,11 @@ class IndexedSide(TransferSide):
             return False
         return not writing or positions.repeated is None
 
+    def may_be_a_slice(self) -> bool:
+        """Whether its indices might count up by one, so that neighbouring pieces would merge."""
+        values = memoryview(self.indices).cast(_UNSIGNED[self.width])
+        return bool(values[-1] - values[0] == self.count - 1)
+
     def runs(self) -> Sequence[tuple[int, int]]:
         form, indices = self.form, memoryview(self.indices).cast(_UNSIGNED[self.width])
         scale, length = form.scale, form.length

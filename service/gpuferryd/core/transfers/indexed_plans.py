@@ -1,13 +1,50 @@
 """Plan a transfer that has an index array on each side, from forms that are already known."""
 
+import asyncio
+import struct
+from collections.abc import Sequence
+
 from gpuferryd.core.memory.device import Gpu
-from gpuferryd.core.memory.regions import RegionShape
-from gpuferryd.core.planning.indexed import Form, Forms, Indexed, IndexedSide
+from gpuferryd.core.memory.regions import Access, RegionShape
+from gpuferryd.core.planning.indexed import Forms, Indexed, IndexedSide
 from gpuferryd.core.planning.plan import Plan, RemotePlan
+from gpuferryd.core.transfers.transfer import Transfer
+from gpuferryd.core.transfers.transport import IndexedStart
 
 # Past this size it pays to let the planner merge neighbouring pieces for a copy engine or a NIC.
 # Within a GPU one kernel moves any pieces at full speed, so there the size does not matter.
 _LARGEST = 4 << 20
+
+
+class Template:
+    """A transfer within this node with all worked out but the values of its few int64 indices."""
+
+    def __init__(
+        self,
+        accesses: Sequence[Access],
+        source: IndexedSide,
+        destination: IndexedSide,
+        start: IndexedStart,
+    ) -> None:
+        self._accesses, self._start, self._nbytes = accesses, start, source.nbytes
+        self._read_limit, self._write_limit = source.form.limit, destination.form.limit
+        # Read as unsigned, a negative index is simply too large.
+        self._unpack, self._count = struct.Struct(f"<{source.count}Q").unpack, source.count
+        self._now = asyncio.get_running_loop().time
+
+    def start(self, transfer: Transfer, source: bytes, destination: bytes) -> bool:
+        """False if anything is wrong or has to be waited for. No byte has then moved."""
+        for access in self._accesses:
+            if access.ended or (access.expires and access.expires <= self._now()):
+                return False
+        reads, writes = self._unpack(source), self._unpack(destination)
+        if max(reads) >= self._read_limit or max(writes) >= self._write_limit:
+            return False
+        if len(set(writes)) < self._count:
+            return False
+        transfer.use(self._accesses)
+        transfer.nbytes = self._nbytes
+        return self._start(transfer, source, destination, reads, writes)
 
 
 class IndexedPlans:
@@ -31,7 +68,10 @@ class IndexedPlans:
         reads, writes = self._side(read, source), self._side(written, destination)
         if not (reads and writes and reads.count == writes.count):
             return None
-        if reads.nbytes > _LARGEST and not _within_a_gpu(reads.form, writes.form):
+        if reads.device is not writes.device:
+            if reads.nbytes > _LARGEST or reads.may_be_a_slice() or writes.may_be_a_slice():
+                return None
+        elif reads.nbytes > _LARGEST and not isinstance(reads.device, Gpu):
             return None
         return (reads, writes) if reads.form.can_copy_to(writes.form) else None
 
@@ -64,7 +104,3 @@ class IndexedPlans:
         """`putting` is as the other node sees it."""
         side = self._side(shape, ours)
         return side if side and side.form.disjoint and side.is_valid(putting) else None
-
-
-def _within_a_gpu(source: Form, destination: Form) -> bool:
-    return source.device is destination.device and isinstance(source.device, Gpu)

@@ -1,8 +1,9 @@
 """What a transfer waits for before it may move a byte."""
 
 import asyncio
+from contextlib import suppress
 
-from gpuferry.errors import Cancelled, InvalidRequest
+from gpuferry.errors import Cancelled, Error, InvalidRequest
 from gpuferryd.core.transfers.request import Options
 from gpuferryd.core.transfers.transfer import Outcome, Transfer
 from gpuferryd.runtime.budgets import WAIT_BYTES
@@ -18,6 +19,7 @@ class Preconditions:
         self._transfer = transfer
         transfer.charge(WAIT_BYTES * (len(options.after) + len(options.ready)))
         self._ready = options.ready
+        self._waiting: asyncio.Task[None] | None = None
         for slot, _ in options.ready:
             transfer.client.signal_page().check_slot(slot)
         self._earlier = [self._follow(number) for number in set(options.after)]
@@ -44,7 +46,22 @@ class Preconditions:
         if not self._started.done():
             self._started.set_result(None)
 
+    async def settle_within(self, seconds: float) -> bool:
+        """Whether `wait` would return or raise at once, after so long at most."""
+
+        async def wait_quietly() -> None:
+            with suppress(Error):  # It is the transfer's failure, which `wait` raises again.
+                await self._wait()
+
+        self._waiting = self._waiting or asyncio.create_task(wait_quietly())
+        await asyncio.wait([self._waiting], timeout=seconds)
+        return self._waiting.done()
+
     async def wait(self) -> None:
+        await (self._waiting or self._wait())
+        self._transfer.raise_if_stopped()
+
+    async def _wait(self) -> None:
         transfer = self._transfer
         for ended in self._earlier:
             await transfer.unless_stopped(ended)

@@ -20,7 +20,7 @@ from gpuferryd.core.planning.planner import (
     plan_local,
 )
 from gpuferryd.core.planning.selection import Selection
-from gpuferryd.core.transfers.indexed_plans import IndexedPlans
+from gpuferryd.core.transfers.indexed_plans import IndexedPlans, Template
 from gpuferryd.core.transfers.preconditions import Preconditions
 from gpuferryd.core.transfers.remote_regions import RemoteRegions
 from gpuferryd.core.transfers.request import Options, PieceRequest
@@ -139,10 +139,11 @@ class Transfers:
 
     def start_indexed(
         self, transfer: Transfer, putting: bool, ours: Indexed, theirs: Indexed
-    ) -> None:
+    ) -> Template | None:
         """An index array on each side and no options, from a caller that only awaits the outcome.
 
-        A refusal can then come late, which leaves a GPU free to check a long array.
+        A refusal can then come late, which leaves a GPU free to check a long array. The result, if
+        any, can start the next transfer that differs from this one only in its indices' values.
         """
         client, tokens, token = transfer.client, self._tokens, theirs.token
         own = (client.regions.get(ours.region) or client.region(ours.region)).own
@@ -150,8 +151,10 @@ class Transfers:
             if remote := self._plan_indexed_remote(client, address, putting, own, ours, theirs):
                 self.check_remote(transfer, (own,))
                 transfer.nbytes = remote.ours.nbytes
-                return self.run(transfer, self.network, remote)
-            return self._leave_to_planner(transfer, putting, ours, theirs)
+                self.run(transfer, self.network, remote)
+            else:
+                self._leave_to_planner(transfer, putting, ours, theirs)
+            return None
         other = tokens.allowing(token, putting) if token else client.region(theirs.region).own
         if putting:
             sides = self.indexed.unchecked(own.shape, ours, other.shape, theirs)
@@ -159,14 +162,18 @@ class Transfers:
             sides = self.indexed.unchecked(other.shape, theirs, own.shape, ours)
         if sides and self._local_allowed:
             transfer.use((own, other))
-            transfer.nbytes = sides[0].nbytes
-            if sides[0].count > FEW_INDICES:
-                doubted = partial(self._leave_to_planner, transfer, putting, ours, theirs)
-                if self.local.start_unchecked(transfer, *sides, doubted):
-                    return None
+            transfer.nbytes, few = sides[0].nbytes, sides[0].count <= FEW_INDICES
+            doubted = partial(self._leave_to_planner, transfer, putting, ours, theirs)
+            if not few and self.local.start_unchecked(transfer, *sides, doubted):
+                return None
             if plan := self.indexed.checked(*sides):
-                return self.run(transfer, self.local, plan)
-        return self._leave_to_planner(transfer, putting, ours, theirs)
+                start = (
+                    few and ours.width == theirs.width == 8 and self.local.for_any_indices(*sides)
+                )
+                self.run(transfer, self.local, plan)
+                return Template((own, other), *sides, start) if start else None
+        self._leave_to_planner(transfer, putting, ours, theirs)
+        return None
 
     def _leave_to_planner(
         self, transfer: Transfer, putting: bool, ours: Indexed, theirs: Indexed

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from gpuferry._shared.array_spec import ArraySpec
 from gpuferryd.core.planning.indexed import IndexedSide
@@ -58,8 +58,17 @@ class Transport(ABC, Generic[P]):
         raise NotImplementedError
 
 
+#: `Transport.start` for two known forms. It takes the source's checked indices and then the
+#: destination's, both as packed int64 and as numbers.
+IndexedStart: TypeAlias = Callable[[Transfer, bytes, bytes, Sequence[int], Sequence[int]], bool]
+
+
 class WithinNode(Transport[Plan]):
     """The way between devices of this node."""
+
+    @abstractmethod
+    def for_any_indices(self, source: IndexedSide, destination: IndexedSide) -> IndexedStart | None:
+        """A quicker `start` for sides that differ from these only in their indices' values."""
 
     @abstractmethod
     def start_unchecked(

@@ -12,7 +12,7 @@ from gpuferry._shared.gpu import scatter
 from gpuferry._shared.gpu.driver import DriverError, GpuInfo, Stream
 from gpuferry.errors import Error
 from gpuferryd.config.settings import Settings
-from gpuferryd.core.memory.device import Done, ResidentCopy
+from gpuferryd.core.memory.device import Done, IndexedCopy, ResidentCopy
 from gpuferryd.core.planning.indexed import Form, IndexedSide
 from gpuferryd.core.planning.plan import (
     TABLE_WORDS,
@@ -33,11 +33,16 @@ from gpuferryd.runtime.failures import as_error
 # Work up to this size goes straight to the urgent stream. It is over in less time than waiting for
 # a stream of the pool would take.
 _SMALL = 256 << 10
+# So does work up to this size, if that stream has nothing else to do.
+_BRIEF = 4 << 20
 #: A GPU works through its copies in turn, so an urgent one waits for all that are queued. To keep
 #: that wait short, at most three windows past this size are queued at once.
 LONG = 64 << 20
 #: Up to this many pieces, a copy each is quicker than a kernel and its tables.
 FEW_PIECES = 4
+# To or from the host it is more: a copy engine needs no time slice, while a kernel first waits for
+# the GPU to switch from whichever process used it last.
+_PIECES_BY_COPY_ENGINE = 32
 # A kernel sets a flag sooner than a write that is queued behind it does. But each of its threads
 # then needs a fence, which slows a large copy down.
 _KERNEL_SETS_FLAG = 4 << 20
@@ -74,7 +79,7 @@ class GpuFastPaths(GpuMemory):
     ) -> bool:
         """Have `queue` put `size` bytes of work on a stream, which has `tables` if need be."""
         lent = self._urgent
-        if size > _SMALL or tables:
+        if tables or (size > _SMALL and (size > _BRIEF or lent.completions.pending)):  # type: ignore[union-attr]
             if (pooled := self._copy_streams.try_take(transfer)) is None:
                 return False
             # Making a stream or its tables blocks, so the first use of each is left to a task.
@@ -172,6 +177,12 @@ class GpuFastPaths(GpuMemory):
         queue = partial(self.queue_kernel, launch, transfer, flag)
         return self.launch(transfer, source.nbytes, queue, done)
 
+    def indexed_copy(self, source: IndexedSide, destination: IndexedSide) -> IndexedCopy | None:
+        if source.count > scatter.FEW_INDICES or not self._has_rows(source.form, destination.form):
+            return None
+        launch = self._launcher.indexed(source, destination, scatter.Launch(self._launcher.kernels))
+        return _IndexedKernel(self, launch, (source.form, destination.form))
+
     def start_unchecked(
         self,
         transfer: Transfer,
@@ -211,14 +222,8 @@ class GpuFastPaths(GpuMemory):
             if outward:
                 return self.start_copy(transfer, side, packed, done)
             return self.start_copy(transfer, packed, side, done, True)
-        queue: _Queue
-        if side.pieces <= FEW_PIECES:  # A copy engine needs no time slice, as a kernel would.
-            runs = side.runs(), [(at, size)]
-
-            def queue(_: CopyStream, stream: Stream) -> None:
-                self._copy_runs(runs[not outward], runs[outward], stream)
-
-            return self.launch(transfer, size, queue, done)
+        if side.pieces <= _PIECES_BY_COPY_ENGINE:
+            return self.launch(transfer, size, partial(self._queue_runs, side, at, outward), done)
         if not self._kernel_across_pcie:
             return False
         few = type(side) is IndexedSide and side.count <= scatter.FEW_INDICES
@@ -232,6 +237,16 @@ class GpuFastPaths(GpuMemory):
         lists = side.layout.scatter_list(0, size), packed
         queue = partial(self._queue_copy, lists[not outward], lists[outward], True)
         return self.launch(transfer, size, queue, done, tables=True)
+
+    def _queue_runs(
+        self, side: TransferSide, at: int, outward: bool, _: CopyStream, stream: Stream
+    ) -> None:
+        for address, size in side.runs():
+            if outward:
+                self._driver.copy(at, address, size, stream)
+            else:
+                self._driver.upload(address, at, size, stream)
+            at += size
 
     def _may_cross_pcie(self) -> bool:
         return self._kernel_across_pcie and not self.contended()
@@ -285,3 +300,12 @@ class _ResidentKernel(ResidentCopy):
 
     def close(self) -> None:
         self._free()
+
+
+class _IndexedKernel(_ResidentKernel, IndexedCopy):
+    def __init__(self, gpu: GpuFastPaths, launch: scatter.Launch, forms: tuple[Form, Form]) -> None:
+        super().__init__(gpu, launch, lambda: None)
+        self._forms = forms  # Their rows stay on the GPU for as long as they live.
+
+    def set_indices(self, reads: bytes, writes: bytes) -> None:
+        self._launch.set_indices(reads, writes)

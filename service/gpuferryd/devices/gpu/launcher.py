@@ -99,9 +99,11 @@ class Launcher:
         self._launch.describe(reads, writes, source.size, pieces, across_pcie)
         return partial(self._launch.queue, stream)
 
-    def indexed(self, source: IndexedSide, destination: IndexedSide) -> scatter.Launch:
-        """A launch that carries its few indices itself."""
-        launch, across_pcie = self._launch, source.device is not destination.device
+    def indexed(
+        self, source: IndexedSide, destination: IndexedSide, launch: scatter.Launch | None = None
+    ) -> scatter.Launch:
+        """A launch that carries its few indices itself: the given one, or one to queue at once."""
+        launch, across_pcie = launch or self._launch, source.device is not destination.device
         launch.describe(
             _side(source), _side(destination), source.nbytes, source.pieces, across_pcie
         )

@@ -23,7 +23,6 @@ from gpuferryd.transports.link.eager import EAGER, EagerInitiator
 from gpuferryd.transports.link.initiator import WindowedInitiator
 from gpuferryd.transports.link.link import Link, LinkContext
 from gpuferryd.transports.link.peer import Peer
-from gpuferryd.transports.staging.eager import EAGER_BYTES
 from gpuferryd.transports.staging.small import SMALL_COPY_BYTES
 from gpuferryd.transports.staging.windows import Staging
 
@@ -31,6 +30,7 @@ from gpuferryd.transports.staging.windows import Staging
 _MOST_UNANSWERED = 8 * MIB
 # The most that an offer on the eager socket may say about its selections and its notification.
 _SHORT = 128 << 10
+_MOMENT_SECONDS = 0.1
 
 
 class Dialer(Network):
@@ -131,10 +131,13 @@ class Dialer(Network):
     async def prepare(self, transfer: Transfer, plan: RemotePlan) -> None:
         link = await transfer.follow(self._peer(plan.address).opening)
         # A large transfer is offered before its preconditions hold, so that the other node plans
-        # meanwhile. A small one waits here instead, since its bytes go with the offer.
-        if transfer.preconditions and _suits_eager(link, transfer, plan):
-            await transfer.wait_for_preconditions()
-            await transfer.follow(self._peer(plan.address).opening)
+        # meanwhile, and can end it if its token is revoked. A small one waits here instead, since
+        # its bytes go with the offer. One in between waits here only for a moment.
+        if (waits := transfer.preconditions) and _suits_eager(link, transfer, plan):
+            small = transfer.nbytes <= SMALL_COPY_BYTES
+            if small or await waits.settle_within(_MOMENT_SECONDS):
+                await transfer.wait_for_preconditions()
+                await transfer.follow(self._peer(plan.address).opening)
         transfer.raise_if_stopped()
 
     async def run(self, transfer: Transfer, plan: RemotePlan) -> None:
@@ -159,8 +162,8 @@ def _suits_eager(link: Link, transfer: Transfer, plan: RemotePlan) -> bool:
     if size <= SMALL_COPY_BYTES:
         return True
     fastest = wanted or next(iter(link.endpoints))
-    fits = size <= EAGER_BYTES and len(plan.steps) + len(transfer.notification or b"") <= _SHORT
-    fits = fits and (not plan.indexed or len(plan.indexed.indices) <= _SHORT // 2)
+    said = len(plan.indexed.indices if plan.indexed else plan.steps)
+    fits = size <= link.largest_eager and said + len(transfer.notification or b"") <= _SHORT
     return fits and fastest == name and link.eager_socket is not None
 
 

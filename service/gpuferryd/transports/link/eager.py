@@ -6,6 +6,7 @@ that notifies takes a second round trip, since its notification must follow the 
 
 import asyncio
 from collections.abc import Sequence
+from functools import lru_cache, reduce
 
 from gpuferry import errors
 from gpuferry._shared import compact
@@ -24,12 +25,17 @@ EAGER = Route(*compact.EAGER_ROUTE)
 _NO_PAYLOAD = Payload(b"")
 
 
+@lru_cache(maxsize=64)
+def _without(*skipped: tuple[str, str]) -> Route:
+    """The eager route, with the name of each faster fabric and why it is not used."""
+    fallbacks = (Route("", "", False, why, frozenset({f"no_{name}"})) for name, why in skipped)
+    return reduce(Route.joined, fallbacks, EAGER)
+
+
 def _route(link: Link, transfer: Transfer, side: TransferSide) -> Route:
-    route = EAGER
-    if side.nbytes > SMALL_COPY_BYTES and not transfer.transport:
-        # A faster fabric would have had a transfer of this size.
-        for name, reason in link.skipped.items():
-            route = route.joined(Route("", "", False, reason, frozenset({f"no_{name}"})))
+    # A faster fabric would have had all but a small transfer.
+    could_be_faster = link.skipped and side.nbytes > SMALL_COPY_BYTES and not transfer.transport
+    route = _without(*link.skipped.items()) if could_be_faster else EAGER
     device = side.unaddressable
     return route.joined(device.staged_route(EAGER.transport)) if device else route
 

@@ -119,8 +119,8 @@ class Link(asyncio.Protocol):
         #: The running transfers, by their numbers on this link.
         self.exchanges: dict[int, Exchange] = {}
         self.numbers = itertools.count(1)
-        #: Eager bytes that have been sent and not answered.
-        self.eager_bytes = 0
+        #: Eager bytes that have been sent and not answered, and the most for one transfer.
+        self.eager_bytes, self.largest_eager = 0, settings.eager_bytes
         #: The peer takes short offers; see `Terms`.
         self.short_offers = theirs.short_offers
         #: The plans that the peer has been asked to keep, each with whether it does.

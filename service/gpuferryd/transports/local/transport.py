@@ -1,14 +1,14 @@
 """Choose how each segment of a plan moves within this node."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, cast
 
 from gpuferry._shared.pieces import MEMORY
 from gpuferryd.config.settings import GIB, MIB, Settings
-from gpuferryd.core.memory.device import STAGING_WINDOW, Device, Gpu
-from gpuferryd.core.planning.indexed import IndexedSide
+from gpuferryd.core.memory.device import STAGING_WINDOW, Device, Gpu, IndexedCopy
+from gpuferryd.core.planning.indexed import Form, IndexedSide
 from gpuferryd.core.planning.plan import (
     Piece,
     Plan,
@@ -19,7 +19,7 @@ from gpuferryd.core.planning.plan import (
     paired,
 )
 from gpuferryd.core.transfers.transfer import COPY, KERNEL, Route, Transfer
-from gpuferryd.core.transfers.transport import WithinNode
+from gpuferryd.core.transfers.transport import IndexedStart, WithinNode
 from gpuferryd.transports.local.cross_device import CrossDeviceCopy
 from gpuferryd.transports.local.indirect import IndirectCopy
 from gpuferryd.transports.staging.small import SMALL_COPY_BYTES
@@ -107,6 +107,16 @@ class LocalTransport(WithinNode):
         started: bool = gpu.start_indexed(transfer, source, destination, transfer.end, flag)
         return started
 
+    def for_any_indices(self, source: IndexedSide, destination: IndexedSide) -> IndexedStart | None:
+        device = source.device
+        if device is not destination.device:
+            return None
+        if not isinstance(device, Gpu):
+            inline = source.nbytes <= _HOST_INLINE and 2 * source.pieces <= _INLINE_PIECES
+            return _on_host(source.form, destination.form) if inline else None
+        copy = device.indexed_copy(source, destination) if source.nbytes <= _GPU_WINDOW else None
+        return _on_gpu(copy) if copy else None
+
     def start_unchecked(
         self,
         transfer: Transfer,
@@ -192,6 +202,34 @@ def _one_launch(plan: Plan) -> tuple[Gpu, ScatterList, ScatterList] | None:
         return None
     source, destination = Windows(plan, Segment(0, size, gpu, gpu)).take(size, expanded=False)
     return (gpu, source, destination) if source.size == size else None
+
+
+def _on_host(source: Form, destination: Form) -> IndexedStart:
+    rows = list(zip(source.addresses.tolist(), destination.addresses.tolist(), strict=True))
+    length, read_scale, write_scale = source.length, source.scale, destination.scale
+
+    def start(
+        transfer: Transfer, _: bytes, __: bytes, reads: Sequence[int], writes: Sequence[int]
+    ) -> bool:
+        for read_row, write_row in rows:
+            for read, write in zip(reads, writes, strict=True):
+                begin, to = read_row + read_scale * read, write_row + write_scale * write
+                MEMORY[to : to + length] = MEMORY[begin : begin + length]
+        transfer.route = _MEMCPY
+        transfer.end(None)
+        return True
+
+    return start
+
+
+def _on_gpu(copy: IndexedCopy) -> IndexedStart:
+    def start(
+        transfer: Transfer, reads: bytes, writes: bytes, _: Sequence[int], __: Sequence[int]
+    ) -> bool:
+        copy.set_indices(reads, writes)
+        return copy.start(transfer, transfer.end, _flag(transfer, copy.gpu, KERNEL))
+
+    return start
 
 
 def _flag(transfer: Transfer, gpu: Gpu, route: Route) -> int:

@@ -17,7 +17,7 @@ from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.poller import Poller
 from gpuferryd.transports.staging.small import SMALL_COPY_BYTES, Bytes, Read, SmallCopies, start_in
 
-#: The largest payload that travels with its request.
+#: The largest payload that a peer may send with a request or its answer.
 EAGER_BYTES = 8 * MIB
 # The loop itself goes through so many pieces of host memory.
 _FEW_PIECES = 256

@@ -217,7 +217,7 @@ class _TcpChannels(TransferChannels):
         if largest == BUFFER_BYTES:
             # A staged window is copied, sent and copied again, and only different windows overlap
             # in that. So they grow with the transfer, but more slowly than it does.
-            largest = min(largest, math.isqrt(self._nbytes * MIB) // 2 or 1)
+            largest = min(largest, math.isqrt(self._nbytes * MIB) or 1)
         return max(_SMALLEST, even_size(self._nbytes, width, largest)), width
 
     async def take(self, transfer: Transfer, size: int, last_resort: bool) -> "_Socket":

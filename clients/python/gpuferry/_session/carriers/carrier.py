@@ -48,8 +48,11 @@ class Carrier(Protocol):
     def send(self, request: Request, descriptors: Sequence[int]) -> None:
         """Send a request, or queue it. The caller still owns the descriptors."""
 
-    def send_compact(self, frame: bytes) -> None:
-        """Send a compact frame, less its length, or queue it. Only if `takes_compact_frames`."""
+    def send_compact(self, frame: bytes) -> bool:
+        """Send a compact frame, less its length, or queue it. Only if `takes_compact_frames`.
+
+        Returns False, having done nothing, for a long one that there is no room for.
+        """
 
     def receive(self) -> Sequence[Response | bytes]:
         """The responses that have arrived, each parsed or still as the bytes of its frame.

@@ -131,7 +131,7 @@ class GrpcCarrier:
     def send(self, request: Request, descriptors: Sequence[int]) -> None:
         self._outbox.put(request)
 
-    def send_compact(self, frame: bytes) -> None:
+    def send_compact(self, frame: bytes) -> bool:
         raise Unsupported("gRPC has no compact frames")
 
     def dial(self, timeout: float) -> socket.socket:

@@ -10,7 +10,7 @@ from pathlib import Path
 from gpuferry import errors
 from gpuferry._session.carriers.ring import Ring
 from gpuferry._shared.compact import DOORBELL
-from gpuferry._shared.framing import FrameSocket, framed
+from gpuferry._shared.framing import LARGE_FRAME, FrameSocket, framed
 from gpuferry._shared.ring import SOCKET_WRITES
 from gpuferry.errors import AccessDenied, LimitExceeded, Unavailable
 from gpuferry.v1.ferry_pb2 import AttachResponse
@@ -53,18 +53,23 @@ class LocalCarrier:
     # whatever the daemon sent before it went.
 
     def send(self, request: Request, descriptors: Sequence[int]) -> None:
-        if not (request.id or descriptors):
-            return self.send_compact(request.SerializeToString())
-        self._sent += 1
-        return self._write(request.SerializeToString(), descriptors)
+        frame = request.SerializeToString()
+        if request.id or descriptors or len(frame) > LARGE_FRAME:
+            self._sent += 1
+            self._write(frame, descriptors)
+        else:
+            self.send_compact(frame)  # Whatever gets no answer of its own can go the same way.
 
-    def send_compact(self, frame: bytes) -> None:
-        """Any frame that gets no answer of its own can go this way."""
-        if not ((ring := self.ring) and ring.write(frame, self._sent)):
+    def send_compact(self, frame: bytes) -> bool:
+        if (ring := self.ring) and ring.write(frame, self._sent):
+            if ring.needs_doorbell():
+                self._write(DOORBELL, ())
+        elif len(frame) > LARGE_FRAME:
+            return False
+        else:
             self._sent += 1
             self._write(frame, ())
-        elif ring.needs_doorbell():
-            self._write(DOORBELL, ())
+        return True
 
     def _write(self, frame: bytes, descriptors: Sequence[int]) -> None:
         try:

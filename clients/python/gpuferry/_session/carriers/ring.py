@@ -5,7 +5,6 @@ import mmap
 import os
 
 from gpuferry._shared import compact, ring
-from gpuferry._shared.framing import LARGE_FRAME
 from gpuferry._shared.ring import (
     ANSWER_BYTES,
     ANSWERS,
@@ -62,7 +61,7 @@ class Ring:
         written += skipped + length
         if written > self._limit:
             self._limit = self.words[REQUESTS_READ] + REQUEST_BYTES
-        if written > self._limit or size > LARGE_FRAME:
+        if written > self._limit or size > ring.LONGEST_FRAME:
             return False
         if skipped:
             _pack_prefix(self._requests, at, 0, 0)

@@ -1,5 +1,6 @@
 """The driver interface on NVIDIA's driver API. Uses nothing newer than CUDA 12.0."""
 
+import array
 import ctypes
 import logging
 import mmap
@@ -307,6 +308,20 @@ class CudaDriver:
         finally:
             self.leave(previous)
 
+    def plainly_idle(self, ordinal: int, handle: int) -> bool:
+        # These calls skip `_call`, which would take as long as they do. A failure gives False.
+        if self._tracing or int(cu.cuCtxGetCurrent()[1] or 0) != self._handles.get(ordinal):
+            return False
+        stream = _stream(handle)
+        status, capture = cu.cuStreamIsCapturing(stream)
+        if status or capture:
+            return False
+        mode = cu.cuThreadExchangeStreamCaptureMode(_RELAXED)[1]
+        try:
+            return cu.cuStreamQuery(stream)[0] is _SUCCESS
+        finally:
+            cu.cuThreadExchangeStreamCaptureMode(mode)
+
     def synchronize(self, stream: Stream) -> None:
         self._call(cu.cuStreamSynchronize, stream)
 
@@ -371,10 +386,10 @@ class CudaDriver:
         return queue
 
     def launch(self, kernel: Kernel, blocks: int, words: Sequence[int], stream: Stream) -> None:
-        values = (ctypes.c_int64 * len(words))(*words)
-        first = ctypes.addressof(values)
-        pointers = (ctypes.c_int64 * len(words))(*range(first, first + 8 * len(words), 8))
-        parameters = ctypes.addressof(pointers)
+        values = array.array("q", words)
+        first = values.buffer_info()[0]
+        pointers = array.array("q", range(first, first + 8 * len(words), 8))
+        parameters = pointers.buffer_info()[0]
         self._call(cu.cuLaunchKernel, kernel, blocks, 1, 1, 256, 1, 1, 0, stream, parameters, 0)
 
 

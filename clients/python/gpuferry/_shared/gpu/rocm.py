@@ -227,6 +227,9 @@ class RocmDriver:
     def destroy_stream(self, stream: Stream) -> None:
         call(hip.hipStreamDestroy, stream)
 
+    def plainly_idle(self, ordinal: int, handle: int) -> bool:
+        return False
+
     def stream_state(self, ordinal: int, stream: Stream) -> StreamState:
         previous = self.enter(ordinal)
         try:
