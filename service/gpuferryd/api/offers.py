@@ -1,7 +1,6 @@
 """Decode the transfers that other nodes offer, and hand them to the core."""
 
 import struct
-from contextlib import suppress
 from functools import partial
 
 from gpuferry._shared import compact
@@ -18,9 +17,11 @@ from gpuferryd.runtime.failures import as_error
 from gpuferryd.transports.link.eager import EagerTarget
 from gpuferryd.transports.link.link import Link
 from gpuferryd.transports.link.target import Target, WindowedTarget
-from gpuferryd.transports.staging.eager import Payload
-from gpuferryd.transports.staging.small import SMALL_COPY_BYTES
+from gpuferryd.transports.staging.eager import EAGER_BYTES, Payload
 from gpuferryd.transports.staging.windows import Staging
+
+# A dialer has at most half as much unanswered.
+_MOST_HELD = 4 * EAGER_BYTES
 
 
 class Offers:
@@ -39,7 +40,7 @@ class Offers:
         target: Target
         if offer.eager:
             target = EagerTarget(self._link, self._staging, transfer, message)
-            target.payload = payload.keep()
+            target.take(payload)
         else:
             target = WindowedTarget(self._link, self._staging, transfer, message)
         try:
@@ -49,10 +50,8 @@ class Offers:
             transfer.direct, transfer.transport = offer.direct, offer.transport
             if offer.HasField("notify"):
                 transfer.notification = offer.notify
-            # A payload stays in the daemon's memory for as long as its transfer waits.
-            if payload_size > SMALL_COPY_BYTES:
-                transfer.charge(payload_size)
-                payload_size = 0
+            if self._link.eager_bytes > _MOST_HELD:
+                raise LimitExceeded("too many eager payloads of this link are waiting")
             if offer.HasField("indexed"):
                 selection = _decode_indexed(offer)
                 size = len(selection.indices) + payload_size
@@ -75,13 +74,15 @@ class Offers:
 def _decode_indexed(offer: pb.Offer) -> Indexed:
     message = offer.indexed
     indices, width = message.indices, message.width
-    with suppress(struct.error):
+    try:
         if (
             width in compact.WIDTHS
             and not len(indices) % width
             and len(indices) <= compact.MOST_INDICES * width
         ):
             return Indexed(0, offer.token, compact.unpack_form(message.form), indices, width)
+    except struct.error:
+        pass
     raise InvalidRequest("the offer's index is malformed")
 
 

@@ -10,12 +10,13 @@ from functools import partial
 import numpy as np
 
 from gpuferry._shared.pages import map_pages, unmap_pages
-from gpuferry._shared.pieces import copy_pieces
+from gpuferry._shared.pieces import MEMORY, copy_pieces
 from gpuferry.errors import InvalidRequest, LimitExceeded
-from gpuferryd.core.memory.device import Handle, Host, Mapping
+from gpuferryd.core.memory.device import Doubted, Handle, Host, IndexedCopy, Mapping
+from gpuferryd.core.planning.indexed import IndexedSide
 from gpuferryd.core.planning.plan import ScatterList, recut
 from gpuferryd.core.transfers.pools import Pool
-from gpuferryd.core.transfers.transfer import Transfer
+from gpuferryd.core.transfers.transfer import MEMCPY, Transfer
 from gpuferryd.runtime.failures import EXHAUSTED
 from gpuferryd.runtime.poller import Poller, Workers
 
@@ -86,6 +87,20 @@ class HostDevice(Host):
         mapping.undo.callback(unmap_pages, address, size)
         return mapping
 
+    def start_piece(self, transfer: Transfer, write: int, read: int, size: int) -> bool:
+        if size > _INLINE_BYTES:
+            return False
+        MEMORY[write : write + size] = MEMORY[read : read + size]
+        transfer.route = MEMCPY
+        transfer.end(None)
+        return True
+
+    def indexed_copy(
+        self, source: IndexedSide, destination: IndexedSide, doubted: Doubted
+    ) -> IndexedCopy | None:
+        inline = source.nbytes <= _INLINE_BYTES and 2 * source.pieces <= _INLINE_PIECES
+        return _IndexedOnHost(source, destination) if inline else None
+
     async def pack(
         self, transfer: Transfer, pieces: ScatterList, buffer: Mapping, at: int, outward: bool
     ) -> None:
@@ -100,6 +115,27 @@ class HostDevice(Host):
             await self._poller.in_thread(
                 partial(copy_scatter_lists, source, destination), self._workers
             )
+
+
+class _IndexedOnHost(IndexedCopy):
+    def __init__(self, source: IndexedSide, destination: IndexedSide) -> None:
+        super().__init__(source, destination)
+        reads, writes = source.form, destination.form
+        self._rows = list(zip(reads.addresses.tolist(), writes.addresses.tolist(), strict=True))
+        self._sizes = reads.length, reads.scale, writes.scale
+
+    def start(self, transfer: Transfer, source: bytes, destination: bytes) -> bool:
+        if not (indices := self._checked(source, destination)):
+            return False
+        length, read_scale, write_scale = self._sizes
+        for read_row, write_row in self._rows:
+            for read_index, write_index in zip(*indices, strict=True):
+                read = read_row + read_scale * read_index
+                write = write_row + write_scale * write_index
+                MEMORY[write : write + length] = MEMORY[read : read + length]
+        transfer.route = MEMCPY
+        transfer.end(None)
+        return True
 
 
 def copy_scatter_lists(source: ScatterList, destination: ScatterList) -> None:

@@ -145,13 +145,13 @@ class Poller:
         """
         sources, rings, until = self._sources, self._rings, perf_counter() + YIELD_EVERY
         while True:
+            for ring in tuple(rings):
+                if not ring.poll():
+                    del rings[ring]
             if sources:
                 for source in tuple(sources):
                     if not source.poll():
                         del sources[source]
-            for ring in tuple(rings):
-                if not ring.poll():
-                    del rings[ring]
             if not (rings and self._events_until < perf_counter() < until):
                 return
             if self._deferred or self._threads:

@@ -117,6 +117,8 @@ class Protocol:
         self.transfers: dict[int, Pending] = {}
         #: The transfers that wait here because `max_in_flight` others are running, oldest first.
         self.queued: OrderedDict[int, _Queued] = OrderedDict()
+        #: By the number that a compact frame gives each.
+        self.routes = list(compact.ROUTES)
         self.inboxes: dict[int, Inbox] = {}
         self._unread: set[Inbox] = set()
         # Enough to attach. The daemon's welcome then gives the real limits.
@@ -286,7 +288,7 @@ class Protocol:
                 return
             else:
                 route, number, nbytes, seconds = _unpack(response)
-                transport, path, staged, reason = compact.ROUTES[route]
+                transport, path, staged, reason = self.routes[route]
                 receipt = nbytes, seconds, transport, staged, reason, path
                 self.transfers[number].end(receipt, None)
                 del self.transfers[number]

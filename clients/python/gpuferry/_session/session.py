@@ -109,7 +109,7 @@ class Session:
     def _share_ring(self) -> None:
         descriptor, bundle = new_file(), self.new_bundle()
         try:
-            made = Ring(descriptor)
+            made = Ring(descriptor, self.connection.protocol.routes)
             self.deposit(bundle, [descriptor])
         finally:
             os.close(descriptor)

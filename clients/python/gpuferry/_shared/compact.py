@@ -10,6 +10,9 @@ from functools import lru_cache
 
 from gpuferry.v1 import memory_pb2 as pb
 
+#: A receipt's transport, path, staged and reason.
+Route = tuple[str, str, bool, str]
+
 #: A request's second byte. For a piece and for indices, 1 is added if it is a put.
 PIECE, PREPARED, INDEXED = 0, 2, 4
 #: A whole frame, which only wakes its reader.
@@ -25,8 +28,6 @@ PIECE_FIELDS = struct.Struct("<QQIQQIQ")
 PREPARED_FIELDS = struct.Struct("<Q")
 #: Both regions, the indices on a side, and for each side its form's size and an index's.
 INDEXED_FIELDS = struct.Struct("<QQIHBHB")
-#: The same, after the id.
-PREPARED_BODY, INDEXED_BODY = struct.Struct("<2xQQ"), struct.Struct("<2xQQQIHBHB")
 #: The sizes that an index may have.
 WIDTHS = frozenset({2, 4, 8})
 #: The most indices on a side.
@@ -36,8 +37,8 @@ MOST_INDICES = 1 << 16
 SUCCESS = struct.Struct("<IxBQQd")
 SUCCESS_BODY = struct.Struct("<xBQQd")
 EAGER_ROUTE = "tcp", "eager", True, "it is small enough to travel with its request"
-#: The receipts that a compact frame can stand for: transport, path, staged and reason.
-ROUTES = (
+#: The receipts that a compact frame can stand for. A ring can name more.
+ROUTES: tuple[Route, ...] = (
     ("local", "copy", False, ""),
     ("local", "memcpy", False, ""),
     EAGER_ROUTE,

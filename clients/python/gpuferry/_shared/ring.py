@@ -24,6 +24,7 @@ NEVER_POLLS = (1 << 64) - 1
 
 HEADER_BYTES = ANSWERS_AT = 4096
 ANSWERS, ANSWER_BYTES = 1024, 32
+ROUTES_AT, ROUTES, ROUTE_BYTES = 36 << 10, 28, 1024
 REQUESTS_AT, REQUEST_BYTES = 64 << 10, 1 << 20
 SIZE = REQUESTS_AT + REQUEST_BYTES
 #: Only a compact frame may be longer than the socket's `LARGE_FRAME`, and then up to this.

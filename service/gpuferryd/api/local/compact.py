@@ -3,7 +3,7 @@
 import struct
 
 from gpuferry._shared import compact
-from gpuferry._shared.compact import INDEXED, PIECE, PREPARED, unpack_form
+from gpuferry._shared.compact import INDEXED, PREPARED, unpack_form
 from gpuferry._shared.framing import framed
 from gpuferry.errors import Error, InvalidRequest, LimitExceeded, again
 from gpuferry.v1 import local_pb2 as pb
@@ -13,19 +13,19 @@ from gpuferryd.api.news import News
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.clients.node import Node
 from gpuferryd.core.planning.indexed import Indexed
-from gpuferryd.core.transfers.indexed_plans import Template
+from gpuferryd.core.transfers.shortcuts import Template
 from gpuferryd.core.transfers.transfer import KERNEL, Outcome, Transfer
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.poller import Poller
 
 _pack, _SUCCESS = compact.SUCCESS.pack, compact.SUCCESS_BODY.size
-_piece, _PIECE_BYTES = compact.REQUEST_BODY.unpack_from, compact.REQUEST_BODY.size
-_prepared = compact.PREPARED_BODY.unpack
-_indexed, _INDEXED_BYTES = compact.INDEXED_BODY.unpack_from, compact.INDEXED_BODY.size
-_HEAD_BYTES = compact.HEAD.size
+_head, _HEAD_BYTES = compact.HEAD.unpack_from, compact.HEAD.size
+_piece, _PIECE_BYTES = compact.PIECE_FIELDS.unpack_from, _HEAD_BYTES + compact.PIECE_FIELDS.size
+_prepared, _indexed = compact.PREPARED_FIELDS.unpack_from, compact.INDEXED_FIELDS.unpack_from
+_INDEXED_BYTES = _HEAD_BYTES + compact.INDEXED_FIELDS.size
 # One for each number of indices, in each of a few layers or directions.
 _MOST_TEMPLATES = 512
-_Key = tuple[bool, bytes, bytes]
+_Key = tuple[int, bytes, bytes]
 _new = tuple.__new__  # A named tuple's own constructor is written in Python.
 
 
@@ -41,12 +41,15 @@ class LocalNews(News):
 
     def tell_outcome(self, number: int, outcome: Outcome, alone: bool) -> None:
         error, nbytes, seconds, route = outcome
-        kind, path = self.compact.pop(number, None), COMPACT_ROUTES.get(route)
-        if error or kind is None or path is None:
+        kind, ring = self.compact.pop(number, None), self._connection.ring
+        if error or kind is None:
             return super().tell_outcome(number, outcome, alone)
-        if (ring := self._connection.ring) and ring.answer(path, number, nbytes, seconds):
+        if ring and ring.answer(route, number, nbytes, seconds):
             return None
-        if kind == PIECE and route == KERNEL and not ring:  # An older client lacks that number.
+        # An older client, which has no ring and sends only pieces, lacks the kernel's number.
+        if (path := COMPACT_ROUTES.get(route)) is None or (
+            kind < PREPARED and route == KERNEL and not ring
+        ):
             return super().tell_outcome(number, outcome, alone)
         frame = _pack(_SUCCESS, path, number, nbytes, seconds)
         if alone and not self._frames:
@@ -72,6 +75,7 @@ class CompactFrames:
 
     def __init__(self, node: Node, client: Client, news: LocalNews, connection: Connection) -> None:
         self._transfers, self._prepared = node.transfers, node.prepared
+        self._shortcuts = node.shortcuts
         self._client, self._news, self._connection = client, news, connection
         #: For the latest kinds of indexed transfer, the oldest first.
         self._templates: dict[_Key, Template] = {}
@@ -81,69 +85,75 @@ class CompactFrames:
 
         Raises `struct.error` or `UnicodeError` if it is no compact frame.
         """
-        kind = frame[1] if len(frame) > 1 else -1
-        kind, putting = kind & ~1, kind & 1 == 1
-        if kind == PREPARED:
-            number, chosen = _prepared(frame)
-        elif kind == PIECE:
-            _, number, *piece = _piece(frame)
-            token = frame[_PIECE_BYTES:].decode()
-        elif kind == INDEXED:
-            number, _, _, count, form_size, width, other_size, other_width = _indexed(frame)
-            ours_at = _INDEXED_BYTES + form_size + other_size
-            theirs_at = ours_at + count * width
-            token_at = theirs_at + count * other_width
-            if token_at > len(frame):
-                raise struct.error("its index arrays do not fit")
-            ours, theirs = frame[ours_at:theirs_at], frame[theirs_at:token_at]
-            # All that it says but for its id and its indices.
-            key = putting, frame[_HEAD_BYTES:ours_at], frame[token_at:]
-            if not (template := self._templates.get(key)):
-                selections = _decode_indexed(frame, ours, theirs, key[2])
-        else:
-            raise struct.error("no such kind")
-        client, transfers = self._client, self._transfers
-        if not (self._news.pushes and (transfer := transfers.try_accept(client, number))):
-            if kind == PIECE:  # A retry, a refusal or a wait for room.
-                return _long_form(putting, number, piece, token)
-            self._refuse(number)
-            return None
+        kind, number = _head(frame)
+        client = self._client
+        if not (self._news.pushes and (transfer := self._transfers.try_accept(client, number))):
+            return self._not_accepted(frame, kind, number)
         self._news.compact[number] = kind
         # The GPU's own word to the client costs a little, and only helps one that waits at once.
         # The transfer before this one may have been reported that way, and not yet been retired.
         if (ring := self._connection.ring) and len(client.transfers) <= 2:
             transfer.flag = ring.flag
         try:
-            if kind == PREPARED:
+            if kind < PREPARED:
+                piece, token = _piece(frame, _HEAD_BYTES), frame[_PIECE_BYTES:].decode()
+                if not self._shortcuts.start_piece(transfer, kind == 1, piece, token):
+                    transfer.route = None
+                    self._transfers.start_piece(transfer, kind == 1, piece, token)
+            elif kind == PREPARED:
+                (chosen,) = _prepared(frame, _HEAD_BYTES)
                 prepared = client.prepared.get(chosen) or self._prepared.find(client, chosen)
                 if prepared.has_options:
-                    transfers.apply(transfer, prepared.options)
+                    self._transfers.apply(transfer, prepared.options)
                 self._prepared.start(transfer, prepared)
-            elif kind == PIECE:
-                transfers.start_piece(transfer, putting, piece, token)
-            elif not template:
-                self._keep(key, transfers.start_indexed(transfer, putting, *selections))
-            elif not (
-                template.start(transfer, ours, theirs)
-                if putting
-                else template.start(transfer, theirs, ours)
-            ):
-                selections = _decode_indexed(frame, ours, theirs, key[2])
-                self._keep(key, transfers.start_indexed(transfer, putting, *selections))
+            else:
+                self._start_indexed(transfer, frame, kind)
         except Exception as error:
-            transfer.end(as_error(error))
+            garbage = isinstance(error, struct.error | UnicodeError)
+            transfer.end(
+                InvalidRequest("a compact frame is malformed") if garbage else as_error(error)
+            )
+            if garbage:
+                raise
         return None
 
-    def _keep(self, key: _Key, template: Template | None) -> None:
-        templates = self._templates
-        templates.pop(key, None)
-        if template:
-            templates[key] = template
-            if len(templates) > _MOST_TEMPLATES:
-                del templates[next(iter(templates))]
+    def _start_indexed(self, transfer: Transfer, frame: bytes, kind: int) -> None:
+        region, other, count, size, width, other_size, other_width = _indexed(frame, _HEAD_BYTES)
+        ours_at = _INDEXED_BYTES + size + other_size
+        theirs_at = ours_at + count * width
+        token_at = theirs_at + count * other_width
+        if token_at > len(frame):
+            raise struct.error("its index arrays do not fit")
+        near, far = frame[ours_at:theirs_at], frame[theirs_at:token_at]
+        source, destination = (near, far) if kind & 1 else (far, near)
+        # All that it says but for its id and its indices.
+        key = kind, frame[_HEAD_BYTES:ours_at], frame[token_at:]
+        template = self._templates.get(key)
+        if template and template.start(transfer, source, destination):
+            return
+        widths = width in compact.WIDTHS and other_width in compact.WIDTHS
+        if kind & ~1 != INDEXED or count > compact.MOST_INDICES or not widths:
+            raise struct.error("it is malformed")
+        middle, putting = _INDEXED_BYTES + size, kind & 1 == 1
+        forms = unpack_form(frame[_INDEXED_BYTES:middle]), unpack_form(frame[middle:ours_at])
+        ours = _new(Indexed, (region, "", forms[0], near, width))
+        theirs = _new(Indexed, (other, key[2].decode(), forms[1], far, other_width))
+        if not template and (template := self._shortcuts.template(transfer, putting, ours, theirs)):
+            if len(self._templates) >= _MOST_TEMPLATES:
+                del self._templates[next(iter(self._templates))]
+            self._templates[key] = template
+            if template.start(transfer, source, destination):
+                return
+        self._transfers.start_indexed(transfer, putting, ours, theirs)
 
-    def _refuse(self, number: int) -> None:
+    def _not_accepted(self, frame: bytes, kind: int, number: int) -> pb.Request | None:
         """Only a piece may be retried, or wait for room. A client that counts needs neither."""
+        if kind < PREPARED:
+            request = pb.Request()
+            message = request.put.transfer if kind else request.get.transfer
+            message.id, token = number, frame[_PIECE_BYTES:].decode()
+            compact.write_piece(message.piece, _piece(frame, _HEAD_BYTES), token)
+            return request
         client = self._client
         if number and number not in client.transfers and number not in client.outcomes:
             transfer = Transfer(client.flows, client, number)
@@ -153,28 +163,4 @@ class CompactFrames:
                 transfer.end(InvalidRequest("this kind of compact frame needs a client with push"))
             else:
                 transfer.end(LimitExceeded("this client has max_in_flight transfers running"))
-
-
-def _decode_indexed(
-    frame: bytes, ours: bytes, theirs: bytes, token: bytes
-) -> tuple[Indexed, Indexed]:
-    """The two index arrays and the token have been cut out of the frame."""
-    _, region, other, count, form_size, width, other_size, other_width = _indexed(frame)
-    if count > compact.MOST_INDICES or not {width, other_width} <= compact.WIDTHS:
-        raise struct.error("its index arrays are malformed")
-    middle = _INDEXED_BYTES + form_size
-    form = unpack_form(frame[_INDEXED_BYTES:middle])
-    other_form = unpack_form(frame[middle : middle + other_size])
-    return (
-        _new(Indexed, (region, "", form, ours, width)),
-        _new(Indexed, (other, token.decode(), other_form, theirs, other_width)),
-    )
-
-
-def _long_form(putting: bool, number: int, piece: list[int], token: str) -> pb.Request:
-    """The protobuf request that a compact frame of one piece stands for."""
-    request = pb.Request()
-    transfer = request.put.transfer if putting else request.get.transfer
-    transfer.id = number
-    compact.write_piece(transfer.piece, piece, token)
-    return request
+        return None

@@ -114,8 +114,6 @@ class Connection:
         try:
             while not self._pauses:
                 if ring and (request := ring.take(self._served)):
-                    if len(request) > self._frames.max_frame:
-                        raise LimitExceeded("ring: a request exceeds max_message_bytes")
                     handler.serve(request)
                 elif not backlog:
                     break

@@ -61,7 +61,9 @@ class Ring:
         memory = MEMORY[mapping.address : mapping.address + ring.SIZE]
         self._words = memory[: ring.HEADER_BYTES].cast("Q")
         self._answers, self._requests = memory[ring.ANSWERS_AT :], memory[ring.REQUESTS_AT :]
+        self._routes, self._paths = memory[ring.ROUTES_AT :], COMPACT_ROUTES.copy()
         self._fence, self._closed = ring.new_fence(), False
+        self._longest = min(ring.LONGEST_FRAME, settings.max_message_bytes)
         self._read = self._answered = self._socket_writes = 0
         #: The client's counter of requests when we last looked, and its sleep that we last ended.
         self._seen = self._woken = 0
@@ -84,7 +86,7 @@ class Ring:
             size, follows = _prefix(self._requests, 0)
         end, read = at + 8 + size, read + (size + 15 & -8)
         inside = end <= REQUEST_BYTES and read <= written <= read + REQUEST_BYTES
-        if not (inside and 0 < size <= ring.LONGEST_FRAME):
+        if not (inside and 0 < size <= self._longest):
             raise InvalidRequest(_SCRIBBLED)
         if follows != socket_frames & 0xFFFFFFFF:
             return None
@@ -129,12 +131,14 @@ class Ring:
 
     # Answers.
 
-    def answer(self, route: int, number: int, nbytes: int, seconds: float) -> bool:
+    def answer(self, route: Route, number: int, nbytes: int, seconds: float) -> bool:
         """Report a transfer's success, or return False if that has to go by the socket."""
         words, count = self._words, self._answered
         if words[CLIENT_SLEEPS] == NEVER_POLLS or count - words[ANSWERS_READ] >= ANSWERS:
             return False
-        _pack_answer(self._answers, count % ANSWERS * ANSWER_BYTES, route, number, nbytes, seconds)
+        if (path := self._paths.get(route)) is None and (path := self._name(route)) is None:
+            return False
+        _pack_answer(self._answers, count % ANSWERS * ANSWER_BYTES, path, number, nbytes, seconds)
         words[ANSWERS_WRITTEN] = self._answered = count + 1
         with self._fence:
             sleeps = words[CLIENT_SLEEPS]
@@ -142,6 +146,16 @@ class Ring:
             self._woken = sleeps
             self._ring_doorbell()
         return True
+
+    def _name(self, route: Route) -> int | None:
+        """Write a route into the ring's table, and give it a number, if there is room."""
+        path, text = len(self._paths), "\0".join(route[:2]) + f"\0{route.staged:d}\0{route.reason}"
+        if path >= ring.ROUTES or len(data := text.encode()) > ring.ROUTE_BYTES - 2:
+            return None
+        at = path * ring.ROUTE_BYTES
+        self._routes[at : at + 2 + len(data)] = len(data).to_bytes(2, "little") + data
+        self._paths[route] = path
+        return path
 
     def note_socket_write(self) -> None:
         self._words[SOCKET_WRITES] = self._socket_writes = self._socket_writes + 1

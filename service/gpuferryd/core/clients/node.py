@@ -12,6 +12,7 @@ from gpuferryd.config.settings import DEFAULT_TENANT, Settings
 from gpuferryd.core.clients.client import Client, Outbox, Tenant
 from gpuferryd.core.memory.registry import Registry
 from gpuferryd.core.transfers.prepared import PreparedTransfers
+from gpuferryd.core.transfers.shortcuts import Shortcuts
 from gpuferryd.core.transfers.submission import Transfers
 from gpuferryd.core.transfers.transfer import Transfer, ended
 from gpuferryd.runtime.budgets import Budget, Budgets
@@ -59,6 +60,7 @@ class Node:
         self.settings, self.poller = settings, poller
         self.tenants, self.registry, self.transfers = tenants, registry, transfers
         self.prepared = PreparedTransfers(poller, registry.tokens, transfers)
+        self.shortcuts = Shortcuts(settings, registry.tokens, transfers)
         #: By secret.
         self.clients: dict[str, Client] = {}
         #: Each holds the transfers and budgets of a client on another node.

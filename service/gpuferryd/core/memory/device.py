@@ -20,6 +20,8 @@ STAGING_WINDOW = 16 << 20
 
 #: Called when a copy's memory is quiet, with its failure or None.
 Done: TypeAlias = Callable[[Error | None], None]
+#: Takes over a transfer that has moved nothing, with its source's and its destination's indices.
+Doubted: TypeAlias = Callable[[Transfer, bytes, bytes], None]
 
 
 class DmaBuf(NamedTuple):
@@ -84,6 +86,38 @@ class GpuStaging(NamedTuple):
     route: Route
 
 
+class ResidentCopy(ABC):
+    """A copy within one GPU that is ready to launch. It owns its tables there, until `close`."""
+
+    @abstractmethod
+    def start(self, transfer: Transfer) -> bool:
+        """As `Device.start_piece`."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Call once no launch of it is running."""
+
+
+class IndexedCopy(ABC):
+    """A copy between two forms on one device, for any indices. It needs no closing."""
+
+    def __init__(self, source: "IndexedSide", destination: "IndexedSide") -> None:
+        """It takes as many indices as these have, and of the same width."""
+        self._count = source.count
+        self._read_limit, self._write_limit = source.form.limit, destination.form.limit
+        self._unpack_reads, self._unpack_writes = source.unpacker(), destination.unpacker()
+
+    def _checked(self, source: bytes, destination: bytes) -> tuple[Sequence[int], ...] | None:
+        """Both sides' indices, if all are in range and the destination's are all different."""
+        reads, writes = self._unpack_reads(source), self._unpack_writes(destination)
+        inside = max(reads) < self._read_limit and max(writes) < self._write_limit
+        return (reads, writes) if inside and len(set(writes)) == self._count else None
+
+    @abstractmethod
+    def start(self, transfer: Transfer, source: bytes, destination: bytes) -> bool:
+        """As `Device.start_piece`. Nothing moves unless the indices are good."""
+
+
 class Device(ABC):
     """One kind of memory in one place. It states what it can do, and transports choose by that.
 
@@ -108,6 +142,23 @@ class Device(ABC):
         self, transfer: Transfer, pieces: "ScatterList", buffer: Mapping, at: int, outward: bool
     ) -> None:
         """Copy pieces, end to end, to address `at` in a host buffer. Unless `outward`, from it."""
+
+    def start_piece(self, transfer: Transfer, write: int, read: int, size: int) -> bool:
+        """The shortest way to copy within this device, for a transfer that is just that copy.
+
+        Returns False if it has done nothing. Otherwise it notes the route, and will call `end`.
+        """
+        return False
+
+    def indexed_copy(
+        self, source: "IndexedSide", destination: "IndexedSide", doubted: Doubted
+    ) -> IndexedCopy | None:
+        """For sides like these within this device.
+
+        A copy that checks its indices only after `start` has returned calls `doubted`, and not
+        `end`, if they may be bad.
+        """
+        return None
 
     def staging(self, outward: bool) -> "Pool[Buffer] | None":
         """The buffers that `pack` must be given. None, if any will do, needs `addressable`."""
@@ -164,28 +215,6 @@ class GpuState(NamedTuple):
     pinned_bytes: int
 
 
-class ResidentCopy(ABC):
-    """A copy within one GPU that is ready to launch. It owns its tables there, until `close`."""
-
-    gpu: "Gpu"
-
-    @abstractmethod
-    def start(self, transfer: Transfer, done: Done, flag: int) -> bool:
-        """As `Gpu.start_copy`."""
-
-    @abstractmethod
-    def close(self) -> None:
-        """Call once no launch of it is running."""
-
-
-class IndexedCopy(ResidentCopy):
-    """One between two forms, which takes other indices for each launch."""
-
-    @abstractmethod
-    def set_indices(self, reads: bytes, writes: bytes) -> None:
-        """Checked ones, as int64."""
-
-
 class Gpu(MappingDevice):
     """A GPU. To admit memory is to open it to a device that it does not belong to.
 
@@ -220,33 +249,9 @@ class Gpu(MappingDevice):
 
     @abstractmethod
     def start_indexed(
-        self,
-        transfer: Transfer,
-        source: "IndexedSide",
-        destination: "IndexedSide",
-        done: Done,
-        flag: int,
+        self, transfer: Transfer, source: "IndexedSide", destination: "IndexedSide"
     ) -> bool:
-        """Copy with one launch and no upload, if the indices are few. A side may be pinned."""
-
-    @abstractmethod
-    def indexed_copy(self, source: "IndexedSide", destination: "IndexedSide") -> IndexedCopy | None:
-        """For sides like these within this GPU, if their indices are few. It needs no closing."""
-
-    @abstractmethod
-    def start_unchecked(
-        self,
-        transfer: Transfer,
-        source: "IndexedSide",
-        destination: "IndexedSide",
-        done: Done,
-        doubted: Callable[[], None],
-        flag: int,
-    ) -> bool:
-        """Check the indices on this GPU, and then copy within it.
-
-        If one may be out of range or repeated, nothing moves, and `doubted` is called for `done`.
-        """
+        """`start_piece` for a few checked indices. One side may be in pinned host memory."""
 
     @abstractmethod
     def start_pack(

@@ -19,7 +19,17 @@ if TYPE_CHECKING:
 class Part:
     """An array whose every byte is known to lie inside its mapping. An empty one has none."""
 
-    __slots__ = ("address", "alias", "label", "mapping", "name", "position", "span", "spec")
+    __slots__ = (
+        "address",
+        "alias",
+        "device",
+        "label",
+        "mapping",
+        "name",
+        "position",
+        "span",
+        "spec",
+    )
 
     def __init__(
         self,
@@ -33,6 +43,7 @@ class Part:
     ) -> None:
         """Its first element is `offset` bytes into the mapping, whose alias is `base`."""
         self.position, self.name, self.spec, self.mapping = position, name, spec, mapping
+        self.device = mapping.device if mapping else None
         #: Its device as its owner calls it, such as "cuda:1". The daemon may count GPUs otherwise.
         self.label = label
         #: The size that spans must stay within, or -1 since a part with gaps takes no spans.

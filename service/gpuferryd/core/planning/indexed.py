@@ -8,10 +8,12 @@ Nothing here raises. Whatever is unusual or wrong gives None, and the planner th
 selections, and plans them or words the refusal.
 """
 
+import copy
 import itertools
+import struct
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -160,6 +162,16 @@ class IndexedSide(TransferSide):
         form = self.form
         lengths, counts, firsts = np.array([[form.length], [self.count], [0]]).repeat(form.rows, 1)
         return Layout(form.addresses, lengths, counts, firsts, self.values, form.scale)
+
+    def without_indices(self) -> "IndexedSide":
+        """One that has the same sizes, for keeping."""
+        kept = copy.copy(self)
+        kept.indices = b""
+        return kept
+
+    def unpacker(self) -> Callable[[bytes], tuple[int, ...]]:
+        """What turns packed indices like its own into numbers."""
+        return struct.Struct(f"<{self.count}{_UNSIGNED[self.width]}").unpack
 
     def is_valid(self, writing: bool) -> bool:
         """Whether its indices are in range and, if they are for `writing`, all different."""

@@ -1,50 +1,13 @@
 """Plan a transfer that has an index array on each side, from forms that are already known."""
 
-import asyncio
-import struct
-from collections.abc import Sequence
-
 from gpuferryd.core.memory.device import Gpu
-from gpuferryd.core.memory.regions import Access, RegionShape
+from gpuferryd.core.memory.regions import RegionShape
 from gpuferryd.core.planning.indexed import Forms, Indexed, IndexedSide
 from gpuferryd.core.planning.plan import Plan, RemotePlan
-from gpuferryd.core.transfers.transfer import Transfer
-from gpuferryd.core.transfers.transport import IndexedStart
 
 # Past this size it pays to let the planner merge neighbouring pieces for a copy engine or a NIC.
 # Within a GPU one kernel moves any pieces at full speed, so there the size does not matter.
 _LARGEST = 4 << 20
-
-
-class Template:
-    """A transfer within this node with all worked out but the values of its few int64 indices."""
-
-    def __init__(
-        self,
-        accesses: Sequence[Access],
-        source: IndexedSide,
-        destination: IndexedSide,
-        start: IndexedStart,
-    ) -> None:
-        self._accesses, self._start, self._nbytes = accesses, start, source.nbytes
-        self._read_limit, self._write_limit = source.form.limit, destination.form.limit
-        # Read as unsigned, a negative index is simply too large.
-        self._unpack, self._count = struct.Struct(f"<{source.count}Q").unpack, source.count
-        self._now = asyncio.get_running_loop().time
-
-    def start(self, transfer: Transfer, source: bytes, destination: bytes) -> bool:
-        """False if anything is wrong or has to be waited for. No byte has then moved."""
-        for access in self._accesses:
-            if access.ended or (access.expires and access.expires <= self._now()):
-                return False
-        reads, writes = self._unpack(source), self._unpack(destination)
-        if max(reads) >= self._read_limit or max(writes) >= self._write_limit:
-            return False
-        if len(set(writes)) < self._count:
-            return False
-        transfer.use(self._accesses)
-        transfer.nbytes = self._nbytes
-        return self._start(transfer, source, destination, reads, writes)
 
 
 class IndexedPlans:

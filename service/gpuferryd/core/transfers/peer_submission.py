@@ -147,7 +147,6 @@ class PeerTransfers:
         if not kept or kept.putting != putting:
             raise NotFound("the offer names a plan that this node does not keep")
         self._check_rights(transfer, kept.tokens, putting)
-        transfer.prepared = True
         self._run(transfer, target, kept.side, payload_size)
 
     def _run(

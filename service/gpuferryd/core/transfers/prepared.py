@@ -11,11 +11,11 @@ from gpuferryd.core.clients.client import Client
 from gpuferryd.core.memory.regions import Access
 from gpuferryd.core.memory.tokens import Tokens
 from gpuferryd.core.planning.indexed import FEW_INDICES, IndexedSide
-from gpuferryd.core.planning.plan import Plan, RemotePlan
+from gpuferryd.core.planning.plan import Piece, Plan, RemotePlan
 from gpuferryd.core.planning.selection import Selection
 from gpuferryd.core.transfers.request import Options
 from gpuferryd.core.transfers.submission import Checked, Transfers
-from gpuferryd.core.transfers.transfer import UNREPORTED, Outcome, Transfer
+from gpuferryd.core.transfers.transfer import UNREPORTED, Transfer
 from gpuferryd.core.transfers.transport import Transport
 from gpuferryd.runtime.checks import CheckBudget
 from gpuferryd.runtime.poller import Poller
@@ -50,9 +50,10 @@ class Prepared:
         pairs = zip(checked.theirs, checked.others, strict=False)
         self.expiring = {selection.token for selection, access in pairs if access.expires}
         self.has_options = options != Options()
+        self.shortcut = _shortcut(plan) if isinstance(plan, Plan) else None
         self.running, self._released = 0, False
 
-    def transfer_ended(self, _: Outcome) -> None:
+    def transfer_ended(self) -> None:
         self.running -= 1
         if self._released and not self.running:
             self._held.close()
@@ -61,6 +62,16 @@ class Prepared:
         self._released = True
         if not self.running:
             self._held.close()
+
+
+def _shortcut(plan: Plan) -> Callable[[Transfer], bool] | None:
+    """What starts a plan within one device, with none of a transport's choices."""
+    source, destination = plan.source, plan.destination
+    if not (isinstance(source, Piece) and isinstance(destination, Piece)):
+        return plan.resident.start if plan.resident else None
+    start, write, read = source.device.start_piece, destination.address, source.address
+    within = source.device is destination.device
+    return (lambda transfer: start(transfer, write, read, source.size)) if within else None
 
 
 class PreparedTransfers:
@@ -126,17 +137,18 @@ class PreparedTransfers:
         for access in prepared.accesses:
             if access.ended:
                 raise again(access.ended)
-        for token in prepared.expiring:
-            self._tokens.find(token)
+        if prepared.expiring:
+            for token in prepared.expiring:
+                self._tokens.find(token)
         transfer.use(prepared.accesses)
-        transfer.nbytes, transfer.prepared = prepared.nbytes, True
+        transfer.nbytes, transfer.prepared = prepared.nbytes, prepared
+        prepared.running += 1
         if prepared.remote:
             self._transfers.check_remote(transfer, prepared.accesses)
         elif transfer.notification is not None:
             transfer.reserve_notification(prepared.others)
-        prepared.running += 1
-        transfer.on_end(prepared.transfer_ended)
-        self._transfers.run(transfer, prepared.transport, prepared.plan)
+        if transfer.preconditions or not (prepared.shortcut and prepared.shortcut(transfer)):
+            self._transfers.run(transfer, prepared.transport, prepared.plan)
 
     @staticmethod
     def release(client: Client, number: int) -> None:

@@ -11,7 +11,7 @@ from gpuferryd.config.settings import Settings
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.memory.regions import Access
 from gpuferryd.core.memory.tokens import Tokens
-from gpuferryd.core.planning.indexed import FEW_INDICES, Indexed
+from gpuferryd.core.planning.indexed import Indexed
 from gpuferryd.core.planning.plan import Plan, RemotePlan, checked_piece
 from gpuferryd.core.planning.planner import (
     Selected,
@@ -20,12 +20,12 @@ from gpuferryd.core.planning.planner import (
     plan_local,
 )
 from gpuferryd.core.planning.selection import Selection
-from gpuferryd.core.transfers.indexed_plans import IndexedPlans, Template
+from gpuferryd.core.transfers.indexed_plans import IndexedPlans
 from gpuferryd.core.transfers.preconditions import Preconditions
 from gpuferryd.core.transfers.remote_regions import RemoteRegions
 from gpuferryd.core.transfers.request import Options, PieceRequest
 from gpuferryd.core.transfers.transfer import Transfer
-from gpuferryd.core.transfers.transport import Network, P, Transport, WithinNode
+from gpuferryd.core.transfers.transport import Network, P, Transport
 from gpuferryd.runtime.checks import CheckBudget, LongChecks, TooLong
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.poller import Poller
@@ -73,7 +73,7 @@ class Transfers:
         poller: Poller,
         checks: LongChecks,
         tokens: Tokens,
-        local: WithinNode,
+        local: Transport[Plan],
         network: Network,
         remote_regions: RemoteRegions,
     ) -> None:
@@ -139,49 +139,20 @@ class Transfers:
 
     def start_indexed(
         self, transfer: Transfer, putting: bool, ours: Indexed, theirs: Indexed
-    ) -> Template | None:
-        """An index array on each side and no options, from a caller that only awaits the outcome.
-
-        A refusal can then come late, which leaves a GPU free to check a long array. The result, if
-        any, can start the next transfer that differs from this one only in its indices' values.
-        """
-        client, tokens, token = transfer.client, self._tokens, theirs.token
-        own = (client.regions.get(ours.region) or client.region(ours.region)).own
-        if token and token not in tokens.live and (address := tokens.remote_address(token)):
-            if remote := self._plan_indexed_remote(client, address, putting, own, ours, theirs):
-                self.check_remote(transfer, (own,))
-                transfer.nbytes = remote.ours.nbytes
-                self.run(transfer, self.network, remote)
-            else:
-                self._leave_to_planner(transfer, putting, ours, theirs)
-            return None
-        other = tokens.allowing(token, putting) if token else client.region(theirs.region).own
-        if putting:
-            sides = self.indexed.unchecked(own.shape, ours, other.shape, theirs)
-        else:
-            sides = self.indexed.unchecked(other.shape, theirs, own.shape, ours)
-        if sides and self._local_allowed:
-            transfer.use((own, other))
-            transfer.nbytes, few = sides[0].nbytes, sides[0].count <= FEW_INDICES
-            doubted = partial(self._leave_to_planner, transfer, putting, ours, theirs)
-            if not few and self.local.start_unchecked(transfer, *sides, doubted):
-                return None
-            if plan := self.indexed.checked(*sides):
-                start = (
-                    few and ours.width == theirs.width == 8 and self.local.for_any_indices(*sides)
-                )
-                self.run(transfer, self.local, plan)
-                return Template((own, other), *sides, start) if start else None
-        self._leave_to_planner(transfer, putting, ours, theirs)
-        return None
-
-    def _leave_to_planner(
-        self, transfer: Transfer, putting: bool, ours: Indexed, theirs: Indexed
     ) -> None:
-        sides = [ours.selection()], [theirs.selection()]
+        """An index array on each side, for a caller that only awaits the outcome. Never raises."""
+        client, tokens, token = transfer.client, self._tokens, theirs.token
         transfer.route = None
         try:
             transfer.raise_if_stopped()
+            if token and token not in tokens.live and (address := tokens.remote_address(token)):
+                own = client.region(ours.region).own
+                if plan := self._plan_indexed_remote(client, address, putting, own, ours, theirs):
+                    self.check_remote(transfer, (own,))
+                    transfer.nbytes = plan.ours.nbytes
+                    self.run(transfer, self.network, plan)
+                    return
+            sides = [ours.selection()], [theirs.selection()]
             if planned := self.start_selections(transfer, putting, *sides[:: 1 if putting else -1]):
                 planned.cancel()  # Nobody awaits it. A refusal is the transfer's outcome too.
         except Exception as error:

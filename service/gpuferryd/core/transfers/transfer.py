@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from gpuferryd.core.memory.regions import Access
     from gpuferryd.core.transfers.pools import Flow, StallTracker
     from gpuferryd.core.transfers.preconditions import Preconditions
+    from gpuferryd.core.transfers.prepared import Prepared
 
 T = TypeVar("T")
 Child = TypeVar("Child", bound="Transfer")
@@ -70,7 +71,7 @@ class Outcome(NamedTuple):
         return cls(kept, 0, seconds, route)
 
 
-COPY, KERNEL = Route("local", "copy"), Route("local", "kernel")
+COPY, KERNEL, MEMCPY = Route("local", "copy"), Route("local", "kernel"), Route("local", "memcpy")
 _NOTHING_MOVED = Route("local", "none")
 
 
@@ -113,8 +114,8 @@ class Transfer:
     remote = False
     #: Set if nothing but the copy stands between it and success, and its client is polling.
     flag: FinishFlag | None = None
-    #: It runs the plan of a prepared transfer, which pays for that plan's memory.
-    prepared = False
+    #: The prepared transfer whose plan it runs. That pays for the plan's memory.
+    prepared: "Prepared | None" = None
     nbytes = 0
     began = 0.0
     #: Seconds from arrival until its first byte could move. 0 until then, or if it never waited.
@@ -304,6 +305,8 @@ class Transfer:
         """Let go of all that it holds, and wake whoever waits for its end."""
         for access in self._accesses:
             access.transfers.discard(self)
+        if self.prepared:
+            self.prepared.transfer_ended()
         if self._timer:
             self._timer.cancel()
         if self._resources:

@@ -1,12 +1,11 @@
 """What the core needs from the code that moves bytes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from gpuferry._shared.array_spec import ArraySpec
-from gpuferryd.core.planning.indexed import IndexedSide
-from gpuferryd.core.planning.plan import Plan, RemotePlan
+from gpuferryd.core.planning.plan import RemotePlan
 from gpuferryd.core.planning.selection import Step
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.checks import CheckBudget
@@ -56,29 +55,6 @@ class Transport(ABC, Generic[P]):
         `start` never returns False need not implement this.
         """
         raise NotImplementedError
-
-
-#: `Transport.start` for two known forms. It takes the source's checked indices and then the
-#: destination's, both as packed int64 and as numbers.
-IndexedStart: TypeAlias = Callable[[Transfer, bytes, bytes, Sequence[int], Sequence[int]], bool]
-
-
-class WithinNode(Transport[Plan]):
-    """The way between devices of this node."""
-
-    @abstractmethod
-    def for_any_indices(self, source: IndexedSide, destination: IndexedSide) -> IndexedStart | None:
-        """A quicker `start` for sides that differ from these only in their indices' values."""
-
-    @abstractmethod
-    def start_unchecked(
-        self,
-        transfer: Transfer,
-        source: IndexedSide,
-        destination: IndexedSide,
-        doubted: Callable[[], None],
-    ) -> bool:
-        """`start`, where a GPU checks the indices. If it doubts them, it only calls `doubted`."""
 
 
 class RemotePart(NamedTuple):

@@ -18,8 +18,9 @@ from gpuferryd.core.transfers.pools import FairShare, Flow, Pool
 from gpuferryd.core.transfers.request import NORMAL
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.devices.gpu.completion import Completions, Context
-from gpuferryd.devices.gpu.fast_paths import FEW_PIECES, LONG, GpuFastPaths
+from gpuferryd.devices.gpu.fast_paths import FEW_PIECES, GpuFastPaths
 from gpuferryd.devices.gpu.launcher import TABLE_BYTES, CopyStream, Launcher
+from gpuferryd.devices.gpu.streams import LONG
 from gpuferryd.runtime.poller import Poller
 
 log = logging.getLogger(__name__)
@@ -51,7 +52,7 @@ class GpuDevice(GpuFastPaths):
         return GpuState(
             model=self._info.name,
             pinned_bytes=self.pinned_bytes(),
-            active=self._urgent.completions is not None,
+            active=self._streams.urgent.made,
             streams=len(self._context.streams),
             events=self._context.events,
         )
@@ -60,13 +61,13 @@ class GpuDevice(GpuFastPaths):
         async with self._starting:
             if not hasattr(self, "_launcher"):
                 kernels = await self._blocking(scatter.Kernels, self._driver, self._info)
-                streams = self._urgent, *self._pooled
+                streams = self._streams.urgent, *self._streams.pooled
                 words = await self._reserve(16 * len(streams))
                 for number, stream in enumerate(streams):
                     stream.words = words + 16 * number
                 self._launcher = Launcher(kernels)
-            if self._urgent.completions is None:
-                self._urgent.completions = await self._new_stream(urgent=True)
+            if not (urgent := self._streams.urgent).made:
+                urgent.completions, urgent.made = await self._new_stream(urgent=True), True
                 log.info("made a context on %s", self.name)
 
     async def _new_stream(self, urgent: bool) -> Completions:
@@ -78,8 +79,7 @@ class GpuDevice(GpuFastPaths):
             raise
 
     def contended(self) -> bool:
-        urgent = self._urgent.completions
-        assert urgent is not None
+        urgent = self._streams.urgent.completions
         if not urgent.was_slow or urgent.pending:
             # Behind other copies, this one would share their wait for a time slice.
             return False
@@ -87,8 +87,7 @@ class GpuDevice(GpuFastPaths):
         return urgent.was_slow
 
     def idle(self) -> bool:
-        urgent = self._urgent.completions
-        assert urgent is not None
+        urgent = self._streams.urgent.completions
         if perf_counter() < self._busy_until:
             return False
         try:
@@ -123,10 +122,10 @@ class GpuDevice(GpuFastPaths):
         staging: bool = False,
     ) -> None:
         """Borrow a stream with the buffers that are asked for, queue work on it, and await that."""
-        lent = await self._copy_streams.take(transfer, size)
+        lent = await self._streams.pool.take(transfer, size)
         try:
-            if lent.completions is None:
-                lent.completions = await self._new_stream(urgent=False)
+            if not lent.made:
+                lent.completions, lent.made = await self._new_stream(urgent=False), True
             if tables and not lent.host_tables:
                 lent.gpu_tables = lent.gpu_tables or await self._reserve(TABLE_BYTES)
                 lent.host_tables = await self._blocking(self._pinned, TABLE_BYTES)
@@ -136,7 +135,7 @@ class GpuDevice(GpuFastPaths):
             async with self._queueing(lent.completions):
                 queue(lent, lent.completions.stream)
         finally:
-            self._copy_streams.give(lent)
+            self._streams.pool.give(lent)
 
     def _pinned(self, size: int) -> int:
         address = map_pages(size)
@@ -156,7 +155,7 @@ class GpuDevice(GpuFastPaths):
 
     async def copy(self, transfer: Transfer, source: ScatterList, destination: ScatterList) -> None:
         long = source.size > LONG
-        async with self._long_turns.lend(transfer, source.size) if long else nullcontext():
+        async with self._streams.long_turns.lend(transfer, source.size) if long else nullcontext():
             await self._copy(transfer, source, destination, across_pcie=False)
 
     async def copy_across(

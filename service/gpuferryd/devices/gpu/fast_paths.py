@@ -9,63 +9,42 @@ from typing import TypeAlias
 import numpy as np
 
 from gpuferry._shared.gpu import scatter
-from gpuferry._shared.gpu.driver import DriverError, GpuInfo, Stream
+from gpuferry._shared.gpu.driver import GpuInfo, Stream
 from gpuferry.errors import Error
 from gpuferryd.config.settings import Settings
-from gpuferryd.core.memory.device import Done, IndexedCopy, ResidentCopy
+from gpuferryd.core.memory.device import Done, Doubted, IndexedCopy, ResidentCopy
 from gpuferryd.core.planning.indexed import Form, IndexedSide
 from gpuferryd.core.planning.plan import (
     TABLE_WORDS,
     Int64,
-    Piece,
     ScatterList,
     TransferSide,
     paired,
 )
-from gpuferryd.core.transfers.pools import Pool
-from gpuferryd.core.transfers.transfer import Transfer
-from gpuferryd.devices.gpu.completion import Completions, Context
+from gpuferryd.core.transfers.transfer import COPY, Transfer
+from gpuferryd.devices.gpu.completion import Context
 from gpuferryd.devices.gpu.launcher import MOST_STAMPS, CopyStream, Launcher, write_tables
 from gpuferryd.devices.gpu.memory import GpuMemory
+from gpuferryd.devices.gpu.ready_copies import FewIndices, ManyIndices, ResidentKernel, start_kernel
+from gpuferryd.devices.gpu.streams import SMALL, Streams
 from gpuferryd.devices.gpu.tables import TableStore
-from gpuferryd.runtime.failures import as_error
 
-# Work up to this size goes straight to the urgent stream. It is over in less time than waiting for
-# a stream of the pool would take.
-_SMALL = 256 << 10
-# So does work up to this size, if that stream has nothing else to do.
-_BRIEF = 4 << 20
-#: A GPU works through its copies in turn, so an urgent one waits for all that are queued. To keep
-#: that wait short, at most three windows past this size are queued at once.
-LONG = 64 << 20
 #: Up to this many pieces, a copy each is quicker than a kernel and its tables.
 FEW_PIECES = 4
 # To or from the host it is more: a copy engine needs no time slice, while a kernel first waits for
 # the GPU to switch from whichever process used it last.
 _PIECES_BY_COPY_ENGINE = 32
-# A kernel sets a flag sooner than a write that is queued behind it does. But each of its threads
-# then needs a fence, which slows a large copy down.
-_KERNEL_SETS_FLAG = 4 << 20
 
 #: Queues a transfer's work on a stream.
 _Queue: TypeAlias = Callable[[CopyStream, Stream], None]
 
 
-def _report(done: Done, failure: Error, _: Error | None) -> None:
-    """Report a failure to queue, once whatever did get queued has finished."""
-    done(failure)
-
-
 class GpuFastPaths(GpuMemory):
-    """The part of `GpuDevice` that owns its streams, and starts work on one that is at hand."""
+    """The part of `GpuDevice` that starts work on a stream that is at hand."""
 
     def __init__(self, context: Context, info: GpuInfo, settings: Settings) -> None:
         super().__init__(context, info, settings.mapping_cache)
-        self._urgent = CopyStream()
-        self._pooled = [CopyStream() for _ in range(settings.max_streams - 1)]
-        # Two windows at once keep a GPU busy.
-        self._copy_streams = Pool(self._pooled, shared=2)
-        self._long_turns = Pool([True] * 3)
+        self._streams = Streams(context, settings.max_streams)
         self._kernel_across_pcie = info.reaches_host and settings.kernel_across_pcie
         self._launcher: Launcher
         self.tables = TableStore(self._reserve)
@@ -74,51 +53,39 @@ class GpuFastPaths(GpuMemory):
     async def _upload(self, address: int, words: Int64) -> None:
         """Copy an array to this GPU."""
 
-    def launch(
+    def _launch(
         self, transfer: Transfer, size: int, queue: _Queue, done: Done, tables: bool = False
     ) -> bool:
         """Have `queue` put `size` bytes of work on a stream, which has `tables` if need be."""
-        lent = self._urgent
-        if tables or (size > _SMALL and (size > _BRIEF or lent.completions.pending)):  # type: ignore[union-attr]
-            if (pooled := self._copy_streams.try_take(transfer)) is None:
-                return False
-            # Making a stream or its tables blocks, so the first use of each is left to a task.
-            lent, long = pooled, size > LONG
-            ready = lent.completions and (lent.host_tables or not tables)
-            if not ready or (long and not self._long_turns.try_take(transfer)):
-                self._copy_streams.give(lent)
-                return False
-            done = partial(self._give_back, lent, long, done)
-        completions: Completions = lent.completions  # type: ignore[assignment]
+        if not (lent := self._streams.take(transfer, size, tables)):
+            return False
         try:
             self._context.use()
-            queue(lent, completions.stream)
+            queue(lent, lent.completions.stream)
         except Exception as error:
-            if isinstance(error, DriverError):
-                self._context.note(error)
-            done = partial(_report, done, as_error(error))  # Some of it may have been queued.
-        completions.when_done(done)
+            self._streams.queued(lent, size, done, error)
+        else:
+            self._streams.queued(lent, size, done, None)
         return True
 
-    def _give_back(self, lent: CopyStream, long: bool, done: Done, error: Error | None) -> None:
-        self._copy_streams.give(lent)
-        if long:
-            self._long_turns.give(True)
-        done(error)
-
-    def queue_kernel(
-        self,
-        launch: scatter.Launch,
-        transfer: Transfer,
-        flag: int,
-        lent: CopyStream,
-        stream: Stream,
-    ) -> None:
-        if flag and transfer.nbytes > _KERNEL_SETS_FLAG:
-            launch.queue(stream)
-            self._driver.write_word(stream, flag, transfer.number)
+    def start_piece(self, transfer: Transfer, write: int, read: int, size: int) -> bool:
+        streams, driver = self._streams, self._driver
+        if size > SMALL:
+            if not (lent := streams.take(transfer, size)):
+                return False
+        elif (lent := streams.urgent).completions.was_slow:
+            return False  # The transport may know a way round a busy GPU.
+        transfer.route, stream = COPY, lent.completions.stream
+        try:
+            self._context.use()
+            driver.copy(write, read, size, stream)
+            if transfer.flag and (flag := transfer.flag.address_for(transfer, self)):
+                driver.write_word(stream, flag, transfer.number)
+        except Exception as error:
+            streams.queued(lent, size, transfer.end, error)
         else:
-            launch.queue(stream, lent.words, flag, transfer.number if flag else 0)
+            streams.queued(lent, size, transfer.end, None)
+        return True
 
     def _queue_copy(
         self,
@@ -159,84 +126,46 @@ class GpuFastPaths(GpuMemory):
             if flag:
                 driver.write_word(stream, flag, transfer.number)
 
-        return self.launch(transfer, size, queue, done, tables)
+        return self._launch(transfer, size, queue, done, tables)
 
     def start_indexed(
-        self,
-        transfer: Transfer,
-        source: IndexedSide,
-        destination: IndexedSide,
-        done: Done,
-        flag: int,
+        self, transfer: Transfer, source: IndexedSide, destination: IndexedSide
     ) -> bool:
         if source.count > scatter.FEW_INDICES or not self._has_rows(source.form, destination.form):
             return False
         if source.device is not destination.device and not self._may_cross_pcie():
             return False
         launch = self._launcher.indexed(source, destination)
-        queue = partial(self.queue_kernel, launch, transfer, flag)
-        return self.launch(transfer, source.nbytes, queue, done)
+        return start_kernel(self, self._streams, launch, transfer)
 
-    def indexed_copy(self, source: IndexedSide, destination: IndexedSide) -> IndexedCopy | None:
-        if source.count > scatter.FEW_INDICES or not self._has_rows(source.form, destination.form):
-            return None
-        launch = self._launcher.indexed(source, destination, scatter.Launch(self._launcher.kernels))
-        return _IndexedKernel(self, launch, (source.form, destination.form))
-
-    def start_unchecked(
-        self,
-        transfer: Transfer,
-        source: IndexedSide,
-        destination: IndexedSide,
-        done: Done,
-        doubted: Callable[[], None],
-        flag: int,
-    ) -> bool:
-        if destination.form.limit > MOST_STAMPS or not self.reaches_host:
-            return False
+    def indexed_copy(
+        self, source: IndexedSide, destination: IndexedSide, doubted: Doubted
+    ) -> IndexedCopy | None:
         if not self._has_rows(source.form, destination.form):
-            return False
-        verdicts: list[Int64] = []
-
-        def queue(lent: CopyStream, stream: Stream) -> None:
-            verdicts.append(lent.tables)
-            launch = self._launcher.checking(lent, source, destination)
-            # Only the kernel knows whether it has copied, so only the kernel may set the flag.
-            early = flag if source.nbytes <= LONG else 0
-            launch.queue(stream, lent.words, early, transfer.number if early else 0)
-
-        def ended(error: Error | None) -> None:
-            # The stream is back in its pool, but whoever is next has not had a turn yet.
-            if not error and verdicts[0][0]:
-                doubted()
-            else:
-                done(error)
-
-        return self.launch(transfer, source.nbytes, queue, ended, tables=True)
+            return None
+        parts = self, self._streams, self._launcher, source, destination
+        if source.count <= scatter.FEW_INDICES and source.width == destination.width == 8:
+            return FewIndices(*parts)
+        fits = destination.form.limit <= MOST_STAMPS and self.reaches_host
+        return ManyIndices(*parts, doubted) if fits else None
 
     def start_pack(
         self, transfer: Transfer, side: TransferSide, at: int, outward: bool, done: Done
     ) -> bool:
-        packed = ScatterList(at, size := side.nbytes)
-        if type(side) is Piece:
-            if outward:
-                return self.start_copy(transfer, side, packed, done)
-            return self.start_copy(transfer, packed, side, done, True)
+        size = side.nbytes
         if side.pieces <= _PIECES_BY_COPY_ENGINE:
-            return self.launch(transfer, size, partial(self._queue_runs, side, at, outward), done)
+            return self._launch(transfer, size, partial(self._queue_runs, side, at, outward), done)
         if not self._kernel_across_pcie:
             return False
         few = type(side) is IndexedSide and side.count <= scatter.FEW_INDICES
         if few and self._has_rows(side.form):  # type: ignore[attr-defined]
             launch = self._launcher.packing(side, at, outward)  # type: ignore[arg-type]
-            return self.launch(
-                transfer, size, partial(self.queue_kernel, launch, transfer, 0), done
-            )
+            return self._launch(transfer, size, lambda _, stream: launch.queue(stream), done)
         if side.layout.words > TABLE_WORDS:
             return False
-        lists = side.layout.scatter_list(0, size), packed
+        lists = side.layout.scatter_list(0, size), ScatterList(at, size)
         queue = partial(self._queue_copy, lists[not outward], lists[outward], True)
-        return self.launch(transfer, size, queue, done, tables=True)
+        return self._launch(transfer, size, queue, done, tables=True)
 
     def _queue_runs(
         self, side: TransferSide, at: int, outward: bool, _: CopyStream, stream: Stream
@@ -279,33 +208,10 @@ class GpuFastPaths(GpuMemory):
             return None
         launch, (reads, writes) = scatter.Launch(self._launcher.kernels), sides(address)
         launch.describe(reads, writes, source.size, max(source.pieces, destination.pieces))
-        copy = _ResidentKernel(self, launch, partial(self.tables.give, address, size))
+        copy = ResidentKernel(self, self._streams, launch, partial(self.tables.give, address, size))
         try:
             await self._upload(address, words[: size // 8])
         except Error:
             copy.close()
             raise
         return copy
-
-
-class _ResidentKernel(ResidentCopy):
-    gpu: GpuFastPaths
-
-    def __init__(self, gpu: GpuFastPaths, launch: scatter.Launch, free: Callable[[], None]) -> None:
-        self.gpu, self._launch, self._free = gpu, launch, free
-
-    def start(self, transfer: Transfer, done: Done, flag: int) -> bool:
-        queue = partial(self.gpu.queue_kernel, self._launch, transfer, flag)
-        return self.gpu.launch(transfer, transfer.nbytes, queue, done)
-
-    def close(self) -> None:
-        self._free()
-
-
-class _IndexedKernel(_ResidentKernel, IndexedCopy):
-    def __init__(self, gpu: GpuFastPaths, launch: scatter.Launch, forms: tuple[Form, Form]) -> None:
-        super().__init__(gpu, launch, lambda: None)
-        self._forms = forms  # Their rows stay on the GPU for as long as they live.
-
-    def set_indices(self, reads: bytes, writes: bytes) -> None:
-        self._launch.set_indices(reads, writes)

@@ -9,7 +9,6 @@ import numpy as np
 
 from gpuferry._shared.gpu import scatter
 from gpuferry._shared.gpu.driver import Stream
-from gpuferry._shared.pieces import MEMORY
 from gpuferryd.core.planning.indexed import MOST_INDICES, IndexedSide
 from gpuferryd.core.planning.plan import TABLE_WORDS, Int64, ScatterList
 from gpuferryd.devices.gpu.completion import Completions
@@ -18,9 +17,9 @@ from gpuferryd.devices.gpu.completion import Completions
 TABLE_BYTES = 2 * 8 * TABLE_WORDS
 # The check of indices uses the same memory. On the host that is its verdict, then the indices as
 # they came. On the GPU it is the checked indices, then a stamp for each possible destination.
-_STAMPS_AT = 2 * 4 * MOST_INDICES
+STAMPS_AT = 2 * 4 * MOST_INDICES
 #: The GPU can check indices into a dimension of at most this size.
-MOST_STAMPS = (TABLE_BYTES - _STAMPS_AT) // 4
+MOST_STAMPS = (TABLE_BYTES - STAMPS_AT) // 4
 
 
 class CopyStream:
@@ -29,7 +28,9 @@ class CopyStream:
     Each field is filled on first use, and kept until the daemon exits.
     """
 
-    completions: Completions | None = None
+    made = False
+    #: Only once it is `made`.
+    completions: Completions
     #: Tables are written in pinned memory and uploaded, since the kernel reads them at random.
     host_tables = 0
     gpu_tables = 0
@@ -59,7 +60,7 @@ def write_tables(
     return 8 * (first + second), sides
 
 
-def _side(side: IndexedSide, indices: int = 0) -> scatter.Side:
+def indexed_side(side: IndexedSide, indices: int = 0) -> scatter.Side:
     form = side.form
     return form.table or form.first, form.rows, 0, 0, form.scale, form.length, side.count, indices
 
@@ -73,12 +74,16 @@ class Launcher:
 
     def __init__(self, kernels: scatter.Kernels) -> None:
         self.kernels, self._driver, self._launch = kernels, kernels.driver, scatter.Launch(kernels)
-        self._serials = itertools.count(1)
+        #: One for each check of indices.
+        self.serials = itertools.count(1)
+        #: It copies nothing, but can set a flag.
+        self.empty = scatter.Launch(kernels)
+        self.empty.describe(scatter.contiguous(0), scatter.contiguous(0), 0, 1)
 
     def probe(self, stream: Stream) -> None:
         """Launch a kernel that does nothing."""
-        self._launch.describe(scatter.contiguous(0), scatter.contiguous(0), 0, 1)
-        self._launch.queue(stream)
+        self.empty.unless(0, 0)
+        self.empty.queue(stream)
 
     def prepare(
         self,
@@ -88,7 +93,6 @@ class Launcher:
         across_pcie: bool = False,
     ) -> Callable[[], None]:
         """Queue the upload of the tables. The result queues the kernel."""
-        assert lent.completions is not None
         stream, (size, sides) = (
             lent.completions.stream,
             write_tables(source, destination, lent.tables),
@@ -105,39 +109,18 @@ class Launcher:
         """A launch that carries its few indices itself: the given one, or one to queue at once."""
         launch, across_pcie = launch or self._launch, source.device is not destination.device
         launch.describe(
-            _side(source), _side(destination), source.nbytes, source.pieces, across_pcie
+            indexed_side(source),
+            indexed_side(destination),
+            source.nbytes,
+            source.pieces,
+            across_pcie,
         )
         launch.set_indices(_as_int64(source), _as_int64(destination))
         return launch
 
     def packing(self, side: IndexedSide, at: int, outward: bool) -> scatter.Launch:
         """The same between one indexed side and pinned host memory."""
-        launch, sides = self._launch, (_side(side), scatter.contiguous(at))
+        launch, sides = self._launch, (indexed_side(side), scatter.contiguous(at))
         launch.describe(sides[not outward], sides[outward], side.nbytes, side.pieces, True)
         launch.set_indices(indices := _as_int64(side), indices)
         return launch
-
-    def checking(
-        self, lent: CopyStream, source: IndexedSide, destination: IndexedSide
-    ) -> scatter.Launch:
-        """Queue the check of both sides' indices. The result copies only if they have passed.
-
-        Afterwards, `lent.tables[0]` is 0 if they did. Old contents of the stamps can make good
-        indices seem repeated, but never the reverse.
-        """
-        assert lent.completions is not None
-        count, serial, verdict = source.count, next(self._serials), lent.host_tables
-        reads, checked, refused = verdict + 8, lent.gpu_tables, lent.words + 8
-        writes = reads + 8 * count
-        lent.tables[0] = 0
-        MEMORY[reads : reads + len(source.indices)] = source.indices
-        MEMORY[writes : writes + len(destination.indices)] = destination.indices
-        words = (
-            *(reads, source.width, source.form.limit),
-            *(writes, destination.width, destination.form.limit),
-            *(count, checked, checked + _STAMPS_AT, serial, refused, verdict),
-        )
-        self.kernels.check(count, words, lent.completions.stream)
-        sides = _side(source, checked), _side(destination, checked + 4 * count)
-        self._launch.describe(*sides, source.nbytes, source.pieces, unless=(refused, serial))
-        return self._launch

@@ -156,20 +156,25 @@ class EagerInitiator:
 class EagerTarget(Target):
     """Copies a put's payload into place, or reads the payload that answers a get."""
 
-    #: What came with the offer.
-    payload = _NO_PAYLOAD
+    _payload = _NO_PAYLOAD
+    _payload_bytes = 0
     _reply: Sequence[Bytes] = ()
     _awaits_commit = False
 
+    def take(self, payload: Payload) -> None:
+        """What came with the offer. It is held until the verdict."""
+        self._payload, self._payload_bytes = payload.keep(), len(payload.data)
+        self._link.eager_bytes += self._payload_bytes
+
     def start(self, transfer: Transfer, plan: TransferSide) -> bool:
         putting, largest = self._message.offer.put, EAGER_BYTES if self._link.eager_socket else 0
-        matches = len(self.payload.data) == (plan.nbytes if putting else 0)
+        matches = self._payload_bytes == (plan.nbytes if putting else 0)
         if not (matches and 0 < plan.nbytes <= max(largest, SMALL_COPY_BYTES)):
             raise InvalidRequest("an eager offer does not match its payload")
         device = plan.unaddressable
         transfer.route = device.staged_route(EAGER.transport) if device else EAGER
         if putting:
-            self._staging.eager.write(transfer, plan, self.payload, transfer.end)
+            self._staging.eager.write(transfer, plan, self._payload, transfer.end)
         else:
             self._staging.eager.read(transfer, plan, self._read)
         return True
@@ -203,7 +208,8 @@ class EagerTarget(Target):
             message.verdict.staged = ""  # An empty verdict, which is the cheapest to send.
         self._link.send(message, () if outcome.error else self._reply, eager=True)
         self._reply = ()
-        self.payload.release()
+        self._payload.release()
+        self._link.eager_bytes -= self._payload_bytes
 
 
 keep_old_names(__name__)

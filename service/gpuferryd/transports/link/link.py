@@ -119,7 +119,7 @@ class Link(asyncio.Protocol):
         #: The running transfers, by their numbers on this link.
         self.exchanges: dict[int, Exchange] = {}
         self.numbers = itertools.count(1)
-        #: Eager bytes that have been sent and not answered, and the most for one transfer.
+        #: Eager bytes that have been offered and not answered, and the most for one transfer.
         self.eager_bytes, self.largest_eager = 0, settings.eager_bytes
         #: The peer takes short offers; see `Terms`.
         self.short_offers = theirs.short_offers

@@ -1,14 +1,13 @@
 """Choose how each segment of a plan moves within this node."""
 
 import asyncio
-from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, cast
 
 from gpuferry._shared.pieces import MEMORY
 from gpuferryd.config.settings import GIB, MIB, Settings
-from gpuferryd.core.memory.device import STAGING_WINDOW, Device, Gpu, IndexedCopy
-from gpuferryd.core.planning.indexed import Form, IndexedSide
+from gpuferryd.core.memory.device import STAGING_WINDOW, Device, Gpu
+from gpuferryd.core.planning.indexed import IndexedSide
 from gpuferryd.core.planning.plan import (
     Piece,
     Plan,
@@ -18,8 +17,8 @@ from gpuferryd.core.planning.plan import (
     Windows,
     paired,
 )
-from gpuferryd.core.transfers.transfer import COPY, KERNEL, Route, Transfer
-from gpuferryd.core.transfers.transport import IndexedStart, WithinNode
+from gpuferryd.core.transfers.transfer import COPY, KERNEL, MEMCPY, Route, Transfer
+from gpuferryd.core.transfers.transport import Transport
 from gpuferryd.transports.local.cross_device import CrossDeviceCopy
 from gpuferryd.transports.local.indirect import IndirectCopy
 from gpuferryd.transports.staging.small import SMALL_COPY_BYTES
@@ -31,12 +30,11 @@ _GPU_WINDOW = GIB
 _HOST_WINDOW = 16 * MIB
 # The loop itself copies host memory of up to this size, in so many pieces on both sides together.
 _HOST_INLINE, _INLINE_PIECES = MIB // 4, 256
-_MEMCPY = Route("local", "memcpy")
 _WAITS = "another process is using the GPU, so a copy within it would wait for a time slice"
 _BOUNCE = Route("local", "staging", True, _WAITS, frozenset({"gpu_busy"}))
 
 
-class LocalTransport(WithinNode):
+class LocalTransport(Transport[Plan]):
     """Moves bytes between devices of this node. It keeps nothing between transfers."""
 
     def __init__(self, settings: Settings, staging: Staging) -> None:
@@ -50,8 +48,7 @@ class LocalTransport(WithinNode):
         if type(source) is Piece and type(destination) is Piece:
             started = self._start_piece(transfer, source, destination)
         elif resident := plan.resident:
-            flag = _flag(transfer, resident.gpu, KERNEL)
-            started = resident.start(transfer, transfer.end, flag)
+            started = resident.start(transfer)
         elif type(source) is IndexedSide and type(destination) is IndexedSide:
             started = self._start_indexed(transfer, source, destination)
             started = started or self._start_within_a_gpu(transfer, plan)
@@ -69,7 +66,7 @@ class LocalTransport(WithinNode):
             return False
         for write, read, size in paired(source.runs(), destination.runs()):
             MEMORY[write : write + size] = MEMORY[read : read + size]
-        transfer.route = _MEMCPY
+        transfer.route = MEMCPY
         transfer.end(None)
         return True
 
@@ -98,39 +95,11 @@ class LocalTransport(WithinNode):
         """Within a GPU, or between one and host memory that it has pinned."""
         near, far = (destination, source) if source.device is self._host else (source, destination)
         gpu: Any = near.device
-        if far.device is not gpu:
-            if far.device is not self._host or not all(map(gpu.admitted, far.mappings)):
-                return False
-        elif source.nbytes > _GPU_WINDOW:
+        pinned = far.device is self._host and all(map(gpu.admitted, far.mappings))
+        if not (pinned or far.device is gpu):
             return False
-        flag = _flag(transfer, gpu, KERNEL)
-        started: bool = gpu.start_indexed(transfer, source, destination, transfer.end, flag)
+        started: bool = gpu.start_indexed(transfer, source, destination)
         return started
-
-    def for_any_indices(self, source: IndexedSide, destination: IndexedSide) -> IndexedStart | None:
-        device = source.device
-        if device is not destination.device:
-            return None
-        if not isinstance(device, Gpu):
-            inline = source.nbytes <= _HOST_INLINE and 2 * source.pieces <= _INLINE_PIECES
-            return _on_host(source.form, destination.form) if inline else None
-        copy = device.indexed_copy(source, destination) if source.nbytes <= _GPU_WINDOW else None
-        return _on_gpu(copy) if copy else None
-
-    def start_unchecked(
-        self,
-        transfer: Transfer,
-        source: IndexedSide,
-        destination: IndexedSide,
-        doubted: Callable[[], None],
-    ) -> bool:
-        gpu = source.device
-        if gpu is destination.device and isinstance(gpu, Gpu) and source.nbytes <= _GPU_WINDOW:
-            flag = _flag(transfer, gpu, KERNEL)
-            if gpu.start_unchecked(transfer, source, destination, transfer.end, doubted, flag):
-                return True
-        transfer.route = None
-        return False
 
     @staticmethod
     def _start_within_a_gpu(transfer: Transfer, plan: Plan) -> bool:
@@ -183,7 +152,7 @@ class LocalTransport(WithinNode):
         # A window for each thread, rounded down to a power of two.
         share = windows.left // host.threads
         size = min(_HOST_WINDOW, max(MIB, 1 << share.bit_length() >> 1))
-        transfer.took(_MEMCPY)
+        transfer.took(MEMCPY)
         await run_windows(transfer, windows, partial(host.copy, transfer), size, 2 * host.threads)
 
     @staticmethod
@@ -202,34 +171,6 @@ def _one_launch(plan: Plan) -> tuple[Gpu, ScatterList, ScatterList] | None:
         return None
     source, destination = Windows(plan, Segment(0, size, gpu, gpu)).take(size, expanded=False)
     return (gpu, source, destination) if source.size == size else None
-
-
-def _on_host(source: Form, destination: Form) -> IndexedStart:
-    rows = list(zip(source.addresses.tolist(), destination.addresses.tolist(), strict=True))
-    length, read_scale, write_scale = source.length, source.scale, destination.scale
-
-    def start(
-        transfer: Transfer, _: bytes, __: bytes, reads: Sequence[int], writes: Sequence[int]
-    ) -> bool:
-        for read_row, write_row in rows:
-            for read, write in zip(reads, writes, strict=True):
-                begin, to = read_row + read_scale * read, write_row + write_scale * write
-                MEMORY[to : to + length] = MEMORY[begin : begin + length]
-        transfer.route = _MEMCPY
-        transfer.end(None)
-        return True
-
-    return start
-
-
-def _on_gpu(copy: IndexedCopy) -> IndexedStart:
-    def start(
-        transfer: Transfer, reads: bytes, writes: bytes, _: Sequence[int], __: Sequence[int]
-    ) -> bool:
-        copy.set_indices(reads, writes)
-        return copy.start(transfer, transfer.end, _flag(transfer, copy.gpu, KERNEL))
-
-    return start
 
 
 def _flag(transfer: Transfer, gpu: Gpu, route: Route) -> int:

@@ -40,10 +40,12 @@ class Ring:
     A thread that spins may read `words` outside one.
     """
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, routes: list[compact.Route]) -> None:
+        """`routes` gains each that the daemon names, before an answer that has it is returned."""
         memory = memoryview(mmap.mmap(descriptor, ring.SIZE, mmap.MAP_SHARED | mmap.MAP_POPULATE))
         self.words = memory[: ring.HEADER_BYTES].cast("Q")
         self._answers, self._requests = memory[ring.ANSWERS_AT :], memory[ring.REQUESTS_AT :]
+        self._routes, self._route_table = routes, memory[ring.ROUTES_AT :]
         self._fence = ring.new_fence()
         #: How far requests have been written, and how far they may be without a new look.
         self._written, self._limit = 0, REQUEST_BYTES
@@ -54,21 +56,31 @@ class Ring:
         self.socket_writes = 0
 
     def write(self, frame: bytes, socket_frames: int) -> bool:
-        """Returns False if there is no room. `socket_frames` have been sent before this one."""
-        size, written = len(frame), self._written
-        at, length = written % REQUEST_BYTES, size + 15 & -8
-        skipped = REQUEST_BYTES - at if at + length > REQUEST_BYTES else 0
-        written += skipped + length
+        """Write a frame of at most `LONGEST_FRAME`, or return False if there is no room.
+
+        `socket_frames` have been sent before it.
+        """
+        size = len(frame)
+        written, at = self._written + (size + 15 & -8), self._written % REQUEST_BYTES
         if written > self._limit:
-            self._limit = self.words[REQUESTS_READ] + REQUEST_BYTES
-        if written > self._limit or size > ring.LONGEST_FRAME:
-            return False
-        if skipped:
-            _pack_prefix(self._requests, at, 0, 0)
-            at = 0
+            if not self._make_room(size + 15 & -8):
+                return False
+            written, at = self._written + (size + 15 & -8), self._written % REQUEST_BYTES
         _pack_prefix(self._requests, at, size, socket_frames & 0xFFFFFFFF)
         self._requests[at + 8 : at + 8 + size] = frame
         self.words[REQUESTS_WRITTEN] = self._written = written
+        return True
+
+    def _make_room(self, length: int) -> bool:
+        """Look how far the daemon has read, and go on at the start if the end is too near."""
+        at, free_until = self._written % REQUEST_BYTES, self.words[REQUESTS_READ] + REQUEST_BYTES
+        skipped = REQUEST_BYTES - at if at + length > REQUEST_BYTES else 0
+        if self._written + skipped + length > free_until:
+            return False
+        if skipped:
+            _pack_prefix(self._requests, at, 0, 0)
+        self._written += skipped
+        self._limit = min(free_until, (self._written // REQUEST_BYTES + 1) * REQUEST_BYTES)
         return True
 
     def needs_doorbell(self) -> bool:
@@ -85,9 +97,17 @@ class Ring:
         frames, written = [], self.words[ANSWERS_WRITTEN]
         for count in range(self.answers_read, written):
             at = count % ANSWERS * ANSWER_BYTES
-            frames.append(self._answers[at : at + _ANSWER].tobytes())
+            frames.append(frame := self._answers[at : at + _ANSWER].tobytes())
+            while frame[1] >= len(self._routes):
+                self._read_route()
         self.words[ANSWERS_READ] = self.answers_read = written
         return frames
+
+    def _read_route(self) -> None:
+        entry = self._route_table[len(self._routes) * ring.ROUTE_BYTES :]
+        text = str(entry[2 : 2 + int.from_bytes(entry[:2], "little")], "utf-8")
+        transport, path, staged, reason = text.split("\0", 3)
+        self._routes.append((transport, path, staged == "1", reason))
 
     def about_to_sleep(self) -> None:
         """Ask for a doorbell with the next answer. Then `read` once more before sleeping."""

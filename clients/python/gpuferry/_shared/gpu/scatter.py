@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+from collections.abc import Sequence
 from importlib import resources
 from typing import TypeAlias
 
@@ -15,7 +16,8 @@ FEW_INDICES = 64
 
 # `Copy` in scatter.cu is its sides and sizes, then the flag, then each side's few indices.
 _COPY, _FLAG = struct.Struct("<20q"), struct.Struct("<QQQ")
-_FLAG_AT = _COPY.size
+_UNLESS = struct.Struct("<2q")
+_UNLESS_AT, _FLAG_AT = _COPY.size - _UNLESS.size, _COPY.size
 _FEW_READS = _FLAG_AT + _FLAG.size
 _FEW_WRITES = _FEW_READS + 8 * FEW_INDICES
 _PARAMETER_BYTES = _FEW_WRITES + 8 * FEW_INDICES
@@ -41,7 +43,7 @@ class Kernels:
         self.driver, self.warps = driver, 32 * gpu.multiprocessors
         self.scatter, self._check = driver.load_kernels(source, ptx, ("scatter", "check"))
 
-    def check(self, count: int, words: tuple[int, ...], stream: Stream) -> None:
+    def check(self, count: int, words: Sequence[int], stream: Stream) -> None:
         """Launch `check` on `count` pairs of indices. `words` are all of its parameters."""
         self.driver.launch(self._check, -(-count // _THREADS), words, stream)
 
@@ -65,12 +67,10 @@ class Launch:
         size: int,
         pieces: int,
         across_pcie: bool = False,
-        unless: tuple[int, int] = (0, 0),
     ) -> None:
         """A copy of `size` bytes, in at most so many `pieces` on a side.
 
-        `across_pcie` says that a side is in pinned host memory. `unless` is the address of a word
-        on the GPU, and the value of it for which nothing is to be copied.
+        `across_pcie` says that a side is in pinned host memory.
         """
         # A tile is long enough to repay its table look-ups, and short enough to feed every warp.
         tile = size // self._warps
@@ -81,7 +81,11 @@ class Launch:
             tile = 1024 if size >= 128 * pieces else 1 << (size // pieces).bit_length() << 2
         blocks = -(-size // (tile * _WARPS_PER_BLOCK)) or 1
         self._blocks = min(blocks, _BLOCKS_ACROSS_PCIE) if across_pcie else blocks
-        _COPY.pack_into(self._bytes, 0, *source, *destination, size, tile, *unless)
+        _COPY.pack_into(self._bytes, 0, *source, *destination, size, tile, 0, 0)
+
+    def unless(self, word: int, value: int) -> None:
+        """After `describe`: do nothing at all if the word at this address on the GPU is `value`."""
+        _UNLESS.pack_into(self._bytes, _UNLESS_AT, word, value)
 
     def set_indices(self, reads: bytes, writes: bytes) -> None:
         """Each side's indices as int64, for indexed sides that have no array of them on the GPU."""
