@@ -135,6 +135,20 @@ _CALLS = [
     compact.REQUEST.pack(compact.REQUEST_BODY.size, 1, 1, 8, 1, 0, 0, 2, 0, 8),
     compact.REQUEST.pack(compact.REQUEST_BODY.size + len(TOKEN), 0, 1, 8, 1, 0, 0, 0, 0, 8)
     + TOKEN.encode(),
+    framed(
+        compact.HEAD.pack(compact.INDEXED + 1, 1)
+        + compact.INDEXED_FIELDS.pack(1, 2, 1, 4, 8, 4, 8)
+        + 2 * compact.pack_form([-1])
+        + bytes(16)
+    ),
+    _frames(
+        {
+            "id": 1,
+            "prepare": {"transfer": {"sources": [{"region": 1}], "destinations": [{"region": 2}]}},
+        },
+        {"get": {"transfer": {"id": 1, "prepared": 1}}},
+        {"release": {"prepared": 1}},
+    ),
     _frames(
         {"put": {"transfer": _HELD}},
         {"get": {"transfer": {"id": 2, "piece": _PIECE, "after": [1], "ready": [{"slot": 1}]}}},
@@ -174,7 +188,14 @@ _CALLS = [
 ]
 _OFFER = {"nbytes": 32, "token": TOKEN, "client": 1}
 _STEPS = [{"selection": {**it, "token": TOKEN}, "parts": [0], "orders": [b""]} for it in SIDES]
+_INDEXED = {"form": compact.pack_form([-1]), "indices": bytes(8), "width": 8}
 _OFFERS = [
+    _messages(
+        {"offer": {**_OFFER, "eager": True, "indexed": _INDEXED, "notify": b"n"}}, {"cue": 3}
+    ),
+    _messages(
+        {"offer": {"nbytes": 32, "eager": True, "steps": _STEPS[:1], "plan": 1}}, {"forget": 1}
+    ),
     _messages({"offer": {**_OFFER, "put": True, "eager": True, "notify": b"n"}}),
     _messages({"offer": _OFFER}, {"grant": {"end": 8, "berth": 1}}, {"cue": peer_pb2.CUE_COMMIT}),
     _messages({"offer": {**_OFFER, "put": True, "held": True}}, {"cue": 1}, {"broken": 1}),

@@ -11,8 +11,11 @@ import pytest
 
 import gpuferry
 from tests.conftest import checked_daemon, target
+from tests.support.certificates import Authority
 from tests.support.hardware import busy_stream, memory, noise, on_gpu
+from tests.support.nodes import free_address
 from tests.support.processes import run_child
+from tests.support.proxy import Proxy
 
 pytestmark = pytest.mark.skipif("RELEASE_PATH" not in os.environ, reason="run `make test-releases`")
 AGES = "released", "today"
@@ -60,6 +63,20 @@ def a_bit_of_everything(near, far):
                 assert owned.receive(5) == b"sent"
                 assert np.array_equal(ours.read(), model.ravel())
                 assert np.array_equal(others.read(), far_model.ravel())
+            if hasattr(ferry, "prepare_put"):
+                for reads, writes in ([4, 2], [7, 599]), shuffled:
+                    with ferry.prepare_put(mine[reads], theirs[writes]) as prepared:
+                        assert prepared.start().wait().nbytes == model[reads].nbytes
+                        prepared.start(notify=b"again").wait()
+                    far_model[writes] = model[reads]
+                    assert owned.receive(5) == b"again"
+                    assert np.array_equal(others.read(), far_model.ravel())
+            for rows in [9, 3], [1, 8], [5, 0]:
+                ferry.put(mine[rows], theirs[rows]).wait()
+                ferry.get(theirs[rows], mine[rows], notify=b"read").wait()
+                far_model[rows] = model[rows]
+                assert owned.receive(5) == b"read"
+                assert np.array_equal(others.read(), far_model.ravel())
             with busy_stream() as (stream, finish):
                 cancelled, held = (ferry.put(mine, theirs, stream=stream) for _ in range(2))
                 held.wait_on(side := int(on_gpu("create_stream", False)))
@@ -95,6 +112,29 @@ def test_each_mix_works(daemons, carrier, client, near, far):
     where = target(here, carrier), there.run_dir
     used = run_child(a_bit_of_everything, *where, env=environment(client))
     assert used.startswith(os.environ["RELEASE_PATH"]) == (client == "released")
+
+
+@pytest.mark.parametrize("ages", [AGES, AGES[::-1]], ids="-to-".join)
+def test_payloads_are_encrypted_between_releases(tmp_path, ages):
+    settings, data = Authority().issue(tmp_path), noise(12 << 20, 1).tobytes()
+    with ExitStack() as stack:
+        proxy = stack.enter_context(Proxy())
+        proxy.upstream, proxy.recording, clients = free_address(), [], []
+        far = {"listen": proxy.upstream, "advertise": proxy.address}
+        for age, own in zip(ages, ({"encrypt_payloads": True}, far), strict=True):
+            with mock.patch.dict(os.environ, environment(age)):
+                daemon = stack.enter_context(checked_daemon(**settings, **own))
+            clients.append(stack.enter_context(daemon.connect()))
+        mine, owned = (client.allocate(len(data)) for client in clients)
+        mine.write(data)
+        theirs = clients[0].open(owned.share(write=True))
+        for some in np.s_[:100_000], np.s_[100_000:]:
+            clients[0].put(mine[some], theirs[some]).wait()
+        assert owned.read() == data
+        seen = b"".join(proxy.recording)
+        assert len(seen) > len(data)
+        assert data[:20] not in seen
+        assert data[-20:] not in seen
 
 
 def test_an_idle_clients_pings_offend_no_daemon(daemons):

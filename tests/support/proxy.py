@@ -21,6 +21,8 @@ class Proxy:
         #: Seconds between reads on payload connections.
         self.pause = 0
         self.recording = None
+        #: Gives the bytes to pass on in place of those that were read.
+        self.alter = bytes
         self.payload_bytes = 0
         self.pairs = []
         threading.Thread(target=self.accept, daemon=True).start()
@@ -51,7 +53,7 @@ class Proxy:
                 self.wait_to_pass(kind)
                 if self.recording is not None:
                     self.recording.append(data)
-                sink.sendall(data)
+                sink.sendall(self.alter(data))
                 if kind == "payload":
                     self.payload_bytes += len(data)
                     time.sleep(self.pause)

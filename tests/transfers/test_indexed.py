@@ -1,0 +1,124 @@
+"""Transfers with an index array on each side, which the daemon starts from what it remembers.
+
+Each case runs several times, since the first is planned, the second makes a template, and so on.
+"""
+
+import numpy as np
+import pytest
+
+import gpuferry
+from tests.support.hardware import Memory, fault, noise, standin_only
+
+LAYERS, SHAPE = 3, (2, 700, 48)
+PART_BYTES = int(np.prod(SHAPE))
+
+
+class Cache:
+    """A few layers in one allocation, as a region, and what they should hold."""
+
+    def __init__(self, client, device, seed=None):
+        self.memory = Memory(LAYERS * PART_BYTES, device, seed)
+        layers = [self.memory.view(SHAPE, offset=at * PART_BYTES) for at in range(LAYERS)]
+        self.region = client.register(layers)
+        self.model = self.memory.read().reshape(LAYERS, *SHAPE)
+
+    def is_right(self):
+        return np.array_equal(self.memory.read(), self.model.ravel())
+
+
+def test_random_indices_move_what_numpy_would(ferry, owner, devices):
+    random = np.random.default_rng(0)
+    mine, other = Cache(ferry, devices[0], 1), Cache(owner, devices[1], 2)
+    theirs = ferry.open(other.region.share(write=True))
+    for count in 1, 8, 64, 65, 600:
+        for part, before in (None, np.s_[:,]), (1, np.s_[:,]), (None, (1,)), (2, (0,)):
+            ends = [it if part is None else it.part(part) for it in (mine.region, theirs)]
+            layers = slice(None) if part is None else slice(part, part + 1)
+            for putting, dtype in (
+                (True, np.int64),
+                (True, np.int64),
+                (False, np.int64),
+                (True, np.int32),
+            ):
+                reads = (*before, random.integers(700, size=count).astype(dtype))
+                writes = (*before, random.permutation(700)[:count].astype(dtype))
+                source, destination = (mine, other) if putting else (other, mine)
+                if putting:
+                    receipt = ferry.put(ends[0][reads], ends[1][writes]).wait()
+                else:
+                    receipt = ferry.get(ends[1][reads], ends[0][writes]).wait()
+                for read, written in zip(
+                    source.model[layers], destination.model[layers], strict=True
+                ):
+                    written[writes] = read[reads]
+                assert receipt.nbytes == len(source.model[layers]) * read[reads].nbytes
+                assert mine.is_right()
+                assert other.is_right()
+
+
+@pytest.mark.parametrize("count", [8, 600])
+def test_one_bad_index_among_good_ones_moves_nothing(ferry, owner, device, count):
+    mine, other = Cache(ferry, device), Cache(owner, device)
+    theirs, good = ferry.open(other.region.share(write=True)), np.arange(count)[::-1].copy()
+    for _ in range(3):
+        ferry.put(mine.region[:, good], theirs[:, good]).wait()
+    mine.memory.write(noise(mine.memory.size, 1))
+    for side, value, cause in (
+        (0, 700, "out of range"),
+        (1, 700, "out of range"),
+        (1, -701, "out of range"),
+        (1, 1 << 32, "out of range"),
+        (1, good[0], "repeats"),
+        (1, good[0] - 700, "repeats"),
+    ):
+        indices = [good.copy(), good.copy()]
+        indices[side][-1] = value
+        with pytest.raises(gpuferry.InvalidRequest, match=cause):
+            ferry.put(mine.region[:, indices[0]], theirs[:, indices[1]]).wait()
+        assert other.is_right()
+    # A negative index in range is no mistake.
+    ferry.put(mine.region[:, good - 700], theirs[:, good - 700]).wait()
+    other.model[:, :, good] = mine.memory.read().reshape(other.model.shape)[:, :, good]
+    assert other.is_right()
+
+
+@pytest.mark.parametrize("index", [(0, 0), np.s_[:, [5, 1]], np.s_[:, np.arange(600)[::-1]]])
+@pytest.mark.parametrize("ending", ["revoke", "close"])
+def test_what_is_remembered_grants_nothing(ferry, other, device, index, ending):
+    mine, far = Cache(ferry, device), Cache(other, device)
+    source, token = mine.region.part(0)[index], far.region.share(write=True)
+    destination, forbidden = (ferry.open(it).part(0)[index] for it in (token, far.region.share()))
+    for _ in range(3):
+        ferry.put(source, destination).wait()
+        ferry.get(forbidden, source).wait()
+    mine.memory.write(noise(mine.memory.size, 1))
+    with pytest.raises(gpuferry.AccessDenied, match="write=True"):
+        ferry.put(source, forbidden).wait()
+    far.region.revoke(token) if ending == "revoke" else far.region.close()
+    with pytest.raises(gpuferry.AccessDenied if ending == "revoke" else gpuferry.NotFound):
+        ferry.put(source, destination).wait()
+    assert far.is_right()
+
+
+def test_blocks_within_one_cache_may_not_overlap(ferry, device):
+    cache = Cache(ferry, device, 1)
+    for _ in range(3):
+        ferry.put(cache.region[:, [0, 1]], cache.region[:, [9, 7]]).wait()
+    cache.model[:, :, [9, 7]] = cache.model[:, :, [0, 1]]
+    with pytest.raises(gpuferry.InvalidRequest, match="overlaps the source"):
+        ferry.put(cache.region[:, [2, 3]], cache.region[:, [3, 4]]).wait()
+    assert cache.is_right()
+
+
+@standin_only
+@pytest.mark.parametrize("index", [(0, 0), np.s_[:, [5, 1]], np.s_[:, np.arange(600)[::-1]]])
+def test_success_is_not_seen_before_the_gpu_has_finished(daemon, ferry, other, index):
+    mine, far = Cache(ferry, "cuda:0"), Cache(other, "cuda:0")
+    sides = mine.region.part(0)[index], ferry.open(far.region.share(write=True)).part(0)[index]
+    for seed in range(6):
+        mine.memory.write(data := noise(mine.memory.size, seed))
+        far.model[0][index] = data.reshape(far.model.shape)[0][index]
+        with fault(daemon, "slow"):
+            receipt = ferry.put(*sides).wait()
+            assert far.is_right()
+        assert receipt.nbytes == far.model[0][index].nbytes
