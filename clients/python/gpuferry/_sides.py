@@ -62,19 +62,19 @@ class Sides:
             else busy
         )
 
-    def _as_indexed(self, ours: Selection, theirs: Selection) -> bytes:
+    def _as_indexed(self, ours: Selection, theirs: Selection) -> Sequence[bytes]:
         """The fields of a compact frame, if each side has an index array and the two match."""
         if not (ours.indexed and theirs.indexed and self._session.all_compact_frames):
-            return b""
+            return ()
         (form, indices, width), (other_form, others, other_width) = ours.indexed, theirs.indexed
         count, other = len(indices) // width, theirs.region
         if count * other_width != len(others) or count > compact.MOST_INDICES:
-            return b""
+            return ()
         if len(indices) + len(others) > self._session.most_compact_bytes:
-            return b""
+            return ()
         sizes = count, len(form), width, len(other_form), other_width
         head = _pack_indexed(ours.region.number, other.number, *sizes)
-        return b"".join((head, form, other_form, indices, others, other.token_bytes))
+        return head, form, other_form, indices, others, other.token_bytes
 
     def _write(self, side: Side, messages: Any, what: str, noted: bool = False) -> int:
         """Encode one side into `messages`, and return an upper bound on its serialized size."""

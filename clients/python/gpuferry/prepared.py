@@ -1,5 +1,6 @@
 """Prepared transfers, as the blocking and asyncio clients share them."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -56,7 +57,7 @@ class PreparedBase(Sides):
             if (held := selection.region.held)  # type: ignore[union-attr]
         ]
         #: The fields of the compact frame that starts it, if one can.
-        self._fields = b""
+        self._fields: Sequence[bytes] = ()
         self._stream = options.get("stream")
         #: Its transfers that wait in this process for their turn. The daemon must keep it for them.
         self._queued: set[TransferBase] = set()
@@ -80,7 +81,7 @@ class PreparedBase(Sides):
     def _accept(self, answer: bytes) -> None:
         self._number = pb.PrepareResponse.FromString(answer).prepared
         if self._session.all_compact_frames and self._options.keys() <= _KEPT | {"stream"}:
-            self._fields = compact.PREPARED_FIELDS.pack(self._number)
+            self._fields = (compact.PREPARED_FIELDS.pack(self._number),)
 
     def _start(self, kind: type[T], notify: bytes | None, stream: Any) -> T:
         if self._closed:

@@ -15,7 +15,8 @@ from gpuferry.v1 import memory_pb2 as pb
 _MOST = (1 << 63) - 1
 _ndarray, _INT64, _ALL = np.ndarray, np.dtype(np.int64), slice(0, None, 1)
 # Up to this many indices go as they are, since packing them takes longer than sending them.
-_FEW_INDICES = 512
+_FEW_INDICES = 2048
+_or_all = np.bitwise_or.reduce
 _WIDTHS = {"packed16": 2, "packed32": 4, "packed64": 8}
 
 # The ways to pack an index array, narrowest first: the field of `pb.Integers`, its dtype, and the
@@ -276,9 +277,13 @@ def _integers(value: Any, what: str) -> int | _Packed:
     """Convert an integer to an int, or an array of integers to its narrowest packing."""
     if type(value) is int and -_MOST <= value <= _MOST:
         return value
-    plain = type(value) is _ndarray and value.dtype is _INT64 and value.ndim == 1
-    if plain and 0 < len(value) <= _FEW_INDICES:
-        return "packed64", value.tobytes()
+    if type(value) is _ndarray and value.dtype is _INT64 and value.ndim == 1 and len(value):
+        # The usual index, in the fewest calls.
+        if len(value) <= _FEW_INDICES:
+            return "packed64", value.tobytes()
+        if 0 <= (bits := int(_or_all(value))) < 1 << 31:
+            field, dtype, _, _ = _PACKINGS[bits >= 1 << 16]
+            return field, value.astype(dtype).tobytes()
     try:
         if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
             array = np.asarray(value)
@@ -295,7 +300,7 @@ def _integers(value: Any, what: str) -> int | _Packed:
         kind = type(value).__name__ if array.dtype == object else array.dtype
         raise InvalidRequest(f"{what}: needs integers that fit 64 bits, not {kind} (nor a mask)")
     # The OR of all values shows in one pass that none is negative, and how many bits they need.
-    least, most = 0, int(np.bitwise_or.reduce(array, None))
+    least, most = 0, int(_or_all(array, None))
     if not 0 <= most < 1 << 31:
         least, most = int(array.min()), int(array.max())
     if most > _MOST:

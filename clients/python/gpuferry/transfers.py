@@ -66,6 +66,7 @@ class TransferBase(Sides, Pending):
         ours: Any = source if putting else destination
         theirs: Any = destination if putting else source
         piece = ready = None
+        fields: Sequence[bytes]
         try:
             region, other = ours.region, theirs.region
             mine = region.session is session and not region.token
@@ -96,7 +97,7 @@ class TransferBase(Sides, Pending):
                         other_offset,
                     )
             if piece:
-                frame, fields = compact.PIECE, _pack_piece(*piece) + other.token_bytes
+                frame, fields = compact.PIECE, (_pack_piece(*piece), other.token_bytes)
             else:
                 frame, fields = compact.INDEXED, self._as_indexed(ours, theirs)
             simple = not options or (len(options) == 1 and options.get("stream") is False)

@@ -168,7 +168,7 @@ class Protocol:
         else:
             self._send(request, ())
 
-    def submit_compact(self, transfer: Pending, kind: int, fields: bytes) -> bool:
+    def submit_compact(self, transfer: Pending, kind: int, fields: Sequence[bytes]) -> bool:
         """Send a transfer as a compact frame.
 
         If it cannot go at once, this does nothing and returns False, and the caller uses `submit`.
@@ -177,7 +177,7 @@ class Protocol:
             return False
         number = transfer.number = next(self._numbers)
         self.transfers[number] = transfer
-        if not self._send_compact(_pack_head(kind, number) + fields):
+        if not self._send_compact(b"".join((_pack_head(kind, number), *fields))):
             del self.transfers[number]
             return False
         transfer.sent = time.perf_counter()

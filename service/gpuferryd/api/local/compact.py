@@ -1,6 +1,7 @@
 """Decode compact frames and start their transfers, and answer those in kind."""
 
 import struct
+from typing import Any
 
 from gpuferry._shared import compact
 from gpuferry._shared.compact import INDEXED, PREPARED, unpack_form
@@ -23,6 +24,8 @@ _head, _HEAD_BYTES = compact.HEAD.unpack_from, compact.HEAD.size
 _piece, _PIECE_BYTES = compact.PIECE_FIELDS.unpack_from, _HEAD_BYTES + compact.PIECE_FIELDS.size
 _prepared, _indexed = compact.PREPARED_FIELDS.unpack_from, compact.INDEXED_FIELDS.unpack_from
 _INDEXED_BYTES = _HEAD_BYTES + compact.INDEXED_FIELDS.size
+# A longer index array is viewed where it lies in its frame, since a copy would take longer.
+_SHORT_ARRAY = 512
 # One for each number of indices, in each of a few layers or directions.
 _MOST_TEMPLATES = 512
 _Key = tuple[int, bytes, bytes]
@@ -124,7 +127,8 @@ class CompactFrames:
         token_at = theirs_at + count * other_width
         if token_at > len(frame):
             raise struct.error("its index arrays do not fit")
-        near, far = frame[ours_at:theirs_at], frame[theirs_at:token_at]
+        whole: Any = memoryview(frame) if count > _SHORT_ARRAY else frame
+        near, far = whole[ours_at:theirs_at], whole[theirs_at:token_at]
         source, destination = (near, far) if kind & 1 else (far, near)
         # All that it says but for its id and its indices.
         key = kind, frame[_HEAD_BYTES:ours_at], frame[token_at:]
@@ -136,8 +140,8 @@ class CompactFrames:
             raise struct.error("it is malformed")
         middle, putting = _INDEXED_BYTES + size, kind & 1 == 1
         forms = unpack_form(frame[_INDEXED_BYTES:middle]), unpack_form(frame[middle:ours_at])
-        ours = _new(Indexed, (region, "", forms[0], near, width))
-        theirs = _new(Indexed, (other, key[2].decode(), forms[1], far, other_width))
+        ours = _new(Indexed, (region, "", forms[0], bytes(near), width))
+        theirs = _new(Indexed, (other, key[2].decode(), forms[1], bytes(far), other_width))
         if not template and (template := self._shortcuts.template(transfer, putting, ours, theirs)):
             if len(self._templates) >= _MOST_TEMPLATES:
                 del self._templates[next(iter(self._templates))]

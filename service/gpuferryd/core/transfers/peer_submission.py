@@ -125,9 +125,10 @@ class PeerTransfers:
         size: int,
     ) -> None:
         """The index and the payload have `size` bytes."""
-        shape = self._tokens.allowing(indexed.token, putting).shape
+        shape = (access := self._tokens.allowing(indexed.token, putting)).shape
         if side := self._transfers.indexed.for_target(shape, indexed, putting):
-            self._check_rights(transfer, (indexed.token,), putting)
+            transfer.use((access,))
+            transfer.reserve_notification((access,))
             self._run(transfer, target, side, size)
             return
         selection = indexed.selection()

@@ -103,5 +103,5 @@ class Shortcuts:
         destination: bytes,
     ) -> None:
         near, far = (source, destination) if putting else (destination, source)
-        sides = ours._replace(indices=near), theirs._replace(indices=far)
+        sides = ours._replace(indices=bytes(near)), theirs._replace(indices=bytes(far))
         self._transfers.start_indexed(transfer, putting, *sides)

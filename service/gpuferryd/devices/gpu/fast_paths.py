@@ -170,11 +170,12 @@ class GpuFastPaths(GpuMemory):
     def _queue_runs(
         self, side: TransferSide, at: int, outward: bool, _: CopyStream, stream: Stream
     ) -> None:
+        copy, upload = self._driver.copy, self._driver.upload
         for address, size in side.runs():
             if outward:
-                self._driver.copy(at, address, size, stream)
+                copy(at, address, size, stream)
             else:
-                self._driver.upload(address, at, size, stream)
+                upload(address, at, size, stream)
             at += size
 
     def _may_cross_pcie(self) -> bool:

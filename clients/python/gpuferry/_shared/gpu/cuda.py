@@ -5,6 +5,7 @@ import ctypes
 import logging
 import mmap
 import os
+import threading
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -45,6 +46,15 @@ _TO_ALL_DEVICES = cu.CUflushGPUDirectRDMAWritesScope.CU_FLUSH_GPU_DIRECT_RDMA_WR
 _stream = lru_cache(maxsize=256)(cu.CUstream)
 
 
+class _TwoRows(threading.local):
+    """Each thread's description of a 2-D copy, which takes longer to make than to queue."""
+
+    def __init__(self) -> None:
+        self.description = rows = cu.CUDA_MEMCPY2D()
+        rows.srcMemoryType = rows.dstMemoryType = _UNIFIED
+        rows.Height = 2
+
+
 class CudaDriver:
     """The `Driver` for NVIDIA GPUs.
 
@@ -57,6 +67,7 @@ class CudaDriver:
         self._tracing = log.isEnabledFor(logging.DEBUG)
         self._contexts: dict[int, Any] = {}
         self._handles: dict[int, int] = {}
+        self._two_rows = _TwoRows()
         try:
             self._call(cu.cuInit, 0)
         except (RuntimeError, DriverError) as error:  # RuntimeError: libcuda is not installed.
@@ -358,11 +369,10 @@ class CudaDriver:
         # next time slice. It does not delay a 2-D copy, so send the bytes as two rows. An odd last
         # byte goes in a second copy, together with the byte before it.
         if not 1 < size < 32 << 10:
-            self.copy(destination, source, size, stream)
+            self._call(cu.cuMemcpyAsync, destination, source, size, stream)
             return
-        rows = cu.CUDA_MEMCPY2D()
-        rows.srcMemoryType = rows.dstMemoryType = _UNIFIED
-        rows.dstDevice, rows.srcDevice, rows.Height = destination, source, 2
+        rows = self._two_rows.description
+        rows.dstDevice, rows.srcDevice = destination, source
         rows.srcPitch = rows.dstPitch = rows.WidthInBytes = size // 2
         self._call(cu.cuMemcpy2DAsync, rows, stream)
         if size % 2:
