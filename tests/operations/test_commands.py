@@ -70,7 +70,7 @@ def test_verification_finds_one_wrong_byte_and_a_misplaced_row():
     ("options", "path"),
     [
         ("", "memcpy (local)" if STANDIN else "kernel (local)"),
-        ("--two-daemons --prefill-ranks=2 --decode-ranks=3", "staging (tcp)"),
+        ("--two-daemons --prefill-ranks=2 --decode-ranks=3", "eager (tcp)"),
     ],
 )
 def test_kv_handoff_gives_the_tokens_of_a_single_process(options, path):

@@ -158,6 +158,8 @@ class CompactFrames:
             message.id, token = number, frame[_PIECE_BYTES:].decode()
             compact.write_piece(message.piece, _piece(frame, _HEAD_BYTES), token)
             return request
+        if kind not in (PREPARED, INDEXED, INDEXED + 1):
+            raise struct.error("there is no such kind")
         client = self._client
         if number and number not in client.transfers and number not in client.outcomes:
             transfer = Transfer(client.flows, client, number)
