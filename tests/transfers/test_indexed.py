@@ -3,10 +3,14 @@
 Each case runs several times, since the first is planned, the second makes a template, and so on.
 """
 
+import time
+from contextlib import ExitStack
+
 import numpy as np
 import pytest
 
 import gpuferry
+from tests.conftest import checked_daemon
 from tests.support.hardware import Memory, fault, noise, standin_only
 
 LAYERS, SHAPE = 3, (2, 700, 48)
@@ -122,3 +126,31 @@ def test_success_is_not_seen_before_the_gpu_has_finished(daemon, ferry, other, i
             receipt = ferry.put(*sides).wait()
             assert far.is_right()
         assert receipt.nbytes == far.model[0][index].nbytes
+
+
+@standin_only
+@pytest.mark.parametrize("options", [{"timeout": 30}, {}], ids=["planned", "template"])
+def test_a_queued_kernel_keeps_its_rows_when_the_daemon_forgets_them(options):
+    with checked_daemon() as daemon, daemon.connect() as ferry, daemon.connect() as stranger:
+        mine, copy = Cache(ferry, "cuda:0", 1), Cache(ferry, "cuda:0")
+        bystanders = Cache(stranger, "cuda:0", 2), Cache(stranger, "cuda:0", 2)
+        rows, kept = ferry.allocate((2100, 2, 1)), ferry.allocate((2100, 2, 1))
+        pair = np.array([0, 2])
+        for _ in range(3):
+            ferry.put(mine.region[:, pair], copy.region[:, pair], **options).wait()
+            time.sleep(0.1)  # The rows are uploaded in the background.
+        with ExitStack() as slow:
+            with fault(daemon, "stall"):
+                blocks = (pair + at for at in range(0, 80, 4))
+                sides = ((mine.region[:, it], copy.region[:, it]) for it in blocks)
+                queued = [ferry.put(*it, **options) for it in sides]
+                for row in range(2100):  # More forms and templates than the daemon remembers.
+                    ferry.put(rows[row, [1, 0]], kept[row, [0, 1]]).wait()
+                # The rows of these go to whichever tables are free, and overtake the kernels.
+                last = stranger.put(*(it.region[:, [0, 2]] for it in bystanders))
+                time.sleep(0.1)
+                slow.enter_context(fault(daemon, "slow"))
+            for transfer in *queued, last:
+                transfer.wait(10)
+        copy.model[:, :, :80:2] = mine.model[:, :, :80:2]
+        assert copy.is_right()

@@ -116,6 +116,8 @@ class Transfer:
     flag: FinishFlag | None = None
     #: The prepared transfer whose plan it runs. That pays for the plan's memory.
     prepared: "Prepared | None" = None
+    #: The forms whose rows its kernel reads. Those stay on the GPU only while the forms live.
+    forms: object = None
     nbytes = 0
     began = 0.0
     #: Seconds from arrival until its first byte could move. 0 until then, or if it never waited.

@@ -136,6 +136,7 @@ class GpuFastPaths(GpuMemory):
         if source.device is not destination.device and not self._may_cross_pcie():
             return False
         launch = self._launcher.indexed(source, destination)
+        transfer.forms = source.form, destination.form
         return start_kernel(self, self._streams, launch, transfer)
 
     def indexed_copy(
@@ -160,6 +161,7 @@ class GpuFastPaths(GpuMemory):
         few = type(side) is IndexedSide and side.count <= scatter.FEW_INDICES
         if few and self._has_rows(side.form):  # type: ignore[attr-defined]
             launch = self._launcher.packing(side, at, outward)  # type: ignore[arg-type]
+            transfer.forms = side.form  # type: ignore[attr-defined]
             return self._launch(transfer, size, lambda _, stream: launch.queue(stream), done)
         if side.layout.words > TABLE_WORDS:
             return False

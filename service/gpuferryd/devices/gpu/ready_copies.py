@@ -73,6 +73,7 @@ class FewIndices(IndexedCopy):
         if not self._checked(source, destination):
             return False
         self._launch.set_indices(source, destination)
+        transfer.forms = self._forms
         return start_kernel(self._gpu, self._streams, self._launch, transfer)
 
 
