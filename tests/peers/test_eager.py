@@ -153,3 +153,34 @@ def test_a_record_opens_only_in_its_place(monkeypatch):
     ):
         with pytest.raises(Forged):
             cipher.open(header, record, clear)
+
+
+@standin_only
+def test_a_refusal_that_follows_a_payload_leaves_the_link_whole(security):
+    with nodes("cuda:0", 100_000, eager_bytes=LARGEST, **security) as world:
+        world.ferry.get(world.theirs, world.mine).wait()
+        with fault(world.here, "stall"):
+            transfer = world.ferry.get(world.theirs, world.mine, notify=b"free")
+            time.sleep(0.3)
+            world.owned.revoke(world.token)
+        with pytest.raises(gpuferry.AccessDenied):
+            transfer.wait(5)
+        assert world.ferry.get(world.ferry.open(world.owned.share()), world.mine).wait(5).nbytes
+        assert "link ended" not in world.here.log()
+
+
+@pytest.mark.parametrize("kind", ["put", "get", "get that notifies"])
+def test_payloads_that_were_given_up_do_not_pile_up_on_a_slow_link(kind):
+    with nodes(size=LARGEST, eager_bytes=LARGEST) as world:
+        ferry, mine, theirs = world.ferry, world.mine, world.theirs
+        ferry.put(mine[:1], theirs[:1]).wait()
+        start, sides = (ferry.put, (mine, theirs)) if kind == "put" else (ferry.get, (theirs, mine))
+        notify = b"free" if "notifies" in kind else None
+        world.proxy.alter = lambda data: time.sleep(len(data) / 2e6) or data
+        for _ in range(6):
+            for transfer in [start(*sides, notify=notify, timeout=0.05) for _ in range(2)]:
+                with pytest.raises(gpuferry.DeadlineExceeded):
+                    transfer.wait(10)
+        world.proxy.alter = bytes
+        eventually(lambda: ferry.put(mine, theirs).wait(20).path == "eager")
+        assert "link ended" not in world.here.log()

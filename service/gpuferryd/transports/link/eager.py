@@ -40,6 +40,22 @@ def _route(link: Link, transfer: Transfer, side: TransferSide) -> Route:
     return route.joined(device.staged_route(EAGER.transport)) if device else route
 
 
+class _Abandoned:
+    """An offer whose transfer has ended. Its bytes still fill the link, until the answer comes."""
+
+    def __init__(self, link: Link, number: int, nbytes: int) -> None:
+        self._link, self._number, self._nbytes = link, number, nbytes
+        link.exchanges[number] = self
+        link.eager_bytes += nbytes
+
+    def hear(self, kind: str, message: pb.PeerMessage, payload: Payload) -> None:
+        self.lose(None)
+
+    def lose(self, error: Error | None) -> None:
+        del self._link.exchanges[self._number]
+        self._link.eager_bytes -= self._nbytes
+
+
 class EagerInitiator:
     """From `start` on it owns its transfer, and ends it.
 
@@ -92,7 +108,11 @@ class EagerInitiator:
     def _stopped(self, error: Error) -> None:
         """The offer cannot be taken back, so its verdict gets a moment to arrive."""
         self._link.cue(self._number, pb.CUE_ABORT)
-        self._grace = self._link.poller.loop.call_later(GRACE_SECONDS, self.lose, error)
+        self._grace = self._link.poller.loop.call_later(GRACE_SECONDS, self._give_up, error)
+
+    def _give_up(self, error: Error) -> None:
+        self.lose(error)
+        _Abandoned(self._link, self._number, self._side.nbytes)
 
     def _leave_link(self) -> None:
         del self._link.exchanges[self._number]
@@ -160,6 +180,8 @@ class EagerTarget(Target):
     _payload_bytes = 0
     _reply: Sequence[Bytes] = ()
     _awaits_commit = False
+    #: A get's payload has left ahead of its verdict, by the eager socket.
+    _sent_ahead = False
 
     def take(self, payload: Payload) -> None:
         """What came with the offer. It is held until the verdict."""
@@ -186,7 +208,7 @@ class EagerTarget(Target):
             transfer.end(error)
         else:
             self._link.send(pb.PeerMessage(id=transfer.number, cue=pb.CUE_ACCEPT), reply)
-            self._awaits_commit = True
+            self._awaits_commit, self._sent_ahead = True, transfer.nbytes > SMALL_COPY_BYTES
             # Deferred, since whoever stops it may be going through the set that its end changes.
             transfer.on_stop = lambda _: self._link.poller.defer(self._settle)
 
@@ -206,7 +228,11 @@ class EagerTarget(Target):
             write_verdict(message.verdict, outcome)
         else:
             message.verdict.staged = ""  # An empty verdict, which is the cheapest to send.
-        self._link.send(message, () if outcome.error else self._reply, eager=True)
+        if outcome.error and self._sent_ahead and self._link.eager_socket:
+            # Behind the payload, which the initiator counts as on its way only until the verdict.
+            self._link.eager_socket.send(message.SerializeToString(), (), 0)
+        else:
+            self._link.send(message, () if outcome.error else self._reply, eager=True)
         self._reply = ()
         self._payload.release()
         self._link.eager_bytes -= self._payload_bytes

@@ -141,9 +141,9 @@ class EagerSocket:
         if not (size or extra):
             self._missing = [self._header]
             return False
-        if not (0 < size <= LARGE_FRAME and 0 < extra <= EAGER_BYTES):
+        if not (0 < size <= LARGE_FRAME and extra <= EAGER_BYTES):
             raise ConnectionError("it sent an eager frame of the wrong size")
-        self._payload = self._listener.room_for(extra)
+        self._payload = self._listener.room_for(extra) if extra else Payload(_new(0))
         message = memoryview(bytearray(size + (TAG_BYTES if self._ciphers else 0)))
         payload = _new(extra + TAG_BYTES) if self._payload_ciphers else self._payload.data
         self._rest = message, memoryview(payload)
