@@ -15,7 +15,7 @@ import gpuferry
 from gpuferry._shared import compact, ring
 from gpuferry._shared.framing import framed
 from gpuferry.v1 import ferry_pb2 as pb
-from gpuferry.v1.local_pb2 import Request
+from gpuferry.v1.local_pb2 import Request, Response
 from tests.conftest import checked_daemon
 from tests.support.hardware import noise
 from tests.support.processes import eventually
@@ -68,6 +68,18 @@ def test_a_request_takes_effect_between_the_socket_frames_that_it_came_between(d
         piece = {"length": 1, "region": first, "other_region": second}
         raw.call(put={"transfer": {"id": 2, "piece": piece}})
         assert raw.read(third) == b"x"
+
+
+@pytest.mark.parametrize("offsets", [(1, 0), (0, 1), (0, 2**64 - 1)])
+def test_a_piece_may_not_leave_its_part(daemon, offsets):
+    with RawRing(daemon) as raw:
+        ours, theirs = ((raw.allocate(8), 0, offset) for offset in offsets)
+        raw.write(
+            compact.HEAD.pack(compact.PIECE, 1) + compact.PIECE_FIELDS.pack(8, *ours, *theirs)
+        )
+        raw.ring_doorbell()
+        raw.sock.settimeout(5)  # A success would be reported in the ring.
+        assert "outside" in Response.FromString(raw.frame()).news.outcomes[0].error.message
 
 
 def test_cancel_close_and_after_follow_the_transfers_that_they_name(ferry):

@@ -123,11 +123,12 @@ def test_a_forged_record_fails_its_transfer_before_it_lands(tmp_path, device, si
 
         world.proxy.alter = lambda data: record(data) if len(data) >= 1000 else data
         world.ferry.put(world.mine, world.theirs).wait()
-        world.destination.write(np.zeros(size, np.uint8))
+        # Not zeros, which are what the cipher leaves where it has failed to open a record.
+        world.destination.write(before := noise(size, 2))
         world.proxy.alter = forge
         with pytest.raises(gpuferry.Unavailable):
             world.ferry.put(world.mine, world.theirs).wait(10)
-        assert not world.destination.read().any()
+        assert np.array_equal(world.destination.read(), before)
         world.ferry.put(world.mine, world.theirs).wait(10)
         assert np.array_equal(world.source.read(), world.destination.read())
 

@@ -98,6 +98,10 @@ def test_the_owner_checks_a_lying_peers_offers_for_itself(daemon, ferry):
             ]
         }
 
+    def rows(*indices, token=strided):
+        packed = np.array(indices, "<i8").tobytes()
+        return {"token": token, "indexed": {"form": bytes(4), "indices": packed, "width": 8}}
+
     agreed = connect(daemon)
     with prove(daemon, agreed.link, agreed.secret) as sock:
         sock.settimeout(None)
@@ -114,6 +118,11 @@ def test_the_owner_checks_a_lying_peers_offers_for_itself(daemon, ferry):
                 ("misorders", 12, step(orders=b"\0\0")),
                 ("parts that the region lacks", 12, step(part=1)),
                 ("out of range", 4, step(index=[{"at": 3}])),
+                ("out of range", 8, rows(0, 3)),
+                ("repeats", 8, rows(1, 1)),
+                ("selects 9 bytes, the other 8", 9, rows(2, 0)),
+                ("without write=True", 8, rows(2, 0, token=gaps.share())),
+                ("does not keep", 8, {"plan": 1}),
                 ("overlaps itself", 24, {"steps": step()["steps"] * 2}),
                 ("not a gpuferry token", 12, step(token="")),
                 ("not a gpuferry token", 12, step(token="", index=[{}])),  # Rights come first.

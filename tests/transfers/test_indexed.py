@@ -15,6 +15,8 @@ from tests.support.hardware import Memory, fault, noise, standin_only
 
 LAYERS, SHAPE = 3, (2, 700, 48)
 PART_BYTES = int(np.prod(SHAPE))
+#: One piece, a few indices that travel in the launch, and two kinds that the GPU checks.
+INDICES = [(0, 0), np.s_[:, np.array([5, 1])], np.s_[:, [5, 1]], np.s_[:, np.arange(600)[::-1]]]
 
 
 class Cache:
@@ -86,11 +88,12 @@ def test_one_bad_index_among_good_ones_moves_nothing(ferry, owner, device, count
     assert other.is_right()
 
 
-@pytest.mark.parametrize("index", [(0, 0), np.s_[:, [5, 1]], np.s_[:, np.arange(600)[::-1]]])
-@pytest.mark.parametrize("ending", ["revoke", "close"])
+@pytest.mark.parametrize("index", INDICES)
+@pytest.mark.parametrize("ending", ["revoke", "close", "close mine", "expire"])
 def test_what_is_remembered_grants_nothing(ferry, other, device, index, ending):
     mine, far = Cache(ferry, device), Cache(other, device)
-    source, token = mine.region.part(0)[index], far.region.share(write=True)
+    source = mine.region.part(0)[index]
+    token = far.region.share(write=True, ttl=1 if ending == "expire" else None)
     destination, forbidden = (ferry.open(it).part(0)[index] for it in (token, far.region.share()))
     for _ in range(3):
         ferry.put(source, destination).wait()
@@ -98,10 +101,25 @@ def test_what_is_remembered_grants_nothing(ferry, other, device, index, ending):
     mine.memory.write(noise(mine.memory.size, 1))
     with pytest.raises(gpuferry.AccessDenied, match="write=True"):
         ferry.put(source, forbidden).wait()
-    far.region.revoke(token) if ending == "revoke" else far.region.close()
-    with pytest.raises(gpuferry.AccessDenied if ending == "revoke" else gpuferry.NotFound):
+    {
+        "revoke": lambda: far.region.revoke(token),
+        "close": far.region.close,
+        "close mine": mine.region.close,
+        "expire": lambda: time.sleep(1),
+    }[ending]()
+    with pytest.raises(gpuferry.NotFound if "close" in ending else gpuferry.AccessDenied):
         ferry.put(source, destination).wait()
     assert far.is_right()
+
+
+def test_one_piece_may_not_overlap_its_source(ferry, device):
+    cache = Cache(ferry, device, 1)
+    layer = cache.region.part(0)
+    for start in ferry.put, ferry.get:
+        for read, write in (0, 7), (7, 0):
+            with pytest.raises(gpuferry.InvalidRequest, match="overlaps the source"):
+                start(layer.spans(read, 8), layer.spans(write, 8)).wait()
+    assert cache.is_right()
 
 
 def test_blocks_within_one_cache_may_not_overlap(ferry, device):
@@ -115,8 +133,10 @@ def test_blocks_within_one_cache_may_not_overlap(ferry, device):
 
 
 @standin_only
-@pytest.mark.parametrize("index", [(0, 0), np.s_[:, [5, 1]], np.s_[:, np.arange(600)[::-1]]])
-def test_success_is_not_seen_before_the_gpu_has_finished(daemon, ferry, other, index):
+@pytest.mark.parametrize("index", INDICES)
+def test_success_is_not_seen_before_the_gpu_has_finished(daemon, ferry, other, index, monkeypatch):
+    # Only a client that still spins sees the GPU's flag, and this GPU outlasts the usual spin.
+    monkeypatch.setattr("gpuferry._session.connection._SPIN_SECONDS", 5)
     mine, far = Cache(ferry, "cuda:0"), Cache(other, "cuda:0")
     sides = mine.region.part(0)[index], ferry.open(far.region.share(write=True)).part(0)[index]
     for seed in range(6):
@@ -154,3 +174,17 @@ def test_a_queued_kernel_keeps_its_rows_when_the_daemon_forgets_them(options):
                 transfer.wait(10)
         copy.model[:, :, :80:2] = mine.model[:, :, :80:2]
         assert copy.is_right()
+
+
+@standin_only
+@pytest.mark.parametrize("kind", ["cuda:0", "cpu"])
+def test_the_flag_follows_the_copy_of_one_piece(daemon, ferry, kind, monkeypatch):
+    monkeypatch.setattr("gpuferry._session.connection._SPIN_SECONDS", 5)
+    size = 1 << 20  # On a GPU that seems busy, a small piece would go another way, with no flag.
+    source, destination = Memory(size, kind), Memory(size, "cuda:0")
+    sides = [ferry.register(it.view()) for it in (source, destination)]
+    for seed in range(5):
+        source.write(data := noise(size, seed))
+        with fault(daemon, "slow"):
+            ferry.put(*sides).wait()
+            assert np.array_equal(destination.read(), data)
