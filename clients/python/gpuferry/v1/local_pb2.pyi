@@ -94,8 +94,11 @@ class ShareRingRequest(google.protobuf.message.Message):
       byte 392, the daemon's: writes to the socket, ever, so that a client need not poll that
       byte 512, the daemon's: a transfer's id, and then its nbytes at 520 and its path's number at 528
       byte 640, the GPU's: the id of such a transfer, once it has succeeded. Its answer still follows.
-    From byte 4,096 come 1,024 answers of 32 bytes, each a compact frame from the daemon, and from
-    64 KiB on, 1 MiB of requests. A request is u32 size of a frame, u32 frames that the client has
+    From byte 4,096 come 1,024 answers of 32 bytes, each a compact frame from the daemon. Their paths
+    may be numbered up to 27: from 36 KiB + 1 KiB * number on, the daemon has then written u16 size and
+    "transport\\0path\\0staged\\0reason", where staged is 0 or 1.
+
+    From 64 KiB on comes 1 MiB of requests. A request is u32 size of a frame, u32 frames that the client has
     sent on the socket before it, doorbells aside, and the frame, padded to a multiple of 8 bytes. So
     requests take effect in order, whichever way each travels. A size of 0 means: go on at the start.
     A frame has at most 256 KiB, except for a compact frame in the ring, which may fill half of it.

@@ -27,7 +27,8 @@ every transfer on the link that results. All of it goes to one port:
 6. The eager socket carries frames like the message socket's: those whose payload has
    more than 32 KiB, up to 8 MiB, and heartbeats. If the link has TLS, each message is a
    sealed record, and so is its payload if the terms have encrypt_payloads. The frame's
-   two sizes are their associated data, and leave out the tags.
+   two sizes are their associated data, and leave out the tags. If a get fails after its
+   payload has gone this way, its verdict follows on this socket, with an empty payload.
 7. A sealed record is AES-256-GCM ciphertext and its 16-byte tag. Each socket counts
    its records in each direction from 0. The nonce is that count as u96, and the key is
    HMAC-SHA256(secret, "records" + sending side + all bytes before the first proof
