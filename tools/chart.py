@@ -105,9 +105,6 @@ def draw_panel(axes: Any, panel: Panel, results: list[Result]) -> None:
 
 def main(folder: str | Path = DOCS / "sweep", image: str | Path = DOCS / "benchmarks.svg") -> None:
     contents = [path.read_bytes() for path in sorted(Path(folder).glob("*.json"))]
-    if not contents:
-        print(f"{folder} holds no sweep, so {image} stays as it is")
-        return
     sweeps = sorted(map(json.loads, contents), key=lambda it: (it["gemm"], "TCP" in it["mode"]))
     matplotlib.rcParams.update(STYLE)
     chart = Figure((9.5, 0.8 + 2.5 * len(sweeps)), layout="constrained")

@@ -1,5 +1,6 @@
 """The manual's samples run, and its links lead somewhere."""
 
+import hashlib
 import re
 import shlex
 import shutil
@@ -99,10 +100,9 @@ def test_our_commands_are_understood_as_written(tmp_path, monkeypatch):
 
 
 def test_the_chart_shows_todays_figures():
-    chart, page = ((ROOT / f"docs/benchmarks.{kind}").read_text() for kind in ("svg", "md"))
-    figures = re.findall(r">([\d.]+ (?:us|ms|s|GB/s))</text>", chart)
-    assert len(figures) == 30
-    assert [figure for figure in figures if f"| {figure} |" not in page] == []
+    sweeps = b"".join(path.read_bytes() for path in sorted((ROOT / "docs/sweep").glob("*.json")))
+    assert sweeps
+    assert hashlib.sha256(sweeps).hexdigest() in (ROOT / "docs/benchmarks.svg").read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
