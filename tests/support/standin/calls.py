@@ -431,7 +431,8 @@ def cuModuleLoadData(ptx):
 def cuModuleGetFunction(module, name):
     if b".entry %s(" % name not in module.ptx:
         raise Failure("NOT_FOUND")
-    return SimpleNamespace(name=name.decode(), gpu=module.gpu)
+    released = b"scatter_param_11" in module.ptx
+    return SimpleNamespace(name="released_scatter" if released else name.decode(), gpu=module.gpu)
 
 
 def cuLaunchKernel(function, *arguments):

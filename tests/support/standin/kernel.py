@@ -42,6 +42,12 @@ def scatter(gpu, words):
         array(gpu, flag, 1)[0] = value
 
 
+def released_scatter(gpu, words):
+    """Release 0.1's daemons run here too. Their kernel takes five words a side, and a size."""
+    source, destination = ([*words[at : at + 5], 0, 0, 0] for at in (0, 5))
+    scatter(gpu, [*source, *destination, words[10], *[0] * (6 + 2 * FEW)])
+
+
 def locator(gpu, few, table, rows, begin, width, scale, length, count, indices):
     if not rows:
         return lambda at: (table + at, 1 << 62)
