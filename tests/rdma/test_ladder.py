@@ -27,7 +27,8 @@ def test_host_regions_are_written_directly_and_registered_once(pair, ends):
     assert world.put(direct=True)[2:] == ("rdma", False, "", "verbs")
     world.put()
     assert registered(pair.there) - before == 2 * (7 * MIB + 5)
-    assert world.put(transport="tcp")[2:] == ("tcp", False, "", "sockets")
+    assert world.put(transport="tcp").path == "eager"
+    assert world.put(transport="tcp", direct=True)[2:] == ("tcp", False, "", "sockets")
     small = world.mine[:9], world.theirs[:9]
     assert world.ferry.put(*small).wait().path == "eager"
     assert world.ferry.put(*small, transport="rdma").wait().transport == "rdma"
@@ -196,6 +197,8 @@ def test_a_low_memlock_limit_is_named_with_its_remedy(pair, ends):
 def test_a_peer_without_a_nic_is_reached_by_tcp_and_the_receipt_says_why(ends):
     with checked_daemon(rdma_devices="mlx5_9") as there:
         world = ends(MIB, there=there)
-        assert world.put().reason == "no RDMA at the peer: \"rdma_devices: 'mlx5_9' is not here\""
+        reason = "no RDMA at the peer: \"rdma_devices: 'mlx5_9' is not here\""
+        assert world.put(direct=True).reason == reason
+        assert world.put().reason.endswith(f"; {reason}")
         with pytest.raises(gpuferry.Unsupported, match="mlx5_9"):
             world.put(transport="rdma")
