@@ -98,8 +98,8 @@ def test_preparing_raises_what_a_transfer_would_be_refused_with(ferry, owner):
 @pytest.mark.parametrize("index", ["one piece", "a few blocks", "strided"])
 @pytest.mark.parametrize("ending", ["revoke", "expire", "close theirs", "close mine"])
 def test_it_ends_with_the_rights_that_it_was_checked_against(ferry, owner, device, index, ending):
-    it = pair(ferry, owner, (device, device), write=True, ttl=1 if ending == "expire" else None)
-    expires, (reads, writes) = time.monotonic() + 1, INDICES[index]
+    it = pair(ferry, owner, (device, device), write=True, ttl=2 if ending == "expire" else None)
+    expires, (reads, writes) = time.monotonic() + 2, INDICES[index]
     prepared = ferry.prepare_put(it.mine[reads], it.theirs[writes])
     for _ in range(2):
         prepared.start().wait()
@@ -132,6 +132,12 @@ def test_keywords_hold_for_each_start_and_started_transfers_outlive_close(ferry,
         finish()
     waiting.wait(5)
     assert np.array_equal(it.far.read().reshape(SHAPE)[writes], data.reshape(SHAPE)[reads])
+
+
+def test_the_timeout_is_for_each_start_and_not_for_preparing(ferry, owner):
+    it, (reads, writes) = pair(ferry, owner, ("cuda:0", "cuda:0")), INDICES["many blocks"]
+    ferry.prepare_put(it.mine[reads], it.theirs[writes], timeout=1e-6).close()
+    assert not it.far.read().any()
 
 
 def test_starts_that_queue_in_the_client_outlive_close():

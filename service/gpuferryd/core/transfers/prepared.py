@@ -87,7 +87,8 @@ class PreparedTransfers:
         """Raises what a put or a get of the same sides would be refused with."""
         transfers, planning = self._transfers, Transfer(client.flows)
         planning.client = client
-        transfers.apply(planning, options)
+        # The timeout is for each start. Preparing may well take longer than one of those.
+        transfers.apply(planning, options._replace(timeout=Transfer.timeout))
         try:
             sides = await transfers.run_check(planning, decode)
             checked = transfers.check_rights(planning, putting, *sides)
