@@ -189,12 +189,19 @@ class PeerTransfers:
         planning = partial(plan_target, shapes, steps, putting, self._settings)
         side = await self._transfers.run_check(transfer, planning)
         _check_size(transfer, side)
-        cost = side.footprint + _KEPT_OVERHEAD + sum(map(len, tokens := list(set(tokens))))
-        if keep and keep[0] not in self._kept and cost <= self._room_to_keep:
-            self._room_to_keep -= cost
-            self._kept[keep[0]] = _Kept(side.simplified(), putting, tokens, cost)
-            keep[1]()
+        if keep:
+            self._keep_if_room(keep, side, putting, list(set(tokens)))
         return await self._transfers.run_when_ready(transfer, target, side)
+
+    def _keep_if_room(
+        self, keep: Keep, side: TransferSide, putting: bool, tokens: list[str]
+    ) -> None:
+        number, on_kept = keep
+        cost = side.footprint + _KEPT_OVERHEAD + sum(map(len, tokens))
+        if number not in self._kept and cost <= self._room_to_keep:
+            self._room_to_keep -= cost
+            self._kept[number] = _Kept(side.simplified(), putting, tokens, cost)
+            on_kept()
 
     def _check_rights(
         self, transfer: Transfer, tokens: Sequence[str], putting: bool

@@ -138,9 +138,8 @@ class PreparedTransfers:
         for access in prepared.accesses:
             if access.ended:
                 raise again(access.ended)
-        if prepared.expiring:
-            for token in prepared.expiring:
-                self._tokens.find(token)
+        for token in prepared.expiring:
+            self._tokens.find(token)
         transfer.use(prepared.accesses)
         transfer.nbytes, transfer.prepared = prepared.nbytes, prepared
         prepared.running += 1
