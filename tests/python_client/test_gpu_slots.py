@@ -2,12 +2,8 @@
 
 import ctypes
 import itertools
-import os
-import signal
-import threading
 import time
 import weakref
-from contextlib import contextmanager
 
 import numpy as np
 import psutil
@@ -20,6 +16,7 @@ from gpuferry._shared import pieces, serving_area
 from gpuferry._shared.gpu import driver as drivers
 from gpuferry._shared.pages import map_pages, unmap_pages
 from tests.conftest import GPUS, checked_daemon
+from tests.support.copies import caught_copying, end_by
 from tests.support.hardware import CHUNK, STANDIN, Memory, View, noise, on_gpu, used_gpu_bytes
 from tests.support.processes import child, eventually
 from tests.support.raw import Raw, memfd
@@ -279,21 +276,6 @@ def test_a_client_that_lies_about_its_slots_is_refused(daemon, ferry):
     eventually(lambda: ferry.status().mappings <= before, 2)
 
 
-@contextmanager
-def caught_copying(monkeypatch):
-    """Holds the serving thread inside its next copy on the GPU, and lets it go on later."""
-    inside, real = threading.Event(), gpu_copier.GpuCopier.copy
-
-    def slow(*arguments, **keywords):
-        if not inside.is_set():
-            inside.set()
-            time.sleep(1)
-        real(*arguments, **keywords)
-
-    monkeypatch.setattr(gpu_copier.GpuCopier, "copy", slow)
-    yield lambda: inside.wait(20)
-
-
 @pytest.mark.usefixtures("small_slots")
 @pytest.mark.parametrize("ending", ["cancel", "revoke", "close", "leave", "daemon dies"])
 def test_an_end_waits_for_the_copy_under_way_and_skips_the_rest(ending, monkeypatch):
@@ -301,20 +283,14 @@ def test_an_end_waits_for_the_copy_under_way_and_skips_the_rest(ending, monkeypa
     with checked_daemon() as daemon, daemon.connect() as ferry, daemon.connect() as owner:
         source, owned = ferry.register(ones.view()), owner.register(landed.view())
         token = owned.share(write=True)
-        with caught_copying(monkeypatch) as await_copy:
+        with caught_copying(monkeypatch, gpu_copier.GpuCopier, "copy", 1) as await_copy:
             if ending in ("cancel", "daemon dies"):
                 transfer = owner.get(owner.open(source.share()), owned)
             else:
                 transfer = ferry.put(source, ferry.open(token))
             assert await_copy()
             time.sleep(0.2)  # More orders queue up behind it.
-            {
-                "cancel": transfer.cancel,
-                "revoke": lambda: owned.revoke(token),
-                "close": owned.close,
-                "leave": owner.close,
-                "daemon dies": lambda: os.kill(daemon.pid, signal.SIGKILL),
-            }[ending]()
+            end_by(ending, transfer, owned, token, owner, daemon)
             with pytest.raises(gpuferry.Error):
                 transfer.wait(20)
             assert np.count_nonzero(landed.bytes) == MIB

@@ -9,7 +9,6 @@ import os
 import signal
 import threading
 import time
-from contextlib import contextmanager
 
 import numpy as np
 import psutil
@@ -20,6 +19,7 @@ import gpuferry.aio
 from gpuferry._memory import serving
 from gpuferry._shared.gpu import driver as drivers
 from tests.conftest import checked_daemon
+from tests.support.copies import caught_copying, end_by
 from tests.support.hardware import memory, noise, on_gpu
 from tests.support.processes import child, eventually, metric
 
@@ -149,21 +149,6 @@ def test_two_owners_put_to_each_other_with_every_slot_in_use(ferry, owner):
     assert np.array_equal(theirs, expected)
 
 
-@contextmanager
-def caught_copying(monkeypatch):
-    """Holds the serving thread inside its next copy, and lets it go on a little later."""
-    inside, real = threading.Event(), serving.copy_pieces
-
-    def slow(*arguments):
-        if not inside.is_set():
-            inside.set()
-            time.sleep(1.5)
-        real(*arguments)
-
-    monkeypatch.setattr(serving, "copy_pieces", slow)
-    yield lambda: inside.wait(20)
-
-
 @pytest.mark.parametrize("ending", ["cancel", "stream", "revoke", "close", "leave", "daemon dies"])
 def test_an_end_waits_for_the_copy_under_way_and_skips_the_rest(ending, monkeypatch):
     with checked_daemon() as daemon, daemon.connect() as ferry, daemon.connect() as owner:
@@ -171,7 +156,7 @@ def test_an_end_waits_for_the_copy_under_way_and_skips_the_rest(ending, monkeypa
         np.asarray(source)[:] = 1
         owned, stream = owner.register(landed), on_gpu("create_stream", False)
         token = owned.share(write=True)
-        with caught_copying(monkeypatch) as await_copy:
+        with caught_copying(monkeypatch, serving, "copy_pieces", 1.5) as await_copy:
             if ending in ("cancel", "stream", "daemon dies"):
                 transfer = owner.get(owner.open(source.share()), owned)
             else:
@@ -183,13 +168,7 @@ def test_an_end_waits_for_the_copy_under_way_and_skips_the_rest(ending, monkeypa
                 transfer.cancel()
                 on_gpu("synchronize", stream)
             else:
-                {
-                    "cancel": transfer.cancel,
-                    "revoke": lambda: owned.revoke(token),
-                    "close": owned.close,
-                    "leave": owner.close,
-                    "daemon dies": lambda: os.kill(daemon.pid, signal.SIGKILL),
-                }[ending]()
+                end_by(ending, transfer, owned, token, owner, daemon)
             if ending != "stream":
                 with pytest.raises(gpuferry.Error):
                     transfer.wait(20)
