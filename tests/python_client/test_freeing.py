@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 import signal
+import socket
 import weakref
 from contextlib import closing, suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ import pytest
 import torch
 
 import gpuferry
+from gpuferryd.transports.tcp.fabric import TcpEndpoint
 from tests.conftest import checked_daemon, target
 from tests.support.census import countable, garbage, own_garbage
 from tests.support.hardware import CHUNK, Memory, memory, used_gpu_bytes
@@ -197,3 +199,22 @@ def test_a_bucket_each_step_leaves_nothing_behind():
         assert usage() == before
         # A leak would be 1,400 chunks; a new thread's stack and arena are far less.
         assert psutil.Process(daemon.pid).memory_info().vms - size < 300 * CHUNK
+
+
+def test_a_payload_socket_that_comes_too_late_leaves_no_cycle():
+    async def offer():
+        endpoint = TcpEndpoint(None, None, 1, 1.0, None, False)
+        endpoint.close()
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            sock = socket.create_connection(listener.getsockname())
+            with suppress(ConnectionError):
+                await endpoint._add(sock, None, False, 1, None, None)
+        assert not endpoint.sockets
+        return weakref.ref(endpoint)
+
+    gc.disable()
+    try:
+        endpoint = asyncio.run(offer())
+        eventually(lambda: endpoint() is None, 2)
+    finally:
+        gc.enable()

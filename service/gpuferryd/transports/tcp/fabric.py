@@ -147,7 +147,10 @@ class TcpEndpoint(Endpoint):
             failure = ConnectionError("the link has no use for this socket")
         if failure:
             added.end()
-            raise failure
+            try:
+                raise failure
+            finally:
+                del failure  # Its traceback holds this frame, which must not hold it in turn.
         self.sockets[number] = added
         if inward:
             self.idle.give(number)
