@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import select
 import signal
 import threading
 import time
@@ -199,3 +200,16 @@ def test_scribbling_and_dying_harm_nobody_else(daemon, ferry, device):
             raw.words.release()
     assert bystander.read() == 2 * data
     eventually(lambda: len(ferry.status().clients) == clients, 2)
+
+
+def test_a_client_that_dies_with_bytes_unread_on_both_sides_is_released():
+    with checked_daemon() as daemon, daemon.connect() as ferry:
+        with RawRing(daemon) as raw:
+            raw.send(allocate={"shape": [8]})
+            assert select.select([raw.sock], [], [], 5)[0]
+            os.kill(daemon.pid, signal.SIGSTOP)
+            eventually(lambda: psutil.Process(daemon.pid).status() == psutil.STATUS_STOPPED)
+            raw.ring_doorbell()
+            raw.words.release()
+        os.kill(daemon.pid, signal.SIGCONT)
+        eventually(lambda: len(ferry.status().clients) == 1, 2)

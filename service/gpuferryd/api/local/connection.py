@@ -5,6 +5,7 @@ Once its client has shared a ring, frames come that way too, and are served in t
 
 import asyncio
 import os
+import select
 import socket
 import stat
 from collections.abc import Sequence
@@ -24,6 +25,8 @@ from gpuferryd.runtime.poller import Poller
 
 # After so long, a connection's remaining frames wait until the others have had a turn.
 _TURN_SECONDS = 0.002
+# How long after a read we look whether it was the last that the loop will report.
+_HANG_UP_SECONDS = 0.1
 # The limits on a connection that has not yet said who it is.
 _GREETING_SECONDS, _GREETING_BYTES = 10, 4096
 # A client with this much unread is not listened to until it reads.
@@ -69,6 +72,7 @@ class Connection:
         #: The frames that have been served from the socket, doorbells aside.
         self._served = 0
         self.ring: Ring | None = None
+        self._hang_up_timer: asyncio.TimerHandle | None = None
         self._close_timer = self._loop.call_later(_GREETING_SECONDS, self.close)
         self._unread_timer: asyncio.TimerHandle | None = None
         self._loop.add_reader(self._fd, self._readable)
@@ -87,6 +91,8 @@ class Connection:
 
     def _readable(self) -> None:
         handler, frames = self._handler, self._frames
+        if not self._hang_up_timer:
+            self._hang_up_timer = self._loop.call_later(_HANG_UP_SECONDS, self._check_hang_up)
         if self._resuming:
             return
         if self.ring:
@@ -104,6 +110,18 @@ class Connection:
             handler.end(as_error(error))
         self.serve_turn()
         handler.end_of_turn()
+
+    def _check_hang_up(self) -> None:
+        """Read on if the client has hung up, since the loop may not tell us again.
+
+        A client that dies with answers unread leaves an error on the socket. uvloop then calls its
+        reader only once, and that call may find a last frame in place of the error.
+        """
+        self._hang_up_timer = None
+        watcher = select.poll()
+        watcher.register(self._fd, select.POLLHUP)
+        if watcher.poll(0):
+            self._readable()
 
     def serve_turn(self) -> None:
         """Serve frames until none is left, or it is time for others to have a turn."""
@@ -245,7 +263,7 @@ class Connection:
         self._loop.remove_writer(self._fd)
         self._frames.close()
         self._backlog.clear()
-        for timer in self._close_timer, self._unread_timer:
+        for timer in self._close_timer, self._unread_timer, self._hang_up_timer:
             if timer:
                 timer.cancel()
         self._handler.closed()
