@@ -2,13 +2,17 @@
 
 import asyncio
 import os
+import select
 import signal
 import threading
 
 import numpy as np
+import psutil
 import pytest
+import uvloop
 
 import gpuferry
+from gpuferry.v1.local_pb2 import Request
 from tests.conftest import checked_daemon, target
 from tests.support.hardware import busy_stream, noise
 from tests.support.processes import eventually
@@ -97,6 +101,29 @@ def test_a_dead_daemon_ends_the_waits():
 
     with checked_daemon() as daemon:
         asyncio.run(main(daemon))
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
+def test_a_daemon_that_dies_with_bytes_unread_on_both_sides_ends_the_waits(run):
+    async def main(daemon):
+        async with gpuferry.aio.connect(daemon.run_dir) as ferry:
+            region, process = await ferry.allocate((2, 8)), psutil.Process(daemon.pid)
+            # Nothing yields to the loop until the daemon has gone, so its answer stays unread.
+            answered = ferry.put(region[0], region[1])
+            assert select.select([ferry._session.connection.carrier], [], [], 5)[0]
+            process.suspend()
+            eventually(lambda: process.status() == psutil.STATUS_STOPPED)
+            unanswered = ferry.put(region[1], region[0])
+            ferry._session.call(Request(status={}))  # The put may have gone by the ring.
+            daemon._process.kill()
+            daemon._process.wait()
+            async with asyncio.timeout(2):
+                with pytest.raises(gpuferry.Unavailable):
+                    await unanswered
+                assert (await answered).nbytes == 8
+
+    with checked_daemon() as daemon:
+        run(main(daemon))
 
 
 def test_what_a_cancelled_call_made_is_closed(daemon):

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import os
+import select
 import threading
 from collections.abc import Callable, Coroutine, Generator
 from contextlib import suppress
@@ -132,6 +133,8 @@ class _LoopSession(Session):
         self._fd = self.connection.carrier.fileno()
         if ring := self.connection.carrier.ring:
             ring.never_poll()
+        self._hang_up = select.poll()
+        self._hang_up.register(self._fd, select.POLLHUP)
         self.loop.add_reader(self._fd, self._pump)
 
     def leave_loop(self) -> None:
@@ -141,8 +144,13 @@ class _LoopSession(Session):
             self._fd = -1
 
     def _pump(self) -> None:
-        self.connection.run(self.connection.pump, wake=False)
-        if self.connection.protocol.lost:
+        connection = self.connection
+        connection.run(connection.pump, wake=False)
+        # A daemon that dies with requests unread leaves an error on the socket. uvloop then calls
+        # its reader only once, so this call must read on past the last answers to the end.
+        while not connection.protocol.lost and self._hang_up.poll(0):
+            connection.run(connection.pump, wake=False)
+        if connection.protocol.lost:
             self.leave_loop()
         elif not self.keep_sending():
             self.loop.remove_writer(self._fd)
