@@ -52,7 +52,7 @@ class EagerSocket:
         self._sock, self._poller, self._loop, self._listener = sock, poller, poller.loop, listener
         self._ciphers, self._payload_ciphers = ciphers, ciphers if seals_payloads else None
         self._unsent: deque[memoryview] = deque()
-        self._closed = False
+        self._can_send = True
         #: When a byte last arrived, on the loop's clock.
         self.heard = self._loop.time()
         # A frame arrives in two steps, each filling `_missing`: its header, and then the rest.
@@ -79,10 +79,9 @@ class EagerSocket:
             self._write([HEARTBEAT])
 
     def _write(self, pieces: list[Bytes]) -> None:
-        if self._closed:
-            return
-        sent = 0 if self._unsent else self._send(pieces)
-        if not (rest := _after(pieces, sent)):
+        sent = self._send(pieces) if self._can_send and not self._unsent else 0
+        # After a failed send too: uvloop refuses to watch a socket that has had an error.
+        if not self._can_send or not (rest := _after(pieces, sent)):
             return
         # A copy, since the peer may take any time to read, and the memory must be quiet by then.
         self._unsent.append(memoryview(b"".join(rest)))
@@ -109,6 +108,7 @@ class EagerSocket:
         self._poller.stay_awake()
 
     def _fail(self, reason: str) -> None:
+        self._can_send = False
         # Not now: our caller may be in the middle of ending one of the link's transfers.
         self._loop.call_soon(self._listener.close, reason)
 
@@ -165,7 +165,7 @@ class EagerSocket:
                 payload.release()
 
     def close(self) -> None:
-        self._closed = True
+        self._can_send = False
         self._loop.remove_reader(self._sock.fileno())
         self._loop.remove_writer(self._sock.fileno())
         # With a reset, so that bytes still queued here are dropped rather than delivered late.

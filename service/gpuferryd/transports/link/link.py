@@ -161,19 +161,18 @@ class Link(asyncio.Protocol):
         if self.lost or self.eager_socket:
             sock.close()
             return
-        listener = Listener(self._context.room_for, self._hear_eager, self._eager_socket_failed)
+        listener = Listener(self._context.room_for, self._hear_eager, self._socket_ended)
         sealing = ciphers if self._context.tls else None
         self.eager_socket = EagerSocket(
             sock, self.poller, listener, sealing, self._encrypts_payloads
         )
 
-    def _eager_socket_failed(self, reason: str) -> None:
-        self.retired |= not (self.lost or self.exchanges)  # As in `connection_lost`.
-        self.close(reason)
-
     def connection_lost(self, error: Exception | None) -> None:
-        self.retired |= not (self.lost or self.exchanges)  # The peer had no more use for it.
-        self.close(f"the connection has closed ({error})" if error else "the connection has closed")
+        self._socket_ended("the connection has closed" + (f" ({error})" if error else ""))
+
+    def _socket_ended(self, reason: str) -> None:
+        self.retired |= not (self.lost or self.exchanges)  # The peer had no more use for the link.
+        self.close(reason)
 
     def _beat(self) -> None:
         loop, transport = self.poller.loop, self._transport
