@@ -15,6 +15,7 @@ import pytest
 import torch
 
 import gpuferry
+from gpuferry import nixl
 from gpuferryd.transports.tcp.fabric import TcpEndpoint
 from tests.conftest import checked_daemon, target
 from tests.support.census import countable, garbage, own_garbage
@@ -145,6 +146,24 @@ def test_the_asyncio_client_lets_go_likewise(daemon):
 
     asyncio.run(main())
     assert own_garbage() == {}
+
+
+def test_a_failed_transfer_of_the_nixl_adapter_leaves_no_cycle(daemon, monkeypatch):
+    monkeypatch.setenv("GPUFERRY_RUN_DIR", daemon.run_dir)
+    near, far = nixl.nixl_agent("near"), nixl.nixl_agent("far")
+    ours, theirs = torch.zeros(8), torch.zeros(8)
+    near.register_memory(ours)
+    registered = far.register_memory(theirs)
+    name = near.add_remote_agent(far.get_agent_metadata())
+    sides = near.get_xfer_descs(ours), near.get_xfer_descs(theirs)
+    handle = near.initialize_xfer("WRITE", *sides, name)
+    far.deregister_memory(registered)
+    own_garbage()
+    with closing(near._client), closing(far._client):
+        with pytest.raises(nixl.nixlRemoteDisconnectError):
+            near.transfer(handle)
+            eventually(lambda: near.check_xfer_state(handle) != "PROC")
+        assert own_garbage() == {}
 
 
 def test_allocated_memory_goes_with_its_region_or_its_last_view(ferry, daemon):

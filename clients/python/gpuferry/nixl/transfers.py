@@ -132,12 +132,19 @@ class nixl_xfer_handle:
         except gpuferry.Error as error:
             if isinstance(error, gpuferry.InvalidRequest) and self._drop_repeats():
                 return self.post()
-            failure = errors.translate(error, with_peer=not self._closed_here())
-            if isinstance(failure, errors.nixlRemoteDisconnectError):
-                self._on_disconnect(self._peer)
-            raise failure from error
+            raise self._failed(error) from error
         self._succeeded = True
         return "DONE"
+
+    def _failed(self, error: gpuferry.Error) -> errors.NixlError:
+        """Forget the peer if the error says that it has gone, and return NIXL's exception.
+
+        A variable of `state` must not hold that, since its traceback holds that frame in turn.
+        """
+        failure = errors.translate(error, with_peer=not self._closed_here())
+        if isinstance(failure, errors.nixlRemoteDisconnectError):
+            self._on_disconnect(self._peer)
+        return failure
 
     def _drop_repeats(self) -> bool:
         """Remove repeated pairs of descriptors, and return whether there were any.
