@@ -158,11 +158,15 @@ def test_a_failed_transfer_of_the_nixl_adapter_leaves_no_cycle(daemon, monkeypat
     sides = near.get_xfer_descs(ours), near.get_xfer_descs(theirs)
     handle = near.initialize_xfer("WRITE", *sides, name)
     far.deregister_memory(registered)
+
+    def run_to_the_end():
+        near.transfer(handle)
+        eventually(lambda: near.check_xfer_state(handle) != "PROC")
+
     own_garbage()
     with closing(near._client), closing(far._client):
         with pytest.raises(nixl.nixlRemoteDisconnectError):
-            near.transfer(handle)
-            eventually(lambda: near.check_xfer_state(handle) != "PROC")
+            run_to_the_end()
         assert own_garbage() == {}
 
 
