@@ -4,18 +4,17 @@ By default: a plain NumPy array to and from shared host memory, and the memory t
 With --gpu: a shuffled KV cache between the GPU and a pinned tensor, or GPU memory with no handle.
 """
 
-import argparse
 import ctypes
 import itertools
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+import typer
 
 import gpuferry
 from gpuferry._shared import serving_area
@@ -160,19 +159,19 @@ def gpu_cases(workload: Workload) -> bool:
     return all(right)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gpu", action="store_true", help="measure the KV cache")
-    parser.add_argument("--shrink", type=int, default=1, metavar="N", help="move N times less")
-    parser.add_argument("--slot-mib", type=int, metavar="N", help="the size of a slot on the GPU")
-    arguments = parser.parse_args()
-    if arguments.slot_mib:
-        serving_area.GPU_SLOT_BYTES = arguments.slot_mib << 20
-    if arguments.gpu:
-        sys.exit(0 if gpu_cases(WORKLOADS["kv"].shrunk(arguments.shrink)) else 1)
+def main(
+    gpu: Annotated[bool, typer.Option("--gpu", help="Measure the KV cache.")] = False,
+    shrink: Annotated[int, typer.Option(min=1, help="Move this many times less.")] = 1,
+    slot_mib: Annotated[
+        int, typer.Option(min=1, help="The size of a slot on the GPU.")
+    ] = serving_area.GPU_SLOT_BYTES >> 20,
+) -> None:
+    serving_area.GPU_SLOT_BYTES = slot_mib << 20
+    if gpu:
+        raise typer.Exit(0 if gpu_cases(WORKLOADS["kv"].shrunk(shrink)) else 1)
     for gibibytes in 1, 3:
-        case((gibibytes << 30) // arguments.shrink)
+        case((gibibytes << 30) // shrink)
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)

@@ -4,7 +4,6 @@ All memory is small, so that what is measured is the bookkeeping. Rows that invo
 PyTorch and a GPU, and run with `--gpu`. Other arguments choose rows by name.
 """
 
-import argparse
 import asyncio
 import os
 import re
@@ -15,8 +14,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
+import typer
 
 import gpuferry
 from gpuferry import aio, nixl
@@ -219,15 +220,18 @@ def measure(work: Work, count: int) -> tuple[float, int]:
         return time.perf_counter() - began, peak(daemon) - before
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gpu", action="store_true")
-    parser.add_argument("rows", nargs="*")
-    chosen = parser.parse_args()
+def main(
+    rows: Annotated[list[str] | None, typer.Argument(help="Names of rows, such as pieces.")] = None,
+    gpu: Annotated[bool, typer.Option("--gpu", help="Add the rows that need a GPU.")] = False,
+) -> None:
+    cases = USUAL | ON_A_GPU if gpu else USUAL
+    names = [work.__name__ for work in cases]
+    if unknown := set(rows or ()) - set(names):
+        raise typer.BadParameter(f"{min(unknown)!r} is not one of {', '.join(names)}")
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # Each allocation keeps a file open.
-    for work, usual in (USUAL | ON_A_GPU if chosen.gpu else USUAL).items():
-        if chosen.rows and work.__name__ not in chosen.rows:
+    for work, usual in cases.items():
+        if rows and work.__name__ not in rows:
             continue
         (seconds, size), (longer, larger) = (
             map(statistics.median, zip(*(measure(work, count) for _ in range(ROUNDS)), strict=True))
@@ -242,4 +246,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)
