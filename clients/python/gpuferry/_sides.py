@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 from gpuferry._memory.serving import ServingThread
 from gpuferry._session.session import Session
 from gpuferry._shared import compact
+from gpuferry._shared.array_spec import MOST_INDICES
 from gpuferry._streams import ordering, signals
 from gpuferry.errors import InvalidRequest
 from gpuferry.regions import RegionBase
@@ -68,7 +69,7 @@ class Sides:
             return ()
         (form, indices, width), (other_form, others, other_width) = ours.indexed, theirs.indexed
         count, other = len(indices) // width, theirs.region
-        if count * other_width != len(others) or count > compact.MOST_INDICES:
+        if count * other_width != len(others) or count > MOST_INDICES:
             return ()
         if len(indices) + len(others) > self._session.most_compact_bytes:
             return ()

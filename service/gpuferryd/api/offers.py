@@ -4,6 +4,7 @@ import struct
 from functools import partial
 
 from gpuferry._shared import compact
+from gpuferry._shared.array_spec import MOST_INDICES
 from gpuferry.errors import InvalidRequest, LimitExceeded
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.api.transfers import SelectionDecoder, checked_priority
@@ -78,7 +79,7 @@ def _decode_indexed(offer: pb.Offer) -> Indexed:
         if (
             width in compact.WIDTHS
             and not len(indices) % width
-            and len(indices) <= compact.MOST_INDICES * width
+            and len(indices) <= MOST_INDICES * width
         ):
             return Indexed(0, offer.token, compact.unpack_form(message.form), indices, width)
     except struct.error:

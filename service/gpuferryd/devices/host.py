@@ -12,16 +12,21 @@ import numpy as np
 from gpuferry._shared.pages import map_pages, unmap_pages
 from gpuferry._shared.pieces import MEMORY, copy_pieces
 from gpuferry.errors import InvalidRequest, LimitExceeded
-from gpuferryd.core.memory.device import Doubted, Handle, Host, IndexedCopy, Mapping
+from gpuferryd.core.memory.device import (
+    INLINE_BYTES,
+    INLINE_PIECES,
+    Doubted,
+    Handle,
+    Host,
+    IndexedCopy,
+    Mapping,
+)
 from gpuferryd.core.planning.indexed import IndexedSide
 from gpuferryd.core.planning.plan import ScatterList, recut
 from gpuferryd.core.transfers.pools import Pool
 from gpuferryd.core.transfers.transfer import MEMCPY, Transfer
 from gpuferryd.runtime.failures import EXHAUSTED
 from gpuferryd.runtime.poller import Poller, Workers
-
-# Below this, handing a copy to a thread takes longer than the copy.
-_INLINE_BYTES, _INLINE_PIECES = 256 << 10, 256
 
 
 class HostDevice(Host):
@@ -88,7 +93,7 @@ class HostDevice(Host):
         return mapping
 
     def start_piece(self, transfer: Transfer, write: int, read: int, size: int) -> bool:
-        if size > _INLINE_BYTES:
+        if size > INLINE_BYTES:
             return False
         MEMORY[write : write + size] = MEMORY[read : read + size]
         transfer.route = MEMCPY
@@ -98,7 +103,7 @@ class HostDevice(Host):
     def indexed_copy(
         self, source: IndexedSide, destination: IndexedSide, doubted: Doubted
     ) -> IndexedCopy | None:
-        inline = source.nbytes <= _INLINE_BYTES and 2 * source.pieces <= _INLINE_PIECES
+        inline = source.nbytes <= INLINE_BYTES and 2 * source.pieces <= INLINE_PIECES
         return _IndexedOnHost(source, destination) if inline else None
 
     async def pack(
@@ -108,7 +113,7 @@ class HostDevice(Host):
         await self.copy(transfer, *((pieces, packed) if outward else (packed, pieces)))
 
     async def copy(self, transfer: Transfer, source: ScatterList, destination: ScatterList) -> None:
-        if source.size <= _INLINE_BYTES and source.pieces + destination.pieces <= _INLINE_PIECES:
+        if source.size <= INLINE_BYTES and source.pieces + destination.pieces <= INLINE_PIECES:
             copy_scatter_lists(source, destination)
             return
         async with self._turns.lend(transfer, source.size):

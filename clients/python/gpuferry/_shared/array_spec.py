@@ -11,6 +11,9 @@ from gpuferry.errors import InvalidRequest
 MAX_DIMENSIONS = 32
 #: Every size and offset is less than this, so sums of a few of them cannot overflow 64 bits.
 MAX_BYTES = 1 << 50
+#: The most indices on a side that travel as one packed array. More would take the daemon's loop too
+#: long to check, and would not fit the table that it keeps for them on a GPU.
+MOST_INDICES = 1 << 16
 
 
 class ArraySpec:

@@ -30,8 +30,6 @@ PREPARED_FIELDS = struct.Struct("<Q")
 INDEXED_FIELDS = struct.Struct("<QQIHBHB")
 #: The sizes that an index may have.
 WIDTHS = frozenset({2, 4, 8})
-#: The most indices on a side.
-MOST_INDICES = 1 << 16
 
 #: Length, a zero byte, position in `ROUTES`, id, nbytes, seconds.
 SUCCESS = struct.Struct("<IxBQQd")

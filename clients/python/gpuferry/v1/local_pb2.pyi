@@ -13,8 +13,8 @@ says what it is. Each but the last is a transfer with no options:
   then the token, if any;
 - 2 to start what Prepare has made: u64 id, u64 prepared;
 - 4 for a Get or 5 for a Put with an index array on each side: u64 id, u64 region,
-  u64 other_region, u32 indices on a side; for the caller's side and then the
-  other, u16 size of its form and u8 bytes in an index (2, 4 or 8, as in Integers);
+  u64 other_region, u32 indices on a side (at most 65,536); for the caller's side and then
+  the other, u16 size of its form and u8 bytes in an index (2, 4 or 8, as in Integers);
   then the two forms, the two arrays, and the token, if any. A form is i32 part,
   or -1 for all, and an i32 for each term before the array: a position, or -1 for ":";
 - 255, with nothing after it: a doorbell; see ShareRingRequest.

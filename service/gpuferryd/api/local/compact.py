@@ -4,6 +4,7 @@ import struct
 from typing import Any
 
 from gpuferry._shared import compact
+from gpuferry._shared.array_spec import MOST_INDICES
 from gpuferry._shared.compact import INDEXED, PREPARED, unpack_form
 from gpuferry._shared.framing import framed
 from gpuferry.errors import Error, InvalidRequest, LimitExceeded, again
@@ -136,7 +137,7 @@ class CompactFrames:
         if template and template.start(transfer, source, destination):
             return
         widths = width in compact.WIDTHS and other_width in compact.WIDTHS
-        if kind & ~1 != INDEXED or count > compact.MOST_INDICES or not widths:
+        if kind & ~1 != INDEXED or count > MOST_INDICES or not widths:
             raise struct.error("it is malformed")
         middle, putting = _INDEXED_BYTES + size, kind & 1 == 1
         forms = unpack_form(frame[_INDEXED_BYTES:middle]), unpack_form(frame[middle:ours_at])

@@ -17,6 +17,12 @@ if TYPE_CHECKING:
 
 #: The most that passes through one of a GPU's own staging buffers.
 STAGING_WINDOW = 16 << 20
+#: The most for one launch within a GPU. Each launch on a busy GPU waits for a time slice, so this
+#: is as large as a prompt cancel allows: about a millisecond of work.
+GPU_WINDOW = 1 << 30
+#: The loop itself copies host memory of up to this size, in so many pieces on both sides together.
+#: Handing such a copy to a thread would take longer than the copy.
+INLINE_BYTES, INLINE_PIECES = 256 << 10, 256
 
 #: Called when a copy's memory is quiet, with its failure or None.
 Done: TypeAlias = Callable[[Error | None], None]

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuferry._shared.array_spec import ArraySpec, spec_of
+from gpuferry._shared.array_spec import MOST_INDICES, ArraySpec, spec_of
 from gpuferry.errors import InvalidRequest
 from gpuferryd.core.memory.device import Device
 from gpuferryd.core.memory.regions import Part, RegionShape
@@ -29,8 +29,6 @@ from gpuferryd.core.planning.views import Positions, Term, view_of
 
 #: Up to this many indices, Python checks them sooner than NumPy would.
 FEW_INDICES = 64
-#: More than this would take the loop too long to check.
-MOST_INDICES = 1 << 16
 _MOST_ROWS, _MOST_FORMS, _MOST_PARTNERS = 2048, 4096, 64
 
 _DTYPES: dict[int, np.dtype[np.integer[Any]]] = {

@@ -7,9 +7,10 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from gpuferry._shared.array_spec import MOST_INDICES
 from gpuferry._shared.gpu import scatter
 from gpuferry._shared.gpu.driver import Stream
-from gpuferryd.core.planning.indexed import MOST_INDICES, IndexedSide
+from gpuferryd.core.planning.indexed import IndexedSide
 from gpuferryd.core.planning.plan import TABLE_WORDS, Int64, ScatterList
 from gpuferryd.devices.gpu.completion import Completions
 

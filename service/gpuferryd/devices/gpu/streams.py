@@ -4,7 +4,7 @@ from functools import partial
 
 from gpuferry._shared.gpu.driver import DriverError
 from gpuferry.errors import Error
-from gpuferryd.core.memory.device import Done
+from gpuferryd.core.memory.device import GPU_WINDOW, Done
 from gpuferryd.core.transfers.pools import Pool
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.devices.gpu.completion import Context
@@ -19,8 +19,6 @@ _BRIEF = 4 << 20
 #: A GPU works through its copies in turn, so an urgent one waits for all that are queued. To keep
 #: that wait short, at most three windows past this size are queued at once.
 LONG = 64 << 20
-#: The most for one launch, which then takes about a millisecond. A cancel waits for that.
-LONGEST = 1 << 30
 
 
 class Streams:
@@ -41,7 +39,7 @@ class Streams:
         urgent = self.urgent
         if not tables and (size <= SMALL or (size <= _BRIEF and not urgent.completions.pending)):
             return urgent
-        if size > LONGEST or not (lent := self.pool.try_take(transfer)):
+        if size > GPU_WINDOW or not (lent := self.pool.try_take(transfer)):
             return None
         # Making a stream or its tables blocks, so the first use of each is left to a task.
         ready = lent.made and (lent.host_tables or not tables)

@@ -5,8 +5,15 @@ from functools import partial
 from typing import Any, cast
 
 from gpuferry._shared.pieces import MEMORY
-from gpuferryd.config.settings import GIB, MIB, Settings
-from gpuferryd.core.memory.device import STAGING_WINDOW, Device, Gpu
+from gpuferryd.config.settings import MIB, Settings
+from gpuferryd.core.memory.device import (
+    GPU_WINDOW,
+    INLINE_BYTES,
+    INLINE_PIECES,
+    STAGING_WINDOW,
+    Device,
+    Gpu,
+)
 from gpuferryd.core.planning.indexed import IndexedSide
 from gpuferryd.core.planning.plan import (
     Piece,
@@ -24,12 +31,7 @@ from gpuferryd.transports.local.indirect import IndirectCopy
 from gpuferryd.transports.staging.small import SMALL_COPY_BYTES
 from gpuferryd.transports.staging.windows import Staging, run_windows
 
-# Each launch on a busy GPU waits for a time slice, so windows there are as large as a prompt
-# cancel allows: about a millisecond.
-_GPU_WINDOW = GIB
 _HOST_WINDOW = 16 * MIB
-# The loop itself copies host memory of up to this size, in so many pieces on both sides together.
-_HOST_INLINE, _INLINE_PIECES = MIB // 4, 256
 _WAITS = "another process is using the GPU, so a copy within it would wait for a time slice"
 _BOUNCE = Route("local", "staging", True, _WAITS, frozenset({"gpu_busy"}))
 
@@ -62,7 +64,7 @@ class LocalTransport(Transport[Plan]):
     def _copy_on_host_now(
         transfer: Transfer, source: TransferSide, destination: TransferSide
     ) -> bool:
-        if source.nbytes > _HOST_INLINE or source.pieces + destination.pieces > _INLINE_PIECES:
+        if source.nbytes > INLINE_BYTES or source.pieces + destination.pieces > INLINE_PIECES:
             return False
         for write, read, size in paired(source.runs(), destination.runs()):
             MEMORY[write : write + size] = MEMORY[read : read + size]
@@ -77,7 +79,7 @@ class LocalTransport(Transport[Plan]):
         upload = reads is self._host
         gpu: Any = writes if upload else reads  # A cast would be a call, on the hottest path.
         if reads is writes:
-            if size > _GPU_WINDOW:
+            if size > GPU_WINDOW:
                 return False
             if size <= SMALL_COPY_BYTES and not transfer.direct and gpu.contended():
                 transfer.route = _BOUNCE
@@ -161,13 +163,13 @@ class LocalTransport(Transport[Plan]):
             await gpu.copy(transfer, source, destination)
             transfer.took(COPY if source.pieces == 1 == destination.pieces else KERNEL)
 
-        await run_windows(transfer, windows, move, _GPU_WINDOW, 3, expanded=False)
+        await run_windows(transfer, windows, move, GPU_WINDOW, 3, expanded=False)
 
 
 def _one_launch(plan: Plan) -> tuple[Gpu, ScatterList, ScatterList] | None:
     """The GPU that holds both sides, and the sides as one window, if they fit one."""
     gpu, size = plan.source.device, plan.source.nbytes
-    if gpu is not plan.destination.device or not isinstance(gpu, Gpu) or size > _GPU_WINDOW:
+    if gpu is not plan.destination.device or not isinstance(gpu, Gpu) or size > GPU_WINDOW:
         return None
     source, destination = Windows(plan, Segment(0, size, gpu, gpu)).take(size, expanded=False)
     return (gpu, source, destination) if source.size == size else None
