@@ -14,6 +14,7 @@ from gpuferry import embedding
 from tests.conftest import checked_daemon
 from tests.support.faults import short_of
 from tests.support.hardware import Memory, noise, standin_only
+from tests.support.nodes import nodes
 from tests.support.processes import eventually, metric
 
 MIB = 1 << 20
@@ -126,3 +127,26 @@ def test_a_log_that_nobody_reads_costs_only_lines(tmp_path_factory):
             assert daemon.wait(5) == 0
         finally:
             daemon.kill()
+
+
+@pytest.mark.parametrize("method", ["put", "get"])
+@pytest.mark.parametrize("short", ["here", "there"])
+def test_an_eager_payload_that_finds_no_memory_fails_its_transfer(monkeypatch, short, method):
+    # Otherwise malloc could serve the payload from what it has reserved for other threads.
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "1")
+    with nodes(size=8 * MIB, eager_bytes=8 * MIB, tcp_sockets=1) as world:
+        start = getattr(world.ferry, method)
+        sides = (world.mine, world.theirs) if method == "put" else (world.theirs, world.mine)
+        # These need the payload sockets, whose threads have thus been started.
+        world.ferry.put(world.mine, world.theirs, direct=True).wait(5)
+        world.ferry.get(world.theirs, world.mine, direct=True).wait(5)
+        # The sender must then keep a copy of what its socket has not taken yet.
+        world.proxy.alter = lambda data: time.sleep(0.002) or data
+        with short_of("address space", getattr(world, short)):
+            transfers = [start(*sides) for _ in range(2)]
+            world.ferry.flush(5)
+        with pytest.raises(gpuferry.Unavailable):
+            transfers[-1].wait()
+        assert "out of memory" in getattr(world, short).log()
+        world.proxy.alter = bytes
+        assert start(*sides).wait(5).nbytes == 8 * MIB

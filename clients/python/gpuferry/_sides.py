@@ -15,6 +15,7 @@ from gpuferry.selection import Selection
 Side: TypeAlias = Selection | Sequence[Selection]
 
 _pack_indexed = compact.INDEXED_FIELDS.pack
+_SHORT_ARRAY, _NO_FIELDS = 512, (b"", ())
 
 
 class Sides:
@@ -63,19 +64,26 @@ class Sides:
             else busy
         )
 
-    def _as_indexed(self, ours: Selection, theirs: Selection) -> Sequence[bytes]:
-        """The fields of a compact frame, if each side has an index array and the two match."""
+    def _as_indexed(
+        self, ours: Selection, theirs: Selection
+    ) -> tuple[bytes, Sequence[compact.Bytes]]:
+        """The fields of a compact frame, if each side has an index array and the two match.
+
+        Long arrays are returned apart, with what follows them, since joining would copy them.
+        """
         if not (ours.indexed and theirs.indexed and self._session.all_compact_frames):
-            return ()
+            return _NO_FIELDS
         (form, indices, width), (other_form, others, other_width) = ours.indexed, theirs.indexed
         count, other = len(indices) // width, theirs.region
         if count * other_width != len(others) or count > MOST_INDICES:
-            return ()
+            return _NO_FIELDS
         if len(indices) + len(others) > self._session.most_compact_bytes:
-            return ()
+            return _NO_FIELDS
         sizes = count, len(form), width, len(other_form), other_width
         head = _pack_indexed(ours.region.number, other.number, *sizes)
-        return head, form, other_form, indices, others, other.token_bytes
+        if count > _SHORT_ARRAY:
+            return head + form + other_form, (indices, others, other.token_bytes)
+        return b"".join((head, form, other_form, indices, others, other.token_bytes)), ()
 
     def _write(self, side: Side, messages: Any, what: str, noted: bool = False) -> int:
         """Encode one side into `messages`, and return an upper bound on its serialized size."""

@@ -1,6 +1,5 @@
 """Prepared transfers, as the blocking and asyncio clients share them."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -57,7 +56,7 @@ class PreparedBase(Sides):
             if (held := selection.region.held)  # type: ignore[union-attr]
         ]
         #: The fields of the compact frame that starts it, if one can.
-        self._fields: Sequence[bytes] = ()
+        self._fields = b""
         self._stream = options.get("stream")
         #: Its transfers that wait in this process for their turn. The daemon must keep it for them.
         self._queued: set[TransferBase] = set()
@@ -81,7 +80,7 @@ class PreparedBase(Sides):
     def _accept(self, answer: bytes) -> None:
         self._number = pb.PrepareResponse.FromString(answer).prepared
         if self._session.all_compact_frames and self._options.keys() <= _KEPT | {"stream"}:
-            self._fields = (compact.PREPARED_FIELDS.pack(self._number),)
+            self._fields = compact.PREPARED_FIELDS.pack(self._number)
 
     def _start(self, kind: type[T], notify: bytes | None, stream: Any) -> T:
         if self._closed:
@@ -101,7 +100,7 @@ class PreparedBase(Sides):
             if stream is not False and not (usual and plainly_idle(self._origins)):
                 ready = transfer._ready(stream)
             submit, fields = connection.protocol.submit_compact, self._fields
-            if not ready and connection.run(submit, transfer, PREPARED, fields, wake=False):
+            if not ready and connection.run(submit, transfer, PREPARED, fields, (), wake=False):
                 return transfer
         request = Request()
         message = request.put.transfer if self._putting else request.get.transfer

@@ -28,14 +28,14 @@ _PACKINGS = (
 )
 
 # A field of `pb.Integers`, and its bytes.
-_Packed: TypeAlias = tuple[str, bytes]
+_Packed: TypeAlias = tuple[str, compact.Bytes]
 _Term: TypeAlias = int | slice | _Packed | None  # None is the ellipsis.
 # The offsets, lengths and parts that were given to `spans`.
 _Spans: TypeAlias = tuple[int | _Packed, int | _Packed, int | _Packed | None]
 # A part's position, an offset, a length, and the dtype and shape (None for a span).
 _Piece: TypeAlias = tuple[int, int, int, tuple[str, tuple[int, ...]] | None]
 # A packed form, as in a compact frame, then the index array that follows it, and an index's size.
-_Indexed: TypeAlias = tuple[bytes, bytes, int]
+_Indexed: TypeAlias = tuple[bytes, compact.Bytes, int]
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class Selection:
                 if term.step != 1:
                     bounds.step = term.step
             elif isinstance(term, tuple):
-                setattr(message.index.add().array, *term)
+                setattr(message.index.add().array, term[0], bytes(term[1]))
                 size += len(term[1])
             else:
                 message.index.add().ellipsis = True
@@ -119,7 +119,7 @@ class Selection:
                 if isinstance(numbers, int):
                     getattr(message.spans, name).values.append(numbers)
                 elif numbers is not None:
-                    setattr(getattr(message.spans, name), *numbers)
+                    setattr(getattr(message.spans, name), numbers[0], bytes(numbers[1]))
                     size += len(numbers[1])
         return size
 
@@ -283,7 +283,7 @@ def _integers(value: Any, what: str) -> int | _Packed:
             return "packed64", value.tobytes()
         if 0 <= (bits := int(_or_all(value))) < 1 << 31:
             field, dtype, _, _ = _PACKINGS[bits >= 1 << 16]
-            return field, value.astype(dtype).tobytes()
+            return field, value.astype(dtype).data.cast("B")
     try:
         if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
             array = np.asarray(value)

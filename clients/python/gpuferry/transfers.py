@@ -66,7 +66,7 @@ class TransferBase(Sides, Pending):
         ours: Any = source if putting else destination
         theirs: Any = destination if putting else source
         piece = ready = None
-        fields: Sequence[bytes]
+        rest: Sequence[compact.Bytes]
         try:
             region, other = ours.region, theirs.region
             mine = region.session is session and not region.token
@@ -97,15 +97,15 @@ class TransferBase(Sides, Pending):
                         other_offset,
                     )
             if piece:
-                frame, fields = compact.PIECE, (_pack_piece(*piece), other.token_bytes)
+                frame, fields, rest = compact.PIECE, _pack_piece(*piece) + other.token_bytes, ()
             else:
-                frame, fields = compact.INDEXED, self._as_indexed(ours, theirs)
+                frame, (fields, rest) = compact.INDEXED, self._as_indexed(ours, theirs)
             simple = not options or (len(options) == 1 and options.get("stream") is False)
             if fields and simple and connection.carrier.takes_compact_frames:
                 if origins and (self._export_signals or not plainly_idle(origins)):
                     ready = self._ready(options.get("stream"))
-                submit = connection.protocol.submit_compact
-                if not ready and connection.run(submit, self, frame + putting, fields, wake=False):
+                submit, frame = connection.protocol.submit_compact, frame + putting
+                if not ready and connection.run(submit, self, frame, fields, rest, wake=False):
                     return
 
         request, size = Request(), 0

@@ -37,14 +37,14 @@ class Poller:
 
     def __init__(self, spin_seconds: float) -> None:
         self.loop = asyncio.get_running_loop()
-        self._spin = spin_seconds
-        self._until = self._yield_at = self._events_until = self._rings_until = 0.0
+        self.spin_seconds = spin_seconds
+        self._until = self._yield_at = self._events_until = self._inputs_until = 0.0
         self._scheduled = False
         self._threads = 0
         self._tasks: set[asyncio.Task[Any]] = set()
         self._sources: dict[Pollable, None] = {}
-        #: Clients' rings, which bring new work rather than finish old.
-        self._rings: dict[Pollable, None] = {}
+        #: Clients' rings and links' eager sockets, which bring new work rather than finish old.
+        self._inputs: dict[Pollable, None] = {}
         self._deferred: list[Callable[[], None]] = []
         # Mapping and pinning many gigabytes takes seconds, so there are threads to spare.
         self._workers = Workers("blocking", min(32, len(os.sched_getaffinity(0)) + 4))
@@ -54,29 +54,30 @@ class Poller:
         self._sources[source] = None
         self.stay_awake()
 
-    def watch_ring(self, ring: Pollable, until: float) -> None:
-        """Poll a client's ring until it goes to sleep, and keep the loop awake `until` then."""
-        self._rings[ring] = None
-        if until > self._rings_until:
-            self._rings_until = until
+    def watch_input(self, source: Pollable, until: float) -> None:
+        """Poll a ring or a socket until it goes to sleep, and keep the loop awake `until` then."""
+        self._inputs[source] = None
+        if until > self._inputs_until:
+            self._inputs_until = until
         if not self._scheduled:
             self.look()
 
     def expect_events(self) -> None:
         """A socket or a task is likely to need the loop soon, so give it a turn after each pass."""
-        self._events_until = perf_counter() + self._spin
+        self._events_until = perf_counter() + self.spin_seconds
 
     def stay_awake(self) -> None:
         """Keep spinning for `spin_seconds`, since more work is likely and waking up is slow."""
         now = perf_counter()
-        self._until, self._yield_at = now + self._spin, now + YIELD_EVERY
+        self._until, self._yield_at = now + self.spin_seconds, now + YIELD_EVERY
         if not self._scheduled:
             self.look()
 
     def hurry(self) -> None:
         """Poll at once for as long as a small copy takes, which is only a few turns of the loop."""
         if len(self._sources) == 1 and not self._threads:
-            (source,), until = self._sources, perf_counter() + min(self._spin, _HURRY_SECONDS)
+            (source,) = self._sources
+            until = perf_counter() + min(self.spin_seconds, _HURRY_SECONDS)
             while source.poll():
                 if perf_counter() > until:
                     break
@@ -129,30 +130,30 @@ class Poller:
             while self._deferred:
                 self._deferred.pop()()
         finally:
-            awake = perf_counter() < max(self._until, self._rings_until if self._rings else 0.0)
+            awake = perf_counter() < max(self._until, self._inputs_until if self._inputs else 0.0)
             if (awake and not self._threads) or self._deferred:
                 self.loop.call_soon(self._pass)
             else:
                 self._scheduled = False
-                rings, self._rings = self._rings, {}
-                for source in *rings, *self._sources:
+                inputs, self._inputs = self._inputs, {}
+                for source in *inputs, *self._sources:
                     source.arm()
 
     def _poll(self) -> None:
-        """Poll everything once, or for a moment if only rings and GPUs have been busy lately.
+        """Poll everything once, or for a moment if only inputs and GPUs have been busy lately.
 
         A turn of the loop makes a system call, which would be a good part of a small transfer.
         """
-        sources, rings, until = self._sources, self._rings, perf_counter() + YIELD_EVERY
+        sources, inputs, until = self._sources, self._inputs, perf_counter() + YIELD_EVERY
         while True:
-            for ring in tuple(rings):
-                if not ring.poll():
-                    del rings[ring]
+            for source in tuple(inputs):
+                if not source.poll():
+                    del inputs[source]
             if sources:
                 for source in tuple(sources):
                     if not source.poll():
                         del sources[source]
-            if not (rings and self._events_until < perf_counter() < until):
+            if not (inputs and self._events_until < perf_counter() < until):
                 return
             if self._deferred or self._threads:
                 return

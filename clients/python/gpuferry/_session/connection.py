@@ -174,15 +174,23 @@ class Connection:
                 os.sched_yield()  # The daemon may be waiting for this core.
 
     def _spin_on_ring(self, ring: Ring, pending: Pending, now: float, until: float) -> None:
-        words, number = ring.words, pending.number or -1
+        """Reading answers takes a step, so it is left for the start of a wait, which has time."""
+        words, number, protocol = ring.words, pending.number or -1, self.protocol
+        if words[ANSWERS_WRITTEN] != ring.answers_read:
+            self.run(self._pump_ring, wake=False)
         # Reading the ring keeps the GIL, which a serving thread needs all the time.
-        pause = 0.0 if self.protocol.serving_thread else YIELD_EVERY
-        yield_at = now + pause
+        pause = 0.0 if protocol.serving_thread else YIELD_EVERY
+        yield_at, seen = now + pause, ring.answers_read
         while not pending.ended and (now := perf_counter()) < until:
-            if words[ANSWERS_WRITTEN] != ring.answers_read and self.carrier.ring:
-                self.run(self._pump_ring, wake=False)
-            elif words[FINISHED] == number and _finish_early(words, pending, now):
+            if words[FINISHED] == number and _finish_from_flag(words, pending, now):
                 return
+            if words[ANSWERS_WRITTEN] > seen:
+                path, answered, nbytes, seconds = ring.peek(seen)
+                seen += 1
+                if protocol.queued or pending.callbacks or path >= len(protocol.routes):
+                    self.run(self._pump_ring, wake=False)
+                elif answered == number:
+                    _finish_early(pending, nbytes, seconds, protocol.routes[path])
             elif words[SOCKET_WRITES] != ring.socket_writes:
                 self.run(self.pump, wake=False)
             elif now > yield_at:
@@ -278,19 +286,24 @@ class Connection:
         self.carrier.close_after_fork()
 
 
-def _finish_early(words: memoryview, transfer: Pending, now: float) -> bool:
-    """The GPU itself says that a transfer has succeeded, some microseconds before the daemon does.
-
-    This needs no step. The transfer stays in the protocol's table until the daemon's answer comes,
-    which then changes nothing.
-    """
-    transport, path, staged, reason = compact.ROUTES[words[LAUNCHED_ROUTE]]
-    receipt = words[LAUNCHED_BYTES], now - transfer.sent, transport, staged, reason, path
+def _finish_from_flag(words: memoryview, transfer: Pending, now: float) -> bool:
+    """The GPU itself says that a transfer has succeeded, some microseconds before the daemon."""
+    nbytes, route = words[LAUNCHED_BYTES], compact.ROUTES[words[LAUNCHED_ROUTE]]
     # If the daemon has gone on to another transfer, those figures may be that one's.
-    if words[LAUNCHED] != transfer.number or transfer.callbacks or transfer.ended:
+    if words[LAUNCHED] != transfer.number or transfer.callbacks:
         return False
-    transfer.result, transfer.ended = receipt, True
+    _finish_early(transfer, nbytes, now - transfer.sent, route)
     return True
+
+
+def _finish_early(transfer: Pending, nbytes: int, seconds: float, route: compact.Route) -> None:
+    """Note a transfer's success with no step.
+
+    It stays in the protocol's table until its answer is read, which then changes nothing.
+    """
+    transport, path, staged, reason = route
+    if not transfer.ended:
+        transfer.result, transfer.ended = (nbytes, seconds, transport, staged, reason, path), True
 
 
 def _reentered() -> Reentered:

@@ -108,7 +108,9 @@ class Protocol:
     """
 
     def __init__(
-        self, send: Callable[[Request, Sequence[int]], None], send_compact: Callable[[bytes], bool]
+        self,
+        send: Callable[[Request, Sequence[int]], None],
+        send_compact: Callable[[bytes, Sequence[compact.Bytes]], bool],
     ) -> None:
         self._send, self._send_compact = send, send_compact
         self._numbers = itertools.count(1)
@@ -168,8 +170,10 @@ class Protocol:
         else:
             self._send(request, ())
 
-    def submit_compact(self, transfer: Pending, kind: int, fields: Sequence[bytes]) -> bool:
-        """Send a transfer as a compact frame.
+    def submit_compact(
+        self, transfer: Pending, kind: int, fields: bytes, rest: Sequence[compact.Bytes]
+    ) -> bool:
+        """Send a transfer as a compact frame, whose `fields` go on with the parts in `rest`.
 
         If it cannot go at once, this does nothing and returns False, and the caller uses `submit`.
         """
@@ -177,7 +181,7 @@ class Protocol:
             return False
         number = transfer.number = next(self._numbers)
         self.transfers[number] = transfer
-        if not self._send_compact(b"".join((_pack_head(kind, number), *fields))):
+        if not self._send_compact(_pack_head(kind, number) + fields, rest):
             del self.transfers[number]
             return False
         transfer.sent = time.perf_counter()

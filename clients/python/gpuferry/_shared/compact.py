@@ -10,6 +10,7 @@ from functools import lru_cache
 
 from gpuferry.v1 import memory_pb2 as pb
 
+Bytes = bytes | memoryview
 #: A receipt's transport, path, staged and reason.
 Route = tuple[str, str, bool, str]
 

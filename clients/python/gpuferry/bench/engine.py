@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import gpuferry
+from gpuferry._shared.gpu import driver as drivers
 from gpuferry.bench.tensors import Rows, Tensor
 
 
@@ -50,6 +51,8 @@ class Ferry:
         self._client = gpuferry.connect(self.targets[sending])
 
     def register(self, tensors: Sequence[Tensor]) -> str:
+        if (gpu := tensors[0].gpu) is not None:
+            drivers.load().enter(gpu)  # As it is in any thread that uses a GPU framework.
         named = {f"tensor.{number}": tensor for number, tensor in enumerate(tensors)}
         self._ours = self._client.register(named if len(tensors) > 1 else tensors[0])
         return self._ours.share(write=True)

@@ -25,15 +25,21 @@ every transfer on the link that results. All of it goes to one port:
    a window, either end resets its queue pair and says `broken`. A sender
    answers `broken` in kind, and only then may the receiver's number be reused.
 6. The eager socket carries frames like the message socket's: those whose payload has
-   more than 32 KiB, up to 8 MiB, and heartbeats. If the link has TLS, each message is a
-   sealed record, and so is its payload if the terms have encrypt_payloads. The frame's
-   two sizes are their associated data, and leave out the tags. If a get fails after its
-   payload has gone this way, its verdict follows on this socket, with an empty payload.
+   more than 32 KiB, up to 8 MiB, compact frames, and heartbeats. If the link has TLS, each
+   message is a sealed record. So is a payload that is not empty, if it has at most 32 KiB or
+   the terms have encrypt_payloads. The frame's two sizes are their associated data, and
+   leave out the tags. If a get fails after its payload has gone this way, its verdict
+   follows on this socket, with an empty payload.
 7. A sealed record is AES-256-GCM ciphertext and its 16-byte tag. Each socket counts
    its records in each direction from 0. The nonce is that count as u96, and the key is
    HMAC-SHA256(secret, "records" + sending side + all bytes before the first proof
    + u64 (count / 65,536)). With encrypt_payloads and sealed_records, a window is
    records of at most 1 MiB, each after its associated data: u64 serial, u32 size.
+8. A compact frame stands in for a PeerMessage, and begins with a zero byte, u8 kind and u64 id.
+   Kinds 0 and 4 are an eager Offer of a get, and 1 and 5 of a put. They go on with u64 client
+   and u64 nbytes. Then 0 and 1 have u32 part and u64 offset. 4 and 5 have an Indexed: u32 size
+   of its form, u64 size of its indices, u8 width, the form and the indices. All end with the
+   token, a zero byte and the tenant. Kind 8 is an empty Verdict, and answers only those four.
 
 Integers are little-endian.
 """
@@ -140,6 +146,7 @@ class Terms(google.protobuf.message.Message):
     SEALED_RECORDS_FIELD_NUMBER: builtins.int
     EAGER_SOCKET_FIELD_NUMBER: builtins.int
     SHORT_OFFERS_FIELD_NUMBER: builtins.int
+    COMPACT_FRAMES_FIELD_NUMBER: builtins.int
     boot: builtins.str
     """This end's run of its daemon, as its tokens name it."""
     sockets: builtins.int
@@ -158,6 +165,8 @@ class Terms(google.protobuf.message.Message):
     """This end can use an eager socket. The dialer opens one if both can."""
     short_offers: builtins.bool
     """This end takes offers with `indexed` or `plan`, and eager gets that notify."""
+    compact_frames: builtins.bool
+    """This end takes compact frames on the eager socket."""
     @property
     def ports(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Port]:
         """This end's RDMA ports."""
@@ -175,8 +184,9 @@ class Terms(google.protobuf.message.Message):
         sealed_records: builtins.bool = ...,
         eager_socket: builtins.bool = ...,
         short_offers: builtins.bool = ...,
+        compact_frames: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["boot", b"boot", "eager_socket", b"eager_socket", "encrypt_payloads", b"encrypt_payloads", "max_message_bytes", b"max_message_bytes", "no_rdma", b"no_rdma", "ports", b"ports", "sealed_records", b"sealed_records", "short_offers", b"short_offers", "sockets", b"sockets", "timeout", b"timeout"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["boot", b"boot", "compact_frames", b"compact_frames", "eager_socket", b"eager_socket", "encrypt_payloads", b"encrypt_payloads", "max_message_bytes", b"max_message_bytes", "no_rdma", b"no_rdma", "ports", b"ports", "sealed_records", b"sealed_records", "short_offers", b"short_offers", "sockets", b"sockets", "timeout", b"timeout"]) -> None: ...
 
 global___Terms = Terms
 

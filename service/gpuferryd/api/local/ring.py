@@ -108,7 +108,7 @@ class Ring:
             longer = min(2 * (pause := now - self._heard), self._longest_spin)
             self._spin = max(self._shortest_spin, longer if pause < self._longest_spin else 0)
         self._heard = now
-        self._poller.watch_ring(self, now + self._spin)
+        self._poller.watch_input(self, now + self._spin)
 
     def poll(self) -> bool:
         if self._closed:
@@ -121,7 +121,7 @@ class Ring:
 
     def arm(self) -> None:
         if not (self._closed or self._sleep()):
-            self._poller.watch_ring(self, 0.0)
+            self._poller.watch_input(self, 0.0)
 
     def _sleep(self) -> bool:
         """Ask for a doorbell, unless a request has come in the meantime."""

@@ -91,10 +91,12 @@ class Node:
         log.info("client %d of tenant %s attached: %r", number, tenant.name, name)
         return client
 
-    def new_remote_client(self, tenant_name: str, shared: dict[str, Budget]) -> Client:
+    def new_remote_client(
+        self, tenant_name: str, shared: dict[str, Budget], outbox: Outbox
+    ) -> Client:
         """It gets the weight of our tenant with that name, and draws on the `shared` budgets."""
         tenant = self.tenants.get(tenant_name, self.tenants[DEFAULT_TENANT])
-        client = Client(0, "", tenant, 0, Outbox(), self.settings)
+        client = Client(0, "", tenant, 0, outbox, self.settings)
         client.budgets = Budgets(self.settings, shared)
         self._remote_clients.add(client)
         return client

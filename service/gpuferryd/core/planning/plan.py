@@ -330,7 +330,8 @@ class Piece(ScatterList, TransferSide):
     def __init__(self, mapping: Mapping, address: int, size: int, alias: int = 0) -> None:
         self.mapping, self.address, self.alias = mapping, address, alias
         self.size = self.nbytes = size
-        self.device = mapping.device
+        self.device = device = mapping.device
+        self.unaddressable = None if device.addressable else device
 
     @property
     def devices(self) -> Sequence[tuple[int, Device]]:  # type: ignore[override]
@@ -343,10 +344,6 @@ class Piece(ScatterList, TransferSide):
     @cached_property
     def layout(self) -> Layout:  # type: ignore[override]
         return Layout.of(self.address, self.size)
-
-    @property
-    def unaddressable(self) -> Device | None:
-        return None if self.mapping.device.addressable else self.mapping.device
 
     def runs(self) -> Any:
         return ((self.address, self.size),)  # Plain tuples, which are quicker to make than `Run`.

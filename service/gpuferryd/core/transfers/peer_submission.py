@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import NamedTuple, TypeAlias
 
 from gpuferry.errors import InvalidRequest, LimitExceeded, NotFound, again
-from gpuferryd.core.clients.client import Client
+from gpuferryd.core.clients.client import Client, Outbox
 from gpuferryd.core.clients.node import Node
 from gpuferryd.core.memory.regions import Access
 from gpuferryd.core.planning.indexed import Indexed
@@ -47,8 +47,9 @@ class PeerTransfers:
     when the link ends.
     """
 
-    def __init__(self, node: Node) -> None:
-        self._node, self._transfers = node, node.transfers
+    def __init__(self, node: Node, outbox: Outbox) -> None:
+        """The `outbox` is told every transfer's outcome."""
+        self._node, self._transfers, self._outbox = node, node.transfers, outbox
         self._settings, self._tokens = node.settings, node.registry.tokens
         #: By the number that the peer gives each, the least recently heard first.
         self._clients: OrderedDict[int, Client] = OrderedDict()
@@ -85,7 +86,7 @@ class PeerTransfers:
                 self._node.forget_remote_clients([known.pop(oldest)])
         if len(known) >= most:
             return next(iter(known.values()))  # It shares another's turns rather than fail.
-        known[number] = self._node.new_remote_client(tenant, self._shared_budgets)
+        known[number] = self._node.new_remote_client(tenant, self._shared_budgets, self._outbox)
         return known[number]
 
     def close(self) -> None:
@@ -112,7 +113,10 @@ class PeerTransfers:
     ) -> None:
         """`where` is a token, a part and an offset. The size is of bytes that travel eagerly."""
         token, part, offset = where
-        (access,) = self._check_rights(transfer, (token,), putting)
+        access = self._tokens.allowing(token, putting)
+        transfer.use((access,))
+        if transfer.notification is not None:
+            transfer.reserve_notification((access,))
         piece = checked_piece(access.shape, part, offset, transfer.nbytes)
         self._run(transfer, target, piece, payload_size)
 

@@ -155,7 +155,7 @@ class GpuFastPaths(GpuMemory):
     ) -> bool:
         size = side.nbytes
         if side.pieces <= _PIECES_BY_COPY_ENGINE:
-            return self._launch(transfer, size, partial(self._queue_runs, side, at, outward), done)
+            return self._start_runs(transfer, side, at, outward, done)
         if not self._kernel_across_pcie:
             return False
         few = type(side) is IndexedSide and side.count <= scatter.FEW_INDICES
@@ -169,16 +169,27 @@ class GpuFastPaths(GpuMemory):
         queue = partial(self._queue_copy, lists[not outward], lists[outward], True)
         return self._launch(transfer, size, queue, done, tables=True)
 
-    def _queue_runs(
-        self, side: TransferSide, at: int, outward: bool, _: CopyStream, stream: Stream
-    ) -> None:
-        copy, upload = self._driver.copy, self._driver.upload
-        for address, size in side.runs():
-            if outward:
-                copy(at, address, size, stream)
-            else:
-                upload(address, at, size, stream)
-            at += size
+    def _start_runs(
+        self, transfer: Transfer, side: TransferSide, at: int, outward: bool, done: Done
+    ) -> bool:
+        """`start_pack` with a copy for each piece. It spells `_launch` out, to save its calls."""
+        streams, driver, size = self._streams, self._driver, side.nbytes
+        if not (lent := streams.urgent if size <= SMALL else streams.take(transfer, size)):
+            return False
+        stream = lent.completions.stream
+        try:
+            self._context.use()
+            for address, length in side.runs():
+                if outward:
+                    driver.copy(at, address, length, stream)
+                else:
+                    driver.upload(address, at, length, stream)
+                at += length
+        except Exception as error:
+            streams.queued(lent, size, done, error)
+        else:
+            streams.queued(lent, size, done, None)
+        return True
 
     def _may_cross_pcie(self) -> bool:
         return self._kernel_across_pcie and not self.contended()

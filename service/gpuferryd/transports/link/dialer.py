@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from time import perf_counter
 
-from gpuferry._shared import compact
 from gpuferry._shared.array_spec import checked_spec
+from gpuferry._shared.compact import pack_form
 from gpuferry.errors import InvalidRequest, LimitExceeded, Unavailable, Unsupported
 from gpuferry.v1 import ferry_pb2, memory_pb2
 from gpuferry.v1 import peer_pb2 as pb
@@ -19,6 +19,7 @@ from gpuferryd.core.planning.views import Positions
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.core.transfers.transport import Network, RemotePart
 from gpuferryd.runtime.checks import CheckBudget
+from gpuferryd.transports.link import compact
 from gpuferryd.transports.link.eager import EAGER, EagerInitiator
 from gpuferryd.transports.link.initiator import WindowedInitiator
 from gpuferryd.transports.link.link import Link, LinkContext
@@ -28,6 +29,8 @@ from gpuferryd.transports.staging.windows import Staging
 
 # Past this many unanswered bytes on a link, small transfers wait for grants as large ones do.
 _MOST_UNANSWERED = 8 * MIB
+# Past this many, a small one goes by the message socket, so as not to wait behind those bytes.
+_SOON_SENT = MIB
 # The most that an offer on the eager socket may say about its selections and its notification.
 _SHORT = 128 << 10
 _MOMENT_SECONDS = 0.1
@@ -123,9 +126,16 @@ class Dialer(Network):
         peer = self.peers.get(plan.address)
         if not (peer and (link := peer.link)) or link.lost or link.eager_bytes > _MOST_UNANSWERED:
             return False
-        if not _suits_eager(link, transfer, plan):
+        offer: pb.PeerMessage | bytes
+        if _suits_compact(link, transfer, plan):
+            offer = compact.offer(number := next(link.numbers), transfer.client, plan)
+        elif _suits_eager(link, transfer, plan):
+            offer = _offer(link, transfer, plan)
+            offer.id = number = next(link.numbers)
+            offer.offer.eager = True
+        else:
             return False
-        EagerInitiator(link, self._staging, transfer, _offer(link, transfer, plan), plan).start()
+        EagerInitiator(link, self._staging, transfer, plan, number, offer).start()
         return True
 
     async def prepare(self, transfer: Transfer, plan: RemotePlan) -> None:
@@ -151,6 +161,20 @@ class Dialer(Network):
             budget.spend(5000 + 100 * len(parts))
             _write_selection(offer.steps.add(parts=parts, orders=orders).selection, selection)
         return offer.SerializeToString()
+
+
+def _suits_compact(link: Link, transfer: Transfer, plan: RemotePlan) -> bool:
+    """Whether it can go eagerly, and a compact frame can say all that its offer must."""
+    if transfer.priority or transfer.direct or transfer.transport:
+        return False
+    if transfer.notification is not None or plan.steps:
+        return False
+    if plan.indexed and len(plan.indexed.indices) > _SHORT:
+        return False
+    size = transfer.nbytes
+    return 0 < size <= link.largest_compact and (
+        size > SMALL_COPY_BYTES or link.eager_bytes < _SOON_SENT
+    )
 
 
 def _suits_eager(link: Link, transfer: Transfer, plan: RemotePlan) -> bool:
@@ -182,7 +206,7 @@ def _offer(link: Link, transfer: Transfer, plan: RemotePlan) -> pb.PeerMessage:
         if not link.short_offers:  # It was prepared for an earlier link.
             raise Unavailable(f"peer {link.name}: it has been replaced by an older release")
         offer.token, short = plan.token, offer.indexed
-        short.form = compact.pack_form(indexed.form)
+        short.form = pack_form(indexed.form)
         short.indices, short.width = indexed.indices, indexed.width
     elif not plan.steps:
         offer.token, offer.part, offer.offset = plan.token, plan.part, plan.offset

@@ -15,6 +15,7 @@ from gpuferry.errors import Error, InvalidRequest, Unavailable
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.core.planning.plan import RemotePlan, TransferSide
 from gpuferryd.core.transfers.transfer import Outcome, Route, Transfer
+from gpuferryd.transports.link.compact import HEAD, SUCCEEDED, SUCCESS
 from gpuferryd.transports.link.link import GRACE_SECONDS, Link
 from gpuferryd.transports.link.target import Target, write_verdict
 from gpuferryd.transports.staging.eager import EAGER_BYTES, Payload
@@ -62,8 +63,6 @@ class EagerInitiator:
     It is an exchange from its offer until the verdict.
     """
 
-    _number = 0
-    _ended = False
     #: The other node may already have done all that the transfer asks of it.
     _committed = False
     #: A get's payload is being written, and the verdict is still to come.
@@ -76,30 +75,33 @@ class EagerInitiator:
         link: Link,
         staging: Staging,
         transfer: Transfer,
-        message: pb.PeerMessage,
         plan: RemotePlan,
+        number: int,
+        offer: pb.PeerMessage | bytes,
     ) -> None:
+        """The `offer` has this `number` as its id. As bytes, it is a compact frame."""
         self._link, self._copies, self._transfer = link, staging.eager, transfer
-        self._message, self._plan, self._side = message, plan, plan.ours
+        self._plan, self._side, self._number, self._message = plan, plan.ours, number, offer
 
     def start(self) -> None:
-        link, transfer, side = self._link, self._transfer, self._side
-        self._message.offer.eager, transfer.route = True, _route(link, transfer, side)
-        link.eager_bytes += side.nbytes
+        self._transfer.route = EAGER
+        self._link.eager_bytes += self._side.nbytes
         if self._plan.putting:
-            self._copies.read(transfer, side, self._offer)
+            self._copies.read(self._transfer, self._side, self._offer)
         else:
             self._offer((), None)
-        if not self._ended:
-            transfer.start_timer()  # Last, so that the offer does not wait for it.
 
     def _offer(self, payload: Sequence[Bytes], error: Error | None) -> None:
-        link, transfer = self._link, self._transfer
+        link, transfer, message = self._link, self._transfer, self._message
         if error := error or transfer.failure or link.lost:
             return self._end(error)
-        self._number = self._message.id = next(link.numbers)
-        link.send(self._message, payload, eager=True)
-        self._committed = self._plan.putting
+        if not isinstance(message, bytes):
+            link.send(message, payload, eager=True)
+        elif link.eager_socket:
+            link.eager_socket.send(message, payload, self._side.nbytes if payload else 0)
+        # The rest comes last, so that the offer does not wait for it.
+        self._committed, transfer.route = self._plan.putting, _route(link, transfer, self._side)
+        transfer.start_timer()
         return self._join_link()
 
     def _join_link(self) -> None:
@@ -121,6 +123,10 @@ class EagerInitiator:
             self._grace.cancel()
 
     def hear(self, kind: str, message: pb.PeerMessage, payload: Payload) -> None:
+        if message is SUCCESS and self._committed and not payload.data:  # The usual end of a put.
+            self._leave_link()
+            self._end(None)
+            return
         transfer, verdict, committed = self._transfer, message.verdict, self._committed
         if self._writing:  # Before our commit, only a failure can be reported.
             transfer.stop(errors.decode(verdict.error))
@@ -168,7 +174,6 @@ class EagerInitiator:
 
     def _end(self, error: Error | None) -> None:
         self._transfer.end(error)
-        self._ended = True
         self._payload.release()
         self._link.eager_bytes -= self._side.nbytes
 
@@ -176,20 +181,28 @@ class EagerInitiator:
 class EagerTarget(Target):
     """Copies a put's payload into place, or reads the payload that answers a get."""
 
-    _payload = _NO_PAYLOAD
-    _payload_bytes = 0
     _reply: Sequence[Bytes] = ()
     _awaits_commit = False
     #: A get's payload has left ahead of its verdict, by the eager socket.
     _sent_ahead = False
 
-    def take(self, payload: Payload) -> None:
-        """What came with the offer. It is held until the verdict."""
+    def __init__(
+        self,
+        link: Link,
+        staging: Staging,
+        transfer: Transfer,
+        putting: bool,
+        payload: Payload,
+        is_compact: bool,
+    ) -> None:
+        """It holds the `payload` that came with the offer until the verdict at most."""
+        Target.__init__(self, link, staging, transfer)
+        self._putting, self._is_compact = putting, is_compact
         self._payload, self._payload_bytes = payload.keep(), len(payload.data)
-        self._link.eager_bytes += self._payload_bytes
+        link.eager_bytes += self._payload_bytes
 
     def start(self, transfer: Transfer, plan: TransferSide) -> bool:
-        putting, largest = self._message.offer.put, EAGER_BYTES if self._link.eager_socket else 0
+        putting, largest = self._putting, EAGER_BYTES if self._link.eager_socket else 0
         matches = self._payload_bytes == (plan.nbytes if putting else 0)
         if not (matches and 0 < plan.nbytes <= max(largest, SMALL_COPY_BYTES)):
             raise InvalidRequest("an eager offer does not match its payload")
@@ -223,19 +236,24 @@ class EagerTarget(Target):
             self._awaits_commit, self._transfer.on_stop = False, None
             self._transfer.end(self._transfer.failure)
 
-    def give_verdict(self, message: pb.PeerMessage, outcome: Outcome) -> None:
-        if outcome.error or outcome.route is not EAGER:
-            write_verdict(message.verdict, outcome)
+    def give_verdict(self, outcome: Outcome) -> None:
+        link, transfer = self._link, self._transfer
+        plain, sock = outcome.route is EAGER and not outcome.error, link.eager_socket
+        if plain and sock and self._is_compact:
+            size = transfer.nbytes if self._reply else 0
+            sock.send(HEAD.pack(SUCCEEDED, transfer.number), self._reply, size)
         else:
-            message.verdict.staged = ""  # An empty verdict, which is the cheapest to send.
-        if outcome.error and self._sent_ahead and self._link.eager_socket:
-            # Behind the payload, which the initiator counts as on its way only until the verdict.
-            self._link.eager_socket.send(message.SerializeToString(), (), 0)
-        else:
-            self._link.send(message, () if outcome.error else self._reply, eager=True)
+            message = self._new_verdict()
+            if not plain:
+                write_verdict(message.verdict, outcome)
+            if outcome.error and sock and self._sent_ahead:
+                # Behind the payload, which the initiator counts as on its way until the verdict.
+                sock.send(message.SerializeToString(), (), 0)
+            else:
+                link.send(message, () if outcome.error else self._reply, eager=True)
         self._reply = ()
         self._payload.release()
-        self._link.eager_bytes -= self._payload_bytes
+        link.eager_bytes -= self._payload_bytes
 
 
 keep_old_names(__name__)

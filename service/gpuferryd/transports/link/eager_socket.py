@@ -1,13 +1,15 @@
-"""A link's socket for eager payloads that are too large for its message socket.
+"""A link's socket for compact frames, and for eager payloads too large for its message socket.
 
-The loop itself moves them, with no thread and mostly with no copy of its own. They have a socket to
-themselves so that grants and small transfers never wait behind them.
+The loop itself moves them, with no thread and few copies of its own. They have a socket to
+themselves so that grants never wait behind them.
 """
 
+import select
 import socket
 import struct
 from collections import deque
 from collections.abc import Callable, Sequence
+from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
@@ -16,14 +18,18 @@ from gpuferry._shared.framing import LARGE_FRAME
 from gpuferryd.runtime.poller import Poller
 from gpuferryd.transports.records import TAG_BYTES, Ciphers
 from gpuferryd.transports.staging.eager import EAGER_BYTES, Payload
-from gpuferryd.transports.staging.small import Bytes
+from gpuferryd.transports.staging.small import SMALL_COPY_BYTES, Bytes
 
 #: The sizes of a message and of the payload after it.
 HEADER = struct.Struct("<II")
 HEARTBEAT = HEADER.pack(0, 0)
+_HEADER_BYTES = HEADER.size
+# A small frame arrives in one read. A larger payload goes on into memory of its own.
+_INBOX_BYTES = SMALL_COPY_BYTES + (4 << 10)
 # A peer with this much unread has stopped reading: no dialer has half as much unanswered.
 _MOST_UNSENT = 8 * EAGER_BYTES
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
+_NO_MEMORY = "this daemon is out of memory for an eager payload"
 
 
 class Listener(NamedTuple):
@@ -37,8 +43,21 @@ class Listener(NamedTuple):
     close: Callable[[str], None]
 
 
+class _Arriving(NamedTuple):
+    """A frame that did not come whole in one read."""
+
+    header: bytes
+    message: memoryview
+    #: Where its payload arrives. Unless that is sealed, this is the data of `payload`.
+    body: memoryview
+    payload: Payload
+
+
 class EagerSocket:
-    """Owns a socket, what waits to be sent, and the payload that is arriving, until `close`."""
+    """Owns a socket, what waits to be sent, and the payload that is arriving, until `close`.
+
+    The loop watches the socket. While traffic lasts the poller also polls it, which is quicker.
+    """
 
     def __init__(
         self,
@@ -48,18 +67,22 @@ class EagerSocket:
         ciphers: Ciphers | None,
         seals_payloads: bool,
     ) -> None:
-        """With `ciphers`, messages are sealed, since they hold tokens."""
+        """With `ciphers`, messages and small payloads are sealed, as on the message socket."""
         self._sock, self._poller, self._loop, self._listener = sock, poller, poller.loop, listener
-        self._ciphers, self._payload_ciphers = ciphers, ciphers if seals_payloads else None
+        self._ciphers = ciphers
+        self._largest_sealed = EAGER_BYTES if seals_payloads else SMALL_COPY_BYTES
         self._unsent: deque[memoryview] = deque()
-        self._can_send = True
+        self._can_send, self._closed = True, False
         #: When a byte last arrived, on the loop's clock.
         self.heard = self._loop.time()
-        # A frame arrives in two steps, each filling `_missing`: its header, and then the rest.
-        self._header = memoryview(bytearray(HEADER.size))
-        self._missing = [self._header]
-        self._rest: tuple[memoryview, memoryview] = self._header, self._header
-        self._payload: Payload | None = None
+        self._inbox = memoryview(bytearray(_INBOX_BYTES))
+        #: The inbox begins with so many bytes of a header.
+        self._held = 0
+        self._arriving: _Arriving | None = None
+        #: The parts of that frame which have yet to be filled.
+        self._missing: list[memoryview] = []
+        self._watcher, self._polled_until = select.poll(), 0.0
+        self._watcher.register(sock, select.POLLIN)
         self._loop.add_reader(sock.fileno(), self._readable)
 
     # Sending.
@@ -67,28 +90,34 @@ class EagerSocket:
     def send(self, message: bytes, payload: Sequence[Bytes], size: int) -> None:
         """The payload, of `size` bytes, is not used after this returns."""
         header = HEADER.pack(len(message), size)
-        if ciphers := self._ciphers:
-            message = bytes(ciphers.outward.seal(header, message, _new(len(message) + TAG_BYTES)))
-        if ciphers := self._payload_ciphers:
-            whole = payload[0] if len(payload) == 1 else b"".join(payload)
-            payload = [ciphers.outward.seal(header, whole, _new(size + TAG_BYTES))]
-        self._write([header + message, *payload])
+        try:
+            if ciphers := self._ciphers:
+                seal = ciphers.outward.seal
+                message = bytes(seal(header, message, _new(len(message) + TAG_BYTES)))
+                if 0 < size <= self._largest_sealed:
+                    whole = payload[0] if len(payload) == 1 else b"".join(payload)
+                    payload = [seal(header, whole, _new(size := size + TAG_BYTES))]
+            self._write([header + message, *payload], _HEADER_BYTES + len(message) + size)
+        except MemoryError:  # Part of the frame may have left, so no other can follow it.
+            self._fail(_NO_MEMORY)
+        self._keep_polling()
 
     def beat(self) -> None:
         if not self._unsent:
-            self._write([HEARTBEAT])
+            self._write([HEARTBEAT], _HEADER_BYTES)
 
-    def _write(self, pieces: list[Bytes]) -> None:
+    def _write(self, pieces: list[Bytes], size: int) -> None:
         sent = self._send(pieces) if self._can_send and not self._unsent else 0
         # After a failed send too: uvloop refuses to watch a socket that has had an error.
-        if not self._can_send or not (rest := _after(pieces, sent)):
+        if sent == size or not self._can_send:
             return
         # A copy, since the peer may take any time to read, and the memory must be quiet by then.
-        self._unsent.append(memoryview(b"".join(rest)))
+        self._unsent.append(memoryview(b"".join(_after(pieces, sent))))
         if sum(map(len, self._unsent)) > _MOST_UNSENT:
             self._fail("it does not read its payloads")
         else:
             self._loop.add_writer(self._sock.fileno(), self._writable)
+            self._poller.expect_events()
 
     def _send(self, pieces: Sequence[Bytes]) -> int:
         try:
@@ -105,7 +134,7 @@ class EagerSocket:
         if not self._unsent:
             self._loop.remove_writer(self._sock.fileno())
         self._poller.expect_events()
-        self._poller.stay_awake()
+        self._keep_polling()
 
     def _fail(self, reason: str) -> None:
         self._can_send = False
@@ -114,66 +143,115 @@ class EagerSocket:
 
     # Receiving.
 
+    def _keep_polling(self) -> None:
+        self._polled_until = perf_counter() + self._poller.spin_seconds
+        self._poller.watch_input(self, self._polled_until)
+
+    def poll(self) -> bool:
+        if self._closed:
+            return False
+        if self._watcher.poll(0):
+            self._readable()
+        return perf_counter() < self._polled_until
+
+    def arm(self) -> None:
+        """The loop watches the socket all the time."""
+
     def _readable(self) -> None:
-        """Read as much as has arrived, up to the end of one frame."""
+        """Read once, and pass on each frame that is then whole."""
         try:
-            while count := self._sock.recvmsg_into(self._missing)[0]:
-                self.heard, self._missing = self._loop.time(), _after(self._missing, count)
-                if self._missing:
-                    break
-                if self._payload:
-                    self._deliver(self._payload)
-                    break
-                if not self._expect_rest():
-                    return
-            else:
+            if self._arriving:
+                count = self._read_rest(self._arriving)
+            elif count := self._sock.recv_into(self._inbox[self._held :]):
+                self._split(self._held + count)
+            if not count:
                 raise ConnectionResetError("the peer has closed it")
         except BlockingIOError:
-            pass
-        except OSError as error:
-            self._listener.close(f"the connection has closed ({error})")
             return
-        self._poller.hurry()
+        except (OSError, MemoryError) as error:
+            if not self._closed:
+                lost = f"the connection has closed ({error})"
+                self._listener.close(lost if isinstance(error, OSError) else _NO_MEMORY)
+            return
+        self.heard = self._loop.time()
+        if count > _HEADER_BYTES:  # Heartbeats alone must not keep an idle daemon polling.
+            self._keep_polling()
 
-    def _expect_rest(self) -> bool:
-        """Make room for the frame whose header has arrived. False if it was only a heartbeat."""
-        size, extra = HEADER.unpack(self._header)
-        if not (size or extra):
-            self._missing = [self._header]
-            return False
-        if not (0 < size <= LARGE_FRAME and extra <= EAGER_BYTES):
-            raise ConnectionError("it sent an eager frame of the wrong size")
-        self._payload = self._listener.room_for(extra) if extra else Payload(_new(0))
-        message = memoryview(bytearray(size + (TAG_BYTES if self._ciphers else 0)))
-        payload = _new(extra + TAG_BYTES) if self._payload_ciphers else self._payload.data
-        self._rest = message, memoryview(payload)
-        self._missing = list(self._rest)
-        return True
+    def _split(self, filled: int) -> None:
+        """Go through the inbox's first `filled` bytes."""
+        inbox, at = self._inbox, 0
+        while filled - at >= _HEADER_BYTES and not self._closed:
+            size, extra = HEADER.unpack_from(inbox, at)
+            begin = at + _HEADER_BYTES
+            if not (0 < size <= LARGE_FRAME and extra <= EAGER_BYTES):
+                if size or extra:
+                    raise ConnectionError("it sent an eager frame of the wrong size")
+                at = begin  # A heartbeat.
+            elif not self._ciphers and (end := begin + size + extra) <= filled:
+                at, message = end, inbox[begin : begin + size].tobytes()
+                self._deliver(message, Payload(inbox[begin + size : end], borrowed=True))
+            else:
+                arriving = self._expect(inbox[at:begin].tobytes(), size, extra)
+                at = begin + self._fill(arriving, inbox[begin:filled])
+        self._held = filled - at
+        if self._held:
+            inbox[: self._held] = inbox[at:filled]
 
-    def _deliver(self, payload: Payload) -> None:
-        (message, arrived), header = self._rest, self._header.tobytes()
+    def _expect(self, header: bytes, size: int, extra: int) -> _Arriving:
+        """Make room for the frame that has this header."""
+        tag = TAG_BYTES if self._ciphers else 0
+        message = _new(size + tag)
+        sealed = _new(extra + tag) if tag and 0 < extra <= self._largest_sealed else None
+        small = extra <= SMALL_COPY_BYTES
+        payload = Payload(_new(extra)) if small else self._listener.room_for(extra)
+        self._arriving = _Arriving(header, message, sealed or memoryview(payload.data), payload)
+        self._missing = [message, self._arriving.body]
+        return self._arriving
+
+    def _fill(self, arriving: _Arriving, data: memoryview) -> int:
+        """Add what has been read into the inbox. Returns how much of that was the frame's."""
+        used = 0
+        for part in self._missing:
+            count = min(len(part), len(data) - used)
+            part[:count] = data[used : (used := used + count)]
+        self._advance(arriving, used)
+        return used
+
+    def _read_rest(self, arriving: _Arriving) -> int:
+        count = self._sock.recvmsg_into(self._missing)[0]
+        self._advance(arriving, count)
+        return count
+
+    def _advance(self, arriving: _Arriving, count: int) -> None:
+        self._missing = _after(self._missing, count)
+        if self._missing:
+            return
+        header, message, body, payload = arriving
         if ciphers := self._ciphers:
             sealed, message = message, _new(len(message) - TAG_BYTES)
             ciphers.inward.open(header, sealed, message)
-        if ciphers := self._payload_ciphers:
-            ciphers.inward.open(header, arrived, memoryview(payload.data))
-        self._payload, self._missing, self._rest = None, [self._header], (self._header,) * 2
+            if len(body) > len(payload.data):
+                ciphers.inward.open(header, body, memoryview(payload.data))
+        self._arriving = None
+        self._deliver(message.tobytes(), payload)
+
+    def _deliver(self, message: bytes, payload: Payload) -> None:
         try:
-            self._listener.hear(message.tobytes(), payload)
+            self._listener.hear(message, payload)
         finally:
-            if not payload.kept:
-                payload.release()
+            payload.handed_over()
 
     def close(self) -> None:
-        self._can_send = False
+        self._can_send, self._closed = False, True
         self._loop.remove_reader(self._sock.fileno())
         self._loop.remove_writer(self._sock.fileno())
         # With a reset, so that bytes still queued here are dropped rather than delivered late.
         self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         self._sock.close()
         self._unsent.clear()
-        if self._payload:
-            self._payload.release()
+        if self._arriving:
+            self._arriving.payload.release()
+        self._arriving, self._missing = None, []
         del self._listener  # It refers back to us.
 
 

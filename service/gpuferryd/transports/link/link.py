@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 import socket
+import struct
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, cast
 from weakref import WeakValueDictionary
@@ -23,6 +24,7 @@ from gpuferryd.runtime.large_messages import LargeMessage, LargeMessages
 from gpuferryd.runtime.poller import Poller
 from gpuferryd.runtime.scanning import leading_number
 from gpuferryd.transports.channel import Endpoint, Fabric
+from gpuferryd.transports.link import compact
 from gpuferryd.transports.link.eager_socket import HEADER, HEARTBEAT, EagerSocket, Listener
 from gpuferryd.transports.records import Ciphers
 from gpuferryd.transports.staging.eager import Payload
@@ -62,6 +64,7 @@ class LinkContext(NamedTuple):
             timeout=settings.peer_timeout,
             max_message_bytes=settings.max_message_bytes,
             short_offers=True,
+            compact_frames=True,
         )
         for fabric in self.fabrics:
             fabric.offer(ours, asked)
@@ -80,6 +83,9 @@ class OfferHandler(Protocol):
     """Takes the transfers that the peer starts on one link, until that link ends."""
 
     def offered(self, message: pb.PeerMessage, payload: Payload) -> None: ...
+    def offered_compactly(self, frame: bytes, payload: Payload) -> None:
+        """Raises `struct.error` or `UnicodeError`, having done nothing, if it is no offer."""
+
     def forget(self, plan: int) -> None: ...
     def close(self) -> None: ...
 
@@ -126,6 +132,8 @@ class Link(asyncio.Protocol):
         #: The plans that the peer has been asked to keep, each with whether it does.
         self.plans: dict[int, bool] = {}
         self.eager_socket: EagerSocket | None = None
+        #: The largest transfer that may be offered in a compact frame. Those need the eager socket.
+        self.largest_compact, self._takes_compact_frames = 0, theirs.compact_frames
         self._context, self._encrypts_payloads = context, theirs.encrypt_payloads
         self.lost: Error | None = None
         #: Its end was no failure.
@@ -166,6 +174,9 @@ class Link(asyncio.Protocol):
         self.eager_socket = EagerSocket(
             sock, self.poller, listener, sealing, self._encrypts_payloads
         )
+        if self._takes_compact_frames and compact.FABRIC in self.endpoints:
+            fastest = next(iter(self.endpoints)) == compact.FABRIC
+            self.largest_compact = self.largest_eager if fastest else SMALL_COPY_BYTES
 
     def connection_lost(self, error: Exception | None) -> None:
         self._socket_ended("the connection has closed" + (f" ({error})" if error else ""))
@@ -304,12 +315,21 @@ class Link(asyncio.Protocol):
             verdict = pb.Verdict(error=errors.encode(as_error(problem)))
             self.send(pb.PeerMessage(id=number, verdict=verdict))
 
-    def _hear_eager(self, message: bytes, payload: Payload) -> None:
-        self.used = self.poller.loop.time()
+    def _hear_eager(self, frame: bytes, payload: Payload) -> None:
         try:
-            self._hear(pb.PeerMessage.FromString(message), payload)
-        except DecodeError:
+            if frame[0]:  # No protobuf message begins with a zero, as a compact frame does.
+                self._hear(pb.PeerMessage.FromString(frame), payload)
+            elif self.offers:
+                self.offers.offered_compactly(frame, payload)
+            else:
+                kind, number = compact.HEAD.unpack(frame)
+                if kind != compact.SUCCEEDED:
+                    self.close("it sent garbage")
+                elif exchange := self.exchanges.get(number):
+                    exchange.hear("verdict", compact.SUCCESS, payload)
+        except (DecodeError, struct.error, UnicodeError):
             self.close("it sent garbage")
+        self.used = self.poller.loop.time()
 
     def _hear(self, message: pb.PeerMessage, payload: Payload) -> None:
         kind, number = message.WhichOneof("content"), message.id

@@ -4,9 +4,11 @@ Whatever the network does, stopping the transfer here makes this node's memory q
 """
 
 import asyncio
+from typing import Any
 
 from gpuferry.errors import Cancelled, Error, encode
 from gpuferry.v1 import peer_pb2 as pb
+from gpuferryd.core.clients.client import Outbox
 from gpuferryd.core.planning.plan import TransferSide
 from gpuferryd.core.transfers.transfer import Outcome, Transfer
 from gpuferryd.core.transfers.transport import Transport
@@ -22,12 +24,9 @@ class Target(Transport[TransferSide]):
     #: The offer has asked for its plan to be kept, and that has been done.
     plan_is_kept = False
 
-    def __init__(
-        self, link: Link, staging: Staging, transfer: Transfer, message: pb.PeerMessage
-    ) -> None:
-        self._link, self._staging, self._transfer, self._message = link, staging, transfer, message
+    def __init__(self, link: Link, staging: Staging, transfer: Transfer) -> None:
+        self._link, self._staging, self._transfer = link, staging, transfer
         link.exchanges[transfer.number] = self
-        transfer.on_end(self._finish)
 
     def hear(self, kind: str, message: pb.PeerMessage, payload: Payload) -> None:
         if message.cue == pb.CUE_ABORT:
@@ -42,17 +41,27 @@ class Target(Transport[TransferSide]):
     def lose(self, error: Error) -> None:
         self._transfer.stop(error)
 
-    def _finish(self, outcome: Outcome) -> None:
-        message = pb.PeerMessage()
-        message.id = self._transfer.number
-        if self.plan_is_kept:
-            message.verdict.kept = True
-        self.give_verdict(message, outcome)
-        del self._link.exchanges[self._transfer.number]
-
-    def give_verdict(self, message: pb.PeerMessage, outcome: Outcome) -> None:
+    def give_verdict(self, outcome: Outcome) -> None:
+        message = self._new_verdict()
         write_verdict(message.verdict, outcome)
         self._link.send(message)
+
+    def _new_verdict(self) -> pb.PeerMessage:
+        message = pb.PeerMessage()
+        message.id, message.verdict.kept = self._transfer.number, self.plan_is_kept
+        return message
+
+
+class Verdicts(Outbox):
+    """Has the targets on one link answer as their transfers end. It owns nothing."""
+
+    def __init__(self, link: Link) -> None:
+        # All exchanges at this end of a link are targets.
+        self._targets: dict[int, Any] = link.exchanges
+
+    def tell_outcome(self, number: int, outcome: Outcome, alone: bool) -> None:
+        self._targets[number].give_verdict(outcome)
+        del self._targets[number]
 
 
 def write_verdict(verdict: pb.Verdict, outcome: Outcome) -> None:
@@ -75,7 +84,8 @@ class WindowedTarget(Target):
         self._cues: dict[int, asyncio.Future[None]] = {
             cue: link.poller.loop.create_future() for cue in (pb.CUE_GO, pb.CUE_COMMIT)
         }
-        super().__init__(link, staging, transfer, message)
+        self._message = message
+        super().__init__(link, staging, transfer)
 
     async def run(self, transfer: Transfer, plan: TransferSide) -> None:
         link, offer = self._link, self._message.offer

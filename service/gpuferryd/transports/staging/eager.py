@@ -8,6 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from gpuferry._shared.pieces import MEMORY
+from gpuferry.errors import Error
 from gpuferryd.config.settings import MIB
 from gpuferryd.core.memory.device import Buffer, Done, Gpu, Host, Mapping
 from gpuferryd.core.planning.plan import TransferSide
@@ -28,7 +29,8 @@ Pack: TypeAlias = Callable[[Transfer, TransferSide, int, int, Mapping, bool], Aw
 class Payload:
     """Bytes that have come from a peer. If they lie in a staging buffer, it owns that.
 
-    Whoever is given one either calls `keep` at once and `release` later, or leaves it alone.
+    Whoever is given one either calls `keep` at once and `release` later, or leaves it alone. Its
+    `data` may move meanwhile, until `move_to_heap`.
     """
 
     #: The staging buffer that they lie at the start of, and what gives that back.
@@ -36,8 +38,9 @@ class Payload:
     _give_back: Callable[[], None] | None = None
     kept = False
 
-    def __init__(self, data: Bytes) -> None:
-        self.data = data
+    def __init__(self, data: Bytes, borrowed: bool = False) -> None:
+        """The memory of `borrowed` data is used again after `handed_over`."""
+        self.data, self._borrowed = data, borrowed
 
     def lie_in(self, buffer: Mapping, give_back: Callable[[], None]) -> None:
         self.buffer, self._give_back = buffer, give_back
@@ -46,16 +49,24 @@ class Payload:
         self.kept = True
         return self
 
+    def handed_over(self) -> None:
+        """Whoever was given it has had the chance to `keep` it."""
+        if not self.kept:
+            self.release()
+        elif self._borrowed:
+            self.move_to_heap()
+
     def move_to_heap(self) -> None:
-        """Before a wait of any length, since others need the staging buffer."""
-        if self.buffer:
+        """Before a wait of any length, since others need the memory that it lies in."""
+        if self.buffer or self._borrowed:
             data = bytes(self.data)
             self.release()
             self.data = data
 
     def release(self) -> None:
-        give_back, self.data, self.buffer, self._give_back = self._give_back, b"", None, None
-        if give_back:
+        self.data, self._borrowed = b"", False
+        if give_back := self._give_back:
+            self.buffer = self._give_back = None
             give_back()
 
 
@@ -91,7 +102,7 @@ class EagerCopies:
     def read(self, transfer: Transfer, side: TransferSide, done: Read) -> None:
         if side.device is self._host and side.pieces <= _FEW_PIECES:
             done([MEMORY[at : at + size] for at, size in side.runs()], None)
-        else:
+        elif not self._small.start(transfer, side, None, done):
             self._through_a_buffer(transfer, side, None, done)
 
     def write(self, transfer: Transfer, side: TransferSide, payload: Payload, done: Done) -> None:
@@ -102,11 +113,20 @@ class EagerCopies:
             for at, size in side.runs():
                 MEMORY[at : at + size] = data[begin : (begin := begin + size)]
             return done(None)
+
+        def written(_: object, error: Error | None) -> None:
+            done(error)
+
+        if self._small.start(transfer, side, payload.data, written):
+            return payload.release()
         pinned = buffer and isinstance(gpu, Gpu) and gpu.admitted(buffer)
         if pinned and gpu.start_pack(transfer, side, buffer.address, False, done):  # type: ignore[union-attr]
             return None
-        payload.move_to_heap()
-        return self._through_a_buffer(transfer, side, payload.data, lambda _, error: done(error))
+        try:
+            payload.move_to_heap()
+        except MemoryError as error:
+            return done(as_error(error))
+        return self._through_a_buffer(transfer, side, payload.data, written)
 
     def _through_a_buffer(
         self, transfer: Transfer, side: TransferSide, data: Bytes | None, done: Read
@@ -116,6 +136,7 @@ class EagerCopies:
         pool = self._small.buffers if small else self._sending if data is None else self._receiving
 
         def in_task() -> None:
+            transfer.start_timer()
             self._poller.spawn(self._in_task(transfer, side, data, pool, done))
 
         if not isinstance(gpu, Gpu):

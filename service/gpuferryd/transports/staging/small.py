@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
 from time import perf_counter
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from gpuferry._shared.pieces import MEMORY
 from gpuferry.errors import Error
@@ -70,10 +70,11 @@ class SmallCopies:
         self._poller = poller
         #: For small copies that take a task.
         self.buffers = Pool(Buffer(host, SMALL_COPY_BYTES) for _ in range(_BUFFERS))
-        #: The slots, and the offsets of those that are free.
+        #: The slots, the offsets of those that are free, and the GPUs that can reach them.
         self._slots, self._making = Buffer(host, _SLOTS * SMALL_COPY_BYTES), asyncio.Lock()
         self._free = list(range(0, _SLOTS * SMALL_COPY_BYTES, SMALL_COPY_BYTES))
-        self._pin_at = 0.0
+        self._pinned_for: set[Gpu] = set()
+        self._address, self._pin_at = 0, 0.0
         #: Copies that wait for a slot. It is first come, first served, so it only takes those of
         #: one flow and one GPU. Others get their fair turn from the pool of buffers.
         self._queue: OrderedDict[Transfer, _Copy] = OrderedDict()
@@ -82,6 +83,15 @@ class SmallCopies:
     @property
     def used_bytes(self) -> int:
         return (_SLOTS - len(self._free) + self.buffers.lent) * SMALL_COPY_BYTES
+
+    def start(self, transfer: Transfer, side: TransferSide, data: Bytes | None, done: Read) -> bool:
+        """`start_in` a slot, if the side fits one and that needs no waiting."""
+        gpu: Any = side.device
+        if gpu not in self._pinned_for or side.nbytes > SMALL_COPY_BYTES:
+            return False
+        return (
+            bool(self._free) and not self._queue and self._in_slot(transfer, gpu, side, data, done)
+        )
 
     def copy(
         self,
@@ -93,10 +103,12 @@ class SmallCopies:
         in_task: Callable[[], None],
     ) -> None:
         """`start_in` a slot, now or when one is free. If that will not do, call `in_task`."""
-        if not (self._slots.made and gpu.admitted(self._slots.made)):
+        transfer.start_timer()
+        if gpu not in self._pinned_for:
             self._poller.spawn(self._after_pinning(transfer, _Copy(gpu, side, data, done, in_task)))
         elif self._free and not self._queue:
-            self._in_slot(transfer, gpu, side, data, done, in_task)
+            if not self._in_slot(transfer, gpu, side, data, done):
+                in_task()
         elif self._queue and self._queue_is_for != (transfer.flow(), gpu):
             in_task()
         else:
@@ -110,7 +122,9 @@ class SmallCopies:
 
     async def _pin(self, gpu: Gpu) -> None:
         async with self._making:
-            await gpu.admit_buffer(await self._slots.mapping())
+            await gpu.admit_buffer(slots := await self._slots.mapping())
+            self._address = slots.address
+            self._pinned_for.add(gpu)
 
     async def _after_pinning(self, transfer: Transfer, copy: _Copy) -> None:
         try:
@@ -122,27 +136,19 @@ class SmallCopies:
             self.copy(transfer, *copy)
 
     def _in_slot(
-        self,
-        transfer: Transfer,
-        gpu: Gpu,
-        side: TransferSide,
-        data: Bytes | None,
-        done: Read,
-        in_task: Callable[[], None],
-    ) -> None:
-        assert self._slots.made
+        self, transfer: Transfer, gpu: Gpu, side: TransferSide, data: Bytes | None, done: Read
+    ) -> bool:
         release = partial(self._release, offset := self._free.pop())
-        if not start_in(
-            self._slots.made.address + offset, transfer, gpu, side, data, done, release
-        ):
-            release()
-            in_task()
+        if start_in(self._address + offset, transfer, gpu, side, data, done, release):
+            return True
+        release()
+        return False
 
     def bounce(
         self, transfer: Transfer, gpu: Gpu, source: Piece, destination: Piece, done: Done
     ) -> bool:
         """Start a copy within a GPU by way of a slot. False if none is at hand."""
-        if not (self._slots.made and gpu.admitted(self._slots.made)):
+        if gpu not in self._pinned_for:
             if perf_counter() > self._pin_at:
                 self._pin_at = perf_counter() + _RETRY_SECONDS
                 self._poller.spawn(self._pin(gpu))
@@ -150,7 +156,7 @@ class SmallCopies:
         if not self._free:
             return False
         offset = self._free.pop()
-        slot = ScatterList(self._slots.made.address + offset, source.size)
+        slot = ScatterList(self._address + offset, source.size)
 
         def end(error: Error | None) -> None:
             self._release(offset)
@@ -175,5 +181,5 @@ class SmallCopies:
             transfer.on_stop = None
             if transfer.failure:
                 copy.done((), transfer.failure)
-            else:
-                self._in_slot(transfer, *copy)
+            elif not self._in_slot(transfer, copy.gpu, copy.side, copy.data, copy.done):
+                copy.in_task()

@@ -3,6 +3,7 @@
 import ctypes
 import socket
 import struct
+from bisect import bisect_right
 from collections.abc import Iterable
 from functools import cached_property
 
@@ -27,6 +28,17 @@ class _Window:
         self._addresses = np.concatenate([addresses for addresses, _ in merged])
         self._edges = running_total(np.concatenate([np.diff(edges) for _, edges in merged]))
         self._at, self.left = 0, self._edges.item(-1)
+        #: The same as lists, which are quicker to look one piece up in.
+        self._starts, self._firsts = self._edges.tolist(), self._addresses.tolist()
+
+    def take_whole(self, size: int) -> memoryview | None:
+        """The next bytes, if they lie within one piece."""
+        piece = bisect_right(self._starts, self._at) - 1
+        if self._at + size > self._starts[piece + 1]:
+            return None
+        address = self._firsts[piece] + self._at - self._starts[piece]
+        self._at, self.left = self._at + size, self.left - size
+        return MEMORY[address : address + size]
 
     def take(self, size: int) -> tuple[Int64, Int64]:
         """The addresses of the next bytes' pieces, and their edges from 0 to `size`."""
@@ -47,43 +59,48 @@ class SealedStream(Stream):
         self._ciphers = ciphers
 
     @cached_property
-    def _record(self) -> np.ndarray:
-        return np.empty(_RECORD_BYTES + TAG_BYTES, np.uint8)
+    def _wire(self) -> memoryview:
+        """Room for one record and one header."""
+        return np.empty(_RECORD_BYTES + TAG_BYTES + _HEADER.size, np.uint8).data
 
     @cached_property
     def _clear(self) -> np.ndarray:
         return np.empty(_RECORD_BYTES, np.uint8)
 
+    # All of a daemon's sockets share the GIL, so a record takes as few calls as it can.
+
     def send(self, serial: int, scatter_lists: Iterable[ScatterList], first: bool = True) -> None:
-        window = _Window(scatter_lists)
+        window, wire = _Window(scatter_lists), self._wire
         while size := min(window.left, _RECORD_BYTES):
-            addresses, edges = window.take(size)
-            if len(addresses) == 1:
-                at = addresses.item(0)
-            else:
-                at = self._clear.ctypes.data
-                copy_pieces(addresses, edges[:-1] + at, np.diff(edges), False, True)
-            header = _HEADER.pack(serial, size)
-            record = self._ciphers.outward.seal(header, MEMORY[at : at + size], self._record.data)
-            self._sock.sendall(header, socket.MSG_MORE | socket.MSG_NOSIGNAL)
-            self._sock.sendall(record, socket.MSG_NOSIGNAL)
+            if not (clear := window.take_whole(size)):
+                (addresses, edges), clear = window.take(size), self._clear.data[:size]
+                packed = edges[:-1] + self._clear.ctypes.data
+                copy_pieces(addresses, packed, np.diff(edges), False, True)
+            wire[: _HEADER.size] = header = _HEADER.pack(serial, size)
+            record = self._ciphers.outward.seal(header, clear, wire[_HEADER.size :])
+            self._sock.sendall(wire[: _HEADER.size + len(record)], socket.MSG_NOSIGNAL)
 
     def receive(
         self, serial: int, scatter_lists: Iterable[ScatterList], staging: bool = False
     ) -> None:
-        window, header, first = _Window(scatter_lists), ctypes.create_string_buffer(12), True
+        window, first = _Window(scatter_lists), ctypes.create_string_buffer(_HEADER.size)
+        move_all(Vectors(first, ()), self._sock, Vectors.receive, patient=True)
+        header = first.raw
         while window.left:
-            move_all(Vectors(header, ()), self._sock, Vectors.receive, patient=first)
-            (its_serial, size), first = _HEADER.unpack(header), False
+            its_serial, size = _HEADER.unpack(header)
             if its_serial != serial or not 0 < size <= min(window.left, _RECORD_BYTES):
                 raise Forged
-            record = self._fill(self._record.data[: size + TAG_BYTES])
-            addresses, edges = window.take(size)
-            in_place = staging and len(addresses) == 1
-            at = addresses.item(0) if in_place else self._clear.ctypes.data
-            self._ciphers.inward.open(header.raw, record, MEMORY[at : at + size])
-            if not in_place:
-                copy_pieces(edges[:-1] + at, addresses, np.diff(edges), True, False)
+            # The next record's header comes in the same read.
+            end, more = size + TAG_BYTES, _HEADER.size if size < window.left else 0
+            wire = self._fill(self._wire[: end + more])
+            if staging and (clear := window.take_whole(size)):
+                self._ciphers.inward.open(header, wire[:end], clear)
+            else:
+                self._ciphers.inward.open(header, wire[:end], self._clear.data[:size])
+                addresses, edges = window.take(size)
+                packed = edges[:-1] + self._clear.ctypes.data
+                copy_pieces(packed, addresses, np.diff(edges), True, False)
+            header = wire[end:].tobytes()
 
     def _fill(self, room: memoryview) -> memoryview:
         filled = 0

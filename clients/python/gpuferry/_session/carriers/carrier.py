@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from gpuferry._session.carriers.ring import Ring
+from gpuferry._shared.compact import Bytes
 from gpuferry.v1.local_pb2 import Request, Response
 
 
@@ -48,7 +49,7 @@ class Carrier(Protocol):
     def send(self, request: Request, descriptors: Sequence[int]) -> None:
         """Send a request, or queue it. The caller still owns the descriptors."""
 
-    def send_compact(self, frame: bytes) -> bool:
+    def send_compact(self, frame: bytes, rest: Sequence[Bytes] = ()) -> bool:
         """Send a compact frame, less its length, or queue it. Only if `takes_compact_frames`.
 
         Returns False, having done nothing, for a long one that there is no room for.

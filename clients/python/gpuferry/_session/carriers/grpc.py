@@ -16,6 +16,7 @@ import grpc
 from gpuferry import errors
 from gpuferry._session.carriers.ring import Ring
 from gpuferry._session.threads import start_thread
+from gpuferry._shared.compact import Bytes
 from gpuferry.errors import Unavailable, Unsupported
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Request, Response
@@ -131,7 +132,7 @@ class GrpcCarrier:
     def send(self, request: Request, descriptors: Sequence[int]) -> None:
         self._outbox.put(request)
 
-    def send_compact(self, frame: bytes) -> bool:
+    def send_compact(self, frame: bytes, rest: Sequence[Bytes] = ()) -> bool:
         raise Unsupported("gRPC has no compact frames")
 
     def dial(self, timeout: float) -> socket.socket:

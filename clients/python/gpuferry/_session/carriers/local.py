@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gpuferry import errors
 from gpuferry._session.carriers.ring import Ring
-from gpuferry._shared.compact import DOORBELL
+from gpuferry._shared.compact import DOORBELL, Bytes
 from gpuferry._shared.framing import LARGE_FRAME, FrameSocket, framed
 from gpuferry._shared.ring import SOCKET_WRITES
 from gpuferry.errors import AccessDenied, LimitExceeded, Unavailable
@@ -60,11 +60,11 @@ class LocalCarrier:
         else:
             self.send_compact(frame)  # Whatever gets no answer of its own can go the same way.
 
-    def send_compact(self, frame: bytes) -> bool:
-        if (ring := self.ring) and ring.write(frame, self._sent):
+    def send_compact(self, frame: bytes, rest: Sequence[Bytes] = ()) -> bool:
+        if (ring := self.ring) and ring.write(frame, self._sent, rest):
             if ring.needs_doorbell():
                 self._write(DOORBELL, ())
-        elif len(frame) > LARGE_FRAME:
+        elif len(frame := b"".join((frame, *rest))) > LARGE_FRAME:
             return False
         else:
             self._sent += 1

@@ -3,8 +3,10 @@
 import fcntl
 import mmap
 import os
+from collections.abc import Sequence
 
 from gpuferry._shared import compact, ring
+from gpuferry._shared.compact import Bytes
 from gpuferry._shared.ring import (
     ANSWER_BYTES,
     ANSWERS,
@@ -19,6 +21,7 @@ from gpuferry._shared.ring import (
 )
 
 _pack_prefix, _ANSWER = ring.PREFIX.pack_into, compact.SUCCESS_BODY.size
+_unpack_answer = compact.SUCCESS_BODY.unpack_from
 
 
 def new_file() -> int:
@@ -55,19 +58,21 @@ class Ring:
         #: The daemon's count of its writes to the socket, when that was last read.
         self.socket_writes = 0
 
-    def write(self, frame: bytes, socket_frames: int) -> bool:
+    def write(self, frame: bytes, socket_frames: int, rest: Sequence[Bytes] = ()) -> bool:
         """Write a frame of at most `LONGEST_FRAME`, or return False if there is no room.
 
-        `socket_frames` have been sent before it.
+        It goes on with the parts in `rest`. `socket_frames` have been sent before it.
         """
-        size = len(frame)
+        size = len(frame) + sum(map(len, rest)) if rest else len(frame)
         written, at = self._written + (size + 15 & -8), self._written % REQUEST_BYTES
         if written > self._limit:
             if not self._make_room(size + 15 & -8):
                 return False
             written, at = self._written + (size + 15 & -8), self._written % REQUEST_BYTES
         _pack_prefix(self._requests, at, size, socket_frames & 0xFFFFFFFF)
-        self._requests[at + 8 : at + 8 + size] = frame
+        self._requests[at + 8 : (at := at + 8 + len(frame))] = frame
+        for part in rest:
+            self._requests[at : (at := at + len(part))] = part
         self.words[REQUESTS_WRITTEN] = self._written = written
         return True
 
@@ -102,6 +107,10 @@ class Ring:
                 self._read_route()
         self.words[ANSWERS_READ] = self.answers_read = written
         return frames
+
+    def peek(self, count: int) -> tuple[int, int, int, float]:
+        """The fields of the answer with this count, which stays unread. This needs no step."""
+        return _unpack_answer(self._answers, count % ANSWERS * ANSWER_BYTES)
 
     def _read_route(self) -> None:
         entry = self._route_table[len(self._routes) * ring.ROUTE_BYTES :]

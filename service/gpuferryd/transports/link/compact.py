@@ -1,0 +1,36 @@
+"""Lay out the compact frames between daemons: an eager offer with no keywords, and its success.
+
+Protobuf would take longer than a small transfer's copies. `peer.proto` gives the layout.
+"""
+
+import struct
+
+from gpuferry._shared.compact import EAGER_ROUTE, INDEXED, PIECE, pack_form
+from gpuferry.v1 import peer_pb2 as pb
+from gpuferryd.core.clients.client import Client
+from gpuferryd.core.planning.plan import RemotePlan
+
+#: The fabric that the eager socket belongs to.
+FABRIC = EAGER_ROUTE[0]
+#: A frame's second byte, if it is no offer.
+SUCCEEDED = 8
+#: What such a frame stands for. It must never be changed.
+SUCCESS = pb.PeerMessage(verdict=pb.Verdict())
+
+#: A zero byte, the kind and the id. That is the whole of a success.
+HEAD = struct.Struct("<xBQ")
+#: The same, then the client and the transfer's size. A piece then has its part and its offset. An
+#: index has its form's size and its array's, and these two follow the width of one index.
+OFFER = struct.Struct("<xBQQQIQ")
+
+
+def offer(number: int, client: Client, plan: RemotePlan) -> bytes:
+    """For a plan whose other side is one piece, or has an index array."""
+    _, putting, ours, token, part, offset, _, indexed, _ = plan
+    names = f"{token}\0{client.tenant.remote_name}".encode()
+    if not indexed:
+        return OFFER.pack(PIECE + putting, number, client.number, ours.nbytes, part, offset) + names
+    form, indices = pack_form(indexed.form), indexed.indices
+    sizes = ours.nbytes, len(form), len(indices)
+    head = OFFER.pack(INDEXED + putting, number, client.number, *sizes)
+    return b"".join((head, indexed.width.to_bytes(), form, indices, names))
