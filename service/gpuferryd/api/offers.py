@@ -2,6 +2,7 @@
 
 import struct
 from functools import partial
+from time import perf_counter
 
 from gpuferry._shared import compact
 from gpuferry._shared.array_spec import MOST_INDICES
@@ -16,18 +17,18 @@ from gpuferryd.core.transfers.peer_submission import PeerTransfers
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.checks import CheckBudget
 from gpuferryd.runtime.failures import as_error
-from gpuferryd.transports.link.compact import OFFER
+from gpuferryd.transports.link.compact import HEAD, OFFER, SUCCEEDED
 from gpuferryd.transports.link.eager import EagerTarget
 from gpuferryd.transports.link.link import Link
 from gpuferryd.transports.link.target import Target, Verdicts, WindowedTarget
 from gpuferryd.transports.staging.eager import EAGER_BYTES, Payload
+from gpuferryd.transports.staging.inline import DONE, NOT_BEGUN
 from gpuferryd.transports.staging.windows import Staging
 
 # A dialer has at most half as much unanswered.
 _MOST_HELD = 4 * EAGER_BYTES
-_KINDS = frozenset(kind + put for kind in (compact.PIECE, compact.INDEXED) for put in (0, 1))
-# In a compact frame, an index's form follows its width.
-_INDEX_AT = OFFER.size + 1
+# Where the fixed fields of a compact offer end.
+_FIELDS_END = OFFER.size
 
 
 class Offers:
@@ -36,6 +37,7 @@ class Offers:
     def __init__(self, node: Node, staging: Staging, link: Link) -> None:
         self._settings, self._staging, self._link = node.settings, staging, link
         self._transfers = PeerTransfers(node, Verdicts(link))
+        self._inline = staging.inline
         self.close, self.forget = self._transfers.close, self._transfers.forget
 
     def offered(self, message: pb.PeerMessage, payload: Payload) -> None:
@@ -56,8 +58,7 @@ class Offers:
             if offer.HasField("notify"):
                 transfer.notification = offer.notify
             if offer.HasField("indexed"):
-                index = offer.indexed
-                selection = _decode_indexed(offer.token, index.form, index.indices, index.width)
+                selection = _decode_indexed(offer)
                 size = len(selection.indices) + payload_size
                 transfers.start_indexed(transfer, target, offer.put, selection, size)
             elif token := offer.token:
@@ -75,29 +76,42 @@ class Offers:
             transfer.end(as_error(error))
 
     def offered_compactly(self, frame: bytes, payload: Payload) -> None:
-        """The same for a compact frame; see `OfferHandler`."""
-        link, transfers = self._link, self._transfers
+        """The same for a compact frame; see `OfferHandler`.
+
+        A small transfer is checked, copied and answered first, and only then put on the books.
+        """
+        link, transfers, began = self._link, self._transfers, perf_counter()
         kind, number, client, nbytes, part, offset = OFFER.unpack_from(frame)
-        # An index has its form's size and its array's where a piece has a part and an offset.
-        indexed, putting = kind >= compact.INDEXED, kind & 1 == 1
-        names_at = _INDEX_AT + part + offset if indexed else OFFER.size
-        token, tenant = frame[names_at:].decode().partition("\0")[::2]
-        if kind not in _KINDS or not token or number in link.exchanges:
-            raise struct.error("it is no offer, or is out of turn")
+        where: Indexed | tuple[int, int]
+        if kind <= compact.PIECE + 1:
+            (token, _, tenant), where = frame[_FIELDS_END:].decode().partition("\0"), (part, offset)
+        else:
+            where, tenant = _compact_index(frame, kind, part, offset)
+            token = where.token
+        if number in link.exchanges:
+            raise struct.error("it is out of turn")
+        putting, data, copied = kind & 1 == 1, payload.data, NOT_BEGUN
+        found = transfers.plain_side(token, putting, where, nbytes)
+        if found and len(data) == (nbytes if putting else 0):
+            copied = self._inline.copy(found[1], data if putting else None)
+            if copied is DONE and link.eager_socket:
+                success, reply = HEAD.pack(SUCCEEDED, number), self._inline.payload
+                link.eager_socket.send(success, reply, 0 if putting else nbytes)
+
         transfer = transfers.accept(number, client, tenant)
-        transfer.nbytes, size = nbytes, len(payload.data)
+        transfer.began, transfer.nbytes = began, nbytes
         target = EagerTarget(link, self._staging, transfer, putting, payload, True)
+        if found and copied is not NOT_BEGUN:
+            transfer.use(found[:1])
+            target.follow_inline(copied)
+            return
         try:
             self._check_room(transfer)
-            if indexed:
-                form, indices = (
-                    frame[_INDEX_AT : _INDEX_AT + part],
-                    frame[_INDEX_AT + part : names_at],
-                )
-                selection = _decode_indexed(token, form, indices, frame[OFFER.size])
-                transfers.start_indexed(transfer, target, putting, selection, offset + size)
+            if isinstance(where, Indexed):
+                size = len(where.indices) + len(data)
+                transfers.start_indexed(transfer, target, putting, where, size)
             else:
-                transfers.start_piece(transfer, target, putting, (token, part, offset), size)
+                transfers.start_piece(transfer, target, putting, (token, *where), len(data))
         except Exception as error:
             transfer.end(as_error(error))
 
@@ -107,17 +121,28 @@ class Offers:
             raise LimitExceeded("too many eager payloads of this link are waiting")
 
 
-def _decode_indexed(token: str, form: bytes, indices: bytes, width: int) -> Indexed:
+def _compact_index(frame: bytes, kind: int, form_size: int, size: int) -> tuple[Indexed, str]:
+    """The index in a compact frame, and the tenant that follows it."""
+    indices_at = _FIELDS_END + 1 + form_size
+    if kind & ~1 != compact.INDEXED or indices_at + size > len(frame):
+        raise struct.error("it is no offer")
+    token, _, tenant = frame[indices_at + size :].decode().partition("\0")
+    form, indices = frame[_FIELDS_END + 1 : indices_at], frame[indices_at : indices_at + size]
+    return _indexed(token, form, indices, frame[_FIELDS_END]), tenant
+
+
+def _decode_indexed(offer: pb.Offer) -> Indexed:
     try:
-        if (
-            width in compact.WIDTHS
-            and not len(indices) % width
-            and len(indices) <= MOST_INDICES * width
-        ):
-            return Indexed(0, token, compact.unpack_form(form), indices, width)
+        return _indexed(offer.token, offer.indexed.form, offer.indexed.indices, offer.indexed.width)
     except struct.error:
-        pass
-    raise InvalidRequest("the offer's index is malformed")
+        raise InvalidRequest("the offer's index is malformed") from None
+
+
+def _indexed(token: str, form: bytes, indices: bytes, width: int) -> Indexed:
+    """Raises `struct.error` if they do not make one."""
+    if width not in compact.WIDTHS or len(indices) % width or len(indices) > MOST_INDICES * width:
+        raise struct.error("its array does not fit its width")
+    return Indexed(0, token, compact.unpack_form(form), indices, width)
 
 
 def decode_steps(offer: pb.Offer, limits: Settings, budget: CheckBudget) -> list[Step]:

@@ -18,8 +18,8 @@ _SUPPORTED_DEVICES = "a copy on the CPU, or on a CUDA or ROCm GPU"
 class Probe(NamedTuple):
     """Detects that memory has been freed or moved: `ask()` then no longer returns `answer`."""
 
-    ask: Callable[[], int]
-    answer: int
+    ask: Callable[[], object]
+    answer: object
 
 
 class Array(NamedTuple):

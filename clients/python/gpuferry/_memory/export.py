@@ -146,8 +146,10 @@ class Export:
 
         Memory that is freed and allocated again often has the old address, but never the old id.
         """
-        probe = Probe(partial(drivers.load().buffer_id, allocation.address), allocation.id)
-        return self._probes_by_address.setdefault(allocation.address, probe)
+        if allocation.address not in self._probes_by_address:
+            ask = drivers.load().buffer_probe(allocation.address)
+            self._probes_by_address[allocation.address] = Probe(ask, ask())
+        return self._probes_by_address[allocation.address]
 
     def _still_mapped(self, first: Allocation, high: int) -> list[Probe]:
         """Checks that GPU memory is mapped at both ends of an array that begins in `first`.

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from gpuferry._memory.serving import ServingThread
 
 # Probes as two lists, of functions and of their expected answers, which are quicker to check.
-_Probes: TypeAlias = tuple[list[Callable[[], int]], list[int]]
+_Probes: TypeAlias = tuple[list[Callable[[], object]], list[object]]
 
 #: The arrays of this process's regions that have tokens. All tokens of a region are the same up to
 #: their last dot, and that prefix is the key.

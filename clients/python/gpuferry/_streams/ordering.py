@@ -47,16 +47,10 @@ def current_streams(origins: Iterable[Origin]) -> list[Stream]:
 
 def plainly_idle(origins: Iterable[Origin]) -> bool:
     """Whether `signals_after` the current streams would find nothing to do. It may miss that."""
-    for origin in origins:
-        gpu, framework = origin
-        if framework == "torch":  # As in `current_streams`, which would be one more call.
-            handle = sys.modules["torch"]._C._cuda_getCurrentRawStream(gpu)
-            if not drivers.load().plainly_idle(gpu, handle):
-                return False
-        else:
-            for stream in current_streams((origin,)):
-                if not drivers.load().plainly_idle(*stream):
-                    return False
+    idle = drivers.load().plainly_idle
+    for gpu, handle in current_streams(origins):  # noqa: SIM110, since a generator is slower.
+        if not idle(gpu, handle):
+            return False
     return True
 
 

@@ -27,6 +27,8 @@ _prepared, _indexed = compact.PREPARED_FIELDS.unpack_from, compact.INDEXED_FIELD
 _INDEXED_BYTES = _HEAD_BYTES + compact.INDEXED_FIELDS.size
 # A longer index array is viewed where it lies in its frame, since a copy would take longer.
 _SHORT_ARRAY = 512
+# More than the fixed fields and two forms take.
+_MOST_BEFORE_INDICES = 128
 # One for each number of indices, in each of a few layers or directions.
 _MOST_TEMPLATES = 512
 _Key = tuple[int, bytes, bytes]
@@ -84,11 +86,13 @@ class CompactFrames:
         #: For the latest kinds of indexed transfer, the oldest first.
         self._templates: dict[_Key, Template] = {}
 
-    def serve(self, frame: bytes) -> pb.Request | None:
+    def serve(self, whole: bytes | memoryview) -> pb.Request | None:
         """Start a frame's transfer, or return the same as a request for the general way.
 
         Raises `struct.error` or `UnicodeError` if it is no compact frame.
         """
+        # The client can still change a view, so all fields are read from a copy of its beginning.
+        frame = whole if isinstance(whole, bytes) else whole[:_MOST_BEFORE_INDICES].tobytes()
         kind, number = _head(frame)
         client = self._client
         if not (self._news.pushes and (transfer := self._transfers.try_accept(client, number))):
@@ -111,7 +115,7 @@ class CompactFrames:
                     self._transfers.apply(transfer, prepared.options)
                 self._prepared.start(transfer, prepared)
             else:
-                self._start_indexed(transfer, frame, kind)
+                self._start_indexed(transfer, frame, whole, kind)
         except Exception as error:
             garbage = isinstance(error, struct.error | UnicodeError)
             transfer.end(
@@ -121,18 +125,19 @@ class CompactFrames:
                 raise
         return None
 
-    def _start_indexed(self, transfer: Transfer, frame: bytes, kind: int) -> None:
+    def _start_indexed(self, transfer: Transfer, frame: bytes, whole: Any, kind: int) -> None:
         region, other, count, size, width, other_size, other_width = _indexed(frame, _HEAD_BYTES)
         ours_at = _INDEXED_BYTES + size + other_size
         theirs_at = ours_at + count * width
         token_at = theirs_at + count * other_width
-        if token_at > len(frame):
+        if token_at > len(whole):
             raise struct.error("its index arrays do not fit")
-        whole: Any = memoryview(frame) if count > _SHORT_ARRAY else frame
+        # Only the GPU checks so many indices, and it does so in a copy that the device makes.
+        whole = memoryview(whole) if count > _SHORT_ARRAY else bytes(whole)
         near, far = whole[ours_at:theirs_at], whole[theirs_at:token_at]
         source, destination = (near, far) if kind & 1 else (far, near)
         # All that it says but for its id and its indices.
-        key = kind, frame[_HEAD_BYTES:ours_at], frame[token_at:]
+        key = kind, frame[_HEAD_BYTES:ours_at], bytes(whole[token_at:])
         template = self._templates.get(key)
         if template and template.start(transfer, source, destination):
             return

@@ -36,8 +36,8 @@ _UNSENT_BYTES = 8 << 20
 class FrameHandler(Protocol):
     """What gives a connection's frames their meaning."""
 
-    def serve(self, frame: bytes) -> None:
-        """An exception ends the connection."""
+    def serve(self, frame: bytes | memoryview) -> None:
+        """An exception ends the connection. A view is of a long compact frame, as `Ring` says."""
 
     def collect(self, size: int) -> LargeMessage:
         """Something to receive a large frame in."""

@@ -1,7 +1,7 @@
 """The daemon's end of a client's ring. The client can write any of it at any time.
 
-So a request is copied out before anything looks at it, and what the daemon must rely on, such as
-how far it has read, is kept here and only shown to the client.
+So each byte of a request is copied out before anything looks at it. What the daemon must rely on,
+such as how far it has read, is kept here and only shown to the client.
 """
 
 import asyncio
@@ -38,6 +38,7 @@ from gpuferryd.runtime.poller import Poller
 COMPACT_ROUTES = {Route(*route): number for number, route in enumerate(compact.ROUTES)}
 
 _prefix, _pack_answer = ring.PREFIX.unpack_from, compact.SUCCESS_BODY.pack_into
+_LONG_BYTES = 8 << 10
 _SCRIBBLED = "ring: it does not hold a request where its counter says so"
 
 
@@ -74,9 +75,13 @@ class Ring:
 
     # Requests.
 
-    def take(self, socket_frames: int) -> bytes | None:
-        """The next request, unless it must follow more than so many frames of the socket's."""
-        read = self._read
+    def take(self, socket_frames: int) -> bytes | memoryview | None:
+        """The next request, unless it must follow more than so many frames of the socket's.
+
+        A long one with index arrays is only viewed, until the next call. Its arrays can then be
+        copied straight to where the GPU checks them.
+        """
+        self._words[REQUESTS_READ] = read = self._read
         self._seen = written = self._words[REQUESTS_WRITTEN]
         if written == read:
             return None
@@ -90,11 +95,12 @@ class Ring:
             raise InvalidRequest(_SCRIBBLED)
         if follows != socket_frames & 0xFFFFFFFF:
             return None
-        frame = self._requests[at + 8 : end].tobytes()
-        if size > LARGE_FRAME and frame[0]:  # Protobuf that long is decoded off the loop.
+        self._read, frame = read, self._requests[at + 8 : end]
+        if size > _LONG_BYTES and not frame[0]:
+            return frame
+        if size > LARGE_FRAME:  # Protobuf that long is decoded off the loop.
             raise InvalidRequest("ring: only a compact frame may have over 256 KiB")
-        self._words[REQUESTS_READ] = self._read = read
-        return frame
+        return frame.tobytes()
 
     def wake(self) -> None:
         """The client has been heard from, so poll for its next request.

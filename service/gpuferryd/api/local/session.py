@@ -63,10 +63,10 @@ class Session:
 
     # What the connection calls; see `FrameHandler`.
 
-    def serve(self, frame: bytes) -> None:
+    def serve(self, frame: bytes | memoryview) -> None:
         try:
             # No protobuf message begins with a zero, so that marks a compact frame.
-            if frame[:1] != b"\0":
+            if isinstance(frame, bytes) and frame[:1] != b"\0":
                 self._serve(pb.Request.FromString(frame), len(frame))
             elif not self._compact:
                 raise InvalidRequest("the first call must be attach")

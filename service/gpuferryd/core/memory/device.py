@@ -266,6 +266,17 @@ class Gpu(MappingDevice):
         """The fast path of `pack`, for a whole small side and a buffer that has been admitted."""
 
     @abstractmethod
+    def pack_inline(self, side: "TransferSide", at: int, outward: bool) -> bool:
+        """`start_pack` for a few small pieces, which waits a moment and returns whether it ended.
+
+        Unless it returns True, work may still be queued, and `when_packed` must be called.
+        """
+
+    @abstractmethod
+    def when_packed(self, done: Done, failure: Exception | None) -> None:
+        """`failure` is what `pack_inline` has raised, if anything."""
+
+    @abstractmethod
     async def make_resident(
         self, source: "ScatterList", destination: "ScatterList"
     ) -> ResidentCopy | None:

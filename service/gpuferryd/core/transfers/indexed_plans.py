@@ -3,7 +3,7 @@
 from gpuferryd.core.memory.device import Gpu
 from gpuferryd.core.memory.regions import RegionShape
 from gpuferryd.core.planning.indexed import Forms, Indexed, IndexedSide
-from gpuferryd.core.planning.plan import Plan, RemotePlan
+from gpuferryd.core.planning.plan import Plan
 
 # Past this size it pays to let the planner merge neighbouring pieces for a copy engine or a NIC.
 # Within a GPU one kernel moves any pieces at full speed, so there the size does not matter.
@@ -43,25 +43,15 @@ class IndexedPlans:
         """Takes what `unchecked` has given."""
         return Plan(reads, writes) if reads.is_valid(False) and writes.is_valid(True) else None
 
-    def for_initiator(
-        self,
-        address: str,
-        putting: bool,
-        own: RegionShape,
-        ours: Indexed,
-        other: RegionShape,
-        theirs: Indexed,
-    ) -> RemotePlan | None:
-        """The other side is checked here too, so that the planner words any refusal."""
+    def unchecked_remote(
+        self, own: RegionShape, ours: Indexed, other: RegionShape, theirs: Indexed
+    ) -> tuple[IndexedSide, IndexedSide] | None:
+        """Our side and that on another node, which match if their indices are good."""
         near, far = self._side(own, ours), self._side(other, theirs)
         if not (near and far and near.count == far.count and near.nbytes <= _LARGEST):
             return None
         # Tied parts move only once, which the planner sees to.
-        if not (near.form.disjoint and near.form.pairs_with(far.form)):
-            return None
-        if not (near.is_valid(not putting) and far.is_valid(putting)):
-            return None
-        return RemotePlan(address, putting, near, theirs.token, indexed=theirs)
+        return (near, far) if near.form.disjoint and near.form.pairs_with(far.form) else None
 
     def for_target(self, shape: RegionShape, ours: Indexed, putting: bool) -> IndexedSide | None:
         """`putting` is as the other node sees it."""

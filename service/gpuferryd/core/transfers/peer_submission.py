@@ -7,7 +7,7 @@ from math import inf
 from time import perf_counter
 from typing import NamedTuple, TypeAlias
 
-from gpuferry.errors import InvalidRequest, LimitExceeded, NotFound, again
+from gpuferry.errors import Error, InvalidRequest, LimitExceeded, NotFound, again
 from gpuferryd.core.clients.client import Client, Outbox
 from gpuferryd.core.clients.node import Node
 from gpuferryd.core.memory.regions import Access
@@ -102,6 +102,25 @@ class PeerTransfers:
             raise again(refusal)
         if len(transfer.client.transfers) > self._settings.client_calls:
             raise LimitExceeded("more transfers are running than the owner's client_calls")
+
+    def plain_side(
+        self, token: str, putting: bool, where: Indexed | tuple[int, int], nbytes: int
+    ) -> tuple[Access, TransferSide] | None:
+        """Check an offer that has no keywords before its transfer is made, which can then wait.
+
+        `where` is an index, or a part and an offset. Anything unusual or wrong gives None, and
+        `start_indexed` or `start_piece` then runs the transfer or words its refusal.
+        """
+        if self._transfers.refusal:
+            return None
+        try:
+            access = self._tokens.allowing(token, putting)
+            if not isinstance(where, Indexed):
+                return access, checked_piece(access.shape, where[0], where[1], nbytes)
+        except Error:
+            return None
+        side = self._transfers.indexed.for_target(access.shape, where, putting)
+        return (access, side) if side and side.nbytes == nbytes else None
 
     def start_piece(
         self,

@@ -120,7 +120,7 @@ class Pool(Generic[T]):
             if share is not self._last and now < self._asked_at + _SHARING_SECONDS:
                 self._shared_until = now + _SHARING_SECONDS
             self._last, self._asked_at = share, now
-        return self._has_room()
+        return len(self._free) > self._reserve or self._has_room()
 
     def _has_room(self) -> bool:
         free = len(self._free)

@@ -1,4 +1,4 @@
-"""Start the commonest transfers within a device in the fewest steps, with no plan.
+"""Start the commonest transfers in the fewest steps: within a device, or to another node.
 
 A small copy takes a GPU ten microseconds, and so does a few dozen calls' worth of Python. These are
 for transfers with no options. Whatever is unusual or wrong gives False with nothing moved, and the
@@ -13,9 +13,12 @@ from gpuferryd.config.settings import Settings
 from gpuferryd.core.memory.device import IndexedCopy
 from gpuferryd.core.memory.regions import Access
 from gpuferryd.core.memory.tokens import Tokens
-from gpuferryd.core.planning.indexed import Indexed
+from gpuferryd.core.planning.indexed import FEW_INDICES, Indexed, IndexedSide
+from gpuferryd.core.planning.plan import Piece, RemotePlan
 from gpuferryd.core.transfers.submission import Transfers
 from gpuferryd.core.transfers.transfer import Transfer
+
+_new = tuple.__new__  # A named tuple's own constructor is written in Python.
 
 
 class Template:
@@ -34,49 +37,81 @@ class Template:
         return self._start(transfer, source, destination)
 
 
+class _ToAnotherNode(IndexedCopy):
+    """Checks a few indices, and runs the plan that they complete."""
+
+    def __init__(
+        self, transfers: Transfers, plan: RemotePlan, near: IndexedSide, far: IndexedSide
+    ) -> None:
+        """The `plan` is of such a transfer, and has these sides."""
+        super().__init__(*((near, far) if plan.putting else (far, near)))
+        self._transfers, self._plan, self._near = transfers, plan, near
+
+    def start(self, transfer: Transfer, source: bytes, destination: bytes) -> bool:
+        address, putting, _, token, _, _, _, theirs, _ = self._plan
+        if not (theirs and self._checked(source, destination)):
+            return False
+        near, far = (source, destination) if putting else (destination, source)
+        side = IndexedSide(self._near.form, near, self._near.width)
+        index = _new(Indexed, (0, token, theirs.form, far, theirs.width))
+        plan = _new(RemotePlan, (address, putting, side, token, 0, 0, b"", index, 0))
+        transfer.remote = True
+        return self._transfers.network.start(transfer, plan)
+
+
 class Shortcuts:
     """It owns nothing. Whoever asks for a template keeps it."""
 
     def __init__(self, settings: Settings, tokens: Tokens, transfers: Transfers) -> None:
         self._tokens, self._transfers = tokens.live, transfers
+        self._address_of = tokens.remote_address
         self._allowed, self._now = "local" in settings.transports, asyncio.get_running_loop().time
 
     def start_piece(
         self, transfer: Transfer, putting: bool, piece: Sequence[int], token: str
     ) -> bool:
-        """Takes the arguments of `Transfers.start_piece`."""
+        """Takes the arguments of `Transfers.start_piece`, and may raise as that does."""
         size, region, part, offset, other_region, other_part, other_offset = piece
         regions = transfer.client.regions
-        if not self._allowed or (token and token not in self._tokens):
-            return False
         try:
             own = regions[region].own
-            other = self._tokens[token] if token else regions[other_region].own
-            ours, theirs = own.shape.parts[part], other.shape.parts[other_part]
+            ours = own.shape.parts[part]
+            other = self._tokens.get(token) if token else regions[other_region].own
+            theirs = other and other.shape.parts[other_part]
         except LookupError:
             return False
-        if not (other.write if putting else other.read):
+        if not (0 < size <= ours.span - offset and ours.mapping):
             return False
-        if other.expires and other.expires <= self._now():
+        transfer.nbytes, near = size, ours.address + offset
+        if not (other and theirs):
+            if not (address := self._address_of(token)):
+                return False
+            transfer.use((own,))
+            transfer.remote, side = True, Piece(ours.mapping, near, size)
+            plan = address, putting, side, token, other_part, other_offset, b"", None, 0
+            return self._transfers.network.start(transfer, _new(RemotePlan, plan))
+        if not (self._allowed and (other.write if putting else other.read)):
             return False
-        if not 0 < size <= ours.span - offset or size > theirs.span - other_offset:
+        if size > theirs.span - other_offset or (other.expires and other.expires <= self._now()):
             return False
-        device, apart = ours.device, abs(ours.alias + offset - theirs.alias - other_offset)
+        device, apart = ours.mapping.device, abs(ours.alias + offset - theirs.alias - other_offset)
         if device is not theirs.device or apart < size:
             return False
         transfer.use((own, other))
-        transfer.nbytes, near, far = size, ours.address + offset, theirs.address + other_offset
-        assert device is not None
         if putting:
-            return device.start_piece(transfer, far, near, size)
-        return device.start_piece(transfer, near, far, size)
+            return device.start_piece(transfer, theirs.address + other_offset, near, size)
+        return device.start_piece(transfer, near, theirs.address + other_offset, size)
 
     def template(
         self, transfer: Transfer, putting: bool, ours: Indexed, theirs: Indexed
     ) -> Template | None:
         """For this transfer, and any that differs from it only in its indices' values."""
         regions = transfer.client.regions
-        if not (self._allowed and (region := regions.get(ours.region))):
+        if not (region := regions.get(ours.region)):
+            return None
+        if theirs.token and (address := self._address_of(theirs.token)):
+            return self._remote_template(transfer, address, putting, region.own, ours, theirs)
+        if not self._allowed:
             return None
         other_region, own = regions.get(theirs.region), region.own
         other = (
@@ -93,6 +128,21 @@ class Shortcuts:
         copy = sides[0].device.indexed_copy(*sides, partial(self._doubted, putting, *bare))
         return Template(own, other, sides[0].nbytes, copy) if copy else None
 
+    def _remote_template(
+        self,
+        transfer: Transfer,
+        address: str,
+        putting: bool,
+        own: Access,
+        ours: Indexed,
+        theirs: Indexed,
+    ) -> Template | None:
+        sides = self._transfers.remote_sides(transfer.client, address, own, ours, theirs)
+        if not sides or sides[0].count > FEW_INDICES:
+            return None
+        plan = RemotePlan(address, putting, sides[0], theirs.token, indexed=theirs)
+        return Template(own, own, sides[0].nbytes, _ToAnotherNode(self._transfers, plan, *sides))
+
     def _doubted(
         self,
         putting: bool,
@@ -103,5 +153,5 @@ class Shortcuts:
         destination: bytes,
     ) -> None:
         near, far = (source, destination) if putting else (destination, source)
-        sides = ours._replace(indices=bytes(near)), theirs._replace(indices=bytes(far))
+        sides = ours._replace(indices=near), theirs._replace(indices=far)
         self._transfers.start_indexed(transfer, putting, *sides)

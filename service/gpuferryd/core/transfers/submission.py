@@ -11,7 +11,7 @@ from gpuferryd.config.settings import Settings
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.memory.regions import Access
 from gpuferryd.core.memory.tokens import Tokens
-from gpuferryd.core.planning.indexed import Indexed
+from gpuferryd.core.planning.indexed import Indexed, IndexedSide
 from gpuferryd.core.planning.plan import Plan, RemotePlan, checked_piece
 from gpuferryd.core.planning.planner import (
     Selected,
@@ -248,10 +248,20 @@ class Transfers:
         ours: Indexed,
         theirs: Indexed,
     ) -> RemotePlan | None:
+        """The other side is checked here too, so that the planner words any refusal."""
+        sides = self.remote_sides(client, address, own, ours, theirs)
+        if not (sides and sides[0].is_valid(not putting) and sides[1].is_valid(putting)):
+            return None
+        return RemotePlan(address, putting, sides[0], theirs.token, indexed=theirs)
+
+    def remote_sides(
+        self, client: Client, address: str, own: Access, ours: Indexed, theirs: Indexed
+    ) -> tuple[IndexedSide, IndexedSide] | None:
+        """Our side and theirs with their indices unchecked, if the other node takes an index."""
         shape = self.remote_regions.known(client, theirs.token)
         if not (shape and self.network.takes_indexed(address)):
             return None
-        return self.indexed.for_initiator(address, putting, own.shape, ours, shape, theirs)
+        return self.indexed.unchecked_remote(own.shape, ours, shape, theirs)
 
     def _check_local(self, transfer: Transfer, others: Sequence[Access]) -> None:
         if not self._local_allowed:

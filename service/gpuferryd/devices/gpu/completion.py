@@ -108,6 +108,8 @@ class Completions:
         with ExitStack() as undo:
             self._alarm = self._driver.create_event(blocking=True)
             undo.callback(self._driver.destroy_event, self._alarm)
+            self._spin_event = self._driver.create_event(blocking=False)
+            undo.callback(self._driver.destroy_event, self._spin_event)
             self._eventfd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
             undo.callback(os.close, self._eventfd)
             self._thread = Workers("gpu-wake", 1)
@@ -138,10 +140,12 @@ class Completions:
         self.when_done(resolve)
         return future
 
-    def answers_within(self, seconds: float) -> bool:
-        """Spin until all queued work is done, or the time is up."""
+    def finishes_within(self, seconds: float) -> bool:
+        """Spin until all queued work is done, or the time is up. Its context must be current."""
+        driver, event = self._driver, self._spin_event
+        driver.record(event, self.stream)
         until = perf_counter() + seconds
-        while self._driver.stream_state(self._context.ordinal, self.stream) != "idle":
+        while not driver.event_done(event):
             if perf_counter() > until:
                 return False
         return True

@@ -93,7 +93,7 @@ class GpuDevice(GpuFastPaths):
         try:
             self._context.use()
             self._launcher.probe(urgent.stream)
-            if urgent.answers_within(_BUSY_AFTER_SECONDS):
+            if urgent.finishes_within(_BUSY_AFTER_SECONDS):
                 return True
         except DriverError as error:
             self._context.note(error)

@@ -34,6 +34,8 @@ FEW_PIECES = 4
 # To or from the host it is more: a copy engine needs no time slice, while a kernel first waits for
 # the GPU to switch from whichever process used it last.
 _PIECES_BY_COPY_ENGINE = 32
+# Twice as long as the largest inline copy takes to cross PCIe on a GPU that has nothing else to do.
+_INLINE_SECONDS = 0.00003
 
 #: Queues a transfer's work on a stream.
 _Queue: TypeAlias = Callable[[CopyStream, Stream], None]
@@ -155,7 +157,7 @@ class GpuFastPaths(GpuMemory):
     ) -> bool:
         size = side.nbytes
         if side.pieces <= _PIECES_BY_COPY_ENGINE:
-            return self._start_runs(transfer, side, at, outward, done)
+            return self._launch(transfer, size, partial(self._queue_runs, side, at, outward), done)
         if not self._kernel_across_pcie:
             return False
         few = type(side) is IndexedSide and side.count <= scatter.FEW_INDICES
@@ -169,27 +171,24 @@ class GpuFastPaths(GpuMemory):
         queue = partial(self._queue_copy, lists[not outward], lists[outward], True)
         return self._launch(transfer, size, queue, done, tables=True)
 
-    def _start_runs(
-        self, transfer: Transfer, side: TransferSide, at: int, outward: bool, done: Done
-    ) -> bool:
-        """`start_pack` with a copy for each piece. It spells `_launch` out, to save its calls."""
-        streams, driver, size = self._streams, self._driver, side.nbytes
-        if not (lent := streams.urgent if size <= SMALL else streams.take(transfer, size)):
-            return False
-        stream = lent.completions.stream
-        try:
-            self._context.use()
-            for address, length in side.runs():
-                if outward:
-                    driver.copy(at, address, length, stream)
-                else:
-                    driver.upload(address, at, length, stream)
-                at += length
-        except Exception as error:
-            streams.queued(lent, size, done, error)
-        else:
-            streams.queued(lent, size, done, None)
-        return True
+    def pack_inline(self, side: TransferSide, at: int, outward: bool) -> bool:
+        completions = self._streams.urgent.completions
+        self._context.use()
+        self._queue_runs(side, at, outward, None, completions.stream)
+        return completions.finishes_within(_INLINE_SECONDS)
+
+    def when_packed(self, done: Done, failure: Exception | None) -> None:
+        self._streams.queued(self._streams.urgent, 0, done, failure)
+
+    def _queue_runs(
+        self, side: TransferSide, at: int, outward: bool, _: object, stream: Stream
+    ) -> None:
+        for address, size in side.runs():
+            if outward:
+                self._driver.copy(at, address, size, stream)
+            else:
+                self._driver.upload(address, at, size, stream)
+            at += size
 
     def _may_cross_pcie(self) -> bool:
         return self._kernel_across_pcie and not self.contended()

@@ -80,6 +80,8 @@ class FewIndices(IndexedCopy):
 class ManyIndices(IndexedCopy):
     """One kernel checks the indices where they lie in pinned memory, and a second copies if it may.
 
+    The indices are read only once, to copy them there, so they may lie in memory that changes.
+
     Old contents of the stamps can make good indices seem repeated, but never the reverse.
     """
 
@@ -118,7 +120,7 @@ class ManyIndices(IndexedCopy):
             return False
         transfer.route, stream = KERNEL, lent.completions.stream
         flag = transfer.flag.address_for(transfer, self._gpu) if transfer.flag else 0
-        done = partial(self._ended, lent.host_tables, transfer, source, destination)
+        done = partial(self._ended, lent.host_tables, transfer)
         try:
             check, launch = self._described.get(lent) or self._describe(lent)
             reads, writes, refused, verdict = check[0], check[3], check[10], check[11]
@@ -141,15 +143,14 @@ class ManyIndices(IndexedCopy):
             streams.queued(lent, size, done, None)
         return True
 
-    def _ended(
-        self,
-        verdict: int,
-        transfer: Transfer,
-        source: bytes,
-        destination: bytes,
-        error: Error | None,
-    ) -> None:
+    def _ended(self, verdict: int, transfer: Transfer, error: Error | None) -> None:
         if error or MEMORY[verdict : verdict + 8] == _PASSED:
             transfer.end(error)
-        else:
-            self._doubted(transfer, source, destination)
+            return
+        count, (source, destination) = self._count, self._sides
+        reads, writes = verdict + 8, verdict + 8 + 8 * count
+        self._doubted(
+            transfer,
+            MEMORY[reads : reads + source.width * count].tobytes(),
+            MEMORY[writes : writes + destination.width * count].tobytes(),
+        )

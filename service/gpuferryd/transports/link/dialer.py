@@ -24,6 +24,7 @@ from gpuferryd.transports.link.eager import EAGER, EagerInitiator
 from gpuferryd.transports.link.initiator import WindowedInitiator
 from gpuferryd.transports.link.link import Link, LinkContext
 from gpuferryd.transports.link.peer import Peer
+from gpuferryd.transports.staging.inline import DONE, NOT_BEGUN
 from gpuferryd.transports.staging.small import SMALL_COPY_BYTES
 from gpuferryd.transports.staging.windows import Staging
 
@@ -41,6 +42,7 @@ class Dialer(Network):
 
     def __init__(self, context: LinkContext, staging: Staging) -> None:
         self._context, self._settings, self._staging = context, context.settings, staging
+        self._inline = staging.inline
         self.names = [fabric.name for fabric in context.fabrics]
         #: By address: those that are open, and those being opened.
         self.peers: dict[str, Peer] = {}
@@ -127,15 +129,20 @@ class Dialer(Network):
         if not (peer and (link := peer.link)) or link.lost or link.eager_bytes > _MOST_UNANSWERED:
             return False
         offer: pb.PeerMessage | bytes
+        copied = NOT_BEGUN
         if _suits_compact(link, transfer, plan):
+            # The initiator is made afterwards, while the bytes are on their way.
+            copied = self._inline.copy(plan.ours, None) if plan.putting else NOT_BEGUN
             offer = compact.offer(number := next(link.numbers), transfer.client, plan)
+            if copied is DONE and link.eager_socket:
+                link.eager_socket.send(offer, self._inline.payload, transfer.nbytes)
         elif _suits_eager(link, transfer, plan):
             offer = _offer(link, transfer, plan)
             offer.id = number = next(link.numbers)
             offer.offer.eager = True
         else:
             return False
-        EagerInitiator(link, self._staging, transfer, plan, number, offer).start()
+        EagerInitiator(link, self._staging, transfer, plan, number, offer).start(copied)
         return True
 
     async def prepare(self, transfer: Transfer, plan: RemotePlan) -> None:

@@ -19,6 +19,7 @@ from gpuferryd.transports.link.compact import HEAD, SUCCEEDED, SUCCESS
 from gpuferryd.transports.link.link import GRACE_SECONDS, Link
 from gpuferryd.transports.link.target import Target, write_verdict
 from gpuferryd.transports.staging.eager import EAGER_BYTES, Payload
+from gpuferryd.transports.staging.inline import DONE, LATE, NOT_BEGUN, Copied
 from gpuferryd.transports.staging.small import SMALL_COPY_BYTES, Bytes
 from gpuferryd.transports.staging.windows import Staging
 
@@ -80,14 +81,19 @@ class EagerInitiator:
         offer: pb.PeerMessage | bytes,
     ) -> None:
         """The `offer` has this `number` as its id. As bytes, it is a compact frame."""
-        self._link, self._copies, self._transfer = link, staging.eager, transfer
+        self._link, self._staging, self._transfer = link, staging, transfer
         self._plan, self._side, self._number, self._message = plan, plan.ours, number, offer
 
-    def start(self) -> None:
+    def start(self, copied: Copied = NOT_BEGUN) -> None:
+        """A put's payload may have been `copied` inline. If that is done, so is the offer."""
         self._transfer.route = EAGER
         self._link.eager_bytes += self._side.nbytes
-        if self._plan.putting:
-            self._copies.read(self._transfer, self._side, self._offer)
+        if copied is DONE:
+            self._offered()
+        elif copied is LATE:
+            self._staging.inline.when_done(self._offer)
+        elif self._plan.putting:
+            self._staging.eager.read(self._transfer, self._side, self._offer)
         else:
             self._offer((), None)
 
@@ -99,10 +105,14 @@ class EagerInitiator:
             link.send(message, payload, eager=True)
         elif link.eager_socket:
             link.eager_socket.send(message, payload, self._side.nbytes if payload else 0)
-        # The rest comes last, so that the offer does not wait for it.
-        self._committed, transfer.route = self._plan.putting, _route(link, transfer, self._side)
+        return self._offered()
+
+    def _offered(self) -> None:
+        """All this comes last, so that the offer does not wait for it."""
+        transfer, self._committed = self._transfer, self._plan.putting
+        transfer.route = _route(self._link, transfer, self._side)
         transfer.start_timer()
-        return self._join_link()
+        self._join_link()
 
     def _join_link(self) -> None:
         self._link.exchanges[self._number], self._transfer.on_stop = self, self._stopped
@@ -150,7 +160,7 @@ class EagerInitiator:
             if must_commit:
                 self._link.exchanges[self._number], self._writing = self, True
             written = self._commit if must_commit else self._end
-            self._copies.write(transfer, self._side, payload, written)
+            self._staging.eager.write(transfer, self._side, payload, written)
 
     def _commit(self, error: Error | None) -> None:
         link = self._link
@@ -185,6 +195,7 @@ class EagerTarget(Target):
     _awaits_commit = False
     #: A get's payload has left ahead of its verdict, by the eager socket.
     _sent_ahead = False
+    _answered = False
 
     def __init__(
         self,
@@ -214,6 +225,18 @@ class EagerTarget(Target):
             self._staging.eager.read(transfer, plan, self._read)
         return True
 
+    def follow_inline(self, copied: Copied) -> None:
+        """In place of `start`, if the payload has been copied inline, or is being.
+
+        If it is done, the success has been sent too.
+        """
+        self._transfer.route = EAGER
+        if copied is LATE:
+            self._staging.inline.when_done(self._read)
+        else:
+            self._answered = True
+            self._transfer.end(None)
+
     def _read(self, reply: Sequence[Bytes], error: Error | None) -> None:
         transfer = self._transfer
         if transfer.notification is None or (error := error or transfer.failure):
@@ -237,6 +260,13 @@ class EagerTarget(Target):
             self._transfer.end(self._transfer.failure)
 
     def give_verdict(self, outcome: Outcome) -> None:
+        if not self._answered:
+            self._send_verdict(outcome)
+        self._reply = ()
+        self._payload.release()
+        self._link.eager_bytes -= self._payload_bytes
+
+    def _send_verdict(self, outcome: Outcome) -> None:
         link, transfer = self._link, self._transfer
         plain, sock = outcome.route is EAGER and not outcome.error, link.eager_socket
         if plain and sock and self._is_compact:
@@ -251,9 +281,6 @@ class EagerTarget(Target):
                 sock.send(message.SerializeToString(), (), 0)
             else:
                 link.send(message, () if outcome.error else self._reply, eager=True)
-        self._reply = ()
-        self._payload.release()
-        link.eager_bytes -= self._payload_bytes
 
 
 keep_old_names(__name__)

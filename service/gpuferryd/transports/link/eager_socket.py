@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuferry._shared.framing import LARGE_FRAME
+from gpuferryd.core.memory.device import INLINE_BYTES
 from gpuferryd.runtime.poller import Poller
 from gpuferryd.transports.records import TAG_BYTES, Ciphers
 from gpuferryd.transports.staging.eager import EAGER_BYTES, Payload
@@ -24,8 +25,8 @@ from gpuferryd.transports.staging.small import SMALL_COPY_BYTES, Bytes
 HEADER = struct.Struct("<II")
 HEARTBEAT = HEADER.pack(0, 0)
 _HEADER_BYTES = HEADER.size
-# A small frame arrives in one read. A larger payload goes on into memory of its own.
-_INBOX_BYTES = SMALL_COPY_BYTES + (4 << 10)
+# A small frame is used where it arrives. A larger payload goes on into memory of its own.
+_INBOX_BYTES = INLINE_BYTES + (4 << 10)
 # A peer with this much unread has stopped reading: no dialer has half as much unanswered.
 _MOST_UNSENT = 8 * EAGER_BYTES
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
@@ -44,7 +45,7 @@ class Listener(NamedTuple):
 
 
 class _Arriving(NamedTuple):
-    """A frame that did not come whole in one read."""
+    """A frame that is sealed, or too large for the inbox."""
 
     header: bytes
     message: memoryview
@@ -75,8 +76,8 @@ class EagerSocket:
         self._can_send, self._closed = True, False
         #: When a byte last arrived, on the loop's clock.
         self.heard = self._loop.time()
-        self._inbox = memoryview(bytearray(_INBOX_BYTES))
-        #: The inbox begins with so many bytes of a header.
+        self._inbox = _new(_INBOX_BYTES)
+        #: The inbox begins with so many bytes of a frame.
         self._held = 0
         self._arriving: _Arriving | None = None
         #: The parts of that frame which have yet to be filled.
@@ -187,14 +188,16 @@ class EagerSocket:
                 if size or extra:
                     raise ConnectionError("it sent an eager frame of the wrong size")
                 at = begin  # A heartbeat.
-            elif not self._ciphers and (end := begin + size + extra) <= filled:
+            elif not self._ciphers and (end := begin + size + extra) <= at + _INBOX_BYTES:
+                if end > filled:
+                    break
                 at, message = end, inbox[begin : begin + size].tobytes()
                 self._deliver(message, Payload(inbox[begin + size : end], borrowed=True))
             else:
                 arriving = self._expect(inbox[at:begin].tobytes(), size, extra)
                 at = begin + self._fill(arriving, inbox[begin:filled])
         self._held = filled - at
-        if self._held:
+        if self._held and at:
             inbox[: self._held] = inbox[at:filled]
 
     def _expect(self, header: bytes, size: int, extra: int) -> _Arriving:

@@ -16,6 +16,7 @@ from gpuferryd.core.transfers.pools import Pool
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.poller import Poller
+from gpuferryd.transports.staging.inline import on_host
 from gpuferryd.transports.staging.small import SMALL_COPY_BYTES, Bytes, Read, SmallCopies, start_in
 
 #: The largest payload that a peer may send with a request or its answer.
@@ -101,7 +102,7 @@ class EagerCopies:
 
     def read(self, transfer: Transfer, side: TransferSide, done: Read) -> None:
         if side.device is self._host and side.pieces <= _FEW_PIECES:
-            done([MEMORY[at : at + size] for at, size in side.runs()], None)
+            done(on_host(side, None), None)
         elif not self._small.start(transfer, side, None, done):
             self._through_a_buffer(transfer, side, None, done)
 
@@ -109,9 +110,7 @@ class EagerCopies:
         """The payload must be kept until `done` is called."""
         gpu, buffer = side.device, payload.buffer
         if gpu is self._host and side.pieces <= _FEW_PIECES:
-            data, begin = memoryview(payload.data), 0
-            for at, size in side.runs():
-                MEMORY[at : at + size] = data[begin : (begin := begin + size)]
+            on_host(side, payload.data)
             return done(None)
 
         def written(_: object, error: Error | None) -> None:

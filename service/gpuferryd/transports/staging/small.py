@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from gpuferry._shared.pieces import MEMORY
 from gpuferry.errors import Error
-from gpuferryd.core.memory.device import Buffer, Done, Gpu, Host
+from gpuferryd.core.memory.device import INLINE_BYTES, Buffer, Done, Gpu, Host
 from gpuferryd.core.planning.plan import Piece, ScatterList, TransferSide
 from gpuferryd.core.transfers.pools import Pool
 from gpuferryd.core.transfers.transfer import Transfer
@@ -17,10 +17,12 @@ from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.poller import Poller
 
 SMALL_COPY_BYTES = 32 << 10
-_SLOTS, _BUFFERS = 64, 32
+_SLOTS, _BUFFERS = 56, 32
+# The slots, and then the buffer for inline copies.
+_PINNED_BYTES = _SLOTS * SMALL_COPY_BYTES + INLINE_BYTES
 _RETRY_SECONDS = 60
 #: All the memory that small copies use.
-SMALL_POOL_BYTES = (_SLOTS + _BUFFERS) * SMALL_COPY_BYTES
+SMALL_POOL_BYTES = _PINNED_BYTES + _BUFFERS * SMALL_COPY_BYTES
 
 Bytes: TypeAlias = bytes | memoryview
 #: Takes the bytes that were read, in pieces that are valid only during the call, and the failure.
@@ -71,10 +73,14 @@ class SmallCopies:
         #: For small copies that take a task.
         self.buffers = Pool(Buffer(host, SMALL_COPY_BYTES) for _ in range(_BUFFERS))
         #: The slots, the offsets of those that are free, and the GPUs that can reach them.
-        self._slots, self._making = Buffer(host, _SLOTS * SMALL_COPY_BYTES), asyncio.Lock()
+        self._slots, self._making = Buffer(host, _PINNED_BYTES), asyncio.Lock()
         self._free = list(range(0, _SLOTS * SMALL_COPY_BYTES, SMALL_COPY_BYTES))
-        self._pinned_for: set[Gpu] = set()
-        self._address, self._pin_at = 0, 0.0
+        self.pinned_for: set[Gpu] = set()
+        #: When pinning may next be tried for a GPU.
+        self._pin_at: dict[Gpu, float] = {}
+        self._address = 0
+        #: Of `INLINE_BYTES` that are pinned with the slots.
+        self.inline_address = 0
         #: Copies that wait for a slot. It is first come, first served, so it only takes those of
         #: one flow and one GPU. Others get their fair turn from the pool of buffers.
         self._queue: OrderedDict[Transfer, _Copy] = OrderedDict()
@@ -87,7 +93,7 @@ class SmallCopies:
     def start(self, transfer: Transfer, side: TransferSide, data: Bytes | None, done: Read) -> bool:
         """`start_in` a slot, if the side fits one and that needs no waiting."""
         gpu: Any = side.device
-        if gpu not in self._pinned_for or side.nbytes > SMALL_COPY_BYTES:
+        if gpu not in self.pinned_for or side.nbytes > SMALL_COPY_BYTES:
             return False
         return (
             bool(self._free) and not self._queue and self._in_slot(transfer, gpu, side, data, done)
@@ -104,7 +110,7 @@ class SmallCopies:
     ) -> None:
         """`start_in` a slot, now or when one is free. If that will not do, call `in_task`."""
         transfer.start_timer()
-        if gpu not in self._pinned_for:
+        if gpu not in self.pinned_for:
             self._poller.spawn(self._after_pinning(transfer, _Copy(gpu, side, data, done, in_task)))
         elif self._free and not self._queue:
             if not self._in_slot(transfer, gpu, side, data, done):
@@ -120,11 +126,18 @@ class SmallCopies:
         if waiting := self._queue.pop(transfer, None):
             waiting.done((), error)
 
+    def pin_soon(self, gpu: Gpu) -> None:
+        """For a caller that can do without the slots meanwhile."""
+        if perf_counter() > self._pin_at.get(gpu, 0.0):
+            self._pin_at[gpu] = perf_counter() + _RETRY_SECONDS
+            self._poller.spawn(self._pin(gpu))
+
     async def _pin(self, gpu: Gpu) -> None:
         async with self._making:
             await gpu.admit_buffer(slots := await self._slots.mapping())
             self._address = slots.address
-            self._pinned_for.add(gpu)
+            self.inline_address = slots.address + _SLOTS * SMALL_COPY_BYTES
+            self.pinned_for.add(gpu)
 
     async def _after_pinning(self, transfer: Transfer, copy: _Copy) -> None:
         try:
@@ -148,10 +161,8 @@ class SmallCopies:
         self, transfer: Transfer, gpu: Gpu, source: Piece, destination: Piece, done: Done
     ) -> bool:
         """Start a copy within a GPU by way of a slot. False if none is at hand."""
-        if gpu not in self._pinned_for:
-            if perf_counter() > self._pin_at:
-                self._pin_at = perf_counter() + _RETRY_SECONDS
-                self._poller.spawn(self._pin(gpu))
+        if gpu not in self.pinned_for:
+            self.pin_soon(gpu)
             return False
         if not self._free:
             return False

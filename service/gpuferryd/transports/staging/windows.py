@@ -13,6 +13,7 @@ from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.poller import Poller
 from gpuferryd.transports.staging.eager import EagerCopies
+from gpuferryd.transports.staging.inline import InlineCopies
 from gpuferryd.transports.staging.small import SMALL_POOL_BYTES, SmallCopies
 
 T = TypeVar("T")
@@ -34,6 +35,7 @@ class Staging:
         self.sending = Pool(Buffer(host, BUFFER_BYTES) for _ in range(self.width))
         self.receiving = Pool(Buffer(host, BUFFER_BYTES) for _ in range(self.width))
         self.small = SmallCopies(poller, host)
+        self.inline = InlineCopies(host, self.small)
         pools = self.sending, self.receiving
         self.eager = EagerCopies(poller, host, self.small, pools, self.pack)
 

@@ -9,7 +9,7 @@ import threading
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -150,6 +150,9 @@ class CudaDriver:
             cu.cuPointerGetAttribute, _BUFFER_ID, address, expect=_INVALID_VALUE
         )
         return 0 if status else int(number)
+
+    def buffer_probe(self, address: int) -> Callable[[], object]:
+        return partial(cu.cuPointerGetAttribute, _BUFFER_ID, address)
 
     def can_reach(self, ordinal: int, peer: int) -> bool:
         return bool(self._call(cu.cuDeviceCanAccessPeer, ordinal, peer)[1])

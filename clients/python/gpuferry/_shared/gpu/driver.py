@@ -73,6 +73,9 @@ class Driver(Protocol):
     def buffer_id(self, address: int) -> int:
         """The `Allocation.id` of what is mapped at an address now, or 0 if nothing is."""
 
+    def buffer_probe(self, address: int) -> Callable[[], object]:
+        """A quicker `buffer_id` for one address, whose results are only good for comparing."""
+
     def can_reach(self, ordinal: int, peer: int) -> bool:
         """Whether the GPU `ordinal` can access the memory of the GPU `peer` directly."""
 

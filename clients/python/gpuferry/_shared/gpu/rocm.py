@@ -80,6 +80,9 @@ class RocmDriver:
     def buffer_id(self, address: int) -> int:
         return _attribute(address, _POINTER.HIP_POINTER_ATTRIBUTE_BUFFER_ID)
 
+    def buffer_probe(self, address: int) -> Callable[[], object]:
+        return partial(self.buffer_id, address)
+
     def can_reach(self, ordinal: int, peer: int) -> bool:
         return bool(call(hip.hipDeviceCanAccessPeer, ordinal, peer)[1])
 
