@@ -4,8 +4,9 @@ import ctypes
 import socket
 import struct
 from bisect import bisect_right
-from collections.abc import Iterable
-from functools import cached_property
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -14,10 +15,26 @@ from gpuferryd.core.planning.plan import ScatterList, running_total
 from gpuferryd.transports.records import TAG_BYTES, Ciphers, Forged
 from gpuferryd.transports.tcp.stream import Stream, Vectors, move_all
 
-# Small enough to stay in a core's cache between the cipher and the socket.
-_RECORD_BYTES = 1 << 20
+# Each record takes the GIL twice at each end, and threads that queue for the GIL wake slowly. So
+# records are large, yet a window still has a few, for its two ends to work on at the same time.
+_RECORD_BYTES = 4 << 20
 # The serial number of the window's grant, and the size of the clear text.
 _HEADER = struct.Struct("<QI")
+#: Buffers that no window is using. All sockets share them, so that an idle link holds none.
+_spare: deque[np.ndarray] = deque(maxlen=16)
+
+
+@contextmanager
+def _buffer() -> Iterator[np.ndarray]:
+    """Room for one record and one header."""
+    try:
+        buffer = _spare.pop()
+    except IndexError:
+        buffer = np.empty(_RECORD_BYTES + TAG_BYTES + _HEADER.size, np.uint8)
+    try:
+        yield buffer
+    finally:
+        _spare.append(buffer)
 
 
 class _Window:
@@ -58,27 +75,23 @@ class SealedStream(Stream):
         super().__init__(sock, timeout)
         self._ciphers = ciphers
 
-    @cached_property
-    def _wire(self) -> memoryview:
-        """Room for one record and one header."""
-        return np.empty(_RECORD_BYTES + TAG_BYTES + _HEADER.size, np.uint8).data
-
-    @cached_property
-    def _clear(self) -> np.ndarray:
-        return np.empty(_RECORD_BYTES, np.uint8)
-
-    # All of a daemon's sockets share the GIL, so a record takes as few calls as it can.
-
     def send(self, serial: int, scatter_lists: Iterable[ScatterList], first: bool = True) -> None:
-        window, wire = _Window(scatter_lists), self._wire
-        while size := min(window.left, _RECORD_BYTES):
-            if not (clear := window.take_whole(size)):
-                (addresses, edges), clear = window.take(size), self._clear.data[:size]
-                packed = edges[:-1] + self._clear.ctypes.data
-                copy_pieces(addresses, packed, np.diff(edges), False, True)
-            wire[: _HEADER.size] = header = _HEADER.pack(serial, size)
-            record = self._ciphers.outward.seal(header, clear, wire[_HEADER.size :])
-            self._sock.sendall(wire[: _HEADER.size + len(record)], socket.MSG_NOSIGNAL)
+        window = _Window(scatter_lists)
+        with _buffer() as buffer:
+            wire = buffer.data
+            while size := min(window.left, _RECORD_BYTES):
+                wire[: _HEADER.size] = header = _HEADER.pack(serial, size)
+                self._seal(header, window, size, wire[_HEADER.size :])
+                self._sock.sendall(wire[: _HEADER.size + size + TAG_BYTES], socket.MSG_NOSIGNAL)
+
+    def _seal(self, header: bytes, window: _Window, size: int, record: memoryview) -> None:
+        if whole := window.take_whole(size):
+            self._ciphers.outward.seal(header, whole, record)
+            return
+        with _buffer() as clear:
+            addresses, edges = window.take(size)
+            copy_pieces(addresses, edges[:-1] + clear.ctypes.data, np.diff(edges), False, True)
+            self._ciphers.outward.seal(header, clear.data[:size], record)
 
     def receive(
         self, serial: int, scatter_lists: Iterable[ScatterList], staging: bool = False
@@ -86,21 +99,26 @@ class SealedStream(Stream):
         window, first = _Window(scatter_lists), ctypes.create_string_buffer(_HEADER.size)
         move_all(Vectors(first, ()), self._sock, Vectors.receive, patient=True)
         header = first.raw
-        while window.left:
-            its_serial, size = _HEADER.unpack(header)
-            if its_serial != serial or not 0 < size <= min(window.left, _RECORD_BYTES):
-                raise Forged
-            # The next record's header comes in the same read.
-            end, more = size + TAG_BYTES, _HEADER.size if size < window.left else 0
-            wire = self._fill(self._wire[: end + more])
-            if staging and (clear := window.take_whole(size)):
-                self._ciphers.inward.open(header, wire[:end], clear)
-            else:
-                self._ciphers.inward.open(header, wire[:end], self._clear.data[:size])
-                addresses, edges = window.take(size)
-                packed = edges[:-1] + self._clear.ctypes.data
-                copy_pieces(packed, addresses, np.diff(edges), True, False)
-            header = wire[end:].tobytes()
+        with _buffer() as buffer:
+            while window.left:
+                its_serial, size = _HEADER.unpack(header)
+                if its_serial != serial or not 0 < size <= min(window.left, _RECORD_BYTES):
+                    raise Forged
+                # The next record's header comes in the same read.
+                end, more = size + TAG_BYTES, _HEADER.size if size < window.left else 0
+                wire = self._fill(buffer.data[: end + more])
+                self._open(header, wire[:end], window, staging)
+                header = wire[end:].tobytes()
+
+    def _open(self, header: bytes, record: memoryview, window: _Window, staging: bool) -> None:
+        size = len(record) - TAG_BYTES
+        if staging and (whole := window.take_whole(size)):
+            self._ciphers.inward.open(header, record, whole)
+            return
+        with _buffer() as clear:
+            self._ciphers.inward.open(header, record, clear.data[:size])
+            addresses, edges = window.take(size)
+            copy_pieces(edges[:-1] + clear.ctypes.data, addresses, np.diff(edges), True, False)
 
     def _fill(self, room: memoryview) -> memoryview:
         filled = 0
