@@ -23,6 +23,8 @@ from gpuferry.v1.local_pb2 import Request
 from gpuferryd import main
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.clients.client import Outbox
+from gpuferryd.transports.link.compact import OFFER
+from gpuferryd.transports.staging.eager import Payload
 from tests.fuzz.parsers import SIDES, frames_in
 
 #: Stands for a live token of the region that may be written, which is the third.
@@ -94,6 +96,9 @@ class Daemon(logging.Handler):
         asked = peer_pb2.ConnectRequest(versions=[1], terms={"sockets": 1, "timeout": 60})
         link = self.accepter.links[self.accepter.connect(asked).link]
         for frame in frames_in(data):
+            if frame[:1] == b"\0" and not link.lost:  # Compact, as on the eager socket.
+                link._hear_eager(frame, Payload(b"x" * 32 * (frame[1:2] in b"\1\5")))
+                continue
             payload = b"x" * 32 * (b"\x08\x01\x10" in frame)  # If it looks like a put.
             sent = struct.pack("<II", len(frame), len(payload)) + frame + payload
             link.data_received(sent[: (cut := sum(frame) % len(sent))])
@@ -189,7 +194,10 @@ _CALLS = [
 _OFFER = {"nbytes": 32, "token": TOKEN, "client": 1}
 _STEPS = [{"selection": {**it, "token": TOKEN}, "parts": [0], "orders": [b""]} for it in SIDES]
 _INDEXED = {"form": compact.pack_form([-1]), "indices": bytes(8), "width": 8}
+_NAMES = f"{TOKEN}\0".encode()
 _OFFERS = [
+    *(framed(OFFER.pack(put, 1, 1, 32, 0, 8) + _NAMES) for put in (0, 1)),
+    framed(OFFER.pack(5, 1, 1, 32, 12, 8) + b"\2" + bytes(12) + b"\0\0\1\0\2\0\3\0" + _NAMES),
     _messages(
         {"offer": {**_OFFER, "eager": True, "indexed": _INDEXED, "notify": b"n"}}, {"cue": 3}
     ),

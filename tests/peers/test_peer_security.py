@@ -31,8 +31,8 @@ def hung_up(sock):
     return True
 
 
-def connect(daemon, versions=(1,)):
-    request = pb.ConnectRequest(versions=versions, terms={"sockets": 1, "timeout": 10})
+def connect(daemon, versions=(1,), **terms):
+    request = pb.ConnectRequest(versions=versions, terms={"sockets": 1, "timeout": 10, **terms})
     with grpc.insecure_channel(daemon.address) as channel:
         answer = channel.unary_unary("/gpuferry.v1.PeerService/Connect")(
             request.SerializeToString()
@@ -183,6 +183,7 @@ def test_tls_hides_tokens_and_if_asked_payloads(certificates, tmp_path, device, 
         world.proxy.recording = []
         world.ferry.open(world.token).notify(b"a secret word")
         world.ferry.put(world.mine[:100], world.theirs[:100]).wait()
+        assert world.source.read(0, 20).tobytes() not in b"".join(world.proxy.recording)
         world.ferry.put(world.mine, world.theirs).wait()
         data = world.source.read()
         assert np.array_equal(world.destination.read(), data)

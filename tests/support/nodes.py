@@ -14,7 +14,10 @@ EVERYTHING = {"grpc", "messages", "payload"}
 
 
 def free_address():
+    """Its port is left in TIME_WAIT, so the kernel gives it to no other test meanwhile."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
+        with socket.create_connection(probe.getsockname()):
+            probe.accept()[0].close()
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 

@@ -90,8 +90,8 @@ def test_one_bad_index_among_good_ones_moves_nothing(ferry, owner, device, count
 
 @pytest.mark.parametrize("index", INDICES)
 @pytest.mark.parametrize("ending", ["revoke", "close", "close mine", "expire"])
-def test_what_is_remembered_grants_nothing(ferry, other, device, index, ending):
-    mine, far = Cache(ferry, device), Cache(other, device)
+def test_what_is_remembered_grants_nothing(ferry, owner, device, index, ending):
+    mine, far = Cache(ferry, device), Cache(owner, device)
     source = mine.region.part(0)[index]
     token = far.region.share(write=True, ttl=1 if ending == "expire" else None)
     destination, forbidden = (ferry.open(it).part(0)[index] for it in (token, far.region.share()))

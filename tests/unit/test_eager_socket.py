@@ -1,17 +1,23 @@
-"""The eager socket on uvloop, which stops watching a socket once that has an error."""
+"""The eager socket on uvloop: its framing, and its end."""
 
 import asyncio
 import select
 import socket
 import struct
 
+import numpy as np
+import pytest
 import uvloop
 
 from gpuferryd.runtime.poller import Poller
 from gpuferryd.transports.link.eager_socket import HEADER, EagerSocket, Listener
+from gpuferryd.transports.records import Ciphers
+from gpuferryd.transports.staging.eager import Payload
 
 
 def test_sending_after_a_reset_that_followed_a_frame_ends_the_link():
+    """uvloop stops watching a socket once that has an error."""
+
     async def main():
         with socket.create_server(("127.0.0.1", 0)) as listener:
             theirs = socket.create_connection(listener.getsockname())
@@ -33,5 +39,40 @@ def test_sending_after_a_reset_that_followed_a_frame_ends_the_link():
             eager.beat()
             assert "the connection has closed" in await reasons.get()
         eager.close()
+
+    uvloop.run(main())
+
+
+@pytest.mark.parametrize("security", ["clear", "tls", "encrypted"])
+def test_frames_arrive_whole_however_the_stream_is_cut(security):
+    random = np.random.default_rng(0)
+    sizes = [0, 1, 100, 32 << 10, (32 << 10) + 1, 256 << 10, 260 << 10, 300_000] * 4
+    frames = [(random.bytes(random.integers(1, 99)), random.bytes(size)) for size in sizes]
+    frames = [frames[at] for at in random.permutation(len(frames))]
+
+    def end(sock, dialled, hear):
+        ciphers = None if security == "clear" else Ciphers.derive(b"secret", b"", dialled)
+        listener = Listener(lambda size: Payload(bytearray(size)), hear, pytest.fail)
+        return EagerSocket(sock, Poller(0), listener, ciphers, security == "encrypted")
+
+    async def main():
+        (sending, tap), (feed, receiving), heard = socket.socketpair(), socket.socketpair(), []
+        for sock in sending, tap, feed, receiving:
+            sock.setblocking(False)
+        sender = end(sending, True, None)
+        receiver = end(receiving, False, lambda message, it: heard.append((message, it.keep())))
+        for message, payload in frames:
+            sender.beat()
+            sender.send(message, [payload[:7], payload[7:]], len(payload))
+        loop = asyncio.get_running_loop()
+        async with asyncio.timeout(20):
+            while len(heard) < len(frames):
+                cut = await loop.sock_recv(tap, int(2 ** random.uniform(0, 18)))
+                await loop.sock_sendall(feed, cut)
+                for _ in range(3):
+                    await asyncio.sleep(0)
+        assert [(message, bytes(payload.data)) for message, payload in heard] == frames
+        for closable in sender, receiver, tap, feed:
+            closable.close()
 
     uvloop.run(main())

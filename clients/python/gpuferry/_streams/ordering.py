@@ -1,7 +1,7 @@
 """Order transfers after the caller's GPU streams, and streams after transfers."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, TypeAlias
 
 from gpuferry._shared.gpu import driver as drivers
@@ -23,34 +23,35 @@ _CAPTURING = "stream: it is capturing a graph, and a replay would not repeat thi
 
 def current_streams(origins: Iterable[Origin]) -> list[Stream]:
     """The streams on which the calling thread may have queued work for arrays of these origins."""
-    streams = []
-    for gpu, framework in origins:
-        if framework == "torch":
-            # This function is private, but Triton relies on it too. The public one builds an
-            # object, which takes ten times longer.
-            streams.append((gpu, sys.modules["torch"]._C._cuda_getCurrentRawStream(gpu)))
-        elif framework == "cupy":
-            streams.append((gpu, sys.modules["cupy"].cuda.get_current_stream(gpu).ptr))
-        elif isinstance(framework, int):
-            streams.append((gpu, framework))
-        elif framework != "jax":
-            # We do not know who works on this memory, so ask each framework that is in use. (JAX
-            # needs no stream: its arrays were waited for when they were registered.)
-            torch, found = sys.modules.get("torch"), []
-            if torch and torch.cuda.is_initialized():
-                found += current_streams([(gpu, "torch")])
-            if "cupy" in sys.modules:
-                found += current_streams([(gpu, "cupy")])
-            streams += set(found) if found else [(gpu, DEFAULT)]
-    return streams
+    return [(gpu, handle) for gpu, framework in origins for handle in _handles(gpu, framework)]
+
+
+def _handles(gpu: int, framework: str | int) -> Collection[int]:
+    if framework == "torch":
+        # This function is private, but Triton relies on it too. The public one builds an object,
+        # which takes ten times longer.
+        return (sys.modules["torch"]._C._cuda_getCurrentRawStream(gpu),)
+    if framework == "cupy":
+        return (sys.modules["cupy"].cuda.get_current_stream(gpu).ptr,)
+    if isinstance(framework, int):
+        return (framework,)
+    if framework == "jax":  # Its arrays were waited for when they were registered.
+        return ()
+    # We do not know who works on this memory, so ask each framework that is in use.
+    found: list[int] = []
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        found += _handles(gpu, "torch")
+    if "cupy" in sys.modules:
+        found += _handles(gpu, "cupy")
+    return set(found) if found else (DEFAULT,)
 
 
 def plainly_idle(origins: Iterable[Origin]) -> bool:
     """Whether `signals_after` the current streams would find nothing to do. It may miss that."""
-    idle = drivers.load().plainly_idle
-    for gpu, handle in current_streams(origins):  # noqa: SIM110, since a generator is slower.
-        if not idle(gpu, handle):
-            return False
+    for gpu, framework in origins:
+        for handle in _handles(gpu, framework):
+            if not drivers.load().plainly_idle(gpu, handle):
+                return False
     return True
 
 

@@ -1,0 +1,163 @@
+"""Compact frames between daemons, and the inline copies that go with them."""
+
+import struct
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+import gpuferry
+from gpuferry.v1 import peer_pb2 as pb
+from tests.peers.test_peer_security import connect, hung_up, prove
+from tests.support.hardware import fault, noise, standin_only
+from tests.support.nodes import nodes
+
+GET, PUT, INDEXED_PUT, SUCCEEDED = 0, 1, 5, 8
+
+
+@contextmanager
+def raw_link(daemon):
+    """The message socket and the eager socket of a link that a test writes by hand."""
+    agreed = connect(daemon, eager_socket=True, compact_frames=True)
+    with (
+        prove(daemon, agreed.link, agreed.secret, role=3) as eager,
+        prove(daemon, agreed.link, agreed.secret) as messages,
+    ):
+        for sock in eager, messages:
+            exactly(sock, 32)
+        time.sleep(0.1)  # The daemon sends its proof a moment before it uses the socket.
+        yield messages, eager
+
+
+def exactly(sock, size):
+    with sock.makefile("rb", buffering=0) as file:
+        data = b""
+        while len(data) < size:
+            data += file.read(size - len(data)) or pytest.fail("the daemon has hung up")
+    return data
+
+
+def send(sock, frame, payload=b""):
+    sock.sendall(struct.pack("<II", len(frame), len(payload)) + frame + payload)
+
+
+def receive(sock):
+    while not (sizes := struct.unpack("<II", exactly(sock, 8)))[0]:
+        pass
+    return exactly(sock, sizes[0]), exactly(sock, sizes[1])
+
+
+def piece(token, size, part=0, offset=0, kind=PUT):
+    return struct.pack("<xBQQQIQ", kind, 1, 1, size, part, offset) + token.encode() + b"\0"
+
+
+def rows(token, size, *indices, width=8):
+    array = np.array(indices, "<i8").tobytes()
+    head = struct.pack("<xBQQQIQB", INDEXED_PUT, 1, 1, size, 4, len(array), width)
+    return head + bytes(4) + array + token.encode() + b"\0"
+
+
+def test_the_owner_checks_a_compact_offer_for_itself(daemon, ferry, device):
+    region = ferry.allocate((4, 8), device=device)
+    token, read_only, revoked = region.share(write=True), region.share(), region.share(write=True)
+    region.revoke(revoked)
+    with raw_link(daemon) as (messages, eager):
+        for _ in range(2):  # A GPU's first copy pins the memory that the later ones use.
+            send(eager, piece(token, 32), bytes(32))
+            assert receive(eager) == (struct.pack("<xBQ", SUCCEEDED, 1), b"")
+        for cause, frame, size in (
+            ("without write=True", piece(read_only, 8), 8),
+            ("without read=True", piece(region.share(False, True), 8, kind=GET), 0),
+            ("revoked", piece(revoked, 8), 8),
+            ("not a gpuferry token", piece("", 8), 8),
+            ("outside", piece(token, 8, offset=25), 8),
+            ("outside", piece(token, 2, offset=2**64 - 1), 2),
+            ("no part 1", piece(token, 8, part=1), 8),
+            ("must not be 0", piece(token, 0), 0),
+            ("does not match its payload", piece(token, 8), 4),
+            ("does not match its payload", piece(token, 8), 9),
+            ("does not match its payload", piece(token, 8, kind=GET), 8),
+            ("out of range", rows(token, 16, 0, 4), 16),
+            ("repeats", rows(token, 16, 1, 1), 16),
+            ("selects 8 bytes, the other 16", rows(token, 8, 2, 0), 8),
+            ("without write=True", rows(read_only, 16, 2, 0), 16),
+        ):
+            send(eager, frame, b"x" * size)
+            assert cause in pb.PeerMessage.FromString(receive(messages)[0]).verdict.error.message
+        assert region.read() == bytes(32)
+        send(eager, rows(token, 16, 2, 0), b"a" * 8 + b"b" * 8)
+        assert receive(eager)[1] == b""
+        send(eager, piece(token, 12, offset=6, kind=GET))
+        assert receive(eager)[1] == b"bb" + bytes(8) + b"aa"
+
+
+def test_a_malformed_compact_frame_ends_only_its_link(daemon, ferry):
+    region = ferry.allocate((4, 8))
+    token = region.share(write=True)
+    for frame in (
+        b"\0",
+        piece(token, 8)[:20],
+        piece(token, 8) + b"\xff",
+        piece(token, 8, kind=2),
+        piece(token, 8, kind=SUCCEEDED),
+        rows(token, 8, 1, width=3),
+        rows(token, 8, 1)[:45],
+    ):
+        with raw_link(daemon) as (messages, eager):
+            send(eager, frame, b"x" * 8)
+            assert hung_up(messages)
+    assert region.read() == bytes(32)
+
+
+def warm_up(world):
+    """Pin the buffer for inline copies on both nodes."""
+    for _ in range(3):
+        world.ferry.put(world.mine[-1:], world.theirs[-1:]).wait()
+
+
+@standin_only
+@pytest.mark.parametrize("method", ["put", "get"])
+@pytest.mark.parametrize("stalled", ["here", "there"])
+def test_an_inline_copy_that_is_late_keeps_its_buffer_and_its_transfer(stalled, method):
+    with nodes("cuda:0", 4096) as world:
+        warm_up(world)
+        world.destination.write(noise(4096, 2))
+        ends = [(world.mine, world.source), (world.theirs, world.destination)]
+        (source, read), (destination, written) = ends if method == "put" else ends[::-1]
+        expected, parts = read.read(), [slice(at, at + 1024) for at in range(0, 4096, 1024)]
+        with fault(getattr(world, stalled), "stall"):
+            start = getattr(world.ferry, method)
+            transfers = [start(source[part], destination[part]) for part in parts]
+            time.sleep(0.3)
+            assert not any(transfer.done() for transfer in transfers)
+        assert {transfer.wait(5).path for transfer in transfers} == {"eager"}
+        assert np.array_equal(written.read(), expected)
+
+
+@standin_only
+def test_revoke_waits_for_an_inline_copy_that_is_late():
+    with nodes("cuda:0", 4096) as world, ThreadPoolExecutor(1) as thread:
+        warm_up(world)
+        with fault(world.there, "stall"):
+            transfer = world.ferry.put(world.mine, world.theirs)
+            time.sleep(0.3)
+            revoking = thread.submit(world.owned.revoke, world.token)
+            time.sleep(0.3)
+            assert not revoking.done()
+        revoking.result(5)
+        assert np.array_equal(world.destination.read(), world.source.read())
+        transfer.wait(5)
+
+
+@standin_only
+@pytest.mark.parametrize("failing", ["here", "there"])
+def test_an_inline_copy_that_the_driver_refuses_fails_only_its_transfer(failing):
+    with nodes("cuda:0", 4096) as world:
+        warm_up(world)
+        with fault(getattr(world, failing), "reject"), pytest.raises(gpuferry.DeviceError):
+            world.ferry.put(world.mine[:-1], world.theirs[:-1]).wait(5)
+        assert not world.destination.read()[:-1].any()
+        world.ferry.put(world.mine, world.theirs).wait(5)
+        assert np.array_equal(world.destination.read(), world.source.read())
