@@ -16,7 +16,7 @@ _MOST = (1 << 63) - 1
 _ndarray, _INT64, _ALL = np.ndarray, np.dtype(np.int64), slice(0, None, 1)
 # Up to this many indices go as they are, since packing them takes longer than sending them.
 _FEW_INDICES = 2048
-_or_all = np.bitwise_or.reduce
+_new, _or_all = object.__new__, np.bitwise_or.reduce
 _WIDTHS = {"packed16": 2, "packed32": 4, "packed64": 8}
 
 # The ways to pack an index array, narrowest first: the field of `pb.Integers`, its dtype, and the
@@ -152,9 +152,11 @@ class Indexable(Selection):
     def __getitem__(self, index: Any) -> Selection:
         """Index each part as PyTorch does: ints, slices, `...` and at most one 1-D array."""
         if type(index) is int and 0 <= index < self._rows:
-            position, size, kind = self._row
-            piece = position, index * size, size, kind
-            return Selection(self.region, self._part, (index,), None, piece)
+            # This spells out the constructor, whose call would take as long as all the rest.
+            (position, size, kind), row = self._row, _new(Selection)
+            row.region, row._part, row._index, row._spans = self.region, self._part, (index,), None
+            row.piece, row.indexed = (position, index * size, size, kind), None
+            return row
         if type(index) is _ndarray and type(last := _integers(index, "index")) is tuple:
             indexed = self._forms[0], last[1], _WIDTHS[last[0]]
             return Selection(self.region, self._part, (last,), None, None, indexed)

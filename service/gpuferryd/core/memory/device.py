@@ -23,6 +23,8 @@ GPU_WINDOW = 1 << 30
 #: The loop itself copies host memory of up to this size, in so many pieces on both sides together.
 #: Handing such a copy to a thread would take longer than the copy.
 INLINE_BYTES, INLINE_PIECES = 256 << 10, 256
+#: Up to this size, a copy that must pass through the host has a pinned slot for that.
+SMALL_COPY_BYTES = 32 << 10
 
 #: Called when a copy's memory is quiet, with its failure or None.
 Done: TypeAlias = Callable[[Error | None], None]
@@ -150,7 +152,7 @@ class Device(ABC):
         """Copy pieces, end to end, to address `at` in a host buffer. Unless `outward`, from it."""
 
     def start_piece(self, transfer: Transfer, write: int, read: int, size: int) -> bool:
-        """The shortest way to copy within this device, for a transfer that is just that copy.
+        """The fast path for a transfer that is one piece within this device.
 
         Returns False if it has done nothing. Otherwise it notes the route, and will call `end`.
         """
@@ -251,7 +253,7 @@ class Gpu(MappingDevice):
         upload: bool = False,
         flag: int = 0,
     ) -> bool:
-        """The fast path of `copy`. An `upload` is from the host."""
+        """The fast path of `copy`, for what `start_piece` cannot do. `upload` is from the host."""
 
     @abstractmethod
     def start_indexed(

@@ -12,7 +12,7 @@ from gpuferry._shared.gpu import scatter
 from gpuferry._shared.gpu.driver import GpuInfo, Stream
 from gpuferry.errors import Error
 from gpuferryd.config.settings import Settings
-from gpuferryd.core.memory.device import Done, Doubted, IndexedCopy, ResidentCopy
+from gpuferryd.core.memory.device import SMALL_COPY_BYTES, Done, Doubted, IndexedCopy, ResidentCopy
 from gpuferryd.core.planning.indexed import Form, IndexedSide
 from gpuferryd.core.planning.plan import (
     TABLE_WORDS,
@@ -72,11 +72,12 @@ class GpuFastPaths(GpuMemory):
 
     def start_piece(self, transfer: Transfer, write: int, read: int, size: int) -> bool:
         streams, driver = self._streams, self._driver
-        if size > SMALL:
-            if not (lent := streams.take(transfer, size)):
-                return False
-        elif (lent := streams.urgent).completions.was_slow:
-            return False  # The transport may know a way round a busy GPU.
+        if not (lent := streams.urgent if size <= SMALL else streams.take(transfer, size)):
+            return False
+        # On a busy GPU, the transport takes a small piece round through the host.
+        may_go_round = lent.completions.was_slow and size <= SMALL_COPY_BYTES
+        if may_go_round and not transfer.direct and self.contended():
+            return False
         transfer.route, stream = COPY, lent.completions.stream
         try:
             self._context.use()

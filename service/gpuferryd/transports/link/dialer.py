@@ -12,6 +12,7 @@ from gpuferry.errors import InvalidRequest, LimitExceeded, Unavailable, Unsuppor
 from gpuferry.v1 import ferry_pb2, memory_pb2
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.config.settings import MIB
+from gpuferryd.core.memory.device import SMALL_COPY_BYTES
 from gpuferryd.core.memory.tokens import lacks_right
 from gpuferryd.core.planning.plan import Integers, RemotePlan
 from gpuferryd.core.planning.selection import Selection, Step
@@ -25,7 +26,6 @@ from gpuferryd.transports.link.initiator import WindowedInitiator
 from gpuferryd.transports.link.link import Link, LinkContext
 from gpuferryd.transports.link.peer import Peer
 from gpuferryd.transports.staging.inline import DONE, NOT_BEGUN
-from gpuferryd.transports.staging.small import SMALL_COPY_BYTES
 from gpuferryd.transports.staging.windows import Staging
 
 # Past this many unanswered bytes on a link, small transfers wait for grants as large ones do.

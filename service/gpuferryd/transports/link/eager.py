@@ -13,6 +13,7 @@ from gpuferry._shared import compact
 from gpuferry._shared.old_names import keep_old_names
 from gpuferry.errors import Error, InvalidRequest, Unavailable
 from gpuferry.v1 import peer_pb2 as pb
+from gpuferryd.core.memory.device import SMALL_COPY_BYTES
 from gpuferryd.core.planning.plan import RemotePlan, TransferSide
 from gpuferryd.core.transfers.transfer import Outcome, Route, Transfer
 from gpuferryd.transports.link.compact import HEAD, SUCCEEDED, SUCCESS
@@ -20,7 +21,7 @@ from gpuferryd.transports.link.link import GRACE_SECONDS, Link
 from gpuferryd.transports.link.target import Target, write_verdict
 from gpuferryd.transports.staging.eager import EAGER_BYTES, Payload
 from gpuferryd.transports.staging.inline import DONE, LATE, NOT_BEGUN, Copied
-from gpuferryd.transports.staging.small import SMALL_COPY_BYTES, Bytes
+from gpuferryd.transports.staging.small import Bytes
 from gpuferryd.transports.staging.windows import Staging
 
 EAGER = Route(*compact.EAGER_ROUTE)

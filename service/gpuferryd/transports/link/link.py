@@ -18,6 +18,7 @@ from gpuferry.errors import Error, Unavailable, Unsupported
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.config.settings import MIB, Settings
 from gpuferryd.config.tls import Credentials
+from gpuferryd.core.memory.device import SMALL_COPY_BYTES
 from gpuferryd.core.transfers.pools import StallTracker
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.large_messages import LargeMessage, LargeMessages
@@ -28,7 +29,7 @@ from gpuferryd.transports.link import compact
 from gpuferryd.transports.link.eager_socket import HEADER, HEARTBEAT, EagerSocket, Listener
 from gpuferryd.transports.records import Ciphers
 from gpuferryd.transports.staging.eager import Payload
-from gpuferryd.transports.staging.small import SMALL_COPY_BYTES, Bytes
+from gpuferryd.transports.staging.small import Bytes
 
 log = logging.getLogger(__name__)
 

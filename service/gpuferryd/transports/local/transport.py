@@ -10,6 +10,7 @@ from gpuferryd.core.memory.device import (
     GPU_WINDOW,
     INLINE_BYTES,
     INLINE_PIECES,
+    SMALL_COPY_BYTES,
     STAGING_WINDOW,
     Device,
     Gpu,
@@ -28,7 +29,6 @@ from gpuferryd.core.transfers.transfer import COPY, KERNEL, MEMCPY, Route, Trans
 from gpuferryd.core.transfers.transport import Transport
 from gpuferryd.transports.local.cross_device import CrossDeviceCopy
 from gpuferryd.transports.local.indirect import IndirectCopy
-from gpuferryd.transports.staging.small import SMALL_COPY_BYTES
 from gpuferryd.transports.staging.windows import Staging, run_windows
 
 _HOST_WINDOW = 16 * MIB
@@ -44,11 +44,10 @@ class LocalTransport(Transport[Plan]):
 
     def start(self, transfer: Transfer, plan: Plan) -> bool:
         source, destination = plan.source, plan.destination
-        reads, writes = source.device, destination.device
-        if reads is writes is self._host:
-            return self._copy_on_host_now(transfer, source, destination)
         if type(source) is Piece and type(destination) is Piece:
             started = self._start_piece(transfer, source, destination)
+        elif source.device is destination.device is self._host:
+            started = self._copy_on_host_now(transfer, source, destination)
         elif resident := plan.resident:
             started = resident.start(transfer)
         elif type(source) is IndexedSide and type(destination) is IndexedSide:
@@ -74,22 +73,24 @@ class LocalTransport(Transport[Plan]):
 
     def _start_piece(self, transfer: Transfer, source: Piece, destination: Piece) -> bool:
         size, reads, writes = source.size, source.device, destination.device
-        if not (reads.addressable and writes.addressable):
+        if reads is writes:
+            started = reads.start_piece(transfer, destination.address, source.address, size)
+            return started or self._start_round_a_busy_gpu(transfer, source, destination)
+        if size > STAGING_WINDOW or not (reads.addressable and writes.addressable):
             return False
         upload = reads is self._host
-        gpu: Any = writes if upload else reads  # A cast would be a call, on the hottest path.
-        if reads is writes:
-            if size > GPU_WINDOW:
-                return False
-            if size <= SMALL_COPY_BYTES and not transfer.direct and gpu.contended():
-                transfer.route = _BOUNCE
-                if self._staging.small.bounce(transfer, gpu, source, destination, transfer.end):
-                    return True
-        elif size > STAGING_WINDOW or not gpu.admitted((source if upload else destination).mapping):
+        gpu, other = (writes, source) if upload else (reads, destination)
+        if not (isinstance(gpu, Gpu) and gpu.admitted(other.mapping)):
             return False
         flag = _flag(transfer, gpu, COPY)
-        started: bool = gpu.start_copy(transfer, source, destination, transfer.end, upload, flag)
-        return started
+        return gpu.start_copy(transfer, source, destination, transfer.end, upload, flag)
+
+    def _start_round_a_busy_gpu(self, transfer: Transfer, source: Piece, target: Piece) -> bool:
+        gpu = source.device
+        if source.size > SMALL_COPY_BYTES or transfer.direct or not isinstance(gpu, Gpu):
+            return False
+        transfer.route = _BOUNCE
+        return self._staging.small.bounce(transfer, gpu, source, target, transfer.end)
 
     def _start_indexed(
         self, transfer: Transfer, source: IndexedSide, destination: IndexedSide

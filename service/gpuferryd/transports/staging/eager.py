@@ -10,14 +10,14 @@ import numpy as np
 from gpuferry._shared.pieces import MEMORY
 from gpuferry.errors import Error
 from gpuferryd.config.settings import MIB
-from gpuferryd.core.memory.device import Buffer, Done, Gpu, Host, Mapping
+from gpuferryd.core.memory.device import SMALL_COPY_BYTES, Buffer, Done, Gpu, Host, Mapping
 from gpuferryd.core.planning.plan import TransferSide
 from gpuferryd.core.transfers.pools import Pool
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.poller import Poller
 from gpuferryd.transports.staging.inline import on_host
-from gpuferryd.transports.staging.small import SMALL_COPY_BYTES, Bytes, Read, SmallCopies, start_in
+from gpuferryd.transports.staging.small import Bytes, Read, SmallCopies, start_in
 
 #: The largest payload that a peer may send with a request or its answer.
 EAGER_BYTES = 8 * MIB

@@ -9,14 +9,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 from gpuferry._shared.pieces import MEMORY
 from gpuferry.errors import Error
-from gpuferryd.core.memory.device import INLINE_BYTES, Buffer, Done, Gpu, Host
+from gpuferryd.core.memory.device import INLINE_BYTES, SMALL_COPY_BYTES, Buffer, Done, Gpu, Host
 from gpuferryd.core.planning.plan import Piece, ScatterList, TransferSide
 from gpuferryd.core.transfers.pools import Pool
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.poller import Poller
 
-SMALL_COPY_BYTES = 32 << 10
 _SLOTS, _BUFFERS = 56, 32
 # The slots, and then the buffer for inline copies.
 _PINNED_BYTES = _SLOTS * SMALL_COPY_BYTES + INLINE_BYTES
