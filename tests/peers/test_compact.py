@@ -10,9 +10,12 @@ import pytest
 
 import gpuferry
 from gpuferry.v1 import peer_pb2 as pb
+from tests.isolation.test_stalls import frozen
 from tests.peers.test_peer_security import connect, hung_up, prove
+from tests.python_client.test_served import plain_owner
 from tests.support.hardware import fault, noise, standin_only
 from tests.support.nodes import nodes
+from tests.support.processes import child
 
 GET, PUT, INDEXED_PUT, SUCCEEDED = 0, 1, 5, 8
 
@@ -27,7 +30,6 @@ def raw_link(daemon):
     ):
         for sock in eager, messages:
             exactly(sock, 32)
-        time.sleep(0.1)  # The daemon sends its proof a moment before it uses the socket.
         yield messages, eager
 
 
@@ -161,3 +163,41 @@ def test_an_inline_copy_that_the_driver_refuses_fails_only_its_transfer(failing)
         assert not world.destination.read()[:-1].any()
         world.ferry.put(world.mine, world.theirs).wait(5)
         assert np.array_equal(world.destination.read(), world.source.read())
+
+
+def test_an_offer_that_comes_before_the_message_socket_is_answered(daemon, ferry):
+    token = ferry.allocate(8).share()
+    agreed = connect(daemon, eager_socket=True, compact_frames=True)
+    with prove(daemon, agreed.link, agreed.secret, role=3) as eager:
+        exactly(eager, 32)
+        send(eager, piece(token, 8), bytes(8))
+        time.sleep(0.2)
+        with prove(daemon, agreed.link, agreed.secret) as messages:
+            exactly(messages, 32)
+            assert b"without write=True" in receive(messages)[0]
+
+
+def test_a_peer_that_reads_no_successes_holds_up_nobody(daemon, ferry):
+    region = ferry.allocate((2, 128 << 10))
+    token = region.share(write=True)
+    put = struct.pack("<II", len(piece(token, 1)), 1) + piece(token, 1) + b"x"
+    with raw_link(daemon) as (_, eager), ThreadPoolExecutor(1) as thread:
+        for _ in range(100):  # Their payloads fill the socket.
+            send(eager, piece(token, 128 << 10, kind=GET))
+        flood = thread.submit(eager.sendall, 60_000 * put)
+        while not flood.done():
+            ferry.put(region[1, :8], region[1, 8:16]).wait(1)
+        flood.result()
+
+
+def test_a_cancel_does_not_overtake_its_offer():
+    with nodes(size=8) as world, child(plain_owner, world.there.run_dir) as owner:
+        theirs = world.ferry.open(token := owner.hear())
+        world.ferry.put(world.mine, theirs[:8]).wait()
+        world.proxy.alter = lambda data: time.sleep(0.3 * (token.encode() in data)) or data
+        with frozen(owner.pid):
+            transfer = world.ferry.put(world.mine, theirs[:8])
+            transfer.cancel()
+            with pytest.raises(gpuferry.Cancelled) as raised:
+                transfer.wait(5)
+        assert not raised.value.outcome_unknown

@@ -15,7 +15,9 @@ from gpuferry.selection import Selection
 Side: TypeAlias = Selection | Sequence[Selection]
 
 _pack_indexed = compact.INDEXED_FIELDS.pack
-_SHORT_ARRAY, _NO_FIELDS = 512, (b"", ())
+# Up to this many indices, one more copy takes less time than writing a frame in parts.
+_JOINED_INDICES = 512
+_NO_FIELDS = b"", ()
 
 
 class Sides:
@@ -81,7 +83,7 @@ class Sides:
             return _NO_FIELDS
         sizes = count, len(form), width, len(other_form), other_width
         head = _pack_indexed(ours.region.number, other.number, *sizes)
-        if count > _SHORT_ARRAY:
+        if count > _JOINED_INDICES:
             return head + form + other_form, (indices, others, other.token_bytes)
         return b"".join((head, form, other_form, indices, others, other.token_bytes)), ()
 

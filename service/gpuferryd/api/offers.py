@@ -81,28 +81,30 @@ class Offers:
         A small transfer is checked, copied and answered first, and only then put on the books.
         """
         link, transfers, began = self._link, self._transfers, perf_counter()
-        kind, number, client, nbytes, part, offset = OFFER.unpack_from(frame)
+        kind, number, client, nbytes, first, second = OFFER.unpack_from(frame)
         where: Indexed | tuple[int, int]
-        if kind <= compact.PIECE + 1:
-            (token, _, tenant), where = frame[_FIELDS_END:].decode().partition("\0"), (part, offset)
+        if kind & ~1 == compact.PIECE:
+            token, _, tenant = frame[_FIELDS_END:].decode().partition("\0")
+            where = first, second  # A part and an offset.
         else:
-            where, tenant = _compact_index(frame, kind, part, offset)
+            where, tenant = _compact_index(frame, kind, form_size=first, size=second)
             token = where.token
         if number in link.exchanges:
-            raise struct.error("it is out of turn")
+            link.close("it made an offer out of turn")
+            return
         putting, data, copied = kind & 1 == 1, payload.data, NOT_BEGUN
-        found = transfers.plain_side(token, putting, where, nbytes)
-        if found and len(data) == (nbytes if putting else 0):
-            copied = self._inline.copy(found[1], data if putting else None)
-            if copied is DONE and link.eager_socket:
+        access, side = transfers.plain_side(token, putting, where, nbytes) or (None, None)
+        if side and len(data) == (nbytes if putting else 0):
+            copied = self._inline.copy(side, data if putting else None)
+            if copied is DONE:
                 success, reply = HEAD.pack(SUCCEEDED, number), self._inline.payload
-                link.eager_socket.send(success, reply, 0 if putting else nbytes)
+                link.send_on_eager_socket(success, reply, 0 if putting else nbytes)
 
         transfer = transfers.accept(number, client, tenant)
         transfer.began, transfer.nbytes = began, nbytes
         target = EagerTarget(link, self._staging, transfer, putting, payload, True)
-        if found and copied is not NOT_BEGUN:
-            transfer.use(found[:1])
+        if access and copied is not NOT_BEGUN:
+            transfer.use((access,))
             target.follow_inline(copied)
             return
         try:

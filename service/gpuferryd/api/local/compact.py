@@ -14,7 +14,8 @@ from gpuferryd.api.local.ring import COMPACT_ROUTES
 from gpuferryd.api.news import News
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.clients.node import Node
-from gpuferryd.core.planning.indexed import Indexed
+from gpuferryd.core.memory.device import INLINE_PIECES
+from gpuferryd.core.planning.indexed import FEW_INDICES, Indexed
 from gpuferryd.core.transfers.shortcuts import Template
 from gpuferryd.core.transfers.transfer import KERNEL, Outcome, Transfer
 from gpuferryd.runtime.failures import as_error
@@ -25,8 +26,9 @@ _head, _HEAD_BYTES = compact.HEAD.unpack_from, compact.HEAD.size
 _piece, _PIECE_BYTES = compact.PIECE_FIELDS.unpack_from, _HEAD_BYTES + compact.PIECE_FIELDS.size
 _prepared, _indexed = compact.PREPARED_FIELDS.unpack_from, compact.INDEXED_FIELDS.unpack_from
 _INDEXED_BYTES = _HEAD_BYTES + compact.INDEXED_FIELDS.size
-# A longer index array is viewed where it lies in its frame, since a copy would take longer.
-_SHORT_ARRAY = 512
+# A longer index array is viewed where it lies, which the client may still change. That is safe
+# since only a GPU takes so many indices from a template, and it checks them in a copy.
+_SHORT_ARRAY = max(512, FEW_INDICES, INLINE_PIECES)
 # More than the fixed fields and two forms take.
 _MOST_BEFORE_INDICES = 128
 # One for each number of indices, in each of a few layers or directions.
@@ -132,7 +134,6 @@ class CompactFrames:
         token_at = theirs_at + count * other_width
         if token_at > len(whole):
             raise struct.error("its index arrays do not fit")
-        # Only the GPU checks so many indices, and it does so in a copy that the device makes.
         whole = memoryview(whole) if count > _SHORT_ARRAY else bytes(whole)
         near, far = whole[ours_at:theirs_at], whole[theirs_at:token_at]
         source, destination = (near, far) if kind & 1 else (far, near)

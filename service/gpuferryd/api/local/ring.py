@@ -78,7 +78,7 @@ class Ring:
     def take(self, socket_frames: int) -> bytes | memoryview | None:
         """The next request, unless it must follow more than so many frames of the socket's.
 
-        A long one with index arrays is only viewed, until the next call. Its arrays can then be
+        A long compact frame is only viewed, until the next call. Its index arrays can then be
         copied straight to where the GPU checks them.
         """
         self._words[REQUESTS_READ] = read = self._read

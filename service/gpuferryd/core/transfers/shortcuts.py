@@ -18,8 +18,6 @@ from gpuferryd.core.planning.plan import Piece, RemotePlan
 from gpuferryd.core.transfers.submission import Transfers
 from gpuferryd.core.transfers.transfer import Transfer
 
-_new = tuple.__new__  # A named tuple's own constructor is written in Python.
-
 
 class Template:
     """An indexed transfer with all worked out but its indices' values. It keeps no rights alive."""
@@ -48,13 +46,13 @@ class _ToAnotherNode(IndexedCopy):
         self._transfers, self._plan, self._near = transfers, plan, near
 
     def start(self, transfer: Transfer, source: bytes, destination: bytes) -> bool:
-        address, putting, _, token, _, _, _, theirs, _ = self._plan
-        if not (theirs and self._checked(source, destination)):
+        first, putting = self._plan, self._plan.putting
+        if not (first.indexed and self._checked(source, destination)):
             return False
         near, far = (source, destination) if putting else (destination, source)
         side = IndexedSide(self._near.form, near, self._near.width)
-        index = _new(Indexed, (0, token, theirs.form, far, theirs.width))
-        plan = _new(RemotePlan, (address, putting, side, token, 0, 0, b"", index, 0))
+        index = Indexed(0, first.token, first.indexed.form, far, first.indexed.width)
+        plan = RemotePlan(first.address, putting, side, first.token, indexed=index)
         transfer.remote = True
         return self._transfers.network.start(transfer, plan)
 
@@ -83,13 +81,13 @@ class Shortcuts:
         if not (0 < size <= ours.span - offset and ours.mapping):
             return False
         transfer.nbytes, near = size, ours.address + offset
-        if not (other and theirs):
+        if not (other and theirs):  # The token is no live one of this node.
             if not (address := self._address_of(token)):
                 return False
             transfer.use((own,))
             transfer.remote, side = True, Piece(ours.mapping, near, size)
-            plan = address, putting, side, token, other_part, other_offset, b"", None, 0
-            return self._transfers.network.start(transfer, _new(RemotePlan, plan))
+            plan = RemotePlan(address, putting, side, token, other_part, other_offset)
+            return self._transfers.network.start(transfer, plan)
         if not (self._allowed and (other.write if putting else other.read)):
             return False
         if size > theirs.span - other_offset or (other.expires and other.expires <= self._now()):

@@ -85,7 +85,7 @@ class GpuMemory(Gpu):
 
     def _admission(self, mapping: Mapping) -> Hashable:
         # Host memory is pinned once, for all GPUs.
-        return "pinned" if mapping.device.name == "cpu" else self
+        return self if isinstance(mapping.device, GpuMemory) else "pinned"
 
     def admitted(self, mapping: Mapping) -> bool:
         attempt = mapping.admissions.get(self._admission(mapping))

@@ -20,16 +20,17 @@ SUCCESS = pb.PeerMessage(verdict=pb.Verdict())
 #: A zero byte, the kind and the id. That is the whole of a success.
 HEAD = struct.Struct("<xBQ")
 #: The same, then the client and the transfer's size. A piece then has its part and its offset. An
-#: index has its form's size and its array's, and these two follow the width of one index.
+#: index has its form's size and its array's, and goes on with its width, its form and its array.
 OFFER = struct.Struct("<xBQQQIQ")
 
 
 def offer(number: int, client: Client, plan: RemotePlan) -> bytes:
     """For a plan whose other side is one piece, or has an index array."""
-    _, putting, ours, token, part, offset, _, indexed, _ = plan
-    names = f"{token}\0{client.tenant.remote_name}".encode()
+    putting, ours, indexed = plan.putting, plan.ours, plan.indexed
+    names = f"{plan.token}\0{client.tenant.remote_name}".encode()
     if not indexed:
-        return OFFER.pack(PIECE + putting, number, client.number, ours.nbytes, part, offset) + names
+        piece = ours.nbytes, plan.part, plan.offset
+        return OFFER.pack(PIECE + putting, number, client.number, *piece) + names
     form, indices = pack_form(indexed.form), indexed.indices
     sizes = ours.nbytes, len(form), len(indices)
     head = OFFER.pack(INDEXED + putting, number, client.number, *sizes)

@@ -134,8 +134,8 @@ class Dialer(Network):
             # The initiator is made afterwards, while the bytes are on their way.
             copied = self._inline.copy(plan.ours, None) if plan.putting else NOT_BEGUN
             offer = compact.offer(number := next(link.numbers), transfer.client, plan)
-            if copied is DONE and link.eager_socket:
-                link.eager_socket.send(offer, self._inline.payload, transfer.nbytes)
+            if copied is DONE:
+                link.send_on_eager_socket(offer, self._inline.payload, transfer.nbytes)
         elif _suits_eager(link, transfer, plan):
             offer = _offer(link, transfer, plan)
             offer.id = number = next(link.numbers)

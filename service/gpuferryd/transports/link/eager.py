@@ -104,8 +104,8 @@ class EagerInitiator:
             return self._end(error)
         if not isinstance(message, bytes):
             link.send(message, payload, eager=True)
-        elif link.eager_socket:
-            link.eager_socket.send(message, payload, self._side.nbytes if payload else 0)
+        else:
+            link.send_on_eager_socket(message, payload, self._side.nbytes if payload else 0)
         return self._offered()
 
     def _offered(self) -> None:
@@ -120,7 +120,12 @@ class EagerInitiator:
 
     def _stopped(self, error: Error) -> None:
         """The offer cannot be taken back, so its verdict gets a moment to arrive."""
-        self._link.cue(self._number, pb.CUE_ABORT)
+        large = self._plan.putting and self._side.nbytes > SMALL_COPY_BYTES
+        if large or isinstance(self._message, bytes):  # Behind the offer, or it could overtake it.
+            abort = pb.PeerMessage(id=self._number, cue=pb.CUE_ABORT)
+            self._link.send_on_eager_socket(abort.SerializeToString(), (), 0)
+        else:
+            self._link.cue(self._number, pb.CUE_ABORT)
         self._grace = self._link.poller.loop.call_later(GRACE_SECONDS, self._give_up, error)
 
     def _give_up(self, error: Error) -> None:
@@ -223,7 +228,7 @@ class EagerTarget(Target):
         if putting:
             self._staging.eager.write(transfer, plan, self._payload, transfer.end)
         else:
-            self._staging.eager.read(transfer, plan, self._read)
+            self._staging.eager.read(transfer, plan, self._copied)
         return True
 
     def follow_inline(self, copied: Copied) -> None:
@@ -233,12 +238,13 @@ class EagerTarget(Target):
         """
         self._transfer.route = EAGER
         if copied is LATE:
-            self._staging.inline.when_done(self._read)
+            self._staging.inline.when_done(self._copied)
         else:
             self._answered = True
             self._transfer.end(None)
 
-    def _read(self, reply: Sequence[Bytes], error: Error | None) -> None:
+    def _copied(self, reply: Sequence[Bytes], error: Error | None) -> None:
+        """The `reply` is a get's payload."""
         transfer = self._transfer
         if transfer.notification is None or (error := error or transfer.failure):
             self._reply = reply
@@ -269,17 +275,17 @@ class EagerTarget(Target):
 
     def _send_verdict(self, outcome: Outcome) -> None:
         link, transfer = self._link, self._transfer
-        plain, sock = outcome.route is EAGER and not outcome.error, link.eager_socket
-        if plain and sock and self._is_compact:
+        plain = outcome.route is EAGER and not outcome.error
+        if plain and self._is_compact:
             size = transfer.nbytes if self._reply else 0
-            sock.send(HEAD.pack(SUCCEEDED, transfer.number), self._reply, size)
+            link.send_on_eager_socket(HEAD.pack(SUCCEEDED, transfer.number), self._reply, size)
         else:
             message = self._new_verdict()
             if not plain:
                 write_verdict(message.verdict, outcome)
-            if outcome.error and sock and self._sent_ahead:
+            if outcome.error and self._sent_ahead:
                 # Behind the payload, which the initiator counts as on its way until the verdict.
-                sock.send(message.SerializeToString(), (), 0)
+                link.send_on_eager_socket(message.SerializeToString(), (), 0)
             else:
                 link.send(message, () if outcome.error else self._reply, eager=True)
 

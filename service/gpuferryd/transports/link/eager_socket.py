@@ -7,7 +7,6 @@ themselves so that grants never wait behind them.
 import select
 import socket
 import struct
-from collections import deque
 from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import NamedTuple
@@ -72,7 +71,7 @@ class EagerSocket:
         self._sock, self._poller, self._loop, self._listener = sock, poller, poller.loop, listener
         self._ciphers = ciphers
         self._largest_sealed = EAGER_BYTES if seals_payloads else SMALL_COPY_BYTES
-        self._unsent: deque[memoryview] = deque()
+        self._unsent = bytearray()
         self._can_send, self._closed = True, False
         #: When a byte last arrived, on the loop's clock.
         self.heard = self._loop.time()
@@ -113,14 +112,15 @@ class EagerSocket:
         if sent == size or not self._can_send:
             return
         # A copy, since the peer may take any time to read, and the memory must be quiet by then.
-        self._unsent.append(memoryview(b"".join(_after(pieces, sent))))
-        if sum(map(len, self._unsent)) > _MOST_UNSENT:
+        for piece in _after(pieces, sent):
+            self._unsent += piece
+        if len(self._unsent) > _MOST_UNSENT:
             self._fail("it does not read its payloads")
         else:
             self._loop.add_writer(self._sock.fileno(), self._writable)
             self._poller.expect_events()
 
-    def _send(self, pieces: Sequence[Bytes]) -> int:
+    def _send(self, pieces: Sequence[Bytes | bytearray]) -> int:
         try:
             return self._sock.sendmsg(pieces, (), _NO_SIGNAL)
         except BlockingIOError:
@@ -130,9 +130,8 @@ class EagerSocket:
             return 0
 
     def _writable(self) -> None:
-        first = self._unsent.popleft()
-        self._unsent.extendleft(_after([first], self._send([first])))
-        if not self._unsent:
+        del self._unsent[: self._send([self._unsent])]
+        if not (self._unsent and self._can_send):
             self._loop.remove_writer(self._sock.fileno())
         self._poller.expect_events()
         self._keep_polling()

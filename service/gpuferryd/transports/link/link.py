@@ -133,6 +133,8 @@ class Link(asyncio.Protocol):
         #: The plans that the peer has been asked to keep, each with whether it does.
         self.plans: dict[int, bool] = {}
         self.eager_socket: EagerSocket | None = None
+        #: That socket is not read before the message socket is there, which verdicts may need.
+        self._early_socket: tuple[socket.socket, Ciphers] | None = None
         #: The largest transfer that may be offered in a compact frame. Those need the eager socket.
         self.largest_compact, self._takes_compact_frames = 0, theirs.compact_frames
         self._context, self._encrypts_payloads = context, theirs.encrypt_payloads
@@ -163,12 +165,18 @@ class Link(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         if self.lost or self._transport:
             transport.close()
-        else:
-            self._transport = cast(asyncio.Transport, transport)
+            return
+        self._transport = cast(asyncio.Transport, transport)
+        if early := self._early_socket:
+            self._early_socket = None
+            self.add_eager_socket(*early)
 
     def add_eager_socket(self, sock: socket.socket, ciphers: Ciphers) -> None:
-        if self.lost or self.eager_socket:
+        if self.lost or self.eager_socket or self._early_socket:
             sock.close()
+            return
+        if not self._transport:
+            self._early_socket = sock, ciphers
             return
         listener = Listener(self._context.room_for, self._hear_eager, self._socket_ended)
         sealing = ciphers if self._context.tls else None
@@ -211,14 +219,18 @@ class Link(asyncio.Protocol):
         data, outbox, size = message.SerializeToString(), self._outbox, sum(map(len, payload))
         self.poller.expect_events()
         if size > SMALL_COPY_BYTES:
-            if self.eager_socket:
-                self.eager_socket.send(data, payload, size)
+            self.send_on_eager_socket(data, payload, size)
             return
         outbox += HEADER.pack(len(data), size), data, b"".join(payload)
         if not (eager and len(self.exchanges) > 1) or len(outbox) >= 3 * _TOGETHER:
             self._flush()
         elif len(outbox) == 3:
             self.poller.defer(self._flush)
+
+    def send_on_eager_socket(self, message: bytes, payload: Sequence[Bytes], size: int) -> None:
+        """For a link that has that socket, or had it until its end."""
+        if self.eager_socket:
+            self.eager_socket.send(message, payload, size)
 
     def _flush(self) -> None:
         if self._outbox and self._transport and not self._transport.is_closing():
@@ -363,6 +375,8 @@ class Link(asyncio.Protocol):
         if self.eager_socket:
             self.eager_socket.close()
             self.eager_socket = None
+        if self._early_socket:
+            self._early_socket[0].close()
         if self._large:
             self._large[0].close()
         for exchange in list(self.exchanges.values()):

@@ -37,7 +37,7 @@ class InlineCopies:
 
     def __init__(self, host: Host, small: SmallCopies) -> None:
         self._host, self._small = host, small
-        #: What the last `read` has given. It is valid until the loop does anything else.
+        #: What the last `copy` has read. It is valid until the loop does anything else.
         self.payload: Sequence[Bytes] = ()
         #: The GPU that is late with the buffer, and what has gone wrong there.
         self._late: tuple[Gpu, Exception | None] | None = None
