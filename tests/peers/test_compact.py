@@ -201,3 +201,16 @@ def test_a_cancel_does_not_overtake_its_offer():
             with pytest.raises(gpuferry.Cancelled) as raised:
                 transfer.wait(5)
         assert not raised.value.outcome_unknown
+
+
+@standin_only
+@pytest.mark.parametrize("notify", [None, b"sent"], ids=["inline", "slot"])
+def test_a_put_whose_timeout_passes_while_its_gpu_stalls_is_never_sent(notify):
+    with nodes("cuda:0", 4096) as world:
+        warm_up(world)
+        with fault(world.here, "stall"):
+            transfer = world.ferry.put(world.mine, world.theirs, timeout=0.1, notify=notify)
+            time.sleep(0.4)
+        with pytest.raises(gpuferry.DeadlineExceeded):
+            transfer.wait(5)
+        assert not world.destination.read()[:-1].any()

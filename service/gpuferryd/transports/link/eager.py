@@ -65,6 +65,7 @@ class EagerInitiator:
     It is an exchange from its offer until the verdict.
     """
 
+    _ended = False
     #: The other node may already have done all that the transfer asks of it.
     _committed = False
     #: A get's payload is being written, and the verdict is still to come.
@@ -97,6 +98,8 @@ class EagerInitiator:
             self._staging.eager.read(self._transfer, self._side, self._offer)
         else:
             self._offer((), None)
+        if not self._ended:
+            self._transfer.start_timer()  # Last, so that the offer does not wait for it.
 
     def _offer(self, payload: Sequence[Bytes], error: Error | None) -> None:
         link, transfer, message = self._link, self._transfer, self._message
@@ -112,7 +115,6 @@ class EagerInitiator:
         """All this comes last, so that the offer does not wait for it."""
         transfer, self._committed = self._transfer, self._plan.putting
         transfer.route = _route(self._link, transfer, self._side)
-        transfer.start_timer()
         self._join_link()
 
     def _join_link(self) -> None:
@@ -190,6 +192,7 @@ class EagerInitiator:
 
     def _end(self, error: Error | None) -> None:
         self._transfer.end(error)
+        self._ended = True
         self._payload.release()
         self._link.eager_bytes -= self._side.nbytes
 

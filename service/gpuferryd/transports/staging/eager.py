@@ -135,7 +135,6 @@ class EagerCopies:
         pool = self._small.buffers if small else self._sending if data is None else self._receiving
 
         def in_task() -> None:
-            transfer.start_timer()
             self._poller.spawn(self._in_task(transfer, side, data, pool, done))
 
         if not isinstance(gpu, Gpu):

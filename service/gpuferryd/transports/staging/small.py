@@ -108,7 +108,6 @@ class SmallCopies:
         in_task: Callable[[], None],
     ) -> None:
         """`start_in` a slot, now or when one is free. If that will not do, call `in_task`."""
-        transfer.start_timer()
         if gpu not in self.pinned_for:
             self._poller.spawn(self._after_pinning(transfer, _Copy(gpu, side, data, done, in_task)))
         elif self._free and not self._queue:
