@@ -17,7 +17,7 @@ from tests.support.hardware import fault, noise, standin_only
 from tests.support.nodes import nodes
 from tests.support.processes import child
 
-GET, PUT, INDEXED_PUT, SUCCEEDED = 0, 1, 5, 8
+GET, PUT, KEPT_GET, KEPT_PUT, INDEXED_PUT, SUCCEEDED = 0, 1, 2, 3, 5, 8
 
 
 @contextmanager
@@ -95,6 +95,30 @@ def test_the_owner_checks_a_compact_offer_for_itself(daemon, ferry, device):
         assert receive(eager)[1] == b"bb" + bytes(8) + b"aa"
 
 
+def test_a_kept_plan_serves_only_its_own_token_direction_and_size(daemon, ferry):
+    region = ferry.allocate((4, 8))
+    token, another = region.share(write=True), ferry.allocate(8).share(write=True)
+    step = {"selection": {"token": token, "index": [{"at": 1}]}, "parts": [0], "orders": [b""]}
+    offer = {"put": True, "eager": True, "nbytes": 8, "steps": [step], "plan": 7}
+    with raw_link(daemon) as (messages, eager):
+        send(messages, pb.PeerMessage(id=1, offer=offer).SerializeToString(), bytes(8))
+        assert pb.PeerMessage.FromString(receive(messages)[0]).verdict.kept
+        send(eager, piece(token, 8, offset=7, kind=KEPT_PUT), b"a" * 8)
+        assert receive(eager)[0][1] == SUCCEEDED
+        for cause, frame, size in (
+            (b"does not keep", piece(token, 8, offset=6, kind=KEPT_PUT), 8),
+            (b"does not keep", piece(token, 8, offset=7, kind=KEPT_GET), 0),
+            (b"selects 4 bytes", piece(token, 4, offset=7, kind=KEPT_PUT), 4),
+        ):
+            send(eager, frame, b"x" * size)
+            assert cause in receive(messages)[0]
+        region.revoke(token)
+        for named in token, another:
+            send(eager, piece(named, 8, offset=7, kind=KEPT_PUT), b"x" * 8)
+            assert b"revoked" in receive(messages)[0]
+    assert region.read() == bytes(8) + b"a" * 8 + bytes(16)
+
+
 def test_a_malformed_compact_frame_ends_only_its_link(daemon, ferry):
     region = ferry.allocate((4, 8))
     token = region.share(write=True)
@@ -102,7 +126,7 @@ def test_a_malformed_compact_frame_ends_only_its_link(daemon, ferry):
         b"\0",
         piece(token, 8)[:20],
         piece(token, 8) + b"\xff",
-        piece(token, 8, kind=2),
+        piece(token, 8, kind=6),
         piece(token, 8, kind=SUCCEEDED),
         rows(token, 8, 1, width=3),
         rows(token, 8, 1)[:45],

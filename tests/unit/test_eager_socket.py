@@ -10,6 +10,7 @@ import pytest
 import uvloop
 
 from gpuferryd.runtime.poller import Poller
+from gpuferryd.runtime.spinning import Spin
 from gpuferryd.transports.link.eager_socket import HEADER, EagerSocket, Listener
 from gpuferryd.transports.records import Ciphers
 from gpuferryd.transports.staging.eager import Payload
@@ -32,7 +33,7 @@ def test_sending_after_a_reset_that_followed_a_frame_ends_the_link():
 
         heard, reasons = asyncio.Queue(), asyncio.Queue()
         link = Listener(None, lambda message, _: heard.put_nowait(message), reasons.put_nowait)
-        eager = EagerSocket(ours, Poller(0), link, None, False)
+        eager = EagerSocket(ours, Poller(0), Spin(0, 0), link, None, False)
         async with asyncio.timeout(2):
             assert await heard.get() == b"last"
             eager.send(b"answer", [], 0)
@@ -53,7 +54,7 @@ def test_frames_arrive_whole_however_the_stream_is_cut(security):
     def end(sock, dialled, hear):
         ciphers = None if security == "clear" else Ciphers.derive(b"secret", b"", dialled)
         listener = Listener(lambda size: Payload(bytearray(size)), hear, pytest.fail)
-        return EagerSocket(sock, Poller(0), listener, ciphers, security == "encrypted")
+        return EagerSocket(sock, Poller(0), Spin(0, 0), listener, ciphers, security == "encrypted")
 
     async def main():
         (sending, tap), (feed, receiving), heard = socket.socketpair(), socket.socketpair(), []

@@ -13,7 +13,7 @@ from gpuferryd.config.settings import Settings
 from gpuferryd.core.clients.node import Node
 from gpuferryd.core.planning.indexed import Indexed
 from gpuferryd.core.planning.selection import Step
-from gpuferryd.core.transfers.peer_submission import PeerTransfers
+from gpuferryd.core.transfers.peer_submission import PeerTransfers, Where
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.checks import CheckBudget
 from gpuferryd.runtime.failures import as_error
@@ -82,10 +82,10 @@ class Offers:
         """
         link, transfers, began = self._link, self._transfers, perf_counter()
         kind, number, client, nbytes, first, second = OFFER.unpack_from(frame)
-        where: Indexed | tuple[int, int]
-        if kind & ~1 == compact.PIECE:
+        where: Where
+        if kind < compact.INDEXED:
             token, _, tenant = frame[_FIELDS_END:].decode().partition("\0")
-            where = first, second  # A part and an offset.
+            where = (first, second) if kind < compact.PREPARED else second
         else:
             where, tenant = _compact_index(frame, kind, form_size=first, size=second)
             token = where.token
@@ -112,8 +112,10 @@ class Offers:
             if isinstance(where, Indexed):
                 size = len(where.indices) + len(data)
                 transfers.start_indexed(transfer, target, putting, where, size)
+            elif isinstance(where, int):
+                transfers.start_kept(transfer, target, putting, where, len(data))
             else:
-                transfers.start_piece(transfer, target, putting, (token, *where), len(data))
+                transfers.start_piece(transfer, target, putting, (token, first, second), len(data))
         except Exception as error:
             transfer.end(as_error(error))
 

@@ -211,7 +211,7 @@ class Settings(BaseSettings):
         0.05,
         ge=0,
         le=1,
-        description="With over three cores, it polls through a client's pauses of up to this long.",
+        description="With over three cores, it polls through pauses in traffic of up to this long.",
     )
     host_threads: int = _count(
         0, "Threads that copy host memory. 0: one per core, at most 12.", least=0

@@ -37,7 +37,7 @@ class Poller:
 
     def __init__(self, spin_seconds: float) -> None:
         self.loop = asyncio.get_running_loop()
-        self.spin_seconds = spin_seconds
+        self._spin = spin_seconds
         self._until = self._yield_at = self._events_until = self._inputs_until = 0.0
         self._scheduled = False
         self._threads = 0
@@ -64,12 +64,12 @@ class Poller:
 
     def expect_events(self) -> None:
         """A socket or a task is likely to need the loop soon, so give it a turn after each pass."""
-        self._events_until = perf_counter() + self.spin_seconds
+        self._events_until = perf_counter() + self._spin
 
     def stay_awake(self) -> None:
         """Keep spinning for `spin_seconds`, since more work is likely and waking up is slow."""
         now = perf_counter()
-        self._until, self._yield_at = now + self.spin_seconds, now + YIELD_EVERY
+        self._until, self._yield_at = now + self._spin, now + YIELD_EVERY
         if not self._scheduled:
             self.look()
 
@@ -77,7 +77,7 @@ class Poller:
         """Poll at once for as long as a small copy takes, which is only a few turns of the loop."""
         if len(self._sources) == 1 and not self._threads:
             (source,) = self._sources
-            until = perf_counter() + min(self.spin_seconds, _HURRY_SECONDS)
+            until = perf_counter() + min(self._spin, _HURRY_SECONDS)
             while source.poll():
                 if perf_counter() > until:
                     break

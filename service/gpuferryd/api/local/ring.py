@@ -27,12 +27,12 @@ from gpuferry._shared.ring import (
     REQUESTS_WRITTEN,
     SOCKET_WRITES,
 )
-from gpuferry._shared.spinning import YIELD_EVERY
 from gpuferry.errors import InvalidRequest
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.memory.device import Gpu, Mapping
 from gpuferryd.core.transfers.transfer import Route, Transfer
 from gpuferryd.runtime.poller import Poller
+from gpuferryd.runtime.spinning import Spin
 
 #: The number by which a compact frame names each route.
 COMPACT_ROUTES = {Route(*route): number for number, route in enumerate(compact.ROUTES)}
@@ -54,10 +54,7 @@ class Ring:
         ring_doorbell: Callable[[], None],
     ) -> None:
         """`serve` is called when there may be a request to `take`."""
-        self._poller, self._spin = poller, settings.spin_seconds
-        self._shortest_spin = settings.spin_seconds
-        # With few cores, or with spinning turned off, a longer spin would cost more than it saves.
-        self._longest_spin = settings.max_spin_seconds if YIELD_EVERY and self._spin else 0.0
+        self._poller, self._spin = poller, Spin(settings.spin_seconds, settings.max_spin_seconds)
         self._serve, self._ring_doorbell = serve, ring_doorbell
         memory = MEMORY[mapping.address : mapping.address + ring.SIZE]
         self._words = memory[: ring.HEADER_BYTES].cast("Q")
@@ -68,8 +65,8 @@ class Ring:
         self._read = self._answered = self._socket_writes = 0
         #: The client's counter of requests when we last looked, and its sleep that we last ended.
         self._seen = self._woken = 0
-        #: Odd while we sleep. We do so `_spin` seconds after we last heard from the client.
-        self._sleeps, self._heard = 1, 0.0
+        #: Odd while we sleep.
+        self._sleeps = 1
         self._words[DAEMON_SLEEPS] = self._sleeps
         self.flag = _Flag(mapping, poller, self._words)
 
@@ -103,18 +100,10 @@ class Ring:
         return frame.tobytes()
 
     def wake(self) -> None:
-        """The client has been heard from, so poll for its next request.
-
-        Waking up takes ten times as long as a small transfer. So if we have just slept through a
-        short pause, such as an engine's step, we poll through the next. A long one undoes that.
-        """
-        now = perf_counter()
+        """The client has been heard from, so poll for its next request."""
         if self._sleeps & 1:
             self._words[DAEMON_SLEEPS] = self._sleeps = self._sleeps + 1
-            longer = min(2 * (pause := now - self._heard), self._longest_spin)
-            self._spin = max(self._shortest_spin, longer if pause < self._longest_spin else 0)
-        self._heard = now
-        self._poller.watch_input(self, now + self._spin)
+        self._poller.watch_input(self, self._spin.renew())
 
     def poll(self) -> bool:
         if self._closed:
@@ -123,7 +112,7 @@ class Ring:
             self._seen = self._words[REQUESTS_WRITTEN]
             self._serve()
             return True
-        return perf_counter() < self._heard + self._spin or not self._sleep()
+        return perf_counter() < self._spin.until or not self._sleep()
 
     def arm(self) -> None:
         if not (self._closed or self._sleep()):

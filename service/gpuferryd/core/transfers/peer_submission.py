@@ -28,6 +28,8 @@ _KEPT_OVERHEAD = 4 << 10
 
 #: The number under which to keep a plan, and what is called if that is done.
 Keep: TypeAlias = tuple[int, Callable[[], None]]
+#: A compact offer's side: an index, a piece's part and offset, or the number of a kept plan.
+Where: TypeAlias = Indexed | tuple[int, int] | int
 
 
 class _Kept(NamedTuple):
@@ -104,22 +106,28 @@ class PeerTransfers:
             raise LimitExceeded("more transfers are running than the owner's client_calls")
 
     def plain_side(
-        self, token: str, putting: bool, where: Indexed | tuple[int, int], nbytes: int
+        self, token: str, putting: bool, where: Where, nbytes: int
     ) -> tuple[Access, TransferSide] | None:
         """Check an offer that has no keywords before its transfer is made, which can then wait.
 
-        `where` is an index, or a part and an offset. Anything unusual or wrong gives None, and
-        `start_indexed` or `start_piece` then runs the transfer or words its refusal.
+        Anything unusual or wrong gives None. One of the `start_` methods then runs the transfer, or
+        words its refusal.
         """
         if self._transfers.refusal:
             return None
+        side: TransferSide | None
         try:
             access = self._tokens.allowing(token, putting)
-            if not isinstance(where, Indexed):
+            if isinstance(where, Indexed):
+                side = self._transfers.indexed.for_target(access.shape, where, putting)
+            elif not isinstance(where, int):
                 return access, checked_piece(access.shape, where[0], where[1], nbytes)
+            else:
+                kept = self._kept.get(where)
+                fits = kept and kept.putting == putting and kept.tokens == [token]
+                side = kept.side if kept and fits else None
         except Error:
             return None
-        side = self._transfers.indexed.for_target(access.shape, where, putting)
         return (access, side) if side and side.nbytes == nbytes else None
 
     def start_piece(

@@ -5,7 +5,7 @@ Protobuf would take longer than a small transfer's copies. `peer.proto` gives th
 
 import struct
 
-from gpuferry._shared.compact import EAGER_ROUTE, INDEXED, PIECE, pack_form
+from gpuferry._shared.compact import EAGER_ROUTE, INDEXED, PIECE, PREPARED, pack_form
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.planning.plan import RemotePlan
@@ -19,18 +19,20 @@ SUCCESS = pb.PeerMessage(verdict=pb.Verdict())
 
 #: A zero byte, the kind and the id. That is the whole of a success.
 HEAD = struct.Struct("<xBQ")
-#: The same, then the client and the transfer's size. A piece then has its part and its offset. An
-#: index has its form's size and its array's, and goes on with its width, its form and its array.
+#: The same, then the client and the transfer's size. The last two fields are a piece's part and
+#: offset, or 0 and a kept plan's number, or the sizes of an index's form and array. An index goes
+#: on with its width, its form and its array.
 OFFER = struct.Struct("<xBQQQIQ")
 
 
 def offer(number: int, client: Client, plan: RemotePlan) -> bytes:
-    """For a plan whose other side is one piece, or has an index array."""
+    """For a plan whose other side is one piece, has an index array, or is kept there."""
     putting, ours, indexed = plan.putting, plan.ours, plan.indexed
     names = f"{plan.token}\0{client.tenant.remote_name}".encode()
     if not indexed:
-        piece = ours.nbytes, plan.part, plan.offset
-        return OFFER.pack(PIECE + putting, number, client.number, *piece) + names
+        kind = PREPARED if plan.steps else PIECE
+        where = (0, plan.number) if plan.steps else (plan.part, plan.offset)
+        return OFFER.pack(kind + putting, number, client.number, ours.nbytes, *where) + names
     form, indices = pack_form(indexed.form), indexed.indices
     sizes = ours.nbytes, len(form), len(indices)
     head = OFFER.pack(INDEXED + putting, number, client.number, *sizes)

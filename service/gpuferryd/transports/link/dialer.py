@@ -174,7 +174,7 @@ def _suits_compact(link: Link, transfer: Transfer, plan: RemotePlan) -> bool:
     """Whether it can go eagerly, and a compact frame can say all that its offer must."""
     if transfer.priority or transfer.direct or transfer.transport:
         return False
-    if transfer.notification is not None or plan.steps:
+    if transfer.notification is not None or (plan.steps and not link.plans.get(plan.number)):
         return False
     if plan.indexed and len(plan.indexed.indices) > _SHORT:
         return False

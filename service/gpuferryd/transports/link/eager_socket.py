@@ -16,6 +16,7 @@ import numpy as np
 from gpuferry._shared.framing import LARGE_FRAME
 from gpuferryd.core.memory.device import INLINE_BYTES, SMALL_COPY_BYTES
 from gpuferryd.runtime.poller import Poller
+from gpuferryd.runtime.spinning import Spin
 from gpuferryd.transports.records import TAG_BYTES, Ciphers
 from gpuferryd.transports.staging.eager import EAGER_BYTES, Payload
 from gpuferryd.transports.staging.small import Bytes
@@ -63,6 +64,7 @@ class EagerSocket:
         self,
         sock: socket.socket,
         poller: Poller,
+        spin: Spin,
         listener: Listener,
         ciphers: Ciphers | None,
         seals_payloads: bool,
@@ -81,7 +83,7 @@ class EagerSocket:
         self._arriving: _Arriving | None = None
         #: The parts of that frame which have yet to be filled.
         self._missing: list[memoryview] = []
-        self._watcher, self._polled_until = select.poll(), 0.0
+        self._watcher, self._spin = select.poll(), spin
         self._watcher.register(sock, select.POLLIN)
         self._loop.add_reader(sock.fileno(), self._readable)
 
@@ -144,15 +146,14 @@ class EagerSocket:
     # Receiving.
 
     def _keep_polling(self) -> None:
-        self._polled_until = perf_counter() + self._poller.spin_seconds
-        self._poller.watch_input(self, self._polled_until)
+        self._poller.watch_input(self, self._spin.renew())
 
     def poll(self) -> bool:
         if self._closed:
             return False
         if self._watcher.poll(0):
             self._readable()
-        return perf_counter() < self._polled_until
+        return perf_counter() < self._spin.until
 
     def arm(self) -> None:
         """The loop watches the socket all the time."""

@@ -24,6 +24,7 @@ from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.large_messages import LargeMessage, LargeMessages
 from gpuferryd.runtime.poller import Poller
 from gpuferryd.runtime.scanning import leading_number
+from gpuferryd.runtime.spinning import Spin
 from gpuferryd.transports.channel import Endpoint, Fabric
 from gpuferryd.transports.link import compact
 from gpuferryd.transports.link.eager_socket import HEADER, HEARTBEAT, EagerSocket, Listener
@@ -180,8 +181,9 @@ class Link(asyncio.Protocol):
             return
         listener = Listener(self._context.room_for, self._hear_eager, self._socket_ended)
         sealing = ciphers if self._context.tls else None
+        spin = Spin(self._context.settings.spin_seconds, self._context.settings.max_spin_seconds)
         self.eager_socket = EagerSocket(
-            sock, self.poller, listener, sealing, self._encrypts_payloads
+            sock, self.poller, spin, listener, sealing, self._encrypts_payloads
         )
         if self._takes_compact_frames and compact.FABRIC in self.endpoints:
             fastest = next(iter(self.endpoints)) == compact.FABRIC
