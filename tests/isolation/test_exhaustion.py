@@ -15,7 +15,7 @@ from tests.conftest import checked_daemon
 from tests.support.faults import short_of
 from tests.support.hardware import Memory, noise, standin_only
 from tests.support.nodes import nodes
-from tests.support.processes import eventually, metric
+from tests.support.processes import await_log, eventually, metric
 
 MIB = 1 << 20
 
@@ -147,6 +147,6 @@ def test_an_eager_payload_that_finds_no_memory_fails_its_transfer(monkeypatch, s
             world.ferry.flush(5)
         with pytest.raises(gpuferry.Unavailable):
             transfers[-1].wait()
-        assert "out of memory" in getattr(world, short).log()
+        await_log(getattr(world, short), "out of memory")
         world.proxy.alter = bytes
         assert start(*sides).wait(5).nbytes == 8 * MIB

@@ -10,7 +10,7 @@ import gpuferry
 from gpuferry import embedding
 from gpuferryd.config import loading
 from tests.conftest import checked_daemon
-from tests.support.processes import metric
+from tests.support.processes import await_log, metric
 
 
 def test_flags_win_over_variables_and_both_over_the_file(tmp_path, monkeypatch):
@@ -111,7 +111,7 @@ def test_without_a_gpu_it_serves_host_memory_and_says_so(monkeypatch):
     monkeypatch.setattr(embedding, "COMMAND", [embedding.COMMAND[0], "-m", "gpuferryd"])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with checked_daemon() as daemon, daemon.connect() as ferry:
-        assert "serving host memory only: no usable NVIDIA GPU" in daemon.log()
+        await_log(daemon, "serving host memory only: no usable NVIDIA GPU")
         assert "no usable NVIDIA GPU" in ferry.status().no_gpu_reason
         region = ferry.allocate((2, 4))
         assert ferry.put(region[0], region[1]).wait().nbytes == 4
@@ -140,5 +140,5 @@ def test_the_debug_log_shows_driver_calls_and_no_secret():
         token = region.share(write=True)
         ferry.put(region[::2], ferry.open(token)[1::2]).wait()
         for call in "cuIpcOpenMemHandle(...", "cuLaunchKernel(", "cuEventQuery(":
-            assert call in daemon.log()
+            await_log(daemon, call)
         assert token not in daemon.log()

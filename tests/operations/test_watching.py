@@ -17,7 +17,7 @@ from gpuferry.cli.main import app
 from tests.conftest import GPUS, checked_daemon
 from tests.support.hardware import STANDIN, busy_stream
 from tests.support.nodes import free_address
-from tests.support.processes import eventually, metric
+from tests.support.processes import await_log, eventually, metric
 
 NASTY = "[red]x[bold]\x1b[2J\n\u202eé"
 SPELT = r"[red]x[bold]\x1b[2J\n\u202eé"
@@ -38,6 +38,7 @@ def test_logs_are_json_off_a_terminal_and_hold_no_token(monkeypatch):
         token = ferry.allocate(4).share()
         for name in NASTY, token:
             named(name, daemon.run_dir, monkeypatch).close()
+        await_log(daemon, "(a token)")
         records = [json.loads(line) for line in daemon.log().splitlines()]
         assert all({"time", "level", "logger", "message"} <= record.keys() for record in records)
         assert any(SPELT in record["message"] for record in records)

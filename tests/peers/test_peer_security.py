@@ -14,7 +14,7 @@ import gpuferry
 from gpuferry.v1 import peer_pb2 as pb
 from tests.conftest import checked_daemon
 from tests.support.nodes import nodes, under_way
-from tests.support.processes import eventually
+from tests.support.processes import await_log
 
 
 def dial(address):
@@ -252,5 +252,5 @@ def test_a_link_that_is_never_used_expires():
         connect(daemon)
         with pytest.raises(grpc.RpcError, match="max_links"):
             connect(daemon)
-        eventually(lambda: "silent for" in daemon.log())
+        await_log(daemon, "silent for")
         connect(daemon)

@@ -12,7 +12,7 @@ from gpuferry._shared.gpu import driver as drivers
 from tests.conftest import checked_daemon
 from tests.rdma.conftest import FAR, NEAR, guest_only, rdma_daemon
 from tests.support.hardware import Memory, fault
-from tests.support.processes import eventually, metric
+from tests.support.processes import await_log, eventually, metric
 
 pytestmark = guest_only
 MIB, GPUS = 1 << 20, ("cuda:0", "cuda:0")
@@ -71,7 +71,8 @@ def test_each_failed_rung_is_in_the_receipt_a_metric_and_one_log_line(pair, ends
     assert "at the peer, peer-memory: cannot register: Bad address" in receipt.reason
     assert (fallbacks("dma_buf") - before[0], fallbacks("peer_memory") - before[1]) == (3, 2)
     gpu = drivers.load().gpus[0].uuid
-    assert pair.there.log().count(f"rxe1:1 reaches memory of {gpu} by staging") == 1
+    await_log(pair.there, line := f"rxe1:1 reaches memory of {gpu} by staging")
+    assert pair.there.log().count(line) == 1
     eventually(lambda: not world.put().staged, 60)  # The failure is not held against it for ever.
 
 
@@ -175,7 +176,7 @@ def test_settings_turn_gpudirect_off(pair, ends):
                 "peer-memory",
             )
         assert "gpudirect_send is off" in world.ferry.get(world.theirs, world.mine).wait().reason
-        assert "rdma_processing_hint is unused" in there.log()
+        await_log(there, "rdma_processing_hint is unused")
     with rdma_daemon(NEAR, gpudirect_receive=False, rdma_gid_index=1) as here:
         world = ends(MIB, ("cuda:0", "cpu"), here=here)
         assert not world.put().staged

@@ -12,7 +12,7 @@ import pytest
 import gpuferry
 from tests.rdma.conftest import FAR, behind_a_proxy, guest_only, rdma_daemon, shell
 from tests.support.nodes import EVERYTHING
-from tests.support.processes import eventually, metric
+from tests.support.processes import await_log, eventually, metric
 
 pytestmark = guest_only
 MIB = 1 << 20
@@ -90,7 +90,7 @@ def test_windows_leave_a_dead_rail_and_return_to_it(pair, world, ends, links, us
             with pytest.raises(gpuferry.Unavailable, match="no RDMA rail works"):
                 world.put(transport="rdma")
     eventually(lambda: both_rails_work(pair, world), 60)
-    assert "works again" in pair.there.log()
+    await_log(pair.there, "works again")
 
 
 def test_a_peer_that_does_not_answer_arp_is_not_connected_to(pair, world):

@@ -60,6 +60,11 @@ def eventually(condition, seconds=10):
     return value
 
 
+def await_log(daemon, text):
+    """A thread writes the log, so a line may come after the answer that it is about."""
+    eventually(lambda: text in daemon.log())
+
+
 def metric(daemon, name, **labels):
     with urllib.request.urlopen(daemon.metrics_url) as page:
         families = text_string_to_metric_families(page.read().decode())

@@ -12,7 +12,7 @@ from gpuferry.v1 import ferry_pb2 as pb
 from tests.conftest import checked_daemon, target
 from tests.support.hardware import busy_stream, memory, noise
 from tests.support.nodes import nodes
-from tests.support.processes import eventually
+from tests.support.processes import await_log
 from tests.support.raw import Raw
 
 SHAPE = 2, 300, 1000
@@ -177,7 +177,7 @@ def test_the_far_node_is_sent_a_long_index_only_once():
             sent.append(sum(map(len, proxy.recording)))
         assert sent[0] > 150_000 > 32_000 > max(sent[1:])
         proxy.cut("messages")
-        eventually(lambda: "link ended" in world.here.log())
+        await_log(world.here, "link ended")
         world.destination.write(np.zeros(200_000, np.uint8))
         prepared.start().wait()  # A new link has to be told again.
         assert np.array_equal(world.destination.read()[rows], world.source.read()[:30_000])

@@ -11,6 +11,7 @@ from gpuferryd.core.planning.plan import Layout, running_total
 from gpuferryd.transports.rdma import topology, work
 from tests.conftest import checked_daemon
 from tests.rdma.conftest import IN_GUEST
+from tests.support.processes import await_log
 
 
 def ports(*addresses, ethernet=True):
@@ -110,4 +111,4 @@ def test_without_pyverbs_the_daemon_runs_on_tcp_and_says_why(tmp_path, monkeypat
         receipt = ferry.get(ferry.open(owned.share()), ferry.allocate(1 << 20)).wait()
         reason = "no RDMA: pyverbs cannot be loaded: it is not installed"
         assert reason in receipt.reason.split("; ")
-        assert reason in here.log()
+        await_log(here, reason)
