@@ -6,7 +6,7 @@ import re
 import select
 import sys
 import threading
-from collections import deque
+from contextlib import suppress
 
 from pythonjsonlogger.json import JsonFormatter
 
@@ -32,21 +32,24 @@ class _Lines(logging.Formatter):
 class Writer(logging.Handler):
     """Writes to standard error on a thread, so that a stalled collector stalls nothing else.
 
-    Lines that find the backlog full are dropped and counted.
+    Lines that find the backlog full, or no memory, are dropped and counted.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.dropped = self._reported = self._backlog_bytes = 0
-        self._backlog: deque[bytes] = deque()
+        self._backlog: list[bytes] = []
         self._changed = threading.Condition()
         threading.Thread(target=self._write_backlog, name="log", daemon=True).start()
 
     def emit(self, record: logging.LogRecord) -> None:
-        line = _TOKEN.sub("(a token)", self.format(record))
-        data = f"{line}\n".encode(errors="backslashreplace")
+        try:
+            line = _TOKEN.sub("(a token)", self.format(record))
+            data = f"{line}\n".encode(errors="backslashreplace")
+        except MemoryError:  # The caller may be in the middle of cleaning up after that shortage.
+            data = b""
         with self._changed:
-            if self._backlog_bytes > _BACKLOG_BYTES:
+            if not data or self._backlog_bytes > _BACKLOG_BYTES:
                 self.dropped += 1
             else:
                 self._backlog.append(data)
@@ -59,18 +62,25 @@ class Writer(logging.Handler):
 
     def _write_backlog(self) -> None:
         while True:
+            # Nothing would start this thread again.
+            with suppress(MemoryError):
+                self._write_batch()
+
+    def _write_batch(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._backlog)
+            lines, self._backlog = self._backlog, []
+        lost = len(lines)
+        try:
+            lost = _write(b"".join(lines)).count(b"\n")
+        finally:
             with self._changed:
-                self._changed.wait_for(lambda: self._backlog)
-                data = b"".join(self._backlog)
-                self._backlog.clear()
-            unwritten = _write(data)
-            with self._changed:
-                self._backlog_bytes -= len(data)
-                self.dropped += unwritten.count(b"\n")
+                self._backlog_bytes -= sum(map(len, lines))
+                self.dropped += lost
                 self._changed.notify_all()
-            if not unwritten and (news := self.dropped - self._reported):
-                self._reported += news
-                log.warning("%d lines were dropped, since the log was not being read", news)
+        if not lost and (news := self.dropped - self._reported):
+            self._reported += news
+            log.warning("%d lines were dropped: the log went unread, or memory ran out", news)
 
 
 def _write(data: bytes) -> bytes:

@@ -142,7 +142,7 @@ class NodeCollector(Collector):
         for field, meaning in ("used", "Staging that is lent."), ("limit", "All staging."):
             samples = {(it.pool,): getattr(it, f"{field}_bytes") for it in status.staging}
             yield _gauge(f"staging_{field}_bytes", meaning, ["pool"], samples)
-        meaning = "Lines of the log that were dropped, since it was not being read."
+        meaning = "Lines of the log that were dropped: it went unread, or memory ran out."
         yield _counter("log_lines_dropped", meaning, (), {(): self._dropped_lines()})
         yield _histogram("loop_lag_seconds", "How late the loop's timer was.", (), {(): self._lag})
 
