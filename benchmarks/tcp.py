@@ -1,14 +1,16 @@
-"""Between two daemons on loopback: plain sockets beside us, and our memory."""
+"""Between two daemons on loopback, in the clear and encrypted: plain sockets beside us."""
 
 import ctypes
 import socket
 import statistics
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import typer
+from certificate import self_signed
 
 import gpuferry
 from gpuferry._memory.allocations import ShareableBuffer
@@ -17,8 +19,44 @@ from gpuferry.bench.measure import Setup, measure
 from gpuferry.bench.process import Process
 from gpuferry.bench.report import duration, hardware
 from gpuferry.bench.workloads import WORKLOADS
+from gpuferryd.transports.records import TAG_BYTES, Cipher
 
-SOCKETS, SIZE, REPEATS = 8, 1 << 30, 7
+SOCKETS, SIZE, RECORD_BYTES, REPEATS = 8, 1 << 30, 4 << 20, 7
+
+
+class PlainSocket:
+    """One socket, and the share of a buffer that it moves. Whoever made the socket closes it."""
+
+    def __init__(self, sock: socket.socket, share: memoryview) -> None:
+        self._sock, self._share = sock, share
+
+    def send(self) -> None:
+        self._sock.sendall(self._share)
+
+    def receive(self) -> bool:
+        """False once the sender has closed the socket."""
+        return self._sock.recv_into(self._share, 0, socket.MSG_WAITALL) > 0
+
+
+class SealedSocket(PlainSocket):
+    """The least that encryption can add: it seals from the share, and opens straight into it."""
+
+    def __init__(self, sock: socket.socket, share: memoryview) -> None:
+        super().__init__(sock, share)
+        self._parts = [share[at : at + RECORD_BYTES] for at in range(0, len(share), RECORD_BYTES)]
+        self._record = memoryview(bytearray(RECORD_BYTES + TAG_BYTES))
+        self._cipher = Cipher(b"a benchmark has no secrets", b"")
+
+    def send(self) -> None:
+        for part in self._parts:
+            self._sock.sendall(self._cipher.seal(b"", part, self._record))
+
+    def receive(self) -> bool:
+        for part in self._parts:
+            if not self._sock.recv_into(self._record, 0, socket.MSG_WAITALL):
+                return False
+            self._cipher.open(b"", self._record, part)
+        return True
 
 
 class PlainEnd:
@@ -26,33 +64,35 @@ class PlainEnd:
 
     def __init__(self) -> None:
         self._block, share = ShareableBuffer(SIZE, None), SIZE // SOCKETS
-        whole = memoryview((ctypes.c_char * SIZE).from_address(self._block.address))
+        whole = memoryview((ctypes.c_char * SIZE).from_address(self._block.address)).cast("B")
         self._shares = [whole[at : at + share] for at in range(0, SIZE, share)]
         self._listener = socket.create_server(("127.0.0.1", 0))
 
     def port(self) -> Any:
         return self._listener.getsockname()[1]
 
-    def receive(self) -> None:
+    def receive(self, sealed: bool) -> None:
         def one(share: memoryview) -> None:
             with self._listener.accept()[0] as sock:
-                while sock.recv_into(share, 0, socket.MSG_WAITALL):
+                end = (SealedSocket if sealed else PlainSocket)(sock, share)
+                while end.receive():
                     sock.send(b"\1")
 
         with ThreadPoolExecutor(SOCKETS) as threads:
             list(threads.map(one, self._shares))
 
-    def send(self, port: int) -> float:
-        def one(sock: socket.socket, share: memoryview) -> None:
-            sock.sendall(share)
+    def send(self, port: int, sealed: bool) -> float:
+        def one(sock: socket.socket, end: PlainSocket) -> None:
+            end.send()
             sock.recv(1)
 
         socks = [socket.create_connection(("127.0.0.1", port)) for _ in range(SOCKETS)]
+        ends = list(map(SealedSocket if sealed else PlainSocket, socks, self._shares))
         times = []
         with ThreadPoolExecutor(SOCKETS) as threads:
             for _ in range(REPEATS):
                 began = time.perf_counter()
-                list(threads.map(one, socks, self._shares))
+                list(threads.map(one, socks, ends))
                 times.append(time.perf_counter() - began)
         for sock in socks:
             sock.close()
@@ -65,8 +105,8 @@ def own_megabytes(daemon: gpuferry.Embedded) -> int:
     return next(int(line.split()[1]) for line in lines if line.startswith("RssAnon")) >> 10
 
 
-def case(label: str, names: list[str], device: str) -> None:
-    with gpuferry.embedded() as here, gpuferry.embedded() as there:
+def case(label: str, names: list[str], device: str, **settings: Any) -> None:
+    with gpuferry.embedded(**settings) as here, gpuferry.embedded(**settings) as there:
         for name in names:
             engine, workload = Ferry(here.run_dir, there.run_dir), WORKLOADS[name]
             result = measure(engine, workload, Setup(device, device))
@@ -83,11 +123,17 @@ def main(device: str = "cuda:0") -> None:
     print(hardware(device))
     with Process(PlainEnd) as sender, Process(PlainEnd) as receiver:
         port = receiver.call("port")
-        receiver.begin("receive")
-        print(f"{'host, plain sockets':24} {SIZE / sender.call('send', port) / 1e9:24.2f} GB/s")
+        for sealed, label in (False, "host, plain sockets"), (True, "the same, sealed"):
+            receiver.begin("receive", sealed)
+            print(f"{label:24} {SIZE / sender.call('send', port, sealed) / 1e9:24.2f} GB/s")
+            receiver.finish()
     case("host", ["bulk", "kv"], "cpu")
-    if device != "cpu":
-        case(device, ["weights"], device)
+    with tempfile.TemporaryDirectory() as folder:
+        encrypted = {"encrypt_payloads": True, **self_signed(Path(folder))}
+        case("host, encrypted", ["bulk"], "cpu", **encrypted)
+        if device != "cpu":
+            case(device, ["bulk", "weights"], device)
+            case(f"{device}, encrypted", ["bulk"], device, **encrypted)
 
 
 if __name__ == "__main__":
