@@ -5,7 +5,7 @@ import math
 import socket
 import struct
 from contextlib import suppress
-from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -33,7 +33,7 @@ LIMITS, SIZE, FIRST = Settings(max_pieces=2000, transports="tcp"), 960, 1 << 20
 
 def region(number):
     """Two parts, far apart: one row-major, and one transposed."""
-    parts, device = [], SimpleNamespace(addressable=True)
+    parts, device = [], mock.NonCallableMock(["addressable"], addressable=True)
     for position, strides in enumerate([(), (2, 12, 96)]):
         mapping = Mapping(device, FIRST * (2 * number + position + 1), SIZE)
         spec = checked_spec("float16", (6, 8, 10), strides)
