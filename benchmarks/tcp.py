@@ -1,6 +1,5 @@
 """Between two daemons on loopback, in the clear and encrypted: plain sockets beside us."""
 
-import ctypes
 import socket
 import statistics
 import tempfile
@@ -14,6 +13,7 @@ from certificate import self_signed
 
 import gpuferry
 from gpuferry._memory.allocations import ShareableBuffer
+from gpuferry._shared.pieces import MEMORY
 from gpuferry.bench.engine import Ferry
 from gpuferry.bench.measure import Setup, measure
 from gpuferry.bench.process import Process
@@ -64,7 +64,7 @@ class PlainEnd:
 
     def __init__(self) -> None:
         self._block, share = ShareableBuffer(SIZE, None), SIZE // SOCKETS
-        whole = memoryview((ctypes.c_char * SIZE).from_address(self._block.address)).cast("B")
+        whole = MEMORY[self._block.address : self._block.address + SIZE]
         self._shares = [whole[at : at + share] for at in range(0, SIZE, share)]
         self._listener = socket.create_server(("127.0.0.1", 0))
 

@@ -17,7 +17,7 @@ from gpuferryd.core.transfers.peer_submission import PeerTransfers, Where
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.checks import CheckBudget
 from gpuferryd.runtime.failures import as_error
-from gpuferryd.transports.link.compact import HEAD, OFFER, SUCCEEDED
+from gpuferryd.transports.link.compact import OFFER, SUCCEEDED
 from gpuferryd.transports.link.eager import EagerTarget
 from gpuferryd.transports.link.link import Link
 from gpuferryd.transports.link.target import Target, Verdicts, WindowedTarget
@@ -97,7 +97,7 @@ class Offers:
         if side and len(data) == (nbytes if putting else 0):
             copied = self._inline.copy(side, data if putting else None)
             if copied is DONE:
-                success, reply = HEAD.pack(SUCCEEDED, number), self._inline.payload
+                success, reply = compact.HEAD.pack(SUCCEEDED, number), self._inline.payload
                 link.send_on_eager_socket(success, reply, 0 if putting else nbytes)
 
         transfer = transfers.accept(number, client, tenant)

@@ -140,10 +140,7 @@ class PeerTransfers:
     ) -> None:
         """`where` is a token, a part and an offset. The size is of bytes that travel eagerly."""
         token, part, offset = where
-        access = self._tokens.allowing(token, putting)
-        transfer.use((access,))
-        if transfer.notification is not None:
-            transfer.reserve_notification((access,))
+        (access,) = self._check_rights(transfer, (token,), putting)
         piece = checked_piece(access.shape, part, offset, transfer.nbytes)
         self._run(transfer, target, piece, payload_size)
 

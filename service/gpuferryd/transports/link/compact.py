@@ -17,11 +17,10 @@ SUCCEEDED = 8
 #: What such a frame stands for. It must never be changed.
 SUCCESS = pb.PeerMessage(verdict=pb.Verdict())
 
-#: A zero byte, the kind and the id. That is the whole of a success.
-HEAD = struct.Struct("<xBQ")
-#: The same, then the client and the transfer's size. The last two fields are a piece's part and
-#: offset, or 0 and a kept plan's number, or the sizes of an index's form and array. An index goes
-#: on with its width, its form and its array.
+#: The `HEAD` of a client's frames, which is the whole of a success, then the client and the
+#: transfer's size. The last two fields are a piece's part and offset, or 0 and a kept plan's
+#: number, or the sizes of an index's form and array. An index goes on with its width, its form and
+#: its array.
 OFFER = struct.Struct("<xBQQQIQ")
 
 

@@ -9,22 +9,21 @@ from collections.abc import Sequence
 from functools import lru_cache, reduce
 
 from gpuferry import errors
-from gpuferry._shared import compact
+from gpuferry._shared.compact import EAGER_ROUTE, HEAD, Bytes
 from gpuferry._shared.old_names import keep_old_names
 from gpuferry.errors import Error, InvalidRequest, Unavailable
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.core.memory.device import SMALL_COPY_BYTES
 from gpuferryd.core.planning.plan import RemotePlan, TransferSide
 from gpuferryd.core.transfers.transfer import Outcome, Route, Transfer
-from gpuferryd.transports.link.compact import HEAD, SUCCEEDED, SUCCESS
+from gpuferryd.transports.link.compact import SUCCEEDED, SUCCESS
 from gpuferryd.transports.link.link import GRACE_SECONDS, Link
 from gpuferryd.transports.link.target import Target, write_verdict
 from gpuferryd.transports.staging.eager import EAGER_BYTES, Payload
 from gpuferryd.transports.staging.inline import DONE, LATE, NOT_BEGUN, Copied
-from gpuferryd.transports.staging.small import Bytes
 from gpuferryd.transports.staging.windows import Staging
 
-EAGER = Route(*compact.EAGER_ROUTE)
+EAGER = Route(*EAGER_ROUTE)
 _NO_PAYLOAD = Payload(b"")
 
 

@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuferry._shared.compact import Bytes
 from gpuferry._shared.framing import LARGE_FRAME
 from gpuferryd.core.memory.device import INLINE_BYTES, SMALL_COPY_BYTES
 from gpuferryd.runtime.poller import Poller
 from gpuferryd.runtime.spinning import Spin
 from gpuferryd.transports.records import TAG_BYTES, Ciphers
 from gpuferryd.transports.staging.eager import EAGER_BYTES, Payload
-from gpuferryd.transports.staging.small import Bytes
 
 #: The sizes of a message and of the payload after it.
 HEADER = struct.Struct("<II")

@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 from google.protobuf.message import DecodeError
 
 from gpuferry import errors
+from gpuferry._shared.compact import HEAD, Bytes
 from gpuferry._shared.framing import LARGE_FRAME
 from gpuferry._shared.old_names import keep_old_names
 from gpuferry.errors import Error, Unavailable, Unsupported
@@ -30,7 +31,6 @@ from gpuferryd.transports.link import compact
 from gpuferryd.transports.link.eager_socket import HEADER, HEARTBEAT, EagerSocket, Listener
 from gpuferryd.transports.records import Ciphers
 from gpuferryd.transports.staging.eager import Payload
-from gpuferryd.transports.staging.small import Bytes
 
 log = logging.getLogger(__name__)
 
@@ -337,7 +337,7 @@ class Link(asyncio.Protocol):
             elif self.offers:
                 self.offers.offered_compactly(frame, payload)
             else:
-                kind, number = compact.HEAD.unpack(frame)
+                kind, number = HEAD.unpack(frame)
                 if kind != compact.SUCCEEDED:
                     self.close("it sent garbage")
                 elif exchange := self.exchanges.get(number):

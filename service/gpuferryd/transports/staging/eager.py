@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from gpuferry._shared.compact import Bytes
 from gpuferry._shared.pieces import MEMORY
 from gpuferry.errors import Error
 from gpuferryd.config.settings import MIB
@@ -17,7 +18,7 @@ from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.poller import Poller
 from gpuferryd.transports.staging.inline import on_host
-from gpuferryd.transports.staging.small import Bytes, Read, SmallCopies, start_in
+from gpuferryd.transports.staging.small import Read, SmallCopies, start_in
 
 #: The largest payload that a peer may send with a request or its answer.
 EAGER_BYTES = 8 * MIB

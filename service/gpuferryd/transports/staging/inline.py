@@ -8,11 +8,12 @@ import enum
 from collections.abc import Sequence
 from typing import Any
 
+from gpuferry._shared.compact import Bytes
 from gpuferry._shared.pieces import MEMORY
 from gpuferry.errors import Error
 from gpuferryd.core.memory.device import INLINE_BYTES, Gpu, Host
 from gpuferryd.core.planning.plan import TransferSide
-from gpuferryd.transports.staging.small import Bytes, Read, SmallCopies
+from gpuferryd.transports.staging.small import Read, SmallCopies
 
 # Each piece takes a driver call, or a copy in Python.
 _MOST_PIECES = 32

@@ -7,6 +7,7 @@ from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias
 
+from gpuferry._shared.compact import Bytes
 from gpuferry._shared.pieces import MEMORY
 from gpuferry.errors import Error
 from gpuferryd.core.memory.device import INLINE_BYTES, SMALL_COPY_BYTES, Buffer, Done, Gpu, Host
@@ -23,7 +24,6 @@ _RETRY_SECONDS = 60
 #: All the memory that small copies use.
 SMALL_POOL_BYTES = _PINNED_BYTES + _BUFFERS * SMALL_COPY_BYTES
 
-Bytes: TypeAlias = bytes | memoryview
 #: Takes the bytes that were read, in pieces that are valid only during the call, and the failure.
 Read: TypeAlias = Callable[[Sequence[Bytes], Error | None], None]
 
