@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 import uvloop
 
-from gpuferryd.runtime.poller import Poller
-from gpuferryd.runtime.spinning import Spin
+from gpuferryd.runtime.poller import Poller, Spin
 from gpuferryd.transports.link.eager_socket import HEADER, EagerSocket, Listener
 from gpuferryd.transports.records import Ciphers
 from gpuferryd.transports.staging.eager import Payload

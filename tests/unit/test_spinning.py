@@ -2,14 +2,14 @@
 
 import pytest
 
-from gpuferryd.runtime import spinning
+from gpuferryd.runtime import poller
 
 
 def spins(monkeypatch, times, shortest=2, cores_to_spare=True):
     """For how long an input is polled after news at each of these times."""
-    monkeypatch.setattr(spinning, "YIELD_EVERY", float(cores_to_spare))
-    monkeypatch.setattr(spinning, "perf_counter", iter(times).__next__)
-    spin = spinning.Spin(shortest, 50)
+    monkeypatch.setattr(poller, "YIELD_EVERY", float(cores_to_spare))
+    monkeypatch.setattr(poller, "perf_counter", iter(times).__next__)
+    spin = poller.Spin(shortest, 50)
     return [spin.renew() - now for now in times]
 
 

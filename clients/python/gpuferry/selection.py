@@ -158,8 +158,10 @@ class Indexable(Selection):
             row.piece, row.indexed = (position, index * size, size, kind), None
             return row
         if type(index) is _ndarray and type(last := _integers(index, "index")) is tuple:
-            indexed = self._forms[0], last[1], _WIDTHS[last[0]]
-            return Selection(self.region, self._part, (last,), None, None, indexed)
+            rows = _new(Selection)
+            rows.region, rows._part, rows._index, rows._spans = self.region, self._part, (last,), None
+            rows.piece, rows.indexed = None, (self._forms[0], last[1], _WIDTHS[last[0]])
+            return rows
         terms = tuple(map(_term, index if isinstance(index, tuple) else (index,)))
         if not (terms and type(array := terms[-1]) is tuple):
             return Selection(self.region, self._part, terms, None, _narrowed(self.piece, terms))

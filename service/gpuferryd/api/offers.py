@@ -11,6 +11,7 @@ from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.api.transfers import SelectionDecoder, checked_priority
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.clients.node import Node
+from gpuferryd.core.memory.device import INLINE_BYTES
 from gpuferryd.core.planning.indexed import Indexed
 from gpuferryd.core.planning.selection import Step
 from gpuferryd.core.transfers.peer_submission import PeerTransfers, Where
@@ -18,11 +19,10 @@ from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.checks import CheckBudget
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.transports.link.compact import OFFER, SUCCEEDED
-from gpuferryd.transports.link.eager import EagerTarget
+from gpuferryd.transports.link.eager import EAGER, EagerTarget
 from gpuferryd.transports.link.link import Link
 from gpuferryd.transports.link.target import Target, Verdicts, WindowedTarget
-from gpuferryd.transports.staging.eager import EAGER_BYTES, Payload
-from gpuferryd.transports.staging.inline import DONE, NOT_BEGUN
+from gpuferryd.transports.staging.eager import EAGER_BYTES, NO_PAYLOAD, Payload
 from gpuferryd.transports.staging.windows import Staging
 
 # A dialer has at most half as much unanswered.
@@ -75,38 +75,39 @@ class Offers:
         except Exception as error:
             transfer.end(as_error(error))
 
-    def offered_compactly(self, frame: bytes, payload: Payload) -> None:
-        """The same for a compact frame; see `OfferHandler`.
+    def answer_inline(self, frame: bytes, data: compact.Bytes) -> bool:
+        """Check, copy and answer first. It gets a transfer only if the copy is late."""
+        link, transfers, copies, began = self._link, self._transfers, self._inline, perf_counter()
+        try:
+            putting, number, client, nbytes, where, token, tenant = _decode_compact(frame)
+        except (struct.error, UnicodeError):
+            return False
+        if nbytes > INLINE_BYTES or len(data) != nbytes * putting or number in link.exchanges:
+            return False
+        access, side = transfers.plain_side(token, putting, where, nbytes) or (None, None)
+        if not (access and side and copies.begin(side, data if putting else None)):
+            return False
+        success, eager_socket = compact.HEAD.pack(SUCCEEDED, number), link.eager_socket
+        if not copies.finish():
+            transfer = transfers.accept(number, client, tenant)
+            transfer.began, transfer.nbytes = began, nbytes
+            transfer.use((access,))
+            EagerTarget(link, self._staging, transfer, putting, NO_PAYLOAD, True).follow_inline()
+        elif eager_socket:
+            eager_socket.send(success, copies.payload, 0 if putting else nbytes)
+            transfers.count(client, tenant, EAGER, nbytes, began)
+        return True
 
-        A small transfer is checked, copied and answered first, and only then put on the books.
-        """
-        link, transfers, began = self._link, self._transfers, perf_counter()
-        kind, number, client, nbytes, first, second = OFFER.unpack_from(frame)
-        where: Where
-        if kind < compact.INDEXED:
-            token, _, tenant = frame[_FIELDS_END:].decode().partition("\0")
-            where = (first, second) if kind < compact.PREPARED else second
-        else:
-            where, tenant = _compact_index(frame, kind, form_size=first, size=second)
-            token = where.token
+    def offered_compactly(self, frame: bytes, payload: Payload) -> None:
+        """`offered` for a compact frame."""
+        link, transfers, data = self._link, self._transfers, payload.data
+        putting, number, client, nbytes, where, token, tenant = _decode_compact(frame)
         if number in link.exchanges:
             link.close("it made an offer out of turn")
             return
-        putting, data, copied = kind & 1 == 1, payload.data, NOT_BEGUN
-        access, side = transfers.plain_side(token, putting, where, nbytes) or (None, None)
-        if side and len(data) == (nbytes if putting else 0):
-            copied = self._inline.copy(side, data if putting else None)
-            if copied is DONE:
-                success, reply = compact.HEAD.pack(SUCCEEDED, number), self._inline.payload
-                link.send_on_eager_socket(success, reply, 0 if putting else nbytes)
-
         transfer = transfers.accept(number, client, tenant)
-        transfer.began, transfer.nbytes = began, nbytes
+        transfer.nbytes = nbytes
         target = EagerTarget(link, self._staging, transfer, putting, payload, True)
-        if access and copied is not NOT_BEGUN:
-            transfer.use((access,))
-            target.follow_inline(copied)
-            return
         try:
             self._check_room(transfer)
             if isinstance(where, Indexed):
@@ -115,7 +116,7 @@ class Offers:
             elif isinstance(where, int):
                 transfers.start_kept(transfer, target, putting, where, len(data))
             else:
-                transfers.start_piece(transfer, target, putting, (token, first, second), len(data))
+                transfers.start_piece(transfer, target, putting, (token, *where), len(data))
         except Exception as error:
             transfer.end(as_error(error))
 
@@ -125,14 +126,21 @@ class Offers:
             raise LimitExceeded("too many eager payloads of this link are waiting")
 
 
-def _compact_index(frame: bytes, kind: int, form_size: int, size: int) -> tuple[Indexed, str]:
-    """The index in a compact frame, and the tenant that follows it."""
-    indices_at = _FIELDS_END + 1 + form_size
-    if kind & ~1 != compact.INDEXED or indices_at + size > len(frame):
-        raise struct.error("it is no offer")
-    token, _, tenant = frame[indices_at + size :].decode().partition("\0")
-    form, indices = frame[_FIELDS_END + 1 : indices_at], frame[indices_at : indices_at + size]
-    return _indexed(token, form, indices, frame[_FIELDS_END]), tenant
+def _decode_compact(frame: bytes) -> tuple[bool, int, int, int, Where, str, str]:
+    """Whether an offer is a put, then its number, client, size, side, token and tenant."""
+    kind, number, client, nbytes, first, second = OFFER.unpack_from(frame)
+    where: Where
+    if kind < compact.INDEXED:
+        token, _, tenant = frame[_FIELDS_END:].decode().partition("\0")
+        where = (first, second) if kind < compact.PREPARED else second
+    else:
+        indices_at = _FIELDS_END + 1 + first
+        if kind & ~1 != compact.INDEXED or (names_at := indices_at + second) > len(frame):
+            raise struct.error("it is no offer")
+        token, _, tenant = frame[names_at:].decode().partition("\0")
+        form, width = frame[_FIELDS_END + 1 : indices_at], frame[_FIELDS_END]
+        where = _indexed(token, form, frame[indices_at:names_at], width)
+    return kind & 1 == 1, number, client, nbytes, where, token, tenant
 
 
 def _decode_indexed(offer: pb.Offer) -> Indexed:
@@ -146,7 +154,7 @@ def _indexed(token: str, form: bytes, indices: bytes, width: int) -> Indexed:
     """Raises `struct.error` if they do not make one."""
     if width not in compact.WIDTHS or len(indices) % width or len(indices) > MOST_INDICES * width:
         raise struct.error("its array does not fit its width")
-    return Indexed(0, token, compact.unpack_form(form), indices, width)
+    return tuple.__new__(Indexed, (0, token, compact.unpack_form(form), indices, width))
 
 
 def decode_steps(offer: pb.Offer, limits: Settings, budget: CheckBudget) -> list[Step]:

@@ -23,7 +23,9 @@ __forceinline__ unsigned atomicExch(unsigned* at, unsigned value) {
   unsigned old = *at;
   return *at = value, old;
 }
-__forceinline__ unsigned atomicAdd(unsigned* at, unsigned more) { return atomicExch(at, *at + more); }
+__forceinline__ unsigned atomicInc(unsigned* at, unsigned most) {
+  return atomicExch(at, *at >= most ? 0 : *at + 1);
+}
 
 namespace standin {
 struct Packed { int64_t words[160]; };
@@ -52,16 +54,11 @@ UNCHECKED static inline void check(void* address, int size, bool store) {
   extern "C" UNCHECKED void __asan_store##size##_noabort(void* at) { standin::check(at, size, 1); }
 CHECKS(1) CHECKS(2) CHECKS(4) CHECKS(8) CHECKS(16)
 
-// Up to 16 words are a parameter each, and more are one struct. A kernel ignores what it lacks.
+// Every kernel takes one struct, and ignores the words past its end.
 extern "C" UNCHECKED void standin_run(void (*kernel)(...), unsigned blocks, unsigned threads,
-                                      int64_t* w, size_t size, char** bounds, int count) {
+                                      int64_t* w, size_t, char** bounds, int count) {
   standin::bounds = bounds, standin::count = count, standin::recent[0] = standin::recent[1] = 0;
   gridDim.x = blocks, blockDim.x = threads;
   for (blockIdx.x = blocks; blockIdx.x--;)
-    for (threadIdx.x = threads; threadIdx.x--;)
-      if (size > 16 * sizeof *w)
-        kernel(*(standin::Packed*)w);
-      else
-        kernel(w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7], w[8], w[9], w[10], w[11], w[12],
-               w[13], w[14], w[15]);
+    for (threadIdx.x = threads; threadIdx.x--;) kernel(*(standin::Packed*)w);
 }

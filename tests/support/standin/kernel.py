@@ -8,12 +8,19 @@ import numpy as np
 from tests.support.standin.memory import reach
 
 FEW = 64
+#: How many parameters each kernel has, and how many words each of those.
+_PARAMETERS = {
+    "scatter": (1, 23),
+    "scatter_few": (1, 23 + 2 * FEW),
+    "check": (1, 12),
+    "released_scatter": (12, 1),
+}
 _KINDS = {2: ctypes.c_uint16, 4: ctypes.c_int32, 8: ctypes.c_int64}
 
 
 def parameters(name, pointers):
     """Copy a launch's parameters as words, as the driver does when it queues the kernel."""
-    count, words = (1, 23 + 2 * FEW) if name == "scatter" else (12, 1)
+    count, words = _PARAMETERS[name]
     addresses = (ctypes.c_int64 * count).from_address(pointers)
     return [word for at in addresses for word in (ctypes.c_int64 * words).from_address(at)]
 
@@ -40,6 +47,9 @@ def scatter(gpu, words):
     if flag:
         assert array(gpu, finished, 1, 4)[0] == 0
         array(gpu, flag, 1)[0] = value
+
+
+scatter_few = scatter
 
 
 def released_scatter(gpu, words):

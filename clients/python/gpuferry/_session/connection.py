@@ -182,8 +182,12 @@ class Connection:
         pause = 0.0 if protocol.serving_thread else YIELD_EVERY
         yield_at, seen = now + pause, ring.answers_read
         while not pending.ended and (now := perf_counter()) < until:
-            if words[FINISHED] == number and _finish_from_flag(words, pending, now):
-                return
+            if words[FINISHED] == number == words[LAUNCHED] and not pending.callbacks:
+                # The GPU itself says that it has succeeded, some microseconds before the daemon.
+                nbytes, route = words[LAUNCHED_BYTES], compact.ROUTES[words[LAUNCHED_ROUTE]]
+                # If the daemon has gone on to another transfer, those figures may be that one's.
+                if words[LAUNCHED] == number:
+                    return _finish_early(pending, nbytes, now - pending.sent, route)
             if words[ANSWERS_WRITTEN] > seen:
                 path, answered, nbytes, seconds = ring.peek(seen)
                 seen += 1
@@ -201,6 +205,7 @@ class Connection:
                     self.run(self.pump, wake=False)
                 os.sched_yield()  # The daemon may be waiting for this core.
                 yield_at = now + pause
+        return None
 
     def _pump_ring(self) -> None:
         """`pump` with no look at the socket. Runs inside a step."""
@@ -284,16 +289,6 @@ class Connection:
             Unavailable("this client belongs to the parent process; connect anew")
         )
         self.carrier.close_after_fork()
-
-
-def _finish_from_flag(words: memoryview, transfer: Pending, now: float) -> bool:
-    """The GPU itself says that a transfer has succeeded, some microseconds before the daemon."""
-    nbytes, route = words[LAUNCHED_BYTES], compact.ROUTES[words[LAUNCHED_ROUTE]]
-    # If the daemon has gone on to another transfer, those figures may be that one's.
-    if words[LAUNCHED] != transfer.number or transfer.callbacks:
-        return False
-    _finish_early(transfer, nbytes, now - transfer.sent, route)
-    return True
 
 
 def _finish_early(transfer: Pending, nbytes: int, seconds: float, route: compact.Route) -> None:

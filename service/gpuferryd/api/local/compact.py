@@ -1,6 +1,7 @@
 """Decode compact frames and start their transfers, and answer those in kind."""
 
 import struct
+from collections.abc import Callable
 from typing import Any
 
 from gpuferry._shared import compact
@@ -20,6 +21,8 @@ from gpuferryd.core.transfers.shortcuts import Template
 from gpuferryd.core.transfers.transfer import KERNEL, Outcome, Transfer
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.poller import Poller
+
+GARBAGE = "a frame is not a gpuferry.v1.Request"
 
 _pack, _SUCCESS = compact.SUCCESS.pack, compact.SUCCESS_BODY.size
 _head, _HEAD_BYTES = compact.HEAD.unpack_from, compact.HEAD.size
@@ -81,51 +84,65 @@ class LocalNews(News):
 class CompactFrames:
     """Serves one client's compact frames. It lasts as long as that client's session."""
 
-    def __init__(self, node: Node, client: Client, news: LocalNews, connection: Connection) -> None:
+    def __init__(
+        self,
+        node: Node,
+        client: Client,
+        news: LocalNews,
+        connection: Connection,
+        serve_request: Callable[[pb.Request, int], object],
+    ) -> None:
+        """`serve_request` takes a frame that needs the general way, as protobuf, and a size."""
         self._transfers, self._prepared = node.transfers, node.prepared
-        self._shortcuts = node.shortcuts
+        self._shortcuts, self._serve_request = node.shortcuts, serve_request
         self._client, self._news, self._connection = client, news, connection
         #: For the latest kinds of indexed transfer, the oldest first.
         self._templates: dict[_Key, Template] = {}
+        #: Each transfer is made while the one before it runs, so that its launch need not wait.
+        self._next = Transfer(client.flows)
 
-    def serve(self, whole: bytes | memoryview) -> pb.Request | None:
-        """Start a frame's transfer, or return the same as a request for the general way.
+    def serve(self, whole: bytes | memoryview) -> None:
+        """Start a frame's transfer. A view is of a long frame in the ring.
 
-        Raises `struct.error` or `UnicodeError` if it is no compact frame.
+        Raises `InvalidRequest` if it is no compact frame.
         """
         # The client can still change a view, so all fields are read from a copy of its beginning.
-        frame = whole if isinstance(whole, bytes) else whole[:_MOST_BEFORE_INDICES].tobytes()
-        kind, number = _head(frame)
-        client = self._client
-        if not (self._news.pushes and (transfer := self._transfers.try_accept(client, number))):
-            return self._not_accepted(frame, kind, number)
-        self._news.compact[number] = kind
-        # The GPU's own word to the client costs a little, and only helps one that waits at once.
-        # The transfer before this one may have been reported that way, and not yet been retired.
-        if (ring := self._connection.ring) and len(client.transfers) <= 2:
-            transfer.flag = ring.flag
+        frame = whole if type(whole) is bytes else bytes(whole[:_MOST_BEFORE_INDICES])
+        client, transfer, news = self._client, self._next, self._news
         try:
-            if kind < PREPARED:
-                piece, token = _piece(frame, _HEAD_BYTES), frame[_PIECE_BYTES:].decode()
-                if not self._shortcuts.start_piece(transfer, kind == 1, piece, token):
-                    transfer.route = None
-                    self._transfers.start_piece(transfer, kind == 1, piece, token)
-            elif kind == PREPARED:
+            kind, number = _head(frame)
+            if self._transfers.refusal or not (news.pushes and client.try_accept(transfer, number)):
+                self._not_accepted(frame, kind, number)
+                return
+        except (struct.error, UnicodeError):
+            raise InvalidRequest(GARBAGE) from None
+        news.compact[number] = kind
+        try:
+            if kind == PREPARED:
                 (chosen,) = _prepared(frame, _HEAD_BYTES)
                 prepared = client.prepared.get(chosen) or self._prepared.find(client, chosen)
                 if prepared.has_options:
                     self._transfers.apply(transfer, prepared.options)
                 self._prepared.start(transfer, prepared)
+            elif kind < PREPARED:
+                piece, token = _piece(frame, _HEAD_BYTES), frame[_PIECE_BYTES:].decode()
+                if not self._shortcuts.start_piece(transfer, kind == 1, piece, token):
+                    transfer.route = None
+                    self._transfers.start_piece(transfer, kind == 1, piece, token)
             else:
                 self._start_indexed(transfer, frame, whole, kind)
+        except (struct.error, UnicodeError):
+            transfer.end(InvalidRequest("a compact frame is malformed"))
+            raise InvalidRequest(GARBAGE) from None
         except Exception as error:
-            garbage = isinstance(error, struct.error | UnicodeError)
-            transfer.end(
-                InvalidRequest("a compact frame is malformed") if garbage else as_error(error)
-            )
-            if garbage:
-                raise
-        return None
+            transfer.end(as_error(error))
+        self._next = Transfer(client.flows)
+        if ring := self._connection.ring:
+            ring.launched(transfer)
+            # The flag costs a little, and only helps a client that waits for each transfer. Even
+            # then the one before may still be here, reported by the flag and not yet retired.
+            if len(client.transfers) <= 2:
+                self._next.flag = ring.flag
 
     def _start_indexed(self, transfer: Transfer, frame: bytes, whole: Any, kind: int) -> None:
         region, other, count, size, width, other_size, other_width = _indexed(frame, _HEAD_BYTES)
@@ -157,14 +174,15 @@ class CompactFrames:
                 return
         self._transfers.start_indexed(transfer, putting, ours, theirs)
 
-    def _not_accepted(self, frame: bytes, kind: int, number: int) -> pb.Request | None:
+    def _not_accepted(self, frame: bytes, kind: int, number: int) -> None:
         """Only a piece may be retried, or wait for room. A client that counts needs neither."""
         if kind < PREPARED:
             request = pb.Request()
             message = request.put.transfer if kind else request.get.transfer
             message.id, token = number, frame[_PIECE_BYTES:].decode()
             compact.write_piece(message.piece, _piece(frame, _HEAD_BYTES), token)
-            return request
+            self._serve_request(request, 0)
+            return
         if kind not in (PREPARED, INDEXED, INDEXED + 1):
             raise struct.error("there is no such kind")
         client = self._client
@@ -176,4 +194,3 @@ class CompactFrames:
                 transfer.end(InvalidRequest("this kind of compact frame needs a client with push"))
             else:
                 transfer.end(LimitExceeded("this client has max_in_flight transfers running"))
-        return None

@@ -8,17 +8,17 @@ import os
 import select
 import socket
 import stat
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from time import perf_counter
-from typing import Protocol
+from typing import Any, Protocol
 
 from gpuferry._shared.compact import DOORBELL
 from gpuferry._shared.framing import MAX_DESCRIPTORS, FrameSocket, close_all, framed
 from gpuferry.errors import Error, InvalidRequest, LimitExceeded, Unavailable
-from gpuferryd.api.local.ring import Ring
+from gpuferryd.api.local.ring import Reader, Ring
 from gpuferryd.config.settings import Settings
-from gpuferryd.core.memory.device import Mapping
+from gpuferryd.core.memory.device import Gpu, Mapping
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.large_messages import LargeMessage
 from gpuferryd.runtime.poller import Poller
@@ -36,8 +36,8 @@ _UNSENT_BYTES = 8 << 20
 class FrameHandler(Protocol):
     """What gives a connection's frames their meaning."""
 
-    def serve(self, frame: bytes | memoryview) -> None:
-        """An exception ends the connection. A view is of a long compact frame, as `Ring` says."""
+    def serve(self, frame: bytes) -> None:
+        """An exception ends the connection."""
 
     def collect(self, size: int) -> LargeMessage:
         """Something to receive a large frame in."""
@@ -81,16 +81,23 @@ class Connection:
         self._close_timer.cancel()
         self._frames.max_frame = max_frame
 
-    def open_ring(self, mapping: Mapping, settings: Settings) -> None:
-        """The mapping must last until `close_ring`."""
+    def open_ring(
+        self,
+        mapping: Mapping,
+        settings: Settings,
+        gpus: Sequence[Gpu],
+        serve_compact: Callable[[Any], None],
+    ) -> None:
+        """The mapping must last until `close_ring`. Its compact frames bypass the handler."""
         if not self._closed:
-            doorbell = partial(self.send, framed(DOORBELL))
-            self.ring = Ring(mapping, self._poller, settings, self.serve_turn, doorbell)
+            handler, doorbell = self._handler, partial(self.send, framed(DOORBELL))
+            reader = Reader(serve_compact, handler.serve, self.serve_turn, doorbell, handler.end)
+            self.ring = Ring(mapping, self._poller, settings, gpus, reader)
 
     # Reading.
 
     def _readable(self) -> None:
-        handler, frames = self._handler, self._frames
+        handler, frames, served = self._handler, self._frames, self._served
         if not self._hang_up_timer:
             self._hang_up_timer = self._loop.call_later(_HANG_UP_SECONDS, self._check_hang_up)
         if self._resuming:
@@ -109,7 +116,8 @@ class Connection:
         except Exception as error:
             handler.end(as_error(error))
         self.serve_turn()
-        handler.end_of_turn()
+        if self._served != served:
+            handler.end_of_turn()
 
     def _check_hang_up(self) -> None:
         """Read on if the client has hung up, since the loop may not tell us again.
@@ -131,8 +139,10 @@ class Connection:
         until = perf_counter() + _TURN_SECONDS
         try:
             while not self._pauses:
-                if ring and (request := ring.take(self._served)):
-                    handler.serve(request)
+                if ring:
+                    ring.socket_frames = self._served & 0xFFFFFFFF
+                if ring and ring.serve_next():
+                    pass
                 elif not backlog:
                     break
                 elif (frame := backlog.pop()) != DOORBELL:
@@ -144,6 +154,7 @@ class Connection:
                         self._poller.spawn(self._serve_large(frame))
                 if perf_counter() > until:
                     self._resuming = True
+                    self._hold_ring()
                     self._loop.call_soon(self._resume)
                     self._poller.expect_events()
                     break
@@ -170,8 +181,14 @@ class Connection:
 
     def _pause(self, reason: str) -> None:
         self._pauses.add(reason)
+        self._hold_ring()
         if not self._closed:
             self._loop.remove_reader(self._fd)
+
+    def _hold_ring(self) -> None:
+        """Keep the ring from serving requests by itself, until the next turn."""
+        if self.ring:
+            self.ring.socket_frames = None
 
     def _unpause(self, reason: str) -> None:
         self._pauses.discard(reason)

@@ -5,8 +5,9 @@ such as how far it has read, is kept here and only shown to the client.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import perf_counter
+from typing import Any, NamedTuple
 
 from gpuferry._shared import compact, ring
 from gpuferry._shared.framing import LARGE_FRAME
@@ -27,19 +28,32 @@ from gpuferry._shared.ring import (
     REQUESTS_WRITTEN,
     SOCKET_WRITES,
 )
-from gpuferry.errors import InvalidRequest
+from gpuferry.errors import Error, InvalidRequest
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.memory.device import Gpu, Mapping
-from gpuferryd.core.transfers.transfer import Route, Transfer
-from gpuferryd.runtime.poller import Poller
-from gpuferryd.runtime.spinning import Spin
+from gpuferryd.core.transfers.transfer import COPY, KERNEL, Route, Transfer
+from gpuferryd.runtime.failures import as_error
+from gpuferryd.runtime.poller import Poller, Spin
 
 #: The number by which a compact frame names each route.
 COMPACT_ROUTES = {Route(*route): number for number, route in enumerate(compact.ROUTES)}
+_COPY, _KERNEL = COMPACT_ROUTES[COPY], COMPACT_ROUTES[KERNEL]
 
 _prefix, _pack_answer = ring.PREFIX.unpack_from, compact.SUCCESS_BODY.pack_into
 _LONG_BYTES = 8 << 10
 _SCRIBBLED = "ring: it does not hold a request where its counter says so"
+
+
+class Reader(NamedTuple):
+    """What a ring needs from its connection."""
+
+    #: Each takes one frame. An exception from either goes to `end`.
+    serve_compact: Callable[[Any], None]
+    serve_protobuf: Callable[[bytes], None]
+    #: Calls `Ring.serve_next` for as long as is fair to other clients, and then `Ring.wake`.
+    serve_turn: Callable[[], None]
+    ring_doorbell: Callable[[], None]
+    end: Callable[[Error], None]
 
 
 class Ring:
@@ -50,12 +64,14 @@ class Ring:
         mapping: Mapping,
         poller: Poller,
         settings: Settings,
-        serve: Callable[[], None],
-        ring_doorbell: Callable[[], None],
+        gpus: Sequence[Gpu],
+        reader: Reader,
     ) -> None:
-        """`serve` is called when there may be a request to `take`."""
         self._poller, self._spin = poller, Spin(settings.spin_seconds, settings.max_spin_seconds)
-        self._serve, self._ring_doorbell = serve, ring_doorbell
+        self._reader, self._serve_compact = reader, reader.serve_compact
+        #: The low 32 bits of the number of frames that have been served from the socket. None while
+        #: the connection is paused, so that no request matches it.
+        self.socket_frames: int | None = None
         memory = MEMORY[mapping.address : mapping.address + ring.SIZE]
         self._words = memory[: ring.HEADER_BYTES].cast("Q")
         self._answers, self._requests = memory[ring.ANSWERS_AT :], memory[ring.REQUESTS_AT :]
@@ -68,51 +84,71 @@ class Ring:
         #: Odd while we sleep.
         self._sleeps = 1
         self._words[DAEMON_SLEEPS] = self._sleeps
-        self.flag = _Flag(mapping, poller, self._words)
+        #: The `Transfer.flag` for this client. It is 0 until the ring's first page has been pinned.
+        self.flag = 0
+        self._page = Mapping(mapping.device, mapping.address, ring.HEADER_BYTES)
+        self._gpus = gpus if all(gpu.reaches_host for gpu in gpus) else ()
+        self._pinning: asyncio.Task[None] | None = None
+        mapping.undo.callback(self._page.undo.close)
+        mapping.releases[self] = self._pinning_ended
 
     # Requests.
 
-    def take(self, socket_frames: int) -> bytes | memoryview | None:
-        """The next request, unless it must follow more than so many frames of the socket's.
+    def poll(self) -> bool:
+        if self._closed:
+            return False
+        if self._words[REQUESTS_WRITTEN] == self._seen:
+            return perf_counter() < self._spin.until or not self._sleep()
+        # A lone request is served from here, which is the shortest way. A burst takes turns.
+        reader = self._reader
+        try:
+            served = self.serve_next()
+        except Exception as error:
+            reader.end(as_error(error))
+        else:
+            if served and self._read == self._seen and not self._closed:
+                self.wake()
+            else:
+                reader.serve_turn()
+        return True
 
-        A long compact frame is only viewed, until the next call. Its index arrays can then be
+    def serve_next(self) -> bool:
+        """Serve the next request, unless there is none or it must follow a frame on the socket.
+
+        A long compact frame is only viewed, until it has been served. Its index arrays can then be
         copied straight to where the GPU checks them.
         """
-        self._words[REQUESTS_READ] = read = self._read
-        self._seen = written = self._words[REQUESTS_WRITTEN]
+        words, requests, read = self._words, self._requests, self._read
+        self._seen = written = words[REQUESTS_WRITTEN]
         if written == read:
-            return None
-        size, follows = _prefix(self._requests, at := read % REQUEST_BYTES)
+            return False
+        size, follows = _prefix(requests, at := read % REQUEST_BYTES)
         if not size:
             read, at = read + REQUEST_BYTES - at, 0
-            size, follows = _prefix(self._requests, 0)
+            size, follows = _prefix(requests, 0)
         end, read = at + 8 + size, read + (size + 15 & -8)
         inside = end <= REQUEST_BYTES and read <= written <= read + REQUEST_BYTES
         if not (inside and 0 < size <= self._longest):
             raise InvalidRequest(_SCRIBBLED)
-        if follows != socket_frames & 0xFFFFFFFF:
-            return None
-        self._read, frame = read, self._requests[at + 8 : end]
-        if size > _LONG_BYTES and not frame[0]:
-            return frame
-        if size > LARGE_FRAME:  # Protobuf that long is decoded off the loop.
+        if follows != self.socket_frames:
+            return False
+        self._read, view = read, requests[at + 8 : end]
+        if size > _LONG_BYTES and not view[0]:
+            self._serve_compact(view)
+        elif size > LARGE_FRAME:  # Protobuf that long is decoded off the loop.
             raise InvalidRequest("ring: only a compact frame may have over 256 KiB")
-        return frame.tobytes()
+        elif (frame := view.tobytes())[0]:
+            self._reader.serve_protobuf(frame)
+        else:
+            self._serve_compact(frame)
+        words[REQUESTS_READ] = read
+        return True
 
     def wake(self) -> None:
         """The client has been heard from, so poll for its next request."""
         if self._sleeps & 1:
             self._words[DAEMON_SLEEPS] = self._sleeps = self._sleeps + 1
         self._poller.watch_input(self, self._spin.renew())
-
-    def poll(self) -> bool:
-        if self._closed:
-            return False
-        if self._words[REQUESTS_WRITTEN] != self._seen:
-            self._seen = self._words[REQUESTS_WRITTEN]
-            self._serve()
-            return True
-        return perf_counter() < self._spin.until or not self._sleep()
 
     def arm(self) -> None:
         if not (self._closed or self._sleep()):
@@ -139,7 +175,7 @@ class Ring:
             sleeps = words[CLIENT_SLEEPS]
         if sleeps != self._woken:
             self._woken = sleeps
-            self._ring_doorbell()
+            self._reader.ring_doorbell()
         return True
 
     def _name(self, route: Route) -> int | None:
@@ -155,37 +191,32 @@ class Ring:
     def note_socket_write(self) -> None:
         self._words[SOCKET_WRITES] = self._socket_writes = self._socket_writes + 1
 
-    def close(self) -> None:
-        """Call before the mapping is undone, and touch the ring no more."""
-        self._closed = True
-        del self._serve, self._ring_doorbell  # They refer back to us.
+    # The flag, through which a GPU reports success some microseconds before we can.
 
+    def launched(self, transfer: Transfer) -> None:
+        """A transfer has been started. Tell the client what it would mean if the flag were set."""
+        route, words = transfer.route, self._words
+        if route is not KERNEL and route is not COPY:
+            return
+        if transfer.flag:
+            # The client reads the id before and after the rest, and so notices a change between.
+            words[LAUNCHED], words[LAUNCHED_BYTES] = 0, transfer.nbytes
+            words[LAUNCHED_ROUTE] = _KERNEL if route is KERNEL else _COPY
+            words[LAUNCHED] = transfer.number
+        elif not self._pinning and words[CLIENT_SLEEPS] != NEVER_POLLS:
+            self._pinning = self._poller.spawn(self._pin())
 
-class _Flag:
-    """The `FinishFlag` in a ring's first page. That is pinned once a GPU first needs it."""
+    async def _pin(self) -> None:
+        # Any GPU pins memory for all of them, but one that is not in use would need a context.
+        gpu = next((gpu for gpu in self._gpus if gpu.state().active), None)
+        if gpu and not await gpu.admit(self._page):
+            self.flag = self._page.address + 8 * ring.FINISHED
 
-    def __init__(self, mapping: Mapping, poller: Poller, words: memoryview) -> None:
-        self._poller, self._words = poller, words
-        self._address = mapping.address + 8 * ring.FINISHED
-        self._page = Mapping(mapping.device, mapping.address, ring.HEADER_BYTES)
-        self._pinning: asyncio.Task[str] | None = None
-        self._pinned = False
-        mapping.undo.callback(self._page.undo.close)
-        mapping.releases[self] = self._settled
-
-    async def _settled(self) -> None:
+    async def _pinning_ended(self) -> None:
         if self._pinning:
             await asyncio.wait([self._pinning])
 
-    def address_for(self, transfer: Transfer, gpu: Gpu) -> int:
-        words = self._words
-        if not gpu.reaches_host or words[CLIENT_SLEEPS] == NEVER_POLLS:
-            return 0
-        if not self._pinned:
-            self._pinning = self._pinning or self._poller.spawn(gpu.admit(self._page))
-            self._pinned = gpu.admitted(self._page)
-            return 0
-        # The id goes first. A client that finds it unchanged after reading the rest can trust that.
-        words[LAUNCHED], words[LAUNCHED_BYTES] = transfer.number, transfer.nbytes
-        words[LAUNCHED_ROUTE] = COMPACT_ROUTES[transfer.route]  # type: ignore[index]
-        return self._address
+    def close(self) -> None:
+        """Call before the mapping is undone, and touch the ring no more."""
+        self._closed = True
+        del self._reader, self._serve_compact  # They refer back to us.

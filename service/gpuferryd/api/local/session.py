@@ -3,7 +3,6 @@
 import asyncio
 import os
 import socket
-import struct
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -17,7 +16,7 @@ from gpuferry.errors import Error, InvalidRequest, LimitExceeded, Unavailable, U
 from gpuferry.v1 import ferry_pb2
 from gpuferry.v1 import local_pb2 as pb
 from gpuferryd.api.dispatch import Dispatch, Result
-from gpuferryd.api.local.compact import CompactFrames, LocalNews
+from gpuferryd.api.local.compact import GARBAGE, CompactFrames, LocalNews
 from gpuferryd.api.local.connection import Connection
 from gpuferryd.core.clients.client import Client, Tenant
 from gpuferryd.devices.owner import Owner
@@ -25,7 +24,6 @@ from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.large_messages import LargeMessage
 from gpuferryd.runtime.scanning import leading_number
 
-_GARBAGE = "a frame is not a gpuferry.v1.Request"
 # The field numbers that lead to a request's id, and to a put's or a get's.
 _ID_PATHS = (1,), (2, 1, 1), (3, 1, 1)
 
@@ -63,17 +61,17 @@ class Session:
 
     # What the connection calls; see `FrameHandler`.
 
-    def serve(self, frame: bytes | memoryview) -> None:
-        try:
-            # No protobuf message begins with a zero, so that marks a compact frame.
-            if isinstance(frame, bytes) and frame[:1] != b"\0":
+    def serve(self, frame: bytes) -> None:
+        # No protobuf message begins with a zero, so that marks a compact frame.
+        if frame[:1] != b"\0":
+            try:
                 self._serve(pb.Request.FromString(frame), len(frame))
-            elif not self._compact:
-                raise InvalidRequest("the first call must be attach")
-            elif request := self._compact.serve(frame):
-                self._serve(request, 0)
-        except (DecodeError, struct.error, UnicodeError):
-            raise InvalidRequest(_GARBAGE) from None
+            except DecodeError:
+                raise InvalidRequest(GARBAGE) from None
+        elif self._compact:
+            self._compact.serve(frame)
+        else:
+            raise InvalidRequest("the first call must be attach")
 
     def collect(self, size: int) -> LargeMessage:
         assert self._client is not None, "no frame may be large before attach"
@@ -111,6 +109,7 @@ class Session:
             self.connection.close()
 
     def closed(self) -> None:
+        self._compact = None  # It refers back to us.
         while self._large:
             self._large.pop().close()
         if self._owner:
@@ -164,7 +163,7 @@ class Session:
         news = LocalNews(self._poller, attach.push, self.connection)
         self._client = self._node.attach(attach.name, attach.process, self._tenant, news)
         self._news = news
-        self._compact = CompactFrames(self._node, self._client, news, self.connection)
+        self._compact = CompactFrames(self._node, self._client, news, self.connection, self._serve)
         self.connection.greeted(self._node.settings.max_message_bytes)
         welcome = self._dispatch.welcome(self._client).SerializeToString()
         with ExitStack() as stack:
@@ -203,7 +202,9 @@ class Session:
                     raise InvalidRequest("ring: a client has only one")
                 client.check_alive()
                 self._has_shared_ring = True
-                self.connection.open_ring(memory, self._node.settings)
+                if frames := self._compact:
+                    node = self._node
+                    self.connection.open_ring(memory, node.settings, node.registry.gpus, frames.serve)
                 held.callback(self.connection.close_ring)
         return pb.Done()
 
@@ -214,7 +215,7 @@ class Session:
     def _refuse_large(self, message: LargeMessage, problem: Exception) -> None:
         """Fail just the call or the transfer, if the request's first bytes say which it is."""
         garbage = isinstance(problem, DecodeError)
-        error = InvalidRequest(_GARBAGE) if garbage else as_error(problem)
+        error = InvalidRequest(GARBAGE) if garbage else as_error(problem)
         call, *transfers = (leading_number(message.head, path) for path in _ID_PATHS)
         if garbage or not (self._client and (call or any(transfers))):
             self.end(error)

@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from contextlib import ExitStack
+from time import perf_counter
 from typing import TYPE_CHECKING
 
 from gpuferry._shared.framing import close_all
@@ -186,6 +187,20 @@ class Client:
         return self.signals
 
     # Transfers.
+
+    def try_accept(self, transfer: Transfer, number: int) -> bool:
+        """Make a transfer that has no client yet one of those that are running.
+
+        False unless the number is new, there is room, and the client has not ended.
+        """
+        running = self.transfers
+        if number in running or number in self.outcomes or len(running) >= self._max_in_flight:
+            return False
+        if self.farewell or not number:
+            return False
+        transfer.client, transfer.number, transfer.began = self, number, perf_counter()
+        running[number] = transfer
+        return True
 
     def running(self, number: int) -> Transfer | None:
         """None if the transfer has ended."""

@@ -97,9 +97,8 @@ class GpuStaging(NamedTuple):
 class ResidentCopy(ABC):
     """A copy within one GPU that is ready to launch. It owns its tables there, until `close`."""
 
-    @abstractmethod
-    def start(self, transfer: Transfer) -> bool:
-        """As `Device.start_piece`."""
+    #: As `Device.start_piece`.
+    start: Callable[[Transfer], bool]
 
     @abstractmethod
     def close(self) -> None:
@@ -227,8 +226,7 @@ class Gpu(MappingDevice):
     """A GPU. To admit memory is to open it to a device that it does not belong to.
 
     The `start_` methods are fast paths: each queues its work now and later calls `done`, or returns
-    False and has done nothing. A `flag` other than 0 is the address of a word of pinned memory, in
-    which the GPU itself stores the transfer's number once every byte is visible.
+    False and has done nothing. One whose work is the whole of a transfer also sets `Transfer.flag`.
     """
 
     #: Buffers of `STAGING_WINDOW` bytes that other GPUs copy into.
@@ -251,9 +249,12 @@ class Gpu(MappingDevice):
         destination: "ScatterList",
         done: Done,
         upload: bool = False,
-        flag: int = 0,
+        whole: bool = False,
     ) -> bool:
-        """The fast path of `copy`, for what `start_piece` cannot do. `upload` is from the host."""
+        """The fast path of `copy`, for what `start_piece` cannot do.
+
+        `upload` says that it is from the host, and `whole` that it is all of the transfer.
+        """
 
     @abstractmethod
     def start_indexed(
@@ -268,15 +269,16 @@ class Gpu(MappingDevice):
         """The fast path of `pack`, for a whole small side and a buffer that has been admitted."""
 
     @abstractmethod
-    def pack_inline(self, side: "TransferSide", at: int, outward: bool) -> bool:
-        """`start_pack` for a few small pieces, which waits a moment and returns whether it ended.
+    def pack_inline(self, side: "TransferSide", at: int, outward: bool) -> None:
+        """Queue the copies of `pack` for a few small pieces. Call `packed_inline` next."""
 
-        Unless it returns True, work may still be queued, and `when_packed` must be called.
-        """
+    @abstractmethod
+    def packed_inline(self) -> bool:
+        """Spin for a moment, and return whether those copies have ended."""
 
     @abstractmethod
     def when_packed(self, done: Done, failure: Exception | None) -> None:
-        """`failure` is what `pack_inline` has raised, if anything."""
+        """For copies that have not. `failure` is what either call above has raised, if anything."""
 
     @abstractmethod
     async def make_resident(

@@ -190,7 +190,8 @@ class IndexedSide(TransferSide):
     def runs(self) -> Sequence[tuple[int, int]]:
         form, indices = self.form, memoryview(self.indices).cast(_UNSIGNED[self.width])
         scale, length = form.scale, form.length
-        return [(row + scale * at, length) for row in form.addresses.tolist() for at in indices]
+        rows = (form.first,) if form.rows == 1 else form.addresses.tolist()
+        return [(row + scale * at, length) for row in rows for at in indices]
 
 
 class Forms:

@@ -16,7 +16,7 @@ from gpuferryd.core.planning.plan import TransferSide, checked_piece
 from gpuferryd.core.planning.planner import plan_target
 from gpuferryd.core.planning.selection import Step
 from gpuferryd.core.transfers.submission import Ran
-from gpuferryd.core.transfers.transfer import Transfer
+from gpuferryd.core.transfers.transfer import Route, Transfer
 from gpuferryd.core.transfers.transport import Transport
 from gpuferryd.runtime.budgets import Budget
 from gpuferryd.runtime.checks import CheckBudget
@@ -62,14 +62,24 @@ class PeerTransfers:
         self._room_to_keep = self._settings.client_queued_bytes // 4
 
     def accept(self, number: int, client_number: int, tenant: str) -> Transfer:
-        if client := self._clients.get(client_number):
-            self._clients.move_to_end(client_number)
-        else:
-            client = self._new_client(client_number, tenant)
+        client = self._heard_from(client_number, tenant)
         transfer = Transfer(client.flows, client, number)
-        client.heard = transfer.began
         transfer.timeout = inf  # The initiator keeps the time, and a silent one loses its link.
         return transfer
+
+    def count(self, client_number: int, tenant: str, route: Route, size: int, began: float) -> None:
+        """Count a success that was over before it needed a `Transfer`."""
+        client = self._heard_from(client_number, tenant)
+        client.counters.count(route, size, client.heard - began, 0.0)
+        client.moved += size
+
+    def _heard_from(self, number: int, tenant: str) -> Client:
+        if client := self._clients.get(number):
+            self._clients.move_to_end(number)
+        else:
+            client = self._new_client(number, tenant)
+        client.heard = perf_counter()
+        return client
 
     def _new_client(self, number: int, tenant: str) -> Client:
         # A peer does not say when one of its clients ends. An idle remote client holds nothing,

@@ -18,6 +18,8 @@ from gpuferryd.core.planning.plan import Piece, RemotePlan
 from gpuferryd.core.transfers.submission import Transfers
 from gpuferryd.core.transfers.transfer import Transfer
 
+_new = tuple.__new__  # A named tuple's own constructor is written in Python.
+
 
 class Template:
     """An indexed transfer with all worked out but its indices' values. It keeps no rights alive."""
@@ -51,8 +53,8 @@ class _ToAnotherNode(IndexedCopy):
             return False
         near, far = (source, destination) if putting else (destination, source)
         side = IndexedSide(self._near.form, near, self._near.width)
-        index = Indexed(0, first.token, first.indexed.form, far, first.indexed.width)
-        plan = RemotePlan(first.address, putting, side, first.token, indexed=index)
+        index = _new(Indexed, (0, first.token, first.indexed.form, far, first.indexed.width))
+        plan = _new(RemotePlan, (first.address, putting, side, first.token, 0, 0, b"", index, 0))
         transfer.remote = True
         return self._transfers.network.start(transfer, plan)
 
@@ -86,8 +88,8 @@ class Shortcuts:
                 return False
             transfer.use((own,))
             transfer.remote, side = True, Piece(ours.mapping, near, size)
-            plan = RemotePlan(address, putting, side, token, other_part, other_offset)
-            return self._transfers.network.start(transfer, plan)
+            fields = address, putting, side, token, other_part, other_offset, b"", None, 0
+            return self._transfers.network.start(transfer, _new(RemotePlan, fields))
         if not (self._allowed and (other.write if putting else other.read)):
             return False
         if size > theirs.span - other_offset or (other.expires and other.expires <= self._now()):
@@ -150,6 +152,7 @@ class Shortcuts:
         source: bytes,
         destination: bytes,
     ) -> None:
+        transfer.flag = 0  # Its client has been told to expect the route that it has now left.
         near, far = (source, destination) if putting else (destination, source)
         sides = ours._replace(indices=near), theirs._replace(indices=far)
         self._transfers.start_indexed(transfer, putting, *sides)

@@ -80,21 +80,11 @@ class Transfers:
         self._settings, self._poller, self._checks, self._tokens = settings, poller, checks, tokens
         self.local, self.network, self.remote_regions = local, network, remote_regions
         self.indexed = IndexedPlans(settings.max_pieces)
-        self._max_in_flight = settings.max_in_flight
         self._local_allowed = "local" in settings.transports
         #: Why no new transfer is accepted. Set while the daemon drains.
         self.refusal: Error | None = None
 
     # Accept.
-
-    def try_accept(self, client: Client, number: int) -> Transfer | None:
-        """`accept` if the number is new, the client has room, and nothing is shutting down."""
-        running = client.transfers
-        if number in running or number in client.outcomes or len(running) >= self._max_in_flight:
-            return None
-        if client.farewell or self.refusal or not number:
-            return None
-        return Transfer(client.flows, client, number)
 
     def accept(self, client: Client, number: int) -> Transfer:
         """A new transfer, under a number that the client has not used."""

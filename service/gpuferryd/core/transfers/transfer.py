@@ -5,14 +5,13 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from time import perf_counter
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from gpuferry.errors import DeadlineExceeded, Error, InvalidRequest, again
 from gpuferryd.core.transfers.request import NORMAL
 
 if TYPE_CHECKING:
     from gpuferryd.core.clients.client import Client
-    from gpuferryd.core.memory.device import Gpu
     from gpuferryd.core.memory.regions import Access
     from gpuferryd.core.transfers.pools import Flow, StallTracker
     from gpuferryd.core.transfers.preconditions import Preconditions
@@ -79,13 +78,6 @@ _NOTHING_MOVED = Route("local", "none")
 UNREPORTED = Outcome(None, 0, 0.0, _NOTHING_MOVED)
 
 
-class FinishFlag(Protocol):
-    """A word that a waiting client polls, through which a GPU can tell it of success directly."""
-
-    def address_for(self, transfer: "Transfer", gpu: "Gpu") -> int:
-        """Where the GPU is to store the transfer's number, or 0. Set its `route` first."""
-
-
 class Transfer:
     """The state that everything working on one transfer shares.
 
@@ -112,8 +104,9 @@ class Transfer:
     preconditions: "Preconditions | None" = None
     #: Its other side is on another node.
     remote = False
-    #: Set if nothing but the copy stands between it and success, and its client is polling.
-    flag: FinishFlag | None = None
+    #: The address of a word of pinned memory that its client polls, or 0. If one launch is all that
+    #: it takes, the GPU itself stores its number there once every byte is visible.
+    flag = 0
     #: The prepared transfer whose plan it runs. That pays for the plan's memory.
     prepared: "Prepared | None" = None
     #: The forms whose rows its kernel reads. Those stay on the GPU only while the forms live.

@@ -140,10 +140,13 @@ class Completions:
         self.when_done(resolve)
         return future
 
+    def begin_inline_wait(self) -> None:
+        """Mark the work that `finishes_within` is to wait for. Its context must be current."""
+        self._driver.record(self._spin_event, self.stream)
+
     def finishes_within(self, seconds: float) -> bool:
-        """Spin until all queued work is done, or the time is up. Its context must be current."""
+        """Spin until that work is done, or the time is up."""
         driver, event = self._driver, self._spin_event
-        driver.record(event, self.stream)
         until = perf_counter() + seconds
         while not driver.event_done(event):
             if perf_counter() > until:

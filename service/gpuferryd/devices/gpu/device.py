@@ -93,6 +93,7 @@ class GpuDevice(GpuFastPaths):
         try:
             self._context.use()
             self._launcher.probe(urgent.stream)
+            urgent.begin_inline_wait()
             if urgent.finishes_within(_BUSY_AFTER_SECONDS):
                 return True
         except DriverError as error:

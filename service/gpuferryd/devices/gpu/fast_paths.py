@@ -78,16 +78,15 @@ class GpuFastPaths(GpuMemory):
         may_go_round = lent.completions.was_slow and size <= SMALL_COPY_BYTES
         if may_go_round and not transfer.direct and self.contended():
             return False
-        transfer.route, stream = COPY, lent.completions.stream
+        transfer.route, stream, failure = COPY, lent.completions.stream, None
         try:
             self._context.use()
             driver.copy(write, read, size, stream)
-            if transfer.flag and (flag := transfer.flag.address_for(transfer, self)):
-                driver.write_word(stream, flag, transfer.number)
+            if transfer.flag:
+                driver.write_word(stream, transfer.flag, transfer.number)
         except Exception as error:
-            streams.queued(lent, size, transfer.end, error)
-        else:
-            streams.queued(lent, size, transfer.end, None)
+            failure = error
+        streams.queued(lent, size, transfer.end, failure)
         return True
 
     def _queue_copy(
@@ -116,7 +115,7 @@ class GpuFastPaths(GpuMemory):
         destination: ScatterList,
         done: Done,
         upload: bool = False,
-        flag: int = 0,
+        whole: bool = False,
     ) -> bool:
         driver, size, tables = self._driver, source.size, source.pieces + destination.pieces > 2
 
@@ -126,8 +125,8 @@ class GpuFastPaths(GpuMemory):
             else:
                 copy = driver.upload if upload else driver.copy
                 copy(destination.address, source.address, size, stream)
-            if flag:
-                driver.write_word(stream, flag, transfer.number)
+            if whole and transfer.flag:
+                driver.write_word(stream, transfer.flag, transfer.number)
 
         return self._launch(transfer, size, queue, done, tables)
 
@@ -140,14 +139,14 @@ class GpuFastPaths(GpuMemory):
             return False
         launch = self._launcher.indexed(source, destination)
         transfer.forms = source.form, destination.form
-        return start_kernel(self, self._streams, launch, transfer)
+        return start_kernel(self._streams, launch, transfer)
 
     def indexed_copy(
         self, source: IndexedSide, destination: IndexedSide, doubted: Doubted
     ) -> IndexedCopy | None:
         if not self._has_rows(source.form, destination.form):
             return None
-        parts = self, self._streams, self._launcher, source, destination
+        parts = self._streams, self._launcher, source, destination
         if source.count <= scatter.FEW_INDICES and source.width == destination.width == 8:
             return FewIndices(*parts)
         fits = destination.form.limit <= MOST_STAMPS and self.reaches_host
@@ -172,11 +171,14 @@ class GpuFastPaths(GpuMemory):
         queue = partial(self._queue_copy, lists[not outward], lists[outward], True)
         return self._launch(transfer, size, queue, done, tables=True)
 
-    def pack_inline(self, side: TransferSide, at: int, outward: bool) -> bool:
+    def pack_inline(self, side: TransferSide, at: int, outward: bool) -> None:
         completions = self._streams.urgent.completions
         self._context.use()
         self._queue_runs(side, at, outward, None, completions.stream)
-        return completions.finishes_within(_INLINE_SECONDS)
+        completions.begin_inline_wait()
+
+    def packed_inline(self) -> bool:
+        return self._streams.urgent.completions.finishes_within(_INLINE_SECONDS)
 
     def when_packed(self, done: Done, failure: Exception | None) -> None:
         self._streams.queued(self._streams.urgent, 0, done, failure)
@@ -222,7 +224,7 @@ class GpuFastPaths(GpuMemory):
             return None
         launch, (reads, writes) = scatter.Launch(self._launcher.kernels), sides(address)
         launch.describe(reads, writes, source.size, max(source.pieces, destination.pieces))
-        copy = ResidentKernel(self, self._streams, launch, partial(self.tables.give, address, size))
+        copy = ResidentKernel(self._streams, launch, partial(self.tables.give, address, size))
         try:
             await self._upload(address, words[: size // 8])
         except Error:

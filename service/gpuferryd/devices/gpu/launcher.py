@@ -77,14 +77,12 @@ class Launcher:
         self.kernels, self._driver, self._launch = kernels, kernels.driver, scatter.Launch(kernels)
         #: One for each check of indices.
         self.serials = itertools.count(1)
-        #: It copies nothing, but can set a flag.
-        self.empty = scatter.Launch(kernels)
-        self.empty.describe(scatter.contiguous(0), scatter.contiguous(0), 0, 1)
+        self._empty = scatter.Launch(kernels)
+        self._empty.describe(scatter.contiguous(0), scatter.contiguous(0), 0, 1)
 
     def probe(self, stream: Stream) -> None:
         """Launch a kernel that does nothing."""
-        self.empty.unless(0, 0)
-        self.empty.queue(stream)
+        self._empty.queue(stream)
 
     def prepare(
         self,

@@ -6,48 +6,35 @@ from functools import partial
 from gpuferry._shared.gpu import scatter
 from gpuferry._shared.pieces import MEMORY
 from gpuferry.errors import Error
-from gpuferryd.core.memory.device import Doubted, Gpu, IndexedCopy, ResidentCopy
+from gpuferryd.core.memory.device import Doubted, IndexedCopy, ResidentCopy
 from gpuferryd.core.planning.indexed import IndexedSide
 from gpuferryd.core.transfers.transfer import KERNEL, Transfer
 from gpuferryd.devices.gpu.launcher import STAMPS_AT, CopyStream, Launcher, indexed_side
-from gpuferryd.devices.gpu.streams import Streams
+from gpuferryd.devices.gpu.streams import SMALL, Streams
 
-# A kernel can set the flag itself, which saves a call. But each of its threads then needs a fence,
-# which slows a larger copy down.
-_KERNEL_SETS_FLAG = 4 << 20
 _PASSED = bytes(8)
 
 
-def start_kernel(gpu: Gpu, streams: Streams, launch: scatter.Launch, transfer: Transfer) -> bool:
+def start_kernel(streams: Streams, launch: scatter.Launch, transfer: Transfer) -> bool:
     """Start a transfer that is one launch, with no tables to upload."""
-    if not (lent := streams.take(transfer, size := transfer.nbytes)):
+    size = transfer.nbytes
+    if not (lent := streams.urgent if size <= SMALL else streams.take(transfer, size)):
         return False
-    transfer.route, stream = KERNEL, lent.completions.stream
-    flag = transfer.flag.address_for(transfer, gpu) if transfer.flag else 0
+    transfer.route, failure = KERNEL, None
     try:
         streams.context.use()
-        if flag and size > _KERNEL_SETS_FLAG:
-            launch.queue(stream)
-            streams.context.driver.write_word(stream, flag, transfer.number)
-        else:
-            launch.queue(stream, lent.words, flag, transfer.number)
+        launch.queue(lent.completions.stream, lent.words, transfer.flag, transfer.number)
     except Exception as error:
-        streams.queued(lent, size, transfer.end, error)
-    else:
-        streams.queued(lent, size, transfer.end, None)
+        failure = error
+    streams.queued(lent, size, transfer.end, failure)
     return True
 
 
 class ResidentKernel(ResidentCopy):
     """A prepared transfer's launch."""
 
-    def __init__(
-        self, gpu: Gpu, streams: Streams, launch: scatter.Launch, free: Callable[[], None]
-    ) -> None:
-        self._gpu, self._streams, self._launch, self._free = gpu, streams, launch, free
-
-    def start(self, transfer: Transfer) -> bool:
-        return start_kernel(self._gpu, self._streams, self._launch, transfer)
+    def __init__(self, streams: Streams, launch: scatter.Launch, free: Callable[[], None]) -> None:
+        self.start, self._free = partial(start_kernel, streams, launch), free
 
     def close(self) -> None:
         self._free()
@@ -57,15 +44,10 @@ class FewIndices(IndexedCopy):
     """The CPU checks the indices, which are int64, and they travel in the launch itself."""
 
     def __init__(
-        self,
-        gpu: Gpu,
-        streams: Streams,
-        launcher: Launcher,
-        source: IndexedSide,
-        destination: IndexedSide,
+        self, streams: Streams, launcher: Launcher, source: IndexedSide, destination: IndexedSide
     ) -> None:
         super().__init__(source, destination)
-        self._gpu, self._streams = gpu, streams
+        self._streams = streams
         self._launch = launcher.indexed(source, destination, scatter.Launch(launcher.kernels))
         self._forms = source.form, destination.form  # Their rows stay on the GPU while they live.
 
@@ -74,7 +56,7 @@ class FewIndices(IndexedCopy):
             return False
         self._launch.set_indices(source, destination)
         transfer.forms = self._forms
-        return start_kernel(self._gpu, self._streams, self._launch, transfer)
+        return start_kernel(self._streams, self._launch, transfer)
 
 
 class ManyIndices(IndexedCopy):
@@ -87,7 +69,6 @@ class ManyIndices(IndexedCopy):
 
     def __init__(
         self,
-        gpu: Gpu,
         streams: Streams,
         launcher: Launcher,
         source: IndexedSide,
@@ -95,52 +76,43 @@ class ManyIndices(IndexedCopy):
         doubted: Doubted,
     ) -> None:
         super().__init__(source, destination)
-        self._gpu, self._streams, self._launcher, self._doubted = gpu, streams, launcher, doubted
+        self._streams, self._launcher, self._doubted = streams, launcher, doubted
         self._sides = source.without_indices(), destination.without_indices()
-        #: Each stream has its own buffers, so for each: the check's parameters, and the launch.
-        self._described: dict[CopyStream, tuple[list[int], scatter.Launch]] = {}
+        #: Each stream has its own buffers, and so its own parameters for the two kernels.
+        self._described: dict[CopyStream, tuple[scatter.Check, scatter.Launch]] = {}
 
-    def _describe(self, lent: CopyStream) -> tuple[list[int], scatter.Launch]:
-        (source, destination), count = self._sides, self._count
-        verdict, checked, refused = lent.host_tables, lent.gpu_tables, lent.words + 8
-        check = [
-            *(verdict + 8, source.width, source.form.limit),
-            *(verdict + 8 + 8 * count, destination.width, destination.form.limit),
-            *(count, checked, checked + STAMPS_AT, 0, refused, verdict),
-        ]
-        launch = scatter.Launch(self._launcher.kernels)
+    def _describe(self, lent: CopyStream) -> tuple[scatter.Check, scatter.Launch]:
+        (source, destination), count, kernels = self._sides, self._count, self._launcher.kernels
+        checked, refused, verdict = lent.gpu_tables, lent.words + 8, lent.host_tables
+        limits = (source.width, source.form.limit), (destination.width, destination.form.limit)
+        check = scatter.Check(
+            kernels, count, *limits, checked, checked + STAMPS_AT, refused, verdict
+        )
+        launch = scatter.Launch(kernels)
         sides = indexed_side(source, checked), indexed_side(destination, checked + 4 * count)
         launch.describe(*sides, source.nbytes, source.pieces)
         self._described[lent] = check, launch
         return check, launch
 
     def start(self, transfer: Transfer, source: bytes, destination: bytes) -> bool:
-        streams, launcher, size = self._streams, self._launcher, transfer.nbytes
+        streams, size = self._streams, transfer.nbytes
         if not (lent := streams.take(transfer, size, tables=True)):
             return False
-        transfer.route, stream = KERNEL, lent.completions.stream
-        flag = transfer.flag.address_for(transfer, self._gpu) if transfer.flag else 0
-        done = partial(self._ended, lent.host_tables, transfer)
+        transfer.route, failure = KERNEL, None
+        stream, verdict = lent.completions.stream, lent.host_tables
         try:
             check, launch = self._described.get(lent) or self._describe(lent)
-            reads, writes, refused, verdict = check[0], check[3], check[10], check[11]
-            check[9] = serial = next(launcher.serials)
-            MEMORY[verdict : verdict + 8] = _PASSED
+            reads, writes = verdict + 8, verdict + 8 + 8 * self._count
+            MEMORY[verdict:reads] = _PASSED
             MEMORY[reads : reads + len(source)] = source
             MEMORY[writes : writes + len(destination)] = destination
             streams.context.use()
-            launcher.kernels.check(self._count, check, stream)
-            launch.unless(refused, serial)
-            if flag and size > _KERNEL_SETS_FLAG:
-                # Only the GPU knows whether it has copied, so an empty launch sets the flag.
-                launch.queue(stream)
-                launch = launcher.empty
-                launch.unless(refused, serial)
-            launch.queue(stream, lent.words, flag, transfer.number)
+            check.queue(stream, reads, writes, serial := next(self._launcher.serials))
+            launch.unless(lent.words + 8, serial)
+            launch.queue(stream, lent.words, transfer.flag, transfer.number)
         except Exception as error:
-            streams.queued(lent, size, done, error)
-        else:
-            streams.queued(lent, size, done, None)
+            failure = error
+        streams.queued(lent, size, partial(self._ended, verdict, transfer), failure)
         return True
 
     def _ended(self, verdict: int, transfer: Transfer, error: Error | None) -> None:

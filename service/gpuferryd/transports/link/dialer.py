@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from time import perf_counter
 
 from gpuferry._shared.array_spec import checked_spec
-from gpuferry._shared.compact import pack_form
+from gpuferry._shared.compact import INDEXED, PIECE, PREPARED, pack_form
 from gpuferry.errors import InvalidRequest, LimitExceeded, Unavailable, Unsupported
 from gpuferry.v1 import ferry_pb2, memory_pb2
 from gpuferry.v1 import peer_pb2 as pb
@@ -20,12 +20,11 @@ from gpuferryd.core.planning.views import Positions
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.core.transfers.transport import Network, RemotePart
 from gpuferryd.runtime.checks import CheckBudget
-from gpuferryd.transports.link import compact
+from gpuferryd.transports.link.compact import OFFER
 from gpuferryd.transports.link.eager import EAGER, EagerInitiator
 from gpuferryd.transports.link.initiator import WindowedInitiator
 from gpuferryd.transports.link.link import Link, LinkContext
 from gpuferryd.transports.link.peer import Peer
-from gpuferryd.transports.staging.inline import DONE, NOT_BEGUN
 from gpuferryd.transports.staging.windows import Staging
 
 # Past this many unanswered bytes on a link, small transfers wait for grants as large ones do.
@@ -129,20 +128,18 @@ class Dialer(Network):
         if not (peer and (link := peer.link)) or link.lost or link.eager_bytes > _MOST_UNANSWERED:
             return False
         offer: pb.PeerMessage | bytes
-        copied = NOT_BEGUN
+        inline = False
         if _suits_compact(link, transfer, plan):
-            # The initiator is made afterwards, while the bytes are on their way.
-            copied = self._inline.copy(plan.ours, None) if plan.putting else NOT_BEGUN
-            offer = compact.offer(number := next(link.numbers), transfer.client, plan)
-            if copied is DONE:
-                link.send_on_eager_socket(offer, self._inline.payload, transfer.nbytes)
+            # The GPU begins first, so that the offer and the initiator are made while it copies.
+            inline = plan.putting and self._inline.begin(plan.ours, None)
+            offer = _compact_offer(number := next(link.numbers), transfer, plan)
         elif _suits_eager(link, transfer, plan):
             offer = _offer(link, transfer, plan)
             offer.id = number = next(link.numbers)
             offer.offer.eager = True
         else:
             return False
-        EagerInitiator(link, self._staging, transfer, plan, number, offer).start(copied)
+        EagerInitiator(link, self._staging, transfer, plan, number, offer).start(inline)
         return True
 
     async def prepare(self, transfer: Transfer, plan: RemotePlan) -> None:
@@ -196,6 +193,19 @@ def _suits_eager(link: Link, transfer: Transfer, plan: RemotePlan) -> bool:
     said = len(plan.indexed.indices if plan.indexed else plan.steps)
     fits = size <= link.largest_eager and said + len(transfer.notification or b"") <= _SHORT
     return fits and fastest == name and link.eager_socket is not None
+
+
+def _compact_offer(number: int, transfer: Transfer, plan: RemotePlan) -> bytes:
+    """For a plan whose other side is one piece, has an index array, or is kept there."""
+    putting, indexed, client, size = plan.putting, plan.indexed, transfer.client, transfer.nbytes
+    names = f"{plan.token}\0{client.tenant.remote_name}".encode()
+    if not indexed:
+        kind = PREPARED if plan.steps else PIECE
+        where = (0, plan.number) if plan.steps else (plan.part, plan.offset)
+        return OFFER.pack(kind + putting, number, client.number, size, *where) + names
+    form, indices = pack_form(indexed.form), indexed.indices
+    head = OFFER.pack(INDEXED + putting, number, client.number, size, len(form), len(indices))
+    return b"".join((head, indexed.width.to_bytes(), form, indices, names))
 
 
 def _offer(link: Link, transfer: Transfer, plan: RemotePlan) -> pb.PeerMessage:

@@ -19,12 +19,10 @@ from gpuferryd.core.transfers.transfer import Outcome, Route, Transfer
 from gpuferryd.transports.link.compact import SUCCEEDED, SUCCESS
 from gpuferryd.transports.link.link import GRACE_SECONDS, Link
 from gpuferryd.transports.link.target import Target, write_verdict
-from gpuferryd.transports.staging.eager import EAGER_BYTES, Payload
-from gpuferryd.transports.staging.inline import DONE, LATE, NOT_BEGUN, Copied
+from gpuferryd.transports.staging.eager import EAGER_BYTES, NO_PAYLOAD, Payload
 from gpuferryd.transports.staging.windows import Staging
 
 EAGER = Route(*EAGER_ROUTE)
-_NO_PAYLOAD = Payload(b"")
 
 
 @lru_cache(maxsize=64)
@@ -69,7 +67,7 @@ class EagerInitiator:
     _committed = False
     #: A get's payload is being written, and the verdict is still to come.
     _writing = False
-    _payload = _NO_PAYLOAD
+    _payload = NO_PAYLOAD
     _grace: asyncio.TimerHandle | None = None
 
     def __init__(
@@ -85,14 +83,14 @@ class EagerInitiator:
         self._link, self._staging, self._transfer = link, staging, transfer
         self._plan, self._side, self._number, self._message = plan, plan.ours, number, offer
 
-    def start(self, copied: Copied = NOT_BEGUN) -> None:
-        """A put's payload may have been `copied` inline. If that is done, so is the offer."""
-        self._transfer.route = EAGER
+    def start(self, inline: bool) -> None:
+        """With `inline`, an inline copy of a put's payload has just begun."""
+        self._transfer.route, copies = EAGER, self._staging.inline
         self._link.eager_bytes += self._side.nbytes
-        if copied is DONE:
-            self._offered()
-        elif copied is LATE:
-            self._staging.inline.when_done(self._offer)
+        if inline and copies.finish():
+            self._offer(copies.payload, None)
+        elif inline:
+            copies.when_done(self._offer)
         elif self._plan.putting:
             self._staging.eager.read(self._transfer, self._side, self._offer)
         else:
@@ -106,15 +104,10 @@ class EagerInitiator:
             return self._end(error)
         if not isinstance(message, bytes):
             link.send(message, payload, eager=True)
-        else:
-            link.send_on_eager_socket(message, payload, self._side.nbytes if payload else 0)
-        return self._offered()
-
-    def _offered(self) -> None:
-        """All this comes last, so that the offer does not wait for it."""
-        transfer, self._committed = self._transfer, self._plan.putting
-        transfer.route = _route(self._link, transfer, self._side)
-        self._join_link()
+        elif link.eager_socket:
+            link.eager_socket.send(message, payload, self._side.nbytes if payload else 0)
+        self._committed, transfer.route = self._plan.putting, _route(link, transfer, self._side)
+        return self._join_link()
 
     def _join_link(self) -> None:
         self._link.exchanges[self._number], self._transfer.on_stop = self, self._stopped
@@ -192,7 +185,8 @@ class EagerInitiator:
     def _end(self, error: Error | None) -> None:
         self._transfer.end(error)
         self._ended = True
-        self._payload.release()
+        if self._payload is not NO_PAYLOAD:
+            self._payload.release()
         self._link.eager_bytes -= self._side.nbytes
 
 
@@ -203,7 +197,6 @@ class EagerTarget(Target):
     _awaits_commit = False
     #: A get's payload has left ahead of its verdict, by the eager socket.
     _sent_ahead = False
-    _answered = False
 
     def __init__(
         self,
@@ -233,17 +226,10 @@ class EagerTarget(Target):
             self._staging.eager.read(transfer, plan, self._copied)
         return True
 
-    def follow_inline(self, copied: Copied) -> None:
-        """In place of `start`, if the payload has been copied inline, or is being.
-
-        If it is done, the success has been sent too.
-        """
+    def follow_inline(self) -> None:
+        """In place of `start`, if an inline copy of the payload is late."""
         self._transfer.route = EAGER
-        if copied is LATE:
-            self._staging.inline.when_done(self._copied)
-        else:
-            self._answered = True
-            self._transfer.end(None)
+        self._staging.inline.when_done(self._copied)
 
     def _copied(self, reply: Sequence[Bytes], error: Error | None) -> None:
         """The `reply` is a get's payload."""
@@ -269,8 +255,7 @@ class EagerTarget(Target):
             self._transfer.end(self._transfer.failure)
 
     def give_verdict(self, outcome: Outcome) -> None:
-        if not self._answered:
-            self._send_verdict(outcome)
+        self._send_verdict(outcome)
         self._reply = ()
         self._payload.release()
         self._link.eager_bytes -= self._payload_bytes

@@ -16,8 +16,7 @@ import numpy as np
 from gpuferry._shared.compact import Bytes
 from gpuferry._shared.framing import LARGE_FRAME
 from gpuferryd.core.memory.device import INLINE_BYTES, SMALL_COPY_BYTES
-from gpuferryd.runtime.poller import Poller
-from gpuferryd.runtime.spinning import Spin
+from gpuferryd.runtime.poller import Poller, Spin
 from gpuferryd.transports.records import TAG_BYTES, Ciphers
 from gpuferryd.transports.staging.eager import EAGER_BYTES, Payload
 
@@ -42,6 +41,9 @@ class Listener(NamedTuple):
     hear: Callable[[bytes, Payload], None]
     #: Takes the reason for which the link must end.
     close: Callable[[str], None]
+    #: Is tried before `hear`, with a compact frame and its payload's bytes, which it must not keep.
+    #: Returns whether it has dealt with the frame.
+    hear_at_once: Callable[[bytes, Bytes], bool] = lambda frame, data: False
 
 
 class _Arriving(NamedTuple):
@@ -191,8 +193,10 @@ class EagerSocket:
             elif not self._ciphers and (end := begin + size + extra) <= at + _INBOX_BYTES:
                 if end > filled:
                     break
-                at, message = end, inbox[begin : begin + size].tobytes()
-                self._deliver(message, Payload(inbox[begin + size : end], borrowed=True))
+                at, middle = end, begin + size
+                message, data = inbox[begin:middle].tobytes(), inbox[middle:end]
+                if message[0] or not self._listener.hear_at_once(message, data):
+                    self._deliver(message, Payload(data, borrowed=True))
             else:
                 arriving = self._expect(inbox[at:begin].tobytes(), size, extra)
                 at = begin + self._fill(arriving, inbox[begin:filled])
@@ -236,7 +240,10 @@ class EagerSocket:
             if len(body) > len(payload.data):
                 ciphers.inward.open(header, body, memoryview(payload.data))
         self._arriving = None
-        self._deliver(message.tobytes(), payload)
+        if message[0] or not self._listener.hear_at_once(message.tobytes(), payload.data):
+            self._deliver(message.tobytes(), payload)
+        else:
+            payload.release()
 
     def _deliver(self, message: bytes, payload: Payload) -> None:
         try:

@@ -23,14 +23,13 @@ from gpuferryd.core.memory.device import SMALL_COPY_BYTES
 from gpuferryd.core.transfers.pools import StallTracker
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.large_messages import LargeMessage, LargeMessages
-from gpuferryd.runtime.poller import Poller
+from gpuferryd.runtime.poller import Poller, Spin
 from gpuferryd.runtime.scanning import leading_number
-from gpuferryd.runtime.spinning import Spin
 from gpuferryd.transports.channel import Endpoint, Fabric
 from gpuferryd.transports.link import compact
 from gpuferryd.transports.link.eager_socket import HEADER, HEARTBEAT, EagerSocket, Listener
 from gpuferryd.transports.records import Ciphers
-from gpuferryd.transports.staging.eager import Payload
+from gpuferryd.transports.staging.eager import NO_PAYLOAD, Payload
 
 log = logging.getLogger(__name__)
 
@@ -85,6 +84,9 @@ class OfferHandler(Protocol):
     """Takes the transfers that the peer starts on one link, until that link ends."""
 
     def offered(self, message: pb.PeerMessage, payload: Payload) -> None: ...
+    def answer_inline(self, frame: bytes, data: Bytes) -> bool:
+        """Take a small, plain compact offer at once. False, with nothing done, for any other."""
+
     def offered_compactly(self, frame: bytes, payload: Payload) -> None:
         """Raises `struct.error` or `UnicodeError`, having done nothing, if it is no offer."""
 
@@ -179,7 +181,8 @@ class Link(asyncio.Protocol):
         if not self._transport:
             self._early_socket = sock, ciphers
             return
-        listener = Listener(self._context.room_for, self._hear_eager, self._socket_ended)
+        at_once = self.offers.answer_inline if self.offers else self._hear_success
+        listener = Listener(self._context.room_for, self._hear_eager, self._socket_ended, at_once)
         sealing = ciphers if self._context.tls else None
         spin = Spin(self._context.settings.spin_seconds, self._context.settings.max_spin_seconds)
         self.eager_socket = EagerSocket(
@@ -329,6 +332,15 @@ class Link(asyncio.Protocol):
         else:
             verdict = pb.Verdict(error=errors.encode(as_error(problem)))
             self.send(pb.PeerMessage(id=number, verdict=verdict))
+
+    def _hear_success(self, frame: bytes, data: Bytes) -> bool:
+        """The usual end of a small put, which brings no payload."""
+        if data or len(frame) != HEAD.size or frame[1] != compact.SUCCEEDED:
+            return False
+        if exchange := self.exchanges.get(HEAD.unpack(frame)[1]):
+            exchange.hear("verdict", compact.SUCCESS, NO_PAYLOAD)
+        self.used = self.poller.loop.time()
+        return True
 
     def _hear_eager(self, frame: bytes, payload: Payload) -> None:
         try:

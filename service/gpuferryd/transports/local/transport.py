@@ -82,8 +82,8 @@ class LocalTransport(Transport[Plan]):
         gpu, other = (writes, source) if upload else (reads, destination)
         if not (isinstance(gpu, Gpu) and gpu.admitted(other.mapping)):
             return False
-        flag = _flag(transfer, gpu, COPY)
-        return gpu.start_copy(transfer, source, destination, transfer.end, upload, flag)
+        transfer.route = COPY
+        return gpu.start_copy(transfer, source, destination, transfer.end, upload, whole=True)
 
     def _start_round_a_busy_gpu(self, transfer: Transfer, source: Piece, target: Piece) -> bool:
         gpu = source.device
@@ -110,8 +110,8 @@ class LocalTransport(Transport[Plan]):
         if not (found := _one_launch(plan)):
             return False
         gpu, source, destination = found
-        flag = _flag(transfer, gpu, COPY if source.pieces == 1 == destination.pieces else KERNEL)
-        return gpu.start_copy(transfer, source, destination, transfer.end, False, flag)
+        transfer.route = COPY if source.pieces == 1 == destination.pieces else KERNEL
+        return gpu.start_copy(transfer, source, destination, transfer.end, whole=True)
 
     async def keep(self, plan: Plan) -> Plan:
         # A new plan, since the planner may give the same one to others.
@@ -174,9 +174,3 @@ def _one_launch(plan: Plan) -> tuple[Gpu, ScatterList, ScatterList] | None:
         return None
     source, destination = Windows(plan, Segment(0, size, gpu, gpu)).take(size, expanded=False)
     return (gpu, source, destination) if source.size == size else None
-
-
-def _flag(transfer: Transfer, gpu: Gpu, route: Route) -> int:
-    """Note the route of a transfer that one launch ends, and return the `flag` for that launch."""
-    transfer.route = route
-    return transfer.flag.address_for(transfer, gpu) if transfer.flag else 0

@@ -72,6 +72,9 @@ class Payload:
             give_back()
 
 
+NO_PAYLOAD = Payload(b"")
+
+
 class EagerCopies:
     """Borrows a slot or a staging buffer for each payload that needs one. It owns nothing.
 

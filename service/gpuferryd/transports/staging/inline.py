@@ -4,7 +4,6 @@ A GPU copies a few KiB in about the time that it takes to arrange for a callback
 the loop spins on the copy's event for a moment, and falls back to a callback only if it is late.
 """
 
-import enum
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,68 +18,69 @@ from gpuferryd.transports.staging.small import Read, SmallCopies
 _MOST_PIECES = 32
 
 
-class Copied(enum.Enum):
-    """How far an inline copy has got."""
-
-    #: Nothing has begun, and the caller must find another way.
-    NOT_BEGUN = enum.auto()
-    DONE = enum.auto()
-    #: The memory is not quiet yet. The caller must call `when_done` at once.
-    LATE = enum.auto()
-
-
-# A member of an enum takes as long to look up as a small function takes to run.
-NOT_BEGUN, DONE, LATE = Copied
-
-
 class InlineCopies:
     """Uses one pinned buffer, which belongs to the small copies, for one copy at a time."""
 
     def __init__(self, host: Host, small: SmallCopies) -> None:
         self._host, self._small = host, small
-        #: What the last `copy` has read. It is valid until the loop does anything else.
+        #: What the last copy has read. It is valid until the loop does anything else.
         self.payload: Sequence[Bytes] = ()
-        #: The GPU that is late with the buffer, and what has gone wrong there.
-        self._late: tuple[Gpu, Exception | None] | None = None
+        #: The GPU that is using the buffer, and what has gone wrong there.
+        self._gpu: Gpu | None = None
+        self._failure: Exception | None = None
+        self._last_was_on_host = False
 
-    def copy(self, side: TransferSide, data: Bytes | None) -> Copied:
-        """Write `data` over a side, or with None read the side into `payload`."""
+    def begin(self, side: TransferSide, data: Bytes | None) -> bool:
+        """Begin to write `data` over a side, or with None to read the side into `payload`.
+
+        If this returns False, nothing has begun. Otherwise call `finish` before the loop goes on.
+        """
         gpu: Any = side.device
-        if side.nbytes > INLINE_BYTES or side.pieces > _MOST_PIECES:
-            return NOT_BEGUN
-        if gpu is self._host:
+        if (size := side.nbytes) > INLINE_BYTES or side.pieces > _MOST_PIECES:
+            return False
+        self._last_was_on_host = gpu is self._host
+        if self._last_was_on_host:
             self.payload = on_host(side, data)
-            return DONE
-        if self._late or gpu not in self._small.pinned_for:
-            if isinstance(gpu, Gpu) and not self._late:
+            return True
+        if self._gpu or gpu not in self._small.pinned_for:
+            if isinstance(gpu, Gpu) and not self._gpu:
                 self._small.pin_soon(gpu)
-            return NOT_BEGUN
+            return False
         at = self._small.inline_address
         if data is None:
-            self.payload = (MEMORY[at : at + side.nbytes],)
+            self.payload = (MEMORY[at : at + size],)
         else:
-            MEMORY[at : at + side.nbytes], self.payload = data, ()
+            MEMORY[at : at + size], self.payload = data, ()
+        self._gpu = gpu
         try:
-            if gpu.pack_inline(side, at, data is None):
-                return DONE
+            gpu.pack_inline(side, at, data is None)
         except Exception as failure:  # Some of its pieces may have been queued all the same.
-            self._late = gpu, failure
-        else:
-            self._late = gpu, None
-        return LATE
+            self._failure = failure
+        return True
+
+    def finish(self) -> bool:
+        """Whether the copy is done. If not, its memory is not quiet: call `when_done` at once."""
+        if self._last_was_on_host:
+            return True
+        try:
+            if self._gpu and not self._failure and self._gpu.packed_inline():
+                self._gpu = None
+        except Exception as failure:
+            self._failure = failure
+        return not self._gpu
 
     def when_done(self, done: Read) -> None:
         """Call back with the payload of the copy that is late."""
-        assert self._late is not None
-        (gpu, failure), payload = self._late, self.payload
+        assert self._gpu is not None
+        payload, failure, self._failure = self.payload, self._failure, None
 
         def copied(error: Error | None) -> None:
             try:
                 done(() if error else payload, error)
             finally:
-                self._late = None
+                self._gpu = None
 
-        gpu.when_packed(copied, failure)
+        self._gpu.when_packed(copied, failure)
 
 
 def on_host(side: TransferSide, data: Bytes | None) -> Sequence[Bytes]:

@@ -9,6 +9,7 @@ import threading
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from ctypes import addressof
 from functools import lru_cache, partial
 from typing import Any
 
@@ -77,10 +78,16 @@ class CudaDriver:
         ]
 
     def _call(self, function: Callable[..., Any], *arguments: Any, expect: int = 0) -> Any:
-        """Every driver call goes through here. `expect` is a status that is no failure."""
+        """Make a driver call. `expect` is a status that is no failure."""
         result = function(*arguments)
         if result[0] is _SUCCESS and not self._tracing:
             return result
+        return self._check(function, arguments, result, expect)
+
+    def _check(
+        self, function: Callable[..., Any], arguments: Sequence[Any], result: Any, expect: int = 0
+    ) -> Any:
+        """Log a call if that is wanted, and raise if it has failed."""
         status = result[0]
         if self._tracing:
             # Leave IPC handles out, since whoever read one in the log could open its memory.
@@ -391,10 +398,13 @@ class CudaDriver:
     def bind(
         self, kernel: Kernel, parameter: "ctypes.Array[ctypes.c_char]"
     ) -> Callable[[int, Stream], None]:
-        pointer, call, launch = ctypes.pointer(parameter), self._call, cu.cuLaunchKernel
+        pointer, launch, tracing = ctypes.pointer(parameter), cu.cuLaunchKernel, self._tracing
 
         def queue(blocks: int, stream: Stream) -> None:
-            call(launch, kernel, blocks, 1, 1, 256, 1, 1, 0, stream, ctypes.addressof(pointer), 0)
+            # This skips `_call`, since passing eleven arguments through it delays a small copy.
+            result = launch(kernel, blocks, 1, 1, 256, 1, 1, 0, stream, addressof(pointer), 0)
+            if result[0] is not _SUCCESS or tracing:
+                self._check(launch, (kernel, blocks, stream), result)
 
         return queue
 

@@ -21,7 +21,7 @@ struct Side {
   i64 width;           // bytes in each offset: 2 (unsigned), 4 or 8
   i64 scale;           // bytes that one unit of an offset or an index stands for
   i64 length, count;
-  const int* indices;  // 0: they are in `Copy::few`
+  const int* indices;  // 0: they are in `CopyOfFew::few`
 };
 
 struct Copy {
@@ -32,6 +32,11 @@ struct Copy {
   unsigned* finished;  // counts the blocks that have finished, and is 0 between launches
   volatile i64* flag;  // a word of host memory, set to `value` once every byte is visible
   i64 value;
+};
+
+// Larger parameters take longer to launch, so only a copy that needs this room has it.
+struct CopyOfFew {
+  Copy copy;
   i64 few[2][FEW];
 };
 
@@ -57,8 +62,8 @@ __device__ __forceinline__ i64 find_row(const Side& side, i64 at) {
 }
 
 // No row is empty and no step crosses a piece, so `row` is at most one behind.
-__device__ __forceinline__ Place locate(const Copy& copy, int which, i64& row, i64 at) {
-  const Side& side = copy.sides[which];
+template <bool HAS_FEW>
+__device__ __forceinline__ Place locate(const Side& side, const i64* few, i64& row, i64 at) {
   if (side.rows == 0) return {(char*)side.table + at, 1LL << 62};
   at += side.begin;
   if (side.length) {
@@ -69,7 +74,7 @@ __device__ __forceinline__ Place locate(const Copy& copy, int which, i64& row, i
       piece -= row * side.count;
       first = side.table[row];
     }
-    i64 index = side.indices ? side.indices[piece] : copy.few[which][piece];
+    i64 index = HAS_FEW ? few[piece] : side.indices[piece];
     return {(char*)(first + index * side.scale + skip), side.length - skip};
   }
   if (at >= side.table[row + 1]) ++row;
@@ -97,24 +102,31 @@ __device__ __forceinline__ void move(char* to, const char* from, int size, int l
     Word a = in[i], b = in[i + 32], c = in[i + 64], d = in[i + 96];
     out[i] = a; out[i + 32] = b; out[i + 64] = c; out[i + 96] = d;
   }
-  for (; i < words; i += 32) out[i] = in[i];
+  // A small copy's tile is just these two loads, and its time is mostly their latency.
+  if (i + 32 < words) {
+    Word a = in[i], b = in[i + 32];
+    out[i] = a; out[i + 32] = b;
+    i += 64;
+  }
+  if (i < words) out[i] = in[i];
   if (tail + lane < size) to[tail + lane] = from[tail + lane];
 }
 
-// The last block to get here sets the flag. The fences put every block's writes before it.
+// The last block to get here sets the flag. Fences are cumulative, so after the barrier one
+// thread's fence puts the writes of its whole block before the flag.
 __device__ __forceinline__ void set_flag(const Copy& copy) {
-  __threadfence();
   __syncthreads();
   if (threadIdx.x != 0) return;
   if (gridDim.x > 1) {
-    if (atomicAdd(copy.finished, 1u) != gridDim.x - 1) return;
-    *copy.finished = 0;
+    __threadfence();
+    if (atomicInc(copy.finished, gridDim.x - 1) != gridDim.x - 1) return;  // The last leaves 0.
   }
   __threadfence_system();
   *copy.flag = copy.value;
 }
 
-extern "C" __global__ void __launch_bounds__(256, 4) scatter(const Copy copy) {
+template <bool HAS_FEW>
+__device__ __forceinline__ void run(const Copy& copy, const i64* reads, const i64* writes) {
   if (copy.refused && *copy.refused == copy.serial) return;
   int lane = threadIdx.x % 32;
   i64 warp = ((i64)blockIdx.x * blockDim.x + threadIdx.x) / 32;
@@ -123,7 +135,8 @@ extern "C" __global__ void __launch_bounds__(256, 4) scatter(const Copy copy) {
     i64 end = min(start + copy.tile, copy.size);
     i64 from_row = find_row(copy.sides[0], start), to_row = find_row(copy.sides[1], start);
     for (i64 at = start; at < end;) {
-      Place from = locate(copy, 0, from_row, at), to = locate(copy, 1, to_row, at);
+      Place from = locate<HAS_FEW>(copy.sides[0], reads, from_row, at);
+      Place to = locate<HAS_FEW>(copy.sides[1], writes, to_row, at);
       int step = (int)min(end - at, min(from.left, to.left));
       int skew = (int)((i64)from.address ^ (i64)to.address);
       if (skew % 16 == 0) move<uint4>(to.address, from.address, step, lane);
@@ -136,25 +149,46 @@ extern "C" __global__ void __launch_bounds__(256, 4) scatter(const Copy copy) {
   if (copy.flag) set_flag(copy);
 }
 
-// Checks `count` indices of each side, one pair in each thread, and copies them from pinned host
-// memory to `checked` on the way: first the source's, then the destination's.
+extern "C" __global__ void __launch_bounds__(256, 4) scatter(const Copy copy) {
+  run<false>(copy, 0, 0);
+}
+
+extern "C" __global__ void __launch_bounds__(256, 4) scatter_few(const CopyOfFew whole) {
+  run<true>(whole.copy, whole.few[0], whole.few[1]);
+}
+
+struct Indices {
+  const i64* array;  // in pinned host memory
+  i64 width, limit;
+};
+
+struct Check {
+  Indices reads, writes;
+  i64 count;
+  int* checked;
+  unsigned* stamps;
+  i64 serial;
+  i64 *refused, *verdict;
+};
+
+// Checks `count` indices of each side, one pair in each thread, and copies them to `checked` on the
+// way: first the source's, then the destination's.
 //
 // An index must be from 0 up to its limit, and the destination's must not repeat. To find repeats,
 // each stamps its position with this launch's serial number, and looks at the stamp that was there.
 // If one is bad, `refused` gets the serial number, which stops `scatter`, and so does `verdict`,
 // which the host reads.
-extern "C" __global__ void __launch_bounds__(256) check(
-    const i64* reads, i64 read_width, i64 read_limit,
-    const i64* writes, i64 write_width, i64 write_limit,
-    i64 count, int* checked, unsigned* stamps, i64 serial, i64* refused, i64* verdict) {
+extern "C" __global__ void __launch_bounds__(256) check(const Check it) {
   i64 at = (i64)blockIdx.x * blockDim.x + threadIdx.x;
-  if (at >= count) return;
-  i64 read = integer(reads, read_width, at), write = integer(writes, write_width, at);
-  checked[at] = (int)read;
-  checked[count + at] = (int)write;
-  bool inside = read >= 0 && read < read_limit && write >= 0 && write < write_limit;
-  if (!inside || atomicExch(stamps + write, (unsigned)serial) == (unsigned)serial) {
-    *refused = serial;
-    *verdict = serial;
+  if (at >= it.count) return;
+  i64 read = integer(it.reads.array, it.reads.width, at);
+  i64 write = integer(it.writes.array, it.writes.width, at);
+  it.checked[at] = (int)read;
+  it.checked[it.count + at] = (int)write;
+  bool inside = read >= 0 && read < it.reads.limit && write >= 0 && write < it.writes.limit;
+  unsigned stamp = (unsigned)it.serial;
+  if (!inside || atomicExch(it.stamps + write, stamp) == stamp) {
+    *it.refused = it.serial;
+    *it.verdict = it.serial;
   }
 }

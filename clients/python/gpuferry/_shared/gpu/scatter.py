@@ -2,7 +2,6 @@
 
 import ctypes
 import struct
-from collections.abc import Sequence
 from importlib import resources
 from typing import TypeAlias
 
@@ -14,13 +13,14 @@ Side: TypeAlias = tuple[int, int, int, int, int, int, int, int]
 #: The most indices of a side that travel in the launch itself.
 FEW_INDICES = 64
 
-# `Copy` in scatter.cu is its sides and sizes, then the flag, then each side's few indices.
+# `Copy` in scatter.cu is its sides and sizes, then the flag. `CopyOfFew` adds each side's indices.
 _COPY, _FLAG = struct.Struct("<20q"), struct.Struct("<QQQ")
 _UNLESS = struct.Struct("<2q")
 _UNLESS_AT, _FLAG_AT = _COPY.size - _UNLESS.size, _COPY.size
 _FEW_READS = _FLAG_AT + _FLAG.size
 _FEW_WRITES = _FEW_READS + 8 * FEW_INDICES
 _PARAMETER_BYTES = _FEW_WRITES + 8 * FEW_INDICES
+_pack_flag = _FLAG.pack_into
 
 _THREADS, _WARPS_PER_BLOCK = 256, 8
 # Enough warps to fill the link to the host, and few enough to leave most multiprocessors free.
@@ -41,11 +41,35 @@ class Kernels:
         here = resources.files(__package__)
         source, ptx = ((here / f"scatter.{kind}").read_bytes() for kind in ("cu", "ptx"))
         self.driver, self.warps = driver, 32 * gpu.multiprocessors
-        self.scatter, self._check = driver.load_kernels(source, ptx, ("scatter", "check"))
+        names = "scatter", "scatter_few", "check"
+        self.scatter, self.scatter_few, self.check = driver.load_kernels(source, ptx, names)
 
-    def check(self, count: int, words: Sequence[int], stream: Stream) -> None:
-        """Launch `check` on `count` pairs of indices. `words` are all of its parameters."""
-        self.driver.launch(self._check, -(-count // _THREADS), words, stream)
+
+class Check:
+    """The parameters of `check` for `count` pairs of indices, which can be queued many times."""
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        count: int,
+        reads: tuple[int, int],
+        writes: tuple[int, int],
+        checked: int,
+        stamps: int,
+        refused: int,
+        verdict: int,
+    ) -> None:
+        """`reads` and `writes` are each side's width and limit. The rest are addresses."""
+        words = 0, *reads, 0, *writes, count, checked, stamps, 0, refused, verdict
+        parameters = ctypes.create_string_buffer(struct.pack("<12q", *words), 8 * len(words))
+        self._words, self._blocks = memoryview(parameters).cast("B").cast("q"), -(-count // _THREADS)
+        self._launch = kernels.driver.bind(kernels.check, parameters)
+
+    def queue(self, stream: Stream, reads: int, writes: int, serial: int) -> None:
+        """Check the arrays at these addresses. Each launch needs a new `serial`."""
+        words = self._words
+        words[0], words[3], words[9] = reads, writes, serial
+        self._launch(self._blocks, stream)
 
 
 class Launch:
@@ -58,7 +82,9 @@ class Launch:
         self._warps, self._blocks = kernels.warps, 1
         parameters = ctypes.create_string_buffer(_PARAMETER_BYTES)
         self._bytes = memoryview(parameters).cast("B")
-        self._launch = kernels.driver.bind(kernels.scatter, parameters)
+        bind, copy = kernels.driver.bind, (ctypes.c_char * _FEW_READS).from_buffer(parameters)
+        self._launch = self._without_indices = bind(kernels.scatter, copy)
+        self._with_indices = bind(kernels.scatter_few, parameters)
 
     def describe(
         self,
@@ -82,20 +108,22 @@ class Launch:
         blocks = -(-size // (tile * _WARPS_PER_BLOCK)) or 1
         self._blocks = min(blocks, _BLOCKS_ACROSS_PCIE) if across_pcie else blocks
         _COPY.pack_into(self._bytes, 0, *source, *destination, size, tile, 0, 0)
+        self._launch = self._without_indices
 
     def unless(self, word: int, value: int) -> None:
         """After `describe`: do nothing at all if the word at this address on the GPU is `value`."""
         _UNLESS.pack_into(self._bytes, _UNLESS_AT, word, value)
 
     def set_indices(self, reads: bytes, writes: bytes) -> None:
-        """Each side's indices as int64, for indexed sides that have no array of them on the GPU."""
+        """After `describe`: each side's indices as int64, if they are not in an array on the GPU."""
         self._bytes[_FEW_READS : _FEW_READS + len(reads)] = reads
         self._bytes[_FEW_WRITES : _FEW_WRITES + len(writes)] = writes
+        self._launch = self._with_indices
 
     def queue(self, stream: Stream, counter: int = 0, flag: int = 0, value: int = 0) -> None:
         """With a `flag`, the kernel stores `value` at that address once every byte is visible.
 
         It then needs a `counter`: the address of a zero on the GPU that only this stream uses.
         """
-        _FLAG.pack_into(self._bytes, _FLAG_AT, counter, flag, value)
+        _pack_flag(self._bytes, _FLAG_AT, counter, flag, value)
         self._launch(self._blocks, stream)
