@@ -21,6 +21,7 @@ from typing import Any
 from sweep_cells import Cell
 
 from gpuferry._shared.gpu import driver as drivers
+from gpuferry._shared.gpu import scatter
 from gpuferry._shared.pages import map_pages
 from gpuferry._shared.pieces import MEMORY
 from gpuferry.bench.process import Process
@@ -67,6 +68,7 @@ class Daemon:
         driver, stream, gpu, host, served = self._driver, self._stream, self._gpu, self._host, 0
         page, words = _shared_page(os.open(path, os.O_RDWR))
         flag = driver.pin(page, mmap.PAGESIZE) + 8 * DONE
+        copy_piece, counter = scatter.Kernels(driver, driver.gpus[0]).copy_piece, driver.allocate(8)
         sock = socket.create_connection(("127.0.0.1", port))
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         answer = memoryview(bytearray(1))
@@ -75,8 +77,11 @@ class Daemon:
                 continue
             served, pieces, size = words[ASKED], words[PIECES], words[SIZE]
             if not words[REMOTE]:
-                driver.copy(gpu + (1 << 30), gpu, size, stream)
-                driver.write_word(stream, flag, served)
+                if size <= 4 * MIB:
+                    copy_piece(stream, gpu + (1 << 30), gpu, size, counter, flag, served)
+                else:
+                    driver.copy(gpu + (1 << 30), gpu, size, stream)
+                    driver.write_word(stream, flag, served)
                 self._retire()
                 continue
             for at in range(0, pieces * size, size):

@@ -159,7 +159,12 @@ class Indexable(Selection):
             return row
         if type(index) is _ndarray and type(last := _integers(index, "index")) is tuple:
             rows = _new(Selection)
-            rows.region, rows._part, rows._index, rows._spans = self.region, self._part, (last,), None
+            rows.region, rows._part, rows._index, rows._spans = (
+                self.region,
+                self._part,
+                (last,),
+                None,
+            )
             rows.piece, rows.indexed = None, (self._forms[0], last[1], _WIDTHS[last[0]])
             return rows
         terms = tuple(map(_term, index if isinstance(index, tuple) else (index,)))

@@ -23,6 +23,7 @@ from gpuferryd.transports.link.eager import EAGER, EagerTarget
 from gpuferryd.transports.link.link import Link
 from gpuferryd.transports.link.target import Target, Verdicts, WindowedTarget
 from gpuferryd.transports.staging.eager import EAGER_BYTES, NO_PAYLOAD, Payload
+from gpuferryd.transports.staging.inline import MOST_PIECES
 from gpuferryd.transports.staging.windows import Staging
 
 # A dialer has at most half as much unanswered.
@@ -37,7 +38,8 @@ class Offers:
     def __init__(self, node: Node, staging: Staging, link: Link) -> None:
         self._settings, self._staging, self._link = node.settings, staging, link
         self._transfers = PeerTransfers(node, Verdicts(link))
-        self._inline = staging.inline
+        self._inline, self.inbox = staging.inline, staging.inline.inbox
+        self._most_pieces = min(MOST_PIECES, node.settings.max_pieces)
         self.close, self.forget = self._transfers.close, self._transfers.forget
 
     def offered(self, message: pb.PeerMessage, payload: Payload) -> None:
@@ -75,7 +77,7 @@ class Offers:
         except Exception as error:
             transfer.end(as_error(error))
 
-    def answer_inline(self, frame: bytes, data: compact.Bytes) -> bool:
+    def answer_inline(self, frame: bytes, data: memoryview) -> bool:
         """Check, copy and answer first. It gets a transfer only if the copy is late."""
         link, transfers, copies, began = self._link, self._transfers, self._inline, perf_counter()
         try:
@@ -84,8 +86,10 @@ class Offers:
             return False
         if nbytes > INLINE_BYTES or len(data) != nbytes * putting or number in link.exchanges:
             return False
-        access, side = transfers.plain_side(token, putting, where, nbytes) or (None, None)
-        if not (access and side and copies.begin(side, data if putting else None)):
+        if not (found := transfers.plain_runs(token, putting, where, nbytes, self._most_pieces)):
+            return False
+        access, device, runs = found
+        if not copies.begin(device, runs, nbytes, data if putting else None):
             return False
         success, eager_socket = compact.HEAD.pack(SUCCEEDED, number), link.eager_socket
         if not copies.finish():

@@ -13,6 +13,7 @@ _PARAMETERS = {
     "scatter": (1, 23),
     "scatter_few": (1, 23 + 2 * FEW),
     "check": (1, 12),
+    "piece": (1, 6),
     "released_scatter": (12, 1),
 }
 _KINDS = {2: ctypes.c_uint16, 4: ctypes.c_int32, 8: ctypes.c_int64}
@@ -50,6 +51,11 @@ def scatter(gpu, words):
 
 
 scatter_few = scatter
+
+
+def piece(gpu, words):
+    destination, source, size, *flag = words
+    scatter(gpu, [source, *[0] * 7, destination, *[0] * 7, size, 0, 0, 0, *flag])
 
 
 def released_scatter(gpu, words):

@@ -27,8 +27,9 @@ REQUEST_BODY = struct.Struct("<xBQQQIQQIQ")
 HEAD = struct.Struct("<xBQ")
 PIECE_FIELDS = struct.Struct("<QQIQQIQ")
 PREPARED_FIELDS = struct.Struct("<Q")
-#: Both regions, the indices on a side, and for each side its form's size and an index's.
-INDEXED_FIELDS = struct.Struct("<QQIHBHB")
+#: Both regions, the indices on a side, and for each side its form's size and an index's. The
+#: padding aligns the arrays of the usual forms in a ring, so that a GPU can read them there.
+INDEXED_FIELDS = struct.Struct("<QQIHBHB4x")
 #: The sizes that an index may have.
 WIDTHS = frozenset({2, 4, 8})
 

@@ -15,7 +15,7 @@ says what it is. Each but the last is a transfer with no options:
 - 4 for a Get or 5 for a Put with an index array on each side: u64 id, u64 region,
   u64 other_region, u32 indices on a side (at most 65,536); for the caller's side and then
   the other, u16 size of its form and u8 bytes in an index (2, 4 or 8, as in Integers);
-  then the two forms, the two arrays, and the token, if any. A form is i32 part,
+  then u32 0, the two forms, the two arrays, and the token, if any. A form is i32 part,
   or -1 for all, and an i32 for each term before the array: a position, or -1 for ":";
 - 255, with nothing after it: a doorbell; see ShareRingRequest.
 From the daemon, it is a doorbell, or stands for the Outcome of such a transfer if
@@ -92,7 +92,8 @@ class ShareRingRequest(google.protobuf.message.Message):
       byte 256, the daemon's: a new odd number each time that it sleeps, and even while it polls
       byte 384, the daemon's: answers written, ever
       byte 392, the daemon's: writes to the socket, ever, so that a client need not poll that
-      byte 512, the daemon's: a transfer's id, and then its nbytes at 520 and its path's number at 528
+      byte 512, the daemon's: a transfer's id, with its nbytes at 520 and its path's number at 528.
+                The id is 0 while those two change.
       byte 640, the GPU's: the id of such a transfer, once it has succeeded. Its answer still follows.
     From byte 4,096 come 1,024 answers of 32 bytes, each a compact frame from the daemon. Their paths
     may be numbered up to 27: from 36 KiB + 1 KiB * number on, the daemon has then written u16 size and

@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from gpuferry._shared import compact
 from gpuferry._shared.array_spec import MOST_INDICES
@@ -17,16 +17,20 @@ from gpuferryd.core.clients.client import Client
 from gpuferryd.core.clients.node import Node
 from gpuferryd.core.memory.device import INLINE_PIECES
 from gpuferryd.core.planning.indexed import FEW_INDICES, Indexed
-from gpuferryd.core.transfers.shortcuts import Template
+from gpuferryd.core.transfers.shortcuts import IndexedTemplate, PieceTemplate
 from gpuferryd.core.transfers.transfer import KERNEL, Outcome, Transfer
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.poller import Poller
+
+T = TypeVar("T")
 
 GARBAGE = "a frame is not a gpuferry.v1.Request"
 
 _pack, _SUCCESS = compact.SUCCESS.pack, compact.SUCCESS_BODY.size
 _head, _HEAD_BYTES = compact.HEAD.unpack_from, compact.HEAD.size
 _piece, _PIECE_BYTES = compact.PIECE_FIELDS.unpack_from, _HEAD_BYTES + compact.PIECE_FIELDS.size
+# The same with each side's region and part left as bytes, for a key.
+_piece_by_side = struct.Struct("<Q12sQ12sQ").unpack_from
 _prepared, _indexed = compact.PREPARED_FIELDS.unpack_from, compact.INDEXED_FIELDS.unpack_from
 _INDEXED_BYTES = _HEAD_BYTES + compact.INDEXED_FIELDS.size
 # A longer index array is viewed where it lies, which the client may still change. That is safe
@@ -36,7 +40,6 @@ _SHORT_ARRAY = max(512, FEW_INDICES, INLINE_PIECES)
 _MOST_BEFORE_INDICES = 128
 # One for each number of indices, in each of a few layers or directions.
 _MOST_TEMPLATES = 512
-_Key = tuple[int, bytes, bytes]
 _new = tuple.__new__  # A named tuple's own constructor is written in Python.
 
 
@@ -96,8 +99,10 @@ class CompactFrames:
         self._transfers, self._prepared = node.transfers, node.prepared
         self._shortcuts, self._serve_request = node.shortcuts, serve_request
         self._client, self._news, self._connection = client, news, connection
-        #: For the latest kinds of indexed transfer, the oldest first.
-        self._templates: dict[_Key, Template] = {}
+        #: The latest templates, the oldest first. A key is all that a frame says but its id and
+        #: what a template leaves open.
+        self._pieces: dict[object, PieceTemplate] = {}
+        self._indexed: dict[object, IndexedTemplate] = {}
         #: Each transfer is made while the one before it runs, so that its launch need not wait.
         self._next = Transfer(client.flows)
 
@@ -125,10 +130,10 @@ class CompactFrames:
                     self._transfers.apply(transfer, prepared.options)
                 self._prepared.start(transfer, prepared)
             elif kind < PREPARED:
-                piece, token = _piece(frame, _HEAD_BYTES), frame[_PIECE_BYTES:].decode()
-                if not self._shortcuts.start_piece(transfer, kind == 1, piece, token):
-                    transfer.route = None
-                    self._transfers.start_piece(transfer, kind == 1, piece, token)
+                size, ours, offset, theirs, other_offset = _piece_by_side(frame, _HEAD_BYTES)
+                template = self._pieces.get((kind, ours, theirs, frame[_PIECE_BYTES:]))
+                if not (template and template.start(transfer, size, offset, other_offset)):
+                    self._start_new_piece(transfer, frame, kind, template is None)
             else:
                 self._start_indexed(transfer, frame, whole, kind)
         except (struct.error, UnicodeError):
@@ -144,6 +149,17 @@ class CompactFrames:
             if len(client.transfers) <= 2:
                 self._next.flag = ring.flag
 
+    def _start_new_piece(self, transfer: Transfer, frame: bytes, kind: int, new: bool) -> None:
+        """For a piece whose template has not started it, or that is `new` and has none yet."""
+        piece, token = _piece(frame, _HEAD_BYTES), frame[_PIECE_BYTES:].decode()
+        if new and (template := self._shortcuts.piece(transfer, kind == 1, piece, token)):
+            size, ours, offset, theirs, other_offset = _piece_by_side(frame, _HEAD_BYTES)
+            _remember(self._pieces, (kind, ours, theirs, frame[_PIECE_BYTES:]), template)
+            if template.start(transfer, size, offset, other_offset):
+                return
+        transfer.route = None
+        self._transfers.start_piece(transfer, kind == 1, piece, token)
+
     def _start_indexed(self, transfer: Transfer, frame: bytes, whole: Any, kind: int) -> None:
         region, other, count, size, width, other_size, other_width = _indexed(frame, _HEAD_BYTES)
         ours_at = _INDEXED_BYTES + size + other_size
@@ -151,12 +167,20 @@ class CompactFrames:
         token_at = theirs_at + count * other_width
         if token_at > len(whole):
             raise struct.error("its index arrays do not fit")
-        whole = memoryview(whole) if count > _SHORT_ARRAY else bytes(whole)
+        if count <= _SHORT_ARRAY:
+            whole = bytes(whole)
+        elif type(whole) is bytes:
+            whole = memoryview(whole)
+        elif transfer.flag and (ring := self._connection.ring):
+            # The ring is pinned, and its client waits, so that it has no need for the room yet.
+            at = ring.keep_frame(transfer)
+            arrays = at + ours_at, at + theirs_at
+            if not (arrays[0] % (width or 1) or arrays[1] % (other_width or 1)):
+                transfer.indices_at = arrays if kind & 1 else arrays[::-1]
         near, far = whole[ours_at:theirs_at], whole[theirs_at:token_at]
         source, destination = (near, far) if kind & 1 else (far, near)
-        # All that it says but for its id and its indices.
         key = kind, frame[_HEAD_BYTES:ours_at], bytes(whole[token_at:])
-        template = self._templates.get(key)
+        template = self._indexed.get(key)
         if template and template.start(transfer, source, destination):
             return
         widths = width in compact.WIDTHS and other_width in compact.WIDTHS
@@ -166,10 +190,8 @@ class CompactFrames:
         forms = unpack_form(frame[_INDEXED_BYTES:middle]), unpack_form(frame[middle:ours_at])
         ours = _new(Indexed, (region, "", forms[0], bytes(near), width))
         theirs = _new(Indexed, (other, key[2].decode(), forms[1], bytes(far), other_width))
-        if not template and (template := self._shortcuts.template(transfer, putting, ours, theirs)):
-            if len(self._templates) >= _MOST_TEMPLATES:
-                del self._templates[next(iter(self._templates))]
-            self._templates[key] = template
+        if not template and (template := self._shortcuts.indexed(transfer, putting, ours, theirs)):
+            _remember(self._indexed, key, template)
             if template.start(transfer, source, destination):
                 return
         self._transfers.start_indexed(transfer, putting, ours, theirs)
@@ -194,3 +216,9 @@ class CompactFrames:
                 transfer.end(InvalidRequest("this kind of compact frame needs a client with push"))
             else:
                 transfer.end(LimitExceeded("this client has max_in_flight transfers running"))
+
+
+def _remember(templates: dict[object, T], key: object, template: T) -> None:
+    if len(templates) >= _MOST_TEMPLATES:
+        del templates[next(iter(templates))]
+    templates[key] = template

@@ -84,13 +84,16 @@ class Ring:
         #: Odd while we sleep.
         self._sleeps = 1
         self._words[DAEMON_SLEEPS] = self._sleeps
-        #: The `Transfer.flag` for this client. It is 0 until the ring's first page has been pinned.
+        #: The `Transfer.flag` for this client. It is 0 until the ring has been pinned.
         self.flag = 0
-        self._page = Mapping(mapping.device, mapping.address, ring.HEADER_BYTES)
+        self._mapping = mapping
         self._gpus = gpus if all(gpu.reaches_host for gpu in gpus) else ()
         self._pinning: asyncio.Task[None] | None = None
-        mapping.undo.callback(self._page.undo.close)
         mapping.releases[self] = self._pinning_ended
+        #: Where the request that is being served begins, counted like `_read`.
+        self._serving = 0
+        #: The same for each request that a GPU is still reading, oldest first.
+        self._kept: dict[Transfer, int] = {}
 
     # Requests.
 
@@ -115,8 +118,7 @@ class Ring:
     def serve_next(self) -> bool:
         """Serve the next request, unless there is none or it must follow a frame on the socket.
 
-        A long compact frame is only viewed, until it has been served. Its index arrays can then be
-        copied straight to where the GPU checks them.
+        A long compact frame is only viewed. A GPU then checks its index arrays as it copies them.
         """
         words, requests, read = self._words, self._requests, self._read
         self._seen = written = words[REQUESTS_WRITTEN]
@@ -134,6 +136,7 @@ class Ring:
             return False
         self._read, view = read, requests[at + 8 : end]
         if size > _LONG_BYTES and not view[0]:
+            self._serving = read - (size + 15 & -8)
             self._serve_compact(view)
         elif size > LARGE_FRAME:  # Protobuf that long is decoded off the loop.
             raise InvalidRequest("ring: only a compact frame may have over 256 KiB")
@@ -141,8 +144,20 @@ class Ring:
             self._reader.serve_protobuf(frame)
         else:
             self._serve_compact(frame)
-        words[REQUESTS_READ] = read
+        if not self._kept:
+            words[REQUESTS_READ] = read
         return True
+
+    def keep_frame(self, transfer: Transfer) -> int:
+        """Leave the viewed frame where it is until its transfer ends, and return its address."""
+        self._kept[transfer] = self._serving
+        transfer.on_end(lambda _: self._release_frame(transfer))
+        return self._mapping.address + ring.REQUESTS_AT + self._serving % REQUEST_BYTES + 8
+
+    def _release_frame(self, transfer: Transfer) -> None:
+        del self._kept[transfer]
+        if not self._closed:
+            self._words[REQUESTS_READ] = next(iter(self._kept.values()), self._read)
 
     def wake(self) -> None:
         """The client has been heard from, so poll for its next request."""
@@ -209,8 +224,8 @@ class Ring:
     async def _pin(self) -> None:
         # Any GPU pins memory for all of them, but one that is not in use would need a context.
         gpu = next((gpu for gpu in self._gpus if gpu.state().active), None)
-        if gpu and not await gpu.admit(self._page):
-            self.flag = self._page.address + 8 * ring.FINISHED
+        if gpu and not await gpu.admit(self._mapping):
+            self.flag = self._mapping.address + 8 * ring.FINISHED
 
     async def _pinning_ended(self) -> None:
         if self._pinning:

@@ -204,7 +204,9 @@ class Session:
                 self._has_shared_ring = True
                 if frames := self._compact:
                     node = self._node
-                    self.connection.open_ring(memory, node.settings, node.registry.gpus, frames.serve)
+                    self.connection.open_ring(
+                        memory, node.settings, node.registry.gpus, frames.serve
+                    )
                 held.callback(self.connection.close_ring)
         return pb.Done()
 

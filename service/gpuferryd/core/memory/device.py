@@ -13,7 +13,7 @@ from gpuferryd.core.transfers.transfer import Route, Transfer
 
 if TYPE_CHECKING:
     from gpuferryd.core.planning.indexed import IndexedSide
-    from gpuferryd.core.planning.plan import Run, ScatterList, TransferSide
+    from gpuferryd.core.planning.plan import Run, Runs, ScatterList, TransferSide
 
 #: The most that passes through one of a GPU's own staging buffers.
 STAGING_WINDOW = 16 << 20
@@ -269,7 +269,7 @@ class Gpu(MappingDevice):
         """The fast path of `pack`, for a whole small side and a buffer that has been admitted."""
 
     @abstractmethod
-    def pack_inline(self, side: "TransferSide", at: int, outward: bool) -> None:
+    def pack_inline(self, runs: "Runs", at: int, outward: bool) -> None:
         """Queue the copies of `pack` for a few small pieces. Call `packed_inline` next."""
 
     @abstractmethod

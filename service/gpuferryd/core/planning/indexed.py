@@ -13,7 +13,7 @@ import itertools
 import struct
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ from gpuferry._shared.array_spec import MOST_INDICES, ArraySpec, spec_of
 from gpuferry.errors import InvalidRequest
 from gpuferryd.core.memory.device import Device
 from gpuferryd.core.memory.regions import Part, RegionShape
-from gpuferryd.core.planning.plan import Int64, Integers, Layout, TransferSide
+from gpuferryd.core.planning.plan import Int64, Integers, Layout, Runs, TransferSide
 from gpuferryd.core.planning.selection import Selection
 from gpuferryd.core.planning.views import Positions, Term, view_of
 
@@ -110,6 +110,16 @@ class Form:
         #: The numbers of forms to which it is known to be safe to copy this one.
         self.destinations: set[int] = set()
 
+    def checked(self, indices: bytes, width: int, writing: bool) -> list[int] | None:
+        """A few packed indices as numbers, if all are in range and, for `writing`, different."""
+        values = memoryview(indices).cast(_UNSIGNED[width]).tolist()
+        repeats = writing and len(set(values)) < len(values)
+        return values if max(values) < self.limit and not repeats else None
+
+    def runs(self, indices: Iterable[int]) -> Runs:
+        rows = (self.first,) if self.rows == 1 else self.addresses.tolist()
+        return [(row + self.scale * at, self.length) for row in rows for at in indices]
+
     def pairs_with(self, other: "Form") -> bool:
         """Whether the planner would pair the same rows, and find their pieces alike."""
         by_name = self._names and other._names
@@ -174,9 +184,7 @@ class IndexedSide(TransferSide):
     def is_valid(self, writing: bool) -> bool:
         """Whether its indices are in range and, if they are for `writing`, all different."""
         if self.count <= FEW_INDICES:
-            values = memoryview(self.indices).cast(_UNSIGNED[self.width]).tolist()
-            repeats = writing and len(set(values)) < self.count
-            return max(values) < self.form.limit and not repeats
+            return self.form.checked(self.indices, self.width, writing) is not None
         positions = Positions(self.values)
         if positions.least < 0 or positions.most >= self.form.limit:
             return False
@@ -187,11 +195,8 @@ class IndexedSide(TransferSide):
         values = memoryview(self.indices).cast(_UNSIGNED[self.width])
         return bool(values[-1] - values[0] == self.count - 1)
 
-    def runs(self) -> Sequence[tuple[int, int]]:
-        form, indices = self.form, memoryview(self.indices).cast(_UNSIGNED[self.width])
-        scale, length = form.scale, form.length
-        rows = (form.first,) if form.rows == 1 else form.addresses.tolist()
-        return [(row + scale * at, length) for row in rows for at in indices]
+    def runs(self) -> Runs:
+        return self.form.runs(memoryview(self.indices).cast(_UNSIGNED[self.width]))
 
 
 class Forms:

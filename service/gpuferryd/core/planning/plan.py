@@ -235,6 +235,10 @@ def recut(addresses: Int64, edges: Int64, finer: Int64) -> tuple[Int64, Int64]:
     return addresses[piece] + finer[:-1] - edges[piece], piece
 
 
+#: The address and the size of each contiguous stretch of a side.
+Runs: TypeAlias = Sequence[tuple[int, int]]
+
+
 class TransferSide:
     """The source or the destination of a plan: a layout, and the memory that it lies in."""
 

@@ -7,12 +7,13 @@ from math import inf
 from time import perf_counter
 from typing import NamedTuple, TypeAlias
 
-from gpuferry.errors import Error, InvalidRequest, LimitExceeded, NotFound, again
+from gpuferry.errors import InvalidRequest, LimitExceeded, NotFound, again
 from gpuferryd.core.clients.client import Client, Outbox
 from gpuferryd.core.clients.node import Node
+from gpuferryd.core.memory.device import Device
 from gpuferryd.core.memory.regions import Access
 from gpuferryd.core.planning.indexed import Indexed
-from gpuferryd.core.planning.plan import TransferSide, checked_piece
+from gpuferryd.core.planning.plan import Runs, TransferSide, checked_piece
 from gpuferryd.core.planning.planner import plan_target
 from gpuferryd.core.planning.selection import Step
 from gpuferryd.core.transfers.submission import Ran
@@ -115,30 +116,37 @@ class PeerTransfers:
         if len(transfer.client.transfers) > self._settings.client_calls:
             raise LimitExceeded("more transfers are running than the owner's client_calls")
 
-    def plain_side(
-        self, token: str, putting: bool, where: Where, nbytes: int
-    ) -> tuple[Access, TransferSide] | None:
-        """Check an offer that has no keywords before its transfer is made, which can then wait.
+    def plain_runs(
+        self, token: str, putting: bool, where: Where, nbytes: int, most_pieces: int
+    ) -> tuple[Access, Device | None, Runs] | None:
+        """Check a small offer that has no keywords, and find its bytes, with no transfer or plan.
 
         Anything unusual or wrong gives None. One of the `start_` methods then runs the transfer, or
         words its refusal.
         """
-        if self._transfers.refusal:
+        access = self._tokens.live.get(token)
+        if not (access and (access.write if putting else access.read)) or self._transfers.refusal:
             return None
-        side: TransferSide | None
-        try:
-            access = self._tokens.allowing(token, putting)
-            if isinstance(where, Indexed):
-                side = self._transfers.indexed.for_target(access.shape, where, putting)
-            elif not isinstance(where, int):
-                return access, checked_piece(access.shape, where[0], where[1], nbytes)
-            else:
-                kept = self._kept.get(where)
-                fits = kept and kept.putting == putting and kept.tokens == [token]
-                side = kept.side if kept and fits else None
-        except Error:
+        if access.expires and access.expires <= self._node.poller.loop.time():
             return None
-        return (access, side) if side and side.nbytes == nbytes else None
+        if isinstance(where, Indexed):
+            # An earlier offer has left the form here, unless this is the first of its kind.
+            form, count = access.shape.forms.get(where.form), len(where.indices) // where.width
+            if not (form and form.disjoint and 0 < count * form.rows <= most_pieces):
+                return None
+            values = form.checked(where.indices, where.width, putting)
+            fits = count * form.rows * form.length == nbytes
+            return (access, form.device, form.runs(values)) if values and fits else None
+        if isinstance(where, int):
+            kept = self._kept.get(where)
+            if not (kept and kept.putting == putting and kept.tokens == [token]):
+                return None
+            fits = kept.side.nbytes == nbytes and kept.side.pieces <= most_pieces
+            return (access, kept.side.device, kept.side.runs()) if fits else None
+        (position, offset), parts = where, access.shape.parts
+        if position < len(parts) and 0 < nbytes <= (part := parts[position]).span - offset:
+            return access, part.device, ((part.address + offset, nbytes),)
+        return None
 
     def start_piece(
         self,

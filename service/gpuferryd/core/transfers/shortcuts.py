@@ -6,23 +6,76 @@ general way then takes the same transfer, and runs it or words its refusal.
 """
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
 
 from gpuferryd.config.settings import Settings
-from gpuferryd.core.memory.device import IndexedCopy
-from gpuferryd.core.memory.regions import Access
+from gpuferryd.core.memory.device import IndexedCopy, Mapping
+from gpuferryd.core.memory.regions import Access, Part
 from gpuferryd.core.memory.tokens import Tokens
 from gpuferryd.core.planning.indexed import FEW_INDICES, Indexed, IndexedSide
 from gpuferryd.core.planning.plan import Piece, RemotePlan
 from gpuferryd.core.transfers.submission import Transfers
 from gpuferryd.core.transfers.transfer import Transfer
+from gpuferryd.core.transfers.transport import Network
 
 _new = tuple.__new__  # A named tuple's own constructor is written in Python.
+#: The other node's address, whether the transfer is a put, the token and the part's position.
+_FarPart = tuple[str, bool, str, int]
 
 
-class Template:
-    """An indexed transfer with all worked out but its indices' values. It keeps no rights alive."""
+class PieceTemplate(ABC):
+    """A piece between two parts, with all worked out but its size and its offsets."""
+
+    @abstractmethod
+    def start(self, transfer: Transfer, size: int, offset: int, other_offset: int) -> bool:
+        """`offset` is in the caller's own part."""
+
+
+class _PieceWithinADevice(PieceTemplate):
+    def __init__(self, own: Access, ours: Part, other: Access, theirs: Part, putting: bool) -> None:
+        assert ours.device is not None
+        self._accesses, self._parts, self._putting = (own, other), (ours, theirs), putting
+        self._start, self._now = ours.device.start_piece, asyncio.get_running_loop().time
+
+    def start(self, transfer: Transfer, size: int, offset: int, other_offset: int) -> bool:
+        (own, other), (ours, theirs) = self._accesses, self._parts
+        if own.ended or other.ended or (other.expires and other.expires <= self._now()):
+            return False
+        if not (0 < size <= ours.span - offset and size <= theirs.span - other_offset):
+            return False
+        if -size < ours.alias + offset - theirs.alias - other_offset < size:
+            return False
+        transfer.use(self._accesses)
+        transfer.nbytes, near, far = size, ours.address + offset, theirs.address + other_offset
+        if self._putting:
+            return self._start(transfer, far, near, size)
+        return self._start(transfer, near, far, size)
+
+
+class _PieceToAnotherNode(PieceTemplate):
+    """The other side's rights and bounds are for its owner's daemon to check."""
+
+    def __init__(
+        self, network: Network, own: Access, ours: Part, mapping: Mapping, far: _FarPart
+    ) -> None:
+        self._network, self._own, self._ours = network, own, ours
+        self._mapping, self._far = mapping, far
+
+    def start(self, transfer: Transfer, size: int, offset: int, other_offset: int) -> bool:
+        if self._own.ended or not 0 < size <= self._ours.span - offset:
+            return False
+        transfer.use((self._own,))
+        transfer.nbytes, transfer.remote = size, True
+        address, putting, token, part = self._far
+        side = Piece(self._mapping, self._ours.address + offset, size)
+        fields = address, putting, side, token, part, other_offset, b"", None, 0
+        return self._network.start(transfer, _new(RemotePlan, fields))
+
+
+class IndexedTemplate:
+    """An indexed transfer with all worked out but its indices' values."""
 
     def __init__(self, own: Access, other: Access, nbytes: int, copy: IndexedCopy) -> None:
         self._accesses, self._nbytes, self._start = (own, other), nbytes, copy.start
@@ -37,15 +90,15 @@ class Template:
         return self._start(transfer, source, destination)
 
 
-class _ToAnotherNode(IndexedCopy):
+class _IndexedToAnotherNode(IndexedCopy):
     """Checks a few indices, and runs the plan that they complete."""
 
     def __init__(
-        self, transfers: Transfers, plan: RemotePlan, near: IndexedSide, far: IndexedSide
+        self, network: Network, plan: RemotePlan, near: IndexedSide, far: IndexedSide
     ) -> None:
         """The `plan` is of such a transfer, and has these sides."""
         super().__init__(*((near, far) if plan.putting else (far, near)))
-        self._transfers, self._plan, self._near = transfers, plan, near
+        self._network, self._plan, self._near = network, plan, near
 
     def start(self, transfer: Transfer, source: bytes, destination: bytes) -> bool:
         first, putting = self._plan, self._plan.putting
@@ -56,22 +109,22 @@ class _ToAnotherNode(IndexedCopy):
         index = _new(Indexed, (0, first.token, first.indexed.form, far, first.indexed.width))
         plan = _new(RemotePlan, (first.address, putting, side, first.token, 0, 0, b"", index, 0))
         transfer.remote = True
-        return self._transfers.network.start(transfer, plan)
+        return self._network.start(transfer, plan)
 
 
 class Shortcuts:
-    """It owns nothing. Whoever asks for a template keeps it."""
+    """It owns nothing. Whoever asks for a template keeps it, and that keeps no rights alive."""
 
     def __init__(self, settings: Settings, tokens: Tokens, transfers: Transfers) -> None:
         self._tokens, self._transfers = tokens.live, transfers
         self._address_of = tokens.remote_address
-        self._allowed, self._now = "local" in settings.transports, asyncio.get_running_loop().time
+        self._allowed = "local" in settings.transports
 
-    def start_piece(
+    def piece(
         self, transfer: Transfer, putting: bool, piece: Sequence[int], token: str
-    ) -> bool:
+    ) -> PieceTemplate | None:
         """Takes the arguments of `Transfers.start_piece`, and may raise as that does."""
-        size, region, part, offset, other_region, other_part, other_offset = piece
+        _, region, part, _, other_region, other_part, _ = piece
         regions = transfer.client.regions
         try:
             own = regions[region].own
@@ -79,32 +132,21 @@ class Shortcuts:
             other = self._tokens.get(token) if token else regions[other_region].own
             theirs = other and other.shape.parts[other_part]
         except LookupError:
-            return False
-        if not (0 < size <= ours.span - offset and ours.mapping):
-            return False
-        transfer.nbytes, near = size, ours.address + offset
+            return None
+        if not ours.mapping:
+            return None
         if not (other and theirs):  # The token is no live one of this node.
             if not (address := self._address_of(token)):
-                return False
-            transfer.use((own,))
-            transfer.remote, side = True, Piece(ours.mapping, near, size)
-            fields = address, putting, side, token, other_part, other_offset, b"", None, 0
-            return self._transfers.network.start(transfer, _new(RemotePlan, fields))
-        if not (self._allowed and (other.write if putting else other.read)):
-            return False
-        if size > theirs.span - other_offset or (other.expires and other.expires <= self._now()):
-            return False
-        device, apart = ours.mapping.device, abs(ours.alias + offset - theirs.alias - other_offset)
-        if device is not theirs.device or apart < size:
-            return False
-        transfer.use((own, other))
-        if putting:
-            return device.start_piece(transfer, theirs.address + other_offset, near, size)
-        return device.start_piece(transfer, near, theirs.address + other_offset, size)
+                return None
+            far = address, putting, token, other_part
+            return _PieceToAnotherNode(self._transfers.network, own, ours, ours.mapping, far)
+        allowed = self._allowed and (other.write if putting else other.read)
+        within = allowed and ours.device is theirs.device
+        return _PieceWithinADevice(own, ours, other, theirs, putting) if within else None
 
-    def template(
+    def indexed(
         self, transfer: Transfer, putting: bool, ours: Indexed, theirs: Indexed
-    ) -> Template | None:
+    ) -> IndexedTemplate | None:
         """For this transfer, and any that differs from it only in its indices' values."""
         regions = transfer.client.regions
         if not (region := regions.get(ours.region)):
@@ -126,7 +168,7 @@ class Shortcuts:
             return None
         bare = ours._replace(indices=b""), theirs._replace(indices=b"")
         copy = sides[0].device.indexed_copy(*sides, partial(self._doubted, putting, *bare))
-        return Template(own, other, sides[0].nbytes, copy) if copy else None
+        return IndexedTemplate(own, other, sides[0].nbytes, copy) if copy else None
 
     def _remote_template(
         self,
@@ -136,12 +178,13 @@ class Shortcuts:
         own: Access,
         ours: Indexed,
         theirs: Indexed,
-    ) -> Template | None:
+    ) -> IndexedTemplate | None:
         sides = self._transfers.remote_sides(transfer.client, address, own, ours, theirs)
         if not sides or sides[0].count > FEW_INDICES:
             return None
         plan = RemotePlan(address, putting, sides[0], theirs.token, indexed=theirs)
-        return Template(own, own, sides[0].nbytes, _ToAnotherNode(self._transfers, plan, *sides))
+        copy = _IndexedToAnotherNode(self._transfers.network, plan, *sides)
+        return IndexedTemplate(own, own, sides[0].nbytes, copy)
 
     def _doubted(
         self,

@@ -107,6 +107,9 @@ class Transfer:
     #: The address of a word of pinned memory that its client polls, or 0. If one launch is all that
     #: it takes, the GPU itself stores its number there once every byte is visible.
     flag = 0
+    #: The addresses of its source's and its destination's indices, if those lie in pinned memory
+    #: and stay there until its end. Its client may still change them.
+    indices_at: tuple[int, int] | None = None
     #: The prepared transfer whose plan it runs. That pays for the plan's memory.
     prepared: "Prepared | None" = None
     #: The forms whose rows its kernel reads. Those stay on the GPU only while the forms live.

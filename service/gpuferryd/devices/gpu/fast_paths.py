@@ -17,6 +17,7 @@ from gpuferryd.core.planning.indexed import Form, IndexedSide
 from gpuferryd.core.planning.plan import (
     TABLE_WORDS,
     Int64,
+    Runs,
     ScatterList,
     TransferSide,
     paired,
@@ -34,6 +35,9 @@ FEW_PIECES = 4
 # To or from the host it is more: a copy engine needs no time slice, while a kernel first waits for
 # the GPU to switch from whichever process used it last.
 _PIECES_BY_COPY_ENGINE = 32
+# A kernel copies a piece and sets its flag in one call, where the driver needs two. Past this size
+# the second call is made while the copy runs, and so costs nothing.
+_PIECE_BY_KERNEL = 4 << 20
 # Twice as long as the largest inline copy takes to cross PCIe on a GPU that has nothing else to do.
 _INLINE_SECONDS = 0.00003
 
@@ -71,7 +75,7 @@ class GpuFastPaths(GpuMemory):
         return True
 
     def start_piece(self, transfer: Transfer, write: int, read: int, size: int) -> bool:
-        streams, driver = self._streams, self._driver
+        streams, flag = self._streams, transfer.flag
         if not (lent := streams.urgent if size <= SMALL else streams.take(transfer, size)):
             return False
         # On a busy GPU, the transport takes a small piece round through the host.
@@ -81,9 +85,13 @@ class GpuFastPaths(GpuMemory):
         transfer.route, stream, failure = COPY, lent.completions.stream, None
         try:
             self._context.use()
-            driver.copy(write, read, size, stream)
-            if transfer.flag:
-                driver.write_word(stream, transfer.flag, transfer.number)
+            if flag and size <= _PIECE_BY_KERNEL:
+                copy_piece = self._launcher.kernels.copy_piece
+                copy_piece(stream, write, read, size, lent.words, flag, transfer.number)
+            else:
+                self._driver.copy(write, read, size, stream)
+                if flag:
+                    self._driver.write_word(stream, flag, transfer.number)
         except Exception as error:
             failure = error
         streams.queued(lent, size, transfer.end, failure)
@@ -157,7 +165,8 @@ class GpuFastPaths(GpuMemory):
     ) -> bool:
         size = side.nbytes
         if side.pieces <= _PIECES_BY_COPY_ENGINE:
-            return self._launch(transfer, size, partial(self._queue_runs, side, at, outward), done)
+            queue = partial(self._queue_runs, side.runs(), at, outward)
+            return self._launch(transfer, size, queue, done)
         if not self._kernel_across_pcie:
             return False
         few = type(side) is IndexedSide and side.count <= scatter.FEW_INDICES
@@ -171,10 +180,10 @@ class GpuFastPaths(GpuMemory):
         queue = partial(self._queue_copy, lists[not outward], lists[outward], True)
         return self._launch(transfer, size, queue, done, tables=True)
 
-    def pack_inline(self, side: TransferSide, at: int, outward: bool) -> None:
+    def pack_inline(self, runs: Runs, at: int, outward: bool) -> None:
         completions = self._streams.urgent.completions
         self._context.use()
-        self._queue_runs(side, at, outward, None, completions.stream)
+        self._queue_runs(runs, at, outward, None, completions.stream)
         completions.begin_inline_wait()
 
     def packed_inline(self) -> bool:
@@ -183,10 +192,8 @@ class GpuFastPaths(GpuMemory):
     def when_packed(self, done: Done, failure: Exception | None) -> None:
         self._streams.queued(self._streams.urgent, 0, done, failure)
 
-    def _queue_runs(
-        self, side: TransferSide, at: int, outward: bool, _: object, stream: Stream
-    ) -> None:
-        for address, size in side.runs():
+    def _queue_runs(self, runs: Runs, at: int, outward: bool, _: object, stream: Stream) -> None:
+        for address, size in runs:
             if outward:
                 self._driver.copy(at, address, size, stream)
             else:

@@ -62,7 +62,8 @@ class FewIndices(IndexedCopy):
 class ManyIndices(IndexedCopy):
     """One kernel checks the indices where they lie in pinned memory, and a second copies if it may.
 
-    The indices are read only once, to copy them there, so they may lie in memory that changes.
+    The check reads each index only once and passes on its copy, so they may lie in memory that
+    changes.
 
     Old contents of the stamps can make good indices seem repeated, but never the reverse.
     """
@@ -100,27 +101,29 @@ class ManyIndices(IndexedCopy):
             return False
         transfer.route, failure = KERNEL, None
         stream, verdict = lent.completions.stream, lent.host_tables
+        reads, writes = transfer.indices_at or (verdict + 8, verdict + 8 + 8 * self._count)
         try:
             check, launch = self._described.get(lent) or self._describe(lent)
-            reads, writes = verdict + 8, verdict + 8 + 8 * self._count
-            MEMORY[verdict:reads] = _PASSED
-            MEMORY[reads : reads + len(source)] = source
-            MEMORY[writes : writes + len(destination)] = destination
+            MEMORY[verdict : verdict + 8] = _PASSED
+            if not transfer.indices_at:
+                MEMORY[reads : reads + len(source)] = source
+                MEMORY[writes : writes + len(destination)] = destination
             streams.context.use()
             check.queue(stream, reads, writes, serial := next(self._launcher.serials))
             launch.unless(lent.words + 8, serial)
             launch.queue(stream, lent.words, transfer.flag, transfer.number)
         except Exception as error:
             failure = error
-        streams.queued(lent, size, partial(self._ended, verdict, transfer), failure)
+        streams.queued(lent, size, partial(self._ended, transfer, verdict, reads, writes), failure)
         return True
 
-    def _ended(self, verdict: int, transfer: Transfer, error: Error | None) -> None:
+    def _ended(
+        self, transfer: Transfer, verdict: int, reads: int, writes: int, error: Error | None
+    ) -> None:
         if error or MEMORY[verdict : verdict + 8] == _PASSED:
             transfer.end(error)
             return
         count, (source, destination) = self._count, self._sides
-        reads, writes = verdict + 8, verdict + 8 + 8 * count
         self._doubted(
             transfer,
             MEMORY[reads : reads + source.width * count].tobytes(),

@@ -12,7 +12,7 @@ from gpuferry.errors import InvalidRequest, LimitExceeded, Unavailable, Unsuppor
 from gpuferry.v1 import ferry_pb2, memory_pb2
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.config.settings import MIB
-from gpuferryd.core.memory.device import SMALL_COPY_BYTES
+from gpuferryd.core.memory.device import INLINE_BYTES, SMALL_COPY_BYTES
 from gpuferryd.core.memory.tokens import lacks_right
 from gpuferryd.core.planning.plan import Integers, RemotePlan
 from gpuferryd.core.planning.selection import Selection, Step
@@ -25,6 +25,7 @@ from gpuferryd.transports.link.eager import EAGER, EagerInitiator
 from gpuferryd.transports.link.initiator import WindowedInitiator
 from gpuferryd.transports.link.link import Link, LinkContext
 from gpuferryd.transports.link.peer import Peer
+from gpuferryd.transports.staging.inline import MOST_PIECES
 from gpuferryd.transports.staging.windows import Staging
 
 # Past this many unanswered bytes on a link, small transfers wait for grants as large ones do.
@@ -127,20 +128,29 @@ class Dialer(Network):
         peer = self.peers.get(plan.address)
         if not (peer and (link := peer.link)) or link.lost or link.eager_bytes > _MOST_UNANSWERED:
             return False
-        offer: pb.PeerMessage | bytes
-        inline = False
         if _suits_compact(link, transfer, plan):
-            # The GPU begins first, so that the offer and the initiator are made while it copies.
-            inline = plan.putting and self._inline.begin(plan.ours, None)
-            offer = _compact_offer(number := next(link.numbers), transfer, plan)
+            self._start_compactly(link, transfer, plan)
         elif _suits_eager(link, transfer, plan):
             offer = _offer(link, transfer, plan)
-            offer.id = number = next(link.numbers)
-            offer.offer.eager = True
+            offer.id, offer.offer.eager = next(link.numbers), True
+            EagerInitiator(link, self._staging, transfer, plan, offer.id, offer).start()
         else:
             return False
-        EagerInitiator(link, self._staging, transfer, plan, number, offer).start(inline)
         return True
+
+    def _start_compactly(self, link: Link, transfer: Transfer, plan: RemotePlan) -> None:
+        """A small put's offer is made while the GPU copies, and its initiator while it travels."""
+        side, size, copies = plan.ours, transfer.nbytes, self._inline
+        small = plan.putting and size <= INLINE_BYTES and side.pieces <= MOST_PIECES
+        inline = small and copies.begin(side.device, side.runs(), size, None)
+        offer = _compact_offer(number := next(link.numbers), transfer, plan)
+        if (sent := inline and copies.finish()) and link.eager_socket:
+            link.eager_socket.send(offer, copies.payload, size)
+        initiator = EagerInitiator(link, self._staging, transfer, plan, number, offer)
+        if inline:
+            initiator.follow_inline(sent)
+        else:
+            initiator.start()
 
     async def prepare(self, transfer: Transfer, plan: RemotePlan) -> None:
         link = await transfer.follow(self._peer(plan.address).opening)

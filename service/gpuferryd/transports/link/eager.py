@@ -57,7 +57,7 @@ class _Abandoned:
 
 
 class EagerInitiator:
-    """From `start` on it owns its transfer, and ends it.
+    """From `start` or `follow_inline` on it owns its transfer, and ends it.
 
     It is an exchange from its offer until the verdict.
     """
@@ -82,21 +82,24 @@ class EagerInitiator:
         """The `offer` has this `number` as its id. As bytes, it is a compact frame."""
         self._link, self._staging, self._transfer = link, staging, transfer
         self._plan, self._side, self._number, self._message = plan, plan.ours, number, offer
+        transfer.route = EAGER
+        link.eager_bytes += self._side.nbytes
 
-    def start(self, inline: bool) -> None:
-        """With `inline`, an inline copy of a put's payload has just begun."""
-        self._transfer.route, copies = EAGER, self._staging.inline
-        self._link.eager_bytes += self._side.nbytes
-        if inline and copies.finish():
-            self._offer(copies.payload, None)
-        elif inline:
-            copies.when_done(self._offer)
-        elif self._plan.putting:
+    def start(self) -> None:
+        if self._plan.putting:
             self._staging.eager.read(self._transfer, self._side, self._offer)
         else:
             self._offer((), None)
         if not self._ended:
             self._transfer.start_timer()  # Last, so that the offer does not wait for it.
+
+    def follow_inline(self, sent: bool) -> None:
+        """For a put that was copied inline. Unless its offer has been `sent`, that copy is late."""
+        self._transfer.start_timer()
+        if sent:
+            self._offered()
+        else:
+            self._staging.inline.when_done(self._offer)
 
     def _offer(self, payload: Sequence[Bytes], error: Error | None) -> None:
         link, transfer, message = self._link, self._transfer, self._message
@@ -104,10 +107,14 @@ class EagerInitiator:
             return self._end(error)
         if not isinstance(message, bytes):
             link.send(message, payload, eager=True)
-        elif link.eager_socket:
-            link.eager_socket.send(message, payload, self._side.nbytes if payload else 0)
-        self._committed, transfer.route = self._plan.putting, _route(link, transfer, self._side)
-        return self._join_link()
+        else:
+            link.send_on_eager_socket(message, payload, self._side.nbytes if payload else 0)
+        return self._offered()
+
+    def _offered(self) -> None:
+        transfer, self._committed = self._transfer, self._plan.putting
+        transfer.route = _route(self._link, transfer, self._side)
+        self._join_link()
 
     def _join_link(self) -> None:
         self._link.exchanges[self._number], self._transfer.on_stop = self, self._stopped

@@ -15,17 +15,17 @@ import numpy as np
 
 from gpuferry._shared.compact import Bytes
 from gpuferry._shared.framing import LARGE_FRAME
-from gpuferryd.core.memory.device import INLINE_BYTES, SMALL_COPY_BYTES
+from gpuferryd.core.memory.device import SMALL_COPY_BYTES
 from gpuferryd.runtime.poller import Poller, Spin
 from gpuferryd.transports.records import TAG_BYTES, Ciphers
 from gpuferryd.transports.staging.eager import EAGER_BYTES, Payload
+from gpuferryd.transports.staging.inline import PinnedInbox
+from gpuferryd.transports.staging.small import INBOX_BYTES
 
 #: The sizes of a message and of the payload after it.
 HEADER = struct.Struct("<II")
 HEARTBEAT = HEADER.pack(0, 0)
 _HEADER_BYTES = HEADER.size
-# A small frame is used where it arrives. A larger payload goes on into memory of its own.
-_INBOX_BYTES = INLINE_BYTES + (4 << 10)
 # A peer with this much unread has stopped reading: no dialer has half as much unanswered.
 _MOST_UNSENT = 8 * EAGER_BYTES
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
@@ -43,7 +43,9 @@ class Listener(NamedTuple):
     close: Callable[[str], None]
     #: Is tried before `hear`, with a compact frame and its payload's bytes, which it must not keep.
     #: Returns whether it has dealt with the frame.
-    hear_at_once: Callable[[bytes, Bytes], bool] = lambda frame, data: False
+    hear_at_once: Callable[[bytes, memoryview], bool] = lambda frame, data: False
+    #: To read into when that is free, in place of the socket's own inbox.
+    pinned_inbox: PinnedInbox = PinnedInbox()
 
 
 class _Arriving(NamedTuple):
@@ -79,7 +81,9 @@ class EagerSocket:
         self._can_send, self._closed = True, False
         #: When a byte last arrived, on the loop's clock.
         self.heard = self._loop.time()
-        self._inbox = _new(_INBOX_BYTES)
+        #: A small frame is used where it arrives. A larger payload goes on into memory of its own.
+        self._inbox = self._own_inbox = _new(INBOX_BYTES)
+        self._pinned = listener.pinned_inbox
         #: The inbox begins with so many bytes of a frame.
         self._held = 0
         self._arriving: _Arriving | None = None
@@ -165,8 +169,13 @@ class EagerSocket:
         try:
             if self._arriving:
                 count = self._read_rest(self._arriving)
-            elif count := self._sock.recv_into(self._inbox[self._held :]):
+            elif self._held:
+                count = self._sock.recv_into(self._inbox[self._held :])
                 self._split(self._held + count)
+            else:
+                pinned = self._pinned
+                self._inbox = (not pinned.users and pinned.memory) or self._own_inbox
+                self._split(count := self._sock.recv_into(self._inbox))
             if not count:
                 raise ConnectionResetError("the peer has closed it")
         except BlockingIOError:
@@ -190,7 +199,7 @@ class EagerSocket:
                 if size or extra:
                     raise ConnectionError("it sent an eager frame of the wrong size")
                 at = begin  # A heartbeat.
-            elif not self._ciphers and (end := begin + size + extra) <= at + _INBOX_BYTES:
+            elif not self._ciphers and (end := begin + size + extra) <= at + INBOX_BYTES:
                 if end > filled:
                     break
                 at, middle = end, begin + size
@@ -202,7 +211,13 @@ class EagerSocket:
                 at = begin + self._fill(arriving, inbox[begin:filled])
         self._held = filled - at
         if self._held and at:
-            inbox[: self._held] = inbox[at:filled]
+            # Not within the pinned inbox, whose start a late copy may still be reading.
+            self._inbox = self._own_inbox
+            self._inbox[: self._held] = inbox[at:filled]
+        if self._held and self._inbox is not self._own_inbox and not self._closed:
+            self._pinned.users.add(self)
+        else:
+            self._pinned.users.discard(self)
 
     def _expect(self, header: bytes, size: int, extra: int) -> _Arriving:
         """Make room for the frame that has this header."""
@@ -239,9 +254,9 @@ class EagerSocket:
             ciphers.inward.open(header, sealed, message)
             if len(body) > len(payload.data):
                 ciphers.inward.open(header, body, memoryview(payload.data))
-        self._arriving = None
-        if message[0] or not self._listener.hear_at_once(message.tobytes(), payload.data):
-            self._deliver(message.tobytes(), payload)
+        self._arriving, frame = None, message.tobytes()
+        if frame[0] or not self._listener.hear_at_once(frame, memoryview(payload.data)):
+            self._deliver(frame, payload)
         else:
             payload.release()
 
@@ -259,6 +274,7 @@ class EagerSocket:
         self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         self._sock.close()
         self._unsent.clear()
+        self._pinned.users.discard(self)
         if self._arriving:
             self._arriving.payload.release()
         self._arriving, self._missing = None, []

@@ -30,6 +30,7 @@ from gpuferryd.transports.link import compact
 from gpuferryd.transports.link.eager_socket import HEADER, HEARTBEAT, EagerSocket, Listener
 from gpuferryd.transports.records import Ciphers
 from gpuferryd.transports.staging.eager import NO_PAYLOAD, Payload
+from gpuferryd.transports.staging.inline import PinnedInbox
 
 log = logging.getLogger(__name__)
 
@@ -83,8 +84,11 @@ class Exchange(Protocol):
 class OfferHandler(Protocol):
     """Takes the transfers that the peer starts on one link, until that link ends."""
 
+    #: Where `answer_inline` would like payloads to arrive.
+    inbox: PinnedInbox
+
     def offered(self, message: pb.PeerMessage, payload: Payload) -> None: ...
-    def answer_inline(self, frame: bytes, data: Bytes) -> bool:
+    def answer_inline(self, frame: bytes, data: memoryview) -> bool:
         """Take a small, plain compact offer at once. False, with nothing done, for any other."""
 
     def offered_compactly(self, frame: bytes, payload: Payload) -> None:
@@ -181,8 +185,13 @@ class Link(asyncio.Protocol):
         if not self._transport:
             self._early_socket = sock, ciphers
             return
-        at_once = self.offers.answer_inline if self.offers else self._hear_success
-        listener = Listener(self._context.room_for, self._hear_eager, self._socket_ended, at_once)
+        listener = Listener(self._context.room_for, self._hear_eager, self._socket_ended)
+        if offers := self.offers:
+            listener = listener._replace(
+                hear_at_once=offers.answer_inline, pinned_inbox=offers.inbox
+            )
+        else:
+            listener = listener._replace(hear_at_once=self._hear_success)
         sealing = ciphers if self._context.tls else None
         spin = Spin(self._context.settings.spin_seconds, self._context.settings.max_spin_seconds)
         self.eager_socket = EagerSocket(
@@ -333,7 +342,7 @@ class Link(asyncio.Protocol):
             verdict = pb.Verdict(error=errors.encode(as_error(problem)))
             self.send(pb.PeerMessage(id=number, verdict=verdict))
 
-    def _hear_success(self, frame: bytes, data: Bytes) -> bool:
+    def _hear_success(self, frame: bytes, data: memoryview) -> bool:
         """The usual end of a small put, which brings no payload."""
         if data or len(frame) != HEAD.size or frame[1] != compact.SUCCEEDED:
             return False

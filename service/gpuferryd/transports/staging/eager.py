@@ -106,7 +106,7 @@ class EagerCopies:
 
     def read(self, transfer: Transfer, side: TransferSide, done: Read) -> None:
         if side.device is self._host and side.pieces <= _FEW_PIECES:
-            done(on_host(side, None), None)
+            done(on_host(side.runs(), None), None)
         elif not self._small.start(transfer, side, None, done):
             self._through_a_buffer(transfer, side, None, done)
 
@@ -114,7 +114,7 @@ class EagerCopies:
         """The payload must be kept until `done` is called."""
         gpu, buffer = side.device, payload.buffer
         if gpu is self._host and side.pieces <= _FEW_PIECES:
-            on_host(side, payload.data)
+            on_host(side.runs(), payload.data)
             return done(None)
 
         def written(_: object, error: Error | None) -> None:

@@ -5,17 +5,31 @@ the loop spins on the copy's event for a moment, and falls back to a callback on
 """
 
 from collections.abc import Sequence
+from ctypes import addressof, c_char
 from typing import Any
 
 from gpuferry._shared.compact import Bytes
 from gpuferry._shared.pieces import MEMORY
 from gpuferry.errors import Error
-from gpuferryd.core.memory.device import INLINE_BYTES, Gpu, Host
-from gpuferryd.core.planning.plan import TransferSide
-from gpuferryd.transports.staging.small import Read, SmallCopies
+from gpuferryd.core.memory.device import INLINE_BYTES, Device, Gpu, Host
+from gpuferryd.core.planning.plan import Runs
+from gpuferryd.transports.staging.small import INBOX_BYTES, Read, SmallCopies
 
-# Each piece takes a driver call, or a copy in Python.
-_MOST_PIECES = 32
+#: An inline copy has at most so many pieces. Each takes a driver call, or a copy in Python.
+MOST_PIECES = 32
+
+
+class PinnedInbox:
+    """Memory for sockets to receive in, from which a GPU can take a payload with no copy between.
+
+    It belongs to the small copies. Any socket may read into it, unless it has `users`.
+    """
+
+    def __init__(self) -> None:
+        #: None until a GPU has pinned it.
+        self.memory: memoryview | None = None
+        #: Those who need what it holds: a socket with part of a frame there, or a late copy.
+        self.users: set[object] = set()
 
 
 class InlineCopies:
@@ -29,34 +43,44 @@ class InlineCopies:
         self._gpu: Gpu | None = None
         self._failure: Exception | None = None
         self._last_was_on_host = False
+        self.inbox = PinnedInbox()
+        #: What views of the inbox have as their `obj`.
+        self._inbox_owner: object = None
 
-    def begin(self, side: TransferSide, data: Bytes | None) -> bool:
-        """Begin to write `data` over a side, or with None to read the side into `payload`.
+    def begin(self, device: Device | None, runs: Runs, size: int, data: memoryview | None) -> bool:
+        """Begin to write `data` over some runs, or with None to read them into `payload`.
 
-        If this returns False, nothing has begun. Otherwise call `finish` before the loop goes on.
+        They have `size` bytes, which is at most `INLINE_BYTES`. If this returns False, nothing has
+        begun. Otherwise call `finish` before the loop goes on.
         """
-        gpu: Any = side.device
-        if (size := side.nbytes) > INLINE_BYTES or side.pieces > _MOST_PIECES:
-            return False
+        gpu: Any = device
         self._last_was_on_host = gpu is self._host
         if self._last_was_on_host:
-            self.payload = on_host(side, data)
+            self.payload = on_host(runs, data)
             return True
         if self._gpu or gpu not in self._small.pinned_for:
             if isinstance(gpu, Gpu) and not self._gpu:
                 self._small.pin_soon(gpu)
             return False
-        at = self._small.inline_address
+        at, self.payload = self._small.inline_address, ()
         if data is None:
             self.payload = (MEMORY[at : at + size],)
+        elif data.obj is self._inbox_owner:
+            at = addressof(c_char.from_buffer(data))
         else:
-            MEMORY[at : at + size], self.payload = data, ()
+            MEMORY[at : at + size] = data
+            self._open_inbox()
         self._gpu = gpu
         try:
-            gpu.pack_inline(side, at, data is None)
+            gpu.pack_inline(runs, at, data is None)
         except Exception as failure:  # Some of its pieces may have been queued all the same.
             self._failure = failure
         return True
+
+    def _open_inbox(self) -> None:
+        if not self.inbox.memory:
+            memory = (c_char * INBOX_BYTES).from_address(self._small.inline_address + INLINE_BYTES)
+            self.inbox.memory, self._inbox_owner = memoryview(memory).cast("B"), memory
 
     def finish(self) -> bool:
         """Whether the copy is done. If not, its memory is not quiet: call `when_done` at once."""
@@ -73,21 +97,23 @@ class InlineCopies:
         """Call back with the payload of the copy that is late."""
         assert self._gpu is not None
         payload, failure, self._failure = self.payload, self._failure, None
+        self.inbox.users.add(self)
 
         def copied(error: Error | None) -> None:
             try:
                 done(() if error else payload, error)
             finally:
                 self._gpu = None
+                self.inbox.users.discard(self)
 
         self._gpu.when_packed(copied, failure)
 
 
-def on_host(side: TransferSide, data: Bytes | None) -> Sequence[Bytes]:
+def on_host(runs: Runs, data: Bytes | None) -> Sequence[Bytes]:
     """Write `data` over a few pieces of host memory, or with None return views of them."""
     if data is None:
-        return [MEMORY[at : at + size] for at, size in side.runs()]
+        return [MEMORY[at : at + size] for at, size in runs]
     data, begin = memoryview(data), 0
-    for at, size in side.runs():
+    for at, size in runs:
         MEMORY[at : at + size] = data[begin : (begin := begin + size)]
     return ()

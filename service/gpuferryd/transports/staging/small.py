@@ -17,9 +17,11 @@ from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.poller import Poller
 
-_SLOTS, _BUFFERS = 56, 32
-# The slots, and then the buffer for inline copies.
-_PINNED_BYTES = _SLOTS * SMALL_COPY_BYTES + INLINE_BYTES
+_SLOTS, _BUFFERS = 47, 32
+#: Room for a frame with the largest payload that is copied inline.
+INBOX_BYTES = INLINE_BYTES + SMALL_COPY_BYTES
+# The slots, and then a buffer and an inbox for inline copies.
+_PINNED_BYTES = _SLOTS * SMALL_COPY_BYTES + INLINE_BYTES + INBOX_BYTES
 _RETRY_SECONDS = 60
 #: All the memory that small copies use.
 SMALL_POOL_BYTES = _PINNED_BYTES + _BUFFERS * SMALL_COPY_BYTES
@@ -78,7 +80,7 @@ class SmallCopies:
         #: When pinning may next be tried for a GPU.
         self._pin_at: dict[Gpu, float] = {}
         self._address = 0
-        #: Of `INLINE_BYTES` that are pinned with the slots.
+        #: Of `INLINE_BYTES` and then `INBOX_BYTES` that are pinned with the slots.
         self.inline_address = 0
         #: Copies that wait for a slot. It is first come, first served, so it only takes those of
         #: one flow and one GPU. Others get their fair turn from the pool of buffers.

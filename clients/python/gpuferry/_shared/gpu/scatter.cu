@@ -24,14 +24,18 @@ struct Side {
   const int* indices;  // 0: they are in `CopyOfFew::few`
 };
 
+struct Flag {
+  unsigned* finished;  // counts the blocks that have finished, and is 0 between launches
+  volatile i64* word;  // in host memory, set to `value` once every byte is visible
+  i64 value;
+};
+
 struct Copy {
   Side sides[2];  // the source and the destination
   i64 size, tile;
   const i64* refused;  // if this word holds `serial`, `check` has found a bad index: copy nothing
   i64 serial;
-  unsigned* finished;  // counts the blocks that have finished, and is 0 between launches
-  volatile i64* flag;  // a word of host memory, set to `value` once every byte is visible
-  i64 value;
+  Flag flag;
 };
 
 // Larger parameters take longer to launch, so only a copy that needs this room has it.
@@ -112,17 +116,26 @@ __device__ __forceinline__ void move(char* to, const char* from, int size, int l
   if (tail + lane < size) to[tail + lane] = from[tail + lane];
 }
 
+// Copies in the widest words that the two pointers allow.
+__device__ __forceinline__ void move_bytes(char* to, const char* from, int size, int lane) {
+  int skew = (int)((i64)from ^ (i64)to);
+  if (skew % 16 == 0) move<uint4>(to, from, size, lane);
+  else if (skew % 4 == 0) move<unsigned>(to, from, size, lane);
+  else if (skew % 2 == 0) move<unsigned short>(to, from, size, lane);
+  else move<unsigned char>(to, from, size, lane);
+}
+
 // The last block to get here sets the flag. Fences are cumulative, so after the barrier one
 // thread's fence puts the writes of its whole block before the flag.
-__device__ __forceinline__ void set_flag(const Copy& copy) {
+__device__ __forceinline__ void set_flag(const Flag& flag) {
   __syncthreads();
   if (threadIdx.x != 0) return;
   if (gridDim.x > 1) {
     __threadfence();
-    if (atomicInc(copy.finished, gridDim.x - 1) != gridDim.x - 1) return;  // The last leaves 0.
+    if (atomicInc(flag.finished, gridDim.x - 1) != gridDim.x - 1) return;  // The last leaves 0.
   }
   __threadfence_system();
-  *copy.flag = copy.value;
+  *flag.word = flag.value;
 }
 
 template <bool HAS_FEW>
@@ -138,15 +151,11 @@ __device__ __forceinline__ void run(const Copy& copy, const i64* reads, const i6
       Place from = locate<HAS_FEW>(copy.sides[0], reads, from_row, at);
       Place to = locate<HAS_FEW>(copy.sides[1], writes, to_row, at);
       int step = (int)min(end - at, min(from.left, to.left));
-      int skew = (int)((i64)from.address ^ (i64)to.address);
-      if (skew % 16 == 0) move<uint4>(to.address, from.address, step, lane);
-      else if (skew % 4 == 0) move<unsigned>(to.address, from.address, step, lane);
-      else if (skew % 2 == 0) move<unsigned short>(to.address, from.address, step, lane);
-      else move<unsigned char>(to.address, from.address, step, lane);
+      move_bytes(to.address, from.address, step, lane);
       at += step;
     }
   }
-  if (copy.flag) set_flag(copy);
+  if (copy.flag.word) set_flag(copy.flag);
 }
 
 extern "C" __global__ void __launch_bounds__(256, 4) scatter(const Copy copy) {
@@ -155,6 +164,22 @@ extern "C" __global__ void __launch_bounds__(256, 4) scatter(const Copy copy) {
 
 extern "C" __global__ void __launch_bounds__(256, 4) scatter_few(const CopyOfFew whole) {
   run<true>(whole.copy, whole.few[0], whole.few[1]);
+}
+
+struct Piece {
+  char* to;
+  const char* from;
+  i64 size;
+  Flag flag;
+};
+
+// One small piece, of which each warp takes 1 KiB. It is quicker to launch than `scatter`, and than
+// the driver's own copy followed by a write to the flag.
+extern "C" __global__ void __launch_bounds__(256) piece(const Piece it) {
+  i64 at = ((i64)blockIdx.x * blockDim.x + threadIdx.x) / 32 * 1024;
+  int size = (int)min(it.size - at, (i64)1024);
+  if (size > 0) move_bytes(it.to + at, it.from + at, size, threadIdx.x % 32);
+  set_flag(it.flag);
 }
 
 struct Indices {

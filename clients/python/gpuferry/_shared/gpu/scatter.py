@@ -20,9 +20,11 @@ _UNLESS_AT, _FLAG_AT = _COPY.size - _UNLESS.size, _COPY.size
 _FEW_READS = _FLAG_AT + _FLAG.size
 _FEW_WRITES = _FEW_READS + 8 * FEW_INDICES
 _PARAMETER_BYTES = _FEW_WRITES + 8 * FEW_INDICES
-_pack_flag = _FLAG.pack_into
+_PIECE = struct.Struct("<6Q")
+_pack_flag, _pack_piece = _FLAG.pack_into, _PIECE.pack_into
 
 _THREADS, _WARPS_PER_BLOCK = 256, 8
+_PIECE_BLOCK_BYTES = 1024 * _WARPS_PER_BLOCK
 # Enough warps to fill the link to the host, and few enough to leave most multiprocessors free.
 _BLOCKS_ACROSS_PCIE = 16
 
@@ -41,8 +43,17 @@ class Kernels:
         here = resources.files(__package__)
         source, ptx = ((here / f"scatter.{kind}").read_bytes() for kind in ("cu", "ptx"))
         self.driver, self.warps = driver, 32 * gpu.multiprocessors
-        names = "scatter", "scatter_few", "check"
-        self.scatter, self.scatter_few, self.check = driver.load_kernels(source, ptx, names)
+        names = "scatter", "scatter_few", "check", "piece"
+        self.scatter, self.scatter_few, self.check, piece = driver.load_kernels(source, ptx, names)
+        self._piece = ctypes.create_string_buffer(_PIECE.size)
+        self._launch_piece = driver.bind(piece, self._piece)
+
+    def copy_piece(
+        self, stream: Stream, write: int, read: int, size: int, counter: int, flag: int, value: int
+    ) -> None:
+        """Queue `piece`, from one thread at a time. The last three are as for `Launch.queue`."""
+        _pack_piece(self._piece, 0, write, read, size, counter, flag, value)
+        self._launch_piece(-(-size // _PIECE_BLOCK_BYTES), stream)
 
 
 class Check:
@@ -62,7 +73,10 @@ class Check:
         """`reads` and `writes` are each side's width and limit. The rest are addresses."""
         words = 0, *reads, 0, *writes, count, checked, stamps, 0, refused, verdict
         parameters = ctypes.create_string_buffer(struct.pack("<12q", *words), 8 * len(words))
-        self._words, self._blocks = memoryview(parameters).cast("B").cast("q"), -(-count // _THREADS)
+        self._words, self._blocks = (
+            memoryview(parameters).cast("B").cast("q"),
+            -(-count // _THREADS),
+        )
         self._launch = kernels.driver.bind(kernels.check, parameters)
 
     def queue(self, stream: Stream, reads: int, writes: int, serial: int) -> None:
@@ -115,7 +129,7 @@ class Launch:
         _UNLESS.pack_into(self._bytes, _UNLESS_AT, word, value)
 
     def set_indices(self, reads: bytes, writes: bytes) -> None:
-        """After `describe`: each side's indices as int64, if they are not in an array on the GPU."""
+        """After `describe`: each side's indices as int64, if no array on the GPU has them."""
         self._bytes[_FEW_READS : _FEW_READS + len(reads)] = reads
         self._bytes[_FEW_WRITES : _FEW_WRITES + len(writes)] = writes
         self._launch = self._with_indices
