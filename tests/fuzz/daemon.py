@@ -140,11 +140,15 @@ _CALLS = [
     compact.REQUEST.pack(compact.REQUEST_BODY.size, 1, 1, 8, 1, 0, 0, 2, 0, 8),
     compact.REQUEST.pack(compact.REQUEST_BODY.size + len(TOKEN), 0, 1, 8, 1, 0, 0, 0, 0, 8)
     + TOKEN.encode(),
-    framed(
-        compact.HEAD.pack(compact.INDEXED + 1, 1)
-        + compact.INDEXED_FIELDS.pack(1, 2, 1, 4, 8, 4, 8)
-        + 2 * compact.pack_form([-1])
-        + bytes(16)
+    *(
+        framed(compact.HEAD.pack(compact.DESCRIBED, 1) + compact.description(fields) + values)
+        for fields, values in (
+            (compact.PIECE_FIELDS.pack(1, 1, 0, 2, 0), 2 * compact.PIECE_VALUES.pack(0, 8)),
+            (
+                compact.INDEXED_FIELDS.pack(5, 1, 2, 4, 8, 4, 8) + 2 * compact.pack_form([-1]),
+                bytes(16),
+            ),
+        )
     ),
     _frames(
         {

@@ -4,6 +4,7 @@ import mmap
 import os
 import select
 import signal
+import struct
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -54,9 +55,13 @@ class RawRing(Raw):
         return pb.ReadResponse.FromString(self.call(read={"region": region})).data
 
 
+def described(number, fields, values=b""):
+    return compact.HEAD.pack(compact.DESCRIBED, number) + compact.description(fields) + values
+
+
 def put_piece(number, source, destination):
-    fields = compact.PIECE_FIELDS.pack(1, source, 0, 0, destination, 0, 0)
-    return compact.HEAD.pack(compact.PIECE + 1, number) + fields
+    fields = compact.PIECE_FIELDS.pack(compact.PIECE + 1, source, 0, destination, 0)
+    return described(number, fields, 2 * compact.PIECE_VALUES.pack(0, 1))
 
 
 def test_a_request_takes_effect_between_the_socket_frames_that_it_came_between(daemon):
@@ -71,16 +76,28 @@ def test_a_request_takes_effect_between_the_socket_frames_that_it_came_between(d
         assert raw.read(third) == b"x"
 
 
-@pytest.mark.parametrize("offsets", [(1, 0), (0, 1), (0, 2**64 - 1)])
-def test_a_piece_may_not_leave_its_part(daemon, offsets):
+@pytest.mark.parametrize("known", [False, True], ids=["first", "from a template"])
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ((1, 8, 0, 8), "outside"),
+        ((0, 8, 1, 8), "outside"),
+        ((0, 8, 2**64 - 1, 8), "outside"),
+        ((0, 8, 0, 4), "the other 4"),
+        ((0, 0, 0, 0), "must not be 0"),
+    ],
+)
+def test_a_piece_may_not_leave_its_part(daemon, values, cause, known):
     with RawRing(daemon) as raw:
-        ours, theirs = ((raw.allocate(8), 0, offset) for offset in offsets)
-        raw.write(
-            compact.HEAD.pack(compact.PIECE, 1) + compact.PIECE_FIELDS.pack(8, *ours, *theirs)
-        )
+        fields = compact.PIECE_FIELDS.pack(compact.PIECE, raw.allocate(8), 0, raw.allocate(8), 0)
+        if known:
+            raw.write(described(1, fields, struct.pack("<4Q", 0, 8, 0, 8)))
+        raw.write(described(2, fields, struct.pack("<4Q", *values)))
         raw.ring_doorbell()
         raw.sock.settimeout(5)  # A success would be reported in the ring.
-        assert "outside" in Response.FromString(raw.frame()).news.outcomes[0].error.message
+        (outcome,) = Response.FromString(raw.frame()).news.outcomes
+        assert outcome.id == 2
+        assert cause in outcome.error.message
 
 
 def test_cancel_close_and_after_follow_the_transfers_that_they_name(ferry):
@@ -158,12 +175,15 @@ def test_a_ring_must_be_sealed_and_of_its_size_and_there_is_only_one(daemon):
 
 def seeds(regions, prepared):
     form, indices = compact.pack_form([-1]), np.array([3, 1], "<i8").tobytes()
-    indexed = compact.INDEXED_FIELDS.pack(*regions, 2, 4, 8, 4, 8) + 2 * form + 2 * indices
+    put, get = (
+        compact.INDEXED_FIELDS.pack(compact.INDEXED + putting, *regions, 4, 8, 4, 8) + 2 * form
+        for putting in (True, False)
+    )
     return [
         put_piece(1, *regions),
-        compact.HEAD.pack(compact.PREPARED, 2) + compact.PREPARED_FIELDS.pack(prepared),
-        compact.HEAD.pack(compact.INDEXED + 1, 3) + indexed,
-        compact.HEAD.pack(compact.INDEXED, 4) + indexed,
+        described(2, compact.PREPARED_FIELDS.pack(compact.PREPARED, prepared)),
+        described(3, put, 2 * indices),
+        described(4, get, 2 * indices),
         Request(cancel={"id": 3}).SerializeToString(),
     ]
 

@@ -1,12 +1,12 @@
 """Encode the two sides of a transfer, and find what they make it wait for in this process."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+from gpuferry._memory.held import HeldArrays
 from gpuferry._memory.serving import ServingThread
 from gpuferry._session.session import Session
 from gpuferry._shared import compact
-from gpuferry._shared.array_spec import MOST_INDICES
 from gpuferry._streams import ordering, signals
 from gpuferry.errors import InvalidRequest
 from gpuferry.regions import RegionBase
@@ -14,10 +14,75 @@ from gpuferry.selection import Selection
 
 Side: TypeAlias = Selection | Sequence[Selection]
 
-_pack_indexed = compact.INDEXED_FIELDS.pack
-# Up to this many indices, one more copy takes less time than writing a frame in parts.
-_JOINED_INDICES = 512
-_NO_FIELDS = b"", ()
+_MOST_TEMPLATES = 1024
+
+
+class Held(NamedTuple):
+    """Arrays of this process that a side lies in. Each transfer must check them."""
+
+    arrays: HeldArrays
+    #: The one part that the side touches, if there is just one.
+    part: int | None
+    #: What an error calls the side.
+    what: str
+    #: The side is the caller's own region, and not one opened by a token.
+    own: bool
+
+    @classmethod
+    def of(cls, selection: Selection, what: str) -> "Held | None":
+        region: RegionBase = selection.region  # type: ignore[assignment]
+        arrays = region.held
+        return cls(arrays, selection.only_part(), what, not region.token) if arrays else None
+
+
+class Template(NamedTuple):
+    """What all compact frames between two like selections share. It keeps no region alive."""
+
+    #: As `compact.description` gives it.
+    description: bytes
+    origins: tuple[ordering.Origin, ...]
+    held: Sequence[Held]
+
+
+def new_template(session: Session, putting: bool, ours: Any, theirs: Any) -> Template | None:
+    """For two selections that both have `compact`, unless no compact frame can pair them."""
+    region, other = ours.region, theirs.region
+    (_, *near), (_, *far) = ours.compact[0], theirs.compact[0]
+    if not (session.all_compact_frames and is_plain(session, ours, theirs)):
+        return None
+    if len(near) == 1:
+        sides = region.number, *near, other.number, *far
+        fields = compact.PIECE_FIELDS.pack(compact.PIECE + putting, *sides)
+    else:
+        (form, width), (other_form, other_width) = near, far
+        sides = region.number, other.number, len(form), width, len(other_form), other_width
+        fields = compact.INDEXED_FIELDS.pack(compact.INDEXED + putting, *sides) + form + other_form
+    if len(fields) + len(other.token_bytes) + 8 > compact.LONGEST_DESCRIPTION:
+        return None
+    source, destination = (ours, theirs) if putting else (theirs, ours)
+    held = Held.of(source, "source"), Held.of(destination, "destination")
+    origins = tuple({*region.origins, *other.origins})
+    template = Template(
+        compact.description(fields, other.token_bytes), origins, [*filter(None, held)]
+    )
+    if len(session.templates) >= _MOST_TEMPLATES:
+        session.templates.clear()
+    session.templates[ours.compact[0], theirs.compact[0], putting] = template
+    return template
+
+
+def is_plain(session: Session, ours: Any, theirs: Any) -> bool:
+    """Whether one side is this client's own region, and the other one that it can name."""
+    region, other = ours.region, theirs.region
+    mine = region.session is session and not region.token
+    return mine and bool(other.token or other.session is session)
+
+
+def pieces_match(extent: Any, other: Any) -> bool:
+    """Whether two `Compact` selections are pieces that can be paired. A span takes any dtype."""
+    if not (isinstance(extent, tuple) and isinstance(other, tuple)):
+        return False
+    return extent == other or (extent[0] == other[0] and not (extent[1] and other[1]))
 
 
 class Sides:
@@ -31,21 +96,26 @@ class Sides:
     #: Signals for work that was already queued on its arrays when they were registered.
     _export_signals: tuple[signals.Signal, ...] = ()
 
-    def _note_held(self, selection: Selection, what: str) -> None:
+    def _note_held(self, held: Held) -> None:
         """Check that a side's arrays have not moved, and note what the transfer must wait for."""
-        region: RegionBase = selection.region  # type: ignore[assignment]
-        if held := region.held:
-            try:
-                held.check(selection.only_part())
-            except InvalidRequest as error:
-                raise InvalidRequest(f"{what} {error}") from None
-            if held.serving_thread:
-                self._serving_threads |= {held.serving_thread}
-            if held.export_signals and not region.token:
-                held.export_signals = [
-                    it for it in held.export_signals if not signals.page().given(it)
-                ]
-                self._export_signals += tuple(held.export_signals)
+        arrays = held.arrays
+        try:
+            arrays.check(held.part)
+        except InvalidRequest as error:
+            raise InvalidRequest(f"{held.what} {error}") from None
+        if arrays.serving_thread:
+            self._serving_threads |= {arrays.serving_thread}
+        if arrays.export_signals and held.own:
+            given = signals.page().given
+            arrays.export_signals = [it for it in arrays.export_signals if not given(it)]
+            self._export_signals += tuple(arrays.export_signals)
+
+    def _note(self, selection: Selection, what: str) -> None:
+        """`_note_held` for a selection, whose streams are noted too."""
+        if held := Held.of(selection, what):
+            self._note_held(held)
+        if origins := selection.region.origins:  # type: ignore[attr-defined]
+            self._origins = (*{*self._origins, *origins},)
 
     def _ready(self, stream: Any) -> Sequence[signals.Signal]:
         """The signals that must be given before the transfer may begin.
@@ -66,27 +136,6 @@ class Sides:
             else busy
         )
 
-    def _as_indexed(
-        self, ours: Selection, theirs: Selection
-    ) -> tuple[bytes, Sequence[compact.Bytes]]:
-        """The fields of a compact frame, if each side has an index array and the two match.
-
-        Long arrays are returned apart, with what follows them, since joining would copy them.
-        """
-        if not (ours.indexed and theirs.indexed and self._session.all_compact_frames):
-            return _NO_FIELDS
-        (form, indices, width), (other_form, others, other_width) = ours.indexed, theirs.indexed
-        count, other = len(indices) // width, theirs.region
-        if count * other_width != len(others) or count > MOST_INDICES:
-            return _NO_FIELDS
-        if len(indices) + len(others) > self._session.most_compact_bytes:
-            return _NO_FIELDS
-        sizes = count, len(form), width, len(other_form), other_width
-        head = _pack_indexed(ours.region.number, other.number, *sizes)
-        if count > _JOINED_INDICES:
-            return head + form + other_form, (indices, others, other.token_bytes)
-        return b"".join((head, form, other_form, indices, others, other.token_bytes)), ()
-
     def _write(self, side: Side, messages: Any, what: str, noted: bool = False) -> int:
         """Encode one side into `messages`, and return an upper bound on its serialized size."""
         size = 0
@@ -100,8 +149,6 @@ class Sides:
             if region.session is not self._session and not region.token:
                 raise InvalidRequest(f"{what}: it is another client's region; open a token for it")
             size += selection.encode(messages.add())
-            if region.held and not noted:
-                self._note_held(selection, what)
-            if region.origins:
-                self._origins = (*{*self._origins, *region.origins},)
+            if not noted:
+                self._note(selection, what)
         return size

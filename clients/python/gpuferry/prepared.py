@@ -7,9 +7,7 @@ from gpuferry._session.connection import Reentered
 from gpuferry._session.protocol import Pending
 from gpuferry._session.session import Session
 from gpuferry._shared import compact
-from gpuferry._shared.compact import PREPARED
-from gpuferry._sides import Side, Sides
-from gpuferry._streams.ordering import plainly_idle
+from gpuferry._sides import Held, Side, Sides, Template
 from gpuferry.errors import NotFound
 from gpuferry.selection import Selection
 from gpuferry.transfers import Options, TransferBase, write_options
@@ -18,6 +16,7 @@ from gpuferry.v1.local_pb2 import Request
 
 T = TypeVar("T", bound=TransferBase)
 
+_new = object.__new__
 # Keywords that the daemon keeps with the plan, and so need not come with each start.
 _KEPT = frozenset({"timeout", "priority", "transport", "direct"})
 
@@ -48,15 +47,15 @@ class PreparedBase(Sides):
         if after := write_options(options, message, session):
             options["after"] = after
         self._request = request if session.welcome.prepares else None
-        #: The selections whose arrays each start must check, with what an error calls their side.
+        #: The arrays that each start must check.
         self._held = [
-            (held, selection.only_part(), selection, what)
+            held
             for side, what in zip(self._sides, ("source", "destination"), strict=True)
             for selection in ([side] if isinstance(side, Selection) else side)
-            if (held := selection.region.held)  # type: ignore[union-attr]
+            if (held := Held.of(selection, what))
         ]
-        #: The fields of the compact frame that starts it, if one can.
-        self._fields = b""
+        #: Set while a compact frame can start it.
+        self._template: Template | None = None
         self._stream = options.get("stream")
         #: Its transfers that wait in this process for their turn. The daemon must keep it for them.
         self._queued: set[TransferBase] = set()
@@ -80,32 +79,33 @@ class PreparedBase(Sides):
     def _accept(self, answer: bytes) -> None:
         self._number = pb.PrepareResponse.FromString(answer).prepared
         if self._session.all_compact_frames and self._options.keys() <= _KEPT | {"stream"}:
-            self._fields = compact.PREPARED_FIELDS.pack(self._number)
+            fields = compact.PREPARED_FIELDS.pack(compact.PREPARED, self._number)
+            self._template = Template(compact.description(fields), self._origins, self._held)
 
     def _start(self, kind: type[T], notify: bytes | None, stream: Any) -> T:
-        if self._closed:
-            raise NotFound("the prepared transfer has been closed")
-        if not self._number:
-            (source, destination), options = self._sides, self._with(notify, stream)
-            return kind(self._session, self._putting, source, destination, options)
-        transfer, connection, ready = kind.__new__(kind), self._session.connection, None
-        transfer._session, transfer._origins = self._session, self._origins
-        for held, part, selection, what in self._held:
-            if not held.at_rest(part):
-                transfer._note_held(selection, what)
+        transfer = _new(kind)
+        transfer._session = self._session
         if stream is None:
             stream = self._stream
-        if self._fields and notify is None:
-            usual = stream is None and not transfer._export_signals
-            if stream is not False and not (usual and plainly_idle(self._origins)):
-                ready = transfer._ready(stream)
-            submit, fields = connection.protocol.submit_compact, self._fields
-            if not ready and connection.run(submit, transfer, PREPARED, fields, (), wake=False):
+        if self._template and notify is None:
+            if stream is False:
+                transfer._awaited = ()
+            if transfer._start_compactly(self._template, b"", b"", stream):
                 return transfer
+        elif self._closed:
+            raise NotFound("the prepared transfer has been closed")
+        elif self._number:
+            transfer._origins = self._origins
+            for held in self._held:
+                transfer._note_held(held)
+        else:
+            (source, destination), options = self._sides, self._with(notify, stream)
+            return kind(self._session, self._putting, source, destination, options)
+        connection = self._session.connection
         request = Request()
         message = request.put.transfer if self._putting else request.get.transfer
         message.prepared = self._number
-        transfer._send(request, message, 0, self._with(notify, stream), ready)
+        transfer._send(request, message, 0, self._with(notify, stream))
         if transfer.number in connection.protocol.queued:
             connection.run(self._note_queued, transfer, wake=False)
         return transfer
@@ -131,7 +131,7 @@ class PreparedBase(Sides):
             self._session.connection.protocol.tell(Request(release=release))
 
     def _close(self) -> None:
-        self._closed, self._sides, self._held = True, [], []
+        self._closed, self._sides, self._held, self._template = True, [], [], None
         connection = self._session.connection
         try:
             connection.run(self._release)

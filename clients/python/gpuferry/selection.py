@@ -1,5 +1,6 @@
 """Name some of a region's bytes. The daemon checks them against the region."""
 
+import itertools
 import operator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -8,7 +9,7 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 
 from gpuferry._shared import compact
-from gpuferry._shared.array_spec import spec_of
+from gpuferry._shared.array_spec import MOST_INDICES, spec_of
 from gpuferry.errors import InvalidRequest
 from gpuferry.v1 import memory_pb2 as pb
 
@@ -18,6 +19,7 @@ _ndarray, _INT64, _ALL = np.ndarray, np.dtype(np.int64), slice(0, None, 1)
 _FEW_INDICES = 2048
 _new, _or_all = object.__new__, np.bitwise_or.reduce
 _WIDTHS = {"packed16": 2, "packed32": 4, "packed64": 8}
+_pack_piece, _serials = compact.PIECE_VALUES.pack, itertools.count(1)
 
 # The ways to pack an index array, narrowest first: the field of `pb.Integers`, its dtype, and the
 # range of values that it holds.
@@ -34,8 +36,12 @@ _Term: TypeAlias = int | slice | _Packed | None  # None is the ellipsis.
 _Spans: TypeAlias = tuple[int | _Packed, int | _Packed, int | _Packed | None]
 # A part's position, an offset, a length, and the dtype and shape (None for a span).
 _Piece: TypeAlias = tuple[int, int, int, tuple[str, tuple[int, ...]] | None]
-# A packed form, as in a compact frame, then the index array that follows it, and an index's size.
-_Indexed: TypeAlias = tuple[bytes, compact.Bytes, int]
+#: A selection as a compact frame needs it. Three things, in a plain tuple since that is quickest:
+#: - What it has in common with others like it: its region's serial number, and then either its
+#:   part's position for a piece, or its packed form and an index's size.
+#: - What the other side must match: a piece's size with its dtype and shape, or a count of indices.
+#: - Its values: a piece's packed offset and size, or its index array.
+Compact: TypeAlias = tuple[tuple[Any, ...], Any, compact.Bytes]
 
 
 @dataclass(frozen=True)
@@ -64,7 +70,7 @@ class Selection:
     It holds its own copy of any index array, can be used again and again, and needs no closing.
     """
 
-    __slots__ = ("_index", "_part", "_spans", "indexed", "piece", "region")
+    _spans: _Spans | None = None
 
     def __init__(
         self,
@@ -72,15 +78,12 @@ class Selection:
         part: int | None = None,
         index: tuple[_Term, ...] = (),
         spans: _Spans | None = None,
-        piece: _Piece | None = None,
-        indexed: _Indexed | None = None,
+        compact: Compact | None = None,
     ) -> None:
-        #: Set if this is known to be one contiguous piece, which can then travel in a compact
-        #: frame.
-        self.piece = piece
-        #: Set if its index ends in an array, and is plain enough for a compact frame too.
-        self.indexed = indexed
-        self.region, self._part, self._index, self._spans = region, part, index, spans
+        self.region, self._part, self._index = region, part, index
+        #: Set if this is known to be one contiguous piece, or if its index ends in an array and is
+        #: plain enough. It can then travel in a compact frame.
+        self.compact, self._spans = compact, spans
 
     def only_part(self) -> int | None:
         """The position of the one part that this touches, or None if it may touch several."""
@@ -127,7 +130,6 @@ class Selection:
 class Indexable(Selection):
     """A selection of whole parts, which can be narrowed."""
 
-    __slots__ = ("_forms", "_row", "_rows")
     # Otherwise Python would iterate by indexing, for ever.
     __iter__: ClassVar[None] = None
 
@@ -136,8 +138,10 @@ class Indexable(Selection):
         # If this is one contiguous part, `_rows` is its first dimension, and `_row` holds what
         # `__getitem__` needs to make the piece for one row quickly.
         self._rows = 0
+        self._piece: _Piece | None = None
         # The forms of `[array]` and of `[:, array]`.
         self._forms = _form(position, ()), _form(position, (-1,))
+        self._few_indices = region.serial, self._forms[0], 8
         parts = region.parts
         # A piece pairs by position. So a whole region is one only if its single part has no name: a
         # named part must be paired with the other side's by that name, which the daemon does.
@@ -145,34 +149,45 @@ class Indexable(Selection):
             part = parts[position or 0]
             spec = spec_of(part.dtype, part.shape, part.strides)
             if spec.contiguous and spec.nbytes:
-                self.piece = position or 0, 0, spec.nbytes, (spec.dtype, spec.shape)
+                self._piece = position or 0, 0, spec.nbytes, (spec.dtype, spec.shape)
+                self.compact = _compact_piece(region, self._piece)
                 self._rows = rows = spec.shape[0] if spec.shape else 0
-                self._row = position or 0, spec.nbytes // max(rows, 1), (spec.dtype, spec.shape[1:])
+                size, kind = spec.nbytes // max(rows, 1), (spec.dtype, spec.shape[1:])
+                self._row = (region.serial, position or 0), (size, kind), size
 
     def __getitem__(self, index: Any) -> Selection:
         """Index each part as PyTorch does: ints, slices, `...` and at most one 1-D array."""
+        # The two usual indices take the fewest steps. That includes spelling out the constructor,
+        # whose call would take as long as all the rest.
+        found: Compact
         if type(index) is int and 0 <= index < self._rows:
-            # This spells out the constructor, whose call would take as long as all the rest.
-            (position, size, kind), row = self._row, _new(Selection)
-            row.region, row._part, row._index, row._spans = self.region, self._part, (index,), None
-            row.piece, row.indexed = (position, index * size, size, kind), None
-            return row
-        if type(index) is _ndarray and type(last := _integers(index, "index")) is tuple:
-            rows = _new(Selection)
-            rows.region, rows._part, rows._index, rows._spans = (
-                self.region,
-                self._part,
-                (last,),
-                None,
-            )
-            rows.piece, rows.indexed = None, (self._forms[0], last[1], _WIDTHS[last[0]])
-            return rows
-        terms = tuple(map(_term, index if isinstance(index, tuple) else (index,)))
-        if not (terms and type(array := terms[-1]) is tuple):
-            return Selection(self.region, self._part, terms, None, _narrowed(self.piece, terms))
-        form = self._forms[1] if len(terms) == 2 and terms[0] is _ALL else self._form_of(terms[:-1])
-        found = (form, array[1], _WIDTHS[array[0]]) if form else None
-        return Selection(self.region, self._part, terms, None, None, found)
+            common, extent, size = self._row
+            found = common, extent, _pack_piece(index * size, size)
+        elif (
+            type(index) is _ndarray
+            and index.dtype is _INT64
+            and index.ndim == 1
+            and 0 < len(index) <= _FEW_INDICES
+        ):
+            found = self._few_indices, len(index), index.tobytes()
+            index = "packed64", found[2]
+        else:
+            return self._select(tuple(map(_term, index if isinstance(index, tuple) else (index,))))
+        it = _new(Selection)
+        it.region, it._part, it._index, it.compact = self.region, self._part, (index,), found
+        return it
+
+    def _select(self, terms: tuple[_Term, ...]) -> Selection:
+        region, found = self.region, None
+        if terms and type(array := terms[-1]) is tuple:
+            usual = len(terms) == 1 or (len(terms) == 2 and terms[0] is _ALL)
+            form = self._forms[len(terms) - 1] if usual else self._form_of(terms[:-1])
+            count = len(array[1]) // (width := _WIDTHS[array[0]])
+            if form and count <= MOST_INDICES:
+                found = (region.serial, form, width), count, array[1]
+        elif piece := _narrowed(self._piece, terms):
+            found = _compact_piece(region, piece)
+        return Selection(region, self._part, terms, None, found)
 
     def _form_of(self, terms: tuple[_Term, ...]) -> bytes:
         """Empty unless each term is ":" or a position that counts from the start."""
@@ -185,11 +200,17 @@ class Indexable(Selection):
     def spans(self, offsets: Any, lengths: Any, parts: Any = None) -> Selection:
         """Byte ranges of contiguous parts. Each argument is an array, or one int for all spans."""
         offset, length = _integers(offsets, "offsets"), _integers(lengths, "lengths")
-        which, piece = None if parts is None else _integers(parts, "parts"), None
-        if self.piece and which is None and isinstance(offset, int) and isinstance(length, int):
-            inside = 0 <= offset < offset + length <= self.piece[2]
-            piece = (self.piece[0], offset, length, None) if inside else None
-        return Selection(self.region, self._part, (), (offset, length, which), piece)
+        which, found = None if parts is None else _integers(parts, "parts"), None
+        if self._piece and which is None and isinstance(offset, int) and isinstance(length, int):
+            piece = self._piece[0], offset, length, None
+            inside = 0 <= offset < offset + length <= self._piece[2]
+            found = _compact_piece(self.region, piece) if inside else None
+        return Selection(self.region, self._part, (), (offset, length, which), found)
+
+
+def _compact_piece(region: "Selectable", piece: _Piece) -> Compact:
+    position, offset, size, kind = piece
+    return (region.serial, position), (size, kind), _pack_piece(offset, size)
 
 
 def _is_position(term: _Term) -> bool:
@@ -236,7 +257,8 @@ class Selectable(Indexable):
     token_bytes = b""
 
     def __init__(self, parts: tuple[Part, ...]) -> None:
-        self.parts = parts
+        #: No other region of this process has the same.
+        self.serial, self.parts = next(_serials), parts
         super().__init__(self, None)
         self._positions = {part.name: at for at, part in enumerate(parts) if part.name}
 

@@ -7,8 +7,9 @@ from gpuferry._session.connection import Reentered
 from gpuferry._session.protocol import Pending
 from gpuferry._session.session import Session, seconds
 from gpuferry._shared import compact
+from gpuferry._shared.compact import Bytes
 from gpuferry._sides import Side as Side
-from gpuferry._sides import Sides
+from gpuferry._sides import Sides, Template, is_plain, new_template, pieces_match
 from gpuferry._streams import ordering, signals
 from gpuferry._streams.ordering import plainly_idle
 from gpuferry.errors import InvalidRequest
@@ -16,7 +17,9 @@ from gpuferry.regions import as_bytes
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Request
 
-_pack_piece = compact.PIECE_FIELDS.pack
+# Up to this many bytes of values, one more copy takes less time than writing a frame in parts.
+_JOINED_BYTES = 4096
+_NO_PARTS: Sequence[Bytes] = ()
 _PRIORITIES = {"high": pb.PRIORITY_HIGH, "normal": pb.PRIORITY_UNSPECIFIED, "low": pb.PRIORITY_LOW}
 
 
@@ -53,6 +56,9 @@ class TransferBase(Sides, Pending):
     The session's protocol holds it until it ends, so the caller need not keep a reference.
     """
 
+    #: The signals that it must wait for, once the caller's streams have been looked at.
+    _awaited: Sequence[signals.Signal] | None = None
+
     def __init__(
         self, session: Session, putting: bool, source: Side, destination: Side, options: Options
     ) -> None:
@@ -62,73 +68,63 @@ class TransferBase(Sides, Pending):
         no stream to wait for. That is the path of a small put, on which every call and allocation
         shows in the latency. Anything else goes as a protobuf request.
         """
-        self._session, connection = session, session.connection
+        self._session, noted = session, False
         ours: Any = source if putting else destination
         theirs: Any = destination if putting else source
-        piece = ready = None
-        rest: Sequence[compact.Bytes]
         try:
-            region, other = ours.region, theirs.region
-            mine = region.session is session and not region.token
-            plain = mine and (other.token or other.session is session)
-        except AttributeError:  # A list, or a mistake, which `_write` will name.
-            plain = False
-        if plain:
-            origins = self._origins = region.origins
-            if other.origins and other.origins != origins:
-                origins = self._origins = (*{*origins, *other.origins},)
-            if ((held := region.held) and not held.at_rest(ours._part)) or (
-                (held := other.held) and not held.at_rest(theirs._part)
-            ):
-                self._note_held(source, "source")  # type: ignore[arg-type]
-                self._note_held(destination, "destination")  # type: ignore[arg-type]
-            if ours.piece and theirs.piece:
-                part, offset, length, kind = ours.piece
-                other_part, other_offset, other_length, other_kind = theirs.piece
-                # The kind is a dtype and a shape, which a span lacks.
-                if length == other_length and (kind == other_kind or not (kind and other_kind)):
-                    piece = (
-                        length,
-                        region.number,
-                        part,
-                        offset,
-                        other.number,
-                        other_part,
-                        other_offset,
-                    )
-            if piece:
-                frame, fields, rest = compact.PIECE, _pack_piece(*piece) + other.token_bytes, ()
-            else:
-                frame, (fields, rest) = compact.INDEXED, self._as_indexed(ours, theirs)
+            common, extent, values = ours.compact
+            other_common, other_extent, others = theirs.compact
+        except (AttributeError, TypeError):  # Any other selection, a list, or a mistake.
+            extent = other_extent = None
+        else:
             simple = not options or (len(options) == 1 and options.get("stream") is False)
-            if fields and simple and connection.carrier.takes_compact_frames:
-                if origins and (self._export_signals or not plainly_idle(origins)):
-                    ready = self._ready(options.get("stream"))
-                submit, frame = connection.protocol.submit_compact, frame + putting
-                if not ready and connection.run(submit, self, frame, fields, rest, wake=False):
-                    return
+            if simple and (extent == other_extent or pieces_match(extent, other_extent)):
+                known = session.templates.get((common, other_common, putting))
+                if template := known or new_template(session, putting, ours, theirs):
+                    if self._start_compactly(template, values, others, False if options else None):
+                        return
+                    noted = True
 
         request, size = Request(), 0
         message = request.put.transfer if putting else request.get.transfer
-        if piece:
-            compact.write_piece(message.piece, piece, theirs.region.token)
+        if pieces_match(extent, other_extent) and is_plain(session, ours, theirs):
+            if not noted:
+                self._note(source, "source")  # type: ignore[arg-type]
+                self._note(destination, "destination")  # type: ignore[arg-type]
+            (offset, length), (other_offset, _) = map(compact.PIECE_VALUES.unpack, (values, others))
+            near = ours.region.number, common[1], offset
+            far = theirs.region.number, other_common[1], other_offset
+            compact.write_piece(message.piece, (length, *near, *far), theirs.region.token)
         else:
-            size = self._write(source, message.sources, "source", plain)
-            size += self._write(destination, message.destinations, "destination", plain)
-        self._send(request, message, size, options, ready)
+            size = self._write(source, message.sources, "source", noted)
+            size += self._write(destination, message.destinations, "destination", noted)
+        self._send(request, message, size, options)
 
-    def _send(
-        self,
-        request: Request,
-        message: pb.Transfer,
-        size: int,
-        options: Options,
-        ready: Sequence[signals.Signal] | None,
-    ) -> None:
-        """Add the keywords to a request of at most `size` bytes, and submit it.
+    def _start_compactly(
+        self, template: Template, values: Bytes, others: Bytes, stream: Any
+    ) -> bool:
+        """Check its arrays and its streams, and send a compact frame if nothing is in the way."""
+        description, self._origins, held = template
+        for it in held:
+            if not it.arrays.at_rest(it.part):
+                self._note_held(it)
+        usual = (stream is None or stream is False) and not self._export_signals
+        if self._awaited is None and not (usual and plainly_idle(self._origins)):
+            self._awaited = self._ready(stream)
+            if self._awaited:
+                return False
+        connection, rest = self._session.connection, _NO_PARTS
+        if len(values) <= _JOINED_BYTES:
+            description = description + values + others
+        elif len(values) + len(others) <= self._session.most_compact_bytes:
+            rest = values, others
+        else:
+            return False
+        submit = connection.protocol.submit_compact
+        return connection.run(submit, self, description, rest, wake=False)
 
-        `ready` is None if the caller's streams have not been looked at yet.
-        """
+    def _send(self, request: Request, message: pb.Transfer, size: int, options: Options) -> None:
+        """Add the keywords to a request of at most `size` bytes, and submit it."""
         session, connection = self._session, self._session.connection
         after = write_options(options, message, session) if options else ()
         if after:
@@ -139,8 +135,7 @@ class TransferBase(Sides, Pending):
         # large.
         if size > connection.protocol.max_message_bytes // 2:
             connection.protocol.check_size(request)
-        if ready is None:
-            ready = self._ready(options.get("stream"))
+        ready = self._ready(options.get("stream")) if self._awaited is None else self._awaited
         # A daemon that cannot see the signal page holds the transfer back instead, until the
         # progress thread has seen the signals and sends Start.
         held = ready and not connection.carrier.shares_signal_page

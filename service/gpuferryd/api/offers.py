@@ -14,7 +14,7 @@ from gpuferryd.core.clients.node import Node
 from gpuferryd.core.memory.device import INLINE_BYTES
 from gpuferryd.core.planning.indexed import Indexed
 from gpuferryd.core.planning.selection import Step
-from gpuferryd.core.transfers.peer_submission import PeerTransfers, Where
+from gpuferryd.core.transfers.peer_submission import OfferTemplate, PeerTransfers, Where
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.checks import CheckBudget
 from gpuferryd.runtime.failures import as_error
@@ -23,13 +23,14 @@ from gpuferryd.transports.link.eager import EAGER, EagerTarget
 from gpuferryd.transports.link.link import Link
 from gpuferryd.transports.link.target import Target, Verdicts, WindowedTarget
 from gpuferryd.transports.staging.eager import EAGER_BYTES, NO_PAYLOAD, Payload
-from gpuferryd.transports.staging.inline import MOST_PIECES
 from gpuferryd.transports.staging.windows import Staging
 
 # A dialer has at most half as much unanswered.
 _MOST_HELD = 4 * EAGER_BYTES
 # Where the fixed fields of a compact offer end.
 _FIELDS_END = OFFER.size
+# A link keeps so many templates, each for an offer of at most so many bytes.
+_MOST_TEMPLATES, _LONGEST_OFFER = 256, 1024
 
 
 class Offers:
@@ -39,8 +40,14 @@ class Offers:
         self._settings, self._staging, self._link = node.settings, staging, link
         self._transfers = PeerTransfers(node, Verdicts(link))
         self._inline, self.inbox = staging.inline, staging.inline.inbox
-        self._most_pieces = min(MOST_PIECES, node.settings.max_pieces)
-        self.close, self.forget = self._transfers.close, self._transfers.forget
+        self._all_transfers = node.transfers
+        #: By all that a compact offer says but its number, its client and its values.
+        self._templates: dict[object, tuple[OfferTemplate, str]] = {}
+        self.close = self._transfers.close
+
+    def forget(self, plan: int) -> None:
+        self._templates.clear()
+        self._transfers.forget(plan)
 
     def offered(self, message: pb.PeerMessage, payload: Payload) -> None:
         """Whatever happens the transfer ends, and its target then sends the verdict."""
@@ -81,15 +88,30 @@ class Offers:
         """Check, copy and answer first. It gets a transfer only if the copy is late."""
         link, transfers, copies, began = self._link, self._transfers, self._inline, perf_counter()
         try:
-            putting, number, client, nbytes, where, token, tenant = _decode_compact(frame)
+            kind, number, client, nbytes, first, second = OFFER.unpack_from(frame)
+            putting, values = kind & 1 == 1, second
+            if nbytes > INLINE_BYTES or len(data) != nbytes * putting or number in link.exchanges:
+                return False
+            key: object
+            if kind < compact.PREPARED:
+                key = kind, first, frame[_FIELDS_END:]
+            elif kind < compact.INDEXED:
+                key = kind, nbytes, second, frame[_FIELDS_END:]
+            else:
+                end = (at := _FIELDS_END + 1 + first) + second
+                key, values = (
+                    (kind, nbytes, second, frame[_FIELDS_END:at], frame[end:]),
+                    frame[at:end],
+                )
+            if not (known := self._templates.get(key) or self._new_template(key, frame)):
+                return False
         except (struct.error, UnicodeError):
             return False
-        if nbytes > INLINE_BYTES or len(data) != nbytes * putting or number in link.exchanges:
+        (access, device, find_runs), tenant = known
+        if access.ended or (access.expires and access.has_expired()) or self._all_transfers.refusal:
             return False
-        if not (found := transfers.plain_runs(token, putting, where, nbytes, self._most_pieces)):
-            return False
-        access, device, runs = found
-        if not copies.begin(device, runs, nbytes, data if putting else None):
+        runs = find_runs(values, nbytes)
+        if not (runs and copies.begin(device, runs, nbytes, data if putting else None)):
             return False
         success, eager_socket = compact.HEAD.pack(SUCCEEDED, number), link.eager_socket
         if not copies.finish():
@@ -101,6 +123,18 @@ class Offers:
             eager_socket.send(success, copies.payload, 0 if putting else nbytes)
             transfers.count(client, tenant, EAGER, nbytes, began)
         return True
+
+    def _new_template(self, key: object, frame: bytes) -> tuple[OfferTemplate, str] | None:
+        """An offer's template and its tenant."""
+        if len(frame) > _LONGEST_OFFER:
+            return None
+        putting, _, _, nbytes, where, token, tenant = _decode_compact(frame)
+        if not (template := self._transfers.template(token, putting, where, nbytes)):
+            return None
+        if len(self._templates) >= _MOST_TEMPLATES:
+            self._templates.clear()
+        self._templates[key] = template, tenant
+        return template, tenant
 
     def offered_compactly(self, frame: bytes, payload: Payload) -> None:
         """`offered` for a compact frame."""
@@ -158,7 +192,7 @@ def _indexed(token: str, form: bytes, indices: bytes, width: int) -> Indexed:
     """Raises `struct.error` if they do not make one."""
     if width not in compact.WIDTHS or len(indices) % width or len(indices) > MOST_INDICES * width:
         raise struct.error("its array does not fit its width")
-    return tuple.__new__(Indexed, (0, token, compact.unpack_form(form), indices, width))
+    return Indexed(0, token, compact.unpack_form(form), indices, width)
 
 
 def decode_steps(offer: pb.Offer, limits: Settings, budget: CheckBudget) -> list[Step]:

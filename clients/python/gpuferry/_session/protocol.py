@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from gpuferry import errors
 from gpuferry._memory.serving import ServingThread
 from gpuferry._shared import compact
+from gpuferry._shared.compact import DESCRIBED
 from gpuferry.errors import Cancelled, DeadlineExceeded, Error, LimitExceeded, NotFound
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Request, Response
@@ -171,7 +172,7 @@ class Protocol:
             self._send(request, ())
 
     def submit_compact(
-        self, transfer: Pending, kind: int, fields: bytes, rest: Sequence[compact.Bytes]
+        self, transfer: Pending, fields: bytes, rest: Sequence[compact.Bytes]
     ) -> bool:
         """Send a transfer as a compact frame, whose `fields` go on with the parts in `rest`.
 
@@ -181,7 +182,7 @@ class Protocol:
             return False
         number = transfer.number = next(self._numbers)
         self.transfers[number] = transfer
-        if not self._send_compact(_pack_head(kind, number) + fields, rest):
+        if not self._send_compact(_pack_head(DESCRIBED, number) + fields, rest):
             del self.transfers[number]
             return False
         transfer.sent = time.perf_counter()

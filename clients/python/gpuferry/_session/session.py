@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gpuferry._memory.allocations import ShareableBuffer
 from gpuferry._memory.serving import ServingThread
@@ -97,6 +97,8 @@ class Session:
             welcome.takes_ring and self.connection.carrier.takes_compact_frames
         )
         #: The most bytes of indices in one.
+        #: The latest `Template` objects, by what their two sides have in common with others.
+        self.templates: dict[object, Any] = {}
         self.most_compact_bytes = min(ring.LONGEST_FRAME, welcome.max_message_bytes) - 1024
         if self.all_compact_frames and ring.SUPPORTED:
             try:

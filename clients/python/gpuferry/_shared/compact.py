@@ -14,22 +14,31 @@ Bytes = bytes | memoryview
 #: A receipt's transport, path, staged and reason.
 Route = tuple[str, str, bool, str]
 
-#: A request's second byte. For a piece and for indices, 1 is added if it is a put.
+#: What a description or an offer is of. For a piece and for indices, 1 is added if it is a put.
 PIECE, PREPARED, INDEXED = 0, 2, 4
+#: A request's second byte, unless it is a piece from a client of release 0.1.
+DESCRIBED = 2
 #: A whole frame, which only wakes its reader.
 DOORBELL = b"\0\xff"
 
-#: Length, a zero byte, 1 for a put or 0 for a get, id, then `Piece` in field order. A token
-#: follows.
+#: That older request: length, a zero byte, 1 for a put or 0 for a get, id, then `Piece` in field
+#: order. A token follows.
 REQUEST = struct.Struct("<IxBQQQIQQIQ")
 REQUEST_BODY = struct.Struct("<xBQQQIQQIQ")
-#: Every request begins with a zero byte, its kind and an id. Then come the fields of that kind.
+#: Every request begins with a zero byte, its kind and an id.
 HEAD = struct.Struct("<xBQ")
-PIECE_FIELDS = struct.Struct("<QQIQQIQ")
-PREPARED_FIELDS = struct.Struct("<Q")
-#: Both regions, the indices on a side, and for each side its form's size and an index's. The
-#: padding aligns the arrays of the usual forms in a ring, so that a GPU can read them there.
-INDEXED_FIELDS = struct.Struct("<QQIHBHB4x")
+#: Today's goes on with the size of a description, that description, and each side's values. The
+#: description is what stays the same from one transfer to the next, so that both ends can keep
+#: what they have worked out from it.
+DESCRIBED_HEAD = struct.Struct("<xBQH")
+LONGEST_DESCRIPTION = 1024
+#: A description begins with what it is of. For a piece, each side's region and part follow.
+PIECE_FIELDS = struct.Struct("<BQIQI")
+PREPARED_FIELDS = struct.Struct("<BQ")
+#: Both regions, and for each side its form's size and an index's. The two forms follow.
+INDEXED_FIELDS = struct.Struct("<BQQHBHB")
+#: One side's values for a piece are its offset and its size. For indices they are the array.
+PIECE_VALUES = struct.Struct("<QQ")
 #: The sizes that an index may have.
 WIDTHS = frozenset({2, 4, 8})
 
@@ -47,6 +56,17 @@ ROUTES: tuple[Route, ...] = (
 
 #: The most terms that may come before an index array.
 MOST_TERMS = 7
+
+
+def description(fields: bytes, token: bytes = b"") -> bytes:
+    """What follows `HEAD`: the size, the fields and the token.
+
+    It is padded so that the values are aligned in a ring, where a GPU may read them.
+    """
+    padding = bytes(-(DESCRIBED_HEAD.size + len(fields) + len(token)) % 8)
+    return (
+        (len(fields) + len(token) + len(padding)).to_bytes(2, "little") + fields + token + padding
+    )
 
 
 def pack_form(form: Sequence[int]) -> bytes:

@@ -25,6 +25,11 @@ _BOUNCE = 2 << 20
 _FEW_LENGTHS = 8
 
 
+def address_of(view: memoryview) -> int:
+    """Of the first byte of a view that may be written."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(view))
+
+
 def copy_pieces(
     reads: Int64, writes: Int64, lengths: Int64, packed_source: bool, packed_end: bool
 ) -> None:

@@ -11,16 +11,22 @@ says what it is. Each but the last is a transfer with no options:
 - 0 for a Get or 1 for a Put of a Piece: u64 id, u64 length, u64 region,
   u32 part, u64 offset, u64 other_region, u32 other_part, u64 other_offset,
   then the token, if any;
-- 2 to start what Prepare has made: u64 id, u64 prepared;
-- 4 for a Get or 5 for a Put with an index array on each side: u64 id, u64 region,
-  u64 other_region, u32 indices on a side (at most 65,536); for the caller's side and then
-  the other, u16 size of its form and u8 bytes in an index (2, 4 or 8, as in Integers);
-  then u32 0, the two forms, the two arrays, and the token, if any. A form is i32 part,
-  or -1 for all, and an i32 for each term before the array: a position, or -1 for ":";
+- 2, for a daemon whose Welcome has takes_ring: u64 id, u16 size of a description (at most
+  1,024), that description, the values of the caller's side, and those of the other. A
+  description ends with the token, if any, and may be padded with zeros. Its first byte says
+  what it is of:
+  - 0 for a Get or 1 for a Put of a Piece: u64 region, u32 part, u64 other_region,
+    u32 other_part. A side's values are u64 offset and u64 length;
+  - 2 to start what Prepare has made: u64 prepared. It has no values;
+  - 4 for a Get or 5 for a Put with an index array on each side: u64 region, u64 other_region;
+    for the caller's side and then the other, u16 size of its form and u8 bytes in an index (2, 4
+    or 8, as in Integers); then the two forms. A form is i32 part, or -1 for all, and an i32 for
+    each term before the array: a position, or -1 for ":". A side's values are its array. Both
+    have the same number of indices, at most 65,536;
 - 255, with nothing after it: a doorbell; see ShareRingRequest.
 From the daemon, it is a doorbell, or stands for the Outcome of such a transfer if
 that is a success by the path "copy" (0), "memcpy" (1), "eager" (2) or, except for a
-Piece from a client with no ring, "kernel" (3): u8 0, u8 that number, u64 id,
+frame of kind 0 or 1, "kernel" (3): u8 0, u8 that number, u64 id,
 u64 nbytes, f64 seconds.
 """
 
@@ -94,7 +100,8 @@ class ShareRingRequest(google.protobuf.message.Message):
       byte 392, the daemon's: writes to the socket, ever, so that a client need not poll that
       byte 512, the daemon's: a transfer's id, with its nbytes at 520 and its path's number at 528.
                 The id is 0 while those two change.
-      byte 640, the GPU's: the id of such a transfer, once it has succeeded. Its answer still follows.
+      byte 640, the GPU's or the daemon's: the id of such a transfer, as soon as it has succeeded.
+                Its answer still follows.
     From byte 4,096 come 1,024 answers of 32 bytes, each a compact frame from the daemon. Their paths
     may be numbered up to 27: from 36 KiB + 1 KiB * number on, the daemon has then written u16 size and
     "transport\\0path\\0staged\\0reason", where staged is 0 or 1.

@@ -1,12 +1,13 @@
 """Decode compact frames and start their transfers, and answer those in kind."""
 
 import struct
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeAlias
 
 from gpuferry._shared import compact
 from gpuferry._shared.array_spec import MOST_INDICES
-from gpuferry._shared.compact import INDEXED, PREPARED, unpack_form
+from gpuferry._shared.compact import DESCRIBED, INDEXED, PREPARED, Bytes, unpack_form
 from gpuferry._shared.framing import framed
 from gpuferry.errors import Error, InvalidRequest, LimitExceeded, again
 from gpuferry.v1 import local_pb2 as pb
@@ -17,30 +18,26 @@ from gpuferryd.core.clients.client import Client
 from gpuferryd.core.clients.node import Node
 from gpuferryd.core.memory.device import INLINE_PIECES
 from gpuferryd.core.planning.indexed import FEW_INDICES, Indexed
-from gpuferryd.core.transfers.shortcuts import IndexedTemplate, PieceTemplate
+from gpuferryd.core.transfers.shortcuts import Template
 from gpuferryd.core.transfers.transfer import KERNEL, Outcome, Transfer
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.poller import Poller
 
-T = TypeVar("T")
-
 GARBAGE = "a frame is not a gpuferry.v1.Request"
 
+#: A frame's description, and its length.
+_Key: TypeAlias = tuple[bytes, int]
+#: Takes a frame and the position of its values, and returns those.
+_Unpack: TypeAlias = Callable[[Any, int], Sequence[Any]]
+
 _pack, _SUCCESS = compact.SUCCESS.pack, compact.SUCCESS_BODY.size
-_head, _HEAD_BYTES = compact.HEAD.unpack_from, compact.HEAD.size
-_piece, _PIECE_BYTES = compact.PIECE_FIELDS.unpack_from, _HEAD_BYTES + compact.PIECE_FIELDS.size
-# The same with each side's region and part left as bytes, for a key.
-_piece_by_side = struct.Struct("<Q12sQ12sQ").unpack_from
-_prepared, _indexed = compact.PREPARED_FIELDS.unpack_from, compact.INDEXED_FIELDS.unpack_from
-_INDEXED_BYTES = _HEAD_BYTES + compact.INDEXED_FIELDS.size
+_head, _HEAD_BYTES = compact.DESCRIBED_HEAD.unpack_from, compact.DESCRIBED_HEAD.size
+_BOTH_PIECES, _NO_VALUES = struct.Struct("<4Q"), struct.Struct("")
 # A longer index array is viewed where it lies, which the client may still change. That is safe
-# since only a GPU takes so many indices from a template, and it checks them in a copy.
+# since only a GPU takes so many indices from a template, and it checks them as it copies them.
 _SHORT_ARRAY = max(512, FEW_INDICES, INLINE_PIECES)
-# More than the fixed fields and two forms take.
-_MOST_BEFORE_INDICES = 128
 # One for each number of indices, in each of a few layers or directions.
 _MOST_TEMPLATES = 512
-_new = tuple.__new__  # A named tuple's own constructor is written in Python.
 
 
 class LocalNews(News):
@@ -60,10 +57,8 @@ class LocalNews(News):
             return super().tell_outcome(number, outcome, alone)
         if ring and ring.answer(route, number, nbytes, seconds):
             return None
-        # An older client, which has no ring and sends only pieces, lacks the kernel's number.
-        if (path := COMPACT_ROUTES.get(route)) is None or (
-            kind < PREPARED and route == KERNEL and not ring
-        ):
+        # An older client lacks the kernel's number.
+        if (path := COMPACT_ROUTES.get(route)) is None or (kind != DESCRIBED and route == KERNEL):
             return super().tell_outcome(number, outcome, alone)
         frame = _pack(_SUCCESS, path, number, nbytes, seconds)
         if alone and not self._frames:
@@ -99,114 +94,102 @@ class CompactFrames:
         self._transfers, self._prepared = node.transfers, node.prepared
         self._shortcuts, self._serve_request = node.shortcuts, serve_request
         self._client, self._news, self._connection = client, news, connection
-        #: The latest templates, the oldest first. A key is all that a frame says but its id and
-        #: what a template leaves open.
-        self._pieces: dict[object, PieceTemplate] = {}
-        self._indexed: dict[object, IndexedTemplate] = {}
+        #: For the latest kinds of frame, the oldest first.
+        self._templates: dict[_Key, tuple[_Unpack, Template]] = {}
         #: Each transfer is made while the one before it runs, so that its launch need not wait.
         self._next = Transfer(client.flows)
 
-    def serve(self, whole: bytes | memoryview) -> None:
-        """Start a frame's transfer. A view is of a long frame in the ring.
+    def serve(self, frame: Bytes) -> None:
+        """Start a frame's transfer. Raises `InvalidRequest` if it is no compact frame.
 
-        Raises `InvalidRequest` if it is no compact frame.
+        A view is of a long frame in the ring. The client can still change that, so nothing is read
+        from it twice.
         """
-        # The client can still change a view, so all fields are read from a copy of its beginning.
-        frame = whole if type(whole) is bytes else bytes(whole[:_MOST_BEFORE_INDICES])
         client, transfer, news = self._client, self._next, self._news
         try:
-            kind, number = _head(frame)
+            kind, number, size = _head(frame)
             if self._transfers.refusal or not (news.pushes and client.try_accept(transfer, number)):
-                self._not_accepted(frame, kind, number)
+                self._not_accepted(bytes(frame), kind, number)
                 return
         except (struct.error, UnicodeError):
             raise InvalidRequest(GARBAGE) from None
-        news.compact[number] = kind
+        news.compact[number], at = kind, _HEAD_BYTES + size
         try:
-            if kind == PREPARED:
-                (chosen,) = _prepared(frame, _HEAD_BYTES)
-                prepared = client.prepared.get(chosen) or self._prepared.find(client, chosen)
-                if prepared.has_options:
-                    self._transfers.apply(transfer, prepared.options)
-                self._prepared.start(transfer, prepared)
-            elif kind < PREPARED:
-                size, ours, offset, theirs, other_offset = _piece_by_side(frame, _HEAD_BYTES)
-                template = self._pieces.get((kind, ours, theirs, frame[_PIECE_BYTES:]))
-                if not (template and template.start(transfer, size, offset, other_offset)):
-                    self._start_new_piece(transfer, frame, kind, template is None)
+            if kind == DESCRIBED:
+                known = self._templates.get(key := (bytes(frame[_HEAD_BYTES:at]), len(frame)))
+                if type(frame) is memoryview:
+                    self._leave_in_ring(transfer)
+                if not (known and known[1](transfer, known[0](frame, at))):
+                    self._decode_and_start(transfer, key, frame, at)
             else:
-                self._start_indexed(transfer, frame, whole, kind)
+                self._transfers.start_piece(transfer, *_older_piece(bytes(frame)))
         except (struct.error, UnicodeError):
             transfer.end(InvalidRequest("a compact frame is malformed"))
             raise InvalidRequest(GARBAGE) from None
         except Exception as error:
             transfer.end(as_error(error))
         self._next = Transfer(client.flows)
-        if ring := self._connection.ring:
+        if (ring := self._connection.ring) and number in client.transfers:
             ring.launched(transfer)
-            # The flag costs a little, and only helps a client that waits for each transfer. Even
-            # then the one before may still be here, reported by the flag and not yet retired.
-            if len(client.transfers) <= 2:
-                self._next.flag = ring.flag
+        # The flag costs a little, and only helps a client that waits for each transfer. Even then
+        # the one before may still be here, reported by the flag and not yet retired.
+        if ring and len(client.transfers) <= 2:
+            self._next.flag = ring.flag
 
-    def _start_new_piece(self, transfer: Transfer, frame: bytes, kind: int, new: bool) -> None:
-        """For a piece whose template has not started it, or that is `new` and has none yet."""
-        piece, token = _piece(frame, _HEAD_BYTES), frame[_PIECE_BYTES:].decode()
-        if new and (template := self._shortcuts.piece(transfer, kind == 1, piece, token)):
-            size, ours, offset, theirs, other_offset = _piece_by_side(frame, _HEAD_BYTES)
-            _remember(self._pieces, (kind, ours, theirs, frame[_PIECE_BYTES:]), template)
-            if template.start(transfer, size, offset, other_offset):
+    def _leave_in_ring(self, transfer: Transfer) -> None:
+        """With a flag the ring is pinned, and its client waits and so has no need for the room."""
+        if transfer.flag and (ring := self._connection.ring):
+            ring.keep_frame(transfer)
+            transfer.request_is_pinned = True
+
+    def _decode_and_start(self, transfer: Transfer, key: _Key, frame: Bytes, at: int) -> None:
+        """For a frame that has no template yet, or whose template has not started it."""
+        description, length = key
+        if not (0 < len(description) <= compact.LONGEST_DESCRIPTION and at <= length):
+            raise struct.error("its description does not fit")
+        what, shortcuts, transfers = description[0], self._shortcuts, self._transfers
+        unpack: _Unpack
+        values: Sequence[Any]
+        make: Callable[[], Template | None]
+        general: Callable[[], None]
+        if what < PREPARED and length - at == _BOTH_PIECES.size:
+            unpack = _BOTH_PIECES.unpack_from
+            arguments = transfer, what == 1, *_piece(description, values := unpack(frame, at))
+            make = partial(shortcuts.piece, *arguments)
+            general = partial(transfers.start_piece, *arguments)
+        elif what & ~1 == INDEXED:
+            unpack, values, sides = _indexed(description, frame, at)
+            make = partial(shortcuts.indexed, transfer, what != INDEXED, *sides)
+            general = partial(transfers.start_indexed, transfer, what != INDEXED, *sides)
+        elif what == PREPARED and length == at:
+            number = compact.PREPARED_FIELDS.unpack_from(description)[1]
+            self._remember(key, _NO_VALUES.unpack_from, start := self._prepared.template(number))
+            start(transfer, ())
+            return
+        else:
+            raise struct.error("there is no such kind")
+        if key not in self._templates and (template := make()):
+            self._remember(key, unpack, template)
+            if template(transfer, values):
                 return
         transfer.route = None
-        self._transfers.start_piece(transfer, kind == 1, piece, token)
+        general()
 
-    def _start_indexed(self, transfer: Transfer, frame: bytes, whole: Any, kind: int) -> None:
-        region, other, count, size, width, other_size, other_width = _indexed(frame, _HEAD_BYTES)
-        ours_at = _INDEXED_BYTES + size + other_size
-        theirs_at = ours_at + count * width
-        token_at = theirs_at + count * other_width
-        if token_at > len(whole):
-            raise struct.error("its index arrays do not fit")
-        if count <= _SHORT_ARRAY:
-            whole = bytes(whole)
-        elif type(whole) is bytes:
-            whole = memoryview(whole)
-        elif transfer.flag and (ring := self._connection.ring):
-            # The ring is pinned, and its client waits, so that it has no need for the room yet.
-            at = ring.keep_frame(transfer)
-            arrays = at + ours_at, at + theirs_at
-            if not (arrays[0] % (width or 1) or arrays[1] % (other_width or 1)):
-                transfer.indices_at = arrays if kind & 1 else arrays[::-1]
-        near, far = whole[ours_at:theirs_at], whole[theirs_at:token_at]
-        source, destination = (near, far) if kind & 1 else (far, near)
-        key = kind, frame[_HEAD_BYTES:ours_at], bytes(whole[token_at:])
-        template = self._indexed.get(key)
-        if template and template.start(transfer, source, destination):
-            return
-        widths = width in compact.WIDTHS and other_width in compact.WIDTHS
-        if kind & ~1 != INDEXED or count > MOST_INDICES or not widths:
-            raise struct.error("it is malformed")
-        middle, putting = _INDEXED_BYTES + size, kind & 1 == 1
-        forms = unpack_form(frame[_INDEXED_BYTES:middle]), unpack_form(frame[middle:ours_at])
-        ours = _new(Indexed, (region, "", forms[0], bytes(near), width))
-        theirs = _new(Indexed, (other, key[2].decode(), forms[1], bytes(far), other_width))
-        if not template and (template := self._shortcuts.indexed(transfer, putting, ours, theirs)):
-            _remember(self._indexed, key, template)
-            if template.start(transfer, source, destination):
-                return
-        self._transfers.start_indexed(transfer, putting, ours, theirs)
+    def _remember(self, key: _Key, unpack: _Unpack, template: Template) -> None:
+        if len(self._templates) >= _MOST_TEMPLATES:
+            del self._templates[next(iter(self._templates))]
+        self._templates[key] = unpack, template
 
     def _not_accepted(self, frame: bytes, kind: int, number: int) -> None:
-        """Only a piece may be retried, or wait for room. A client that counts needs neither."""
-        if kind < PREPARED:
+        """Only an older piece may be retried or wait for room. A newer client counts."""
+        if kind != DESCRIBED:
+            putting, piece, token = _older_piece(frame)
             request = pb.Request()
-            message = request.put.transfer if kind else request.get.transfer
-            message.id, token = number, frame[_PIECE_BYTES:].decode()
-            compact.write_piece(message.piece, _piece(frame, _HEAD_BYTES), token)
+            message = request.put.transfer if putting else request.get.transfer
+            message.id = number
+            compact.write_piece(message.piece, piece, token)
             self._serve_request(request, 0)
             return
-        if kind not in (PREPARED, INDEXED, INDEXED + 1):
-            raise struct.error("there is no such kind")
         client = self._client
         if number and number not in client.transfers and number not in client.outcomes:
             transfer = Transfer(client.flows, client, number)
@@ -218,7 +201,50 @@ class CompactFrames:
                 transfer.end(LimitExceeded("this client has max_in_flight transfers running"))
 
 
-def _remember(templates: dict[object, T], key: object, template: T) -> None:
-    if len(templates) >= _MOST_TEMPLATES:
-        del templates[next(iter(templates))]
-    templates[key] = template
+def _older_piece(frame: bytes) -> tuple[bool, Sequence[int], str]:
+    """Whether a frame of release 0.1 is a put, its piece and its token."""
+    kind, _, *piece = compact.REQUEST_BODY.unpack_from(frame)
+    if kind > 1:
+        raise struct.error("there is no such kind")
+    return kind == 1, piece, frame[compact.REQUEST_BODY.size :].decode()
+
+
+def _token(description: bytes, at: int) -> str:
+    return description[at:].rstrip(b"\0").decode()
+
+
+def _piece(description: bytes, values: Sequence[int]) -> tuple[Sequence[int], str]:
+    """A `PieceRequest` and its token."""
+    _, region, part, other_region, other_part = compact.PIECE_FIELDS.unpack_from(description)
+    offset, size, other_offset, other_size = values
+    if size != other_size:
+        raise InvalidRequest(f"one side selects {size} bytes, the other {other_size}")
+    piece = size, region, part, offset, other_region, other_part, other_offset
+    return piece, _token(description, compact.PIECE_FIELDS.size)
+
+
+def _indexed(
+    description: bytes, frame: Bytes, at: int
+) -> tuple[_Unpack, Sequence[Any], tuple[Indexed, Indexed]]:
+    """What unpacks the arrays of such a frame, this one's arrays, and its two sides."""
+    fields, forms_at = compact.INDEXED_FIELDS.unpack_from(description), compact.INDEXED_FIELDS.size
+    _, region, other, size, width, other_size, other_width = fields
+    if not (width in compact.WIDTHS and other_width in compact.WIDTHS):
+        raise struct.error("an index has no such size")
+    count, extra = divmod(len(frame) - at, width + other_width)
+    if extra or count > MOST_INDICES:
+        raise struct.error("its index arrays do not fit")
+    unpack: _Unpack = partial(_two_views, count * width)
+    if count <= _SHORT_ARRAY:
+        unpack = struct.Struct(f"{count * width}s{count * other_width}s").unpack_from
+    middle, token_at = forms_at + size, forms_at + size + other_size
+    forms = unpack_form(description[forms_at:middle]), unpack_form(description[middle:token_at])
+    values = near, far = unpack(frame, at)
+    ours = Indexed(region, "", forms[0], bytes(near), width)
+    theirs = Indexed(other, _token(description, token_at), forms[1], bytes(far), other_width)
+    return unpack, values, (ours, theirs)
+
+
+def _two_views(first_size: int, frame: Bytes, at: int) -> tuple[memoryview, memoryview]:
+    view = memoryview(frame)
+    return view[at : at + first_size], view[at + first_size :]

@@ -31,13 +31,12 @@ from gpuferry._shared.ring import (
 from gpuferry.errors import Error, InvalidRequest
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.memory.device import Gpu, Mapping
-from gpuferryd.core.transfers.transfer import COPY, KERNEL, Route, Transfer
+from gpuferryd.core.transfers.transfer import Route, Transfer
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.poller import Poller, Spin
 
 #: The number by which a compact frame names each route.
 COMPACT_ROUTES = {Route(*route): number for number, route in enumerate(compact.ROUTES)}
-_COPY, _KERNEL = COMPACT_ROUTES[COPY], COMPACT_ROUTES[KERNEL]
 
 _prefix, _pack_answer = ring.PREFIX.unpack_from, compact.SUCCESS_BODY.pack_into
 _LONG_BYTES = 8 << 10
@@ -128,31 +127,28 @@ class Ring:
         if not size:
             read, at = read + REQUEST_BYTES - at, 0
             size, follows = _prefix(requests, 0)
-        end, read = at + 8 + size, read + (size + 15 & -8)
-        inside = end <= REQUEST_BYTES and read <= written <= read + REQUEST_BYTES
-        if not (inside and 0 < size <= self._longest):
+        frame, after = requests[at + 8 : at + 8 + size], read + (size + 15 & -8)
+        if not (0 < size == len(frame) <= self._longest and 0 <= written - after <= REQUEST_BYTES):
             raise InvalidRequest(_SCRIBBLED)
         if follows != self.socket_frames:
             return False
-        self._read, view = read, requests[at + 8 : end]
-        if size > _LONG_BYTES and not view[0]:
-            self._serving = read - (size + 15 & -8)
-            self._serve_compact(view)
+        self._serving, self._read = read, after
+        if size > _LONG_BYTES and not frame[0]:
+            self._serve_compact(frame)
         elif size > LARGE_FRAME:  # Protobuf that long is decoded off the loop.
             raise InvalidRequest("ring: only a compact frame may have over 256 KiB")
-        elif (frame := view.tobytes())[0]:
-            self._reader.serve_protobuf(frame)
+        elif (copy := frame.tobytes())[0]:
+            self._reader.serve_protobuf(copy)
         else:
-            self._serve_compact(frame)
+            self._serve_compact(copy)
         if not self._kept:
-            words[REQUESTS_READ] = read
+            words[REQUESTS_READ] = after
         return True
 
-    def keep_frame(self, transfer: Transfer) -> int:
-        """Leave the viewed frame where it is until its transfer ends, and return its address."""
+    def keep_frame(self, transfer: Transfer) -> None:
+        """Leave the frame that is being served where it is, until its transfer ends."""
         self._kept[transfer] = self._serving
         transfer.on_end(lambda _: self._release_frame(transfer))
-        return self._mapping.address + ring.REQUESTS_AT + self._serving % REQUEST_BYTES + 8
 
     def _release_frame(self, transfer: Transfer) -> None:
         del self._kept[transfer]
@@ -206,25 +202,24 @@ class Ring:
     def note_socket_write(self) -> None:
         self._words[SOCKET_WRITES] = self._socket_writes = self._socket_writes + 1
 
-    # The flag, through which a GPU reports success some microseconds before we can.
+    # The flag, which reports success some microseconds before an answer can.
 
     def launched(self, transfer: Transfer) -> None:
-        """A transfer has been started. Tell the client what it would mean if the flag were set."""
-        route, words = transfer.route, self._words
-        if route is not KERNEL and route is not COPY:
+        """A transfer is running. Tell the client what it would mean if the flag were set."""
+        words = self._words
+        if not transfer.route or (path := COMPACT_ROUTES.get(transfer.route)) is None:
             return
         if transfer.flag:
             # The client reads the id before and after the rest, and so notices a change between.
-            words[LAUNCHED], words[LAUNCHED_BYTES] = 0, transfer.nbytes
-            words[LAUNCHED_ROUTE] = _KERNEL if route is KERNEL else _COPY
+            words[LAUNCHED], words[LAUNCHED_BYTES], words[LAUNCHED_ROUTE] = 0, transfer.nbytes, path
             words[LAUNCHED] = transfer.number
         elif not self._pinning and words[CLIENT_SLEEPS] != NEVER_POLLS:
-            self._pinning = self._poller.spawn(self._pin())
+            # Any GPU pins memory for all of them, but one that is not in use would need a context.
+            gpu = next((gpu for gpu in self._gpus if gpu.active), None)
+            self._pinning = self._poller.spawn(self._pin(gpu)) if gpu else None
 
-    async def _pin(self) -> None:
-        # Any GPU pins memory for all of them, but one that is not in use would need a context.
-        gpu = next((gpu for gpu in self._gpus if gpu.state().active), None)
-        if gpu and not await gpu.admit(self._mapping):
+    async def _pin(self, gpu: Gpu) -> None:
+        if not await gpu.admit(self._mapping):
             self.flag = self._mapping.address + 8 * ring.FINISHED
 
     async def _pinning_ended(self) -> None:

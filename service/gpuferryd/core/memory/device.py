@@ -23,6 +23,9 @@ GPU_WINDOW = 1 << 30
 #: The loop itself copies host memory of up to this size, in so many pieces on both sides together.
 #: Handing such a copy to a thread would take longer than the copy.
 INLINE_BYTES, INLINE_PIECES = 256 << 10, 256
+#: Between nodes, a payload of that size is copied while the loop waits if it has at most so many
+#: pieces. Each takes a driver call, or a copy in Python.
+INLINE_PAYLOAD_PIECES = 32
 #: Up to this size, a copy that must pass through the host has a pinned slot for that.
 SMALL_COPY_BYTES = 32 << 10
 
@@ -231,6 +234,8 @@ class Gpu(MappingDevice):
 
     #: Buffers of `STAGING_WINDOW` bytes that other GPUs copy into.
     inboxes: "Pool[Buffer]"
+    #: The daemon has a context on it.
+    active = False
     #: Its kernels can reach pinned host memory.
     reaches_host: bool
     #: Its place on PCIe, as sysfs spells it.

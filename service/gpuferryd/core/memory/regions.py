@@ -89,6 +89,10 @@ class Access(Sender):
         #: Why it has ended.
         self.ended: Error | None = None
 
+    def has_expired(self) -> bool:
+        """The timer that ends a token may be late, so each use of one with `expires` asks this."""
+        return 0 < self.expires <= asyncio.get_running_loop().time()
+
     def notify(self, payload: bytes) -> None:
         self.mailbox.reserve(self, payload)
         self.mailbox.deliver(self, payload)

@@ -79,7 +79,7 @@ class Tokens:
     def find(self, token: str) -> Access:
         access = self.live.get(token)
         if access is not None:
-            if not access.expires or self._loop.time() < access.expires:
+            if not access.has_expired():
                 return access
             self._expire(token)
         self._region_of(token)  # It raises if there is a more exact cause.

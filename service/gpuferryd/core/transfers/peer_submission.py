@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from math import inf
 from time import perf_counter
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from gpuferry.errors import InvalidRequest, LimitExceeded, NotFound, again
 from gpuferryd.core.clients.client import Client, Outbox
 from gpuferryd.core.clients.node import Node
-from gpuferryd.core.memory.device import Device
+from gpuferryd.core.memory.device import INLINE_PAYLOAD_PIECES, Device
 from gpuferryd.core.memory.regions import Access
 from gpuferryd.core.planning.indexed import Indexed
 from gpuferryd.core.planning.plan import Runs, TransferSide, checked_piece
@@ -31,6 +31,16 @@ _KEPT_OVERHEAD = 4 << 10
 Keep: TypeAlias = tuple[int, Callable[[], None]]
 #: A compact offer's side: an index, a piece's part and offset, or the number of a kept plan.
 Where: TypeAlias = Indexed | tuple[int, int] | int
+
+
+class OfferTemplate(NamedTuple):
+    """Our side of small offers that differ only in their values. It keeps no rights alive."""
+
+    access: Access
+    device: Device | None
+    #: Takes an offset, an index array or a kept plan's number, and the offer's size. It checks
+    #: them, and gives None if anything is unusual or wrong.
+    runs: Callable[[Any, int], Runs | None]
 
 
 class _Kept(NamedTuple):
@@ -116,37 +126,43 @@ class PeerTransfers:
         if len(transfer.client.transfers) > self._settings.client_calls:
             raise LimitExceeded("more transfers are running than the owner's client_calls")
 
-    def plain_runs(
-        self, token: str, putting: bool, where: Where, nbytes: int, most_pieces: int
-    ) -> tuple[Access, Device | None, Runs] | None:
-        """Check a small offer that has no keywords, and find its bytes, with no transfer or plan.
+    def template(
+        self, token: str, putting: bool, where: Where, nbytes: int
+    ) -> OfferTemplate | None:
+        """For an offer with no keywords, which can then be served with no transfer and no plan.
 
-        Anything unusual or wrong gives None. One of the `start_` methods then runs the transfer, or
-        words its refusal.
+        Without a template, one of the `start_` methods runs the transfer, or words its refusal.
         """
         access = self._tokens.live.get(token)
-        if not (access and (access.write if putting else access.read)) or self._transfers.refusal:
-            return None
-        if access.expires and access.expires <= self._node.poller.loop.time():
+        if not (access and (access.write if putting else access.read)):
             return None
         if isinstance(where, Indexed):
-            # An earlier offer has left the form here, unless this is the first of its kind.
-            form, count = access.shape.forms.get(where.form), len(where.indices) // where.width
-            if not (form and form.disjoint and 0 < count * form.rows <= most_pieces):
+            side = self._transfers.indexed.for_target(access.shape, where, putting)
+            if not (side and side.pieces <= INLINE_PAYLOAD_PIECES and side.nbytes == nbytes):
                 return None
-            values = form.checked(where.indices, where.width, putting)
-            fits = count * form.rows * form.length == nbytes
-            return (access, form.device, form.runs(values)) if values and fits else None
+            form, width = side.form, side.width
+
+            def indexed_runs(indices: bytes, _: int) -> Runs | None:
+                values = form.checked(indices, width, putting)
+                return form.runs(values) if values else None
+
+            return OfferTemplate(access, form.device, indexed_runs)
         if isinstance(where, int):
             kept = self._kept.get(where)
             if not (kept and kept.putting == putting and kept.tokens == [token]):
                 return None
-            fits = kept.side.nbytes == nbytes and kept.side.pieces <= most_pieces
-            return (access, kept.side.device, kept.side.runs()) if fits else None
-        (position, offset), parts = where, access.shape.parts
-        if position < len(parts) and 0 < nbytes <= (part := parts[position]).span - offset:
-            return access, part.device, ((part.address + offset, nbytes),)
-        return None
+            if kept.side.pieces > INLINE_PAYLOAD_PIECES or kept.side.nbytes != nbytes:
+                return None
+            runs = kept.side.runs()
+            return OfferTemplate(access, kept.side.device, lambda *_: runs)
+        if where[0] >= len(access.shape.parts):
+            return None
+        part = access.shape.parts[where[0]]
+
+        def piece_runs(offset: int, size: int) -> Runs | None:
+            return ((part.address + offset, size),) if 0 < size <= part.span - offset else None
+
+        return OfferTemplate(access, part.device, piece_runs)
 
     def start_piece(
         self,

@@ -14,6 +14,7 @@ from gpuferryd.core.planning.indexed import FEW_INDICES, IndexedSide
 from gpuferryd.core.planning.plan import Piece, Plan, RemotePlan
 from gpuferryd.core.planning.selection import Selection
 from gpuferryd.core.transfers.request import Options
+from gpuferryd.core.transfers.shortcuts import Template
 from gpuferryd.core.transfers.submission import Checked, Transfers
 from gpuferryd.core.transfers.transfer import UNREPORTED, Transfer
 from gpuferryd.core.transfers.transport import Transport
@@ -132,6 +133,18 @@ class PreparedTransfers:
         if number not in client.prepared:
             raise NotFound(f"prepared: {number} has been released, or is not this client's")
         return client.prepared[number]
+
+    def template(self, number: int) -> Template:
+        """What starts the prepared transfer that has this number, with the options that it has."""
+
+        def start(transfer: Transfer, _: object) -> bool:
+            prepared = transfer.client.prepared.get(number) or self.find(transfer.client, number)
+            if prepared.has_options:
+                self._transfers.apply(transfer, prepared.options)
+            self.start(transfer, prepared)
+            return True
+
+        return start
 
     def start(self, transfer: Transfer, prepared: Prepared) -> None:
         """Like the `start_` methods of `Transfers`. The caller has applied the options."""

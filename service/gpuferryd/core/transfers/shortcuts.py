@@ -5,13 +5,12 @@ for transfers with no options. Whatever is unusual or wrong gives False with not
 general way then takes the same transfer, and runs it or words its refusal.
 """
 
-import asyncio
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any, TypeAlias
 
 from gpuferryd.config.settings import Settings
-from gpuferryd.core.memory.device import IndexedCopy, Mapping
+from gpuferryd.core.memory.device import INLINE_PAYLOAD_PIECES, Device, IndexedCopy, Mapping
 from gpuferryd.core.memory.regions import Access, Part
 from gpuferryd.core.memory.tokens import Tokens
 from gpuferryd.core.planning.indexed import FEW_INDICES, Indexed, IndexedSide
@@ -20,95 +19,89 @@ from gpuferryd.core.transfers.submission import Transfers
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.core.transfers.transport import Network
 
-_new = tuple.__new__  # A named tuple's own constructor is written in Python.
-#: The other node's address, whether the transfer is a put, the token and the part's position.
-_FarPart = tuple[str, bool, str, int]
+#: Starts a transfer of which all has been worked out but the values that it is given, the caller's
+#: side first. For a piece those are each side's offset and size, and otherwise its index array.
+Template: TypeAlias = Callable[[Transfer, Sequence[Any]], bool]
 
 
-class PieceTemplate(ABC):
-    """A piece between two parts, with all worked out but its size and its offsets."""
+def _piece_within(
+    device: Device, accesses: tuple[Access, Access], ours: Part, theirs: Part, putting: bool
+) -> Template:
+    start_piece, apart = device.start_piece, ours.alias - theirs.alias
 
-    @abstractmethod
-    def start(self, transfer: Transfer, size: int, offset: int, other_offset: int) -> bool:
-        """`offset` is in the caller's own part."""
-
-
-class _PieceWithinADevice(PieceTemplate):
-    def __init__(self, own: Access, ours: Part, other: Access, theirs: Part, putting: bool) -> None:
-        assert ours.device is not None
-        self._accesses, self._parts, self._putting = (own, other), (ours, theirs), putting
-        self._start, self._now = ours.device.start_piece, asyncio.get_running_loop().time
-
-    def start(self, transfer: Transfer, size: int, offset: int, other_offset: int) -> bool:
-        (own, other), (ours, theirs) = self._accesses, self._parts
-        if own.ended or other.ended or (other.expires and other.expires <= self._now()):
+    def start(transfer: Transfer, values: Sequence[int]) -> bool:
+        offset, size, other_offset, other_size = values
+        inside = 0 < size <= ours.span - offset and size == other_size <= theirs.span - other_offset
+        if not (
+            inside and abs(apart + offset - other_offset) >= size and transfer.try_use(accesses)
+        ):
             return False
-        if not (0 < size <= ours.span - offset and size <= theirs.span - other_offset):
-            return False
-        if -size < ours.alias + offset - theirs.alias - other_offset < size:
-            return False
-        transfer.use(self._accesses)
-        transfer.nbytes, near, far = size, ours.address + offset, theirs.address + other_offset
-        if self._putting:
-            return self._start(transfer, far, near, size)
-        return self._start(transfer, near, far, size)
+        transfer.nbytes = size
+        if putting:
+            return start_piece(transfer, theirs.address + other_offset, ours.address + offset, size)
+        return start_piece(transfer, ours.address + offset, theirs.address + other_offset, size)
+
+    return start
 
 
-class _PieceToAnotherNode(PieceTemplate):
+def _piece_to_another_node(
+    network: Network, own: Access, ours: Part, mapping: Mapping, like: RemotePlan
+) -> Template:
     """The other side's rights and bounds are for its owner's daemon to check."""
+    accesses, putting = (own, own), like.putting
 
-    def __init__(
-        self, network: Network, own: Access, ours: Part, mapping: Mapping, far: _FarPart
-    ) -> None:
-        self._network, self._own, self._ours = network, own, ours
-        self._mapping, self._far = mapping, far
-
-    def start(self, transfer: Transfer, size: int, offset: int, other_offset: int) -> bool:
-        if self._own.ended or not 0 < size <= self._ours.span - offset:
+    def start(transfer: Transfer, values: Sequence[int]) -> bool:
+        offset, size, other_offset, other_size = values
+        if not (0 < size == other_size <= ours.span - offset and transfer.try_use(accesses)):
             return False
-        transfer.use((self._own,))
-        transfer.nbytes, transfer.remote = size, True
-        address, putting, token, part = self._far
-        side = Piece(self._mapping, self._ours.address + offset, size)
-        fields = address, putting, side, token, part, other_offset, b"", None, 0
-        return self._network.start(transfer, _new(RemotePlan, fields))
+        transfer.nbytes, transfer.remote, at = size, True, ours.address + offset
+        if putting and network.put_inline(transfer, like, ((at, size),), other_offset):
+            return True
+        side = Piece(mapping, at, size)
+        plan = RemotePlan(like.address, putting, side, like.token, like.part, other_offset)
+        return network.start(transfer, plan)
+
+    return start
 
 
-class IndexedTemplate:
-    """An indexed transfer with all worked out but its indices' values."""
+def _indexed(
+    accesses: tuple[Access, Access], nbytes: int, copy: IndexedCopy, putting: bool
+) -> Template:
+    start_copy, source, destination = copy.start, int(not putting), int(putting)
 
-    def __init__(self, own: Access, other: Access, nbytes: int, copy: IndexedCopy) -> None:
-        self._accesses, self._nbytes, self._start = (own, other), nbytes, copy.start
-        self._now = asyncio.get_running_loop().time
+    def start(transfer: Transfer, values: Sequence[bytes]) -> bool:
+        transfer.nbytes = nbytes
+        return transfer.try_use(accesses) and start_copy(
+            transfer, values[source], values[destination]
+        )
 
-    def start(self, transfer: Transfer, source: bytes, destination: bytes) -> bool:
-        own, other = self._accesses
-        if own.ended or other.ended or (other.expires and other.expires <= self._now()):
-            return False
-        transfer.use(self._accesses)
-        transfer.nbytes = self._nbytes
-        return self._start(transfer, source, destination)
+    return start
 
 
 class _IndexedToAnotherNode(IndexedCopy):
     """Checks a few indices, and runs the plan that they complete."""
 
     def __init__(
-        self, network: Network, plan: RemotePlan, near: IndexedSide, far: IndexedSide
+        self, network: Network, like: RemotePlan, near: IndexedSide, far: IndexedSide
     ) -> None:
-        """The `plan` is of such a transfer, and has these sides."""
-        super().__init__(*((near, far) if plan.putting else (far, near)))
-        self._network, self._plan, self._near = network, plan, near
+        """`like` is the plan of such a transfer, and has these sides."""
+        super().__init__(*((near, far) if like.putting else (far, near)))
+        self._network, self._like, self._near = network, like, near
+        self._inline = like.putting and near.pieces <= INLINE_PAYLOAD_PIECES
 
     def start(self, transfer: Transfer, source: bytes, destination: bytes) -> bool:
-        first, putting = self._plan, self._plan.putting
-        if not (first.indexed and self._checked(source, destination)):
+        if not (indices := self._checked(source, destination)):
             return False
-        near, far = (source, destination) if putting else (destination, source)
-        side = IndexedSide(self._near.form, near, self._near.width)
-        index = _new(Indexed, (0, first.token, first.indexed.form, far, first.indexed.width))
-        plan = _new(RemotePlan, (first.address, putting, side, first.token, 0, 0, b"", index, 0))
-        transfer.remote = True
+        transfer.remote, like, form = True, self._like, self._near.form
+        if self._inline and self._network.put_inline(
+            transfer, like, form.runs(indices[0]), destination
+        ):
+            return True
+        assert like.indexed is not None
+        near, far = (source, destination) if like.putting else (destination, source)
+        side = IndexedSide(form, near, self._near.width)
+        index = Indexed(0, like.token, like.indexed.form, far, like.indexed.width)
+        plan = RemotePlan(like.address, like.putting, side, like.token, indexed=index)
         return self._network.start(transfer, plan)
 
 
@@ -122,7 +115,7 @@ class Shortcuts:
 
     def piece(
         self, transfer: Transfer, putting: bool, piece: Sequence[int], token: str
-    ) -> PieceTemplate | None:
+    ) -> Template | None:
         """Takes the arguments of `Transfers.start_piece`, and may raise as that does."""
         _, region, part, _, other_region, other_part, _ = piece
         regions = transfer.client.regions
@@ -133,20 +126,21 @@ class Shortcuts:
             theirs = other and other.shape.parts[other_part]
         except LookupError:
             return None
-        if not ours.mapping:
+        if not (mapping := ours.mapping):
             return None
         if not (other and theirs):  # The token is no live one of this node.
             if not (address := self._address_of(token)):
                 return None
-            far = address, putting, token, other_part
-            return _PieceToAnotherNode(self._transfers.network, own, ours, ours.mapping, far)
+            like = RemotePlan(address, putting, Piece(mapping, ours.address, 0), token, other_part)
+            return _piece_to_another_node(self._transfers.network, own, ours, mapping, like)
         allowed = self._allowed and (other.write if putting else other.read)
-        within = allowed and ours.device is theirs.device
-        return _PieceWithinADevice(own, ours, other, theirs, putting) if within else None
+        if not (allowed and mapping.device is theirs.device):
+            return None
+        return _piece_within(mapping.device, (own, other), ours, theirs, putting)
 
     def indexed(
         self, transfer: Transfer, putting: bool, ours: Indexed, theirs: Indexed
-    ) -> IndexedTemplate | None:
+    ) -> Template | None:
         """For this transfer, and any that differs from it only in its indices' values."""
         regions = transfer.client.regions
         if not (region := regions.get(ours.region)):
@@ -168,7 +162,7 @@ class Shortcuts:
             return None
         bare = ours._replace(indices=b""), theirs._replace(indices=b"")
         copy = sides[0].device.indexed_copy(*sides, partial(self._doubted, putting, *bare))
-        return IndexedTemplate(own, other, sides[0].nbytes, copy) if copy else None
+        return _indexed((own, other), sides[0].nbytes, copy, putting) if copy else None
 
     def _remote_template(
         self,
@@ -178,13 +172,13 @@ class Shortcuts:
         own: Access,
         ours: Indexed,
         theirs: Indexed,
-    ) -> IndexedTemplate | None:
+    ) -> Template | None:
         sides = self._transfers.remote_sides(transfer.client, address, own, ours, theirs)
         if not sides or sides[0].count > FEW_INDICES:
             return None
         plan = RemotePlan(address, putting, sides[0], theirs.token, indexed=theirs)
         copy = _IndexedToAnotherNode(self._transfers.network, plan, *sides)
-        return IndexedTemplate(own, own, sides[0].nbytes, copy)
+        return _indexed((own, own), sides[0].nbytes, copy, putting)
 
     def _doubted(
         self,

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from time import perf_counter
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
+from gpuferry._shared.pieces import MEMORY
 from gpuferry.errors import DeadlineExceeded, Error, InvalidRequest, again
 from gpuferryd.core.transfers.request import NORMAL
 
@@ -26,6 +27,7 @@ FALLBACKS = (
     *("small_pieces", "owner_served", "gpu_busy", "out_of_reach"),
 )
 _LONGEST_MESSAGE = 2000
+_WORDS = MEMORY.cast("Q")
 
 
 class Route(NamedTuple):
@@ -107,9 +109,8 @@ class Transfer:
     #: The address of a word of pinned memory that its client polls, or 0. If one launch is all that
     #: it takes, the GPU itself stores its number there once every byte is visible.
     flag = 0
-    #: The addresses of its source's and its destination's indices, if those lie in pinned memory
-    #: and stay there until its end. Its client may still change them.
-    indices_at: tuple[int, int] | None = None
+    #: Its request lies in pinned memory, and stays there until its end. Its client may change it.
+    request_is_pinned = False
     #: The prepared transfer whose plan it runs. That pays for the plan's memory.
     prepared: "Prepared | None" = None
     #: The forms whose rows its kernel reads. Those stay on the GPU only while the forms live.
@@ -152,6 +153,21 @@ class Transfer:
         self._accesses = accesses
         for access in accesses:
             access.transfers.add(self)
+
+    def try_use(self, accesses: "tuple[Access, Access]") -> bool:
+        """`use` the caller's own access and another that were found earlier, if both still hold."""
+        own, other = accesses
+        if own.ended or other.ended or (other.expires and other.has_expired()):
+            return False
+        self._accesses = accesses
+        own.transfers.add(self)
+        other.transfers.add(self)
+        return True
+
+    def set_flag(self) -> None:
+        """Do what a GPU does with `flag`, for a success that `end` is about to report."""
+        if self.flag:
+            _WORDS[self.flag >> 3] = self.number
 
     def regions(self) -> Iterable[int]:
         """The numbers of the regions that it touches on this node."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from gpuferry._shared.array_spec import ArraySpec
-from gpuferryd.core.planning.plan import RemotePlan
+from gpuferryd.core.planning.plan import RemotePlan, Runs
 from gpuferryd.core.planning.selection import Step
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.checks import CheckBudget
@@ -71,6 +71,16 @@ class Network(Transport[RemotePlan]):
 
     #: The values of `transport=` that it accepts.
     names: Sequence[str]
+
+    @abstractmethod
+    def put_inline(
+        self, transfer: Transfer, like: RemotePlan, runs: Runs, where: int | bytes
+    ) -> bool:
+        """`start` for a small put with no keywords, which needs no plan of its own.
+
+        It is `like` another, but reads these `runs`, of which there are `INLINE_PAYLOAD_PIECES` at
+        most. `where` replaces the other side's offset, or its indices.
+        """
 
     @abstractmethod
     async def parts_of(self, address: str, token: str) -> list[RemotePart]:

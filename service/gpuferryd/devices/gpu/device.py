@@ -52,7 +52,7 @@ class GpuDevice(GpuFastPaths):
         return GpuState(
             model=self._info.name,
             pinned_bytes=self.pinned_bytes(),
-            active=self._streams.urgent.made,
+            active=self.active,
             streams=len(self._context.streams),
             events=self._context.events,
         )
@@ -68,6 +68,7 @@ class GpuDevice(GpuFastPaths):
                 self._launcher = Launcher(kernels)
             if not (urgent := self._streams.urgent).made:
                 urgent.completions, urgent.made = await self._new_stream(urgent=True), True
+                self.active = True
                 log.info("made a context on %s", self.name)
 
     async def _new_stream(self, urgent: bool) -> Completions:

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from gpuferry._shared.gpu import scatter
-from gpuferry._shared.pieces import MEMORY
+from gpuferry._shared.pieces import MEMORY, address_of
 from gpuferry.errors import Error
 from gpuferryd.core.memory.device import Doubted, IndexedCopy, ResidentCopy
 from gpuferryd.core.planning.indexed import IndexedSide
@@ -101,11 +102,12 @@ class ManyIndices(IndexedCopy):
             return False
         transfer.route, failure = KERNEL, None
         stream, verdict = lent.completions.stream, lent.host_tables
-        reads, writes = transfer.indices_at or (verdict + 8, verdict + 8 + 8 * self._count)
+        in_place = self._addresses(source, destination) if transfer.request_is_pinned else None
+        reads, writes = in_place or (verdict + 8, verdict + 8 + 8 * self._count)
         try:
             check, launch = self._described.get(lent) or self._describe(lent)
             MEMORY[verdict : verdict + 8] = _PASSED
-            if not transfer.indices_at:
+            if not in_place:
                 MEMORY[reads : reads + len(source)] = source
                 MEMORY[writes : writes + len(destination)] = destination
             streams.context.use()
@@ -116,6 +118,14 @@ class ManyIndices(IndexedCopy):
             failure = error
         streams.queued(lent, size, partial(self._ended, transfer, verdict, reads, writes), failure)
         return True
+
+    def _addresses(self, source: Any, destination: Any) -> tuple[int, int] | None:
+        """Of two views, unless one is misaligned, which would be a fault on the GPU."""
+        if not isinstance(source, memoryview):
+            return None
+        reads, writes = address_of(source), address_of(destination)
+        aligned = not (reads % self._sides[0].width or writes % self._sides[1].width)
+        return (reads, writes) if aligned else None
 
     def _ended(
         self, transfer: Transfer, verdict: int, reads: int, writes: int, error: Error | None

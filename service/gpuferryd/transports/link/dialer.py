@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from time import perf_counter
+from typing import Any
 
 from gpuferry._shared.array_spec import checked_spec
 from gpuferry._shared.compact import INDEXED, PIECE, PREPARED, pack_form
@@ -12,9 +13,9 @@ from gpuferry.errors import InvalidRequest, LimitExceeded, Unavailable, Unsuppor
 from gpuferry.v1 import ferry_pb2, memory_pb2
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.config.settings import MIB
-from gpuferryd.core.memory.device import INLINE_BYTES, SMALL_COPY_BYTES
+from gpuferryd.core.memory.device import INLINE_PAYLOAD_PIECES, SMALL_COPY_BYTES
 from gpuferryd.core.memory.tokens import lacks_right
-from gpuferryd.core.planning.plan import Integers, RemotePlan
+from gpuferryd.core.planning.plan import Integers, RemotePlan, Runs
 from gpuferryd.core.planning.selection import Selection, Step
 from gpuferryd.core.planning.views import Positions
 from gpuferryd.core.transfers.transfer import Transfer
@@ -25,7 +26,6 @@ from gpuferryd.transports.link.eager import EAGER, EagerInitiator
 from gpuferryd.transports.link.initiator import WindowedInitiator
 from gpuferryd.transports.link.link import Link, LinkContext
 from gpuferryd.transports.link.peer import Peer
-from gpuferryd.transports.staging.inline import MOST_PIECES
 from gpuferryd.transports.staging.windows import Staging
 
 # Past this many unanswered bytes on a link, small transfers wait for grants as large ones do.
@@ -129,7 +129,11 @@ class Dialer(Network):
         if not (peer and (link := peer.link)) or link.lost or link.eager_bytes > _MOST_UNANSWERED:
             return False
         if _suits_compact(link, transfer, plan):
-            self._start_compactly(link, transfer, plan)
+            side, where = plan.ours, plan.indexed.indices if plan.indexed else plan.offset
+            few = plan.putting and side.pieces <= INLINE_PAYLOAD_PIECES
+            if not (few and self.put_inline(transfer, plan, side.runs(), where)):
+                frame = _compact_offer(number := next(link.numbers), transfer, plan, where)
+                EagerInitiator(link, self._staging, transfer, plan, number, frame).start()
         elif _suits_eager(link, transfer, plan):
             offer = _offer(link, transfer, plan)
             offer.id, offer.offer.eager = next(link.numbers), True
@@ -138,19 +142,20 @@ class Dialer(Network):
             return False
         return True
 
-    def _start_compactly(self, link: Link, transfer: Transfer, plan: RemotePlan) -> None:
-        """A small put's offer is made while the GPU copies, and its initiator while it travels."""
-        side, size, copies = plan.ours, transfer.nbytes, self._inline
-        small = plan.putting and size <= INLINE_BYTES and side.pieces <= MOST_PIECES
-        inline = small and copies.begin(side.device, side.runs(), size, None)
-        offer = _compact_offer(number := next(link.numbers), transfer, plan)
-        if (sent := inline and copies.finish()) and link.eager_socket:
+    def put_inline(
+        self, transfer: Transfer, like: RemotePlan, runs: Runs, where: int | bytes
+    ) -> bool:
+        """The offer is made while the GPU copies, and the initiator while the offer travels."""
+        peer, size, copies = self.peers.get(like.address), transfer.nbytes, self._inline
+        if not (peer and (link := peer.link) and size <= link.largest_inline):
+            return False
+        if link.eager_bytes >= _SOON_SENT or not copies.begin(like.ours.device, runs, size, None):
+            return False
+        offer = _compact_offer(number := next(link.numbers), transfer, like, where)
+        if (sent := copies.finish()) and link.eager_socket:
             link.eager_socket.send(offer, copies.payload, size)
-        initiator = EagerInitiator(link, self._staging, transfer, plan, number, offer)
-        if inline:
-            initiator.follow_inline(sent)
-        else:
-            initiator.start()
+        EagerInitiator(link, self._staging, transfer, like, number, offer).follow_inline(sent)
+        return True
 
     async def prepare(self, transfer: Transfer, plan: RemotePlan) -> None:
         link = await transfer.follow(self._peer(plan.address).opening)
@@ -205,17 +210,16 @@ def _suits_eager(link: Link, transfer: Transfer, plan: RemotePlan) -> bool:
     return fits and fastest == name and link.eager_socket is not None
 
 
-def _compact_offer(number: int, transfer: Transfer, plan: RemotePlan) -> bytes:
-    """For a plan whose other side is one piece, has an index array, or is kept there."""
+def _compact_offer(number: int, transfer: Transfer, plan: RemotePlan, where: Any) -> bytes:
+    """For a plan whose other side is kept there, or is given by `where`: an offset, or indices."""
     putting, indexed, client, size = plan.putting, plan.indexed, transfer.client, transfer.nbytes
     names = f"{plan.token}\0{client.tenant.remote_name}".encode()
     if not indexed:
-        kind = PREPARED if plan.steps else PIECE
-        where = (0, plan.number) if plan.steps else (plan.part, plan.offset)
-        return OFFER.pack(kind + putting, number, client.number, size, *where) + names
-    form, indices = pack_form(indexed.form), indexed.indices
-    head = OFFER.pack(INDEXED + putting, number, client.number, size, len(form), len(indices))
-    return b"".join((head, indexed.width.to_bytes(), form, indices, names))
+        kind, *fields = (PREPARED, 0, plan.number) if plan.steps else (PIECE, plan.part, where)
+        return OFFER.pack(kind + putting, number, client.number, size, *fields) + names
+    form = pack_form(indexed.form)
+    head = OFFER.pack(INDEXED + putting, number, client.number, size, len(form), len(where))
+    return b"".join((head, indexed.width.to_bytes(), form, where, names))
 
 
 def _offer(link: Link, transfer: Transfer, plan: RemotePlan) -> pb.PeerMessage:

@@ -34,7 +34,7 @@ def _without(*skipped: tuple[str, str]) -> Route:
 
 def _route(link: Link, transfer: Transfer, side: TransferSide) -> Route:
     # A faster fabric would have had all but a small transfer.
-    could_be_faster = link.skipped and side.nbytes > SMALL_COPY_BYTES and not transfer.transport
+    could_be_faster = link.skipped and transfer.nbytes > SMALL_COPY_BYTES and not transfer.transport
     route = _without(*link.skipped.items()) if could_be_faster else EAGER
     device = side.unaddressable
     return route.joined(device.staged_route(EAGER.transport)) if device else route
@@ -82,8 +82,8 @@ class EagerInitiator:
         """The `offer` has this `number` as its id. As bytes, it is a compact frame."""
         self._link, self._staging, self._transfer = link, staging, transfer
         self._plan, self._side, self._number, self._message = plan, plan.ours, number, offer
-        transfer.route = EAGER
-        link.eager_bytes += self._side.nbytes
+        self._nbytes, transfer.route = transfer.nbytes, EAGER
+        link.eager_bytes += self._nbytes
 
     def start(self) -> None:
         if self._plan.putting:
@@ -94,7 +94,10 @@ class EagerInitiator:
             self._transfer.start_timer()  # Last, so that the offer does not wait for it.
 
     def follow_inline(self, sent: bool) -> None:
-        """For a put that was copied inline. Unless its offer has been `sent`, that copy is late."""
+        """For a put that was copied inline. Unless its offer has been `sent`, that copy is late.
+
+        Its side is not read again, so its plan need only be like the transfer's own.
+        """
         self._transfer.start_timer()
         if sent:
             self._offered()
@@ -108,7 +111,7 @@ class EagerInitiator:
         if not isinstance(message, bytes):
             link.send(message, payload, eager=True)
         else:
-            link.send_on_eager_socket(message, payload, self._side.nbytes if payload else 0)
+            link.send_on_eager_socket(message, payload, self._nbytes if payload else 0)
         return self._offered()
 
     def _offered(self) -> None:
@@ -121,7 +124,7 @@ class EagerInitiator:
 
     def _stopped(self, error: Error) -> None:
         """The offer cannot be taken back, so its verdict gets a moment to arrive."""
-        large = self._plan.putting and self._side.nbytes > SMALL_COPY_BYTES
+        large = self._plan.putting and self._nbytes > SMALL_COPY_BYTES
         if large or isinstance(self._message, bytes):  # Behind the offer, or it could overtake it.
             abort = pb.PeerMessage(id=self._number, cue=pb.CUE_ABORT)
             self._link.send_on_eager_socket(abort.SerializeToString(), (), 0)
@@ -131,7 +134,7 @@ class EagerInitiator:
 
     def _give_up(self, error: Error) -> None:
         self.lose(error)
-        _Abandoned(self._link, self._number, self._side.nbytes)
+        _Abandoned(self._link, self._number, self._nbytes)
 
     def _leave_link(self) -> None:
         del self._link.exchanges[self._number]
@@ -141,6 +144,8 @@ class EagerInitiator:
 
     def hear(self, kind: str, message: pb.PeerMessage, payload: Payload) -> None:
         if message is SUCCESS and self._committed and not payload.data:  # The usual end of a put.
+            if self._transfer.route is EAGER:  # As its client has been told to expect.
+                self._transfer.set_flag()
             self._leave_link()
             self._end(None)
             return
@@ -157,7 +162,7 @@ class EagerInitiator:
         expected = message.cue == pb.CUE_ACCEPT if must_commit else kind == "verdict"
         if verdict.HasField("error"):
             self._end(transfer.failure or errors.decode(verdict.error))
-        elif not expected or len(payload.data) != (0 if committed else self._side.nbytes):
+        elif not expected or len(payload.data) != (0 if committed else self._nbytes):
             nonsense = Unavailable(f"peer {self._link.name}: its answer makes no sense")
             self._end(errors.in_doubt(nonsense))
         elif committed or transfer.failure:
@@ -194,7 +199,7 @@ class EagerInitiator:
         self._ended = True
         if self._payload is not NO_PAYLOAD:
             self._payload.release()
-        self._link.eager_bytes -= self._side.nbytes
+        self._link.eager_bytes -= self._nbytes
 
 
 class EagerTarget(Target):

@@ -195,20 +195,20 @@ class EagerSocket:
         while filled - at >= _HEADER_BYTES and not self._closed:
             size, extra = HEADER.unpack_from(inbox, at)
             begin = at + _HEADER_BYTES
-            if not (0 < size <= LARGE_FRAME and extra <= EAGER_BYTES):
-                if size or extra:
-                    raise ConnectionError("it sent an eager frame of the wrong size")
-                at = begin  # A heartbeat.
-            elif not self._ciphers and (end := begin + size + extra) <= at + INBOX_BYTES:
-                if end > filled:
-                    break
-                at, middle = end, begin + size
-                message, data = inbox[begin:middle].tobytes(), inbox[middle:end]
+            end = (middle := begin + size) + extra
+            if end <= filled and size and not self._ciphers:
+                at, message, data = end, inbox[begin:middle].tobytes(), inbox[middle:end]
                 if message[0] or not self._listener.hear_at_once(message, data):
                     self._deliver(message, Payload(data, borrowed=True))
-            else:
+            elif end == begin:
+                at = end  # A heartbeat.
+            elif not (0 < size <= LARGE_FRAME and extra <= EAGER_BYTES):
+                raise ConnectionError("it sent an eager frame of the wrong size")
+            elif self._ciphers or end - at > INBOX_BYTES:
                 arriving = self._expect(inbox[at:begin].tobytes(), size, extra)
                 at = begin + self._fill(arriving, inbox[begin:filled])
+            else:
+                break  # The rest of it will fit the inbox.
         self._held = filled - at
         if self._held and at:
             # Not within the pinned inbox, whose start a late copy may still be reading.

@@ -19,7 +19,7 @@ from gpuferry.errors import Error, Unavailable, Unsupported
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.config.settings import MIB, Settings
 from gpuferryd.config.tls import Credentials
-from gpuferryd.core.memory.device import SMALL_COPY_BYTES
+from gpuferryd.core.memory.device import INLINE_BYTES, SMALL_COPY_BYTES
 from gpuferryd.core.transfers.pools import StallTracker
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.large_messages import LargeMessage, LargeMessages
@@ -144,6 +144,8 @@ class Link(asyncio.Protocol):
         self._early_socket: tuple[socket.socket, Ciphers] | None = None
         #: The largest transfer that may be offered in a compact frame. Those need the eager socket.
         self.largest_compact, self._takes_compact_frames = 0, theirs.compact_frames
+        #: The same for one that is copied inline. It is 0 once the link has ended.
+        self.largest_inline = 0
         self._context, self._encrypts_payloads = context, theirs.encrypt_payloads
         self.lost: Error | None = None
         #: Its end was no failure.
@@ -200,6 +202,7 @@ class Link(asyncio.Protocol):
         if self._takes_compact_frames and compact.FABRIC in self.endpoints:
             fastest = next(iter(self.endpoints)) == compact.FABRIC
             self.largest_compact = self.largest_eager if fastest else SMALL_COPY_BYTES
+            self.largest_inline = min(self.largest_compact, INLINE_BYTES)
 
     def connection_lost(self, error: Exception | None) -> None:
         self._socket_ended("the connection has closed" + (f" ({error})" if error else ""))
@@ -397,7 +400,7 @@ class Link(asyncio.Protocol):
             self._transport.abort()
         if self.eager_socket:
             self.eager_socket.close()
-            self.eager_socket = None
+            self.eager_socket, self.largest_inline = None, 0
         if self._early_socket:
             self._early_socket[0].close()
         if self._large:

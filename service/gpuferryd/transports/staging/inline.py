@@ -5,18 +5,15 @@ the loop spins on the copy's event for a moment, and falls back to a callback on
 """
 
 from collections.abc import Sequence
-from ctypes import addressof, c_char
+from ctypes import c_char
 from typing import Any
 
 from gpuferry._shared.compact import Bytes
-from gpuferry._shared.pieces import MEMORY
+from gpuferry._shared.pieces import MEMORY, address_of
 from gpuferry.errors import Error
 from gpuferryd.core.memory.device import INLINE_BYTES, Device, Gpu, Host
 from gpuferryd.core.planning.plan import Runs
 from gpuferryd.transports.staging.small import INBOX_BYTES, Read, SmallCopies
-
-#: An inline copy has at most so many pieces. Each takes a driver call, or a copy in Python.
-MOST_PIECES = 32
 
 
 class PinnedInbox:
@@ -66,7 +63,7 @@ class InlineCopies:
         if data is None:
             self.payload = (MEMORY[at : at + size],)
         elif data.obj is self._inbox_owner:
-            at = addressof(c_char.from_buffer(data))
+            at = address_of(data)
         else:
             MEMORY[at : at + size] = data
             self._open_inbox()

@@ -20,7 +20,7 @@ from gpuferry._shared.ring import (
     REQUESTS_WRITTEN,
 )
 
-_pack_prefix, _ANSWER = ring.PREFIX.pack_into, compact.SUCCESS_BODY.size
+_pack_prefix, _ANSWER = ring.PREFIX.pack, compact.SUCCESS_BODY.size
 _unpack_answer = compact.SUCCESS_BODY.unpack_from
 
 
@@ -64,16 +64,15 @@ class Ring:
         It goes on with the parts in `rest`. `socket_frames` have been sent before it.
         """
         size = len(frame) + sum(map(len, rest)) if rest else len(frame)
-        written, at = self._written + (size + 15 & -8), self._written % REQUEST_BYTES
-        if written > self._limit:
-            if not self._make_room(size + 15 & -8):
-                return False
-            written, at = self._written + (size + 15 & -8), self._written % REQUEST_BYTES
-        _pack_prefix(self._requests, at, size, socket_frames & 0xFFFFFFFF)
-        self._requests[at + 8 : (at := at + 8 + len(frame))] = frame
+        length = size + 15 & -8
+        if self._written + length > self._limit and not self._make_room(length):
+            return False
+        at = self._written % REQUEST_BYTES
+        frame = _pack_prefix(size, socket_frames & 0xFFFFFFFF) + frame
+        self._requests[at : (at := at + len(frame))] = frame
         for part in rest:
             self._requests[at : (at := at + len(part))] = part
-        self.words[REQUESTS_WRITTEN] = self._written = written
+        self.words[REQUESTS_WRITTEN] = self._written = self._written + length
         return True
 
     def _make_room(self, length: int) -> bool:
@@ -83,7 +82,7 @@ class Ring:
         if self._written + skipped + length > free_until:
             return False
         if skipped:
-            _pack_prefix(self._requests, at, 0, 0)
+            ring.PREFIX.pack_into(self._requests, at, 0, 0)
         self._written += skipped
         self._limit = min(free_until, (self._written // REQUEST_BYTES + 1) * REQUEST_BYTES)
         return True
