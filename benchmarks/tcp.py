@@ -21,7 +21,7 @@ from gpuferry.bench.report import duration, hardware
 from gpuferry.bench.workloads import WORKLOADS
 from gpuferryd.transports.records import TAG_BYTES, Cipher
 
-SOCKETS, SIZE, RECORD_BYTES, REPEATS = 8, 1 << 30, 4 << 20, 7
+SOCKETS, SIZE, RECORD_BYTES, REPEATS = 8, 1 << 30, 1 << 20, 7
 
 
 class PlainSocket:

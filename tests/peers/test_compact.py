@@ -3,7 +3,7 @@
 import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import pytest
@@ -66,8 +66,13 @@ def test_the_owner_checks_a_compact_offer_for_itself(daemon, ferry, device):
     token, read_only, revoked = region.share(write=True), region.share(), region.share(write=True)
     region.revoke(revoked)
     with raw_link(daemon) as (messages, eager):
-        for _ in range(2):  # A GPU's first copy pins the memory that the later ones use.
-            send(eager, piece(token, 32), bytes(32))
+        # A GPU's first copy pins the memory that the later ones use. Each offer leaves a template.
+        for frame, size in (
+            (piece(token, 32), 32),
+            (piece(token, 32), 32),
+            (rows(token, 16, 1, 2), 16),
+        ):
+            send(eager, frame, bytes(size))
             assert receive(eager) == (struct.pack("<xBQ", SUCCEEDED, 1), b"")
         for cause, frame, size in (
             ("without write=True", piece(read_only, 8), 8),
@@ -95,6 +100,27 @@ def test_the_owner_checks_a_compact_offer_for_itself(daemon, ferry, device):
         assert receive(eager)[1] == b"bb" + bytes(8) + b"aa"
 
 
+@pytest.mark.parametrize("ending", ["revoked", "expired", "closed"])
+def test_an_offer_like_an_earlier_one_needs_its_token_still(daemon, ferry, ending):
+    memory = ferry.allocate((4, 8))
+    view, token = (
+        np.asarray(memory),
+        memory.share(write=True, ttl=1 if ending == "expired" else None),
+    )
+    offers = piece(token, 16), rows(token, 16, 3, 1)
+    with raw_link(daemon) as (messages, eager):
+        for frame in offers:
+            send(eager, frame, bytes(16))
+            assert receive(eager)[0][1] == SUCCEEDED
+        {"revoked": lambda: memory.revoke(token), "expired": lambda: time.sleep(1.1)}.get(
+            ending, memory.close
+        )()
+        for frame in offers:
+            send(eager, frame, b"x" * 16)
+            assert ending.encode() in receive(messages)[0]
+    assert not view.any()
+
+
 def test_a_kept_plan_serves_only_its_own_token_direction_and_size(daemon, ferry):
     region = ferry.allocate((4, 8))
     token, another = region.share(write=True), ferry.allocate(8).share(write=True)
@@ -112,6 +138,14 @@ def test_a_kept_plan_serves_only_its_own_token_direction_and_size(daemon, ferry)
         ):
             send(eager, frame, b"x" * size)
             assert cause in receive(messages)[0]
+        offer["plan"] = 8
+        send(messages, pb.PeerMessage(id=1, offer=offer).SerializeToString(), b"a" * 8)
+        receive(messages)
+        send(eager, piece(token, 8, offset=8, kind=KEPT_PUT), b"a" * 8)
+        assert receive(eager)[0][1] == SUCCEEDED
+        send(eager, pb.PeerMessage(forget=8).SerializeToString())
+        send(eager, piece(token, 8, offset=8, kind=KEPT_PUT), b"x" * 8)
+        assert b"does not keep" in receive(messages)[0]
         region.revoke(token)
         for named in token, another:
             send(eager, piece(named, 8, offset=7, kind=KEPT_PUT), b"x" * 8)
@@ -138,8 +172,8 @@ def test_a_malformed_compact_frame_ends_only_its_link(daemon, ferry):
 
 
 def warm_up(world):
-    """Pin the buffer for inline copies on both nodes."""
-    for _ in range(3):
+    """Pin the buffer and the inbox for inline copies on both nodes."""
+    for _ in range(4):
         world.ferry.put(world.mine[-1:], world.theirs[-1:]).wait()
 
 
@@ -160,6 +194,35 @@ def test_an_inline_copy_that_is_late_keeps_its_buffer_and_its_transfer(stalled, 
             assert not any(transfer.done() for transfer in transfers)
         assert {transfer.wait(5).path for transfer in transfers} == {"eager"}
         assert np.array_equal(written.read(), expected)
+
+
+@standin_only
+@pytest.mark.parametrize("stalled", [False, True], ids=["at once", "late"])
+def test_links_that_share_the_pinned_inbox_keep_their_bytes_apart(daemon, ferry, stalled):
+    region, data = ferry.allocate((4, 4096), device="cuda:0"), noise(4 * 4096, 3).tobytes()
+    token, frames = region.share(write=True), []
+    for number, at in enumerate(range(0, len(data), 4096), start=1):
+        offer = bytearray(piece(token, 4096, offset=at))
+        offer[2] = number
+        frames.append(struct.pack("<II", len(offer), 4096) + offer + data[at : at + 4096])
+    with raw_link(daemon) as (_, first), raw_link(daemon) as (_, second), ExitStack() as stall:
+        for _ in range(4):
+            send(first, piece(token, 8), bytes(8))
+            receive(first)
+        if stalled:
+            stall.enter_context(fault(daemon, "stall"))
+        for sock, sent in (
+            (first, frames[0][:3000]),
+            (second, frames[1]),
+            (first, frames[0][3000:] + frames[2][:3000]),
+            (second, frames[3]),
+            (first, frames[2][3000:]),
+        ):
+            sock.sendall(sent)
+            time.sleep(0.05)
+        stall.close()
+        assert [receive(sock)[0][1] for sock in (first, first, second, second)] == 4 * [SUCCEEDED]
+    assert region.read() == data
 
 
 @standin_only

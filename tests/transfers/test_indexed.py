@@ -188,3 +188,60 @@ def test_the_flag_follows_the_copy_of_one_piece(daemon, ferry, kind, monkeypatch
         with fault(daemon, "slow"):
             ferry.put(*sides).wait()
             assert np.array_equal(destination.read(), data)
+
+
+def waited_for(ferry, source, destination):
+    """Make the client one that waits for each transfer, whose ring a GPU then reads directly."""
+    for _ in range(4):
+        ferry.put(source, destination).wait()
+        time.sleep(0.02)
+
+
+@pytest.mark.parametrize("count", [1500, 4097])
+@pytest.mark.parametrize("wide", ["source", "destination"])
+def test_long_indices_of_either_size_are_read_in_the_ring(ferry, count, wide):
+    """An odd number of narrow indices leaves the wide ones after them misaligned."""
+    random, rows = np.random.default_rng(0), {"source": 5000, "destination": 5000} | {wide: 70_000}
+    ends = [Memory(4 * rows[side], "cuda:0", seed) for seed, side in enumerate(rows)]
+    source, destination = (ferry.register(it.view((it.size // 4, 4))) for it in ends)
+    expected = ends[1].read().reshape(-1, 4)
+    waited_for(ferry, source[0], source[1])
+    data = ends[0].read().reshape(-1, 4)
+    for _ in range(4):
+        reads, writes = (random.permutation(size)[:count] for size in rows.values())
+        ferry.put(source[reads], destination[writes]).wait()
+        expected[writes] = data[reads]
+    writes[-1] = writes[0]
+    with pytest.raises(gpuferry.InvalidRequest, match="repeats"):
+        ferry.put(source[reads[::-1]], destination[writes]).wait()
+    assert np.array_equal(ends[1].read(), expected.ravel())
+
+
+@standin_only
+def test_indices_stay_in_the_ring_until_the_gpu_has_read_them(daemon, ferry):
+    count, puts = 2048, 40  # Together they go more than once round the ring.
+    ends = [Memory(count * puts, "cuda:0", seed) for seed in range(2)]
+    source, destination = (ferry.register(it.view((it.size, 1))) for it in ends)
+    order = np.random.default_rng(0).permutation(count * puts).reshape(puts, count)
+    waited_for(ferry, source[order[-1]], destination[order[-1]])
+    with fault(daemon, "stall"):
+        transfers = []
+        for rows in order:
+            transfers.append(ferry.put(source[rows], destination[rows]))
+            time.sleep(0.005)
+    for transfer in transfers:
+        transfer.wait(60)
+    assert np.array_equal(ends[1].read(), ends[0].read())
+
+
+@pytest.mark.parametrize("size", [1, 1023, 1025, 8193, 300_000, (4 << 20) + 1])
+def test_a_piece_that_its_client_waits_for_moves_at_any_alignment(ferry, size):
+    ends = [Memory(size + 64, "cuda:0", seed) for seed in range(2)]
+    source, destination = (ferry.register(it.view((it.size,))) for it in ends)
+    waited_for(ferry, source[:1], source[1:2])
+    data, expected = (it.read() for it in ends)
+    for read, write in (0, 16), (3, 19), (4, 8), (2, 32), (7, 0):
+        receipt = ferry.put(source[read : read + size], destination[write : write + size]).wait()
+        expected[write : write + size] = data[read : read + size]
+        assert receipt.nbytes == size
+        assert np.array_equal(ends[1].read(), expected)

@@ -27,6 +27,7 @@ def parameters(name, pointers):
 
 
 def array(gpu, address, count, width=8):
+    assert address % width == 0, "a GPU faults on a misaligned load"
     reach(gpu, address, count * width, by_copy_engine=False)
     return (_KINDS[width] * count).from_address(address)
 

@@ -66,7 +66,7 @@ class RegionShape:
         self.by_name = {part.name: part for part in parts if part.name}
         #: The plan for putting all of it to another shape, with that shape's number.
         self.last_plan: tuple[int, Plan] | None = None
-        #: What is known about indexing it; see `Forms`.
+        #: What is known about indexing it; see `IndexedPlans`.
         self.forms: dict[tuple[int, ...], Form | None] = {}
 
 

@@ -21,15 +21,18 @@ import numpy as np
 
 from gpuferry._shared.array_spec import MOST_INDICES, ArraySpec, spec_of
 from gpuferry.errors import InvalidRequest
-from gpuferryd.core.memory.device import Device
+from gpuferryd.core.memory.device import Device, Gpu
 from gpuferryd.core.memory.regions import Part, RegionShape
-from gpuferryd.core.planning.plan import Int64, Integers, Layout, Runs, TransferSide
+from gpuferryd.core.planning.plan import Int64, Integers, Layout, Plan, Runs, TransferSide
 from gpuferryd.core.planning.selection import Selection
 from gpuferryd.core.planning.views import Positions, Term, view_of
 
 #: Up to this many indices, Python checks them sooner than NumPy would.
 FEW_INDICES = 64
 _MOST_ROWS, _MOST_FORMS, _MOST_PARTNERS = 2048, 4096, 64
+# Past this size it pays to let the planner merge neighbouring pieces for a copy engine or a NIC.
+# Within a GPU one kernel moves any pieces at full speed, so there the size does not matter.
+_LARGEST = 4 << 20
 
 _DTYPES: dict[int, np.dtype[np.integer[Any]]] = {
     2: np.dtype("<u2"),
@@ -199,13 +202,15 @@ class IndexedSide(TransferSide):
         return self.form.runs(memoryview(self.indices).cast(_UNSIGNED[self.width]))
 
 
-class Forms:
-    """Fills the `forms` of every region's shape, and bounds how many there are in all."""
+class IndexedPlans:
+    """Plans from the forms of all regions, which it owns. None means that the planner decides."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_pieces: int) -> None:
+        self._max_pieces = max_pieces
+        #: Each form is kept in its region's shape. This lists them, to bound how many there are.
         self._made: deque[tuple[weakref.ref[RegionShape], tuple[int, ...]]] = deque()
 
-    def find(self, shape: RegionShape, key: tuple[int, ...]) -> Form | None:
+    def _find(self, shape: RegionShape, key: tuple[int, ...]) -> Form | None:
         if key in shape.forms:
             return shape.forms[key]
         if len(self._made) >= _MOST_FORMS:
@@ -215,6 +220,48 @@ class Forms:
         form = shape.forms[key] = _form(shape, key)
         self._made.append((weakref.ref(shape), key))
         return form
+
+    def _side(self, shape: RegionShape, selection: Indexed) -> IndexedSide | None:
+        """Its indices have not been checked."""
+        _, _, key, indices, width = selection
+        if not (indices and (form := shape.forms.get(key) or self._find(shape, key))):
+            return None
+        side = IndexedSide(form, indices, width)
+        return side if side.pieces <= self._max_pieces else None
+
+    def unchecked(
+        self, read: RegionShape, source: Indexed, written: RegionShape, destination: Indexed
+    ) -> tuple[IndexedSide, IndexedSide] | None:
+        """Both sides on this node, which match and do not overlap if their indices are good."""
+        reads, writes = self._side(read, source), self._side(written, destination)
+        if not (reads and writes and reads.count == writes.count):
+            return None
+        if reads.device is not writes.device:
+            if reads.nbytes > _LARGEST or reads.may_be_a_slice() or writes.may_be_a_slice():
+                return None
+        elif reads.nbytes > _LARGEST and not isinstance(reads.device, Gpu):
+            return None
+        return (reads, writes) if reads.form.can_copy_to(writes.form) else None
+
+    @staticmethod
+    def checked(reads: IndexedSide, writes: IndexedSide) -> Plan | None:
+        """Takes what `unchecked` has given."""
+        return Plan(reads, writes) if reads.is_valid(False) and writes.is_valid(True) else None
+
+    def unchecked_remote(
+        self, own: RegionShape, ours: Indexed, other: RegionShape, theirs: Indexed
+    ) -> tuple[IndexedSide, IndexedSide] | None:
+        """Our side and that on another node, which match if their indices are good."""
+        near, far = self._side(own, ours), self._side(other, theirs)
+        if not (near and far and near.count == far.count and near.nbytes <= _LARGEST):
+            return None
+        # Tied parts move only once, which the planner sees to.
+        return (near, far) if near.form.disjoint and near.form.pairs_with(far.form) else None
+
+    def for_target(self, shape: RegionShape, ours: Indexed, putting: bool) -> IndexedSide | None:
+        """`putting` is as the other node sees it."""
+        side = self._side(shape, ours)
+        return side if side and side.form.disjoint and side.is_valid(putting) else None
 
 
 def _form(shape: RegionShape, key: tuple[int, ...]) -> Form | None:

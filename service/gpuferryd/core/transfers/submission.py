@@ -11,7 +11,7 @@ from gpuferryd.config.settings import Settings
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.memory.regions import Access
 from gpuferryd.core.memory.tokens import Tokens
-from gpuferryd.core.planning.indexed import Indexed, IndexedSide
+from gpuferryd.core.planning.indexed import Indexed, IndexedPlans, IndexedSide
 from gpuferryd.core.planning.plan import Plan, RemotePlan, checked_piece
 from gpuferryd.core.planning.planner import (
     Selected,
@@ -20,7 +20,6 @@ from gpuferryd.core.planning.planner import (
     plan_local,
 )
 from gpuferryd.core.planning.selection import Selection
-from gpuferryd.core.transfers.indexed_plans import IndexedPlans
 from gpuferryd.core.transfers.preconditions import Preconditions
 from gpuferryd.core.transfers.remote_regions import RemoteRegions
 from gpuferryd.core.transfers.request import Options, PieceRequest

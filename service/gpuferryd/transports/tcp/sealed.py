@@ -15,9 +15,9 @@ from gpuferryd.core.planning.plan import ScatterList, running_total
 from gpuferryd.transports.records import TAG_BYTES, Ciphers, Forged
 from gpuferryd.transports.tcp.stream import Stream, Vectors, move_all
 
-# Each record takes the GIL twice at each end, and threads that queue for the GIL wake slowly. So
-# records are large, yet a window still has a few, for its two ends to work on at the same time.
-_RECORD_BYTES = 4 << 20
+# Each record takes the GIL twice at each end, and threads that queue for the GIL wake slowly. But
+# a large one leaves the core's cache between the cipher and the socket. This size is the quickest.
+_RECORD_BYTES = 2 << 20
 # The serial number of the window's grant, and the size of the clear text.
 _HEADER = struct.Struct("<QI")
 #: Buffers that no window is using. All sockets share them, so that an idle link holds none.
