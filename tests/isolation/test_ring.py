@@ -20,6 +20,7 @@ from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Request, Response
 from tests.conftest import checked_daemon
 from tests.support.hardware import noise
+from tests.support.nodes import nodes
 from tests.support.processes import eventually
 from tests.support.raw import Raw, memfd
 
@@ -55,8 +56,9 @@ class RawRing(Raw):
         return pb.ReadResponse.FromString(self.call(read={"region": region})).data
 
 
-def described(number, fields, values=b""):
-    return compact.HEAD.pack(compact.DESCRIBED, number) + compact.description(fields) + values
+def described(number, fields, values=b"", token=""):
+    description = compact.description(fields, token.encode())
+    return compact.HEAD.pack(compact.DESCRIBED, number) + description + values
 
 
 def put_piece(number, source, destination):
@@ -98,6 +100,17 @@ def test_a_piece_may_not_leave_its_part(daemon, values, cause, known):
         (outcome,) = Response.FromString(raw.frame()).news.outcomes
         assert outcome.id == 2
         assert cause in outcome.error.message
+
+
+@pytest.mark.parametrize("putting", [True, False], ids=["put", "get"])
+def test_a_piece_for_another_node_may_not_leave_its_own_part(putting):
+    with nodes(size=64) as world, RawRing(world.here) as raw:
+        world.ferry.put(world.mine, world.theirs).wait()  # This opens the link.
+        fields = compact.PIECE_FIELDS.pack(compact.PIECE + putting, raw.allocate(8), 0, 0, 0)
+        raw.write(described(1, fields, struct.pack("<4Q", 4, 8, 0, 8), world.token))
+        raw.ring_doorbell()
+        raw.sock.settimeout(5)
+        assert "outside" in Response.FromString(raw.frame()).news.outcomes[0].error.message
 
 
 def test_cancel_close_and_after_follow_the_transfers_that_they_name(ferry):
