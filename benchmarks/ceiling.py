@@ -2,8 +2,9 @@
 
 There is no gpuferry here but its driver calls: no rights, ids, limits, metrics or event loop. A
 client writes a word of shared memory and spins on another. A daemon spins too, queues the copy and
-the GPU's write of that word, and retires the copy through an event. Between nodes, it copies to
-pinned memory and sends that to a second daemon, which copies it to the GPU and answers.
+the GPU's write of that word, in one kernel if it is small, and retires the copy through an event.
+Between nodes, it copies to pinned memory and sends that to a second daemon, which copies it to the
+GPU and answers.
 
 The client first makes sure that its tensor has not moved and that its stream is idle, as every
 transfer of a PyTorch tensor must.

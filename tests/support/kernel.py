@@ -1,4 +1,4 @@
-"""The kernel alone in one process, for `compute-sanitizer`: `make check-kernel`.
+"""The copying kernels alone in one process, for `compute-sanitizer`: `make check-kernel`.
 
 Each side's first and last pieces touch the ends of its allocation, so a stray byte lies outside.
 """
@@ -9,6 +9,7 @@ import itertools
 import numpy as np
 
 from gpuferry._shared.gpu import driver as drivers
+from gpuferry._shared.gpu import scatter
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.planning.plan import Layout, ScatterList
 from gpuferryd.core.transfers.pools import FairShare, Flow
@@ -32,6 +33,20 @@ def side(length, gap, width, random, seed=None):
     return memory, layout.scatter_list(0, SIZE), positions
 
 
+def copy_pieces(driver):
+    """Returns the number of launches. Each piece ends where its two allocations end."""
+    kernels, stream = scatter.Kernels(driver, driver.gpus[0]), driver.create_stream(False)
+    words, cases = Memory(16, "cuda:0"), list(itertools.product((1, 1025, 8193, SIZE), range(17)))
+    for number, (size, skip) in enumerate(cases, start=1):
+        source, destination = Memory(skip + size, "cuda:0", 1), Memory(size, "cuda:0")
+        piece = destination.address, source.address + skip, size
+        kernels.copy_piece(stream, *piece, words.address, words.address + 8, number)
+        driver.synchronize(stream)
+        assert np.array_equal(destination.read(), source.read()[skip:]), (size, skip)
+        assert words.read().view(np.int64).tolist() == [0, number]
+    return len(cases)
+
+
 async def main():
     driver, random = drivers.load(), np.random.default_rng(0)
     gpu = GpuDevice(driver, driver.gpus[0], Settings(), Poller(0), print)
@@ -47,7 +62,8 @@ async def main():
         expected[written] = source.read()[read]
         assert np.array_equal(destination.read(), expected), (length, gap, width)
         assert np.array_equal(packed.read(), expected[written]), (length, gap, width)
-    print(f"{2 * len(cases)} launches on {driver.gpus[0].name}: every byte is right")
+    launches = 2 * len(cases) + copy_pieces(driver)
+    print(f"{launches} launches on {driver.gpus[0].name}: every byte is right")
 
 
 if __name__ == "__main__":

@@ -10,8 +10,12 @@ import numpy as np
 import pytest
 
 import gpuferry
+from gpuferry._shared import ring
 from tests.conftest import checked_daemon
+from tests.isolation.test_stalls import frozen
 from tests.support.hardware import Memory, fault, noise, standin_only
+from tests.support.nodes import nodes
+from tests.support.processes import eventually
 
 LAYERS, SHAPE = 3, (2, 700, 48)
 PART_BYTES = int(np.prod(SHAPE))
@@ -232,6 +236,20 @@ def test_indices_stay_in_the_ring_until_the_gpu_has_read_them(daemon, ferry):
     for transfer in transfers:
         transfer.wait(60)
     assert np.array_equal(ends[1].read(), ends[0].read())
+
+
+@standin_only
+def test_a_slow_transfer_that_has_copied_its_indices_leaves_the_ring_free():
+    with nodes("cuda:0", 4096) as world:
+        ferry, rows, small = world.ferry, np.arange(2000), world.ferry.allocate((2, 8))
+        waited_for(ferry, world.mine[0], world.mine[1])
+        ferry.put(world.mine[rows], world.theirs[rows]).wait()
+        words = ferry._session.connection.carrier.ring.words
+        with frozen(world.there.pid):
+            slow = ferry.put(world.mine[rows], world.theirs[rows])
+            ferry.put(small[0], small[1]).wait()
+            eventually(lambda: words[ring.REQUESTS_READ] == words[ring.REQUESTS_WRITTEN])
+        slow.wait(5)
 
 
 @pytest.mark.parametrize("size", [1, 1023, 1025, 8193, 300_000, (4 << 20) + 1])

@@ -14,7 +14,7 @@ from gpuferry.selection import Selection
 
 Side: TypeAlias = Selection | Sequence[Selection]
 
-_MOST_TEMPLATES = 1024
+_MOST_TEMPLATES = 4096
 
 
 class Held(NamedTuple):
@@ -48,7 +48,7 @@ def new_template(session: Session, putting: bool, ours: Any, theirs: Any) -> Tem
     """For two selections that both have `compact`, unless no compact frame can pair them."""
     region, other = ours.region, theirs.region
     (_, *near), (_, *far) = ours.compact[0], theirs.compact[0]
-    if not (session.all_compact_frames and is_plain(session, ours, theirs)):
+    if not (session.sends_compact_frames and is_plain(session, ours, theirs)):
         return None
     if len(near) == 1:
         sides = region.number, *near, other.number, *far

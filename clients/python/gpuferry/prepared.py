@@ -78,7 +78,7 @@ class PreparedBase(Sides):
 
     def _accept(self, answer: bytes) -> None:
         self._number = pb.PrepareResponse.FromString(answer).prepared
-        if self._session.all_compact_frames and self._options.keys() <= _KEPT | {"stream"}:
+        if self._session.sends_compact_frames and self._options.keys() <= _KEPT | {"stream"}:
             fields = compact.PREPARED_FIELDS.pack(compact.PREPARED, self._number)
             self._template = Template(compact.description(fields), self._origins, self._held)
 

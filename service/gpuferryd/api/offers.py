@@ -131,8 +131,9 @@ class Offers:
         putting, _, _, nbytes, where, token, tenant = _decode_compact(frame)
         if not (template := self._transfers.template(token, putting, where, nbytes)):
             return None
-        if len(self._templates) >= _MOST_TEMPLATES:
-            self._templates.clear()
+        # Those of dead tokens go now, since each keeps the shape of its region in memory.
+        live = [item for item in self._templates.items() if not item[1][0].access.ended]
+        self._templates = dict(live[1 - _MOST_TEMPLATES :])
         self._templates[key] = template, tenant
         return template, tenant
 

@@ -183,7 +183,7 @@ class Connection:
         yield_at, seen = now + pause, ring.answers_read
         while not pending.ended and (now := perf_counter()) < until:
             if words[FINISHED] == number == words[LAUNCHED] and not pending.callbacks:
-                # The GPU itself says that it has succeeded, some microseconds before the daemon.
+                # The flag says that it has succeeded, some microseconds before its answer.
                 nbytes, route = words[LAUNCHED_BYTES], compact.ROUTES[words[LAUNCHED_ROUTE]]
                 # If the daemon has gone on to another transfer, those figures may be that one's.
                 if words[LAUNCHED] == number:

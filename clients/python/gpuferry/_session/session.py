@@ -20,6 +20,7 @@ from gpuferry._session.carriers.ring import Ring, new_file
 from gpuferry._session.connection import Connection, Reentered
 from gpuferry._session.protocol import Inbox, Pending
 from gpuferry._shared import ring, serving_area
+from gpuferry._shared.compact import LONGEST_DESCRIPTION
 from gpuferry._shared.target import default_target
 from gpuferry._streams import signals
 from gpuferry._streams.progress import ProgressThread
@@ -92,15 +93,16 @@ class Session:
             bundle = self.new_bundle()
             self.deposit(bundle, [signals.page().buffer.descriptor])
             self.ask(Request(share_signals=ShareSignalsRequest(bundle=bundle)))
-        #: Whether transfers other than of one piece can go as compact frames.
-        self.all_compact_frames = (
+        #: A daemon of release 0.1 takes only an older kind of compact frame, and so gets protobuf.
+        self.sends_compact_frames = (
             welcome.takes_ring and self.connection.carrier.takes_compact_frames
         )
-        #: The most bytes of indices in one.
+        #: The most bytes of indices in one such frame.
+        longest = min(ring.LONGEST_FRAME, welcome.max_message_bytes)
+        self.most_compact_bytes = longest - 2 * LONGEST_DESCRIPTION
         #: The latest `Template` objects, by what their two sides have in common with others.
         self.templates: dict[object, Any] = {}
-        self.most_compact_bytes = min(ring.LONGEST_FRAME, welcome.max_message_bytes) - 1024
-        if self.all_compact_frames and ring.SUPPORTED:
+        if self.sends_compact_frames and ring.SUPPORTED:
             try:
                 self._share_ring()
             except (OSError, LimitExceeded) as error:

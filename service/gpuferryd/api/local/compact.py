@@ -1,6 +1,7 @@
 """Decode compact frames and start their transfers, and answer those in kind."""
 
 import struct
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
@@ -36,8 +37,9 @@ _BOTH_PIECES, _NO_VALUES = struct.Struct("<4Q"), struct.Struct("")
 # A longer index array is viewed where it lies, which the client may still change. That is safe
 # since only a GPU takes so many indices from a template, and it checks them as it copies them.
 _SHORT_ARRAY = max(512, FEW_INDICES, INLINE_PIECES)
-# One for each number of indices, in each of a few layers or directions.
-_MOST_TEMPLATES = 512
+# Indexed transfers need a template for each number of indices, in each of a few layers. Pieces need
+# one for each part and token, but theirs are small.
+_MOST_INDEXED, _MOST_OTHERS = 512, 2048
 
 
 class LocalNews(News):
@@ -88,22 +90,24 @@ class CompactFrames:
         client: Client,
         news: LocalNews,
         connection: Connection,
-        serve_request: Callable[[pb.Request, int], object],
+        serve_request: Callable[[pb.Request], object],
     ) -> None:
-        """`serve_request` takes a frame that needs the general way, as protobuf, and a size."""
+        """`serve_request` takes a frame that needs the general way, as protobuf."""
         self._transfers, self._prepared = node.transfers, node.prepared
         self._shortcuts, self._serve_request = node.shortcuts, serve_request
         self._client, self._news, self._connection = client, news, connection
-        #: For the latest kinds of frame, the oldest first.
+        #: For the latest kinds of frame.
         self._templates: dict[_Key, tuple[_Unpack, Template]] = {}
+        #: Their keys, the oldest first. Many pieces must not crowd the costlier templates out.
+        self._indexed_keys, self._other_keys = deque[_Key](), deque[_Key]()
         #: Each transfer is made while the one before it runs, so that its launch need not wait.
         self._next = Transfer(client.flows)
 
     def serve(self, frame: Bytes) -> None:
         """Start a frame's transfer. Raises `InvalidRequest` if it is no compact frame.
 
-        A view is of a long frame in the ring. The client can still change that, so nothing is read
-        from it twice.
+        A view is of a long frame in the ring. The client can still change that, so whatever reads
+        from it checks and uses only its own copy.
         """
         client, transfer, news = self._client, self._next, self._news
         try:
@@ -117,8 +121,8 @@ class CompactFrames:
         try:
             if kind == DESCRIBED:
                 known = self._templates.get(key := (bytes(frame[_HEAD_BYTES:at]), len(frame)))
-                if type(frame) is memoryview:
-                    self._leave_in_ring(transfer)
+                if type(frame) is memoryview and transfer.flag:  # A ring with a flag is pinned.
+                    transfer.indices_are_pinned = True
                 if not (known and known[1](transfer, known[0](frame, at))):
                     self._decode_and_start(transfer, key, frame, at)
             else:
@@ -131,16 +135,12 @@ class CompactFrames:
         self._next = Transfer(client.flows)
         if (ring := self._connection.ring) and number in client.transfers:
             ring.launched(transfer)
+            if transfer.reads_pinned_indices:
+                ring.keep_frame(transfer)
         # The flag costs a little, and only helps a client that waits for each transfer. Even then
         # the one before may still be here, reported by the flag and not yet retired.
         if ring and len(client.transfers) <= 2:
             self._next.flag = ring.flag
-
-    def _leave_in_ring(self, transfer: Transfer) -> None:
-        """With a flag the ring is pinned, and its client waits and so has no need for the room."""
-        if transfer.flag and (ring := self._connection.ring):
-            ring.keep_frame(transfer)
-            transfer.request_is_pinned = True
 
     def _decode_and_start(self, transfer: Transfer, key: _Key, frame: Bytes, at: int) -> None:
         """For a frame that has no template yet, or whose template has not started it."""
@@ -154,11 +154,15 @@ class CompactFrames:
         general: Callable[[], None]
         if what < PREPARED and length - at == _BOTH_PIECES.size:
             unpack = _BOTH_PIECES.unpack_from
-            arguments = transfer, what == 1, *_piece(description, values := unpack(frame, at))
+            arguments = (
+                transfer,
+                what == 1,
+                *_decode_piece(description, values := unpack(frame, at)),
+            )
             make = partial(shortcuts.piece, *arguments)
             general = partial(transfers.start_piece, *arguments)
         elif what & ~1 == INDEXED:
-            unpack, values, sides = _indexed(description, frame, at)
+            unpack, values, sides = _decode_indexed(description, frame, at)
             make = partial(shortcuts.indexed, transfer, what != INDEXED, *sides)
             general = partial(transfers.start_indexed, transfer, what != INDEXED, *sides)
         elif what == PREPARED and length == at:
@@ -176,8 +180,10 @@ class CompactFrames:
         general()
 
     def _remember(self, key: _Key, unpack: _Unpack, template: Template) -> None:
-        if len(self._templates) >= _MOST_TEMPLATES:
-            del self._templates[next(iter(self._templates))]
+        indexed = key[0][0] >= INDEXED
+        (keys := self._indexed_keys if indexed else self._other_keys).append(key)
+        if len(keys) > (_MOST_INDEXED if indexed else _MOST_OTHERS):
+            del self._templates[keys.popleft()]
         self._templates[key] = unpack, template
 
     def _not_accepted(self, frame: bytes, kind: int, number: int) -> None:
@@ -188,7 +194,7 @@ class CompactFrames:
             message = request.put.transfer if putting else request.get.transfer
             message.id = number
             compact.write_piece(message.piece, piece, token)
-            self._serve_request(request, 0)
+            self._serve_request(request)
             return
         client = self._client
         if number and number not in client.transfers and number not in client.outcomes:
@@ -213,7 +219,7 @@ def _token(description: bytes, at: int) -> str:
     return description[at:].rstrip(b"\0").decode()
 
 
-def _piece(description: bytes, values: Sequence[int]) -> tuple[Sequence[int], str]:
+def _decode_piece(description: bytes, values: Sequence[int]) -> tuple[Sequence[int], str]:
     """A `PieceRequest` and its token."""
     _, region, part, other_region, other_part = compact.PIECE_FIELDS.unpack_from(description)
     offset, size, other_offset, other_size = values
@@ -223,7 +229,7 @@ def _piece(description: bytes, values: Sequence[int]) -> tuple[Sequence[int], st
     return piece, _token(description, compact.PIECE_FIELDS.size)
 
 
-def _indexed(
+def _decode_indexed(
     description: bytes, frame: Bytes, at: int
 ) -> tuple[_Unpack, Sequence[Any], tuple[Indexed, Indexed]]:
     """What unpacks the arrays of such a frame, this one's arrays, and its two sides."""

@@ -81,7 +81,7 @@ class Session:
 
     async def serve_large(self, message: LargeMessage) -> None:
         try:
-            call = self._serve(await message.decoded(pb.Request), 0)
+            call = self._serve(await message.decoded(pb.Request))
         except Exception as error:
             self._release(message)
             self._refuse_large(message, error)
@@ -118,7 +118,7 @@ class Session:
 
     # Calls.
 
-    def _serve(self, request: pb.Request, size: int) -> "asyncio.Future[Result] | None":
+    def _serve(self, request: pb.Request, size: int = 0) -> "asyncio.Future[Result] | None":
         """Returns the call if it has yet to end. `size` bytes are charged to it until then."""
         name, client = request.WhichOneof("call"), self._client
         if client is None:

@@ -229,7 +229,8 @@ class Gpu(MappingDevice):
     """A GPU. To admit memory is to open it to a device that it does not belong to.
 
     The `start_` methods are fast paths: each queues its work now and later calls `done`, or returns
-    False and has done nothing. One whose work is the whole of a transfer also sets `Transfer.flag`.
+    False and has done nothing. One whose work is the whole of a transfer has the GPU store the
+    transfer's number at `Transfer.flag`, if it has one.
     """
 
     #: Buffers of `STAGING_WINDOW` bytes that other GPUs copy into.

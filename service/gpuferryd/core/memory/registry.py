@@ -165,7 +165,7 @@ class Registry:
     async def fixed_mapping(
         self, client: Client, descriptors: Sequence[int], size: int
     ) -> AsyncIterator[tuple[Mapping, ExitStack]]:
-        """`client_mapping` for what every client has once, and is so small that no budget pays."""
+        """`client_mapping` for what every client has once, so that `max_clients` bounds it."""
         if not descriptors:
             raise InvalidRequest("memory: names a descriptor that was not deposited")
         async with self._holding() as held:

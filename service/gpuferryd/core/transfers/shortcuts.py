@@ -64,7 +64,23 @@ def _piece_to_another_node(
     return start
 
 
-def _indexed(
+def _piece_by_the_general_way(
+    transfers: Transfers, putting: bool, piece: Sequence[int], token: str
+) -> Template:
+    """For two devices, between which a transport must choose. It saves decoding the frame again."""
+    _, region, part, _, other_region, other_part, _ = piece
+
+    def start(transfer: Transfer, values: Sequence[int]) -> bool:
+        offset, size, other_offset, other_size = values
+        if size == other_size:
+            request = size, region, part, offset, other_region, other_part, other_offset
+            transfers.start_piece(transfer, putting, request, token)
+        return size == other_size
+
+    return start
+
+
+def _indexed_template(
     accesses: tuple[Access, Access], nbytes: int, copy: IndexedCopy, putting: bool
 ) -> Template:
     start_copy, source, destination = copy.start, int(not putting), int(putting)
@@ -135,7 +151,7 @@ class Shortcuts:
             return _piece_to_another_node(self._transfers.network, own, ours, mapping, like)
         allowed = self._allowed and (other.write if putting else other.read)
         if not (allowed and mapping.device is theirs.device):
-            return None
+            return _piece_by_the_general_way(self._transfers, putting, piece, token)
         return _piece_within(mapping.device, (own, other), ours, theirs, putting)
 
     def indexed(
@@ -162,7 +178,7 @@ class Shortcuts:
             return None
         bare = ours._replace(indices=b""), theirs._replace(indices=b"")
         copy = sides[0].device.indexed_copy(*sides, partial(self._doubted, putting, *bare))
-        return _indexed((own, other), sides[0].nbytes, copy, putting) if copy else None
+        return _indexed_template((own, other), sides[0].nbytes, copy, putting) if copy else None
 
     def _remote_template(
         self,
@@ -178,7 +194,7 @@ class Shortcuts:
             return None
         plan = RemotePlan(address, putting, sides[0], theirs.token, indexed=theirs)
         copy = _IndexedToAnotherNode(self._transfers.network, plan, *sides)
-        return _indexed((own, own), sides[0].nbytes, copy, putting)
+        return _indexed_template((own, own), sides[0].nbytes, copy, putting)
 
     def _doubted(
         self,

@@ -106,11 +106,13 @@ class Transfer:
     preconditions: "Preconditions | None" = None
     #: Its other side is on another node.
     remote = False
-    #: The address of a word of pinned memory that its client polls, or 0. If one launch is all that
-    #: it takes, the GPU itself stores its number there once every byte is visible.
+    #: The address of a word of pinned memory that its client polls, or 0. Its number is stored
+    #: there once it has succeeded: by the GPU if one launch is all that it takes, or by `set_flag`.
     flag = 0
-    #: Its request lies in pinned memory, and stays there until its end. Its client may change it.
-    request_is_pinned = False
+    #: Its index arrays lie in pinned memory, where its client may still change them.
+    indices_are_pinned = False
+    #: Set by a GPU that reads them there. They must then stay until its end.
+    reads_pinned_indices = False
     #: The prepared transfer whose plan it runs. That pays for the plan's memory.
     prepared: "Prepared | None" = None
     #: The forms whose rows its kernel reads. Those stay on the GPU only while the forms live.

@@ -102,7 +102,8 @@ class ManyIndices(IndexedCopy):
             return False
         transfer.route, failure = KERNEL, None
         stream, verdict = lent.completions.stream, lent.host_tables
-        in_place = self._addresses(source, destination) if transfer.request_is_pinned else None
+        in_place = self._addresses(source, destination) if transfer.indices_are_pinned else None
+        transfer.reads_pinned_indices = in_place is not None
         reads, writes = in_place or (verdict + 8, verdict + 8 + 8 * self._count)
         try:
             check, launch = self._described.get(lent) or self._describe(lent)

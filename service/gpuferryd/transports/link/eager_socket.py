@@ -45,7 +45,7 @@ class Listener(NamedTuple):
     #: Returns whether it has dealt with the frame.
     hear_at_once: Callable[[bytes, memoryview], bool] = lambda frame, data: False
     #: To read into when that is free, in place of the socket's own inbox.
-    pinned_inbox: PinnedInbox = PinnedInbox()
+    pinned_inbox: PinnedInbox | None = None
 
 
 class _Arriving(NamedTuple):
@@ -83,7 +83,7 @@ class EagerSocket:
         self.heard = self._loop.time()
         #: A small frame is used where it arrives. A larger payload goes on into memory of its own.
         self._inbox = self._own_inbox = _new(INBOX_BYTES)
-        self._pinned = listener.pinned_inbox
+        self._pinned = listener.pinned_inbox or PinnedInbox()  # A new one has no memory.
         #: The inbox begins with so many bytes of a frame.
         self._held = 0
         self._arriving: _Arriving | None = None
@@ -196,7 +196,7 @@ class EagerSocket:
             size, extra = HEADER.unpack_from(inbox, at)
             begin = at + _HEADER_BYTES
             end = (middle := begin + size) + extra
-            if end <= filled and size and not self._ciphers:
+            if end <= filled and 0 < size <= LARGE_FRAME and not self._ciphers:
                 at, message, data = end, inbox[begin:middle].tobytes(), inbox[middle:end]
                 if message[0] or not self._listener.hear_at_once(message, data):
                     self._deliver(message, Payload(data, borrowed=True))

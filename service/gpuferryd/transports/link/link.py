@@ -29,7 +29,7 @@ from gpuferryd.transports.channel import Endpoint, Fabric
 from gpuferryd.transports.link import compact
 from gpuferryd.transports.link.eager_socket import HEADER, HEARTBEAT, EagerSocket, Listener
 from gpuferryd.transports.records import Ciphers
-from gpuferryd.transports.staging.eager import NO_PAYLOAD, Payload
+from gpuferryd.transports.staging.eager import Payload
 from gpuferryd.transports.staging.inline import PinnedInbox
 
 log = logging.getLogger(__name__)
@@ -192,8 +192,6 @@ class Link(asyncio.Protocol):
             listener = listener._replace(
                 hear_at_once=offers.answer_inline, pinned_inbox=offers.inbox
             )
-        else:
-            listener = listener._replace(hear_at_once=self._hear_success)
         sealing = ciphers if self._context.tls else None
         spin = Spin(self._context.settings.spin_seconds, self._context.settings.max_spin_seconds)
         self.eager_socket = EagerSocket(
@@ -344,15 +342,6 @@ class Link(asyncio.Protocol):
         else:
             verdict = pb.Verdict(error=errors.encode(as_error(problem)))
             self.send(pb.PeerMessage(id=number, verdict=verdict))
-
-    def _hear_success(self, frame: bytes, data: memoryview) -> bool:
-        """The usual end of a small put, which brings no payload."""
-        if data or len(frame) != HEAD.size or frame[1] != compact.SUCCEEDED:
-            return False
-        if exchange := self.exchanges.get(HEAD.unpack(frame)[1]):
-            exchange.hear("verdict", compact.SUCCESS, NO_PAYLOAD)
-        self.used = self.poller.loop.time()
-        return True
 
     def _hear_eager(self, frame: bytes, payload: Payload) -> None:
         try:

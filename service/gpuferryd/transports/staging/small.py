@@ -17,6 +17,7 @@ from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.poller import Poller
 
+# With the inline copies' memory, so many slots fill one huge page.
 _SLOTS, _BUFFERS = 47, 32
 #: Room for a frame with the largest payload that is copied inline.
 INBOX_BYTES = INLINE_BYTES + SMALL_COPY_BYTES

@@ -21,7 +21,7 @@ class Carrier(Protocol):
 
     #: `send` can pass file descriptors, which is how host memory and chunked GPU memory are shared.
     passes_descriptors: bool
-    #: `send_compact` works, so a transfer of one piece need not be encoded as a protobuf message.
+    #: `send_compact` works, so a plain transfer need not be encoded as a protobuf message.
     takes_compact_frames: bool
     #: The daemon maps this process's signal page, so it can wait for signals and give them itself.
     #: Otherwise the client's progress thread does both on its behalf.
