@@ -19,6 +19,7 @@ from gpuferry._shared.framing import framed
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Request, Response
 from tests.conftest import checked_daemon
+from tests.isolation.test_stalls import frozen
 from tests.support.hardware import noise
 from tests.support.nodes import nodes
 from tests.support.processes import eventually
@@ -139,6 +140,21 @@ def test_requests_and_answers_that_do_not_fit_go_by_the_socket(daemon, ferry):
     time.sleep(0.7)
     assert {transfer.wait(20).nbytes for transfer in transfers} == {64}
     assert np.array_equal(source, destination)
+
+
+def test_the_ring_takes_nothing_behind_bytes_that_the_socket_has_not_taken(daemon):
+    with daemon.connect() as ferry, ThreadPoolExecutor(1) as thread:
+        region, connection = ferry.allocate((2, 8)), ferry._session.connection
+        region.write(b"x" * 8)
+        with frozen(daemon.pid):
+            # A request that nobody waits for, and that the socket cannot take whole.
+            ferry._session.call(Request(write={"region": 0, "data": bytes(16 << 20)}))
+            assert connection.carrier.has_unsent()
+            putting = thread.submit(ferry.put, region[0], region[1])
+            time.sleep(0.2)
+        putting.result(10)
+        # The client is not called again, so `put` itself must have sent everything.
+        eventually(lambda: bytes(np.asarray(region)[1]) == b"x" * 8)
 
 
 def test_no_wake_up_is_lost_when_both_sides_keep_falling_asleep(monkeypatch):

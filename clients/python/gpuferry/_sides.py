@@ -41,6 +41,7 @@ class Template(NamedTuple):
     #: As `compact.description` gives it.
     description: bytes
     origins: tuple[ordering.Origin, ...]
+    idle_tests: Sequence[ordering.IdleTest]
     held: Sequence[Held]
 
 
@@ -62,9 +63,8 @@ def new_template(session: Session, putting: bool, ours: Any, theirs: Any) -> Tem
     source, destination = (ours, theirs) if putting else (theirs, ours)
     held = Held.of(source, "source"), Held.of(destination, "destination")
     origins = tuple({*region.origins, *other.origins})
-    template = Template(
-        compact.description(fields, other.token_bytes), origins, [*filter(None, held)]
-    )
+    description = compact.description(fields, other.token_bytes)
+    template = Template(description, origins, ordering.idle_tests(origins), [*filter(None, held)])
     if len(session.templates) >= _MOST_TEMPLATES:
         session.templates.clear()
     session.templates[ours.compact[0], theirs.compact[0], putting] = template

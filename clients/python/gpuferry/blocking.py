@@ -220,6 +220,8 @@ def _sent(transfer: Transfer, options: Options) -> Transfer:
     for a long time. A transfer whose timeout passes while it is queued fails.
     """
     connection = transfer._session.connection
+    if transfer.sent and connection.carrier.ring:  # A ring takes a frame whole or not at all.
+        return transfer
     queued, has_unsent = connection.protocol.queued, connection.carrier.has_unsent
     if queued or has_unsent():
         limit = options.get("timeout", 60)

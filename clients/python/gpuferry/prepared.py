@@ -8,6 +8,7 @@ from gpuferry._session.protocol import Pending
 from gpuferry._session.session import Session
 from gpuferry._shared import compact
 from gpuferry._sides import Held, Side, Sides, Template
+from gpuferry._streams.ordering import idle_tests
 from gpuferry.errors import NotFound
 from gpuferry.selection import Selection
 from gpuferry.transfers import Options, TransferBase, write_options
@@ -80,7 +81,8 @@ class PreparedBase(Sides):
         self._number = pb.PrepareResponse.FromString(answer).prepared
         if self._session.sends_compact_frames and self._options.keys() <= _KEPT | {"stream"}:
             fields = compact.PREPARED_FIELDS.pack(compact.PREPARED, self._number)
-            self._template = Template(compact.description(fields), self._origins, self._held)
+            description, tests = compact.description(fields), idle_tests(self._origins)
+            self._template = Template(description, self._origins, tests, self._held)
 
     def _start(self, kind: type[T], notify: bytes | None, stream: Any) -> T:
         transfer = _new(kind)

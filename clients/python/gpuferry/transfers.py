@@ -11,7 +11,6 @@ from gpuferry._shared.compact import Bytes
 from gpuferry._sides import Side as Side
 from gpuferry._sides import Sides, Template, is_plain, new_template, pieces_match
 from gpuferry._streams import ordering, signals
-from gpuferry._streams.ordering import plainly_idle
 from gpuferry.errors import InvalidRequest
 from gpuferry.regions import as_bytes
 from gpuferry.v1 import ferry_pb2 as pb
@@ -104,15 +103,18 @@ class TransferBase(Sides, Pending):
         self, template: Template, values: Bytes, others: Bytes, stream: Any
     ) -> bool:
         """Check its arrays and its streams, and send a compact frame if nothing is in the way."""
-        description, self._origins, held = template
+        description, self._origins, idle_tests, held = template
         for it in held:
             if not it.arrays.at_rest(it.part):
                 self._note_held(it)
-        usual = (stream is None or stream is False) and not self._export_signals
-        if self._awaited is None and not (usual and plainly_idle(self._origins)):
-            self._awaited = self._ready(stream)
-            if self._awaited:
-                return False
+        if self._awaited is None:
+            idle = (stream is None or stream is False) and not self._export_signals
+            for current_stream, is_idle in idle_tests:
+                idle = idle and (handle := current_stream()) is not None and is_idle(handle)
+            if not idle:
+                self._awaited = self._ready(stream)
+                if self._awaited:
+                    return False
         connection, rest = self._session.connection, _NO_PARTS
         if len(values) <= _JOINED_BYTES:
             description = description + values + others

@@ -80,6 +80,11 @@ class Connection:
         self._after_step: deque[Callable[[], object]] = deque()
         _OPEN.add(self)
 
+    def use_ring(self, ring: Ring) -> None:
+        """Before the first transfer. The ring is held until `close`."""
+        self.carrier.use_ring(ring)
+        self.protocol.send_compact = ring.send
+
     def run(self, step: Callable[..., T], *arguments: Any, wake: bool = True) -> T:
         """Call `step(*arguments)` under the lock, and return its result.
 
@@ -276,6 +281,7 @@ class Connection:
     def _close(self, reason: Error) -> None:
         self.protocol.end_all(reason)
         self.protocol.lost, self.closed = reason, True
+        self.protocol.send_compact = self.carrier.send_compact
         self.carrier.close()
 
     def _close_after_fork(self) -> None:
@@ -288,6 +294,7 @@ class Connection:
         self.protocol.end_all(
             Unavailable("this client belongs to the parent process; connect anew")
         )
+        self.protocol.send_compact = self.carrier.send_compact
         self.carrier.close_after_fork()
 
 

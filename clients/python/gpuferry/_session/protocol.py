@@ -113,7 +113,9 @@ class Protocol:
         send: Callable[[Request, Sequence[int]], None],
         send_compact: Callable[[bytes, Sequence[compact.Bytes]], bool],
     ) -> None:
-        self._send, self._send_compact = send, send_compact
+        self._send = send
+        #: Once there is a ring, compact frames go straight to that.
+        self.send_compact = send_compact
         self._numbers = itertools.count(1)
         self._calls: dict[int, Pending] = {}
         #: Submitted and not ended, whether sent or queued.
@@ -182,7 +184,7 @@ class Protocol:
             return False
         number = transfer.number = next(self._numbers)
         self.transfers[number] = transfer
-        if not self._send_compact(_pack_head(DESCRIBED, number) + fields, rest):
+        if not self.send_compact(_pack_head(DESCRIBED, number) + fields, rest):
             del self.transfers[number]
             return False
         transfer.sent = time.perf_counter()

@@ -118,7 +118,7 @@ class Session:
         finally:
             os.close(descriptor)
         self.ask(Request(share_ring=ShareRingRequest(bundle=bundle)))
-        self.connection.carrier.ring = made
+        self.connection.use_ring(made)
 
     def call(self, request: Request, descriptors: Sequence[int] = ()) -> Pending:
         """Send a request, and return without waiting for its answer."""

@@ -1,7 +1,8 @@
 """Order transfers after the caller's GPU streams, and streams after transfers."""
 
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 from gpuferry._shared.gpu import driver as drivers
@@ -15,6 +16,9 @@ from gpuferry.errors import InvalidRequest
 Origin: TypeAlias = tuple[int, str | int]
 #: A GPU's ordinal and a stream's handle.
 Stream: TypeAlias = tuple[int, int]
+#: Two calls for one origin. The first gives its current stream's handle, or None if there are
+#: several. The second takes that, and says if `signals_after` would plainly find nothing to do.
+IdleTest: TypeAlias = tuple[Callable[[], int | None], Callable[[int], bool]]
 
 #: The legacy default stream, which DLPack orders unless it is told another.
 DEFAULT = 0
@@ -28,9 +32,7 @@ def current_streams(origins: Iterable[Origin]) -> list[Stream]:
 
 def _handles(gpu: int, framework: str | int) -> Collection[int]:
     if framework == "torch":
-        # This function is private, but Triton relies on it too. The public one builds an object,
-        # which takes ten times longer.
-        return (sys.modules["torch"]._C._cuda_getCurrentRawStream(gpu),)
+        return (_torch_stream(gpu)(),)
     if framework == "cupy":
         return (sys.modules["cupy"].cuda.get_current_stream(gpu).ptr,)
     if isinstance(framework, int):
@@ -46,13 +48,27 @@ def _handles(gpu: int, framework: str | int) -> Collection[int]:
     return set(found) if found else (DEFAULT,)
 
 
-def plainly_idle(origins: Iterable[Origin]) -> bool:
-    """Whether `signals_after` the current streams would find nothing to do. It may miss that."""
-    for gpu, framework in origins:
-        for handle in _handles(gpu, framework):
-            if not drivers.load().plainly_idle(gpu, handle):
-                return False
-    return True
+def _torch_stream(gpu: int) -> Callable[[], int]:
+    # This function is private, but Triton relies on it too. The public one builds an object, which
+    # takes ten times longer.
+    return partial(sys.modules["torch"]._C._cuda_getCurrentRawStream, gpu)
+
+
+def _only_handle(gpu: int, framework: str | int) -> int | None:
+    handle, *others = _handles(gpu, framework)
+    return None if others else handle
+
+
+def idle_tests(origins: Iterable[Origin]) -> Sequence[IdleTest]:
+    """The quickest way to learn that a transfer has no stream to wait for. It may miss that."""
+    return [
+        (
+            _torch_stream(gpu) if framework == "torch" else partial(_only_handle, gpu, framework),
+            partial(drivers.load().plainly_idle, gpu),
+        )
+        for gpu, framework in origins
+        if framework != "jax"
+    ]
 
 
 def resolve_stream(stream: Any, origins: Iterable[Origin]) -> Stream:

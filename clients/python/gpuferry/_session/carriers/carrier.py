@@ -55,6 +55,9 @@ class Carrier(Protocol):
         Returns False, having done nothing, for a long one that there is no room for.
         """
 
+    def use_ring(self, ring: Ring) -> None:
+        """Take over a ring that the daemon has mapped. Only if `takes_compact_frames`."""
+
     def receive(self) -> Sequence[Response | bytes]:
         """The responses that have arrived, each parsed or still as the bytes of its frame.
 

@@ -135,6 +135,9 @@ class GrpcCarrier:
     def send_compact(self, frame: bytes, rest: Sequence[Bytes] = ()) -> bool:
         raise Unsupported("gRPC has no compact frames")
 
+    def use_ring(self, ring: Ring) -> None:
+        raise Unsupported("gRPC has no ring")
+
     def dial(self, timeout: float) -> socket.socket:
         raise Unsupported("gRPC has no connection for a serving thread")
 

@@ -5,6 +5,7 @@ import socket
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from gpuferry import errors
@@ -46,6 +47,15 @@ class LocalCarrier:
     def dial(self, timeout: float) -> socket.socket:
         return _dial(self._run_dir / "local.sock", timeout)
 
+    def use_ring(self, ring: Ring) -> None:
+        self.ring, ring.ring_doorbell = ring, partial(self._write, DOORBELL, ())
+        self._update_ring()
+
+    def _update_ring(self) -> None:
+        """It takes nothing behind unsent bytes, so whoever sends next will flush those."""
+        if self.ring:
+            self.ring.socket_frames = None if self._frames.unsent else self._sent & 0xFFFFFFFF
+
     def has_unsent(self) -> bool:
         return bool(self._frames.unsent) and not self._aborted
 
@@ -61,21 +71,18 @@ class LocalCarrier:
             self.send_compact(frame)  # Whatever gets no answer of its own can go the same way.
 
     def send_compact(self, frame: bytes, rest: Sequence[Bytes] = ()) -> bool:
-        if (ring := self.ring) and ring.write(frame, self._sent, rest):
-            if ring.needs_doorbell():
-                self._write(DOORBELL, ())
-        elif len(frame := b"".join((frame, *rest))) > LARGE_FRAME:
+        if self.ring and self.ring.send(frame, rest):
+            return True
+        if len(frame := b"".join((frame, *rest))) > LARGE_FRAME:
             return False
-        else:
-            self._sent += 1
-            self._write(frame, ())
+        self._sent += 1
+        self._write(frame, ())
         return True
 
     def _write(self, frame: bytes, descriptors: Sequence[int]) -> None:
-        try:
+        with suppress(ConnectionError):
             self._frames.write(framed(frame), descriptors)
-        except ConnectionError:
-            return
+        self._update_ring()
 
     def receive(self) -> Sequence[Response | bytes]:
         frames, ring = self._frames, self.ring
@@ -90,6 +97,7 @@ class LocalCarrier:
                 frames.takes_descriptors = False
             elif frames.unsent:
                 frames.flush()
+                self._update_ring()
         except (ConnectionError, LimitExceeded) as error:
             self._await_exit()
             arrived = [_farewell(f"lost the daemon: {error}")]
@@ -119,10 +127,16 @@ class LocalCarrier:
         return True
 
     def abort(self) -> None:
-        self._aborted, self.ring = True, None
+        self._aborted = True
+        self._leave_ring()
         # The daemon takes the end of our half of the stream as the end of the client.
         with suppress(OSError):
             self._frames.sock.shutdown(socket.SHUT_WR)
+
+    def _leave_ring(self) -> None:
+        if ring := self.ring:
+            # Its doorbell refers back to us.
+            ring.socket_frames, ring.ring_doorbell, self.ring = None, lambda: None, None
 
     def _drain(self) -> list[Response]:
         """After `abort`, discard what arrives, and report a farewell when the socket closes.
@@ -136,7 +150,7 @@ class LocalCarrier:
         return []
 
     def close(self) -> None:
-        self.ring = None
+        self._leave_ring()
         self._frames.close()
 
     close_after_fork = close

@@ -3,7 +3,7 @@
 import fcntl
 import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gpuferry._shared import compact, ring
 from gpuferry._shared.compact import Bytes
@@ -54,25 +54,36 @@ class Ring:
         self._written, self._limit = 0, REQUEST_BYTES
         #: The daemon's sleep that we last ended.
         self._woken = 0
+        #: The low 32 bits of the number of frames that have gone by the socket, or None to take no
+        #: request. The carrier keeps it current, and says how to wake the daemon.
+        self.socket_frames: int | None = None
+        self.ring_doorbell: Callable[[], None] = lambda: None
         self.answers_read = 0
         #: The daemon's count of its writes to the socket, when that was last read.
         self.socket_writes = 0
 
-    def write(self, frame: bytes, socket_frames: int, rest: Sequence[Bytes] = ()) -> bool:
-        """Write a frame of at most `LONGEST_FRAME`, or return False if there is no room.
+    def send(self, frame: bytes, rest: Sequence[Bytes] = ()) -> bool:
+        """Send a frame of at most `LONGEST_FRAME`, which goes on with the parts in `rest`.
 
-        It goes on with the parts in `rest`. `socket_frames` have been sent before it.
+        Returns False, having done nothing, if the ring cannot take it now.
         """
+        if self.socket_frames is None:
+            return False
         size = len(frame) + sum(map(len, rest)) if rest else len(frame)
         length = size + 15 & -8
         if self._written + length > self._limit and not self._make_room(length):
             return False
         at = self._written % REQUEST_BYTES
-        frame = _pack_prefix(size, socket_frames & 0xFFFFFFFF) + frame
+        frame = _pack_prefix(size, self.socket_frames) + frame
         self._requests[at : (at := at + len(frame))] = frame
         for part in rest:
             self._requests[at : (at := at + len(part))] = part
         self.words[REQUESTS_WRITTEN] = self._written = self._written + length
+        with self._fence:
+            sleeps = self.words[DAEMON_SLEEPS]
+        if sleeps & 1 and sleeps != self._woken:  # Once for each time that it has gone to sleep.
+            self._woken = sleeps
+            self.ring_doorbell()
         return True
 
     def _make_room(self, length: int) -> bool:
@@ -85,15 +96,6 @@ class Ring:
             ring.PREFIX.pack_into(self._requests, at, 0, 0)
         self._written += skipped
         self._limit = min(free_until, (self._written // REQUEST_BYTES + 1) * REQUEST_BYTES)
-        return True
-
-    def needs_doorbell(self) -> bool:
-        """Call after `write`. True once for each time that the daemon has gone to sleep."""
-        with self._fence:
-            sleeps = self.words[DAEMON_SLEEPS]
-        if not sleeps & 1 or sleeps == self._woken:
-            return False
-        self._woken = sleeps
         return True
 
     def read(self) -> list[bytes]:
