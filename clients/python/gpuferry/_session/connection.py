@@ -85,6 +85,10 @@ class Connection:
         self.carrier.use_ring(ring)
         self.protocol.send_compact = ring.send
 
+    def _release_ring(self) -> None:
+        """Drop the protocol's reference, or a closed client would keep the ring mapped."""
+        self.protocol.send_compact = self.carrier.send_compact
+
     def run(self, step: Callable[..., T], *arguments: Any, wake: bool = True) -> T:
         """Call `step(*arguments)` under the lock, and return its result.
 
@@ -281,7 +285,7 @@ class Connection:
     def _close(self, reason: Error) -> None:
         self.protocol.end_all(reason)
         self.protocol.lost, self.closed = reason, True
-        self.protocol.send_compact = self.carrier.send_compact
+        self._release_ring()
         self.carrier.close()
 
     def _close_after_fork(self) -> None:
@@ -294,7 +298,7 @@ class Connection:
         self.protocol.end_all(
             Unavailable("this client belongs to the parent process; connect anew")
         )
-        self.protocol.send_compact = self.carrier.send_compact
+        self._release_ring()
         self.carrier.close_after_fork()
 
 

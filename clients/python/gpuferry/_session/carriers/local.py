@@ -52,7 +52,10 @@ class LocalCarrier:
         self._update_ring()
 
     def _update_ring(self) -> None:
-        """It takes nothing behind unsent bytes, so whoever sends next will flush those."""
+        """Give the ring the socket's frame count, or pause it while the socket has unsent bytes.
+
+        A request in the ring would wait for those bytes, and its sender does not flush the socket.
+        """
         if self.ring:
             self.ring.socket_frames = None if self._frames.unsent else self._sent & 0xFFFFFFFF
 
@@ -135,7 +138,7 @@ class LocalCarrier:
 
     def _leave_ring(self) -> None:
         if ring := self.ring:
-            # Its doorbell refers back to us.
+            # The doorbell refers to this carrier, and that cycle would keep the ring mapped.
             ring.socket_frames, ring.ring_doorbell, self.ring = None, lambda: None, None
 
     def _drain(self) -> list[Response]:
