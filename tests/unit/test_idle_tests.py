@@ -38,3 +38,11 @@ def test_memory_of_unknown_origin_has_one_stream_only_while_the_frameworks_agree
     assert current() == 5
     streams.cupy = 6
     assert current() is None
+
+
+def test_memory_of_unknown_origin_follows_pytorch_once_that_uses_a_gpu(streams, monkeypatch):
+    ((current, _),) = ordering.idle_tests([(1, "")])
+    monkeypatch.delitem(sys.modules, "cupy")
+    assert current() == 6
+    sys.modules["torch"].cuda.is_initialized = lambda: False
+    assert current() == ordering.DEFAULT

@@ -15,6 +15,7 @@ from gpuferry.v1 import memory_pb2 as pb
 
 _MOST = (1 << 63) - 1
 _ndarray, _INT64, _ALL = np.ndarray, np.dtype(np.int64), slice(0, None, 1)
+_UINT16, _INT32 = np.dtype("<u2"), np.dtype("<i4")
 # Up to this many indices go as they are, since packing them takes longer than sending them.
 _FEW_INDICES = 2048
 _new, _or_all = object.__new__, np.bitwise_or.reduce
@@ -141,7 +142,9 @@ class Indexable(Selection):
         self._piece: _Piece | None = None
         # The forms of `[array]` and of `[:, array]`.
         self._forms = _form(position, ()), _form(position, (-1,))
-        self._few_indices = region.serial, self._forms[0], 8
+        self._by_packing = {
+            field: (region.serial, self._forms[0], width) for field, width in _WIDTHS.items()
+        }
         parts = region.parts
         # A piece pairs by position. So a whole region is one only if its single part has no name: a
         # named part must be paired with the other side's by that name, which the daemon does.
@@ -167,10 +170,10 @@ class Indexable(Selection):
             type(index) is _ndarray
             and index.dtype is _INT64
             and index.ndim == 1
-            and 0 < len(index) <= _FEW_INDICES
+            and 0 < (count := len(index)) <= MOST_INDICES
         ):
-            found = self._few_indices, len(index), index.tobytes()
-            index = "packed64", found[2]
+            index = ("packed64", index.tobytes()) if count <= _FEW_INDICES else _narrowest(index)
+            found = self._by_packing[index[0]], count, index[1]
         else:
             return self._select(tuple(map(_term, index if isinstance(index, tuple) else (index,))))
         it = _new(Selection)
@@ -304,17 +307,20 @@ def _term(term: Any) -> _Term:
     return slice(start, stop, step)
 
 
+def _narrowest(array: Any) -> _Packed:
+    """Pack the usual index, a 1-D array of int64, in the fewest calls."""
+    if not 0 <= (bits := int(_or_all(array))) < 1 << 31:
+        return "packed64", array.tobytes()
+    field, dtype = ("packed32", _INT32) if bits >= 1 << 16 else ("packed16", _UINT16)
+    return field, array.astype(dtype).data.cast("B")
+
+
 def _integers(value: Any, what: str) -> int | _Packed:
     """Convert an integer to an int, or an array of integers to its narrowest packing."""
     if type(value) is int and -_MOST <= value <= _MOST:
         return value
     if type(value) is _ndarray and value.dtype is _INT64 and value.ndim == 1 and len(value):
-        # The usual index, in the fewest calls.
-        if len(value) <= _FEW_INDICES:
-            return "packed64", value.tobytes()
-        if 0 <= (bits := int(_or_all(value))) < 1 << 31:
-            field, dtype, _, _ = _PACKINGS[bits >= 1 << 16]
-            return field, value.astype(dtype).data.cast("B")
+        return ("packed64", value.tobytes()) if len(value) <= _FEW_INDICES else _narrowest(value)
     try:
         if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
             array = np.asarray(value)
