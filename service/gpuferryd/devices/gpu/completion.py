@@ -101,7 +101,7 @@ class Completions:
         self._marks: deque[tuple[Event, list[Done], float]] = deque()
         #: Callbacks for work that has been queued since the last event.
         self._unmarked: list[Done] = []
-        self._armed = False
+        self._armed = self._thread_has_context = False
         context.use()
         if not context.events:
             context.make_event()
@@ -210,7 +210,9 @@ class Completions:
 
     def _sleep(self) -> None:
         with suppress(DriverError):  # The loop meets the same error when it polls.
-            self._driver.enter(self._context.ordinal)
+            if not self._thread_has_context:  # Only once, since each call queues for the GIL.
+                self._driver.enter(self._context.ordinal)
+                self._thread_has_context = True
             self._driver.sleep_until(self._alarm)
         os.eventfd_write(self._eventfd, 1)
 

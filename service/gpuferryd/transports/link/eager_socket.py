@@ -4,7 +4,7 @@ The loop itself moves them, with no thread and few copies of its own. They have 
 themselves so that grants never wait behind them.
 """
 
-import select
+import io
 import socket
 import struct
 from collections.abc import Callable, Sequence
@@ -17,6 +17,7 @@ from gpuferry._shared.compact import Bytes
 from gpuferry._shared.framing import LARGE_FRAME
 from gpuferryd.core.memory.device import SMALL_COPY_BYTES
 from gpuferryd.runtime.poller import Poller, Spin
+from gpuferryd.runtime.sockets import without_first
 from gpuferryd.transports.records import TAG_BYTES, Ciphers
 from gpuferryd.transports.staging.eager import EAGER_BYTES, Payload
 from gpuferryd.transports.staging.inline import PinnedInbox
@@ -89,8 +90,9 @@ class EagerSocket:
         self._arriving: _Arriving | None = None
         #: The parts of that frame which have yet to be filled.
         self._missing: list[memoryview] = []
-        self._watcher, self._spin = select.poll(), spin
-        self._watcher.register(sock, select.POLLIN)
+        self._spin = spin
+        #: Gives None where `recv_into` would raise, which takes longer than the system call.
+        self._read_into = io.FileIO(sock.fileno(), closefd=False).readinto
         self._loop.add_reader(sock.fileno(), self._readable)
 
     # Sending.
@@ -120,7 +122,7 @@ class EagerSocket:
         if sent == size or not self._can_send:
             return
         # A copy, since the peer may take any time to read, and the memory must be quiet by then.
-        for piece in _after(pieces, sent):
+        for piece in without_first(pieces, sent):
             self._unsent += piece
         if len(self._unsent) > _MOST_UNSENT:
             self._fail("it does not read its payloads")
@@ -157,8 +159,7 @@ class EagerSocket:
     def poll(self) -> bool:
         if self._closed:
             return False
-        if self._watcher.poll(0):
-            self._readable()
+        self._readable()  # Asking first whether there is anything would delay what there is.
         return perf_counter() < self._spin.until
 
     def arm(self) -> None:
@@ -168,14 +169,15 @@ class EagerSocket:
         """Read once, and pass on each frame that is then whole."""
         try:
             if self._arriving:
-                count = self._read_rest(self._arriving)
-            elif self._held:
-                count = self._sock.recv_into(self._inbox[self._held :])
-                self._split(self._held + count)
+                count: int | None = self._read_rest(self._arriving)
             else:
-                pinned = self._pinned
-                self._inbox = (not pinned.users and pinned.memory) or self._own_inbox
-                self._split(count := self._sock.recv_into(self._inbox))
+                held, pinned = self._held, self._pinned
+                if not held:
+                    self._inbox = (not pinned.users and pinned.memory) or self._own_inbox
+                if count := self._read_into(self._inbox[held:] if held else self._inbox):
+                    self._split(held + count)
+            if count is None:
+                return
             if not count:
                 raise ConnectionResetError("the peer has closed it")
         except BlockingIOError:
@@ -207,8 +209,10 @@ class EagerSocket:
             elif self._ciphers or end - at > INBOX_BYTES:
                 arriving = self._expect(inbox[at:begin].tobytes(), size, extra)
                 at = begin + self._fill(arriving, inbox[begin:filled])
+            elif more := self._read_into(inbox[filled:]):  # The rest of it will fit the inbox.
+                filled += more
             else:
-                break  # The rest of it will fit the inbox.
+                break
         self._held = filled - at
         if self._held and at:
             # Not within the pinned inbox, whose start a late copy may still be reading.
@@ -245,7 +249,7 @@ class EagerSocket:
         return count
 
     def _advance(self, arriving: _Arriving, count: int) -> None:
-        self._missing = _after(self._missing, count)
+        self._missing = without_first(self._missing, count)
         if self._missing:
             return
         header, message, body, payload = arriving
@@ -283,12 +287,3 @@ class EagerSocket:
 
 def _new(size: int) -> memoryview:
     return np.empty(size, np.uint8).data
-
-
-def _after(pieces: Sequence[Bytes], count: int) -> list[memoryview]:
-    """What is left of some pieces without their first `count` bytes."""
-    for position, piece in enumerate(pieces):
-        if count < len(piece):
-            return [memoryview(piece)[count:], *(memoryview(it) for it in pieces[position + 1 :])]
-        count -= len(piece)
-    return []

@@ -1,19 +1,19 @@
 """A payload socket whose windows travel as sealed records. It blocks, as `Stream` does."""
 
-import ctypes
 import socket
 import struct
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 
 import numpy as np
 
 from gpuferry._shared.pieces import MEMORY, Int64, copy_pieces
-from gpuferryd.core.planning.plan import ScatterList, running_total
+from gpuferryd.core.planning.plan import ScatterList
 from gpuferryd.transports.records import TAG_BYTES, Ciphers, Forged
-from gpuferryd.transports.tcp.stream import Stream, Vectors, move_all
+from gpuferryd.transports.tcp.stream import Stream, Views, receive_all
 
 # Each record takes the GIL twice at each end, and threads that queue for the GIL wake slowly. But
 # a large one leaves the core's cache between the cipher and the socket. This size is the quickest.
@@ -41,12 +41,20 @@ class _Window:
     """A window's pieces, from which one record's worth is taken after another."""
 
     def __init__(self, scatter_lists: Iterable[ScatterList]) -> None:
-        merged = [pieces.merged() for pieces in scatter_lists]
-        self._addresses = np.concatenate([addresses for addresses, _ in merged])
-        self._edges = running_total(np.concatenate([np.diff(edges) for _, edges in merged]))
-        self._at, self.left = 0, self._edges.item(-1)
-        #: The same as lists, which are quicker to look one piece up in.
-        self._starts, self._firsts = self._edges.tolist(), self._addresses.tolist()
+        #: Each piece's address.
+        self._firsts: list[int] = []
+        sizes: list[int] = []
+        for pieces in scatter_lists:
+            if pieces.pieces == 1:  # As a staging buffer is. NumPy would hold the GIL for longer.
+                self._firsts.append(pieces.address)
+                sizes.append(pieces.size)
+            else:
+                addresses, edges = pieces.merged()
+                self._firsts += addresses.tolist()
+                sizes += np.diff(edges).tolist()
+        #: Where each piece begins in the window, and last the window's end.
+        self._starts = [0, *accumulate(sizes)]
+        self._at, self.left = 0, self._starts[-1]
 
     def take_whole(self, size: int) -> memoryview | None:
         """The next bytes, if they lie within one piece."""
@@ -60,9 +68,9 @@ class _Window:
     def take(self, size: int) -> tuple[Int64, Int64]:
         """The addresses of the next bytes' pieces, and their edges from 0 to `size`."""
         begin, self._at, self.left = self._at, self._at + size, self.left - size
-        first = int(self._edges.searchsorted(begin, "right")) - 1
-        last = int(self._edges.searchsorted(self._at))
-        addresses, edges = self._addresses[first:last].copy(), self._edges[first : last + 1] - begin
+        first, last = bisect_right(self._starts, begin) - 1, bisect_left(self._starts, self._at)
+        addresses = np.array(self._firsts[first:last], np.int64)
+        edges = np.array(self._starts[first : last + 1], np.int64) - begin
         addresses[0] -= edges[0]
         edges[0], edges[-1] = 0, size
         return addresses, edges
@@ -96,9 +104,9 @@ class SealedStream(Stream):
     def receive(
         self, serial: int, scatter_lists: Iterable[ScatterList], staging: bool = False
     ) -> None:
-        window, first = _Window(scatter_lists), ctypes.create_string_buffer(_HEADER.size)
-        move_all(Vectors(first, ()), self._sock, Vectors.receive, patient=True)
-        header = first.raw
+        window, first = _Window(scatter_lists), memoryview(bytearray(_HEADER.size))
+        receive_all(Views(first), self._sock, patient=True)
+        header = first.tobytes()
         with _buffer() as buffer:
             while window.left:
                 its_serial, size = _HEADER.unpack(header)

@@ -8,10 +8,13 @@ import ssl
 import struct
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
+from gpuferry._shared.pieces import MEMORY
 from gpuferryd.core.planning.plan import ScatterList
+from gpuferryd.runtime.sockets import without_first
 
 _SERIAL = struct.Struct("<Q")
 # tcpi_last_data_sent and tcpi_last_data_recv in struct tcp_info.
@@ -87,6 +90,25 @@ class Vectors:
         return ctypes.byref(_Message(vectors=rows.ctypes.data, count=len(rows)))
 
 
+class Views:
+    """`Vectors` for a header and one piece or none, as a staging buffer is.
+
+    It needs no NumPy, whose setup would hold the GIL for longer than the rest of a window does.
+    """
+
+    def __init__(self, *views: memoryview) -> None:
+        self._views, self.left = views, sum(map(len, views))
+
+    def advance(self, moved: int) -> None:
+        self._views, self.left = tuple(without_first(self._views, moved)), self.left - moved
+
+    def send(self, sock: socket.socket) -> int:
+        return sock.sendmsg(self._views, (), socket.MSG_NOSIGNAL)
+
+    def receive(self, sock: socket.socket) -> int:
+        return sock.recvmsg_into(self._views, 0, socket.MSG_WAITALL)[0]
+
+
 def _checked(moved: int) -> int:
     if moved < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -116,20 +138,30 @@ class Stream:
         self._sock.sendall(b"\1")
 
     def await_ready(self) -> None:
-        move_all(Vectors(ctypes.create_string_buffer(1), ()), self._sock, Vectors.receive)
+        receive_all(self._vectors(ctypes.create_string_buffer(1), ()), self._sock)
+
+    def _vectors(
+        self, header: "ctypes.Array[ctypes.c_char]", scatter_lists: Iterable[ScatterList]
+    ) -> Vectors | Views:
+        lists = list(scatter_lists)
+        if isinstance(self._sock, ssl.SSLSocket) or sum(it.pieces for it in lists) > 1:
+            return Vectors(header, lists)
+        pieces = (MEMORY[it.address : it.address + it.size] for it in lists)
+        return Views(memoryview(header).cast("B"), *pieces)
 
     def send(self, serial: int, scatter_lists: Iterable[ScatterList], first: bool = True) -> None:
         """Unless they are its `first`, these bytes continue the last window."""
         packed = _SERIAL.pack(serial) if first else b""
         header = ctypes.create_string_buffer(packed, len(packed))
-        move_all(Vectors(header, scatter_lists), self._sock, Vectors.send)
+        vectors = self._vectors(header, scatter_lists)
+        _move_all(vectors, partial(vectors.send, self._sock))
 
     def receive(
         self, serial: int, scatter_lists: Iterable[ScatterList], staging: bool = False
     ) -> None:
         """`staging` says that nobody will use the memory's contents if this fails."""
         header = ctypes.create_string_buffer(_SERIAL.size)
-        move_all(Vectors(header, scatter_lists), self._sock, Vectors.receive, patient=True)
+        receive_all(self._vectors(header, scatter_lists), self._sock, patient=True)
         if header.raw != _SERIAL.pack(serial):
             raise ConnectionError("the peer pushed a window that was not granted")
 
@@ -154,16 +186,15 @@ class Stream:
         self._sock.close()
 
 
-def move_all(
-    vectors: Vectors,
-    sock: socket.socket,
-    move: Callable[[Vectors, socket.socket], int],
-    patient: bool = False,
-) -> None:
+def receive_all(vectors: Vectors | Views, sock: socket.socket, patient: bool = False) -> None:
     """If `patient`, the timeout starts with the first byte: a sender may wait long for its turn."""
+    _move_all(vectors, partial(vectors.receive, sock), patient)
+
+
+def _move_all(vectors: Vectors | Views, move: Callable[[], int], patient: bool = False) -> None:
     while vectors.left:
         try:
-            moved = move(vectors, sock)
+            moved = move()
         except InterruptedError:
             continue
         except (TimeoutError, BlockingIOError) as error:
