@@ -193,10 +193,10 @@ class Connection:
         while not pending.ended and (now := perf_counter()) < until:
             if words[FINISHED] == number == words[LAUNCHED] and not pending.callbacks:
                 # The flag says that it has succeeded, some microseconds before its answer.
-                nbytes, route = words[LAUNCHED_BYTES], compact.ROUTES[words[LAUNCHED_ROUTE]]
+                nbytes, path = words[LAUNCHED_BYTES], words[LAUNCHED_ROUTE]
                 # If the daemon has gone on to another transfer, those figures may be that one's.
-                if words[LAUNCHED] == number:
-                    return _finish_early(pending, nbytes, now - pending.sent, route)
+                if words[LAUNCHED] == number and path < len(protocol.routes):
+                    return _finish_early(pending, nbytes, now - pending.sent, protocol.routes[path])
             if words[ANSWERS_WRITTEN] > seen:
                 path, answered, nbytes, seconds = ring.peek(seen)
                 seen += 1

@@ -132,11 +132,11 @@ class CompactFrames:
             raise InvalidRequest(GARBAGE) from None
         except Exception as error:
             transfer.end(as_error(error))
-        self._next = Transfer(client.flows)
         if (ring := self._connection.ring) and number in client.transfers:
             ring.launched(transfer)
             if transfer.reads_pinned_indices:
                 ring.keep_frame(transfer)
+        self._next = Transfer(client.flows)
         # The flag costs a little, and only helps a client that waits for each transfer. Even then
         # the one before may still be here, reported by the flag and not yet retired.
         if ring and len(client.transfers) <= 2:

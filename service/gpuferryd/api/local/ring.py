@@ -207,7 +207,7 @@ class Ring:
     def launched(self, transfer: Transfer) -> None:
         """A transfer is running. Tell the client what it would mean if the flag were set."""
         words = self._words
-        if not transfer.route or (path := COMPACT_ROUTES.get(transfer.route)) is None:
+        if not transfer.route or (path := self._paths.get(transfer.route)) is None:
             return
         if transfer.flag:
             # The client reads the id before and after the rest, and so notices a change between.

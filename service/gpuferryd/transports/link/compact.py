@@ -5,7 +5,7 @@ Protobuf would take longer than a small transfer's copies. `peer.proto` gives th
 
 import struct
 
-from gpuferry._shared.compact import EAGER_ROUTE
+from gpuferry._shared.compact import EAGER_ROUTE, HEAD
 from gpuferry.v1 import peer_pb2 as pb
 
 #: The fabric that the eager socket belongs to.
@@ -20,3 +20,9 @@ SUCCESS = pb.PeerMessage(verdict=pb.Verdict())
 #: number, or the sizes of an index's form and array. An index goes on with its width, its form and
 #: its array.
 OFFER = struct.Struct("<xBQQQIQ")
+
+
+def succeeded(frame: bytes) -> int:
+    """The number of the offer whose success a frame reports, or 0 if it is anything else."""
+    kind, number = HEAD.unpack(frame) if len(frame) == HEAD.size else (0, 0)
+    return number if kind == SUCCEEDED else 0

@@ -82,7 +82,7 @@ class EagerInitiator:
         """The `offer` has this `number` as its id. As bytes, it is a compact frame."""
         self._link, self._staging, self._transfer = link, staging, transfer
         self._plan, self._side, self._number, self._message = plan, plan.ours, number, offer
-        self._nbytes, transfer.route = transfer.nbytes, EAGER
+        self._nbytes, transfer.route = transfer.nbytes, _route(link, transfer, self._side)
         link.eager_bytes += self._nbytes
 
     def start(self) -> None:
@@ -115,8 +115,7 @@ class EagerInitiator:
         return self._offered()
 
     def _offered(self) -> None:
-        transfer, self._committed = self._transfer, self._plan.putting
-        transfer.route = _route(self._link, transfer, self._side)
+        self._committed = self._plan.putting
         self._join_link()
 
     def _join_link(self) -> None:
@@ -144,8 +143,7 @@ class EagerInitiator:
 
     def hear(self, kind: str, message: pb.PeerMessage, payload: Payload) -> None:
         if message is SUCCESS and self._committed and not payload.data:  # The usual end of a put.
-            if self._transfer.route is EAGER:  # As its client has been told to expect.
-                self._transfer.set_flag()
+            self._transfer.set_flag()
             self._leave_link()
             self._end(None)
             return

@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 from google.protobuf.message import DecodeError
 
 from gpuferry import errors
-from gpuferry._shared.compact import HEAD, Bytes
+from gpuferry._shared.compact import Bytes
 from gpuferry._shared.framing import LARGE_FRAME
 from gpuferry._shared.old_names import keep_old_names
 from gpuferry.errors import Error, Unavailable, Unsupported
@@ -29,7 +29,7 @@ from gpuferryd.transports.channel import Endpoint, Fabric
 from gpuferryd.transports.link import compact
 from gpuferryd.transports.link.eager_socket import HEADER, HEARTBEAT, EagerSocket, Listener
 from gpuferryd.transports.records import Ciphers
-from gpuferryd.transports.staging.eager import Payload
+from gpuferryd.transports.staging.eager import NO_PAYLOAD, Payload
 from gpuferryd.transports.staging.inline import PinnedInbox
 
 log = logging.getLogger(__name__)
@@ -192,6 +192,8 @@ class Link(asyncio.Protocol):
             listener = listener._replace(
                 hear_at_once=offers.answer_inline, pinned_inbox=offers.inbox
             )
+        else:
+            listener = listener._replace(hear_at_once=self._hear_success_of_put)
         sealing = ciphers if self._context.tls else None
         spin = Spin(self._context.settings.spin_seconds, self._context.settings.max_spin_seconds)
         self.eager_socket = EagerSocket(
@@ -343,18 +345,24 @@ class Link(asyncio.Protocol):
             verdict = pb.Verdict(error=errors.encode(as_error(problem)))
             self.send(pb.PeerMessage(id=number, verdict=verdict))
 
+    def _hear_success_of_put(self, frame: bytes, data: memoryview) -> bool:
+        """The commonest answer, which has no payload to look after. False for any other frame."""
+        if data or not (exchange := self.exchanges.get(compact.succeeded(frame))):
+            return False
+        exchange.hear("verdict", compact.SUCCESS, NO_PAYLOAD)
+        self.used = self.poller.loop.time()
+        return True
+
     def _hear_eager(self, frame: bytes, payload: Payload) -> None:
         try:
             if frame[0]:  # No protobuf message begins with a zero, as a compact frame does.
                 self._hear(pb.PeerMessage.FromString(frame), payload)
             elif self.offers:
                 self.offers.offered_compactly(frame, payload)
-            else:
-                kind, number = HEAD.unpack(frame)
-                if kind != compact.SUCCEEDED:
-                    self.close("it sent garbage")
-                elif exchange := self.exchanges.get(number):
-                    exchange.hear("verdict", compact.SUCCESS, payload)
+            elif not (number := compact.succeeded(frame)):
+                self.close("it sent garbage")
+            elif exchange := self.exchanges.get(number):
+                exchange.hear("verdict", compact.SUCCESS, payload)
         except (DecodeError, struct.error, UnicodeError):
             self.close("it sent garbage")
         self.used = self.poller.loop.time()
