@@ -17,7 +17,9 @@ from gpuferryd.transports.tcp.stream import Stream, Views, receive_all
 
 # Each record takes the GIL twice at each end, and threads that queue for the GIL wake slowly. But
 # a large one leaves the core's cache between the cipher and the socket. This size is the quickest.
-_RECORD_BYTES = 2 << 20
+_RECORD_BYTES = 3 << 20
+# The receiver is idle while a window's first record is sealed, so that one is smaller.
+_FIRST_RECORD_BYTES = 512 << 10
 # The serial number of the window's grant, and the size of the clear text.
 _HEADER = struct.Struct("<QI")
 #: Buffers that no window is using. All sockets share them, so that an idle link holds none.
@@ -86,8 +88,9 @@ class SealedStream(Stream):
     def send(self, serial: int, scatter_lists: Iterable[ScatterList], first: bool = True) -> None:
         window = _Window(scatter_lists)
         with _buffer() as buffer:
-            wire = buffer.data
-            while size := min(window.left, _RECORD_BYTES):
+            wire, largest = buffer.data, _FIRST_RECORD_BYTES if first else _RECORD_BYTES
+            while size := min(window.left, largest):
+                largest = _RECORD_BYTES
                 wire[: _HEADER.size] = header = _HEADER.pack(serial, size)
                 self._seal(header, window, size, wire[_HEADER.size :])
                 self._sock.sendall(wire[: _HEADER.size + size + TAG_BYTES], socket.MSG_NOSIGNAL)
