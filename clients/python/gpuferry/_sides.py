@@ -1,7 +1,8 @@
 """Encode the two sides of a transfer, and find what they make it wait for in this process."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 from gpuferry._memory.held import HeldArrays
 from gpuferry._memory.serving import ServingThread
@@ -17,7 +18,8 @@ Side: TypeAlias = Selection | Sequence[Selection]
 _MOST_TEMPLATES = 4096
 
 
-class Held(NamedTuple):
+@dataclass(slots=True)
+class Held:
     """Arrays of this process that a side lies in. Each transfer must check them."""
 
     arrays: HeldArrays
@@ -35,7 +37,8 @@ class Held(NamedTuple):
         return cls(arrays, selection.only_part(), what, not region.token) if arrays else None
 
 
-class Template(NamedTuple):
+@dataclass(slots=True)
+class Template:
     """What all compact frames between two like selections share. It keeps no region alive."""
 
     #: As `compact.description` gives it.

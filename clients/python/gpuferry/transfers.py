@@ -103,13 +103,13 @@ class TransferBase(Sides, Pending):
         self, template: Template, values: Bytes, others: Bytes, stream: Any
     ) -> bool:
         """Check its arrays and its streams, and send a compact frame if nothing is in the way."""
-        description, self._origins, idle_tests, held = template
-        for it in held:
+        description, self._origins = template.description, template.origins
+        for it in template.held:
             if not it.arrays.at_rest(it.part):
                 self._note_held(it)
         if self._awaited is None:
             idle = (stream is None or stream is False) and not self._export_signals
-            for current_stream, is_idle in idle_tests:
+            for current_stream, is_idle in template.idle_tests:
                 idle = idle and (handle := current_stream()) is not None and is_idle(handle)
             if not idle:
                 self._awaited = self._ready(stream)

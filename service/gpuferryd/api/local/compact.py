@@ -120,9 +120,11 @@ class CompactFrames:
         news.compact[number], at = kind, _HEAD_BYTES + size
         try:
             if kind == DESCRIBED:
-                known = self._templates.get(key := (bytes(frame[_HEAD_BYTES:at]), len(frame)))
-                if type(frame) is memoryview and transfer.flag:  # A ring with a flag is pinned.
-                    transfer.indices_are_pinned = True
+                description = frame[_HEAD_BYTES:at]
+                if type(description) is memoryview:
+                    description = description.tobytes()
+                    transfer.indices_are_pinned = bool(transfer.flag)  # Only a pinned ring has one.
+                known = self._templates.get(key := (description, len(frame)))
                 if not (known and known[1](transfer, known[0](frame, at))):
                     self._decode_and_start(transfer, key, frame, at)
             else:

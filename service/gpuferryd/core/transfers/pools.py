@@ -245,13 +245,14 @@ class Attempt(Transfer):
     """One try at one window. It stops with its transfer, but can also be stopped alone.
 
     Pools, devices and channels are given it in the transfer's place. They may stop it, wait through
-    it, read `direct`, and call the methods below. Its other fields are only the class's defaults,
+    it, read `direct`, and call the methods below. Its other fields keep their defaults,
     so a new keyword that a window needs must be copied here.
     """
 
     waits_for: StallTracker
 
     def __init__(self, transfer: Transfer, tracker: StallTracker) -> None:
+        super().__init__({})
         self._transfer, self.waits_for, self.direct = transfer, tracker, transfer.direct
         #: It is the one window that a suspected process may have.
         self._probing = tracker.suspected

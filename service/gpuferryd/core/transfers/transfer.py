@@ -93,7 +93,8 @@ class Transfer:
     transfer's task is never cancelled.
     """
 
-    # Defaults are on the class, so that making a transfer sets only the few fields that differ.
+    # Defaults are on the class, so that making a transfer sets only a few fields. Those that every
+    # transfer uses are in `__init__` instead, since Python reaches them sooner that way.
     priority = NORMAL
     #: Refuse rather than bounce through the daemon's host memory.
     direct = False
@@ -106,9 +107,6 @@ class Transfer:
     preconditions: "Preconditions | None" = None
     #: Its other side is on another node.
     remote = False
-    #: The address of a word of pinned memory that its client polls, or 0. Its number is stored
-    #: there once it has succeeded: by the GPU if one launch is all that it takes, or by `set_flag`.
-    flag = 0
     #: Its index arrays lie in pinned memory, where its client may still change them.
     indices_are_pinned = False
     #: Set by a GPU that reads them there. They must then stay until its end.
@@ -117,11 +115,8 @@ class Transfer:
     prepared: "Prepared | None" = None
     #: The forms whose rows its kernel reads. Those stay on the GPU only while the forms live.
     forms: object = None
-    nbytes = 0
-    began = 0.0
     #: Seconds from arrival until its first byte could move. 0 until then, or if it never waited.
     queued = 0.0
-    route: Route | None = None
     #: Why it has been stopped.
     failure: Error | None = None
     #: Called by `stop`. Code on the fast path sets it while it waits for something that it can give
@@ -129,7 +124,6 @@ class Transfer:
     on_stop: Callable[[Error], None] | None = None
     #: Set on an attempt at one window; see `pools.Attempt`.
     waits_for: "StallTracker | None" = None
-    _accesses: "Sequence[Access]" = ()
     _notifies: "Access | None" = None
     _resources: ExitStack | None = None
     _timer: asyncio.TimerHandle | None = None
@@ -145,7 +139,13 @@ class Transfer:
         With a `client`, it becomes one of that client's running transfers, and must be ended.
         Without, nobody learns its outcome, and it only needs `release`.
         """
-        self._flows = flows
+        self._flows, self.nbytes, self.began = flows, 0, 0.0
+        self.route: Route | None = None
+        #: The address of a word of pinned memory that its client polls, or 0. Its number is stored
+        #: there once it has succeeded: by the GPU if one launch is all that it takes, or by
+        #: `set_flag`.
+        self.flag = 0
+        self._accesses: Sequence[Access] = ()
         if client:
             self.client, self.number, self.began = client, number, perf_counter()
             client.transfers[number] = self
