@@ -15,7 +15,6 @@ from gpuferry.v1 import memory_pb2 as pb
 
 _MOST = (1 << 63) - 1
 _ndarray, _INT64, _ALL = np.ndarray, np.dtype(np.int64), slice(0, None, 1)
-_UINT16, _INT32 = np.dtype("<u2"), np.dtype("<i4")
 # Up to this many indices go as they are, since packing them takes longer than sending them.
 _FEW_INDICES = 2048
 _new, _or_all = object.__new__, np.bitwise_or.reduce
@@ -25,9 +24,9 @@ _pack_piece, _serials = compact.PIECE_VALUES.pack, itertools.count(1)
 # The ways to pack an index array, narrowest first: the field of `pb.Integers`, its dtype, and the
 # range of values that it holds.
 _PACKINGS = (
-    ("packed16", "<u2", 0, 1 << 16),
-    ("packed32", "<i4", -(1 << 31), 1 << 31),
-    ("packed64", "<i8", -(1 << 63), 1 << 63),
+    ("packed16", np.dtype("<u2"), 0, 1 << 16),
+    ("packed32", np.dtype("<i4"), -(1 << 31), 1 << 31),
+    ("packed64", np.dtype("<i8"), -(1 << 63), 1 << 63),
 )
 
 # A field of `pb.Integers`, and its bytes.
@@ -308,10 +307,14 @@ def _term(term: Any) -> _Term:
 
 
 def _narrowest(array: Any) -> _Packed:
-    """Pack the usual index, a 1-D array of int64, in the fewest calls."""
-    if not 0 <= (bits := int(_or_all(array))) < 1 << 31:
-        return "packed64", array.tobytes()
-    field, dtype = ("packed32", _INT32) if bits >= 1 << 16 else ("packed16", _UINT16)
+    """Pack a 1-D array of integers, which is not empty and whose values fit int64."""
+    # The OR of all values shows in one pass that none is negative, and how many bits they need.
+    if 0 <= (bits := int(_or_all(array))) < 1 << 31:
+        field, dtype, _, _ = _PACKINGS[bits >= 1 << 16]
+    else:
+        least, most = int(array.min()), int(array.max())
+        field, dtype = next((f, d) for f, d, low, high in _PACKINGS if low <= least and most < high)
+    # Every byte saved here is saved again at each of the copies on the way to the daemon.
     return field, array.astype(dtype).data.cast("B")
 
 
@@ -336,14 +339,9 @@ def _integers(value: Any, what: str) -> int | _Packed:
     if array.dtype.kind not in "iu" or (array.itemsize == 1 and "torch" in str(type(value))):
         kind = type(value).__name__ if array.dtype == object else array.dtype
         raise InvalidRequest(f"{what}: needs integers that fit 64 bits, not {kind} (nor a mask)")
-    # The OR of all values shows in one pass that none is negative, and how many bits they need.
-    least, most = 0, int(_or_all(array, None))
-    if not 0 <= most < 1 << 31:
-        least, most = int(array.min()), int(array.max())
-    if most > _MOST:
+    if array.dtype.kind == "u" and array.itemsize == 8 and (most := int(array.max())) > _MOST:
         raise InvalidRequest(f"{what}: {most} is out of range")
     if not array.ndim:
-        return most
-    # Every byte saved here is saved again at each of the copies on the way to the daemon.
-    field, dtype = next((f, d) for f, d, low, high in _PACKINGS if low <= least and most < high)
-    return field, array.astype(dtype, copy=False).tobytes()
+        return int(array)
+    field, packed = _narrowest(array)
+    return field, bytes(packed)
