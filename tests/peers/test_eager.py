@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import gpuferry
+from gpuferry._shared import ring
 from gpuferryd.transports.records import TAG_BYTES, Ciphers, Forged
 from tests.support.certificates import Authority
 from tests.support.hardware import fault, noise, standin_only
@@ -48,6 +49,24 @@ def test_up_to_eight_mib_need_no_payload_socket(device, security):
                 assert np.array_equal(world.source.read(), arrived)
             assert world.owner.notifications() == [b"read"]
         assert "no RDMA" in sent.reason
+
+
+def test_a_put_that_the_flag_reports_still_says_why_it_was_not_faster(monkeypatch):
+    monkeypatch.setattr("gpuferry._session.connection._SPIN_SECONDS", 5)
+    with nodes("cuda:0", 64 << 10, eager_bytes=LARGEST) as world:
+        words = world.ferry._session.connection.carrier.ring.words
+
+        def flagged():
+            world.source.write(data := noise(world.size, time.monotonic_ns()))
+            transfer = world.ferry.put(world.mine, world.theirs)
+            receipt = transfer.wait(20)
+            assert np.array_equal(world.destination.read(), data)
+            assert receipt.nbytes == world.size
+            assert "no RDMA" in receipt.reason
+            return words[ring.FINISHED] == words[ring.LAUNCHED] == transfer.number
+
+        for _ in range(20):  # The ring is pinned in the background, and only then has a flag.
+            eventually(flagged)
 
 
 def test_many_at_once_all_arrive(device):

@@ -1,4 +1,4 @@
-"""The copying kernels alone in one process, for `compute-sanitizer`: `make check-kernel`.
+"""The kernels alone in one process, for `compute-sanitizer`: `make check-kernel`.
 
 Each side's first and last pieces touch the ends of its allocation, so a stray byte lies outside.
 """
@@ -47,6 +47,27 @@ def copy_pieces(driver):
     return len(cases)
 
 
+def check_indices(driver):
+    """Returns the number of launches. A destination's last index is good, or bad in some way."""
+    kernels, stream = scatter.Kernels(driver, driver.gpus[0]), driver.create_stream(False)
+    cases = list(itertools.product((2, 257, 4097), ("u2", "i4", "i8"), ("good", -1, 0, "limit")))
+    for serial, (count, dtype, last) in enumerate(cases, start=1):
+        reads = np.arange(count, dtype=dtype)
+        writes = reads.copy()
+        writes[-1] = np.array({"good": count - 1, "limit": count}.get(last, last)).astype(dtype)
+        arrays = [Memory(reads.nbytes, "cuda:0") for _ in range(2)]
+        arrays[0].write(reads)
+        arrays[1].write(writes)
+        checked, stamps, words = (Memory(size, "cuda:0") for size in (8 * count, 4 * count, 16))
+        side, outputs = (reads.itemsize, count), (words.address, words.address + 8)
+        check = scatter.Check(kernels, count, side, side, checked.address, stamps.address, *outputs)
+        check.queue(stream, arrays[0].address, arrays[1].address, serial)
+        driver.synchronize(stream)
+        assert checked.read().view(np.int32).tolist() == [*reads, *writes], (count, dtype, last)
+        assert words.read().view(np.int64).tolist() == 2 * [0 if last == "good" else serial]
+    return len(cases)
+
+
 async def main():
     driver, random = drivers.load(), np.random.default_rng(0)
     gpu = GpuDevice(driver, driver.gpus[0], Settings(), Poller(0), print)
@@ -62,7 +83,7 @@ async def main():
         expected[written] = source.read()[read]
         assert np.array_equal(destination.read(), expected), (length, gap, width)
         assert np.array_equal(packed.read(), expected[written]), (length, gap, width)
-    launches = 2 * len(cases) + copy_pieces(driver)
+    launches = 2 * len(cases) + copy_pieces(driver) + check_indices(driver)
     print(f"{launches} launches on {driver.gpus[0].name}: every byte is right")
 
 

@@ -238,4 +238,4 @@ def test_put_straight_after_a_slow_kernel_on_the_current_stream(daemon, carrier)
 @standin_only
 def test_the_script_for_the_sanitizer_runs():
     said = subprocess.check_output([sys.executable, "-m", "tests.support.kernel"], text=True)
-    assert said.startswith("158 launches")
+    assert said.startswith("194 launches")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from gpuferryd.core.planning.plan import Layout
-from gpuferryd.transports.tcp.stream import Stream, Vectors
+from gpuferryd.transports.tcp.stream import Stream, Vectors, Views
 
 PIECES, LENGTH = 3000, 37  # More pieces than one system call takes.
 
@@ -52,3 +52,16 @@ def test_a_window_resumes_wherever_a_call_ends(step):
                 vectors.advance(vectors.receive(ours))
     assert header.raw == data[:8]
     assert np.array_equal(memory, expected)
+
+
+@pytest.mark.parametrize("step", [3, 8, 50])
+def test_a_window_of_one_piece_resumes_wherever_a_call_ends(step):
+    data, header, piece = np.random.default_rng(9).bytes(108), bytearray(8), bytearray(100)
+    views = Views(memoryview(header), memoryview(piece))
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        ours.setblocking(False)
+        for at in range(0, len(data), step):
+            theirs.sendall(data[at : at + step])
+            views.advance(views.receive(ours))
+    assert (header + piece, views.left) == (data, 0)
