@@ -13,6 +13,8 @@ import pytest
 
 import gpuferry
 from gpuferry._memory import serving
+from gpuferry._session.carriers.grpc import GrpcCarrier
+from gpuferry.v1 import ferry_pb2 as pb
 from tests.conftest import target
 from tests.support.faults import at_point, ctrl_c
 from tests.support.hardware import busy_stream, on_gpu
@@ -44,6 +46,25 @@ def worlds(daemon, carrier, monkeypatch):
 def assert_unreachable(other, token):
     with pytest.raises(gpuferry.NotFound):
         other.open(token)
+
+
+@pytest.mark.parametrize("what", ["region", "client"])
+def test_closing_succeeds_if_its_refusal_overtakes_the_farewell(daemon, other, what, monkeypatch):
+    def listen(self, number, stream, real=GrpcCarrier._listen):
+        def with_a_late_farewell():
+            for data in stream:
+                time.sleep(pb.AttachResponse.FromString(data).HasField("farewell"))
+                yield data
+
+        real(self, number, with_a_late_farewell())
+
+    monkeypatch.setattr(GrpcCarrier, "_listen", listen)
+    with gpuferry.connect(target(daemon, "grpc")) as ferry:
+        region, clients = ferry.allocate(2), len(other.status().clients)
+        ferry._session.connection.carrier.abort()
+        eventually(lambda: len(other.status().clients) < clients)
+        (region if what == "region" else ferry).close()
+        assert ferry._session.connection.protocol.lost  # So it has waited for the farewell.
 
 
 @pytest.mark.parametrize(

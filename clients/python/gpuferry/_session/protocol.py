@@ -134,6 +134,8 @@ class Protocol:
         self.serving_thread: ServingThread | None = None
         #: Why the client has ended, whether it was closed or lost its daemon. None until then.
         self.lost: Error | None = None
+        #: Ends once `lost` has been set.
+        self.farewell = Pending()
 
     def call(self, request: Request, descriptors: Sequence[int] = ()) -> Pending:
         """Send a request. The result of what this returns is the serialized response."""
@@ -343,11 +345,12 @@ class Protocol:
         for inbox in self.inboxes.values():
             inbox.closed = error
             inbox.changed()
+        self.farewell.end(None, None)
         for table in self.transfers, self.queued, self._calls, self.inboxes:
             table.clear()
 
     def drop_callbacks(self) -> None:
         """Remove every callback, so that `end_all` in a forked child runs none of the parent's."""
         changes = [inbox.change for inbox in self.inboxes.values()]
-        for pending in *self.transfers.values(), *self._calls.values(), *changes:
+        for pending in *self.transfers.values(), *self._calls.values(), *changes, self.farewell:
             pending.callbacks = None

@@ -275,10 +275,13 @@ class Session:
             return
 
         def answered() -> None:
-            if call.error and not protocol.lost:
-                closed.end(None, call.error)
-            else:
+            if protocol.lost or not call.error:
                 succeed()
+            elif isinstance(call.error, Unavailable):
+                # The daemon is ending this client, and its farewell will say that all is quiet.
+                protocol.farewell.on_end(succeed)
+            else:
+                closed.end(None, call.error)
 
         call = protocol.call(request)
         call.on_end(answered)
