@@ -236,6 +236,25 @@ def test_put_straight_after_a_slow_kernel_on_the_current_stream(daemon, carrier)
 
 
 @standin_only
+@pytest.mark.parametrize("where", ["in a call", "on a stream's thread"])
+def test_the_stand_in_survives_a_collection_that_frees_gpu_memory(where):
+    script = f"""
+from tests.support import standin
+standin.install()
+from tests.support.hardware import Memory
+from tests.support.standin import machine
+garbage, memory = [Memory(8, "cuda:0")], Memory(8, "cuda:0", seed=1)
+stream = machine.streams["default", 0]
+def put(operation, real=stream.work.put):
+    real(garbage.clear) if {where != "in a call"} else garbage.clear()
+    real(operation)
+stream.work.put = put
+print(memory.read().any(), garbage)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], timeout=20) == b"True []\n"
+
+
+@standin_only
 def test_the_script_for_the_sanitizer_runs():
     said = subprocess.check_output([sys.executable, "-m", "tests.support.kernel"], text=True)
     assert said.startswith("194 launches")

@@ -44,11 +44,14 @@ def _with_status(function):
     @functools.wraps(function)
     def call(*arguments):
         try:
+            machine.thread.depth += 1
             result = function(*arguments)
         except Failure as failure:
             return getattr(cu.CUresult, f"CUDA_ERROR_{failure}"), None
         except OSError:
             return cu.CUresult.CUDA_ERROR_OPERATING_SYSTEM, None
+        finally:
+            machine.thread.depth -= 1
         values = result if isinstance(result, tuple) else () if result is None else (result,)
         return cu.CUresult.CUDA_SUCCESS, *values
 

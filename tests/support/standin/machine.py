@@ -42,6 +42,8 @@ class Failure(Exception):
 class _Thread(threading.local):
     gpu = None
     capture_mode = GLOBAL
+    #: How many of the driver's calls it is within. A stream's thread counts as within one.
+    depth = 0
 
 
 class _Process:
@@ -93,6 +95,7 @@ class Stream:
             raise Failure("OUT_OF_MEMORY") from None
 
     def run(self):
+        thread.depth = 1
         while operation := self.work.get():
             try:
                 operation()
@@ -129,6 +132,10 @@ def stream(handle):
 
 
 def await_every_stream():
+    # Unlike a real driver, this one is Python, so the garbage collector can call it from within
+    # itself. That call would wait for the one that it has interrupted.
+    if thread.depth > 1:
+        return
     with process.freeing:
         for it in list(streams.values()):
             if it.gpu == current():
