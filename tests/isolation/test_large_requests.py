@@ -47,13 +47,13 @@ BOMBS = {
 
 
 @contextmanager
-def beside_a_bystander(patience=1, **settings):
-    """On leaving, no small put has waited `patience` seconds, and the daemon never held 1 GiB."""
+def beside_a_bystander(**settings):
+    """On leaving, no small put has waited a second, and the daemon has stayed under 1 GiB."""
 
     def put_again_and_again():
         while not over.wait(0.005):
             try:
-                ferry.put(region[0], region[1]).wait(patience)
+                ferry.put(region[0], region[1]).wait(1)
             except Exception as error:
                 failures.append(error)
 
@@ -139,9 +139,7 @@ def test_senders_that_stall_lose_their_own_messages_and_a_large_put_gets_through
 
 def test_large_grpc_requests_at_once_are_bounded_attached_or_not():
     body = field(15, bytes(SIZE))
-    # gRPC joins each message on the loop, and a virtual machine can take seconds to supply that
-    # many new pages.
-    with beside_a_bystander(patience=10) as daemon, channel_to(daemon) as channel:
+    with beside_a_bystander() as daemon, channel_to(daemon) as channel:
         methods = "/gpuferry.v1.FerryService/Put", "/grpc.health.v1.Health/Check"
         calls = [channel.unary_unary(method).future(body) for method in methods * 8]
         assert "RESOURCE_EXHAUSTED" in {call.code().name for call in calls}
