@@ -141,9 +141,7 @@ class Indexable(Selection):
         self._piece: _Piece | None = None
         # The forms of `[array]` and of `[:, array]`.
         self._forms = _form(position, ()), _form(position, (-1,))
-        self._by_packing = {
-            field: (region.serial, self._forms[0], width) for field, width in _WIDTHS.items()
-        }
+        self._few_indices = region.serial, self._forms[0], 8
         parts = region.parts
         # A piece pairs by position. So a whole region is one only if its single part has no name: a
         # named part must be paired with the other side's by that name, which the daemon does.
@@ -171,8 +169,12 @@ class Indexable(Selection):
             and index.ndim == 1
             and 0 < (count := len(index)) <= MOST_INDICES
         ):
-            index = ("packed64", index.tobytes()) if count <= _FEW_INDICES else _narrowest(index)
-            found = self._by_packing[index[0]], count, index[1]
+            if count <= _FEW_INDICES:
+                index = "packed64", index.tobytes()
+                found = self._few_indices, count, index[1]
+            else:
+                index = _narrowest(index)
+                found = (self.region.serial, self._forms[0], _WIDTHS[index[0]]), count, index[1]
         else:
             return self._select(tuple(map(_term, index if isinstance(index, tuple) else (index,))))
         it = _new(Selection)
