@@ -166,7 +166,7 @@ class EagerSocket:
         """The loop watches the socket all the time."""
 
     def _readable(self) -> None:
-        """Read once, and pass on each frame that is then whole."""
+        """Read what has arrived, and pass on each frame that is then whole."""
         try:
             if self._arriving:
                 count: int | None = self._read_rest(self._arriving)

@@ -22,7 +22,6 @@ _LAST_DATA = struct.Struct("=44xI4xI")
 
 
 _MAX_VECTORS = os.sysconf("SC_IOV_MAX")
-_Everything = ctypes.c_char * (1 << 56)
 
 
 class _Message(ctypes.Structure):
@@ -82,7 +81,7 @@ class Vectors:
         return _checked(_libc.recvmsg(sock.fileno(), self._message(), socket.MSG_WAITALL))
 
     def _first(self) -> memoryview:
-        return memoryview(_Everything.from_address(self._limit - self._rest))[: self._rest]
+        return MEMORY[self._limit - self._rest : self._limit]
 
     def _message(self) -> object:
         rows = self._table[self._row : self._row + _MAX_VECTORS]
