@@ -1,5 +1,6 @@
 """Transfers that travel with their request, and payloads that travel as sealed records."""
 
+import itertools
 import time
 
 import numpy as np
@@ -54,10 +55,10 @@ def test_up_to_eight_mib_need_no_payload_socket(device, security):
 def test_a_put_that_the_flag_reports_still_says_why_it_was_not_faster(monkeypatch):
     monkeypatch.setattr("gpuferry._session.connection._SPIN_SECONDS", 5)
     with nodes("cuda:0", 64 << 10, eager_bytes=LARGEST) as world:
-        words = world.ferry._session.connection.carrier.ring.words
+        words, seeds = world.ferry._session.connection.carrier.ring.words, itertools.count()
 
         def flagged():
-            world.source.write(data := noise(world.size, time.monotonic_ns()))
+            world.source.write(data := noise(world.size, next(seeds)))
             transfer = world.ferry.put(world.mine, world.theirs)
             receipt = transfer.wait(20)
             assert np.array_equal(world.destination.read(), data)
