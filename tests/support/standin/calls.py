@@ -31,6 +31,7 @@ _ON_A_GPU = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
 _DESCRIPTOR = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 _handles = itertools.count(100)
 _unshareable = set()
+_functions = {}
 
 
 def replace_the_bindings():
@@ -435,12 +436,19 @@ def cuModuleGetFunction(module, name):
     if b".entry %s(" % name not in module.ptx:
         raise Failure("NOT_FOUND")
     released = b"scatter_param_11" in module.ptx
-    return SimpleNamespace(name="released_scatter" if released else name.decode(), gpu=module.gpu)
+    name = "released_scatter" if released else name.decode()
+    _functions[handle := next(_handles)] = SimpleNamespace(name=name, gpu=module.gpu)
+    return cu.CUfunction(handle)
 
 
 def cuLaunchKernel(function, *arguments):
     blocks, _, _, threads, _, _, _, handle, parameters, _ = arguments
-    if function.gpu != current() or not 0 < blocks < 1 << 31 or threads != 256:
+    stream(handle).enqueue(_kernel_call(_functions[int(function)], blocks, threads, parameters))
+
+
+def _kernel_call(function, blocks, threads, parameters):
+    expected_threads = 512 if function.name == "long_piece" else 256
+    if function.gpu != current() or not 0 < blocks < 1 << 31 or threads != expected_threads:
         raise Failure("INVALID_VALUE")
     words = kernel.parameters(function.name, parameters)
 
@@ -449,4 +457,33 @@ def cuLaunchKernel(function, *arguments):
             time.sleep(0.005)
         getattr(kernel, function.name)(gpu, words)
 
+    return run
+
+
+# Graphs, of one kernel each.
+
+
+def cuGraphCreate(flags):
+    return []
+
+
+def cuGraphAddKernelNode(graph, dependencies, count, node):
+    function = _functions[int(node.func)]
+    graph.append(_kernel_call(function, node.gridDimX, node.blockDimX, node.kernelParams))
+
+
+def cuGraphInstantiate(graph, flags):
+    fail_if("handles", "OUT_OF_MEMORY")
+    return list(graph)
+
+
+def cuGraphDestroy(graph):
+    graph.clear()
+
+
+cuGraphExecDestroy = cuGraphDestroy
+
+
+def cuGraphLaunch(graph, handle):
+    (run,) = graph
     stream(handle).enqueue(run)

@@ -14,6 +14,7 @@ _PARAMETERS = {
     "scatter_few": (1, 23 + 2 * FEW),
     "check": (1, 12),
     "piece": (1, 6),
+    "long_piece": (1, 3),
     "released_scatter": (12, 1),
 }
 _KINDS = {2: ctypes.c_uint16, 4: ctypes.c_int32, 8: ctypes.c_int64}
@@ -57,6 +58,12 @@ scatter_few = scatter
 def piece(gpu, words):
     destination, source, size, *flag = words
     scatter(gpu, [source, *[0] * 7, destination, *[0] * 7, size, 0, 0, 0, *flag])
+
+
+def long_piece(gpu, words):
+    destination, source, count = words
+    assert not (destination | source) % 16, "a GPU faults on a misaligned load"
+    piece(gpu, [destination, source, 16 * count, 0, 0, 0])
 
 
 def released_scatter(gpu, words):

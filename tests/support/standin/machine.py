@@ -12,7 +12,7 @@ half     an upload fails after it has queued a copy
 pin      pinning fails
 full     allocating memory fails
 import   opening an IPC handle finds no room
-handles  making a stream or an event fails
+handles  making a stream, an event or a graph fails
 export   no dma-buf can be exported
 flush    flushing a NIC's writes fails
 

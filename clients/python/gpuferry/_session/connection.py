@@ -35,6 +35,7 @@ from gpuferry._shared.ring import (
     LAUNCHED,
     LAUNCHED_BYTES,
     LAUNCHED_ROUTE,
+    LAUNCHED_VALUE,
     SOCKET_WRITES,
 )
 from gpuferry._shared.spinning import YIELD_EVERY
@@ -189,21 +190,21 @@ class Connection:
             self.run(self._pump_ring, wake=False)
         # Reading the ring keeps the GIL, which a serving thread needs all the time.
         pause = 0.0 if protocol.serving_thread else YIELD_EVERY
-        yield_at, seen = now + pause, ring.answers_read
+        yield_at, seen, routes = now + pause, ring.answers_read, protocol.routes
         while not pending.ended and (now := perf_counter()) < until:
-            if words[FINISHED] == number == words[LAUNCHED] and not pending.callbacks:
+            if words[LAUNCHED] == number and words[LAUNCHED_VALUE] == words[FINISHED]:
                 # The flag says that it has succeeded, some microseconds before its answer.
                 nbytes, path = words[LAUNCHED_BYTES], words[LAUNCHED_ROUTE]
                 # If the daemon has gone on to another transfer, those figures may be that one's.
-                if words[LAUNCHED] == number and path < len(protocol.routes):
-                    return _finish_early(pending, nbytes, now - pending.sent, protocol.routes[path])
+                if words[LAUNCHED] == number and path < len(routes) and not pending.callbacks:
+                    return _finish_early(pending, nbytes, now - pending.sent, routes[path])
             if words[ANSWERS_WRITTEN] > seen:
                 path, answered, nbytes, seconds = ring.peek(seen)
                 seen += 1
-                if protocol.queued or pending.callbacks or path >= len(protocol.routes):
+                if protocol.queued or pending.callbacks or path >= len(routes):
                     self.run(self._pump_ring, wake=False)
                 elif answered == number:
-                    _finish_early(pending, nbytes, seconds, protocol.routes[path])
+                    _finish_early(pending, nbytes, seconds, routes[path])
             elif words[SOCKET_WRITES] != ring.socket_writes:
                 self.run(self.pump, wake=False)
             elif now > yield_at:

@@ -1,4 +1,4 @@
-"""Decode compact frames and start their transfers, and answer those in kind."""
+"""Decode compact frames and start their transfers."""
 
 import struct
 from collections import deque
@@ -9,20 +9,18 @@ from typing import Any, TypeAlias
 from gpuferry._shared import compact
 from gpuferry._shared.array_spec import MOST_INDICES
 from gpuferry._shared.compact import DESCRIBED, INDEXED, PREPARED, Bytes, unpack_form
-from gpuferry._shared.framing import framed
-from gpuferry.errors import Error, InvalidRequest, LimitExceeded, again
+from gpuferry.errors import InvalidRequest, LimitExceeded, again
 from gpuferry.v1 import local_pb2 as pb
 from gpuferryd.api.local.connection import Connection
-from gpuferryd.api.local.ring import COMPACT_ROUTES
-from gpuferryd.api.news import News
+from gpuferryd.api.local.news import LocalNews
+from gpuferryd.api.local.replays import Replays
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.clients.node import Node
 from gpuferryd.core.memory.device import INLINE_PIECES
 from gpuferryd.core.planning.indexed import FEW_INDICES, Indexed
 from gpuferryd.core.transfers.shortcuts import Template
-from gpuferryd.core.transfers.transfer import KERNEL, Outcome, Transfer
+from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.failures import as_error
-from gpuferryd.runtime.poller import Poller
 
 GARBAGE = "a frame is not a gpuferry.v1.Request"
 
@@ -31,7 +29,6 @@ _Key: TypeAlias = tuple[bytes, int]
 #: Takes a frame and the position of its values, and returns those.
 _Unpack: TypeAlias = Callable[[Any, int], Sequence[Any]]
 
-_pack, _SUCCESS = compact.SUCCESS.pack, compact.SUCCESS_BODY.size
 _head, _HEAD_BYTES = compact.DESCRIBED_HEAD.unpack_from, compact.DESCRIBED_HEAD.size
 _BOTH_PIECES, _NO_VALUES = struct.Struct("<4Q"), struct.Struct("")
 # A longer index array is viewed where it lies, which the client may still change. That is safe
@@ -40,45 +37,6 @@ _SHORT_ARRAY = max(512, FEW_INDICES, INLINE_PIECES)
 # Indexed transfers need a template for each number of indices, in each of a few layers. Pieces need
 # one for each part and token, but theirs are small.
 _MOST_INDEXED, _MOST_OTHERS = 512, 2048
-
-
-class LocalNews(News):
-    """Answers a compact frame's success with a compact frame, if one can express its route."""
-
-    def __init__(self, poller: Poller, pushes: bool, connection: Connection) -> None:
-        super().__init__(poller, pushes, lambda it: connection.send(framed(it.SerializeToString())))
-        self._connection = connection
-        #: The running transfers that came in compact frames, each with the kind of its frame.
-        self.compact: dict[int, int] = {}
-        self._frames: list[bytes] = []
-
-    def tell_outcome(self, number: int, outcome: Outcome, alone: bool) -> None:
-        error, nbytes, seconds, route = outcome
-        kind, ring = self.compact.pop(number, None), self._connection.ring
-        if error or kind is None:
-            return super().tell_outcome(number, outcome, alone)
-        if ring and ring.answer(route, number, nbytes, seconds):
-            return None
-        # An older client lacks the kernel's number.
-        if (path := COMPACT_ROUTES.get(route)) is None or (kind != DESCRIBED and route == KERNEL):
-            return super().tell_outcome(number, outcome, alone)
-        frame = _pack(_SUCCESS, path, number, nbytes, seconds)
-        if alone and not self._frames:
-            return self._connection.send(frame)
-        if not self._frames:
-            self._poller.defer(self.flush)
-        return self._frames.append(frame)
-
-    def tell_farewell(self, reason: Error) -> None:
-        super().tell_farewell(reason)
-        self._connection.close_soon()
-
-    def flush(self) -> None:
-        if self._frames:
-            frames, self._frames = self._frames, []
-            self._connection.send(b"".join(frames))
-        if self._message is not None:
-            super().flush()
 
 
 class CompactFrames:
@@ -96,6 +54,7 @@ class CompactFrames:
         self._transfers, self._prepared = node.transfers, node.prepared
         self._shortcuts, self._serve_request = node.shortcuts, serve_request
         self._client, self._news, self._connection = client, news, connection
+        self._replays = Replays(node, client, news, connection)
         #: For the latest kinds of frame.
         self._templates: dict[_Key, tuple[_Unpack, Template]] = {}
         #: Their keys, the oldest first. Many pieces must not crowd the costlier templates out.
@@ -169,7 +128,8 @@ class CompactFrames:
             general = partial(transfers.start_indexed, transfer, what != INDEXED, *sides)
         elif what == PREPARED and length == at:
             number = compact.PREPARED_FIELDS.unpack_from(description)[1]
-            self._remember(key, _NO_VALUES.unpack_from, start := self._prepared.template(number))
+            start = self._replays.recording(number, self._prepared.template(number))
+            self._remember(key, _NO_VALUES.unpack_from, start)
             start(transfer, ())
             return
         else:

@@ -5,6 +5,7 @@ such as how far it has read, is kept here and only shown to the client.
 """
 
 import asyncio
+import struct
 from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -19,9 +20,11 @@ from gpuferry._shared.ring import (
     ANSWERS_WRITTEN,
     CLIENT_SLEEPS,
     DAEMON_SLEEPS,
+    FINISHED,
     LAUNCHED,
     LAUNCHED_BYTES,
     LAUNCHED_ROUTE,
+    LAUNCHED_VALUE,
     NEVER_POLLS,
     REQUEST_BYTES,
     REQUESTS_READ,
@@ -40,6 +43,11 @@ COMPACT_ROUTES = {Route(*route): number for number, route in enumerate(compact.R
 
 _prefix, _pack_answer = ring.PREFIX.unpack_from, compact.SUCCESS_BODY.pack_into
 _LONG_BYTES = 8 << 10
+# A request that starts a prepared transfer: the ring's prefix, the frame's first two bytes, its id,
+# and its description.
+_START = struct.Struct("<II2sQ16s")
+_START_BYTES, _START_KIND = _START.size + 7 & -8, bytes((0, compact.DESCRIBED))
+_START_FRAME_BYTES, _LAST_START = _START.size - ring.PREFIX.size, REQUEST_BYTES - _START_BYTES
 _SCRIBBLED = "ring: it does not hold a request where its counter says so"
 
 
@@ -93,18 +101,21 @@ class Ring:
         self._serving = 0
         #: The same for each request that a GPU is still reading, oldest first.
         self._kept: dict[Transfer, int] = {}
+        #: By a prepared transfer's description. Each takes an id, and starts that transfer or
+        #: returns False.
+        self.replays: dict[bytes, Callable[[int], bool]] = {}
 
     # Requests.
 
     def poll(self) -> bool:
         if self._closed:
             return False
-        if self._words[REQUESTS_WRITTEN] == self._seen:
+        if (written := self._words[REQUESTS_WRITTEN]) == self._seen:
             return perf_counter() < self._spin.until or not self._sleep()
         # A lone request is served from here, which is the shortest way. A burst takes turns.
         reader = self._reader
         try:
-            served = self.serve_next()
+            served = (written - self._read == _START_BYTES and self._replay()) or self.serve_next()
         except Exception as error:
             reader.end(as_error(error))
         else:
@@ -112,6 +123,19 @@ class Ring:
                 self.wake()
             else:
                 reader.serve_turn()
+        return True
+
+    def _replay(self) -> bool:
+        """Serve the one request that is waiting, if it is for one of the `replays`."""
+        if (at := self._read % REQUEST_BYTES) > _LAST_START:
+            return False
+        size, follows, kind, number, description = _START.unpack_from(self._requests, at)
+        start = self.replays.get(description)
+        usual = size == _START_FRAME_BYTES and kind == _START_KIND and follows == self.socket_frames
+        if not (start and usual and start(number)):
+            return False
+        # No frame is being kept, since a replay starts only when no other transfer is running.
+        self._words[REQUESTS_READ] = self._seen = self._read = self._read + _START_BYTES
         return True
 
     def serve_next(self) -> bool:
@@ -206,21 +230,26 @@ class Ring:
 
     def launched(self, transfer: Transfer) -> None:
         """A transfer is running. Tell the client what it would mean if the flag were set."""
-        words = self._words
         if not transfer.route or (path := self._paths.get(transfer.route)) is None:
             return
         if transfer.flag:
-            # The client reads the id before and after the rest, and so notices a change between.
-            words[LAUNCHED], words[LAUNCHED_BYTES], words[LAUNCHED_ROUTE] = 0, transfer.nbytes, path
-            words[LAUNCHED] = transfer.number
-        elif not self._pinning and words[CLIENT_SLEEPS] != NEVER_POLLS:
+            self.explain_flag(transfer.number, transfer.number, transfer.nbytes, path)
+        elif not self._pinning and self._words[CLIENT_SLEEPS] != NEVER_POLLS:
             # Any GPU pins memory for all of them, but one that is not in use would need a context.
             gpu = next((gpu for gpu in self._gpus if gpu.active), None)
             self._pinning = self._poller.spawn(self._pin(gpu)) if gpu else None
 
+    def explain_flag(self, value: int, number: int, nbytes: int, path: int) -> None:
+        """Tell the client which success this value stands for."""
+        words = self._words
+        # The client reads the id before and after the rest, and so notices a change between.
+        words[LAUNCHED], words[LAUNCHED_VALUE] = 0, value
+        words[LAUNCHED_BYTES], words[LAUNCHED_ROUTE] = nbytes, path
+        words[LAUNCHED] = number
+
     async def _pin(self, gpu: Gpu) -> None:
         if not await gpu.admit(self._mapping):
-            self.flag = self._mapping.address + 8 * ring.FINISHED
+            self.flag = self._mapping.address + 8 * FINISHED
 
     async def _pinning_ended(self) -> None:
         if self._pinning:
@@ -229,4 +258,5 @@ class Ring:
     def close(self) -> None:
         """Call before the mapping is undone, and touch the ring no more."""
         self._closed = True
+        self.replays.clear()
         del self._reader, self._serve_compact  # They refer back to us.

@@ -16,8 +16,9 @@ from gpuferry.errors import Error, InvalidRequest, LimitExceeded, Unavailable, U
 from gpuferry.v1 import ferry_pb2
 from gpuferry.v1 import local_pb2 as pb
 from gpuferryd.api.dispatch import Dispatch, Result
-from gpuferryd.api.local.compact import GARBAGE, CompactFrames, LocalNews
+from gpuferryd.api.local.compact import GARBAGE, CompactFrames
 from gpuferryd.api.local.connection import Connection
+from gpuferryd.api.local.news import LocalNews
 from gpuferryd.core.clients.client import Client, Tenant
 from gpuferryd.devices.owner import Owner
 from gpuferryd.runtime.failures import as_error

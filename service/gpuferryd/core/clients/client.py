@@ -221,9 +221,25 @@ class Client:
             self._waiting_for_room.append(room := asyncio.get_running_loop().create_future())
             await room
 
-    def record(self, number: int, outcome: Outcome) -> None:
-        """Note a transfer's end."""
-        del self.transfers[number]
+    def succeeded(
+        self, number: int, nbytes: int, seconds: float, route: Route, queued: float = 0.0
+    ) -> Outcome:
+        """Report and count a success. One that was over at once need not have had a `Transfer`."""
+        # This skips the named tuple's constructor, which is written in Python.
+        outcome = tuple.__new__(Outcome, (None, nbytes, seconds, route))
+        # The client is waiting, so it is told before the bookkeeping.
+        self.outbox.tell_outcome(number, outcome, len(self.transfers) <= 1)
+        self.counters.count(route, nbytes, seconds, queued)
+        self.moved += nbytes
+        self._record(number, outcome)
+        return outcome
+
+    def failed(self, number: int, outcome: Outcome) -> None:
+        self.outbox.tell_outcome(number, outcome, len(self.transfers) == 1)
+        self._record(number, outcome)
+
+    def _record(self, number: int, outcome: Outcome) -> None:
+        self.transfers.pop(number, None)
         self.outcomes[number] = outcome
         self._remembered.append(number)
         if len(self._remembered) > self._most_remembered:

@@ -97,11 +97,40 @@ class GpuStaging(NamedTuple):
     route: Route
 
 
+class Replay(ABC):
+    """A recorded copy within one GPU, which is launched before it has a `Transfer`.
+
+    As soon as it has succeeded, the GPU stores a value at a flag. Both are fixed when it is made.
+    """
+
+    route: Route
+
+    @abstractmethod
+    def launch(self) -> bool:
+        """Returns False, with nothing done, unless the GPU is free for it. Call `finish` next."""
+
+    @abstractmethod
+    def finish(self) -> bool:
+        """Spin for a moment, and return whether it has succeeded. If not, call `follow` at once."""
+
+    @abstractmethod
+    def follow(self, transfer: Transfer) -> None:
+        """End the transfer when the launch has ended."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Call once no launch of it is running."""
+
+
 class ResidentCopy(ABC):
     """A copy within one GPU that is ready to launch. It owns its tables there, until `close`."""
 
     #: As `Device.start_piece`.
     start: Callable[[Transfer], bool]
+
+    @abstractmethod
+    async def record(self, flag: int, value: int) -> Replay | None:
+        """None if the driver cannot. Close the result before this copy."""
 
     @abstractmethod
     def close(self) -> None:

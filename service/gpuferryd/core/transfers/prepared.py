@@ -43,7 +43,9 @@ class Prepared:
         held: ExitStack,
     ) -> None:
         self.putting, self.options = checked.putting, options
-        self.transport, self.plan, self._held = transport, plan, held
+        self.transport, self.plan = transport, plan
+        #: Closed when it goes.
+        self.held = held
         self.remote, self.others = bool(checked.address), checked.others
         self.nbytes = plan.source.nbytes if isinstance(plan, Plan) else plan.ours.nbytes
         self.accesses: Sequence[Access] = list({*checked.own, *checked.others})
@@ -51,25 +53,34 @@ class Prepared:
         pairs = zip(checked.theirs, checked.others, strict=False)
         self.expiring = {selection.token for selection, access in pairs if access.expires}
         self.has_options = options != Options()
-        self.shortcut = _shortcut(plan) if isinstance(plan, Plan) else None
+        self.resident = plan.resident if isinstance(plan, Plan) else None
+        self.shortcut = self.resident.start if self.resident else _piece_shortcut(plan)
         self.running, self._released = 0, False
+
+    def run_by(self, transfer: Transfer) -> None:
+        """It now stays until that transfer has ended."""
+        transfer.use(self.accesses)
+        transfer.nbytes, transfer.prepared = self.nbytes, self
+        self.running += 1
 
     def transfer_ended(self) -> None:
         self.running -= 1
         if self._released and not self.running:
-            self._held.close()
+            self.held.close()
 
     def release(self) -> None:
         self._released = True
         if not self.running:
-            self._held.close()
+            self.held.close()
 
 
-def _shortcut(plan: Plan) -> Callable[[Transfer], bool] | None:
-    """What starts a plan within one device, with none of a transport's choices."""
+def _piece_shortcut(plan: Plan | RemotePlan) -> Callable[[Transfer], bool] | None:
+    """What starts one piece within one device, with none of a transport's choices."""
+    if not isinstance(plan, Plan):
+        return None
     source, destination = plan.source, plan.destination
     if not (isinstance(source, Piece) and isinstance(destination, Piece)):
-        return plan.resident.start if plan.resident else None
+        return None
     start, write, read = source.device.start_piece, destination.address, source.address
     within = source.device is destination.device
     return (lambda transfer: start(transfer, write, read, source.size)) if within else None
@@ -153,9 +164,7 @@ class PreparedTransfers:
                 raise again(access.ended)
         for token in prepared.expiring:
             self._tokens.find(token)
-        transfer.use(prepared.accesses)
-        transfer.nbytes, transfer.prepared = prepared.nbytes, prepared
-        prepared.running += 1
+        prepared.run_by(transfer)
         if prepared.remote:
             self._transfers.check_remote(transfer, prepared.accesses)
         elif transfer.notification is not None:

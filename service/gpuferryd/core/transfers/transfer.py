@@ -297,24 +297,16 @@ class Transfer:
         """Call exactly once, when the transfer's memory is quiet."""
         client, number = self.client, self.number
         seconds, route = perf_counter() - self.began, self.route or _NOTHING_MOVED
-        if error is None:
-            # This skips the named tuple's constructor, which is written in Python.
-            outcome = tuple.__new__(Outcome, (None, self.nbytes, seconds, route))
-        else:
-            outcome = Outcome.of_failure(error, seconds, route)
         if (access := self._notifies) and self.notification is not None:
             # Before the outcome, so that it has arrived by the time its sender learns of success.
             settle = access.mailbox.release if error else access.mailbox.deliver
             settle(access, self.notification)
-        # The client is waiting, so it is told before the bookkeeping.
-        client.outbox.tell_outcome(number, outcome, len(client.transfers) == 1)
         if error is None:
-            client.counters.count(route, self.nbytes, seconds, self.queued)
-            client.moved += self.nbytes
+            outcome = client.succeeded(number, self.nbytes, seconds, route, self.queued)
         else:
             transport = "unknown" if self.remote and not self.route else route.transport
             client.counters.errors[transport, error.code] += 1
-        client.record(number, outcome)
+            client.failed(number, outcome := Outcome.of_failure(error, seconds, route))
         self.release(outcome)
 
     def release(self, outcome: Outcome) -> None:

@@ -15,6 +15,8 @@ from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.poller import Poller, Workers
 
 _SLOW_SECONDS = 0.001
+#: Twice as long as the largest copy that the loop waits for takes on a GPU with nothing else to do.
+INLINE_SECONDS = 0.00003
 
 
 class Context:
@@ -124,8 +126,8 @@ class Completions:
     def when_done(self, done: Done) -> None:
         """Call back once everything queued so far has finished."""
         self._unmarked.append(done)
-        if not self._marks:
-            self.mark()
+        # The next poll records the event. By then the client has been told what to watch for.
+        self._poller.watch(self)
 
     def finished(self) -> "asyncio.Future[None]":
         future = self._poller.loop.create_future()

@@ -22,12 +22,13 @@ from gpuferryd.core.planning.plan import (
     TransferSide,
     paired,
 )
-from gpuferryd.core.transfers.transfer import COPY, Transfer
-from gpuferryd.devices.gpu.completion import Context
+from gpuferryd.core.transfers.transfer import COPY, KERNEL, Transfer
+from gpuferryd.devices.gpu.completion import INLINE_SECONDS, Context
+from gpuferryd.devices.gpu.graphs import Recorder
 from gpuferryd.devices.gpu.launcher import MOST_STAMPS, CopyStream, Launcher, write_tables
 from gpuferryd.devices.gpu.memory import GpuMemory
 from gpuferryd.devices.gpu.ready_copies import FewIndices, ManyIndices, ResidentKernel, start_kernel
-from gpuferryd.devices.gpu.streams import SMALL, Streams
+from gpuferryd.devices.gpu.streams import BRIEF, SMALL, Streams
 from gpuferryd.devices.gpu.tables import TableStore
 
 #: Up to this many pieces, a copy each is quicker than a kernel and its tables.
@@ -35,11 +36,6 @@ FEW_PIECES = 4
 # To or from the host it is more: a copy engine needs no time slice, while a kernel first waits for
 # the GPU to switch from whichever process used it last.
 _PIECES_BY_COPY_ENGINE = 32
-# A kernel copies a piece and sets its flag in one call, where the driver needs two. Past this size
-# the second call is made while the copy runs, and so costs nothing.
-_PIECE_BY_KERNEL = 4 << 20
-# Twice as long as the largest inline copy takes to cross PCIe on a GPU that has nothing else to do.
-_INLINE_SECONDS = 0.00003
 
 #: Queues a transfer's work on a stream.
 _Queue: TypeAlias = Callable[[CopyStream, Stream], None]
@@ -53,6 +49,7 @@ class GpuFastPaths(GpuMemory):
         self._streams = Streams(context, settings.max_streams)
         self._kernel_across_pcie = info.reaches_host and settings.kernel_across_pcie
         self._launcher: Launcher
+        self._recorder = Recorder(self._streams, self._blocking)
         self.tables = TableStore(self._reserve)
 
     @abstractmethod
@@ -85,13 +82,15 @@ class GpuFastPaths(GpuMemory):
         transfer.route, stream, failure = COPY, lent.completions.stream, None
         try:
             self._context.use()
-            if flag and size <= _PIECE_BY_KERNEL:
+            if size > BRIEF:
+                self._launcher.kernels.copy_long_piece(stream, write, read, size)
+                if flag:  # This call is made while the copy runs, and so costs nothing.
+                    self._driver.write_word(stream, flag, transfer.number)
+            elif flag:
                 copy_piece = self._launcher.kernels.copy_piece
                 copy_piece(stream, write, read, size, lent.words, flag, transfer.number)
             else:
                 self._driver.copy(write, read, size, stream)
-                if flag:
-                    self._driver.write_word(stream, flag, transfer.number)
         except Exception as error:
             failure = error
         streams.queued(lent, size, transfer.end, failure)
@@ -187,7 +186,7 @@ class GpuFastPaths(GpuMemory):
         completions.begin_inline_wait()
 
     def packed_inline(self) -> bool:
-        return self._streams.urgent.completions.finishes_within(_INLINE_SECONDS)
+        return self._streams.urgent.completions.finishes_within(INLINE_SECONDS)
 
     def when_packed(self, done: Done, failure: Exception | None) -> None:
         self._streams.queued(self._streams.urgent, 0, done, failure)
@@ -225,16 +224,29 @@ class GpuFastPaths(GpuMemory):
     async def make_resident(
         self, source: ScatterList, destination: ScatterList
     ) -> ResidentCopy | None:
+        if source.pieces == 1 == destination.pieces:
+            return self._resident_piece(destination.address, source.address, source.size)
         words = np.empty(2 * TABLE_WORDS, np.int64)
         size, sides = write_tables(source, destination, words)
         if not (address := await self.tables.take(size)):
             return None
         launch, (reads, writes) = scatter.Launch(self._launcher.kernels), sides(address)
         launch.describe(reads, writes, source.size, max(source.pieces, destination.pieces))
-        copy = ResidentKernel(self._streams, launch, partial(self.tables.give, address, size))
+        copy = ResidentKernel(
+            partial(start_kernel, self._streams, launch),
+            partial(self._recorder.record, launch.call, source.size, KERNEL),
+            partial(self.tables.give, address, size),
+        )
         try:
             await self._upload(address, words[: size // 8])
         except Error:
             copy.close()
             raise
         return copy
+
+    def _resident_piece(self, write: int, read: int, size: int) -> ResidentCopy:
+        call = partial(self._launcher.kernels.piece_call, write, read, size)
+        return ResidentKernel(
+            lambda transfer: self.start_piece(transfer, write, read, size),
+            partial(self._recorder.record, call, size, COPY),
+        )

@@ -1,13 +1,13 @@
 """Copies within one GPU whose launch has been described in advance, and only has to be queued."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
 from gpuferry._shared.gpu import scatter
 from gpuferry._shared.pieces import MEMORY, address_of
 from gpuferry.errors import Error
-from gpuferryd.core.memory.device import Doubted, IndexedCopy, ResidentCopy
+from gpuferryd.core.memory.device import Doubted, IndexedCopy, Replay, ResidentCopy
 from gpuferryd.core.planning.indexed import IndexedSide
 from gpuferryd.core.transfers.transfer import KERNEL, Transfer
 from gpuferryd.devices.gpu.launcher import STAMPS_AT, CopyStream, Launcher, indexed_side
@@ -34,8 +34,16 @@ def start_kernel(streams: Streams, launch: scatter.Launch, transfer: Transfer) -
 class ResidentKernel(ResidentCopy):
     """A prepared transfer's launch."""
 
-    def __init__(self, streams: Streams, launch: scatter.Launch, free: Callable[[], None]) -> None:
-        self.start, self._free = partial(start_kernel, streams, launch), free
+    def __init__(
+        self,
+        start: Callable[[Transfer], bool],
+        record: Callable[[int, int], Awaitable[Replay | None]],
+        free: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.start, self._record, self._free = start, record, free
+
+    async def record(self, flag: int, value: int) -> Replay | None:
+        return await self._record(flag, value)
 
     def close(self) -> None:
         self._free()

@@ -15,7 +15,7 @@ from gpuferryd.runtime.failures import as_error
 #: a stream of the pool would take.
 SMALL = 256 << 10
 # So does work up to this size, if that stream has nothing else to do.
-_BRIEF = 4 << 20
+BRIEF = 4 << 20
 #: A GPU works through its copies in turn, so an urgent one waits for all that are queued. To keep
 #: that wait short, at most three windows past this size are queued at once.
 LONG = 64 << 20
@@ -37,7 +37,7 @@ class Streams:
     def take(self, transfer: Transfer, size: int, tables: bool = False) -> CopyStream | None:
         """A stream for `size` bytes of work, with `tables` if need be. None if that must wait."""
         urgent = self.urgent
-        if not tables and (size <= SMALL or (size <= _BRIEF and not urgent.completions.pending)):
+        if not tables and (size <= SMALL or (size <= BRIEF and not urgent.completions.pending)):
             return urgent
         if size > GPU_WINDOW or not (lent := self.pool.try_take(transfer)):
             return None
@@ -47,6 +47,11 @@ class Streams:
             return lent
         self.pool.give(lent)
         return None
+
+    def next_if_unused(self) -> CopyStream | None:
+        """What `take` is sure to give for work past `BRIEF`, provided that no stream is lent."""
+        lent = None if self.long_turns.lent else self.pool.next_if_unused()
+        return lent if lent and lent.made else None
 
     def queued(self, lent: CopyStream, size: int, done: Done, failure: Exception | None) -> None:
         """Even after a `failure` some work may have been queued, so that is waited for too."""

@@ -116,7 +116,7 @@ class LocalTransport(Transport[Plan]):
     async def keep(self, plan: Plan) -> Plan:
         # A new plan, since the planner may give the same one to others.
         kept = Plan(plan.source.simplified(), plan.destination.simplified())
-        if plan.source.pieces + plan.destination.pieces > 2 and (found := _one_launch(plan)):
+        if plan.source.nbytes and (found := _one_launch(plan)):
             kept.resident = await found[0].make_resident(*found[1:])
         return kept
 

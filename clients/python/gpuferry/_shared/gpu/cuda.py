@@ -21,7 +21,9 @@ from gpuferry._shared.gpu.driver import (
     DriverError,
     Event,
     GpuInfo,
+    Graph,
     Kernel,
+    KernelCall,
     Stream,
     StreamState,
 )
@@ -33,7 +35,7 @@ _OUT_OF_MEMORY, _NOT_READY, _PEER_ALREADY_ENABLED, _CAPTURE_IMPLICIT = 2, 600, 7
 _INVALID_VALUE, _NOT_SUPPORTED = 1, 801
 _RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _UNIFIED = cu.CUmemorytype.CU_MEMORYTYPE_UNIFIED
-_SUCCESS = cu.CUresult.CUDA_SUCCESS
+_SUCCESS, _UNFINISHED = cu.CUresult.CUDA_SUCCESS, cu.CUresult.CUDA_ERROR_NOT_READY
 # The statuses after which a context is unusable, such as an illegal address or an ECC error.
 _STICKY = frozenset({214, 226, 700, 702, 710, *range(714, 720), 721, 810})
 _POINTER, _DEVICE = cu.CUpointer_attribute, cu.CUdevice_attribute
@@ -363,23 +365,30 @@ class CudaDriver:
         self._call(cu.cuEventDestroy, event)
 
     def record(self, event: Event, stream: Stream) -> None:
-        self._call(cu.cuEventRecord, event, stream)
+        # Like the other calls that every small copy makes, it skips `_call` to save time.
+        if (result := cu.cuEventRecord(event, stream))[0] is not _SUCCESS or self._tracing:
+            self._check(cu.cuEventRecord, (event, stream), result)
 
     def event_done(self, event: Event) -> bool:
-        return not self._call(cu.cuEventQuery, event, expect=_NOT_READY)[0]
+        status = (result := cu.cuEventQuery(event))[0]
+        if not (status is _SUCCESS or status is _UNFINISHED) or self._tracing:
+            self._check(cu.cuEventQuery, (event,), result, _NOT_READY)
+        return status is _SUCCESS
 
     def sleep_until(self, event: Event) -> None:
         self._call(cu.cuEventSynchronize, event)
 
     def copy(self, destination: int, source: int, size: int, stream: Stream) -> None:
-        self._call(cu.cuMemcpyAsync, destination, source, size, stream)
+        result = cu.cuMemcpyAsync(destination, source, size, stream)
+        if result[0] is not _SUCCESS or self._tracing:
+            self._check(cu.cuMemcpyAsync, (destination, source, size, stream), result)
 
     def upload(self, destination: int, source: int, size: int, stream: Stream) -> None:
         # On a shared GPU, driver 580 delays a plain upload of under 32 KiB until this process's
         # next time slice. It does not delay a 2-D copy, so send the bytes as two rows. An odd last
         # byte goes in a second copy, together with the byte before it.
         if not 1 < size < 32 << 10:
-            self._call(cu.cuMemcpyAsync, destination, source, size, stream)
+            self.copy(destination, source, size, stream)
             return
         rows = self._two_rows.description
         rows.dstDevice, rows.srcDevice = destination, source
@@ -396,17 +405,38 @@ class CudaDriver:
         return self.load_kernels(source, ptx, [name])[0]
 
     def bind(
-        self, kernel: Kernel, parameter: "ctypes.Array[ctypes.c_char]"
+        self, kernel: Kernel, parameter: "ctypes.Array[ctypes.c_char]", threads: int = 256
     ) -> Callable[[int, Stream], None]:
         pointer, launch, tracing = ctypes.pointer(parameter), cu.cuLaunchKernel, self._tracing
 
         def queue(blocks: int, stream: Stream) -> None:
             # This skips `_call`, since passing eleven arguments through it delays a small copy.
-            result = launch(kernel, blocks, 1, 1, 256, 1, 1, 0, stream, addressof(pointer), 0)
+            result = launch(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, addressof(pointer), 0)
             if result[0] is not _SUCCESS or tracing:
                 self._check(launch, (kernel, blocks, stream), result)
 
         return queue
+
+    def make_graph(self, call: KernelCall) -> Graph:
+        node = cu.CUDA_KERNEL_NODE_PARAMS()
+        node.func, node.gridDimX, node.blockDimX = call.kernel, call.blocks, call.threads
+        node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
+        pointer = ctypes.c_char_p(call.parameter)
+        node.kernelParams = addressof(pointer)
+        # Not by capturing a stream, which another thread's free or unmap could spoil.
+        description = self._call(cu.cuGraphCreate, 0)[1]
+        try:
+            self._call(cu.cuGraphAddKernelNode, description, None, 0, node)
+            graph = self._call(cu.cuGraphInstantiate, description, 0)[1]
+        finally:
+            self._call(cu.cuGraphDestroy, description)
+        launch, tracing = cu.cuGraphLaunch, self._tracing
+
+        def queue(stream: Stream) -> None:
+            if (result := launch(graph, stream))[0] is not _SUCCESS or tracing:
+                self._check(launch, (graph, stream), result)
+
+        return Graph(queue, partial(self._call, cu.cuGraphExecDestroy, graph))
 
     def launch(self, kernel: Kernel, blocks: int, words: Sequence[int], stream: Stream) -> None:
         values = array.array("q", words)

@@ -25,6 +25,23 @@ class DriverError(DeviceError):
         self.out_of_memory = out_of_memory
 
 
+class KernelCall(NamedTuple):
+    """One launch of a kernel that takes one struct."""
+
+    kernel: Kernel
+    blocks: int
+    threads: int
+    parameter: bytes
+
+
+class Graph(NamedTuple):
+    """A `KernelCall` that the driver has recorded, and so queues in half the time."""
+
+    launch: Callable[[Stream], None]
+    #: It may block. The graph's GPU must be current.
+    destroy: Callable[[], object]
+
+
 class GpuInfo(NamedTuple):
     """What the driver says of one GPU."""
 
@@ -174,12 +191,15 @@ class Driver(Protocol):
         """Launch with 256 threads a block. Every parameter is one 64-bit word."""
 
     def bind(
-        self, kernel: Kernel, parameter: "ctypes.Array[ctypes.c_char]"
+        self, kernel: Kernel, parameter: "ctypes.Array[ctypes.c_char]", threads: int = 256
     ) -> Callable[[int, Stream], None]:
         """A quicker `launch`, of so many blocks on a stream, for a kernel that takes one struct.
 
         Each call passes what the buffer `parameter` holds at that time.
         """
+
+    def make_graph(self, call: KernelCall) -> Graph | None:
+        """None if graphs are not used with this vendor. It may block."""
 
 
 @cache

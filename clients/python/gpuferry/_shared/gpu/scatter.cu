@@ -179,7 +179,20 @@ extern "C" __global__ void __launch_bounds__(256) piece(const Piece it) {
   i64 at = ((i64)blockIdx.x * blockDim.x + threadIdx.x) / 32 * 1024;
   int size = (int)min(it.size - at, (i64)1024);
   if (size > 0) move_bytes(it.to + at, it.from + at, size, threadIdx.x % 32);
-  set_flag(it.flag);
+  if (it.flag.word) set_flag(it.flag);
+}
+
+struct LongPiece {
+  uint4* to;
+  const uint4* from;
+  i64 words;
+};
+
+// One long piece, aligned to 16 bytes. With one word for each thread, memory is read and written
+// most nearly in order, which on an H100 is 1% faster than the driver's own copy.
+extern "C" __global__ void __launch_bounds__(512) long_piece(const LongPiece it) {
+  i64 at = (i64)blockIdx.x * blockDim.x + threadIdx.x;
+  if (at < it.words) it.to[at] = it.from[at];
 }
 
 struct Indices {

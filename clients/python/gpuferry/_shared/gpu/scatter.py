@@ -5,7 +5,7 @@ import struct
 from importlib import resources
 from typing import TypeAlias
 
-from gpuferry._shared.gpu.driver import Driver, GpuInfo, Stream
+from gpuferry._shared.gpu.driver import Driver, GpuInfo, KernelCall, Stream
 
 #: The fields of `Side` in scatter.cu: table, rows, begin, width, scale, length, count, indices.
 Side: TypeAlias = tuple[int, int, int, int, int, int, int, int]
@@ -20,11 +20,13 @@ _UNLESS_AT, _FLAG_AT = _COPY.size - _UNLESS.size, _COPY.size
 _FEW_READS = _FLAG_AT + _FLAG.size
 _FEW_WRITES = _FEW_READS + 8 * FEW_INDICES
 _PARAMETER_BYTES = _FEW_WRITES + 8 * FEW_INDICES
-_PIECE = struct.Struct("<6Q")
+_PIECE, _LONG_PIECE = struct.Struct("<6Q"), struct.Struct("<3Q")
 _pack_flag, _pack_piece = _FLAG.pack_into, _PIECE.pack_into
 
 _THREADS, _WARPS_PER_BLOCK = 256, 8
 _PIECE_BLOCK_BYTES = 1024 * _WARPS_PER_BLOCK
+_WORD_BYTES, _LONG_PIECE_THREADS = 16, 512
+_LONG_PIECE_BLOCK_BYTES = _WORD_BYTES * _LONG_PIECE_THREADS
 # Enough warps to fill the link to the host, and few enough to leave most multiprocessors free.
 _BLOCKS_ACROSS_PCIE = 16
 
@@ -43,17 +45,39 @@ class Kernels:
         here = resources.files(__package__)
         source, ptx = ((here / f"scatter.{kind}").read_bytes() for kind in ("cu", "ptx"))
         self.driver, self.warps = driver, 32 * gpu.multiprocessors
-        names = "scatter", "scatter_few", "check", "piece"
-        self.scatter, self.scatter_few, self.check, piece = driver.load_kernels(source, ptx, names)
-        self._piece = ctypes.create_string_buffer(_PIECE.size)
-        self._launch_piece = driver.bind(piece, self._piece)
+        names = "scatter", "scatter_few", "check", "piece", "long_piece"
+        loaded = driver.load_kernels(source, ptx, names)
+        self.scatter, self.scatter_few, self.check, self._piece, self._long_piece = loaded
+        self._parameter = ctypes.create_string_buffer(_PIECE.size)
+        self._launch_piece = driver.bind(self._piece, self._parameter)
+        long_one = (ctypes.c_char * _LONG_PIECE.size).from_buffer(self._parameter)
+        self._launch_long_piece = driver.bind(self._long_piece, long_one, _LONG_PIECE_THREADS)
 
     def copy_piece(
         self, stream: Stream, write: int, read: int, size: int, counter: int, flag: int, value: int
     ) -> None:
         """Queue `piece`, from one thread at a time. The last three are as for `Launch.queue`."""
-        _pack_piece(self._piece, 0, write, read, size, counter, flag, value)
+        _pack_piece(self._parameter, 0, write, read, size, counter, flag, value)
         self._launch_piece(-(-size // _PIECE_BLOCK_BYTES), stream)
+
+    def copy_long_piece(self, stream: Stream, write: int, read: int, size: int) -> None:
+        """Queue `long_piece`, or the driver's copy if the piece is not aligned for that."""
+        if (write | read | size) % _WORD_BYTES:
+            self.driver.copy(write, read, size, stream)
+        else:
+            _LONG_PIECE.pack_into(self._parameter, 0, write, read, size // _WORD_BYTES)
+            self._launch_long_piece(-(-size // _LONG_PIECE_BLOCK_BYTES), stream)
+
+    def piece_call(
+        self, write: int, read: int, size: int, counter: int, flag: int, value: int
+    ) -> KernelCall:
+        """The launch that copies a piece, and with a `flag` sets that."""
+        if flag or (write | read | size) % _WORD_BYTES:
+            parameter = _PIECE.pack(write, read, size, counter, flag, value)
+            return KernelCall(self._piece, -(-size // _PIECE_BLOCK_BYTES), _THREADS, parameter)
+        parameter = _LONG_PIECE.pack(write, read, size // _WORD_BYTES)
+        blocks = -(-size // _LONG_PIECE_BLOCK_BYTES)
+        return KernelCall(self._long_piece, blocks, _LONG_PIECE_THREADS, parameter)
 
 
 class Check:
@@ -93,7 +117,7 @@ class Launch:
     """
 
     def __init__(self, kernels: Kernels) -> None:
-        self._warps, self._blocks = kernels.warps, 1
+        self._kernel, self._warps, self._blocks = kernels.scatter, kernels.warps, 1
         parameters = ctypes.create_string_buffer(_PARAMETER_BYTES)
         self._bytes = memoryview(parameters).cast("B")
         bind, copy = kernels.driver.bind, (ctypes.c_char * _FEW_READS).from_buffer(parameters)
@@ -141,3 +165,8 @@ class Launch:
         """
         _pack_flag(self._bytes, _FLAG_AT, counter, flag, value)
         self._launch(self._blocks, stream)
+
+    def call(self, counter: int, flag: int, value: int) -> KernelCall:
+        """What `queue` would launch. It is not for a copy that has `set_indices`."""
+        parameter = self._bytes[:_FLAG_AT].tobytes() + _FLAG.pack(counter, flag, value)
+        return KernelCall(self._kernel, self._blocks, _THREADS, parameter)

@@ -1,0 +1,52 @@
+"""Tell a local client of its transfers' ends: through its ring, compactly, or as protobuf."""
+
+from gpuferry._shared import compact
+from gpuferry._shared.compact import DESCRIBED
+from gpuferry._shared.framing import framed
+from gpuferry.errors import Error
+from gpuferryd.api.local.connection import Connection
+from gpuferryd.api.local.ring import COMPACT_ROUTES
+from gpuferryd.api.news import News
+from gpuferryd.core.transfers.transfer import KERNEL, Outcome
+from gpuferryd.runtime.poller import Poller
+
+_pack, _SUCCESS = compact.SUCCESS.pack, compact.SUCCESS_BODY.size
+
+
+class LocalNews(News):
+    """Answers a compact frame's success with a compact frame, if one can express its route."""
+
+    def __init__(self, poller: Poller, pushes: bool, connection: Connection) -> None:
+        super().__init__(poller, pushes, lambda it: connection.send(framed(it.SerializeToString())))
+        self._connection = connection
+        #: The running transfers that came in compact frames, each with the kind of its frame.
+        self.compact: dict[int, int] = {}
+        self._frames: list[bytes] = []
+
+    def tell_outcome(self, number: int, outcome: Outcome, alone: bool) -> None:
+        error, nbytes, seconds, route = outcome
+        kind, ring = self.compact.pop(number, None), self._connection.ring
+        if error or kind is None:
+            return super().tell_outcome(number, outcome, alone)
+        if ring and ring.answer(route, number, nbytes, seconds):
+            return None
+        # An older client lacks the kernel's number.
+        if (path := COMPACT_ROUTES.get(route)) is None or (kind != DESCRIBED and route == KERNEL):
+            return super().tell_outcome(number, outcome, alone)
+        frame = _pack(_SUCCESS, path, number, nbytes, seconds)
+        if alone and not self._frames:
+            return self._connection.send(frame)
+        if not self._frames:
+            self._poller.defer(self.flush)
+        return self._frames.append(frame)
+
+    def tell_farewell(self, reason: Error) -> None:
+        super().tell_farewell(reason)
+        self._connection.close_soon()
+
+    def flush(self) -> None:
+        if self._frames:
+            frames, self._frames = self._frames, []
+            self._connection.send(b"".join(frames))
+        if self._message is not None:
+            super().flush()

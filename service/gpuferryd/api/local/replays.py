@@ -1,0 +1,105 @@
+"""Launch a prepared transfer straight from the ring, and do its bookkeeping while it runs.
+
+This is for a copy within one GPU, with no keywords, that a client starts again and again and waits
+for each time. Nothing else can happen on the loop between the checks, the launch and the rest.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from time import perf_counter
+
+from gpuferry._shared import compact
+from gpuferry._shared.pieces import MEMORY
+from gpuferryd.api.local.connection import Connection
+from gpuferryd.api.local.news import LocalNews
+from gpuferryd.api.local.ring import COMPACT_ROUTES, Ring
+from gpuferryd.core.clients.client import Client
+from gpuferryd.core.clients.node import Node
+from gpuferryd.core.memory.device import Replay
+from gpuferryd.core.transfers.prepared import Prepared
+from gpuferryd.core.transfers.shortcuts import Template
+from gpuferryd.core.transfers.transfer import Transfer
+
+# Recording takes as long as dozens of replays save, so it is not for one that is started only once.
+_STARTS_BEFORE_RECORDING = 2
+# For each client, since each takes memory in the driver.
+_MOST_REPLAYS = 128
+# A flag's value is fixed when a copy is recorded, so it cannot be the transfer's id. It is this
+# plus the prepared transfer's number, which keeps it apart from the ids.
+_FIRST_VALUE = 1 << 62
+
+
+class Replays:
+    """Records one client's prepared transfers. Each replay goes when its prepared transfer does."""
+
+    def __init__(self, node: Node, client: Client, news: LocalNews, connection: Connection) -> None:
+        self._poller, self._transfers = node.poller, node.transfers
+        self._client, self._news, self._connection = client, news, connection
+        #: The numbers of the prepared transfers that have been recorded, or are being recorded.
+        self._recorded: set[int] = set()
+
+    def recording(self, number: int, start: Template) -> Template:
+        """A prepared transfer's template, which now also has it recorded when that is worth it."""
+        prepared = self._client.prepared.get(number)
+        if not (prepared and prepared.resident) or prepared.has_options:
+            return start
+        starts = 0
+
+        def counted(transfer: Transfer, _: object) -> bool:
+            nonlocal starts
+            start(transfer, ())
+            starts += bool(transfer.flag)  # It has one if its client waits for each transfer.
+            if starts >= _STARTS_BEFORE_RECORDING and number not in self._recorded:
+                self._begin_recording(number)
+            return True
+
+        return counted
+
+    def _begin_recording(self, number: int) -> None:
+        prepared, ring = self._client.prepared.get(number), self._connection.ring
+        if prepared and ring and len(self._recorded) < _MOST_REPLAYS:
+            self._recorded.add(number)
+            prepared.held.callback(self._recorded.discard, number)
+            prepared.running += 1  # So that it stays meanwhile.
+            self._poller.spawn(self._record(number, prepared, ring))
+
+    async def _record(self, number: int, prepared: Prepared, ring: Ring) -> None:
+        value = _FIRST_VALUE + number
+        try:
+            if prepared.resident and (replay := await prepared.resident.record(ring.flag, value)):
+                key = compact.description(compact.PREPARED_FIELDS.pack(compact.PREPARED, number))
+                prepared.held.callback(replay.close)
+                prepared.held.callback(partial(ring.replays.pop, key, None))
+                if number in self._client.prepared:
+                    ring.replays[key] = self._starter(prepared, replay, ring, value)
+        finally:
+            prepared.transfer_ended()
+
+    def _starter(
+        self, prepared: Prepared, replay: Replay, ring: Ring, value: int
+    ) -> Callable[[int], bool]:
+        client, transfers, accesses = self._client, self._transfers, prepared.accesses
+        nbytes, route, path = prepared.nbytes, replay.route, COMPACT_ROUTES[replay.route]
+        news, flag = self._news, MEMORY[ring.flag : ring.flag + 8].cast("Q")
+
+        def start(number: int) -> bool:
+            if client.transfers or client.farewell or transfers.refusal:
+                return False
+            for access in accesses:
+                if access.ended or (access.expires and access.has_expired()):
+                    return False
+            flag[0], began = 0, perf_counter()  # The flag may hold the value from the last start.
+            if not number or number in client.outcomes or not replay.launch():
+                return False
+            ring.explain_flag(value, number, nbytes, path)
+            news.compact[number] = compact.DESCRIBED
+            if replay.finish():
+                client.succeeded(number, nbytes, perf_counter() - began, route)
+            else:
+                transfer = Transfer(client.flows, client, number)
+                transfer.began, transfer.route = began, route
+                prepared.run_by(transfer)
+                replay.follow(transfer)
+            return True
+
+        return start
