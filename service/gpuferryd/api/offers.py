@@ -84,7 +84,7 @@ class Offers:
         except Exception as error:
             transfer.end(as_error(error))
 
-    def answer_inline(self, frame: bytes, data: memoryview) -> bool:
+    def answer_inline(self, frame: bytes, data: memoryview, pinned_at: int) -> bool:
         """Check, copy and answer first. It gets a transfer only if the copy is late."""
         link, transfers, copies, began = self._link, self._transfers, self._inline, perf_counter()
         try:
@@ -111,7 +111,8 @@ class Offers:
         if access.ended or (access.expires and access.has_expired()) or self._all_transfers.refusal:
             return False
         runs = find_runs(values, nbytes)
-        if not (runs and copies.begin(device, runs, nbytes, data if putting else None)):
+        payload, at = (data, pinned_at) if putting else (None, 0)
+        if not (runs and copies.begin(device, runs, nbytes, payload, at)):
             return False
         success, eager_socket = compact.HEAD.pack(SUCCEEDED, number), link.eager_socket
         if not copies.finish():
@@ -170,16 +171,21 @@ def _decode_compact(frame: bytes) -> tuple[bool, int, int, int, Where, str, str]
     kind, number, client, nbytes, first, second = OFFER.unpack_from(frame)
     where: Where
     if kind < compact.INDEXED:
-        token, _, tenant = frame[_FIELDS_END:].decode().partition("\0")
+        token, tenant = _decode_names(frame[_FIELDS_END:])
         where = (first, second) if kind < compact.PREPARED else second
     else:
         indices_at = _FIELDS_END + 1 + first
         if kind & ~1 != compact.INDEXED or (names_at := indices_at + second) > len(frame):
             raise struct.error("it is no offer")
-        token, _, tenant = frame[names_at:].decode().partition("\0")
+        token, tenant = _decode_names(frame[names_at:])
         form, width = frame[_FIELDS_END + 1 : indices_at], frame[_FIELDS_END]
         where = _indexed(token, form, frame[indices_at:names_at], width)
     return kind & 1 == 1, number, client, nbytes, where, token, tenant
+
+
+def _decode_names(padded: bytes) -> tuple[str, str]:
+    token, _, tenant = padded.rstrip(b"\0").decode().partition("\0")
+    return token, tenant
 
 
 def _decode_indexed(offer: pb.Offer) -> Indexed:

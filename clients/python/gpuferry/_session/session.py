@@ -16,11 +16,12 @@ from gpuferry._memory.allocations import ShareableBuffer
 from gpuferry._memory.serving import ServingThread
 from gpuferry._session.carriers.carrier import Carrier
 from gpuferry._session.carriers.local import LocalCarrier
-from gpuferry._session.carriers.ring import Ring, new_file
+from gpuferry._session.carriers.ring import Ring
 from gpuferry._session.connection import Connection, Reentered
 from gpuferry._session.protocol import Inbox, Pending
 from gpuferry._shared import ring, serving_area
 from gpuferry._shared.compact import LONGEST_DESCRIPTION
+from gpuferry._shared.pages import new_sealed_file
 from gpuferry._shared.target import default_target
 from gpuferry._streams import signals
 from gpuferry._streams.progress import ProgressThread
@@ -111,7 +112,7 @@ class Session:
                     raise
 
     def _share_ring(self) -> None:
-        descriptor, bundle = new_file(), self.new_bundle()
+        descriptor, bundle = new_sealed_file("gpuferry-ring", ring.SIZE), self.new_bundle()
         try:
             made = Ring(descriptor, self.connection.protocol.routes)
             self.deposit(bundle, [descriptor])

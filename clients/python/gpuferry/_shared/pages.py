@@ -5,6 +5,7 @@ the GPU alike. Unlike with `mmap.mmap`, a mapping made here keeps no descriptor 
 """
 
 import ctypes
+import fcntl
 import mmap
 import os
 
@@ -50,6 +51,19 @@ def map_pages(size: int, descriptor: int = -1, populate: bool = True) -> int:
     elif populate:
         _libc.madvise(address, size, _MADV_POPULATE_WRITE)
     return address
+
+
+def new_sealed_file(name: str, size: int) -> int:
+    """A memfd whose size cannot change, for the caller to close. Raises OSError."""
+    descriptor = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    try:
+        # Its pages are made now, so that they are charged to this process and to no other.
+        os.posix_fallocate(descriptor, 0, size)
+        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
 
 
 def fill_file(descriptor: int, size: int) -> None:

@@ -113,11 +113,9 @@ class Form:
         #: The numbers of forms to which it is known to be safe to copy this one.
         self.destinations: set[int] = set()
 
-    def checked(self, indices: bytes, width: int, writing: bool) -> list[int] | None:
-        """A few packed indices as numbers, if all are in range and, for `writing`, different."""
-        values = memoryview(indices).cast(_UNSIGNED[width]).tolist()
-        repeats = writing and len(set(values)) < len(values)
-        return values if max(values) < self.limit and not repeats else None
+    def accepts(self, values: Sequence[int], writing: bool) -> bool:
+        """Whether a few unsigned indices are all in range and, for `writing`, different."""
+        return max(values) < self.limit and not (writing and len(set(values)) < len(values))
 
     def runs(self, indices: Iterable[int]) -> Runs:
         rows = (self.first,) if self.rows == 1 else self.addresses.tolist()
@@ -187,7 +185,8 @@ class IndexedSide(TransferSide):
     def is_valid(self, writing: bool) -> bool:
         """Whether its indices are in range and, if they are for `writing`, all different."""
         if self.count <= FEW_INDICES:
-            return self.form.checked(self.indices, self.width, writing) is not None
+            values = memoryview(self.indices).cast(_UNSIGNED[self.width]).tolist()
+            return self.form.accepts(values, writing)
         positions = Positions(self.values)
         if positions.least < 0 or positions.most >= self.form.limit:
             return False

@@ -140,11 +140,11 @@ class PeerTransfers:
             side = self._transfers.indexed.for_target(access.shape, where, putting)
             if not (side and side.pieces <= INLINE_PAYLOAD_PIECES and side.nbytes == nbytes):
                 return None
-            form, width = side.form, side.width
+            form, unpack = side.form, side.unpacker()
 
             def indexed_runs(indices: bytes, _: int) -> Runs | None:
-                values = form.checked(indices, width, putting)
-                return form.runs(values) if values else None
+                values = unpack(indices)
+                return form.runs(values) if form.accepts(values, putting) else None
 
             return OfferTemplate(access, form.device, indexed_runs)
         if isinstance(where, int):

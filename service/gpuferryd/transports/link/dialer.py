@@ -4,6 +4,7 @@ import asyncio
 import itertools
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from functools import lru_cache
 from time import perf_counter
 from typing import Any
 
@@ -23,9 +24,11 @@ from gpuferryd.core.transfers.transport import Network, RemotePart
 from gpuferryd.runtime.checks import CheckBudget
 from gpuferryd.transports.link.compact import OFFER
 from gpuferryd.transports.link.eager import EAGER, EagerInitiator
+from gpuferryd.transports.link.eager_socket import HEADER
 from gpuferryd.transports.link.initiator import WindowedInitiator
 from gpuferryd.transports.link.link import Link, LinkContext
 from gpuferryd.transports.link.peer import Peer
+from gpuferryd.transports.link.send_buffer import SMALLEST, SendBuffer
 from gpuferryd.transports.staging.windows import Staging
 
 # Past this many unanswered bytes on a link, small transfers wait for grants as large ones do.
@@ -35,6 +38,7 @@ _SOON_SENT = MIB
 # The most that an offer on the eager socket may say about its selections and its notification.
 _SHORT = 128 << 10
 _MOMENT_SECONDS = 0.1
+_PAYLOAD_ALIGNMENT = 64
 
 
 class Dialer(Network):
@@ -42,7 +46,7 @@ class Dialer(Network):
 
     def __init__(self, context: LinkContext, staging: Staging) -> None:
         self._context, self._settings, self._staging = context, context.settings, staging
-        self._inline = staging.inline
+        self._inline, self._host = staging.inline, staging.host
         self.names = [fabric.name for fabric in context.fabrics]
         #: By address: those that are open, and those being opened.
         self.peers: dict[str, Peer] = {}
@@ -56,7 +60,8 @@ class Dialer(Network):
                 raise Unsupported(f"the token is from another node, but {reasons}")
             if len(self.peers) >= self._settings.max_links:
                 self._make_room()
-            self.peers[address] = Peer(self._context, address, self._forget)
+            buffer = SendBuffer(self._context.poller, self._host)
+            self.peers[address] = Peer(self._context, address, buffer, self._forget)
         return self.peers[address]
 
     def _make_room(self) -> None:
@@ -149,12 +154,24 @@ class Dialer(Network):
         peer, size, copies = self.peers.get(like.address), transfer.nbytes, self._inline
         if not (peer and (link := peer.link) and size <= link.largest_inline):
             return False
-        if link.eager_bytes >= _SOON_SENT or not copies.begin(like.ours.device, runs, size, None):
+        device, buffer, eager_socket = like.ours.device, peer.send_buffer, link.eager_socket
+        if not eager_socket or link.eager_bytes >= _SOON_SENT:
+            return False
+        uses_buffer = size >= SMALLEST and eager_socket.is_clear and device is not self._host
+        at = buffer.address if uses_buffer and not link.eager_bytes else 0
+        if not copies.begin(device, runs, size, None, at):
             return False
         offer = _compact_offer(number := next(link.numbers), transfer, like, where)
-        if (sent := copies.finish()) and link.eager_socket:
-            link.eager_socket.send(offer, copies.payload, size)
+        frame = buffer.frame(HEADER.pack(len(offer), size) + offer, size) if at else None
+        if not (sent := copies.finish()):
+            buffer.keep_for(transfer)
+        elif frame:
+            eager_socket.send_file(buffer.descriptor, *frame)
+        else:
+            eager_socket.send(offer, copies.payload, size)
         EagerInitiator(link, self._staging, transfer, like, number, offer).follow_inline(sent)
+        if uses_buffer and not buffer.address:
+            buffer.make_for(device)
         return True
 
     async def prepare(self, transfer: Transfer, plan: RemotePlan) -> None:
@@ -213,13 +230,23 @@ def _suits_eager(link: Link, transfer: Transfer, plan: RemotePlan) -> bool:
 def _compact_offer(number: int, transfer: Transfer, plan: RemotePlan, where: Any) -> bytes:
     """For a plan whose other side is kept there, or is given by `where`: an offset, or indices."""
     putting, indexed, client, size = plan.putting, plan.indexed, transfer.client, transfer.nbytes
-    names = f"{plan.token}\0{client.tenant.remote_name}".encode()
-    if not indexed:
-        kind, *fields = (PREPARED, 0, plan.number) if plan.steps else (PIECE, plan.part, where)
-        return OFFER.pack(kind + putting, number, client.number, size, *fields) + names
-    form = pack_form(indexed.form)
-    head = OFFER.pack(INDEXED + putting, number, client.number, size, len(form), len(where))
-    return b"".join((head, indexed.width.to_bytes(), form, where, names))
+    start: bytes
+    if indexed:
+        form = _packed_form(indexed.form, indexed.width)
+        fields = INDEXED + putting, number, client.number, size, len(form) - 1, len(where)
+        start = OFFER.pack(*fields) + form + where
+    elif plan.steps:
+        start = OFFER.pack(PREPARED + putting, number, client.number, size, 0, plan.number)
+    else:
+        start = OFFER.pack(PIECE + putting, number, client.number, size, plan.part, where)
+    start += f"{plan.token}\0{client.tenant.remote_name}".encode()
+    # The other node's GPU takes a payload sooner if that is aligned where it arrives.
+    return start + bytes(-(HEADER.size + len(start)) % _PAYLOAD_ALIGNMENT)
+
+
+@lru_cache(maxsize=1024)
+def _packed_form(form: tuple[int, ...], width: int) -> bytes:
+    return width.to_bytes() + pack_form(form)
 
 
 def _offer(link: Link, transfer: Transfer, plan: RemotePlan) -> pb.PeerMessage:

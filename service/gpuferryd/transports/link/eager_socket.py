@@ -5,9 +5,10 @@ themselves so that grants never wait behind them.
 """
 
 import io
+import os
 import socket
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Sized
 from time import perf_counter
 from typing import NamedTuple
 
@@ -42,11 +43,13 @@ class Listener(NamedTuple):
     hear: Callable[[bytes, Payload], None]
     #: Takes the reason for which the link must end.
     close: Callable[[str], None]
-    #: Is tried before `hear`, with a compact frame and its payload's bytes, which it must not keep.
-    #: Returns whether it has dealt with the frame.
-    hear_at_once: Callable[[bytes, memoryview], bool] = lambda frame, data: False
+    #: Is tried before `hear`. It takes a compact frame, its payload's bytes, which it must not
+    #: keep, and their address if they are pinned, or else 0. Returns whether it has dealt with it.
+    hear_at_once: Callable[[bytes, memoryview, int], bool] = lambda frame, data, pinned_at: False
     #: To read into when that is free, in place of the socket's own inbox.
     pinned_inbox: PinnedInbox | None = None
+    #: If only answers arrive: what awaits one. While that is empty, polling would be of no use.
+    awaited: Sized = (True,)
 
 
 class _Arriving(NamedTuple):
@@ -76,7 +79,7 @@ class EagerSocket:
     ) -> None:
         """With `ciphers`, messages and small payloads are sealed, as on the message socket."""
         self._sock, self._poller, self._loop, self._listener = sock, poller, poller.loop, listener
-        self._ciphers = ciphers
+        self._ciphers, self.is_clear, self._awaited = ciphers, not ciphers, listener.awaited
         self._largest_sealed = EAGER_BYTES if seals_payloads else SMALL_COPY_BYTES
         self._unsent = bytearray()
         self._can_send, self._closed = True, False
@@ -107,22 +110,49 @@ class EagerSocket:
                 if 0 < size <= self._largest_sealed:
                     whole = payload[0] if len(payload) == 1 else b"".join(payload)
                     payload = [seal(header, whole, _new(size := size + TAG_BYTES))]
-            self._write([header + message, *payload], _HEADER_BYTES + len(message) + size)
+            pieces = [header + message, *payload]
+            sent = 0 if self._unsent else self._send(self._sock.sendmsg, pieces, (), _NO_SIGNAL)
+            if sent < _HEADER_BYTES + len(message) + size:
+                self._send_later(without_first(pieces, sent))
         except MemoryError:  # Part of the frame may have left, so no other can follow it.
+            self._fail(_NO_MEMORY)
+        self._keep_polling()
+
+    def send_file(self, descriptor: int, offset: int, frame: memoryview) -> None:
+        """Send a whole frame that lies in a file, and must not change until the peer has it.
+
+        Only for a socket that `is_clear`. `frame` views the same bytes.
+        """
+        size, target = len(frame), self._sock.fileno()
+        sent = 0 if self._unsent else self._send(os.sendfile, target, descriptor, offset, size)
+        try:
+            if sent < size:
+                self._send_later([frame[sent:]])
+        except MemoryError:
             self._fail(_NO_MEMORY)
         self._keep_polling()
 
     def beat(self) -> None:
         if not self._unsent:
-            self._write([HEARTBEAT], _HEADER_BYTES)
+            sent = self._send(self._sock.send, HEARTBEAT, _NO_SIGNAL)
+            if sent < _HEADER_BYTES:
+                self._send_later([HEARTBEAT[sent:]])
 
-    def _write(self, pieces: list[Bytes], size: int) -> None:
-        sent = self._send(pieces) if self._can_send and not self._unsent else 0
-        # After a failed send too: uvloop refuses to watch a socket that has had an error.
-        if sent == size or not self._can_send:
+    def _send(self, call: Callable[..., int], *arguments: object) -> int:
+        """Make a system call that sends, and return how many bytes it took."""
+        try:
+            return call(*arguments) if self._can_send else 0
+        except BlockingIOError:
+            return 0
+        except OSError as error:
+            self._fail(f"the connection has closed ({error})")
+            return 0
+
+    def _send_later(self, pieces: Iterable[Bytes]) -> None:
+        if not self._can_send:  # Besides, uvloop refuses to watch a socket that has had an error.
             return
         # A copy, since the peer may take any time to read, and the memory must be quiet by then.
-        for piece in without_first(pieces, sent):
+        for piece in pieces:
             self._unsent += piece
         if len(self._unsent) > _MOST_UNSENT:
             self._fail("it does not read its payloads")
@@ -130,17 +160,8 @@ class EagerSocket:
             self._loop.add_writer(self._sock.fileno(), self._writable)
             self._poller.expect_events()
 
-    def _send(self, pieces: Sequence[Bytes | bytearray]) -> int:
-        try:
-            return self._sock.sendmsg(pieces, (), _NO_SIGNAL)
-        except BlockingIOError:
-            return 0
-        except OSError as error:
-            self._fail(f"the connection has closed ({error})")
-            return 0
-
     def _writable(self) -> None:
-        del self._unsent[: self._send([self._unsent])]
+        del self._unsent[: self._send(self._sock.send, self._unsent, _NO_SIGNAL)]
         if not (self._unsent and self._can_send):
             self._loop.remove_writer(self._sock.fileno())
         self._poller.expect_events()
@@ -157,7 +178,7 @@ class EagerSocket:
         self._poller.watch_input(self, self._spin.renew())
 
     def poll(self) -> bool:
-        if self._closed:
+        if self._closed or not self._awaited:
             return False
         self._readable()  # Asking first whether there is anything would delay what there is.
         return perf_counter() < self._spin.until
@@ -200,7 +221,8 @@ class EagerSocket:
             end = (middle := begin + size) + extra
             if end <= filled and 0 < size <= LARGE_FRAME and not self._ciphers:
                 at, message, data = end, inbox[begin:middle].tobytes(), inbox[middle:end]
-                if message[0] or not self._listener.hear_at_once(message, data):
+                pinned_at = 0 if inbox is self._own_inbox else self._pinned.address + middle
+                if message[0] or not self._listener.hear_at_once(message, data, pinned_at):
                     self._deliver(message, Payload(data, borrowed=True))
             elif end == begin:
                 at = end  # A heartbeat.
@@ -259,7 +281,7 @@ class EagerSocket:
             if len(body) > len(payload.data):
                 ciphers.inward.open(header, body, memoryview(payload.data))
         self._arriving, frame = None, message.tobytes()
-        if frame[0] or not self._listener.hear_at_once(frame, memoryview(payload.data)):
+        if frame[0] or not self._listener.hear_at_once(frame, memoryview(payload.data), 0):
             self._deliver(frame, payload)
         else:
             payload.release()

@@ -88,8 +88,8 @@ class OfferHandler(Protocol):
     inbox: PinnedInbox
 
     def offered(self, message: pb.PeerMessage, payload: Payload) -> None: ...
-    def answer_inline(self, frame: bytes, data: memoryview) -> bool:
-        """Take a small, plain compact offer at once. False, with nothing done, for any other."""
+    def answer_inline(self, frame: bytes, data: memoryview, pinned_at: int) -> bool:
+        """As `Listener.hear_at_once`. It takes a small, plain compact offer."""
 
     def offered_compactly(self, frame: bytes, payload: Payload) -> None:
         """Raises `struct.error` or `UnicodeError`, having done nothing, if it is no offer."""
@@ -193,7 +193,9 @@ class Link(asyncio.Protocol):
                 hear_at_once=offers.answer_inline, pinned_inbox=offers.inbox
             )
         else:
-            listener = listener._replace(hear_at_once=self._hear_success_of_put)
+            listener = listener._replace(
+                hear_at_once=self._hear_success_of_put, awaited=self.exchanges
+            )
         sealing = ciphers if self._context.tls else None
         spin = Spin(self._context.settings.spin_seconds, self._context.settings.max_spin_seconds)
         self.eager_socket = EagerSocket(
@@ -345,7 +347,7 @@ class Link(asyncio.Protocol):
             verdict = pb.Verdict(error=errors.encode(as_error(problem)))
             self.send(pb.PeerMessage(id=number, verdict=verdict))
 
-    def _hear_success_of_put(self, frame: bytes, data: memoryview) -> bool:
+    def _hear_success_of_put(self, frame: bytes, data: memoryview, _: int) -> bool:
         """The commonest answer, which has no payload to look after. False for any other frame."""
         if data or not (exchange := self.exchanges.get(compact.succeeded(frame))):
             return False

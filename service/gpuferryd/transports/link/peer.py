@@ -18,6 +18,7 @@ from gpuferryd.transports.channel import SETUP_SECONDS
 from gpuferryd.transports.link import handshake
 from gpuferryd.transports.link.handshake import Role
 from gpuferryd.transports.link.link import VERSIONS, Link, LinkContext
+from gpuferryd.transports.link.send_buffer import SendBuffer
 from gpuferryd.transports.records import Ciphers
 
 log = logging.getLogger(__name__)
@@ -28,16 +29,23 @@ _NO_ANSWER = {"UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED", "UNKNOWN", "INTER
 
 
 class Peer:
-    """Another daemon that we dial. It owns a link and a gRPC channel, until that link ends."""
+    """Another daemon that we dial.
+
+    It owns a link, a gRPC channel and a send buffer, until that link ends.
+    """
 
     def __init__(
-        self, context: LinkContext, address: str, on_gone: Callable[["Peer"], None]
+        self,
+        context: LinkContext,
+        address: str,
+        send_buffer: SendBuffer,
+        on_gone: Callable[["Peer"], None],
     ) -> None:
         self._context, self._settings, self._on_gone = context, context.settings, on_gone
         self._seconds = min(SETUP_SECONDS, self._settings.peer_timeout)
         self._channel: grpc.aio.Channel | None = None
         self._identity: object = None
-        self.address = address
+        self.address, self.send_buffer = address, send_buffer
         #: Set once `opening` has succeeded.
         self.link: Link | None = None
         self.opening = context.poller.spawn(self._open())
@@ -57,6 +65,7 @@ class Peer:
 
     def _forget(self, _: Exception) -> None:
         self._on_gone(self)
+        self.send_buffer.close()
         if self._channel:
             self._context.poller.spawn(self._channel.close(self._seconds))
 

@@ -5,11 +5,10 @@ the loop spins on the copy's event for a moment, and falls back to a callback on
 """
 
 from collections.abc import Sequence
-from ctypes import c_char
 from typing import Any
 
 from gpuferry._shared.compact import Bytes
-from gpuferry._shared.pieces import MEMORY, address_of
+from gpuferry._shared.pieces import MEMORY
 from gpuferry.errors import Error
 from gpuferryd.core.memory.device import INLINE_BYTES, Device, Gpu, Host
 from gpuferryd.core.planning.plan import Runs
@@ -25,6 +24,7 @@ class PinnedInbox:
     def __init__(self) -> None:
         #: None until a GPU has pinned it.
         self.memory: memoryview | None = None
+        self.address = 0
         #: Those who need what it holds: a socket with part of a frame there, or a late copy.
         self.users: set[object] = set()
 
@@ -41,14 +41,15 @@ class InlineCopies:
         self._failure: Exception | None = None
         self._last_was_on_host = False
         self.inbox = PinnedInbox()
-        #: What views of the inbox have as their `obj`.
-        self._inbox_owner: object = None
 
-    def begin(self, device: Device | None, runs: Runs, size: int, data: memoryview | None) -> bool:
+    def begin(
+        self, device: Device | None, runs: Runs, size: int, data: memoryview | None, at: int = 0
+    ) -> bool:
         """Begin to write `data` over some runs, or with None to read them into `payload`.
 
-        They have `size` bytes, which is at most `INLINE_BYTES`. If this returns False, nothing has
-        begun. Otherwise call `finish` before the loop goes on.
+        They have `size` bytes, which is at most `INLINE_BYTES`. A GPU uses the pinned memory `at`,
+        if that is given: `data` lies there, or the payload is to. If this returns False, nothing
+        has begun. Otherwise call `finish` before the loop goes on.
         """
         gpu: Any = device
         self._last_was_on_host = gpu is self._host
@@ -59,25 +60,23 @@ class InlineCopies:
             if isinstance(gpu, Gpu) and not self._gpu:
                 self._small.pin_soon(gpu)
             return False
-        at, self.payload = self._small.inline_address, ()
-        if data is None:
-            self.payload = (MEMORY[at : at + size],)
-        elif data.obj is self._inbox_owner:
-            at = address_of(data)
-        else:
-            MEMORY[at : at + size] = data
-            self._open_inbox()
+        if not at:
+            at = self._small.inline_address
+            if data is not None:
+                MEMORY[at : at + size] = data
+                self._open_inbox()
         self._gpu = gpu
         try:
             gpu.pack_inline(runs, at, data is None)
         except Exception as failure:  # Some of its pieces may have been queued all the same.
             self._failure = failure
+        self.payload = (MEMORY[at : at + size],) if data is None else ()
         return True
 
     def _open_inbox(self) -> None:
         if not self.inbox.memory:
-            memory = (c_char * INBOX_BYTES).from_address(self._small.inline_address + INLINE_BYTES)
-            self.inbox.memory, self._inbox_owner = memoryview(memory).cast("B"), memory
+            at = self.inbox.address = self._small.inline_address + INLINE_BYTES
+            self.inbox.memory = MEMORY[at : at + INBOX_BYTES]
 
     def finish(self) -> bool:
         """Whether the copy is done. If not, its memory is not quiet: call `when_done` at once."""

@@ -1,8 +1,6 @@
 """The client's end of the ring, which carries requests and answers with no system call."""
 
-import fcntl
 import mmap
-import os
 from collections.abc import Callable, Sequence
 
 from gpuferry._shared import compact, ring
@@ -22,19 +20,6 @@ from gpuferry._shared.ring import (
 
 _pack_prefix, _ANSWER = ring.PREFIX.pack, compact.SUCCESS_BODY.size
 _unpack_answer = compact.SUCCESS_BODY.unpack_from
-
-
-def new_file() -> int:
-    """A sealed memfd for a ring, for the caller to close. Raises OSError."""
-    descriptor = os.memfd_create("gpuferry-ring", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    try:
-        # Its pages are made now, so that they are charged to this process and not to the daemon.
-        os.posix_fallocate(descriptor, 0, ring.SIZE)
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
-    except OSError:
-        os.close(descriptor)
-        raise
-    return descriptor
 
 
 class Ring:
