@@ -44,7 +44,13 @@ def copy_pieces(driver):
         driver.synchronize(stream)
         assert np.array_equal(destination.read(), source.read()[skip:]), (size, skip)
         assert words.read().view(np.int64).tolist() == [0, number]
-    return len(cases)
+    long_sizes = 16, 8192, 8208, SIZE
+    for size in long_sizes:
+        source, destination = Memory(size, "cuda:0", 1), Memory(size, "cuda:0")
+        kernels.copy_long_piece(stream, destination.address, source.address, size)
+        driver.synchronize(stream)
+        assert np.array_equal(destination.read(), source.read()), size
+    return len(cases) + len(long_sizes)
 
 
 def check_indices(driver):

@@ -80,8 +80,8 @@ class PreparedBase(Sides):
     def _accept(self, answer: bytes) -> None:
         self._number = pb.PrepareResponse.FromString(answer).prepared
         if self._session.sends_compact_frames and self._options.keys() <= _KEPT | {"stream"}:
-            fields = compact.PREPARED_FIELDS.pack(compact.PREPARED, self._number)
-            description, tests = compact.description(fields), idle_tests(self._origins)
+            description = compact.prepared_description(self._number)
+            tests = idle_tests(self._origins)
             self._template = Template(description, self._origins, tests, self._held)
 
     def _start(self, kind: type[T], notify: bytes | None, stream: Any) -> T:

@@ -481,7 +481,8 @@ def cuGraphDestroy(graph):
     graph.clear()
 
 
-cuGraphExecDestroy = cuGraphDestroy
+def cuGraphExecDestroy(graph):
+    graph.clear()
 
 
 def cuGraphLaunch(graph, handle):

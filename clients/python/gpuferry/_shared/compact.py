@@ -69,6 +69,10 @@ def description(fields: bytes, token: bytes = b"") -> bytes:
     )
 
 
+def prepared_description(number: int) -> bytes:
+    return description(PREPARED_FIELDS.pack(PREPARED, number))
+
+
 def pack_form(form: Sequence[int]) -> bytes:
     """A part's position, then the terms before an index array. Each is -1 for "all"."""
     return struct.pack(f"<{len(form)}i", *form)

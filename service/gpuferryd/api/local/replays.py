@@ -67,7 +67,7 @@ class Replays:
         value = _FIRST_VALUE + number
         try:
             if prepared.resident and (replay := await prepared.resident.record(ring.flag, value)):
-                key = compact.description(compact.PREPARED_FIELDS.pack(compact.PREPARED, number))
+                key = compact.prepared_description(number)
                 prepared.held.callback(replay.close)
                 prepared.held.callback(partial(ring.replays.pop, key, None))
                 if number in self._client.prepared:

@@ -45,8 +45,8 @@ _prefix, _pack_answer = ring.PREFIX.unpack_from, compact.SUCCESS_BODY.pack_into
 _LONG_BYTES = 8 << 10
 # A request that starts a prepared transfer: the ring's prefix, the frame's first two bytes, its id,
 # and its description.
-_START = struct.Struct("<II2sQ16s")
-_START_BYTES, _START_KIND = _START.size + 7 & -8, bytes((0, compact.DESCRIBED))
+_START = struct.Struct(f"<II2sQ{len(compact.prepared_description(0))}s")
+_start, _START_BYTES, _START_KIND = _START.unpack_from, _START.size, bytes((0, compact.DESCRIBED))
 _START_FRAME_BYTES, _LAST_START = _START.size - ring.PREFIX.size, REQUEST_BYTES - _START_BYTES
 _SCRIBBLED = "ring: it does not hold a request where its counter says so"
 
@@ -110,12 +110,12 @@ class Ring:
     def poll(self) -> bool:
         if self._closed:
             return False
-        if (written := self._words[REQUESTS_WRITTEN]) == self._seen:
+        if self._words[REQUESTS_WRITTEN] == self._seen:
             return perf_counter() < self._spin.until or not self._sleep()
         # A lone request is served from here, which is the shortest way. A burst takes turns.
         reader = self._reader
         try:
-            served = (written - self._read == _START_BYTES and self._replay()) or self.serve_next()
+            served = self.serve_next()
         except Exception as error:
             reader.end(as_error(error))
         else:
@@ -123,19 +123,6 @@ class Ring:
                 self.wake()
             else:
                 reader.serve_turn()
-        return True
-
-    def _replay(self) -> bool:
-        """Serve the one request that is waiting, if it is for one of the `replays`."""
-        if (at := self._read % REQUEST_BYTES) > _LAST_START:
-            return False
-        size, follows, kind, number, description = _START.unpack_from(self._requests, at)
-        start = self.replays.get(description)
-        usual = size == _START_FRAME_BYTES and kind == _START_KIND and follows == self.socket_frames
-        if not (start and usual and start(number)):
-            return False
-        # No frame is being kept, since a replay starts only when no other transfer is running.
-        self._words[REQUESTS_READ] = self._seen = self._read = self._read + _START_BYTES
         return True
 
     def serve_next(self) -> bool:
@@ -147,7 +134,16 @@ class Ring:
         self._seen = written = words[REQUESTS_WRITTEN]
         if written == read:
             return False
-        size, follows = _prefix(requests, at := read % REQUEST_BYTES)
+        at = read % REQUEST_BYTES
+        if written - read == _START_BYTES and at <= _LAST_START:  # It may be one of the `replays`.
+            size, follows, kind, number, description = _start(requests, at)
+            usual = size == _START_FRAME_BYTES and kind == _START_KIND
+            replay = self.replays.get(description)
+            if replay and usual and follows == self.socket_frames and replay(number):
+                # No frame is being kept, since a replay starts only if nothing else is running.
+                words[REQUESTS_READ] = self._read = written
+                return True
+        size, follows = _prefix(requests, at)
         if not size:
             read, at = read + REQUEST_BYTES - at, 0
             size, follows = _prefix(requests, 0)

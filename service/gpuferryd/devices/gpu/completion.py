@@ -126,8 +126,8 @@ class Completions:
     def when_done(self, done: Done) -> None:
         """Call back once everything queued so far has finished."""
         self._unmarked.append(done)
-        # The next poll records the event. By then the client has been told what to watch for.
-        self._poller.watch(self)
+        if not self._marks:
+            self.mark()
 
     def finished(self) -> "asyncio.Future[None]":
         future = self._poller.loop.create_future()
