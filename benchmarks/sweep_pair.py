@@ -9,7 +9,7 @@ from bare_engine import Bare
 from certificate import self_signed
 from mooncake_engine import Mooncake
 from nixl_engine import Nixl
-from prepared_engine import PreparedFerry
+from prepared_engine import PreparedFerry, UnorderedFerry
 from sweep_cells import Cell
 from sweep_ends import BothEnds, Receiver, Sender
 from torch_engine import PyTorch
@@ -18,7 +18,7 @@ import gpuferry
 from gpuferry.bench.engine import Engine, Ferry
 from gpuferry.bench.process import Process
 
-OURS = "gpuferry", "prepared", "encrypted"
+OURS = "gpuferry", "prepared", "unordered", "encrypted"
 PEERS = "PyTorch", "NIXL", "Mooncake"
 ENGINES = (*OURS, "bare", *PEERS)
 #: Seconds for a process to import its libraries and fill its memory, and for an engine to start.
@@ -66,7 +66,7 @@ class SweepPair:
                 settings = {"encrypt_payloads": True, **self_signed(folder)}
             for _ in range(2 if self._tcp else 1):
                 self._daemons.append(self._stack.enter_context(gpuferry.embedded(**settings)))
-            kind = PreparedFerry if self._name == "prepared" else Ferry
+            kind = {"prepared": PreparedFerry, "unordered": UnorderedFerry}.get(self._name, Ferry)
             return kind(self._daemons[0].run_dir, self._daemons[-1].run_dir)
         others: dict[str, Engine] = {
             "bare": Bare(),

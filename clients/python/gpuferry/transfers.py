@@ -108,9 +108,10 @@ class TransferBase(Sides, Pending):
             if not it.arrays.at_rest(it.part):
                 self._note_held(it)
         if self._awaited is None:
-            idle = (stream is None or stream is False) and not self._export_signals
+            unordered = stream is False
+            idle = unordered or (stream is None and not self._export_signals)
             for current_stream, is_idle in template.idle_tests:
-                idle = idle and (handle := current_stream()) is not None and is_idle(handle)
+                idle = idle and (now := current_stream()) is not None and is_idle(now, unordered)
             if not idle:
                 self._awaited = self._ready(stream)
                 if self._awaited:

@@ -56,7 +56,9 @@ class HeldArrays:
         if self.serving_thread or self.export_signals or not self._by_part:
             return False
         asks, answers = self._all if position is None else self._by_part[position]
-        try:  # This is `_unchanged`, less a call on the path of every small transfer.
+        try:  # This is `_unchanged`, less some calls on the path of every small transfer.
+            if len(asks) == 1:
+                return asks[0]() == answers[0]
             return list(map(operator.call, asks)) == answers
         except RuntimeError:
             return False

@@ -17,8 +17,8 @@ Origin: TypeAlias = tuple[int, str | int]
 #: A GPU's ordinal and a stream's handle.
 Stream: TypeAlias = tuple[int, int]
 #: Two calls for one origin. The first gives its current stream's handle, or None if there are
-#: several. The second takes that, and says if `signals_after` would plainly find nothing to do.
-IdleTest: TypeAlias = tuple[Callable[[], int | None], Callable[[int], bool]]
+#: several. The second is `Driver.plainly_idle` for its GPU.
+IdleTest: TypeAlias = tuple[Callable[[], int | None], Callable[[int, bool], bool]]
 
 #: The legacy default stream, which DLPack orders unless it is told another.
 DEFAULT = 0

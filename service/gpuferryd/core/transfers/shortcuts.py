@@ -48,14 +48,14 @@ def _piece_to_another_node(
     network: Network, own: Access, ours: Part, mapping: Mapping, like: RemotePlan
 ) -> Template:
     """The other side's rights and bounds are for its owner's daemon to check."""
-    accesses, putting = (own, own), like.putting
+    accesses, putting, put_inline = (own, own), like.putting, network.inline_put(like)
 
     def start(transfer: Transfer, values: Sequence[int]) -> bool:
         offset, size, other_offset, other_size = values
         if not (0 < size == other_size <= ours.span - offset and transfer.try_use(accesses)):
             return False
         transfer.nbytes, transfer.remote, at = size, True, ours.address + offset
-        if putting and network.put_inline(transfer, like, ((at, size),), other_offset):
+        if putting and put_inline(transfer, ((at, size),), other_offset):
             return True
         side = Piece(mapping, at, size)
         plan = RemotePlan(like.address, putting, side, like.token, like.part, other_offset)
@@ -103,15 +103,14 @@ class _IndexedToAnotherNode(IndexedCopy):
         """`like` is the plan of such a transfer, and has these sides."""
         super().__init__(*((near, far) if like.putting else (far, near)))
         self._network, self._like, self._near = network, like, near
-        self._inline = like.putting and near.pieces <= INLINE_PAYLOAD_PIECES
+        few = like.putting and near.pieces <= INLINE_PAYLOAD_PIECES
+        self._put_inline = network.inline_put(like) if few else None
 
     def start(self, transfer: Transfer, source: bytes, destination: bytes) -> bool:
         if not (indices := self._checked(source, destination)):
             return False
         transfer.remote, like, form = True, self._like, self._near.form
-        if self._inline and self._network.put_inline(
-            transfer, like, form.runs(indices[0]), destination
-        ):
+        if self._put_inline and self._put_inline(transfer, form.runs(indices[0]), destination):
             return True
         assert like.indexed is not None
         near, far = (source, destination) if like.putting else (destination, source)

@@ -1,8 +1,8 @@
 """What the core needs from the code that moves bytes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from gpuferry._shared.array_spec import ArraySpec
 from gpuferryd.core.planning.plan import RemotePlan, Runs
@@ -57,6 +57,11 @@ class Transport(ABC, Generic[P]):
         raise NotImplementedError
 
 
+#: `Transport.start` for a put that is like another, but reads these runs, of which there are
+#: `INLINE_PAYLOAD_PIECES` at most. The last argument is the other side's offset, or its indices.
+InlinePut: TypeAlias = Callable[[Transfer, Runs, int | bytes], bool]
+
+
 class RemotePart(NamedTuple):
     """One array of a region on another node, as its owner describes it."""
 
@@ -73,14 +78,8 @@ class Network(Transport[RemotePlan]):
     names: Sequence[str]
 
     @abstractmethod
-    def put_inline(
-        self, transfer: Transfer, like: RemotePlan, runs: Runs, where: int | bytes
-    ) -> bool:
-        """`start` for a small put with no keywords, which needs no plan of its own.
-
-        It is `like` another, but reads these `runs`, of which there are `INLINE_PAYLOAD_PIECES` at
-        most. `where` replaces the other side's offset, or its indices.
-        """
+    def inline_put(self, like: RemotePlan) -> InlinePut:
+        """For one client's small puts with no keywords, which need no plans of their own."""
 
     @abstractmethod
     async def parts_of(self, address: str, token: str) -> list[RemotePart]:

@@ -117,10 +117,15 @@ class _LongReplay(_GraphReplay):
             return False
         try:
             self._context.use()
-            self._queue(lent.completions.stream)
+            self._queue(stream := lent.completions.stream)
         except Exception as error:
             self._failure = error
-        return not self._failure
+            return False
+        try:
+            self._context.driver.write_word(stream, *self._flag)
+        except Exception as error:  # The copy is running all the same.
+            self._failure = error
+        return True
 
     def finish(self) -> bool:
         return False
@@ -128,8 +133,4 @@ class _LongReplay(_GraphReplay):
     def follow(self, transfer: Transfer) -> None:
         lent = self._streams.take(transfer, transfer.nbytes)
         assert lent is not None, "the loop has done nothing else since the launch"
-        try:
-            self._context.driver.write_word(lent.completions.stream, *self._flag)
-        except Exception as error:
-            self._failure = error
         self._streams.queued(lent, transfer.nbytes, transfer.end, self._failure)

@@ -2,43 +2,39 @@
 
 import asyncio
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from functools import lru_cache
 from time import perf_counter
-from typing import Any
 
 from gpuferry._shared.array_spec import checked_spec
-from gpuferry._shared.compact import INDEXED, PIECE, PREPARED, pack_form
+from gpuferry._shared.compact import pack_form
 from gpuferry.errors import InvalidRequest, LimitExceeded, Unavailable, Unsupported
 from gpuferry.v1 import ferry_pb2, memory_pb2
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.config.settings import MIB
 from gpuferryd.core.memory.device import INLINE_PAYLOAD_PIECES, SMALL_COPY_BYTES
 from gpuferryd.core.memory.tokens import lacks_right
-from gpuferryd.core.planning.plan import Integers, RemotePlan, Runs
+from gpuferryd.core.planning.plan import Integers, RemotePlan
 from gpuferryd.core.planning.selection import Selection, Step
 from gpuferryd.core.planning.views import Positions
 from gpuferryd.core.transfers.transfer import Transfer
-from gpuferryd.core.transfers.transport import Network, RemotePart
+from gpuferryd.core.transfers.transport import InlinePut, Network, RemotePart
 from gpuferryd.runtime.checks import CheckBudget
-from gpuferryd.transports.link.compact import OFFER
+from gpuferryd.transports.link.compact import OfferLayout
 from gpuferryd.transports.link.eager import EAGER, EagerInitiator
 from gpuferryd.transports.link.eager_socket import HEADER
 from gpuferryd.transports.link.initiator import WindowedInitiator
+from gpuferryd.transports.link.inline_put import SOON_SENT, InlinePuts
 from gpuferryd.transports.link.link import Link, LinkContext
 from gpuferryd.transports.link.peer import Peer
-from gpuferryd.transports.link.send_buffer import SMALLEST, SendBuffer
+from gpuferryd.transports.link.send_buffer import SendBuffer
 from gpuferryd.transports.staging.windows import Staging
 
 # Past this many unanswered bytes on a link, small transfers wait for grants as large ones do.
 _MOST_UNANSWERED = 8 * MIB
-# Past this many, a small one goes by the message socket, so as not to wait behind those bytes.
-_SOON_SENT = MIB
 # The most that an offer on the eager socket may say about its selections and its notification.
 _SHORT = 128 << 10
 _MOMENT_SECONDS = 0.1
-_PAYLOAD_ALIGNMENT = 64
 
 
 class Dialer(Network):
@@ -46,7 +42,6 @@ class Dialer(Network):
 
     def __init__(self, context: LinkContext, staging: Staging) -> None:
         self._context, self._settings, self._staging = context, context.settings, staging
-        self._inline, self._host = staging.inline, staging.host
         self.names = [fabric.name for fabric in context.fabrics]
         #: By address: those that are open, and those being opened.
         self.peers: dict[str, Peer] = {}
@@ -60,7 +55,7 @@ class Dialer(Network):
                 raise Unsupported(f"the token is from another node, but {reasons}")
             if len(self.peers) >= self._settings.max_links:
                 self._make_room()
-            buffer = SendBuffer(self._context.poller, self._host)
+            buffer = SendBuffer(self._context.poller, self._staging.host)
             self.peers[address] = Peer(self._context, address, buffer, self._forget)
         return self.peers[address]
 
@@ -122,7 +117,14 @@ class Dialer(Network):
 
     async def keep(self, plan: RemotePlan) -> RemotePlan:
         number = next(self._plan_numbers) if plan.steps else 0
-        return plan._replace(ours=plan.ours.simplified(), number=number)
+        plan = plan._replace(ours=plan.ours.simplified(), number=number)
+        return plan._replace(inline=self._inline_start(plan))
+
+    def _inline_start(self, plan: RemotePlan) -> Callable[[Transfer], bool] | None:
+        if not plan.putting or plan.ours.pieces > INLINE_PAYLOAD_PIECES:
+            return None
+        put, runs, where = self.inline_put(plan), plan.ours.runs(), _where(plan)
+        return lambda transfer: put(transfer, runs, where)
 
     def drop(self, plan: RemotePlan) -> None:
         peer = self.peers.get(plan.address)
@@ -134,10 +136,10 @@ class Dialer(Network):
         if not (peer and (link := peer.link)) or link.lost or link.eager_bytes > _MOST_UNANSWERED:
             return False
         if _suits_compact(link, transfer, plan):
-            side, where = plan.ours, plan.indexed.indices if plan.indexed else plan.offset
-            few = plan.putting and side.pieces <= INLINE_PAYLOAD_PIECES
-            if not (few and self.put_inline(transfer, plan, side.runs(), where)):
-                frame = _compact_offer(number := next(link.numbers), transfer, plan, where)
+            inline = plan.inline or self._inline_start(plan)
+            if not (inline and inline(transfer)):
+                number, layout = next(link.numbers), OfferLayout(plan, transfer.client)
+                frame = layout.with_header(number, transfer.nbytes, _where(plan))[HEADER.size :]
                 EagerInitiator(link, self._staging, transfer, plan, number, frame).start()
         elif _suits_eager(link, transfer, plan):
             offer = _offer(link, transfer, plan)
@@ -147,32 +149,8 @@ class Dialer(Network):
             return False
         return True
 
-    def put_inline(
-        self, transfer: Transfer, like: RemotePlan, runs: Runs, where: int | bytes
-    ) -> bool:
-        """The offer is made while the GPU copies, and the initiator while the offer travels."""
-        peer, size, copies = self.peers.get(like.address), transfer.nbytes, self._inline
-        if not (peer and (link := peer.link) and size <= link.largest_inline):
-            return False
-        device, buffer, eager_socket = like.ours.device, peer.send_buffer, link.eager_socket
-        if not eager_socket or link.eager_bytes >= _SOON_SENT:
-            return False
-        uses_buffer = size >= SMALLEST and eager_socket.is_clear and device is not self._host
-        at = buffer.address if uses_buffer and not link.eager_bytes else 0
-        if not copies.begin(device, runs, size, None, at):
-            return False
-        offer = _compact_offer(number := next(link.numbers), transfer, like, where)
-        frame = buffer.frame(HEADER.pack(len(offer), size) + offer, size) if at else None
-        if not (sent := copies.finish()):
-            buffer.keep_for(transfer)
-        elif frame:
-            eager_socket.send_file(buffer.descriptor, *frame)
-        else:
-            eager_socket.send(offer, copies.payload, size)
-        EagerInitiator(link, self._staging, transfer, like, number, offer).follow_inline(sent)
-        if uses_buffer and not buffer.address:
-            buffer.make_for(device)
-        return True
+    def inline_put(self, like: RemotePlan) -> InlinePut:
+        return InlinePuts(self.peers, self._staging, like).start
 
     async def prepare(self, transfer: Transfer, plan: RemotePlan) -> None:
         link = await transfer.follow(self._peer(plan.address).opening)
@@ -199,6 +177,10 @@ class Dialer(Network):
         return offer.SerializeToString()
 
 
+def _where(plan: RemotePlan) -> int | bytes:
+    return plan.indexed.indices if plan.indexed else plan.offset
+
+
 def _suits_compact(link: Link, transfer: Transfer, plan: RemotePlan) -> bool:
     """Whether it can go eagerly, and a compact frame can say all that its offer must."""
     if transfer.priority or transfer.direct or transfer.transport:
@@ -209,7 +191,7 @@ def _suits_compact(link: Link, transfer: Transfer, plan: RemotePlan) -> bool:
         return False
     size = transfer.nbytes
     return 0 < size <= link.largest_compact and (
-        size > SMALL_COPY_BYTES or link.eager_bytes < _SOON_SENT
+        size > SMALL_COPY_BYTES or link.eager_bytes < SOON_SENT
     )
 
 
@@ -225,28 +207,6 @@ def _suits_eager(link: Link, transfer: Transfer, plan: RemotePlan) -> bool:
     said = len(plan.indexed.indices if plan.indexed else plan.steps)
     fits = size <= link.largest_eager and said + len(transfer.notification or b"") <= _SHORT
     return fits and fastest == name and link.eager_socket is not None
-
-
-def _compact_offer(number: int, transfer: Transfer, plan: RemotePlan, where: Any) -> bytes:
-    """For a plan whose other side is kept there, or is given by `where`: an offset, or indices."""
-    putting, indexed, client, size = plan.putting, plan.indexed, transfer.client, transfer.nbytes
-    start: bytes
-    if indexed:
-        form = _packed_form(indexed.form, indexed.width)
-        fields = INDEXED + putting, number, client.number, size, len(form) - 1, len(where)
-        start = OFFER.pack(*fields) + form + where
-    elif plan.steps:
-        start = OFFER.pack(PREPARED + putting, number, client.number, size, 0, plan.number)
-    else:
-        start = OFFER.pack(PIECE + putting, number, client.number, size, plan.part, where)
-    start += f"{plan.token}\0{client.tenant.remote_name}".encode()
-    # The other node's GPU takes a payload sooner if that is aligned where it arrives.
-    return start + bytes(-(HEADER.size + len(start)) % _PAYLOAD_ALIGNMENT)
-
-
-@lru_cache(maxsize=1024)
-def _packed_form(form: tuple[int, ...], width: int) -> bytes:
-    return width.to_bytes() + pack_form(form)
 
 
 def _offer(link: Link, transfer: Transfer, plan: RemotePlan) -> pb.PeerMessage:

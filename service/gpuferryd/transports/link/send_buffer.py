@@ -14,8 +14,6 @@ from gpuferryd.runtime.poller import Poller
 
 log = logging.getLogger(__name__)
 
-#: A smaller payload is copied into the socket just as quickly.
-SMALLEST = 16 << 10
 # A payload begins at this offset, and the start of its frame is written just before it.
 _PAYLOAD_AT = 4096
 _SIZE = _PAYLOAD_AT + INLINE_BYTES

@@ -331,7 +331,7 @@ class CudaDriver:
         finally:
             self.leave(previous)
 
-    def plainly_idle(self, ordinal: int, handle: int) -> bool:
+    def plainly_idle(self, ordinal: int, handle: int, or_busy: bool = False) -> bool:
         # These calls skip `_call`, which would take as long as they do. A failure gives False.
         if self._tracing or int(cu.cuCtxGetCurrent()[1] or 0) != self._handles.get(ordinal):
             return False
@@ -339,6 +339,8 @@ class CudaDriver:
         status, capture = cu.cuStreamIsCapturing(stream)
         if status or capture:
             return False
+        if or_busy:
+            return True
         mode = cu.cuThreadExchangeStreamCaptureMode(_RELAXED)[1]
         try:
             return cu.cuStreamQuery(stream)[0] is _SUCCESS

@@ -149,8 +149,11 @@ class Driver(Protocol):
 
     def create_stream(self, urgent: bool) -> Stream: ...
     def destroy_stream(self, stream: Stream) -> None: ...
-    def plainly_idle(self, ordinal: int, handle: int) -> bool:
-        """The usual case of `stream_state`, more quickly. False only means "ask that"."""
+    def plainly_idle(self, ordinal: int, handle: int, or_busy: bool = False) -> bool:
+        """The usual case of `stream_state`, more quickly. False only means "ask that".
+
+        With `or_busy`, it is enough that the stream is not capturing.
+        """
 
     def stream_state(self, ordinal: int, stream: Stream) -> StreamState:
         """Whether a stream is idle, busy or capturing a graph.

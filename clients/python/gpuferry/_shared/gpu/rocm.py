@@ -232,7 +232,7 @@ class RocmDriver:
     def destroy_stream(self, stream: Stream) -> None:
         call(hip.hipStreamDestroy, stream)
 
-    def plainly_idle(self, ordinal: int, handle: int) -> bool:
+    def plainly_idle(self, ordinal: int, handle: int, or_busy: bool = False) -> bool:
         return False
 
     def stream_state(self, ordinal: int, stream: Stream) -> StreamState:
