@@ -1,10 +1,10 @@
 """The least that a small transfer can take in Python, if it goes through a daemon.
 
 There is no gpuferry here but its driver calls: no rights, ids, limits, metrics or event loop. A
-client writes a word of shared memory and spins on another. A daemon spins too, queues the copy and
-the GPU's write of that word, in one kernel if it is small, and retires the copy through an event.
-Between nodes, it copies to pinned memory and sends that to a second daemon, which copies it to the
-GPU and answers.
+client writes a word of shared memory and spins on another. A daemon spins too, launches a graph
+that copies and then writes that word, and retires the copy through an event. Between nodes, it
+copies to pinned memory and sends that by `sendfile` to a second daemon, which copies it to the GPU
+and answers. As in the sweep, the pieces lie at random in 2 GiB, and 16 transfers take turns.
 
 The client first makes sure that its tensor has not moved and that its stream is idle, as every
 transfer of a PyTorch tensor must.
@@ -12,6 +12,7 @@ transfer of a PyTorch tensor must.
 
 import mmap
 import os
+import random
 import socket
 import statistics
 import struct
@@ -19,18 +20,21 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from sweep_cells import MEMORY as MEMORY_BYTES
 from sweep_cells import Cell
 
 from gpuferry._shared.gpu import driver as drivers
 from gpuferry._shared.gpu import scatter
-from gpuferry._shared.pages import map_pages
+from gpuferry._shared.pages import map_pages, new_sealed_file
 from gpuferry._shared.pieces import MEMORY
 from gpuferry.bench.process import Process
 from gpuferry.bench.report import duration, hardware
 
-KIB, MIB, REPEATS = 1 << 10, 1 << 20, 200
+KIB, MIB, REPEATS, TURNS = 1 << 10, 1 << 20, 200, 16
 #: Each case is a number of pieces and their size.
-ONE_NODE = [(1, size) for size in (4 * KIB, MIB, 4 * MIB, 16 * MIB, 32 * MIB, 256 * MIB, 1 << 30)]
+ONE_NODE = [
+    (1, size) for size in (4 * KIB, MIB, 4 * MIB, 16 * MIB, 32 * MIB, 64 * MIB, 256 * MIB, 1 << 30)
+]
 TCP = [(1, size * KIB) for size in (4, 32, 64, 256, 1024)] + [
     (2, 32 * KIB),
     (8, 4 * KIB),
@@ -39,6 +43,7 @@ TCP = [(1, size * KIB) for size in (4, 32, 64, 256, 1024)] + [
 # The client's words, and the answer in another cache line.
 ASKED, PIECES, SIZE, REMOTE, DONE = 0, 1, 2, 3, 16
 _HEADER = struct.Struct("<II")
+_PAYLOAD_AT = mmap.PAGESIZE
 
 
 def _shared_page(descriptor: int) -> tuple[int, Any]:
@@ -53,7 +58,9 @@ class Daemon:
         self._driver = driver = drivers.load()
         driver.enter(0)
         self._stream, self._event = driver.create_stream(True), driver.create_event(False)
-        self._gpu, self._host = driver.allocate(2 << 30), map_pages(2 * MIB)
+        self._source, self._destination = (driver.allocate(MEMORY_BYTES) for _ in range(2))
+        self._file = new_sealed_file("staging", 2 * MIB)
+        self._host = map_pages(2 * MIB, self._file)
         driver.pin(self._host, 2 * MIB)
         self._listener = socket.create_server(("127.0.0.1", 0))
 
@@ -65,33 +72,42 @@ class Daemon:
         while not self._driver.event_done(self._event):
             pass
 
+    def _graph(self, kernels: scatter.Kernels, size: int, counter: int, flag: int) -> Any:
+        piece = self._destination + _row(size), self._source + _row(size), size
+        if size <= 4 * MIB:
+            return self._driver.make_graph([kernels.piece_call(*piece, counter, flag, 1)])
+        calls = kernels.piece_call(*piece, 0, 0, 0), kernels.flag_call(flag, 1)
+        return self._driver.make_graph(calls)
+
     def initiate(self, path: str, port: int) -> None:
-        driver, stream, gpu, host, served = self._driver, self._stream, self._gpu, self._host, 0
+        driver, stream, served = self._driver, self._stream, 0
         page, words = _shared_page(os.open(path, os.O_RDWR))
         flag = driver.pin(page, mmap.PAGESIZE) + 8 * DONE
-        copy_piece, counter = scatter.Kernels(driver, driver.gpus[0]).copy_piece, driver.allocate(8)
+        kernels, counter = scatter.Kernels(driver, driver.gpus[0]), driver.allocate(8)
+        launches = {
+            size: [self._graph(kernels, size, counter, flag).launch for _ in range(TURNS)]
+            for _, size in ONE_NODE
+        }
         sock = socket.create_connection(("127.0.0.1", port))
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        answer = memoryview(bytearray(1))
+        answer, payload = memoryview(bytearray(1)), self._host + _PAYLOAD_AT
         while True:
             if words[ASKED] == served:
                 continue
             served, pieces, size = words[ASKED], words[PIECES], words[SIZE]
             if not words[REMOTE]:
-                if size <= 4 * MIB:
-                    copy_piece(stream, gpu + (1 << 30), gpu, size, counter, flag, served)
-                else:
-                    driver.copy(gpu + (1 << 30), gpu, size, stream)
-                    driver.write_word(stream, flag, served)
+                launches[size][served % TURNS](stream)
                 self._retire()
                 continue
             for at in range(0, pieces * size, size):
-                driver.copy(host + 64 + at, gpu + 2 * at, size, stream)
-            _HEADER.pack_into(MEMORY, host + 64 - _HEADER.size, pieces, size)
+                driver.copy(payload + at, self._source + _row(size), size, stream)
+            _HEADER.pack_into(MEMORY, payload - _HEADER.size, pieces, size)
             self._retire()
-            sock.sendall(MEMORY[host + 64 - _HEADER.size : host + 64 + pieces * size])
+            begin, end = _PAYLOAD_AT - _HEADER.size, _PAYLOAD_AT + pieces * size
+            while begin < end:
+                begin += os.sendfile(sock.fileno(), self._file, begin, end - begin)
             _receive(sock, answer)
-            words[DONE] = served
+            words[DONE] = 1
 
     def answer(self) -> None:
         sock, host = self._listener.accept()[0], self._host
@@ -101,9 +117,13 @@ class Daemon:
             pieces, size = _HEADER.unpack(_receive(sock, header))
             _receive(sock, MEMORY[host : host + pieces * size])
             for at in range(0, pieces * size, size):
-                self._driver.copy(self._gpu + 2 * at, host + at, size, self._stream)
+                self._driver.copy(self._destination + _row(size), host + at, size, self._stream)
             self._retire()
             sock.send(b"\1")
+
+
+def _row(size: int) -> int:
+    return int(random.random() * (MEMORY_BYTES // size)) * size
 
 
 def _receive(sock: socket.socket, room: memoryview) -> memoryview:
@@ -120,10 +140,10 @@ def _receive(sock: socket.socket, room: memoryview) -> memoryview:
 def median(words: Any, check: Callable[[], object]) -> str:
     times = []
     for _ in range(REPEATS):
-        number, began = words[ASKED] + 1, time.perf_counter()
+        number, words[DONE], began = words[ASKED] + 1, 0, time.perf_counter()
         check()
         words[ASKED] = number
-        while words[DONE] != number:
+        while not words[DONE]:
             pass
         times.append(time.perf_counter() - began)
     return duration(statistics.median(times))

@@ -170,6 +170,7 @@ class Poller:
         A turn of the loop makes a system call, which would be a good part of a small transfer.
         """
         sources, inputs, until = self._sources, self._inputs, perf_counter() + YIELD_EVERY
+        latest = until + YIELD_EVERY
         while True:
             for source in tuple(inputs):
                 if not source.poll():
@@ -178,6 +179,8 @@ class Poller:
                 for source in tuple(sources):
                     if not source.poll():
                         del sources[source]
+                        # Whoever has waited for that is about to ask for more.
+                        until = min(latest, max(until, perf_counter() + _HURRY_SECONDS))
             if not (inputs and self._events_until < perf_counter() < until):
                 return
             if self._deferred or self._threads:

@@ -460,7 +460,7 @@ def _kernel_call(function, blocks, threads, parameters):
     return run
 
 
-# Graphs, of one kernel each.
+# Graphs, each a chain of kernels.
 
 
 def cuGraphCreate(flags):
@@ -468,8 +468,10 @@ def cuGraphCreate(flags):
 
 
 def cuGraphAddKernelNode(graph, dependencies, count, node):
+    assert dependencies == graph[-1:]
     function = _functions[int(node.func)]
     graph.append(_kernel_call(function, node.gridDimX, node.blockDimX, node.kernelParams))
+    return graph[-1]
 
 
 def cuGraphInstantiate(graph, flags):
@@ -486,5 +488,6 @@ def cuGraphExecDestroy(graph):
 
 
 def cuGraphLaunch(graph, handle):
-    (run,) = graph
-    stream(handle).enqueue(run)
+    assert graph, "it has been destroyed"
+    kernels = list(graph)
+    stream(handle).enqueue(lambda gpu: [run(gpu) for run in kernels])

@@ -48,7 +48,7 @@ def scatter(gpu, words):
         ctypes.memmove(destination, source, step)
         at += step
     if flag:
-        assert array(gpu, finished, 1, 4)[0] == 0
+        assert not size or array(gpu, finished, 1, 4)[0] == 0
         array(gpu, flag, 1)[0] = value
 
 

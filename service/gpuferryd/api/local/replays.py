@@ -22,8 +22,8 @@ from gpuferryd.core.transfers.transfer import Transfer
 
 # Recording takes as long as dozens of replays save, so it is not for one that is started only once.
 _STARTS_BEFORE_RECORDING = 2
-# For each client, since each takes memory in the driver.
-_MOST_REPLAYS = 128
+# For each client, so that one cannot take all the graphs that a GPU may have.
+_MOST_REPLAYS = 64
 # A flag's value is fixed when a copy is recorded, so it cannot be the transfer's id. It is this
 # plus the prepared transfer's number, which keeps it apart from the ids.
 _FIRST_VALUE = 1 << 62

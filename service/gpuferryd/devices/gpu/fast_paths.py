@@ -234,7 +234,9 @@ class GpuFastPaths(GpuMemory):
         launch.describe(reads, writes, source.size, max(source.pieces, destination.pieces))
         copy = ResidentKernel(
             partial(start_kernel, self._streams, launch),
-            partial(self._recorder.record, launch.call, source.size, KERNEL),
+            partial(
+                self._recorder.record, self._launcher.kernels, launch.call, source.size, KERNEL
+            ),
             partial(self.tables.give, address, size),
         )
         try:
@@ -248,5 +250,5 @@ class GpuFastPaths(GpuMemory):
         call = partial(self._launcher.kernels.piece_call, write, read, size)
         return ResidentKernel(
             lambda transfer: self.start_piece(transfer, write, read, size),
-            partial(self._recorder.record, call, size, COPY),
+            partial(self._recorder.record, self._launcher.kernels, call, size, COPY),
         )

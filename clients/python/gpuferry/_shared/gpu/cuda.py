@@ -419,16 +419,16 @@ class CudaDriver:
 
         return queue
 
-    def make_graph(self, call: KernelCall) -> Graph:
-        node = cu.CUDA_KERNEL_NODE_PARAMS()
-        node.func, node.gridDimX, node.blockDimX = call.kernel, call.blocks, call.threads
-        node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
-        pointer = ctypes.c_char_p(call.parameter)
-        node.kernelParams = addressof(pointer)
+    def make_graph(self, calls: Sequence[KernelCall]) -> Graph:
         # Not by capturing a stream, which another thread's free or unmap could spoil.
-        description = self._call(cu.cuGraphCreate, 0)[1]
+        description, last = self._call(cu.cuGraphCreate, 0)[1], list[Any]()
         try:
-            self._call(cu.cuGraphAddKernelNode, description, None, 0, node)
+            for call in calls:
+                node, pointer = cu.CUDA_KERNEL_NODE_PARAMS(), ctypes.c_char_p(call.parameter)
+                node.func, node.gridDimX, node.blockDimX = call.kernel, call.blocks, call.threads
+                node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
+                node.kernelParams = addressof(pointer)
+                last = [self._call(cu.cuGraphAddKernelNode, description, last, len(last), node)[1]]
             graph = self._call(cu.cuGraphInstantiate, description, 0)[1]
         finally:
             self._call(cu.cuGraphDestroy, description)

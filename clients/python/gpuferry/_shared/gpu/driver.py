@@ -35,7 +35,7 @@ class KernelCall(NamedTuple):
 
 
 class Graph(NamedTuple):
-    """A `KernelCall` that the driver has recorded, and so queues in half the time."""
+    """Kernel calls that the driver has recorded, and so queues in less time."""
 
     launch: Callable[[Stream], None]
     #: It may block. The graph's GPU must be current.
@@ -201,8 +201,11 @@ class Driver(Protocol):
         Each call passes what the buffer `parameter` holds at that time.
         """
 
-    def make_graph(self, call: KernelCall) -> Graph | None:
-        """None if graphs are not used with this vendor. It may block."""
+    def make_graph(self, calls: Sequence[KernelCall]) -> Graph | None:
+        """The calls run one after another. None if this vendor's graphs are not used.
+
+        It may block.
+        """
 
 
 @cache

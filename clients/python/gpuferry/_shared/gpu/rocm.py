@@ -292,7 +292,7 @@ class RocmDriver:
     ) -> Callable[[int, Stream], None]:
         return partial(_launch, kernel, parameter, threads)
 
-    def make_graph(self, call: KernelCall) -> Graph | None:
+    def make_graph(self, calls: Sequence[KernelCall]) -> Graph | None:
         return None  # Nobody has measured whether HIP launches one any sooner than a kernel.
 
     def launch(self, kernel: Kernel, blocks: int, words: Sequence[int], stream: Stream) -> None:

@@ -79,6 +79,10 @@ class Kernels:
         blocks = -(-size // _LONG_PIECE_BLOCK_BYTES)
         return KernelCall(self._long_piece, blocks, _LONG_PIECE_THREADS, parameter)
 
+    def flag_call(self, flag: int, value: int) -> KernelCall:
+        """The launch that only sets a flag. It has one block, and so needs no counter."""
+        return KernelCall(self._piece, 1, _THREADS, _PIECE.pack(0, 0, 0, 0, flag, value))
+
 
 class Check:
     """The parameters of `check` for `count` pairs of indices, which can be queued many times."""
