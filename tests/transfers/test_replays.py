@@ -142,7 +142,7 @@ def test_a_small_piece_still_goes_round_a_busy_gpu(daemon, ferry, other):
 
 
 @standin_only
-def test_it_works_on_if_no_graph_can_be_made(daemon, ferry):
+def test_it_works_on_if_no_graph_can_be_made_and_gets_one_later(daemon, ferry):
     region = ferry.allocate((2, 1 << 16), device="cuda:0")
     put, before = ferry.prepare_put(region[0], region[1]), calls(daemon, "cuGraphInstantiate")
     with fault(daemon, "handles"):
@@ -150,7 +150,23 @@ def test_it_works_on_if_no_graph_can_be_made(daemon, ferry):
     region.write(b"new")
     put.start().wait(10)
     assert region.read(offset=1 << 16, length=3) == b"new"
-    assert calls(daemon, "cuGraphInstantiate") == before + 1
+    launches = calls(daemon, "cuGraphLaunch")
+    eventually(lambda: put.start().wait(10) and calls(daemon, "cuGraphLaunch") > launches)
+
+
+def test_a_client_has_at_most_64_graphs_and_one_started_seldom_has_none(daemon, ferry):
+    region, before = ferry.allocate((2, 1 << 16), device="cuda:0"), calls(daemon, "cuGraphCreate")
+    puts = [ferry.prepare_put(region[0], region[1]) for _ in range(70)]
+
+    def made_after_a_round():
+        for put in puts:
+            put.start().wait(10)
+            ferry.status()  # By its answer, that transfer has most likely been retired.
+        return calls(daemon, "cuGraphCreate") - before
+
+    assert [made_after_a_round() for _ in range(3)] == [0, 0, 0]
+    eventually(lambda: made_after_a_round() >= 64, 30)
+    assert max(made_after_a_round() for _ in range(5)) == 64
 
 
 @pytest.mark.parametrize("wrong", ["an old id", "ahead of a frame on the socket", "released"])

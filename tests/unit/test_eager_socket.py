@@ -1,6 +1,7 @@
 """The eager socket on uvloop: its framing, and its end."""
 
 import asyncio
+import errno
 import select
 import socket
 import struct
@@ -40,6 +41,28 @@ def test_sending_after_a_reset_that_followed_a_frame_ends_the_link():
             assert "the connection has closed" in await reasons.get()
         eager.close()
 
+    uvloop.run(main())
+
+
+def test_a_frame_leaves_all_the_same_where_sendfile_is_forbidden(monkeypatch):
+    def forbidden(*_):
+        raise OSError(errno.EPERM, "not permitted")
+
+    async def main():
+        ours, theirs = socket.socketpair()
+        for sock in ours, theirs:
+            sock.setblocking(False)
+        eager = EagerSocket(
+            ours, Poller(0), Spin(0, 0), Listener(None, None, pytest.fail), None, False
+        )
+        eager.send_file(0, 0, memoryview(b"frame"))
+        async with asyncio.timeout(2):
+            assert await asyncio.get_running_loop().sock_recv(theirs, 99) == b"frame"
+        assert not eager.takes_files
+        eager.close()
+        theirs.close()
+
+    monkeypatch.setattr("os.sendfile", forbidden)
     uvloop.run(main())
 
 

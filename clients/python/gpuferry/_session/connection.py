@@ -192,7 +192,7 @@ class Connection:
         pause = 0.0 if protocol.serving_thread else YIELD_EVERY
         yield_at, seen, routes = now + pause, ring.answers_read, protocol.routes
         while not pending.ended and (now := perf_counter()) < until:
-            if words[LAUNCHED] == number and words[LAUNCHED_VALUE] == words[FINISHED]:
+            if words[LAUNCHED] == number and 0 < words[LAUNCHED_VALUE] == words[FINISHED]:
                 # The flag says that it has succeeded, some microseconds before its answer.
                 nbytes, path = words[LAUNCHED_BYTES], words[LAUNCHED_ROUTE]
                 # If the daemon has gone on to another transfer, those figures may be that one's.

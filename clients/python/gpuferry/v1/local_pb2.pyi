@@ -99,7 +99,7 @@ class ShareRingRequest(google.protobuf.message.Message):
       byte 384, the daemon's: answers written, ever
       byte 392, the daemon's: writes to the socket, ever, so that a client need not poll that
       byte 512, the daemon's: a transfer's id, with its nbytes at 520, its path's number at 528 and a
-                value at 536. The id is 0 while those three change.
+                value at 536, which is not 0. The id is 0 while those three change.
       byte 640, the GPU's or the daemon's: that value, as soon as that transfer has succeeded.
                 Its answer still follows.
     From byte 4,096 come 1,024 answers of 32 bytes, each a compact frame from the daemon. Their paths

@@ -9,7 +9,7 @@ from functools import partial
 from time import perf_counter
 
 from gpuferry._shared import compact
-from gpuferry._shared.pieces import MEMORY
+from gpuferry._shared.ring import FINISHED, LAUNCHED
 from gpuferryd.api.local.connection import Connection
 from gpuferryd.api.local.news import LocalNews
 from gpuferryd.api.local.ring import COMPACT_ROUTES, Ring
@@ -20,8 +20,8 @@ from gpuferryd.core.transfers.prepared import Prepared
 from gpuferryd.core.transfers.shortcuts import Template
 from gpuferryd.core.transfers.transfer import Transfer
 
-# Recording takes as long as dozens of replays save, so it is not for one that is started only once.
-_STARTS_BEFORE_RECORDING = 2
+# Recording takes as long as this many replays save.
+_STARTS_BEFORE_RECORDING = 4
 # For each client, so that one cannot take all the graphs that a GPU may have.
 _MOST_REPLAYS = 64
 # A flag's value is fixed when a copy is recorded, so it cannot be the transfer's id. It is this
@@ -43,13 +43,16 @@ class Replays:
         prepared = self._client.prepared.get(number)
         if not (prepared and prepared.resident) or prepared.has_options:
             return start
-        starts = 0
+        starts, needed = 0, _STARTS_BEFORE_RECORDING
+
+        running = self._client.transfers
 
         def counted(transfer: Transfer, _: object) -> bool:
-            nonlocal starts
+            nonlocal starts, needed
             start(transfer, ())
-            starts += bool(transfer.flag)  # It has one if its client waits for each transfer.
-            if starts >= _STARTS_BEFORE_RECORDING and number not in self._recorded:
+            starts += len(running) == 1 and transfer.flag != 0  # A replay could have started it.
+            if starts >= needed and number not in self._recorded:
+                needed = 2 * starts  # If there is no room for it, it is tried ever more rarely.
                 self._begin_recording(number)
             return True
 
@@ -59,20 +62,22 @@ class Replays:
         prepared, ring = self._client.prepared.get(number), self._connection.ring
         if prepared and ring and len(self._recorded) < _MOST_REPLAYS:
             self._recorded.add(number)
-            prepared.held.callback(self._recorded.discard, number)
             prepared.running += 1  # So that it stays meanwhile.
             self._poller.spawn(self._record(number, prepared, ring))
 
     async def _record(self, number: int, prepared: Prepared, ring: Ring) -> None:
-        value = _FIRST_VALUE + number
+        value, replay = _FIRST_VALUE + number, None
         try:
             if prepared.resident and (replay := await prepared.resident.record(ring.flag, value)):
+                prepared.held.callback(self._recorded.discard, number)
                 key = compact.prepared_description(number)
                 prepared.held.callback(replay.close)
                 prepared.held.callback(partial(ring.replays.pop, key, None))
                 if number in self._client.prepared:
                     ring.replays[key] = self._starter(prepared, replay, ring, value)
         finally:
+            if not replay:
+                self._recorded.discard(number)
             prepared.transfer_ended()
 
     def _starter(
@@ -80,7 +85,7 @@ class Replays:
     ) -> Callable[[int], bool]:
         client, transfers, accesses = self._client, self._transfers, prepared.accesses
         nbytes, route, path = prepared.nbytes, replay.route, COMPACT_ROUTES[replay.route]
-        news, flag = self._news, MEMORY[ring.flag : ring.flag + 8].cast("Q")
+        news, words = self._news, ring.words
 
         def start(number: int) -> bool:
             if client.transfers or client.farewell or transfers.refusal:
@@ -88,7 +93,9 @@ class Replays:
             for access in accesses:
                 if access.ended or (access.expires and access.has_expired()):
                     return False
-            flag[0], began = 0, perf_counter()  # The flag may hold the value from the last start.
+            # Both may be left from the last start, which had the same value.
+            words[LAUNCHED] = words[FINISHED] = 0
+            began = perf_counter()
             if not number or number in client.outcomes or not replay.launch():
                 return False
             ring.explain_flag(value, number, nbytes, path)

@@ -80,7 +80,7 @@ class Ring:
         #: the connection is paused, so that no request matches it.
         self.socket_frames: int | None = None
         memory = MEMORY[mapping.address : mapping.address + ring.SIZE]
-        self._words = memory[: ring.HEADER_BYTES].cast("Q")
+        self.words = memory[: ring.HEADER_BYTES].cast("Q")
         self._answers, self._requests = memory[ring.ANSWERS_AT :], memory[ring.REQUESTS_AT :]
         self._routes, self._paths = memory[ring.ROUTES_AT :], COMPACT_ROUTES.copy()
         self._fence, self._closed = ring.new_fence(), False
@@ -90,7 +90,7 @@ class Ring:
         self._seen = self._woken = 0
         #: Odd while we sleep.
         self._sleeps = 1
-        self._words[DAEMON_SLEEPS] = self._sleeps
+        self.words[DAEMON_SLEEPS] = self._sleeps
         #: The `Transfer.flag` for this client. It is 0 until the ring has been pinned.
         self.flag = 0
         self._mapping = mapping
@@ -110,7 +110,7 @@ class Ring:
     def poll(self) -> bool:
         if self._closed:
             return False
-        if self._words[REQUESTS_WRITTEN] == self._seen:
+        if self.words[REQUESTS_WRITTEN] == self._seen:
             return perf_counter() < self._spin.until or not self._sleep()
         # A lone request is served from here, which is the shortest way. A burst takes turns.
         reader = self._reader
@@ -130,7 +130,7 @@ class Ring:
 
         A long compact frame is only viewed. A GPU then checks its index arrays as it copies them.
         """
-        words, requests, read = self._words, self._requests, self._read
+        words, requests, read = self.words, self._requests, self._read
         self._seen = written = words[REQUESTS_WRITTEN]
         if written == read:
             return False
@@ -173,12 +173,12 @@ class Ring:
     def _release_frame(self, transfer: Transfer) -> None:
         del self._kept[transfer]
         if not self._closed:
-            self._words[REQUESTS_READ] = next(iter(self._kept.values()), self._read)
+            self.words[REQUESTS_READ] = next(iter(self._kept.values()), self._read)
 
     def wake(self) -> None:
         """The client has been heard from, so poll for its next request."""
         if self._sleeps & 1:
-            self._words[DAEMON_SLEEPS] = self._sleeps = self._sleeps + 1
+            self.words[DAEMON_SLEEPS] = self._sleeps = self._sleeps + 1
         self._poller.watch_input(self, self._spin.renew())
 
     def arm(self) -> None:
@@ -187,15 +187,15 @@ class Ring:
 
     def _sleep(self) -> bool:
         """Ask for a doorbell, unless a request has come in the meantime."""
-        self._words[DAEMON_SLEEPS] = self._sleeps = self._sleeps + 1 | 1
+        self.words[DAEMON_SLEEPS] = self._sleeps = self._sleeps + 1 | 1
         with self._fence:
-            return self._words[REQUESTS_WRITTEN] == self._seen
+            return self.words[REQUESTS_WRITTEN] == self._seen
 
     # Answers.
 
     def answer(self, route: Route, number: int, nbytes: int, seconds: float) -> bool:
         """Report a transfer's success, or return False if that has to go by the socket."""
-        words, count = self._words, self._answered
+        words, count = self.words, self._answered
         if words[CLIENT_SLEEPS] == NEVER_POLLS or count - words[ANSWERS_READ] >= ANSWERS:
             return False
         if (path := self._paths.get(route)) is None and (path := self._name(route)) is None:
@@ -220,7 +220,7 @@ class Ring:
         return path
 
     def note_socket_write(self) -> None:
-        self._words[SOCKET_WRITES] = self._socket_writes = self._socket_writes + 1
+        self.words[SOCKET_WRITES] = self._socket_writes = self._socket_writes + 1
 
     # The flag, which reports success some microseconds before an answer can.
 
@@ -230,14 +230,14 @@ class Ring:
             return
         if transfer.flag:
             self.explain_flag(transfer.number, transfer.number, transfer.nbytes, path)
-        elif not self._pinning and self._words[CLIENT_SLEEPS] != NEVER_POLLS:
+        elif not self._pinning and self.words[CLIENT_SLEEPS] != NEVER_POLLS:
             # Any GPU pins memory for all of them, but one that is not in use would need a context.
             gpu = next((gpu for gpu in self._gpus if gpu.active), None)
             self._pinning = self._poller.spawn(self._pin(gpu)) if gpu else None
 
     def explain_flag(self, value: int, number: int, nbytes: int, path: int) -> None:
         """Tell the client which success this value stands for."""
-        words = self._words
+        words = self.words
         # The client reads the id before and after the rest, and so notices a change between.
         words[LAUNCHED], words[LAUNCHED_VALUE] = 0, value
         words[LAUNCHED_BYTES], words[LAUNCHED_ROUTE] = nbytes, path

@@ -44,7 +44,7 @@ class Prepared:
     ) -> None:
         self.putting, self.options = checked.putting, options
         self.transport, self.plan = transport, plan
-        #: Closed when it goes.
+        #: Frees all that is kept for it, once it has been released and no transfer runs it.
         self.held = held
         self.remote, self.others = bool(checked.address), checked.others
         self.nbytes = plan.source.nbytes if isinstance(plan, Plan) else plan.ours.nbytes

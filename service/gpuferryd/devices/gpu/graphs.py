@@ -1,5 +1,6 @@
 """Record a prepared copy as a graph, which a GPU starts some 3 us sooner than a plain kernel."""
 
+import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
@@ -10,6 +11,8 @@ from gpuferryd.core.memory.device import SMALL_COPY_BYTES, Replay
 from gpuferryd.core.transfers.transfer import COPY, Route, Transfer
 from gpuferryd.devices.gpu.completion import INLINE_SECONDS
 from gpuferryd.devices.gpu.streams import BRIEF, Streams
+
+log = logging.getLogger(__name__)
 
 # For each GPU. With driver 580 a graph takes 115 KiB of its memory.
 _MOST_GRAPHS = 256
@@ -49,8 +52,8 @@ class Recorder:
         graph: Graph | None = None
         try:
             graph = await self._blocking(self._context.driver.make_graph, calls)
-        except DriverError:
-            pass  # The transfer works without.
+        except DriverError as error:
+            log.info("a prepared transfer runs without a graph: %s", error)
         finally:
             self._graphs -= graph is None
         return graph
@@ -77,6 +80,10 @@ class _GraphReplay(Replay):
         #: On a busy GPU, the transport takes a small piece round through the host.
         self._may_go_round = route is COPY and size <= SMALL_COPY_BYTES
 
+    def _give_up(self, error: Exception) -> None:
+        log.info("a prepared transfer's graph is not used any more: %s", error)
+        self._failure = error
+
     def close(self) -> None:
         self._destroy()
 
@@ -92,7 +99,7 @@ class _BriefReplay(_GraphReplay):
             self._context.use()
             self._queue(completions.stream)
         except Exception as error:
-            self._failure = error
+            self._give_up(error)
         return not self._failure
 
     def finish(self) -> bool:
@@ -100,7 +107,7 @@ class _BriefReplay(_GraphReplay):
             self._urgent.completions.begin_inline_wait()
             return self._urgent.completions.finishes_within(INLINE_SECONDS)
         except Exception as error:
-            self._failure = error
+            self._give_up(error)
             return False
 
     def follow(self, transfer: Transfer) -> None:
@@ -117,7 +124,7 @@ class _LongReplay(_GraphReplay):
             self._context.use()
             self._queue(lent.completions.stream)
         except Exception as error:
-            self._failure = error
+            self._give_up(error)
         return not self._failure
 
     def finish(self) -> bool:

@@ -49,7 +49,7 @@ class Streams:
         return None
 
     def next_if_unused(self) -> CopyStream | None:
-        """What `take` is sure to give for work past `BRIEF`, provided that no stream is lent."""
+        """If no stream is lent: the one that `take` gives for `BRIEF` < size <= `GPU_WINDOW`."""
         lent = None if self.long_turns.lent else self.pool.next_if_unused()
         return lent if lent and lent.made else None
 

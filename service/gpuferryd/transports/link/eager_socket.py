@@ -4,6 +4,7 @@ The loop itself moves them, with no thread and few copies of its own. They have 
 themselves so that grants never wait behind them.
 """
 
+import errno
 import io
 import os
 import socket
@@ -31,6 +32,8 @@ _HEADER_BYTES = HEADER.size
 # A peer with this much unread has stopped reading: no dialer has half as much unanswered.
 _MOST_UNSENT = 8 * EAGER_BYTES
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
+# A sandbox may answer `sendfile` with one of these, though the socket is sound.
+_REFUSALS = errno.ENOSYS, errno.EPERM, errno.EINVAL
 _NO_MEMORY = "this daemon is out of memory for an eager payload"
 
 
@@ -79,7 +82,9 @@ class EagerSocket:
     ) -> None:
         """With `ciphers`, messages and small payloads are sealed, as on the message socket."""
         self._sock, self._poller, self._loop, self._listener = sock, poller, poller.loop, listener
-        self._ciphers, self.is_clear, self._awaited = ciphers, not ciphers, listener.awaited
+        self._ciphers, self._awaited = ciphers, listener.awaited
+        #: Whether `send_file` may be called.
+        self.takes_files = not ciphers
         self._largest_sealed = EAGER_BYTES if seals_payloads else SMALL_COPY_BYTES
         self._unsent = bytearray()
         self._can_send, self._closed = True, False
@@ -121,7 +126,7 @@ class EagerSocket:
     def send_file(self, descriptor: int, offset: int, frame: memoryview) -> None:
         """Send a whole frame that lies in a file, and must not change until the peer has it.
 
-        Only for a socket that `is_clear`. `frame` views the same bytes.
+        `frame` views the same bytes.
         """
         size, target = len(frame), self._sock.fileno()
         sent = 0 if self._unsent else self._send(os.sendfile, target, descriptor, offset, size)
@@ -145,7 +150,10 @@ class EagerSocket:
         except BlockingIOError:
             return 0
         except OSError as error:
-            self._fail(f"the connection has closed ({error})")
+            if call is os.sendfile and error.errno in _REFUSALS:
+                self.takes_files = False
+            else:
+                self._fail(f"the connection has closed ({error})")
             return 0
 
     def _send_later(self, pieces: Iterable[Bytes]) -> None:

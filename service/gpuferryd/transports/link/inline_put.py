@@ -32,8 +32,8 @@ class InlinePuts:
             return False
         if size > link.largest_inline or (unanswered := link.eager_bytes) >= SOON_SENT:
             return False
-        buffer = peer.send_buffer
-        at = buffer.address if self._from_gpu and not unanswered else 0
+        buffer, wants_buffer = peer.send_buffer, self._from_gpu and eager_socket.takes_files
+        at = buffer.address if wants_buffer and not unanswered else 0
         if not copies.begin(self._device, runs, size, None, at):
             return False
         if not (layout := self._layout):
@@ -48,6 +48,6 @@ class InlinePuts:
             eager_socket.send(start[HEADER.size :], copies.payload, size)
         offer = start[HEADER.size :]
         EagerInitiator(link, self._staging, transfer, self._like, number, offer).follow_inline(sent)
-        if self._from_gpu and eager_socket.is_clear and not buffer.address:
+        if wants_buffer and not buffer.address:
             buffer.make_for(self._device)
         return True
