@@ -5,8 +5,8 @@ import json
 import platform
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict
 from importlib.util import find_spec
@@ -24,6 +24,9 @@ import gpuferry
 from gpuferry.bench.report import hardware
 
 _PACKAGES = "gpuferry", "torch", "nixl", "mooncake-transfer-engine-cuda13", "numpy", "cuda-bindings"
+_ROUNDS = 5
+#: An engine whose transfer takes longer than this has only one round.
+_ONE_ROUND_SECONDS = 0.02
 
 
 def _default_engines(tcp: bool, device: str) -> list[str]:
@@ -49,26 +52,35 @@ def _versions() -> dict[str, str]:
 
 
 def _measure(
-    pair: SweepPair, set_up: Future[None], cells: Sequence[Cell], budget: float, timeout: float
+    pairs: dict[str, SweepPair], cell: Cell, budget: float, timeout: float
 ) -> Iterator[dict[str, Any] | str]:
-    """Yield each cell's result on one engine, or a sentence on what went wrong."""
-    stage = "starting"
-    try:
-        set_up.result()
-        pair.start()
-        for cell in cells:
-            stage = cell.label
+    """Yield each engine's result on a cell, or a sentence on what went wrong.
+
+    A shared machine's speed drifts, so the engines take turns, and each counts its middle round.
+    """
+    rounds: dict[str, list[dict[str, Any]]] = {name: [] for name in pairs}
+    for _ in range(_ROUNDS):
+        for name, done in list(rounds.items()):
+            if done and done[0]["median_seconds"] > _ONE_ROUND_SECONDS:
+                continue
             try:
-                figures = pair.measure(cell, budget, timeout)
-            except gpuferry.Unavailable:
-                raise  # A process has died or is stuck, so no later cell could run.
+                done.append(pairs[name].measure(cell, budget / _ROUNDS, timeout))
             except gpuferry.Error as error:
-                yield f"{stage}: {error}"
-            else:
-                yield {"cell": cell.label, "name": cell.name, **asdict(cell), **figures}
-    except (gpuferry.Error, OSError, CalledProcessError) as error:
-        yield f"stopped at {stage}: {error}"
-    yield from pair.daemon_tracebacks()
+                del rounds[name]
+                if isinstance(error, gpuferry.Unavailable):  # A process has died or is stuck.
+                    pairs[name].close()
+                yield f"{name}: {'stopped at ' * pairs[name].closed}{cell.label}: {error}"
+    for name, done in rounds.items():
+        middle = sorted(done, key=lambda figures: figures["median_seconds"])[len(done) // 2]
+        totals = {key: sum(figures[key] for figures in done) for key in ("repeats", "wrong_bytes")}
+        yield {
+            "engine": name,
+            "cell": cell.label,
+            "name": cell.name,
+            **asdict(cell),
+            **middle,
+            **totals,
+        }
 
 
 def _chosen_cells(patterns: list[str] | None, nbytes: int) -> list[Cell]:
@@ -144,15 +156,24 @@ def main(
         wait(set_ups.values())
         print(f"{time.monotonic() - began:.0f} s: set up", file=sys.stderr)
         for name, pair in pairs.items():
-            for result in _measure(pair, set_ups[name], plan[name], budget, timeout):
-                if isinstance(result, str):
-                    sweep["problems"].append(f"{name}: {result}")
-                else:
-                    sweep["results"].append({"engine": name, **result})
-                if output:
-                    output.write_text(json.dumps(sweep, indent=1) + "\n")
+            try:
+                set_ups[name].result()
+                pair.start()
+            except (gpuferry.Error, OSError, CalledProcessError) as error:
+                sweep["problems"].append(f"{name}: stopped at starting: {error}")
+                pair.close()
+        for cell in chosen:
+            able = {name: it for name, it in pairs.items() if cell in plan[name] and not it.closed}
+            for result in _measure(able, cell, budget, timeout):
+                sweep["problems" if isinstance(result, str) else "results"].append(result)
+            if output:
+                output.write_text(json.dumps(sweep, indent=1) + "\n")
+            print(f"{time.monotonic() - began:.0f} s: {cell.label}", file=sys.stderr)
+        for name, pair in pairs.items():
             pair.close()
-            print(f"{time.monotonic() - began:.0f} s: {name} has ended", file=sys.stderr)
+            sweep["problems"] += [f"{name}: {it}" for it in pair.tracebacks]
+        if output:
+            output.write_text(json.dumps(sweep, indent=1) + "\n")
         print(table(sweep), flush=True)
     if sweep["problems"] or any(result["wrong_bytes"] for result in sweep["results"]):
         raise typer.Exit(1)

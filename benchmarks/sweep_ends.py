@@ -20,6 +20,8 @@ from gpuferry.bench.tensors import Rows, Tensor, Tensors
 from gpuferry.bench.workloads import Workload
 
 _WARM_UPS, _WARM_UP_SECONDS = 3, 0.1
+#: The daemon replays a prepared transfer only after a few starts, which matters if it is quick.
+_PREPARED_WARM_UPS, _QUICK_SECONDS = 6, 0.005
 #: A cell gets this many repeats even beyond its budget, unless they take longer than this.
 _LEAST_REPEATS, _LEAST_REPEATS_SECONDS = 3, 0.5
 #: The most transfers that are made ready together, so that they can run with nothing between them.
@@ -77,7 +79,8 @@ class Sender:
         each = min(times) + IDLE_SECONDS * cell.idle
         self._batch = [self._draw(cell) for _ in range(max(1, min(_BATCH, int(budget / 4 / each))))]
         if isinstance(self._engine, PreparedFerry):
-            for transfer in self._batch:
+            starts = _PREPARED_WARM_UPS if min(times) < _QUICK_SECONDS else 1
+            for transfer in starts * self._batch:
                 transfer.move()
 
     def time(self, cell: Cell, budget: float) -> tuple[dict[str, Any], Rows]:

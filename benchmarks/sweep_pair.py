@@ -1,5 +1,6 @@
 """Start the processes and daemons of one engine, and measure cells on them."""
 
+import signal
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -37,7 +38,9 @@ class SweepPair:
         self._name, self._tcp, self._device, self._nbytes = name, tcp, device, nbytes
         self._stack, self._piece_bytes = ExitStack(), 0
         self._daemons: list[gpuferry.Embedded] = []
-        self._measured: dict[Cell, dict[str, Any]] = {}
+        self.closed = False
+        #: After `close`: the end of each daemon's log that reports an exception.
+        self.tracebacks: list[str] = []
 
     def set_up(self) -> None:
         """Start the processes and fill their memory, after which they use no CPU."""
@@ -48,8 +51,14 @@ class SweepPair:
         self._call_both("ready", _SET_UP_SECONDS)
 
     def start(self) -> None:
-        """Start the engine. A peer's threads may spin, so this must wait for the engine's turn."""
+        """Start the engine, and stop its processes until `measure`."""
         self._call_both("start", _START_SECONDS)
+        self._signal(signal.SIGSTOP)
+
+    def _signal(self, number: int) -> None:
+        """A peer's threads may spin, so its processes run only in its turns."""
+        for end in self._ends:
+            end.send_signal(number)
 
     def _call_both(self, method: str, seconds: float) -> None:
         for end in self._ends:
@@ -81,8 +90,13 @@ class SweepPair:
         """Time and verify a cell. Raises `Unavailable` if a step overruns by `timeout` seconds."""
         if self._name == "bare":
             cell = Cell(1, cell.nbytes, cell.idle)
-        if cell in self._measured:
-            return self._measured[cell]
+        self._signal(signal.SIGCONT)
+        try:
+            return self._measure(cell, budget, timeout)
+        finally:
+            self._signal(signal.SIGSTOP)
+
+    def _measure(self, cell: Cell, budget: float, timeout: float) -> dict[str, Any]:
         sender, receiver = self._sender, self._receiver
         budget *= _IDLE_BUDGET if cell.idle else 1
         sender.patience = receiver.patience = budget + timeout
@@ -93,12 +107,10 @@ class SweepPair:
         # Wipe the destination, so that what is checked below was moved by the timed transfers.
         receiver.call("clear")
         figures, origins = sender.call("time", cell, budget)
-        self._measured[cell] = {**figures, "wrong_bytes": receiver.call("wrong_bytes", origins)}
-        return self._measured[cell]
-
-    def daemon_tracebacks(self) -> list[str]:
-        """The end of each daemon's log that reports an exception."""
-        return [log[-1500:] for daemon in self._daemons if "Traceback" in (log := daemon.log())]
+        return {**figures, "wrong_bytes": receiver.call("wrong_bytes", origins)}
 
     def close(self) -> None:
-        self._stack.close()
+        if not self.closed:
+            logs = (daemon.log() for daemon in self._daemons)
+            self.closed, self.tracebacks = True, [log[-1500:] for log in logs if "Traceback" in log]
+            self._stack.close()

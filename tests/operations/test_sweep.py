@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
-ENGINES = ["gpuferry", "prepared"]
+ENGINES = ["gpuferry", "prepared", "unordered"]
 
 
 def test_the_sweep_times_and_verifies_each_cell(tmp_path):
@@ -18,7 +18,7 @@ def test_the_sweep_times_and_verifies_each_cell(tmp_path):
     table = subprocess.check_output([*command, f"--json={tmp_path}/sweep.json"], text=True)
     results = json.loads((tmp_path / "sweep.json").read_text())["results"]
     assert [(it["engine"], it["cell"], it["wrong_bytes"]) for it in results] == [
-        (engine, cell, 0) for engine in ENGINES for cell in cells
+        (engine, cell, 0) for cell in cells for engine in ENGINES
     ]
     assert "few 8x32KiB-idle" in table
 

@@ -1,6 +1,7 @@
 """An object that lives in a process of its own, and is called through a pipe."""
 
 import multiprocessing
+import os
 import signal
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -58,6 +59,10 @@ class Process(Worker):
         if isinstance(answer, Error):
             raise answer
         return answer
+
+    def send_signal(self, number: int) -> None:
+        if self._process.pid and self._process.is_alive():
+            os.kill(self._process.pid, number)
 
     def __exit__(self, *_: object) -> None:
         self._process.kill()
