@@ -1,4 +1,4 @@
-"""Prepared transfers that the daemon has recorded as graphs keep every promise."""
+"""Prepared transfers that the daemon replays keep every promise."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +14,8 @@ from gpuferry.v1 import ferry_pb2 as pb
 from tests.conftest import checked_daemon
 from tests.isolation.test_ring import RawRing
 from tests.support.hardware import STANDIN, Memory, fault, noise, standin_only
-from tests.support.processes import eventually, metric
+from tests.support.nodes import nodes
+from tests.support.processes import await_log, eventually, metric
 
 pytestmark = pytest.mark.skipif(not ring.SUPPORTED, reason="the ring needs x86-64")
 
@@ -167,6 +168,31 @@ def test_a_client_has_at_most_64_graphs_and_one_started_seldom_has_none(daemon, 
     assert [made_after_a_round() for _ in range(3)] == [0, 0, 0]
     eventually(lambda: made_after_a_round() >= 64, 30)
     assert max(made_after_a_round() for _ in range(5)) == 64
+
+
+@pytest.mark.parametrize(
+    "index",
+    [np.s_[5:40_000], np.array([9, 2, 7]), np.s_[:20:5]],
+    ids=["piece", "indices", "kept plan"],
+)
+def test_a_put_to_another_node_outlives_its_link_but_not_its_rights(index):
+    with nodes("cuda:0", 50_000, eager_bytes=1 << 20) as world:
+        put = world.ferry.prepare_put(world.mine[index], world.theirs[index])
+        for seed in range(30):
+            if seed == 20:
+                world.proxy.cut("messages")
+                await_log(world.here, "link ended")
+            world.source.write(data := noise(50_000, seed))
+            receipt = put.start().wait(10)
+            assert (receipt.path, receipt.nbytes) == ("eager", len(data[index]))
+            assert np.array_equal(world.destination.read()[index], data[index])
+        assert np.count_nonzero(world.destination.read()) == len(data[index])
+        world.owned.revoke(world.token)
+        with pytest.raises(gpuferry.AccessDenied):
+            put.start().wait(10)
+        world.mine.close()
+        with pytest.raises(gpuferry.NotFound):
+            put.start().wait(10)
 
 
 @pytest.mark.parametrize("wrong", ["an old id", "ahead of a frame on the socket", "released"])

@@ -1,7 +1,8 @@
 """Launch a prepared transfer straight from the ring, and do its bookkeeping while it runs.
 
-This is for a copy within one GPU, with no keywords, that a client starts again and again and waits
-for each time. Nothing else can happen on the loop between the checks, the launch and the rest.
+This is for a copy within one GPU, or a small put to another node, that has no keywords, and that a
+client starts again and again and waits for each time. Nothing else can happen on the loop between
+the checks, the launch and the rest.
 """
 
 from collections.abc import Callable
@@ -41,10 +42,9 @@ class Replays:
     def recording(self, number: int, start: Template) -> Template:
         """A prepared transfer's template, which now also has it recorded when that is worth it."""
         prepared = self._client.prepared.get(number)
-        if not (prepared and prepared.resident) or prepared.has_options:
+        if not prepared or prepared.has_options:
             return start
         starts, needed = 0, _STARTS_BEFORE_RECORDING
-
         running = self._client.transfers
 
         def counted(transfer: Transfer, _: object) -> bool:
@@ -52,7 +52,7 @@ class Replays:
             start(transfer, ())
             starts += len(running) == 1 and transfer.flag != 0  # A replay could have started it.
             if starts >= needed and number not in self._recorded:
-                needed = 2 * starts  # If there is no room for it, it is tried ever more rarely.
+                needed = 2 * starts  # If that fails, it is tried ever more rarely.
                 self._begin_recording(number)
             return True
 
@@ -66,9 +66,9 @@ class Replays:
             self._poller.spawn(self._record(number, prepared, ring))
 
     async def _record(self, number: int, prepared: Prepared, ring: Ring) -> None:
-        value, replay = _FIRST_VALUE + number, None
+        record, value, replay = prepared.transport.record, _FIRST_VALUE + number, None
         try:
-            if prepared.resident and (replay := await prepared.resident.record(ring.flag, value)):
+            if replay := await record(self._client, prepared.plan, ring.flag, value):
                 prepared.held.callback(self._recorded.discard, number)
                 key = compact.prepared_description(number)
                 prepared.held.callback(replay.close)
@@ -84,7 +84,8 @@ class Replays:
         self, prepared: Prepared, replay: Replay, ring: Ring, value: int
     ) -> Callable[[int], bool]:
         client, transfers, accesses = self._client, self._transfers, prepared.accesses
-        nbytes, route, path = prepared.nbytes, replay.route, COMPACT_ROUTES[replay.route]
+        nbytes, route = prepared.nbytes, replay.route
+        path = COMPACT_ROUTES[route] if route else 0
         news, words = self._news, ring.words
 
         def start(number: int) -> bool:
@@ -98,15 +99,19 @@ class Replays:
             began = perf_counter()
             if not number or number in client.outcomes or not replay.launch():
                 return False
-            ring.explain_flag(value, number, nbytes, path)
+            if route:
+                ring.explain_flag(value, number, nbytes, path)
             news.compact[number] = compact.DESCRIBED
-            if replay.finish():
+            if route and replay.finish():
                 client.succeeded(number, nbytes, perf_counter() - began, route)
-            else:
-                transfer = Transfer(client.flows, client, number)
-                transfer.began, transfer.route = began, route
-                prepared.run_by(transfer)
-                replay.follow(transfer)
+                return True
+            transfer = Transfer(client.flows, client, number)
+            transfer.began, transfer.route = began, route
+            prepared.run_by(transfer)
+            replay.follow(transfer)
+            if not route:  # Then no GPU sets the flag, but the transfer itself does as it ends.
+                transfer.flag = ring.flag
+                ring.launched(transfer)
             return True
 
         return start

@@ -98,27 +98,25 @@ class GpuStaging(NamedTuple):
 
 
 class Replay(ABC):
-    """A recorded copy within one GPU, which is launched before it has a `Transfer`.
+    """A prepared transfer's work, in a form that can be launched before it has a `Transfer`."""
 
-    As soon as it has succeeded, the GPU stores a value at a flag. Both are fixed when it is made.
-    """
-
-    route: Route
+    #: Set if it is a copy within one GPU. That GPU then stores a value at a flag as soon as it has
+    #: succeeded. Both are fixed when the replay is made.
+    route: Route | None = None
 
     @abstractmethod
     def launch(self) -> bool:
-        """Returns False, with nothing done, unless the GPU is free for it. Call `finish` next."""
+        """Returns False, with nothing done, if it would have to wait. Call `finish` next."""
 
-    @abstractmethod
     def finish(self) -> bool:
-        """Spin for a moment, and return whether it has succeeded. If not, call `follow` at once."""
+        """Whether it has succeeded, perhaps after a short spin. If not, call `follow` at once."""
+        return False
 
     @abstractmethod
     def follow(self, transfer: Transfer) -> None:
         """End the transfer when the launch has ended."""
 
-    @abstractmethod
-    def close(self) -> None:
+    def close(self) -> None:  # noqa: B027
         """Call once no launch of it is running."""
 
 

@@ -8,7 +8,7 @@ for as long as its regions stay open.
 """
 
 from bisect import bisect_right
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -20,7 +20,6 @@ from gpuferry.errors import InvalidRequest
 from gpuferryd.core.memory.device import Buffer, Device, Gpu, Mapping, ResidentCopy
 from gpuferryd.core.memory.regions import Part, RegionShape
 from gpuferryd.core.transfers.pools import Pool
-from gpuferryd.core.transfers.transfer import Transfer
 
 if TYPE_CHECKING:
     from gpuferryd.core.planning.indexed import Indexed
@@ -434,8 +433,11 @@ class RemotePlan(NamedTuple):
     indexed: "Indexed | None" = None
     #: For a prepared transfer: the number under which the other node is to keep its own plan.
     number: int = 0
-    #: For a prepared put of a few pieces: the network's quickest way to start it.
-    inline: Callable[[Transfer], bool] | None = None
+
+    @property
+    def where(self) -> int | bytes:
+        """The values of the other side: its indices, or its offset if it is one piece."""
+        return self.indexed.indices if self.indexed else self.offset
 
     @property
     def footprint(self) -> int:

@@ -53,8 +53,7 @@ class Prepared:
         pairs = zip(checked.theirs, checked.others, strict=False)
         self.expiring = {selection.token for selection, access in pairs if access.expires}
         self.has_options = options != Options()
-        self.resident = plan.resident if isinstance(plan, Plan) else None
-        self.shortcut = self.resident.start if self.resident else _piece_shortcut(plan)
+        self.shortcut = _shortcut(plan) if isinstance(plan, Plan) else None
         self.running, self._released = 0, False
 
     def run_by(self, transfer: Transfer) -> None:
@@ -74,10 +73,10 @@ class Prepared:
             self.held.close()
 
 
-def _piece_shortcut(plan: Plan | RemotePlan) -> Callable[[Transfer], bool] | None:
-    """What starts one piece within one device, with none of a transport's choices."""
-    if not isinstance(plan, Plan):
-        return None
+def _shortcut(plan: Plan) -> Callable[[Transfer], bool] | None:
+    """What starts a plan within one device, with none of a transport's choices."""
+    if plan.resident:
+        return plan.resident.start
     source, destination = plan.source, plan.destination
     if not (isinstance(source, Piece) and isinstance(destination, Piece)):
         return None

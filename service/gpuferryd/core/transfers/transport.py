@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from gpuferry._shared.array_spec import ArraySpec
+from gpuferryd.core.clients.client import Client
+from gpuferryd.core.memory.device import Replay
 from gpuferryd.core.planning.plan import RemotePlan, Runs
 from gpuferryd.core.planning.selection import Step
 from gpuferryd.core.transfers.transfer import Transfer
@@ -37,6 +39,10 @@ class Transport(ABC, Generic[P]):
     async def keep(self, plan: P) -> P:
         """The plan of a prepared transfer, with whatever makes it quicker to start again."""
         return plan
+
+    async def record(self, client: Client, plan: P, flag: int, value: int) -> Replay | None:
+        """For a plan from `keep` that is started often. Close the result before `drop`."""
+        return None
 
     def drop(self, plan: P) -> None:
         """Undo `keep`. No transfer is running the plan."""

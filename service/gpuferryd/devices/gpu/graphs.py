@@ -127,9 +127,6 @@ class _LongReplay(_GraphReplay):
             self._give_up(error)
         return not self._failure
 
-    def finish(self) -> bool:
-        return False
-
     def follow(self, transfer: Transfer) -> None:
         lent = self._streams.take(transfer, transfer.nbytes)
         assert lent is not None, "the loop has done nothing else since the launch"

@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from time import perf_counter
 
@@ -12,7 +12,13 @@ from gpuferry.errors import InvalidRequest, LimitExceeded, Unavailable, Unsuppor
 from gpuferry.v1 import ferry_pb2, memory_pb2
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.config.settings import MIB
-from gpuferryd.core.memory.device import INLINE_PAYLOAD_PIECES, SMALL_COPY_BYTES
+from gpuferryd.core.clients.client import Client
+from gpuferryd.core.memory.device import (
+    INLINE_BYTES,
+    INLINE_PAYLOAD_PIECES,
+    SMALL_COPY_BYTES,
+    Replay,
+)
 from gpuferryd.core.memory.tokens import lacks_right
 from gpuferryd.core.planning.plan import Integers, RemotePlan
 from gpuferryd.core.planning.selection import Selection, Step
@@ -24,7 +30,7 @@ from gpuferryd.transports.link.compact import OfferLayout
 from gpuferryd.transports.link.eager import EAGER, EagerInitiator
 from gpuferryd.transports.link.eager_socket import HEADER
 from gpuferryd.transports.link.initiator import WindowedInitiator
-from gpuferryd.transports.link.inline_put import SOON_SENT, InlinePuts
+from gpuferryd.transports.link.inline_put import SOON_SENT, InlinePuts, InlineReplay
 from gpuferryd.transports.link.link import Link, LinkContext
 from gpuferryd.transports.link.peer import Peer
 from gpuferryd.transports.link.send_buffer import SendBuffer
@@ -117,14 +123,12 @@ class Dialer(Network):
 
     async def keep(self, plan: RemotePlan) -> RemotePlan:
         number = next(self._plan_numbers) if plan.steps else 0
-        plan = plan._replace(ours=plan.ours.simplified(), number=number)
-        return plan._replace(inline=self._inline_start(plan))
+        return plan._replace(ours=plan.ours.simplified(), number=number)
 
-    def _inline_start(self, plan: RemotePlan) -> Callable[[Transfer], bool] | None:
-        if not plan.putting or plan.ours.pieces > INLINE_PAYLOAD_PIECES:
-            return None
-        put, runs, where = self.inline_put(plan), plan.ours.runs(), _where(plan)
-        return lambda transfer: put(transfer, runs, where)
+    async def record(
+        self, client: Client, plan: RemotePlan, flag: int, value: int
+    ) -> Replay | None:
+        return InlineReplay(self.peers, self._staging, plan, client) if _is_inline(plan) else None
 
     def drop(self, plan: RemotePlan) -> None:
         peer = self.peers.get(plan.address)
@@ -136,10 +140,10 @@ class Dialer(Network):
         if not (peer and (link := peer.link)) or link.lost or link.eager_bytes > _MOST_UNANSWERED:
             return False
         if _suits_compact(link, transfer, plan):
-            inline = plan.inline or self._inline_start(plan)
-            if not (inline and inline(transfer)):
+            inline = _is_inline(plan) and self.inline_put(plan)
+            if not (inline and inline(transfer, plan.ours.runs(), plan.where)):
                 number, layout = next(link.numbers), OfferLayout(plan, transfer.client)
-                frame = layout.with_header(number, transfer.nbytes, _where(plan))[HEADER.size :]
+                frame = layout.with_header(number, transfer.nbytes, plan.where)[HEADER.size :]
                 EagerInitiator(link, self._staging, transfer, plan, number, frame).start()
         elif _suits_eager(link, transfer, plan):
             offer = _offer(link, transfer, plan)
@@ -177,8 +181,9 @@ class Dialer(Network):
         return offer.SerializeToString()
 
 
-def _where(plan: RemotePlan) -> int | bytes:
-    return plan.indexed.indices if plan.indexed else plan.offset
+def _is_inline(plan: RemotePlan) -> bool:
+    side = plan.ours
+    return plan.putting and 0 < side.nbytes <= INLINE_BYTES and side.pieces <= INLINE_PAYLOAD_PIECES
 
 
 def _suits_compact(link: Link, transfer: Transfer, plan: RemotePlan) -> bool:

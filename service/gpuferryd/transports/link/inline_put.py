@@ -3,12 +3,16 @@
 from collections.abc import Mapping
 
 from gpuferryd.config.settings import MIB
+from gpuferryd.core.clients.client import Client
+from gpuferryd.core.memory.device import Replay
 from gpuferryd.core.planning.plan import RemotePlan, Runs
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.transports.link.compact import OfferLayout
 from gpuferryd.transports.link.eager import EagerInitiator
 from gpuferryd.transports.link.eager_socket import HEADER
+from gpuferryd.transports.link.link import Link
 from gpuferryd.transports.link.peer import Peer
+from gpuferryd.transports.link.send_buffer import SendBuffer
 from gpuferryd.transports.staging.windows import Staging
 
 #: With this many unanswered bytes on a link, a small transfer goes by the message socket, so as not
@@ -24,10 +28,19 @@ class InlinePuts:
         self._like, self._address, self._device = like, like.address, like.ours.device
         self._from_gpu = self._device is not staging.host
         self._layout: OfferLayout | None = None
+        #: From `send` to `follow`: the link, its buffer, the offer's number, the offer after its
+        #: header, and whether it has left.
+        self._begun: tuple[Link, SendBuffer, int, bytes, bool] | None = None
 
     def start(self, transfer: Transfer, runs: Runs, where: int | bytes) -> bool:
-        """An `InlinePut`. The offer is made during the copy, and the initiator after the send."""
-        peer, size, copies = self._peers.get(self._address), transfer.nbytes, self._copies
+        """An `InlinePut`."""
+        if begun := self.send(transfer.client, transfer.nbytes, runs, where):
+            self.follow(transfer)
+        return begun
+
+    def send(self, client: Client, size: int, runs: Runs, where: int | bytes) -> bool:
+        """Copy, and send unless that is late. If this returns True, call `follow` at once."""
+        peer, copies = self._peers.get(self._address), self._copies
         if not (peer and (link := peer.link) and (eager_socket := link.eager_socket)):
             return False
         if size > link.largest_inline or (unanswered := link.eager_bytes) >= SOON_SENT:
@@ -37,17 +50,43 @@ class InlinePuts:
         if not copies.begin(self._device, runs, size, None, at):
             return False
         if not (layout := self._layout):
-            layout = self._layout = OfferLayout(self._like, transfer.client)
+            layout = self._layout = OfferLayout(self._like, client)
         start = layout.with_header(number := next(link.numbers), size, where)
         frame = at and buffer.frame(start, size)
-        if not (sent := copies.finish()):
-            buffer.keep_for(transfer)
-        elif frame:
+        if (sent := copies.finish()) and frame:
             eager_socket.send_file(buffer.descriptor, *frame)
-        else:
+        elif sent:
             eager_socket.send(start[HEADER.size :], copies.payload, size)
-        offer = start[HEADER.size :]
-        EagerInitiator(link, self._staging, transfer, self._like, number, offer).follow_inline(sent)
         if wants_buffer and not buffer.address:
             buffer.make_for(self._device)
+        self._begun = link, buffer, number, start[HEADER.size :], sent
         return True
+
+    def follow(self, transfer: Transfer) -> None:
+        """Have the transfer end as what `send` has begun does."""
+        assert self._begun is not None
+        (link, buffer, number, offer, sent), self._begun = self._begun, None
+        if not sent:
+            buffer.keep_for(transfer)
+        EagerInitiator(link, self._staging, transfer, self._like, number, offer).follow_inline(sent)
+
+
+class InlineReplay(Replay):
+    """A prepared put that is copied inline. It owns nothing."""
+
+    def __init__(
+        self, peers: Mapping[str, Peer], staging: Staging, plan: RemotePlan, client: Client
+    ) -> None:
+        self._peers, self._plan, self._puts = peers, plan, InlinePuts(peers, staging, plan)
+        self._arguments = client, plan.ours.nbytes, plan.ours.runs(), plan.where
+
+    def launch(self) -> bool:
+        if self._plan.steps:  # A compact offer can name those only if the other node keeps them.
+            peer = self._peers.get(self._plan.address)
+            if not (peer and peer.link and peer.link.plans.get(self._plan.number)):
+                return False
+        return self._puts.send(*self._arguments)
+
+    def follow(self, transfer: Transfer) -> None:
+        transfer.remote = True
+        self._puts.follow(transfer)

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from gpuferry._shared.pieces import MEMORY
 from gpuferryd.config.settings import MIB, Settings
+from gpuferryd.core.clients.client import Client
 from gpuferryd.core.memory.device import (
     GPU_WINDOW,
     INLINE_BYTES,
@@ -14,6 +15,7 @@ from gpuferryd.core.memory.device import (
     STAGING_WINDOW,
     Device,
     Gpu,
+    Replay,
 )
 from gpuferryd.core.planning.indexed import IndexedSide
 from gpuferryd.core.planning.plan import (
@@ -119,6 +121,9 @@ class LocalTransport(Transport[Plan]):
         if plan.source.nbytes and (found := _one_launch(plan)):
             kept.resident = await found[0].make_resident(*found[1:])
         return kept
+
+    async def record(self, client: Client, plan: Plan, flag: int, value: int) -> Replay | None:
+        return await plan.resident.record(flag, value) if plan.resident else None
 
     def drop(self, plan: Plan) -> None:
         if plan.resident:
