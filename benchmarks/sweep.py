@@ -14,6 +14,7 @@ from pathlib import Path
 from subprocess import CalledProcessError
 from typing import Annotated, Any
 
+import prototype_engine
 import typer
 from gemm import Gemm
 from sweep_cells import CELLS, MEMORY, NAMED, Cell, matching
@@ -33,6 +34,7 @@ def _default_engines(tcp: bool, device: str) -> list[str]:
     """Those that suit the mode and are installed."""
     wanted = {
         "encrypted": tcp,
+        "prototype": device == "cuda:0",
         "bare": not tcp,
         "PyTorch": not tcp and device != "cpu",
         "NIXL": find_spec("nixl"),
@@ -129,6 +131,8 @@ def main(
     if not engines and tcp:
         # Unless it is asked for by name, encryption is measured only on `bulk`.
         plan["encrypted"] = [cell for cell in chosen if cell == NAMED["bulk"]]
+    if "prototype" in plan:
+        plan["prototype"] = [cell for cell in chosen if prototype_engine.can_move(cell, tcp)]
     sweep: dict[str, Any] = {
         "hardware": hardware(device),
         "versions": _versions(),

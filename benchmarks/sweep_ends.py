@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from prepared_engine import PreparedFerry
+from prototype_engine import Prototype
 from sweep_cells import IDLE_SECONDS, KIB, Cell
 from torch_engine import as_words
 
@@ -26,6 +27,7 @@ _PREPARED_WARM_UPS, _QUICK_SECONDS = 6, 0.005
 _LEAST_REPEATS, _LEAST_REPEATS_SECONDS = 3, 0.5
 #: The most transfers that are made ready together, so that they can run with nothing between them.
 _BATCH = 16
+_PREPARING = PreparedFerry, Prototype
 
 
 class _Ready(NamedTuple):
@@ -69,7 +71,7 @@ class Sender:
 
     def warm_up(self, cell: Cell, budget: float) -> None:
         """Run a few transfers untimed, and make the first batch ready."""
-        if isinstance(self._engine, PreparedFerry):
+        if isinstance(self._engine, _PREPARING):
             self._engine.release()
         times: list[float] = []
         while len(times) < _WARM_UPS and sum(times) < _WARM_UP_SECONDS:
@@ -78,7 +80,7 @@ class Sender:
             times.append(time.perf_counter() - began)
         each = min(times) + IDLE_SECONDS * cell.idle
         self._batch = [self._draw(cell) for _ in range(max(1, min(_BATCH, int(budget / 4 / each))))]
-        if isinstance(self._engine, PreparedFerry):
+        if isinstance(self._engine, _PREPARING):
             starts = _PREPARED_WARM_UPS if min(times) < _QUICK_SECONDS else 1
             for transfer in starts * self._batch:
                 transfer.move()
@@ -105,7 +107,7 @@ class Sender:
             if spent > budget and (len(times) >= _LEAST_REPEATS or spent > _LEAST_REPEATS_SECONDS):
                 break
             # Prepared transfers exist to be started again. Any other gets new indices each time.
-            if not isinstance(self._engine, PreparedFerry):
+            if not isinstance(self._engine, _PREPARING):
                 self._batch = [self._draw(cell) for _ in self._batch]
         figures = {
             "median_seconds": statistics.median(times),

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import prototype_engine
 from bare_engine import Bare
 from certificate import self_signed
 from mooncake_engine import Mooncake
@@ -21,7 +22,7 @@ from gpuferry.bench.process import Process
 
 OURS = "gpuferry", "prepared", "unordered", "encrypted"
 PEERS = "PyTorch", "NIXL", "Mooncake"
-ENGINES = (*OURS, "bare", *PEERS)
+ENGINES = (*OURS, "prototype", "bare", *PEERS)
 #: Seconds for a process to import its libraries and fill its memory, and for an engine to start.
 _SET_UP_SECONDS, _START_SECONDS = 120, 30
 #: Most of a cell after idleness is spent asleep, so its budget is this many times as long.
@@ -38,6 +39,7 @@ class SweepPair:
         self._name, self._tcp, self._device, self._nbytes = name, tcp, device, nbytes
         self._stack, self._piece_bytes = ExitStack(), 0
         self._daemons: list[gpuferry.Embedded] = []
+        self._spinning_daemons: list[Process] = []
         self.closed = False
         #: After `close`: the end of each daemon's log that reports an exception.
         self.tracebacks: list[str] = []
@@ -57,8 +59,8 @@ class SweepPair:
 
     def _signal(self, number: int) -> None:
         """A peer's threads may spin, so its processes run only in its turns."""
-        for end in self._ends:
-            end.send_signal(number)
+        for process in *self._ends, *self._spinning_daemons:
+            process.send_signal(number)
 
     def _call_both(self, method: str, seconds: float) -> None:
         for end in self._ends:
@@ -77,6 +79,9 @@ class SweepPair:
                 self._daemons.append(self._stack.enter_context(gpuferry.embedded(**settings)))
             kind = {"prepared": PreparedFerry, "unordered": UnorderedFerry}.get(self._name, Ferry)
             return kind(self._daemons[0].run_dir, self._daemons[-1].run_dir)
+        if self._name == "prototype":
+            engine, self._spinning_daemons = prototype_engine.start_daemons(self._stack, self._tcp)
+            return engine
         others: dict[str, Engine] = {
             "bare": Bare(),
             "PyTorch": PyTorch(),
