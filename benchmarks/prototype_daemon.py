@@ -12,12 +12,13 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from sweep_cells import KIB, MIB
+from sweep_cells import KIB
 
 from gpuferry._shared.gpu import driver as drivers
 from gpuferry._shared.gpu import scatter
 from gpuferry._shared.pages import map_pages, new_sealed_file
 from gpuferry._shared.pieces import MEMORY
+from gpuferry.errors import Unsupported
 
 #: The most that a transfer between nodes may have.
 MOST_PIECES, MOST_BYTES = 8, 256 * KIB
@@ -31,8 +32,6 @@ _DESTINATIONS = 2 + MOST_PIECES
 # The request is sent just before its payload. This offset aligns the payload.
 _PAYLOAD_AT = mmap.PAGESIZE
 _FRAME_AT = _PAYLOAD_AT - REQUEST.size
-# Up to this size one kernel both copies and sets the flag.
-_BRIEF = 4 * MIB
 
 
 def open_page(path: str) -> tuple[int, memoryview]:
@@ -51,7 +50,7 @@ class Daemon:
         address, self._page = open_page(page_path)
         self._words = self._page.cast("Q")
         self._flag = driver.pin(address, mmap.PAGESIZE) + 8 * FLAG
-        self._kernels, self._counter = scatter.Kernels(driver, driver.gpus[0]), driver.allocate(8)
+        self._kernels = scatter.Kernels(driver, driver.gpus[0])
         self._file = new_sealed_file("staging", _PAYLOAD_AT + MOST_BYTES)
         self._host = map_pages(_PAYLOAD_AT + MOST_BYTES, self._file)
         driver.pin(self._host, _PAYLOAD_AT + MOST_BYTES)
@@ -72,12 +71,10 @@ class Daemon:
             pass
 
     def _record(self, write: int, read: int, size: int) -> Callable[[Any], None]:
-        kernels, flag = self._kernels, self._flag
-        if size <= _BRIEF:
-            calls = [kernels.piece_call(write, read, size, self._counter, flag, 1)]
-        else:
-            calls = [kernels.piece_call(write, read, size, 0, 0, 0), kernels.flag_call(flag, 1)]
-        return self._driver.make_graph(calls).launch
+        calls = self._kernels.piece_call(write, read, size), self._kernels.flag_call(self._flag, 1)
+        if not (graph := self._driver.make_graph(calls)):
+            raise Unsupported("the prototype needs CUDA's graphs")
+        return graph.launch
 
     def copy(self) -> None:
         """Serve one node. A piece is recorded when it is first asked for, which is a warm-up."""

@@ -119,6 +119,8 @@ class TransferBase(Sides, Pending):
         connection, rest = self._session.connection, _NO_PARTS
         if len(values) <= _JOINED_BYTES:
             description = description + values + others
+            if connection.submit_short(self, description):
+                return True
         elif len(values) + len(others) <= self._session.most_compact_bytes:
             rest = values, others
         else:

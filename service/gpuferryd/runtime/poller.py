@@ -170,7 +170,7 @@ class Poller:
         A turn of the loop makes a system call, which would be a good part of a small transfer.
         """
         sources, inputs, until = self._sources, self._inputs, perf_counter() + YIELD_EVERY
-        latest = until + YIELD_EVERY
+        latest, heard = until + YIELD_EVERY, self._inputs_until
         while True:
             for source in tuple(inputs):
                 if not source.poll():
@@ -179,9 +179,12 @@ class Poller:
                 for source in tuple(sources):
                     if not source.poll():
                         del sources[source]
-                        # Whoever has waited for that is about to ask for more.
-                        until = min(latest, max(until, perf_counter() + _HURRY_SECONDS))
-            if not (inputs and self._events_until < perf_counter() < until):
+                        heard = 0.0
+            now = perf_counter()
+            if heard != self._inputs_until:
+                # Something has ended or been served, and whoever waited is about to ask for more.
+                heard, until = self._inputs_until, min(latest, max(until, now + _HURRY_SECONDS))
+            if not (inputs and self._events_until < now < until):
                 return
             if self._deferred or self._threads:
                 return

@@ -15,6 +15,7 @@ _PARAMETERS = {
     "check": (1, 12),
     "piece": (1, 6),
     "long_piece": (1, 3),
+    "store_word": (1, 2),
     "released_scatter": (12, 1),
 }
 _KINDS = {2: ctypes.c_uint16, 4: ctypes.c_int32, 8: ctypes.c_int64}
@@ -64,6 +65,10 @@ def long_piece(gpu, words):
     destination, source, count = words
     assert not (destination | source) % 16, "a GPU faults on a misaligned load"
     piece(gpu, [destination, source, 16 * count, 0, 0, 0])
+
+
+def store_word(gpu, words):
+    array(gpu, words[0], 1)[0] = words[1]
 
 
 def released_scatter(gpu, words):

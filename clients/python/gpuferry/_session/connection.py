@@ -31,6 +31,7 @@ from gpuferry._session.protocol import Pending, Protocol
 from gpuferry._shared import compact
 from gpuferry._shared.ring import (
     ANSWERS_WRITTEN,
+    FINISH_SEEN,
     FINISHED,
     LAUNCHED,
     LAUNCHED_BYTES,
@@ -122,13 +123,47 @@ class Connection:
                 finally:
                     self._in_step = False
         finally:
-            # Do what handlers and finalizers had to put off, now that the step is over.
-            while self._after_step and not self._in_step:
+            if self._after_step:
+                self._do_what_was_put_off()
+
+    def submit_short(self, transfer: Pending, body: bytes) -> bool:
+        """Send a transfer through the ring, as a compact frame that has this after its head.
+
+        This is `run(protocol.submit_compact)` for the usual case, spelled out so that the daemon
+        has the frame a microsecond sooner. If it returns False it has done nothing: use that.
+        """
+        protocol, ring = self.protocol, self.carrier.ring
+        if not ring or protocol.serving_thread:
+            return False
+        try:
+            with self._lock:
+                if self._in_step or self._interrupted:
+                    return False
                 try:
-                    work = self._after_step.popleft()
-                except IndexError:  # Another thread has taken the last item.
-                    break
-                work()
+                    self._in_step, transfers = True, protocol.transfers
+                    if protocol.lost or protocol.queued or len(transfers) >= protocol.max_in_flight:
+                        return False
+                    if sent := ring.send_short(number := next(protocol.numbers), body):
+                        transfer.number, transfer.sent = number, perf_counter()
+                        transfers[number] = transfer
+                    return sent
+                except BaseException:
+                    self._interrupted = True
+                    self.carrier.abort()
+                    raise
+                finally:
+                    self._in_step = False
+        finally:
+            if self._after_step:
+                self._do_what_was_put_off()
+
+    def _do_what_was_put_off(self) -> None:
+        while self._after_step and not self._in_step:
+            try:
+                work = self._after_step.popleft()
+            except IndexError:  # Another thread has taken the last item.
+                break
+            work()
 
     def after_this_step(self, work: Callable[[], object]) -> None:
         """Call `work` once the current step has ended. For a caller that has got `Reentered`."""
@@ -197,6 +232,7 @@ class Connection:
                 nbytes, path = words[LAUNCHED_BYTES], words[LAUNCHED_ROUTE]
                 # If the daemon has gone on to another transfer, those figures may be that one's.
                 if words[LAUNCHED] == number and path < len(routes) and not pending.callbacks:
+                    words[FINISH_SEEN] = number
                     return _finish_early(pending, nbytes, now - pending.sent, routes[path])
             if words[ANSWERS_WRITTEN] > seen:
                 path, answered, nbytes, seconds = ring.peek(seen)

@@ -116,7 +116,7 @@ class Protocol:
         self._send = send
         #: Once there is a ring, compact frames go straight to that.
         self.send_compact = send_compact
-        self._numbers = itertools.count(1)
+        self.numbers = itertools.count(1)
         self._calls: dict[int, Pending] = {}
         #: Submitted and not ended, whether sent or queued.
         self.transfers: dict[int, Pending] = {}
@@ -141,7 +141,7 @@ class Protocol:
         """Send a request. The result of what this returns is the serialized response."""
         self.check_alive()
         pending = Pending()
-        pending.number = request.id = next(self._numbers)
+        pending.number = request.id = next(self.numbers)
         self._calls[pending.number] = pending
         self._send(request, descriptors)
         return pending
@@ -166,7 +166,7 @@ class Protocol:
         fields of its receipt.
         """
         self.check_alive()
-        transfer.number = message.id = next(self._numbers)
+        transfer.number = message.id = next(self.numbers)
         self.transfers[transfer.number] = transfer
         # One with `after` always passes through the queue, where its predecessors are looked at.
         if after or len(self.transfers) > self.max_in_flight or self.queued:
@@ -184,7 +184,7 @@ class Protocol:
         """
         if self.lost or self.queued or len(self.transfers) >= self.max_in_flight:
             return False
-        number = transfer.number = next(self._numbers)
+        number = transfer.number = next(self.numbers)
         self.transfers[number] = transfer
         if not self.send_compact(_pack_head(DESCRIBED, number) + fields, rest):
             del self.transfers[number]
@@ -315,7 +315,7 @@ class Protocol:
         news = response.news
         for note in news.notifications[:]:
             if inbox := self.inboxes.get(note.region):
-                inbox.payloads.append((next(self._numbers), note.payload))
+                inbox.payloads.append((next(self.numbers), note.payload))
                 self._unread.add(inbox)
                 inbox.changed()
         for it in news.outcomes[:]:

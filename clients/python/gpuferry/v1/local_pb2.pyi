@@ -94,6 +94,8 @@ class ShareRingRequest(google.protobuf.message.Message):
       byte   0, the client's: bytes of requests written, ever
       byte   8, the client's: a new number each time that it is about to sleep; -1 if it never polls
       byte  16, the client's: answers read, ever
+      byte  24, the client's: the id of the last transfer whose success it has learnt from byte 640.
+                The daemon may then launch the next request before it writes that transfer's answer.
       byte 128, the daemon's: bytes of requests read, ever
       byte 256, the daemon's: a new odd number each time that it sleeps, and even while it polls
       byte 384, the daemon's: answers written, ever

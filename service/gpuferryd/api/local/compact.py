@@ -12,13 +12,14 @@ from gpuferry._shared.compact import DESCRIBED, INDEXED, PREPARED, Bytes, unpack
 from gpuferry.errors import InvalidRequest, LimitExceeded, again
 from gpuferry.v1 import local_pb2 as pb
 from gpuferryd.api.local.connection import Connection
+from gpuferryd.api.local.early import BOTH_PIECES, EarlyLaunches
 from gpuferryd.api.local.news import LocalNews
 from gpuferryd.api.local.replays import Replays
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.clients.node import Node
 from gpuferryd.core.memory.device import INLINE_PIECES
 from gpuferryd.core.planning.indexed import FEW_INDICES, Indexed
-from gpuferryd.core.transfers.shortcuts import Template
+from gpuferryd.core.transfers.shortcuts import PieceWithin, Template
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.failures import as_error
 
@@ -30,7 +31,7 @@ _Key: TypeAlias = tuple[bytes, int]
 _Unpack: TypeAlias = Callable[[Any, int], Sequence[Any]]
 
 _head, _HEAD_BYTES = compact.DESCRIBED_HEAD.unpack_from, compact.DESCRIBED_HEAD.size
-_BOTH_PIECES, _NO_VALUES = struct.Struct("<4Q"), struct.Struct("")
+_NO_VALUES = struct.Struct("")
 # A longer index array is viewed where it lies, which the client may still change. That is safe
 # since only a GPU takes so many indices from a template, and it checks them as it copies them.
 _SHORT_ARRAY = max(512, FEW_INDICES, INLINE_PIECES)
@@ -54,7 +55,8 @@ class CompactFrames:
         self._transfers, self._prepared = node.transfers, node.prepared
         self._shortcuts, self._serve_request = node.shortcuts, serve_request
         self._client, self._news, self._connection = client, news, connection
-        self._replays = Replays(node, client, news, connection)
+        self._early = EarlyLaunches(node.transfers, client, news)
+        self._replays = Replays(node.poller, client, connection, self._early)
         #: For the latest kinds of frame.
         self._templates: dict[_Key, tuple[_Unpack, Template]] = {}
         #: Their keys, the oldest first. Many pieces must not crowd the costlier templates out.
@@ -113,8 +115,8 @@ class CompactFrames:
         values: Sequence[Any]
         make: Callable[[], Template | None]
         general: Callable[[], None]
-        if what < PREPARED and length - at == _BOTH_PIECES.size:
-            unpack = _BOTH_PIECES.unpack_from
+        if what < PREPARED and length - at == BOTH_PIECES.size:
+            unpack = BOTH_PIECES.unpack_from
             arguments = (
                 transfer,
                 what == 1,
@@ -145,8 +147,16 @@ class CompactFrames:
         indexed = key[0][0] >= INDEXED
         (keys := self._indexed_keys if indexed else self._other_keys).append(key)
         if len(keys) > (_MOST_INDEXED if indexed else _MOST_OTHERS):
-            del self._templates[keys.popleft()]
-        self._templates[key] = unpack, template
+            self._forget(keys.popleft())
+        self._templates[key], ring = (unpack, template), self._connection.ring
+        if ring and isinstance(template, PieceWithin) and (piece := template.device.early_piece):
+            starter = self._early.of_piece(ring, template, piece)
+            ring.add_starter(_with_size(key[0]), BOTH_PIECES.size, starter)
+
+    def _forget(self, key: _Key) -> None:
+        _, template = self._templates.pop(key)
+        if (ring := self._connection.ring) and isinstance(template, PieceWithin):
+            ring.remove_starter(_with_size(key[0]))
 
     def _not_accepted(self, frame: bytes, kind: int, number: int) -> None:
         """Only an older piece may be retried or wait for room. A newer client counts."""
@@ -175,6 +185,10 @@ def _older_piece(frame: bytes) -> tuple[bool, Sequence[int], str]:
     if kind > 1:
         raise struct.error("there is no such kind")
     return kind == 1, piece, frame[compact.REQUEST_BODY.size :].decode()
+
+
+def _with_size(description: bytes) -> bytes:
+    return len(description).to_bytes(2, "little") + description
 
 
 def _token(description: bytes, at: int) -> str:

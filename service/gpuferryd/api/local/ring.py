@@ -8,7 +8,7 @@ import asyncio
 import struct
 from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from gpuferry._shared import compact, ring
 from gpuferry._shared.framing import LARGE_FRAME
@@ -20,6 +20,7 @@ from gpuferry._shared.ring import (
     ANSWERS_WRITTEN,
     CLIENT_SLEEPS,
     DAEMON_SLEEPS,
+    FINISH_SEEN,
     FINISHED,
     LAUNCHED,
     LAUNCHED_BYTES,
@@ -40,14 +41,14 @@ from gpuferryd.runtime.poller import Poller, Spin
 
 #: The number by which a compact frame names each route.
 COMPACT_ROUTES = {Route(*route): number for number, route in enumerate(compact.ROUTES)}
+#: Takes a compact frame's id and its values. It starts that transfer, or returns False.
+Starter: TypeAlias = Callable[[int, bytes], bool]
 
 _prefix, _pack_answer = ring.PREFIX.unpack_from, compact.SUCCESS_BODY.pack_into
 _LONG_BYTES = 8 << 10
-# A request that starts a prepared transfer: the ring's prefix, the frame's first two bytes, its id,
-# and its description.
-_START = struct.Struct(f"<II2sQ{len(compact.prepared_description(0))}s")
-_start, _START_BYTES, _START_KIND = _START.unpack_from, _START.size, bytes((0, compact.DESCRIBED))
-_START_FRAME_BYTES, _LAST_START = _START.size - ring.PREFIX.size, REQUEST_BYTES - _START_BYTES
+_DESCRIBED = bytes((0, compact.DESCRIBED))
+# A client that starts one transfer after another seldom takes longer from a flag to its request.
+_NEXT_REQUEST_SECONDS = 0.00002
 _SCRIBBLED = "ring: it does not hold a request where its counter says so"
 
 
@@ -101,16 +102,20 @@ class Ring:
         self._serving = 0
         #: The same for each request that a GPU is still reading, oldest first.
         self._kept: dict[Transfer, int] = {}
-        #: By a prepared transfer's description. Each takes an id, and starts that transfer or
-        #: returns False.
-        self.replays: dict[bytes, Callable[[int], bool]] = {}
+        #: From `prefer_next_request`.
+        self._last = 0
+        self._report: Callable[[], object] | None = None
+        self._starters: dict[bytes, Starter] = {}
+        #: By the length of a request that may have a starter: what unpacks it.
+        self._layouts: dict[int, Callable[[memoryview, int], tuple[Any, ...]]] = {}
 
     # Requests.
 
     def poll(self) -> bool:
         if self._closed:
             return False
-        if self.words[REQUESTS_WRITTEN] == self._seen:
+        idle = self.words[REQUESTS_WRITTEN] == self._seen
+        if idle and not (self._last and self._next_request_comes()):
             return perf_counter() < self._spin.until or not self._sleep()
         # A lone request is served from here, which is the shortest way. A burst takes turns.
         reader = self._reader
@@ -135,14 +140,14 @@ class Ring:
         if written == read:
             return False
         at = read % REQUEST_BYTES
-        if written - read == _START_BYTES and at <= _LAST_START:  # It may be one of the `replays`.
-            size, follows, kind, number, description = _start(requests, at)
-            usual = size == _START_FRAME_BYTES and kind == _START_KIND
-            replay = self.replays.get(description)
-            if replay and usual and follows == self.socket_frames and replay(number):
-                # No frame is being kept, since a replay starts only if nothing else is running.
+        if (unpack := self._layouts.get(length := written - read)) and at + length <= REQUEST_BYTES:
+            size, follows, kind, number, description, values = unpack(requests, at)
+            usual = size + 8 == length and kind == _DESCRIBED and follows == self.socket_frames
+            if usual and (start := self._starters.get(description)) and start(number, values):
+                # No frame is being kept, since a starter works only if nothing else is running.
                 words[REQUESTS_READ] = self._read = written
                 return True
+        self.report_last()
         size, follows = _prefix(requests, at)
         if not size:
             read, at = read + REQUEST_BYTES - at, 0
@@ -165,6 +170,19 @@ class Ring:
             words[REQUESTS_READ] = after
         return True
 
+    def add_starter(self, description: bytes, values: int, starter: Starter) -> None:
+        """Try it first on a lone request that has this description, and so many bytes of values.
+
+        The description includes its size, as `compact.description` gives it.
+        """
+        # The ring's prefix, the frame's first two bytes, its id, and the rest.
+        layout = struct.Struct(f"<II2sQ{len(description)}s{values}s")
+        if not (layout.size % 8 or self._closed):
+            self._layouts[layout.size], self._starters[description] = layout.unpack_from, starter
+
+    def remove_starter(self, description: bytes) -> None:
+        self._starters.pop(description, None)
+
     def keep_frame(self, transfer: Transfer) -> None:
         """Leave the frame that is being served where it is, until its transfer ends."""
         self._kept[transfer] = self._serving
@@ -182,6 +200,7 @@ class Ring:
         self._poller.watch_input(self, self._spin.renew())
 
     def arm(self) -> None:
+        self.report_last()
         if not (self._closed or self._sleep()):
             self._poller.watch_input(self, 0.0)
 
@@ -243,6 +262,32 @@ class Ring:
         words[LAUNCHED_BYTES], words[LAUNCHED_ROUTE] = nbytes, path
         words[LAUNCHED] = number
 
+    # Once a client has seen the flag, nobody waits for the rest of that transfer's bookkeeping. It
+    # would delay the client's next request, so that request gets a moment to come first.
+
+    def prefer_next_request(self, number: int, report: Callable[[], object] | None) -> None:
+        """Do so after this transfer. If it has succeeded already, `report` is its bookkeeping."""
+        if report and self.words[FINISH_SEEN] != number:
+            report()
+        else:
+            self._last, self._report = number, report
+
+    def _next_request_comes(self) -> bool:
+        words, seen, until = self.words, self._seen, perf_counter() + _NEXT_REQUEST_SECONDS
+        if self._report or words[FINISH_SEEN] == self._last:
+            while perf_counter() < until:
+                if words[REQUESTS_WRITTEN] != seen:
+                    return True
+            self.report_last()
+        return False
+
+    def report_last(self) -> None:
+        """Do any bookkeeping that has been put off."""
+        self._last = 0
+        if report := self._report:
+            self._report = None
+            report()
+
     async def _pin(self, gpu: Gpu) -> None:
         if not await gpu.admit(self._mapping):
             self.flag = self._mapping.address + 8 * FINISHED
@@ -253,6 +298,7 @@ class Ring:
 
     def close(self) -> None:
         """Call before the mapping is undone, and touch the ring no more."""
+        self.report_last()
         self._closed = True
-        self.replays.clear()
+        self._starters.clear()
         del self._reader, self._serve_compact  # They refer back to us.

@@ -97,16 +97,16 @@ class GpuStaging(NamedTuple):
     route: Route
 
 
-class Replay(ABC):
-    """A prepared transfer's work, in a form that can be launched before it has a `Transfer`."""
+class EarlyLaunch(ABC):
+    """Work that can be launched before it has a `Transfer`.
+
+    Each kind has a `launch`, which returns False, with nothing done, if it would have to wait.
+    Otherwise call `finish` next.
+    """
 
     #: Set if it is a copy within one GPU. That GPU then stores a value at a flag as soon as it has
-    #: succeeded. Both are fixed when the replay is made.
+    #: succeeded.
     route: Route | None = None
-
-    @abstractmethod
-    def launch(self) -> bool:
-        """Returns False, with nothing done, if it would have to wait. Call `finish` next."""
 
     def finish(self) -> bool:
         """Whether it has succeeded, perhaps after a short spin. If not, call `follow` at once."""
@@ -116,7 +116,21 @@ class Replay(ABC):
     def follow(self, transfer: Transfer) -> None:
         """End the transfer when the launch has ended."""
 
-    def close(self) -> None:  # noqa: B027
+
+class EarlyPiece(EarlyLaunch):
+    """Any one piece within a GPU."""
+
+    @abstractmethod
+    def launch(self, write: int, read: int, size: int, flag: int, value: int) -> bool: ...
+
+
+class Replay(EarlyLaunch):
+    """A prepared transfer's work. Its flag and that flag's value are fixed when it is made."""
+
+    @abstractmethod
+    def launch(self) -> bool: ...
+
+    def close(self) -> None:
         """Call once no launch of it is running."""
 
 
@@ -173,6 +187,8 @@ class Device(ABC):
     #: The most bytes, and the most pieces, that `pack` takes at once. A device with buffers of its
     #: own must set `largest_window` to their size.
     largest_window = most_pieces = MAX_BYTES
+    #: A quicker `start_piece` for a client that waits, if this device has one.
+    early_piece: EarlyPiece | None = None
 
     @abstractmethod
     async def pack(

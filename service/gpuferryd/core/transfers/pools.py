@@ -109,9 +109,9 @@ class Pool(Generic[T]):
         """For the fast path: an item, unless that would mean waiting."""
         return self._free.pop() if self._open_to(transfer.flow().share) else None
 
-    def next_if_unused(self) -> T | None:
-        """What `try_take` is sure to give to any transfer, provided that no item is lent."""
-        return self._free[-1] if 0 < len(self._free) == self.size else None
+    def next_free(self) -> T | None:
+        """What `try_take` is sure to give to any transfer."""
+        return self._free[-1] if len(self._free) > self._reserve else None
 
     def take_spare(self) -> T | None:
         """An item for no transfer in particular, provided that half of them remain for those."""

@@ -24,24 +24,35 @@ from gpuferryd.core.transfers.transport import Network
 Template: TypeAlias = Callable[[Transfer, Sequence[Any]], bool]
 
 
-def _piece_within(
-    device: Device, accesses: tuple[Access, Access], ours: Part, theirs: Part, putting: bool
-) -> Template:
-    start_piece, apart = device.start_piece, ours.alias - theirs.alias
+class PieceWithin:
+    """The template for one piece within a device."""
 
-    def start(transfer: Transfer, values: Sequence[int]) -> bool:
-        offset, size, other_offset, other_size = values
+    def __init__(
+        self,
+        device: Device,
+        accesses: tuple[Access, Access],
+        ours: Part,
+        theirs: Part,
+        putting: bool,
+    ) -> None:
+        self.device, self.accesses = device, accesses
+        self._ours, self._theirs, self._putting = ours, theirs, putting
+        self._apart = ours.alias - theirs.alias
+
+    def locate(self, values: Sequence[int]) -> tuple[int, int, int] | None:
+        """The piece's destination, source and size. None if it is out of bounds or overlaps."""
+        (offset, size, other_offset, other_size), ours, theirs = values, self._ours, self._theirs
         inside = 0 < size <= ours.span - offset and size == other_size <= theirs.span - other_offset
-        if not (
-            inside and abs(apart + offset - other_offset) >= size and transfer.try_use(accesses)
-        ):
-            return False
-        transfer.nbytes = size
-        if putting:
-            return start_piece(transfer, theirs.address + other_offset, ours.address + offset, size)
-        return start_piece(transfer, ours.address + offset, theirs.address + other_offset, size)
+        if not (inside and abs(self._apart + offset - other_offset) >= size):
+            return None
+        near, far = ours.address + offset, theirs.address + other_offset
+        return (far, near, size) if self._putting else (near, far, size)
 
-    return start
+    def __call__(self, transfer: Transfer, values: Sequence[int]) -> bool:
+        if not ((found := self.locate(values)) and transfer.try_use(self.accesses)):
+            return False
+        write, read, transfer.nbytes = found
+        return self.device.start_piece(transfer, write, read, transfer.nbytes)
 
 
 def _piece_to_another_node(
@@ -151,7 +162,7 @@ class Shortcuts:
         allowed = self._allowed and (other.write if putting else other.read)
         if not (allowed and mapping.device is theirs.device):
             return _piece_by_the_general_way(self._transfers, putting, piece, token)
-        return _piece_within(mapping.device, (own, other), ours, theirs, putting)
+        return PieceWithin(mapping.device, (own, other), ours, theirs, putting)
 
     def indexed(
         self, transfer: Transfer, putting: bool, ours: Indexed, theirs: Indexed

@@ -18,6 +18,7 @@ from gpuferryd.core.transfers.pools import FairShare, Flow, Pool
 from gpuferryd.core.transfers.request import NORMAL
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.devices.gpu.completion import Completions, Context
+from gpuferryd.devices.gpu.early import GpuEarlyPiece
 from gpuferryd.devices.gpu.fast_paths import FEW_PIECES, GpuFastPaths
 from gpuferryd.devices.gpu.launcher import TABLE_BYTES, CopyStream, Launcher
 from gpuferryd.devices.gpu.streams import LONG
@@ -66,6 +67,7 @@ class GpuDevice(GpuFastPaths):
                 for number, stream in enumerate(streams):
                     stream.words = words + 16 * number
                 self._launcher = Launcher(kernels)
+                self.early_piece = GpuEarlyPiece(self._streams, kernels)
             if not (urgent := self._streams.urgent).made:
                 urgent.completions, urgent.made = await self._new_stream(urgent=True), True
                 self.active = True

@@ -24,11 +24,12 @@ from gpuferryd.core.planning.plan import (
 )
 from gpuferryd.core.transfers.transfer import COPY, KERNEL, Transfer
 from gpuferryd.devices.gpu.completion import INLINE_SECONDS, Context
+from gpuferryd.devices.gpu.early import queue_piece
 from gpuferryd.devices.gpu.graphs import Recorder
 from gpuferryd.devices.gpu.launcher import MOST_STAMPS, CopyStream, Launcher, write_tables
 from gpuferryd.devices.gpu.memory import GpuMemory
 from gpuferryd.devices.gpu.ready_copies import FewIndices, ManyIndices, ResidentKernel, start_kernel
-from gpuferryd.devices.gpu.streams import BRIEF, SMALL, Streams
+from gpuferryd.devices.gpu.streams import SMALL, Streams
 from gpuferryd.devices.gpu.tables import TableStore
 
 #: Up to this many pieces, a copy each is quicker than a kernel and its tables.
@@ -72,25 +73,17 @@ class GpuFastPaths(GpuMemory):
         return True
 
     def start_piece(self, transfer: Transfer, write: int, read: int, size: int) -> bool:
-        streams, flag = self._streams, transfer.flag
+        streams = self._streams
         if not (lent := streams.urgent if size <= SMALL else streams.take(transfer, size)):
             return False
         # On a busy GPU, the transport takes a small piece round through the host.
         may_go_round = lent.completions.was_slow and size <= SMALL_COPY_BYTES
         if may_go_round and not transfer.direct and self.contended():
             return False
-        transfer.route, stream, failure = COPY, lent.completions.stream, None
+        transfer.route, kernels, failure = COPY, self._launcher.kernels, None
         try:
             self._context.use()
-            if size > BRIEF:
-                self._launcher.kernels.copy_long_piece(stream, write, read, size)
-                if flag:  # This call is made while the copy runs, and so costs nothing.
-                    self._driver.write_word(stream, flag, transfer.number)
-            elif flag:
-                copy_piece = self._launcher.kernels.copy_piece
-                copy_piece(stream, write, read, size, lent.words, flag, transfer.number)
-            else:
-                self._driver.copy(write, read, size, stream)
+            queue_piece(kernels, lent, write, read, size, transfer.flag, transfer.number)
         except Exception as error:
             failure = error
         streams.queued(lent, size, transfer.end, failure)
@@ -235,7 +228,7 @@ class GpuFastPaths(GpuMemory):
         copy = ResidentKernel(
             partial(start_kernel, self._streams, launch),
             partial(
-                self._recorder.record, self._launcher.kernels, launch.call, source.size, KERNEL
+                self._recorder.record, self._launcher.kernels, launch.call(), source.size, KERNEL
             ),
             partial(self.tables.give, address, size),
         )
@@ -247,7 +240,7 @@ class GpuFastPaths(GpuMemory):
         return copy
 
     def _resident_piece(self, write: int, read: int, size: int) -> ResidentCopy:
-        call = partial(self._launcher.kernels.piece_call, write, read, size)
+        call = self._launcher.kernels.piece_call(write, read, size)
         return ResidentKernel(
             lambda transfer: self.start_piece(transfer, write, read, size),
             partial(self._recorder.record, self._launcher.kernels, call, size, COPY),

@@ -7,10 +7,10 @@ from typing import Any
 
 from gpuferry._shared.gpu import scatter
 from gpuferry._shared.gpu.driver import DriverError, Graph, KernelCall
-from gpuferryd.core.memory.device import SMALL_COPY_BYTES, Replay
-from gpuferryd.core.transfers.transfer import COPY, Route, Transfer
-from gpuferryd.devices.gpu.completion import INLINE_SECONDS
-from gpuferryd.devices.gpu.streams import BRIEF, Streams
+from gpuferryd.core.memory.device import Replay
+from gpuferryd.core.transfers.transfer import Route
+from gpuferryd.devices.gpu.early import GpuEarlyLaunch
+from gpuferryd.devices.gpu.streams import Streams
 
 log = logging.getLogger(__name__)
 
@@ -29,21 +29,16 @@ class Recorder:
     async def record(
         self,
         kernels: scatter.Kernels,
-        describe: Callable[[int, int, int], KernelCall],
+        copy: KernelCall,
         size: int,
         route: Route,
         flag: int,
         value: int,
     ) -> Replay | None:
-        """`describe` takes the counter, the flag and the value, as `Launch.queue` does."""
-        if size <= BRIEF:
-            calls = [describe(self._streams.urgent.words, flag, value)]
-        else:  # With so many blocks, counting those that have finished would slow the copy down.
-            calls = [describe(0, 0, 0), kernels.flag_call(flag, value)]
-        if not (graph := await self._make(calls)):
+        # In a graph a second kernel sets the flag sooner than the copy's last block could.
+        if not (graph := await self._make([copy, kernels.flag_call(flag, value)])):
             return None
-        kind = _BriefReplay if size <= BRIEF else _LongReplay
-        return kind(self._streams, graph, size, route, partial(self._destroy_soon, graph))
+        return _GraphReplay(self._streams, graph, size, route, partial(self._destroy_soon, graph))
 
     async def _make(self, calls: list[KernelCall]) -> Graph | None:
         if self._graphs >= _MOST_GRAPHS:
@@ -66,68 +61,30 @@ class Recorder:
         self._graphs -= 1
 
 
-class _GraphReplay(Replay):
-    """Owns a graph, until `close`."""
+class _GraphReplay(GpuEarlyLaunch, Replay):
+    """Owns a graph, until `close`.
 
-    #: Once a call has failed, the general way runs the transfer from then on, and reports errors.
-    _failure: Exception | None = None
+    Once a call has failed, the general way runs the transfer from then on, and reports errors.
+    """
 
     def __init__(
         self, streams: Streams, graph: Graph, size: int, route: Route, destroy: Callable[[], None]
     ) -> None:
-        self._streams, self._context, self._urgent = streams, streams.context, streams.urgent
+        super().__init__(streams)
         self._queue, self.route, self._destroy = graph.launch, route, destroy
-        #: On a busy GPU, the transport takes a small piece round through the host.
-        self._may_go_round = route is COPY and size <= SMALL_COPY_BYTES
+        self._size = size
 
-    def _give_up(self, error: Exception) -> None:
-        log.info("a prepared transfer's graph is not used any more: %s", error)
-        self._failure = error
+    def launch(self) -> bool:
+        if self._failure or not self._choose_stream():
+            return False
+        try:
+            self._context.use()
+            self._queue(self._lent.completions.stream)
+        except Exception as error:
+            log.info("a prepared transfer's graph is not used any more: %s", error)
+            self._failure = error
+            return False
+        return True
 
     def close(self) -> None:
         self._destroy()
-
-
-class _BriefReplay(_GraphReplay):
-    """Runs on the urgent stream, while the loop waits."""
-
-    def launch(self) -> bool:
-        completions = self._urgent.completions
-        if self._failure or completions.pending or (self._may_go_round and completions.was_slow):
-            return False
-        try:
-            self._context.use()
-            self._queue(completions.stream)
-        except Exception as error:
-            self._give_up(error)
-        return not self._failure
-
-    def finish(self) -> bool:
-        try:
-            self._urgent.completions.begin_inline_wait()
-            return self._urgent.completions.finishes_within(INLINE_SECONDS)
-        except Exception as error:
-            self._give_up(error)
-            return False
-
-    def follow(self, transfer: Transfer) -> None:
-        self._streams.queued(self._urgent, transfer.nbytes, transfer.end, self._failure)
-
-
-class _LongReplay(_GraphReplay):
-    """Runs on a stream of the pool, which it borrows only after the launch."""
-
-    def launch(self) -> bool:
-        if self._failure or not (lent := self._streams.next_if_unused()):
-            return False
-        try:
-            self._context.use()
-            self._queue(lent.completions.stream)
-        except Exception as error:
-            self._give_up(error)
-        return not self._failure
-
-    def follow(self, transfer: Transfer) -> None:
-        lent = self._streams.take(transfer, transfer.nbytes)
-        assert lent is not None, "the loop has done nothing else since the launch"
-        self._streams.queued(lent, transfer.nbytes, transfer.end, None)

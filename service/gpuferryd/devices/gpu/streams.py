@@ -48,9 +48,10 @@ class Streams:
         self.pool.give(lent)
         return None
 
-    def next_if_unused(self) -> CopyStream | None:
-        """If no stream is lent: the one that `take` gives for `BRIEF` < size <= `GPU_WINDOW`."""
-        lent = None if self.long_turns.lent else self.pool.next_if_unused()
+    def next_free(self, size: int) -> CopyStream | None:
+        """What `take` is sure to give to any transfer for this size, which is over `BRIEF`."""
+        has_turn = size <= LONG or (size <= GPU_WINDOW and self.long_turns.next_free())
+        lent = self.pool.next_free() if has_turn else None
         return lent if lent and lent.made else None
 
     def queued(self, lent: CopyStream, size: int, done: Done, failure: Exception | None) -> None:

@@ -1,10 +1,11 @@
 """The client's end of the ring, which carries requests and answers with no system call."""
 
 import mmap
+import struct
 from collections.abc import Callable, Sequence
 
 from gpuferry._shared import compact, ring
-from gpuferry._shared.compact import Bytes
+from gpuferry._shared.compact import DESCRIBED, Bytes
 from gpuferry._shared.ring import (
     ANSWER_BYTES,
     ANSWERS,
@@ -20,6 +21,8 @@ from gpuferry._shared.ring import (
 
 _pack_prefix, _ANSWER = ring.PREFIX.pack, compact.SUCCESS_BODY.size
 _unpack_answer = compact.SUCCESS_BODY.unpack_from
+_START = struct.Struct(ring.PREFIX.format + compact.HEAD.format[1:])
+_pack_start, _START_BYTES, _HEAD_BYTES = _START.pack, _START.size, compact.HEAD.size
 
 
 class Ring:
@@ -64,12 +67,28 @@ class Ring:
         for part in rest:
             self._requests[at : (at := at + len(part))] = part
         self.words[REQUESTS_WRITTEN] = self._written = self._written + length
+        self._wake_daemon()
+        return True
+
+    def send_short(self, number: int, body: bytes) -> bool:
+        """`send` for a compact frame with this id, in fewer steps. False only means "use that"."""
+        size, written, follows = len(body), self._written, self.socket_frames
+        end = written + (size + _START_BYTES + 7 & -8)
+        if end > self._limit or follows is None:
+            return False
+        at = written % REQUEST_BYTES
+        start = _pack_start(size + _HEAD_BYTES, follows, DESCRIBED, number)
+        self._requests[at : at + _START_BYTES + size] = start + body
+        self.words[REQUESTS_WRITTEN] = self._written = end
+        self._wake_daemon()
+        return True
+
+    def _wake_daemon(self) -> None:
         with self._fence:
             sleeps = self.words[DAEMON_SLEEPS]
         if sleeps & 1 and sleeps != self._woken:  # Once for each time that it has gone to sleep.
             self._woken = sleeps
             self.ring_doorbell()
-        return True
 
     def _make_room(self, length: int) -> bool:
         """Look how far the daemon has read, and go on at the start if the end is too near."""

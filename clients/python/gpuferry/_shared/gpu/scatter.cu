@@ -195,6 +195,17 @@ extern "C" __global__ void __launch_bounds__(512) long_piece(const LongPiece it)
   if (at < it.words) it.to[at] = it.from[at];
 }
 
+struct Word {
+  volatile i64* word;
+  i64 value;
+};
+
+// Sets a flag behind a copy in a graph. That kernel has by then completed and flushed its writes,
+// so this one needs no fence.
+extern "C" __global__ void __launch_bounds__(256) store_word(const Word it) {
+  if (threadIdx.x == 0) *it.word = it.value;
+}
+
 struct Indices {
   const i64* array;  // in pinned host memory
   i64 width, limit;

@@ -45,9 +45,10 @@ class Kernels:
         here = resources.files(__package__)
         source, ptx = ((here / f"scatter.{kind}").read_bytes() for kind in ("cu", "ptx"))
         self.driver, self.warps = driver, 32 * gpu.multiprocessors
-        names = "scatter", "scatter_few", "check", "piece", "long_piece"
+        names = "scatter", "scatter_few", "check", "piece", "long_piece", "store_word"
         loaded = driver.load_kernels(source, ptx, names)
-        self.scatter, self.scatter_few, self.check, self._piece, self._long_piece = loaded
+        self.scatter, self.scatter_few, self.check = loaded[:3]
+        self._piece, self._long_piece, self._store_word = loaded[3:]
         self._parameter = ctypes.create_string_buffer(_PIECE.size)
         self._launch_piece = driver.bind(self._piece, self._parameter)
         long_one = (ctypes.c_char * _LONG_PIECE.size).from_buffer(self._parameter)
@@ -68,20 +69,18 @@ class Kernels:
             _LONG_PIECE.pack_into(self._parameter, 0, write, read, size // _WORD_BYTES)
             self._launch_long_piece(-(-size // _LONG_PIECE_BLOCK_BYTES), stream)
 
-    def piece_call(
-        self, write: int, read: int, size: int, counter: int, flag: int, value: int
-    ) -> KernelCall:
-        """The launch that copies a piece, and with a `flag` sets that."""
-        if flag or (write | read | size) % _WORD_BYTES:
-            parameter = _PIECE.pack(write, read, size, counter, flag, value)
+    def piece_call(self, write: int, read: int, size: int) -> KernelCall:
+        """The launch that copies a piece."""
+        if (write | read | size) % _WORD_BYTES:
+            parameter = _PIECE.pack(write, read, size, 0, 0, 0)
             return KernelCall(self._piece, -(-size // _PIECE_BLOCK_BYTES), _THREADS, parameter)
         parameter = _LONG_PIECE.pack(write, read, size // _WORD_BYTES)
         blocks = -(-size // _LONG_PIECE_BLOCK_BYTES)
         return KernelCall(self._long_piece, blocks, _LONG_PIECE_THREADS, parameter)
 
     def flag_call(self, flag: int, value: int) -> KernelCall:
-        """The launch that only sets a flag. It has one block, and so needs no counter."""
-        return KernelCall(self._piece, 1, _THREADS, _PIECE.pack(0, 0, 0, 0, flag, value))
+        """The launch that sets a flag, after one that copies."""
+        return KernelCall(self._store_word, 1, _THREADS, struct.pack("<2Q", flag, value))
 
 
 class Check:
@@ -170,7 +169,7 @@ class Launch:
         _pack_flag(self._bytes, _FLAG_AT, counter, flag, value)
         self._launch(self._blocks, stream)
 
-    def call(self, counter: int, flag: int, value: int) -> KernelCall:
-        """What `queue` would launch. It is not for a copy that has `set_indices`."""
-        parameter = self._bytes[:_FLAG_AT].tobytes() + _FLAG.pack(counter, flag, value)
+    def call(self) -> KernelCall:
+        """What `queue` would launch with no flag. It is not for a copy that has `set_indices`."""
+        parameter = self._bytes[:_FLAG_AT].tobytes() + bytes(_FLAG.size)
         return KernelCall(self._kernel, self._blocks, _THREADS, parameter)

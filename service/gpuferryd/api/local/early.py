@@ -1,0 +1,112 @@
+"""Launch a transfer straight from the ring, and do its bookkeeping while it runs.
+
+This is for a transfer with no keywords, from a client that has no other copy running: one piece
+within a GPU, or a prepared transfer that has a replay. Nothing else can happen on the loop between
+the checks, the launch and the rest.
+"""
+
+import struct
+from collections.abc import Sequence
+from functools import partial
+from time import perf_counter
+
+from gpuferry._shared.compact import DESCRIBED
+from gpuferry._shared.ring import FINISHED, LAUNCHED
+from gpuferryd.api.local.news import LocalNews
+from gpuferryd.api.local.ring import COMPACT_ROUTES, Ring, Starter
+from gpuferryd.core.clients.client import Client
+from gpuferryd.core.memory.device import EarlyLaunch, EarlyPiece, Replay
+from gpuferryd.core.memory.regions import Access
+from gpuferryd.core.transfers.prepared import Prepared
+from gpuferryd.core.transfers.shortcuts import PieceWithin
+from gpuferryd.core.transfers.submission import Transfers
+from gpuferryd.core.transfers.transfer import Transfer
+
+#: The values of a piece's frame: each side's offset and size.
+BOTH_PIECES = struct.Struct("<4Q")
+
+
+class EarlyLaunches:
+    """Makes the starters for one client's ring. It owns nothing."""
+
+    def __init__(self, transfers: Transfers, client: Client, news: LocalNews) -> None:
+        self._transfers, self._client, self._news = transfers, client, news
+        #: The id of the last copy that became a transfer, and the value that its flag gets.
+        self._followed = self._value = 0
+
+    def of_replay(self, ring: Ring, prepared: Prepared, replay: Replay, value: int) -> Starter:
+        """`value` is what the replay stores at the ring's flag."""
+        may_start, words, accesses = self._may_start, ring.words, prepared.accesses
+
+        def start(number: int, _: bytes) -> bool:
+            if not may_start(ring, number, accesses):
+                return False
+            # Both may be left from the last start, which had the same value.
+            words[LAUNCHED] = words[FINISHED] = 0
+            began = perf_counter()
+            if not replay.launch():
+                return False
+            if transfer := self._settle(ring, replay, number, value, prepared.nbytes, began):
+                prepared.run_by(transfer)
+                replay.follow(transfer)
+                if not replay.route:  # Then no GPU sets the flag, but the transfer does as it ends.
+                    transfer.flag = ring.flag
+                    ring.launched(transfer)
+            return True
+
+        return start
+
+    def of_piece(self, ring: Ring, template: PieceWithin, piece: EarlyPiece) -> Starter:
+        may_start, accesses = self._may_start, template.accesses
+
+        def start(number: int, values: bytes) -> bool:
+            if not (ring.flag and may_start(ring, number, accesses)):
+                return False
+            if not (found := template.locate(BOTH_PIECES.unpack(values))):
+                return False
+            (write, read, size), began = found, perf_counter()
+            if not piece.launch(write, read, size, ring.flag, number):
+                return False
+            if transfer := self._settle(ring, piece, number, number, size, began):
+                transfer.use(accesses)
+                piece.follow(transfer)
+            return True
+
+        return start
+
+    def _may_start(self, ring: Ring, number: int, accesses: Sequence[Access]) -> bool:
+        """Whether the id is new, the rights hold, and the client has no copy running.
+
+        Its last transfer need not have been retired, since that can be done while this one runs.
+        """
+        client = self._client
+        if client.farewell or self._transfers.refusal or not number or number in client.outcomes:
+            return False
+        for access in accesses:
+            if access.ended or (access.expires and access.has_expired()):
+                return False
+        if not (running := client.transfers):
+            return True
+        has_copied = self._followed in running and ring.words[FINISHED] == self._value
+        return has_copied and len(running) == 1 and number != self._followed
+
+    def _settle(
+        self, ring: Ring, work: EarlyLaunch, number: int, value: int, nbytes: int, began: float
+    ) -> Transfer | None:
+        """After a launch: report its success if that comes at once, or else make its transfer."""
+        client, route = self._client, work.route
+        if route:
+            ring.explain_flag(value, number, nbytes, COMPACT_ROUTES[route])
+        ring.report_last()
+        self._news.compact[number] = DESCRIBED
+        if route and work.finish():
+            seconds = perf_counter() - began
+            report = partial(client.succeeded, number, nbytes, seconds, route)
+            ring.prefer_next_request(number, report)
+            return None
+        if route:
+            self._followed, self._value = number, value
+            ring.prefer_next_request(number, None)
+        transfer = Transfer(client.flows, client, number)
+        transfer.began, transfer.route, transfer.nbytes = began, route, nbytes
+        return transfer
