@@ -87,6 +87,9 @@ class Poller:
         if not self._scheduled:
             self.look()
 
+    def has_one_input(self) -> bool:
+        return len(self._inputs) == 1
+
     def expect_events(self) -> None:
         """A socket or a task is likely to need the loop soon, so give it a turn after each pass."""
         self._events_until = perf_counter() + self._spin

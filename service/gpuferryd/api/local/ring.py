@@ -48,7 +48,7 @@ _prefix, _pack_answer = ring.PREFIX.unpack_from, compact.SUCCESS_BODY.pack_into
 _LONG_BYTES = 8 << 10
 _DESCRIBED = bytes((0, compact.DESCRIBED))
 # A client that starts one transfer after another seldom takes longer from a flag to its request.
-_NEXT_REQUEST_SECONDS = 0.00002
+_NEXT_REQUEST_SECONDS = 0.00005
 _SCRIBBLED = "ring: it does not hold a request where its counter says so"
 
 
@@ -267,10 +267,11 @@ class Ring:
 
     def prefer_next_request(self, number: int, report: Callable[[], object] | None) -> None:
         """Do so after this transfer. If it has succeeded already, `report` is its bookkeeping."""
-        if report and self.words[FINISH_SEEN] != number:
-            report()
-        else:
+        # The loop does nothing else in that moment, so other busy clients must not be kept waiting.
+        if self._poller.has_one_input() and (not report or self.words[FINISH_SEEN] == number):
             self._last, self._report = number, report
+        elif report:
+            report()
 
     def _next_request_comes(self) -> bool:
         words, seen, until = self.words, self._seen, perf_counter() + _NEXT_REQUEST_SECONDS

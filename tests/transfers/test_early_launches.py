@@ -1,0 +1,149 @@
+"""A piece that the daemon launches before its bookkeeping keeps every promise."""
+
+import struct
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import gpuferry
+from gpuferry._shared import compact, ring
+from gpuferry.v1 import ferry_pb2 as pb
+from gpuferry.v1.local_pb2 import Response
+from tests.isolation.test_ring import RawRing, described
+from tests.support.hardware import STANDIN, Memory, fault, noise, standin_only
+from tests.support.processes import eventually, metric
+
+pytestmark = pytest.mark.skipif(not ring.SUPPORTED, reason="the ring needs x86-64")
+
+#: The loop waits for the first two. The second and the third take a stream of the pool.
+SIZES = {"brief": 40_001, "long": (4 << 20) + 16, "too long to wait for": (32 << 20) + 16}
+
+
+def quick_gpu(daemon):
+    """Only when it is erratic does the stand-in ever finish while the loop waits."""
+    return fault(daemon, "erratic") if STANDIN else nullcontext()
+
+
+def warmed_up(ferry, other, size, ttl=None):
+    """Two regions of two rows, between which puts now start early. The destination is zeros."""
+    near, far = Memory(2 * size, "cuda:0", 1), Memory(2 * size, "cuda:0")
+    mine, owned = ferry.register(near.view((2, size))), other.register(far.view((2, size)))
+    theirs = ferry.open(token := owned.share(write=True, ttl=ttl))
+    for _ in range(4):  # The ring is pinned, the template is made, and so is a stream.
+        ferry.put(mine[0], theirs[0]).wait(10)
+        time.sleep(0.05)
+    far.write(np.zeros(2 * size, np.uint8))
+    return SimpleNamespace(**locals())
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_puts_and_gets_one_after_another_arrive_in_order_and_are_counted(
+    daemon, ferry, other, size
+):
+    it, rounds = warmed_up(ferry, other, size := SIZES[size]), 12
+    before = metric(daemon, "gpuferry_transfer_bytes_total")
+    it.near.write(data := noise(2 * size, 2))
+    with quick_gpu(daemon):
+        for _ in range(rounds):  # Each round swaps the two rows of the source.
+            receipts = [ferry.put(it.mine[row], it.theirs[1 - row]).wait(10) for row in (0, 1)]
+            receipts += [ferry.get(it.theirs[row], it.mine[row]).wait(10) for row in (0, 1)]
+            assert {(receipt.path, receipt.nbytes) for receipt in receipts} == {("copy", size)}
+    assert np.array_equal(it.near.read(), data)
+    assert np.array_equal(it.far.read(), data)
+    moved = 4 * rounds * size
+    eventually(lambda: metric(daemon, "gpuferry_transfer_bytes_total") == before + moved)
+
+
+@pytest.mark.parametrize("ending", ["revoke", "expire", "close theirs", "close mine"])
+def test_it_ends_with_its_rights(ferry, other, ending):
+    it = warmed_up(ferry, other, SIZES["brief"], ttl=2 if ending == "expire" else None)
+    {
+        "revoke": lambda: it.owned.revoke(it.token),
+        "expire": lambda: time.sleep(2),
+        "close theirs": it.owned.close,
+        "close mine": it.mine.close,
+    }[ending]()
+    with pytest.raises(gpuferry.NotFound if "close" in ending else gpuferry.AccessDenied):
+        ferry.put(it.mine[1], it.theirs[1]).wait(10)
+    assert not it.far.read().any()
+
+
+@standin_only
+@pytest.mark.parametrize("size", SIZES)
+def test_a_late_one_holds_up_revoke(daemon, ferry, other, size):
+    it = warmed_up(ferry, other, size := SIZES[size])
+    with ThreadPoolExecutor(1) as thread:
+        with fault(daemon, "stall"):
+            transfer = ferry.put(it.mine[1], it.theirs[1])
+            with pytest.raises(TimeoutError):
+                transfer.wait(0.1)
+            revoking = thread.submit(it.owned.revoke, it.token)
+            time.sleep(0.2)
+            assert not revoking.done()
+        revoking.result(10)
+    assert np.array_equal(it.far.read()[size:], it.near.read()[size:])
+
+
+@standin_only
+@pytest.mark.parametrize("size", SIZES)
+def test_a_launch_that_the_driver_refuses_fails_only_its_transfer(daemon, ferry, other, size):
+    it = warmed_up(ferry, other, size := SIZES[size])
+    with fault(daemon, "reject"), pytest.raises(gpuferry.DeviceError):
+        ferry.put(it.mine[1], it.theirs[1]).wait(10)
+    assert not it.far.read().any()
+    ferry.put(it.mine[1], it.theirs[1]).wait(10)
+    assert np.array_equal(it.far.read()[size:], it.near.read()[size:])
+
+
+class RawPieces(RawRing):
+    """Puts pieces within one region of 16 bytes on a GPU. Its ids up to 4 have been used."""
+
+    def __init__(self, daemon):
+        super().__init__(daemon)
+        answer = self.call(allocate={"shape": [16], "device": "cuda:0"})
+        self.region = pb.AllocateResponse.FromString(answer).region
+        for number in range(1, 5):
+            self.put(number, 0, 8, 8, 8)
+            eventually(lambda: self.words[ring.ANSWERS_WRITTEN] == number)
+            time.sleep(0.05)
+        self.call(write={"region": self.region, "data": b"12345678"})
+
+    def put(self, number, *values):
+        fields = compact.PIECE_FIELDS.pack(compact.PIECE + 1, self.region, 0, self.region, 0)
+        self.write(described(number, fields, struct.pack("<4Q", *values)))
+        self.ring_doorbell()
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [((0, 8, 9, 8), "outside"), ((0, 8, 7, 8), "overlap"), ((0, 8, 8, 4), "the other 4")],
+)
+def test_a_bad_piece_is_refused_and_nothing_moves(daemon, values, cause):
+    with RawPieces(daemon) as raw:
+        raw.put(5, *values)
+        raw.sock.settimeout(5)
+        assert cause in Response.FromString(raw.frame()).news.outcomes[0].error.message
+        assert raw.read(raw.region) == b"12345678" + bytes(8)
+
+
+def test_an_old_id_starts_nothing(daemon):
+    with RawPieces(daemon) as raw:
+        raw.put(4, 0, 8, 8, 8)
+        assert raw.read(raw.region) == b"12345678" + bytes(8)
+
+
+@pytest.mark.parametrize("waits_for", ["the answer", "the flag"])
+def test_a_client_that_has_seen_the_flag_still_gets_each_answer(daemon, waits_for):
+    awaited = [ring.ANSWERS_WRITTEN, *[ring.FINISHED] * (waits_for == "the flag")]
+    with RawPieces(daemon) as raw, quick_gpu(daemon):
+        for number in range(5, 45):
+            raw.words[ring.FINISH_SEEN] = number  # Ahead of time, so the daemon cannot miss it.
+            raw.put(number, 0, 8, 8, 8)
+            until = time.monotonic() + 5
+            while all(raw.words[word] != number for word in awaited):
+                assert time.monotonic() < until
+        eventually(lambda: raw.words[ring.ANSWERS_WRITTEN] == 44)
