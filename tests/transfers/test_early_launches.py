@@ -21,6 +21,9 @@ pytestmark = pytest.mark.skipif(not ring.SUPPORTED, reason="the ring needs x86-6
 
 #: The loop waits for the first two. The second and the third take a stream of the pool.
 SIZES = {"brief": 40_001, "long": (4 << 20) + 16, "too long to wait for": (32 << 20) + 16}
+#: Too large to go round a GPU that has seemed busy.
+HALF = 40_000
+SOURCE = noise(HALF, 3).tobytes()
 
 
 def quick_gpu(daemon):
@@ -100,17 +103,17 @@ def test_a_launch_that_the_driver_refuses_fails_only_its_transfer(daemon, ferry,
 
 
 class RawPieces(RawRing):
-    """Puts pieces within one region of 16 bytes on a GPU. Its ids up to 4 have been used."""
+    """Puts pieces within one region of two halves on a GPU. Its ids up to 4 have been used."""
 
     def __init__(self, daemon):
         super().__init__(daemon)
-        answer = self.call(allocate={"shape": [16], "device": "cuda:0"})
+        answer = self.call(allocate={"shape": [2 * HALF], "device": "cuda:0"})
         self.region = pb.AllocateResponse.FromString(answer).region
         for number in range(1, 5):
-            self.put(number, 0, 8, 8, 8)
+            self.put(number, 0, HALF, HALF, HALF)
             eventually(lambda: self.words[ring.ANSWERS_WRITTEN] == number)
             time.sleep(0.05)
-        self.call(write={"region": self.region, "data": b"12345678"})
+        self.call(write={"region": self.region, "data": SOURCE})
 
     def put(self, number, *values):
         fields = compact.PIECE_FIELDS.pack(compact.PIECE + 1, self.region, 0, self.region, 0)
@@ -120,20 +123,24 @@ class RawPieces(RawRing):
 
 @pytest.mark.parametrize(
     ("values", "cause"),
-    [((0, 8, 9, 8), "outside"), ((0, 8, 7, 8), "overlap"), ((0, 8, 8, 4), "the other 4")],
+    [
+        ((0, HALF, HALF + 1, HALF), "outside"),
+        ((0, HALF, HALF - 1, HALF), "overlap"),
+        ((0, HALF, HALF, 4), "the other 4"),
+    ],
 )
 def test_a_bad_piece_is_refused_and_nothing_moves(daemon, values, cause):
     with RawPieces(daemon) as raw:
         raw.put(5, *values)
         raw.sock.settimeout(5)
         assert cause in Response.FromString(raw.frame()).news.outcomes[0].error.message
-        assert raw.read(raw.region) == b"12345678" + bytes(8)
+        assert raw.read(raw.region) == SOURCE + bytes(HALF)
 
 
 def test_an_old_id_starts_nothing(daemon):
     with RawPieces(daemon) as raw:
-        raw.put(4, 0, 8, 8, 8)
-        assert raw.read(raw.region) == b"12345678" + bytes(8)
+        raw.put(4, 0, HALF, HALF, HALF)
+        assert raw.read(raw.region) == SOURCE + bytes(HALF)
 
 
 @pytest.mark.parametrize("waits_for", ["the answer", "the flag"])
@@ -142,7 +149,7 @@ def test_a_client_that_has_seen_the_flag_still_gets_each_answer(daemon, waits_fo
     with RawPieces(daemon) as raw, quick_gpu(daemon):
         for number in range(5, 45):
             raw.words[ring.FINISH_SEEN] = number  # Ahead of time, so the daemon cannot miss it.
-            raw.put(number, 0, 8, 8, 8)
+            raw.put(number, 0, HALF, HALF, HALF)
             until = time.monotonic() + 5
             while all(raw.words[word] != number for word in awaited):
                 assert time.monotonic() < until
