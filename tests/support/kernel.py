@@ -50,7 +50,14 @@ def copy_pieces(driver):
         kernels.copy_long_piece(stream, destination.address, source.address, size)
         driver.synchronize(stream)
         assert np.array_equal(destination.read(), source.read()), size
-    return len(cases) + len(long_sizes)
+    source, destination = Memory(SIZE, "cuda:0", 2), Memory(SIZE, "cuda:0")
+    copy = kernels.piece_call(destination.address, source.address, SIZE)
+    if graph := driver.make_graph([copy, kernels.flag_call(words.address + 8, 1 << 62)]):
+        graph.launch(stream)
+        driver.synchronize(stream)
+        assert np.array_equal(destination.read(), source.read())
+        assert words.read().view(np.int64).tolist() == [0, 1 << 62]
+    return len(cases) + len(long_sizes) + 2 * bool(graph)
 
 
 def check_indices(driver):
