@@ -154,3 +154,17 @@ def test_a_client_that_has_seen_the_flag_still_gets_each_answer(daemon, waits_fo
             while all(raw.words[word] != number for word in awaited):
                 assert time.monotonic() < until
         eventually(lambda: raw.words[ring.ANSWERS_WRITTEN] == 44)
+
+
+def test_an_id_whose_answer_has_been_put_off_starts_nothing(daemon):
+    with RawPieces(daemon) as raw, quick_gpu(daemon):
+        for number in range(5, 105):
+            raw.words[ring.FINISH_SEEN] = number
+            raw.put(number, 0, HALF, HALF, HALF)
+            until = time.monotonic() + 5
+            while number not in (raw.words[ring.LAUNCHED], raw.words[ring.ANSWERS_WRITTEN]):
+                assert time.monotonic() < until
+            raw.put(number, 0, HALF, HALF, HALF)
+            eventually(lambda: raw.words[ring.ANSWERS_WRITTEN] >= number)
+            raw.read(raw.region)
+            assert raw.words[ring.ANSWERS_WRITTEN] == number

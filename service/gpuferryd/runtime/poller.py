@@ -87,8 +87,9 @@ class Poller:
         if not self._scheduled:
             self.look()
 
-    def has_one_input(self) -> bool:
-        return len(self._inputs) == 1
+    def time_to_spare(self) -> float:
+        """For how long an input that is being polled may spin by itself. 0 if others are busy."""
+        return self._spin if len(self._inputs) == 1 else 0.0
 
     def expect_events(self) -> None:
         """A socket or a task is likely to need the loop soon, so give it a turn after each pass."""

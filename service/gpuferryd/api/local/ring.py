@@ -143,8 +143,9 @@ class Ring:
         if (unpack := self._layouts.get(length := written - read)) and at + length <= REQUEST_BYTES:
             size, follows, kind, number, description, values = unpack(requests, at)
             usual = size + 8 == length and kind == _DESCRIBED and follows == self.socket_frames
-            if usual and (start := self._starters.get(description)) and start(number, values):
-                # No frame is being kept, since a starter works only if nothing else is running.
+            start = self._starters.get(description) if usual and number != self._last else None
+            if start and start(number, values):
+                # No frame is being kept, since nothing else runs but perhaps an early launch.
                 words[REQUESTS_READ] = self._read = written
                 return True
         self.report_last()
@@ -262,20 +263,21 @@ class Ring:
         words[LAUNCHED_BYTES], words[LAUNCHED_ROUTE] = nbytes, path
         words[LAUNCHED] = number
 
-    # Once a client has seen the flag, nobody waits for the rest of that transfer's bookkeeping. It
-    # would delay the client's next request, so that request gets a moment to come first.
-
     def prefer_next_request(self, number: int, report: Callable[[], object] | None) -> None:
-        """Do so after this transfer. If it has succeeded already, `report` is its bookkeeping."""
-        # The loop does nothing else in that moment, so other busy clients must not be kept waiting.
-        if self._poller.has_one_input() and (not report or self.words[FINISH_SEEN] == number):
-            self._last, self._report = number, report
-        elif report:
+        """Give the client's next request a moment to come before this transfer's bookkeeping.
+
+        That would delay the request, and nobody waits for it once the client has seen the flag. If
+        the transfer has succeeded already, `report` is its bookkeeping.
+        """
+        if report and self.words[FINISH_SEEN] != number:
             report()
+        else:
+            self._last, self._report = number, report
 
     def _next_request_comes(self) -> bool:
-        words, seen, until = self.words, self._seen, perf_counter() + _NEXT_REQUEST_SECONDS
+        words, seen = self.words, self._seen
         if self._report or words[FINISH_SEEN] == self._last:
+            until = perf_counter() + min(_NEXT_REQUEST_SECONDS, self._poller.time_to_spare())
             while perf_counter() < until:
                 if words[REQUESTS_WRITTEN] != seen:
                     return True

@@ -28,7 +28,7 @@ _pack_start, _START_BYTES, _HEAD_BYTES = _START.pack, _START.size, compact.HEAD.
 class Ring:
     """Owns a mapping, which goes with the last reference. Call its methods inside a step.
 
-    A thread that spins may read `words` outside one.
+    A thread that spins may read `words` outside one, and write `FINISH_SEEN`.
     """
 
     def __init__(self, descriptor: int, routes: list[compact.Route]) -> None:
