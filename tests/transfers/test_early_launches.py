@@ -13,6 +13,7 @@ import gpuferry
 from gpuferry._shared import compact, ring
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Response
+from tests.conftest import checked_daemon
 from tests.isolation.test_ring import RawRing, described
 from tests.support.hardware import STANDIN, Memory, fault, noise, standin_only
 from tests.support.processes import eventually, metric
@@ -59,6 +60,13 @@ def test_puts_and_gets_one_after_another_arrive_in_order_and_are_counted(
     assert np.array_equal(it.far.read(), data)
     moved = 4 * rounds * size
     eventually(lambda: metric(daemon, "gpuferry_transfer_bytes_total") == before + moved)
+
+
+def test_the_first_long_copy_makes_the_stream_for_the_next_too():
+    with checked_daemon() as daemon, daemon.connect() as ferry:
+        region = ferry.allocate((2, SIZES["long"]), device="cuda:0")
+        ferry.put(region[0], region[1]).wait(10)
+        assert ferry.status().gpus[0].streams == 3  # The third is the urgent one.
 
 
 @pytest.mark.parametrize("ending", ["revoke", "expire", "close theirs", "close mine"])

@@ -114,13 +114,15 @@ class Ring:
     def poll(self) -> bool:
         if self._closed:
             return False
-        idle = self.words[REQUESTS_WRITTEN] == self._seen
-        if idle and not (self._last and self._next_request_comes()):
+        was_idle = self.words[REQUESTS_WRITTEN] == self._seen
+        if was_idle and not (self._last and self._next_request_comes()):
             return perf_counter() < self._spin.until or not self._sleep()
         # A lone request is served from here, which is the shortest way. A burst takes turns.
         reader = self._reader
         try:
-            served = self.serve_next()
+            if not (served := self._start_early()) and was_idle:
+                return True  # The last transfer is retired first, since this may need its stream.
+            served = served or self._serve_frame()
         except Exception as error:
             reader.end(as_error(error))
         else:
@@ -131,24 +133,32 @@ class Ring:
         return True
 
     def serve_next(self) -> bool:
-        """Serve the next request, unless there is none or it must follow a frame on the socket.
+        """Serve the next request, unless there is none or it must follow a frame on the socket."""
+        return self._start_early() or self._serve_frame()
 
-        A long compact frame is only viewed. A GPU then checks its index arrays as it copies them.
-        """
+    def _start_early(self) -> bool:
+        """Try the next request's starter, if it has one and no other request has come."""
+        written, at = self.words[REQUESTS_WRITTEN], self._read % REQUEST_BYTES
+        unpack = self._layouts.get(length := written - self._read)
+        if not (unpack and at + length <= REQUEST_BYTES):
+            return False
+        size, follows, kind, number, description, values = unpack(self._requests, at)
+        usual = size + 8 == length and kind == _DESCRIBED and follows == self.socket_frames
+        start = self._starters.get(description) if usual and number != self._last else None
+        if not (start and start(number, values)):
+            return False
+        # No frame is being kept, since nothing else runs but perhaps an early launch.
+        self.words[REQUESTS_READ] = self._read = self._seen = written
+        return True
+
+    def _serve_frame(self) -> bool:
+        """A long compact frame is only viewed. A GPU checks its index arrays as it copies them."""
         words, requests, read = self.words, self._requests, self._read
         self._seen = written = words[REQUESTS_WRITTEN]
         if written == read:
             return False
-        at = read % REQUEST_BYTES
-        if (unpack := self._layouts.get(length := written - read)) and at + length <= REQUEST_BYTES:
-            size, follows, kind, number, description, values = unpack(requests, at)
-            usual = size + 8 == length and kind == _DESCRIBED and follows == self.socket_frames
-            start = self._starters.get(description) if usual and number != self._last else None
-            if start and start(number, values):
-                # No frame is being kept, since nothing else runs but perhaps an early launch.
-                words[REQUESTS_READ] = self._read = written
-                return True
         self.report_last()
+        at = read % REQUEST_BYTES
         size, follows = _prefix(requests, at)
         if not size:
             read, at = read + REQUEST_BYTES - at, 0

@@ -73,6 +73,13 @@ class GpuDevice(GpuFastPaths):
                 self.active = True
                 log.info("made a context on %s", self.name)
 
+    async def _make_streams(self, lent: CopyStream) -> None:
+        """The pool's first two come together, since copies in quick succession use both."""
+        async with self._starting:
+            for stream in lent, *self._streams.pooled[:2]:
+                if not stream.made:
+                    stream.completions, stream.made = await self._new_stream(urgent=False), True
+
     async def _new_stream(self, urgent: bool) -> Completions:
         stream = await self._blocking(self._driver.create_stream, urgent)
         try:
@@ -129,7 +136,7 @@ class GpuDevice(GpuFastPaths):
         lent = await self._streams.pool.take(transfer, size)
         try:
             if not lent.made:
-                lent.completions, lent.made = await self._new_stream(urgent=False), True
+                await self._make_streams(lent)
             if tables and not lent.host_tables:
                 lent.gpu_tables = lent.gpu_tables or await self._reserve(TABLE_BYTES)
                 lent.host_tables = await self._blocking(self._pinned, TABLE_BYTES)
