@@ -148,6 +148,8 @@ class Connection:
                         transfers[number] = transfer
                     return sent
                 except BaseException:
+                    # As in `run`. A shared method would not do, since Python can be interrupted
+                    # again as it enters one, before this has been noted.
                     self._interrupted = True
                     self.carrier.abort()
                     raise
