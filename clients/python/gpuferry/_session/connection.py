@@ -130,7 +130,7 @@ class Connection:
         """Send a transfer through the ring, as a compact frame that has this after its head.
 
         This is `run(protocol.submit_compact)` for the usual case, spelled out so that the daemon
-        has the frame a microsecond sooner. If it returns False it has done nothing: use that.
+        has the frame some 0.4 us sooner. If it returns False it has done nothing: use that.
         """
         protocol, ring = self.protocol, self.carrier.ring
         if not ring or protocol.serving_thread:
