@@ -24,6 +24,7 @@ from prototype_daemon import (
 from sweep_cells import Cell
 
 from gpuferry._shared.gpu import driver as drivers
+from gpuferry._shared.pages import new_sealed_file
 from gpuferry.bench.process import Process
 from gpuferry.bench.tensors import Rows, Tensor
 from gpuferry.errors import Unsupported
@@ -36,9 +37,8 @@ def can_move(cell: Cell, tcp: bool) -> bool:
 
 def start_daemons(stack: ExitStack, tcp: bool) -> tuple["Prototype", list[Process]]:
     """The engine and its daemons, which spin until `stack` closes."""
-    descriptor = os.memfd_create("prototype")
+    descriptor = new_sealed_file("prototype", mmap.PAGESIZE)
     stack.callback(os.close, descriptor)
-    os.ftruncate(descriptor, mmap.PAGESIZE)
     path = f"/proc/{os.getpid()}/fd/{descriptor}"
     daemons = [stack.enter_context(Process(Daemon, path)) for _ in range(2 if tcp else 1)]
     ports = [daemon.call("port") for daemon in daemons]

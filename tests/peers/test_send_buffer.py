@@ -1,14 +1,13 @@
 """A socket reads a link's send buffer after `sendfile` has returned, and that must do no harm."""
 
 import os
-from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 
 from tests.conftest import checked_daemon
 from tests.isolation.test_stalls import frozen
-from tests.support.hardware import STANDIN, Memory, fault
+from tests.support.hardware import Memory, quick_gpu
 from tests.support.nodes import nodes
 from tests.support.processes import eventually
 
@@ -31,8 +30,7 @@ def test_a_payload_that_the_peer_has_yet_to_read_is_not_overwritten_by_the_next(
         mine = ferry.register(source.view(shape))
         theirs = ferry.open(owner.register(destination.view(shape)).share(write=True))
         eventually(lambda: ferry.put(mine[0, 0], theirs[0, 0]).wait(10) and send_buffers(here))
-        # Only when it is erratic does the stand-in ever finish while the loop waits.
-        with fault(here, "erratic") if STANDIN else nullcontext():
+        with quick_gpu(here):
             for row in range(shape[0]):
                 with frozen(there.pid):
                     transfers = [ferry.put(mine[row, at], theirs[row, at]) for at in range(2)]

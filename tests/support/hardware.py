@@ -4,7 +4,7 @@ import gc
 import os
 import threading
 import weakref
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -182,3 +182,8 @@ def fault(daemon, name):
         yield flag
     finally:
         flag.unlink()
+
+
+def quick_gpu(daemon):
+    """Only when it is erratic does the stand-in ever finish while the loop waits."""
+    return fault(daemon, "erratic") if STANDIN else nullcontext()

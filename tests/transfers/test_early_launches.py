@@ -3,7 +3,6 @@
 import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,7 +14,7 @@ from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Response
 from tests.conftest import checked_daemon
 from tests.isolation.test_ring import RawRing, described
-from tests.support.hardware import STANDIN, Memory, fault, noise, standin_only
+from tests.support.hardware import Memory, fault, noise, quick_gpu, standin_only
 from tests.support.processes import eventually, metric
 
 pytestmark = pytest.mark.skipif(not ring.SUPPORTED, reason="the ring needs x86-64")
@@ -25,11 +24,6 @@ SIZES = {"brief": 40_001, "long": (4 << 20) + 16, "too long to wait for": (32 <<
 #: Too large to go round a GPU that has seemed busy.
 HALF = 40_000
 SOURCE = noise(HALF, 3).tobytes()
-
-
-def quick_gpu(daemon):
-    """Only when it is erratic does the stand-in ever finish while the loop waits."""
-    return fault(daemon, "erratic") if STANDIN else nullcontext()
 
 
 def warmed_up(ferry, other, size, ttl=None):

@@ -2,7 +2,6 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,7 +12,7 @@ from gpuferry._shared import compact, ring
 from gpuferry.v1 import ferry_pb2 as pb
 from tests.conftest import checked_daemon
 from tests.isolation.test_ring import RawRing
-from tests.support.hardware import STANDIN, Memory, fault, noise, standin_only
+from tests.support.hardware import Memory, fault, noise, quick_gpu, standin_only
 from tests.support.nodes import nodes
 from tests.support.processes import await_log, eventually, metric
 
@@ -71,8 +70,7 @@ def test_each_moves_the_bytes_that_are_there_then_and_is_counted(daemon, ferry, 
     ferry.status()  # By its answer, the transfers before it have been retired.
     time.sleep(0.05)
     before = metric(daemon, "gpuferry_transfer_bytes_total")
-    # Only when it is erratic does the stand-in ever finish while the loop waits.
-    with fault(daemon, "erratic") if STANDIN else nullcontext():
+    with quick_gpu(daemon):
         for seed in range(6):
             it.near.write(data := noise(SIZE, seed))
             receipt = it.put.start().wait(10)

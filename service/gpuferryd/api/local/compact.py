@@ -151,12 +151,12 @@ class CompactFrames:
         self._templates[key], ring = (unpack, template), self._connection.ring
         if ring and isinstance(template, PieceWithin) and (piece := template.device.early_piece):
             starter = self._early.of_piece(ring, template, piece)
-            ring.add_starter(_with_size(key[0]), BOTH_PIECES.size, starter)
+            ring.add_starter(compact.with_size(key[0]), BOTH_PIECES.size, starter)
 
     def _forget(self, key: _Key) -> None:
         _, template = self._templates.pop(key)
         if (ring := self._connection.ring) and isinstance(template, PieceWithin):
-            ring.remove_starter(_with_size(key[0]))
+            ring.remove_starter(compact.with_size(key[0]))
 
     def _not_accepted(self, frame: bytes, kind: int, number: int) -> None:
         """Only an older piece may be retried or wait for room. A newer client counts."""
@@ -185,10 +185,6 @@ def _older_piece(frame: bytes) -> tuple[bool, Sequence[int], str]:
     if kind > 1:
         raise struct.error("there is no such kind")
     return kind == 1, piece, frame[compact.REQUEST_BODY.size :].decode()
-
-
-def _with_size(description: bytes) -> bytes:
-    return len(description).to_bytes(2, "little") + description
 
 
 def _token(description: bytes, at: int) -> str:
