@@ -81,11 +81,11 @@ class Prototype:
         request = REQUEST.pack(size, len(sources), *offsets)
         words, room = self._page.cast("Q"), self._page[REQUEST_AT : REQUEST_AT + REQUEST.size]
         driver = drivers.load()
-        probe, is_idle = driver.buffer_probe(self._ours.address), driver.plainly_idle
+        probe, is_idle = driver.buffer_probe(self._ours.address), driver.idle_test(0)
         unmoved = probe()
 
         def move() -> str:
-            if probe() != unmoved or not is_idle(0, 0):
+            if probe() != unmoved or not is_idle(0, False):
                 raise Unsupported("the prototype cannot wait for a stream")
             room[:], words[FLAG] = request, 0
             words[ASKED] += 1

@@ -17,7 +17,7 @@ def streams(monkeypatch):
         cuda=Fake(is_initialized=lambda: True),
     )
     cupy = Fake(cuda=Fake(get_current_stream=lambda gpu: Fake(ptr=state.cupy + gpu)))
-    driver = Fake(plainly_idle=lambda gpu, handle, or_busy=False: (gpu, handle) not in state.busy)
+    driver = Fake(idle_test=lambda gpu: lambda handle: (gpu, handle) not in state.busy)
     monkeypatch.setitem(sys.modules, "torch", torch)
     monkeypatch.setitem(sys.modules, "cupy", cupy)
     monkeypatch.setattr(ordering.drivers, "load", lambda: driver)

@@ -421,6 +421,12 @@ def cuMemcpyAsync(destination, source, size, handle):
     stream(handle).enqueue(run)
 
 
+def cuMemcpyHtoDAsync(destination, source, size, handle):
+    if _found(destination).gpu is None:
+        raise Failure("INVALID_VALUE")
+    cuMemcpyAsync(destination, source, size, handle)
+
+
 def cuMemcpy2DAsync(rows, handle):
     assert rows.srcPitch == rows.dstPitch == rows.WidthInBytes
     cuMemcpyAsync(int(rows.dstDevice), int(rows.srcDevice), rows.Height * rows.srcPitch, handle)

@@ -17,7 +17,7 @@ Origin: TypeAlias = tuple[int, str | int]
 #: A GPU's ordinal and a stream's handle.
 Stream: TypeAlias = tuple[int, int]
 #: Two calls for one origin. The first gives its current stream's handle, or None if there are
-#: several. The second is `Driver.plainly_idle` for its GPU.
+#: several. The second is `Driver.idle_test` for its GPU.
 IdleTest: TypeAlias = tuple[Callable[[], int | None], Callable[[int, bool], bool]]
 
 #: The legacy default stream, which DLPack orders unless it is told another.
@@ -59,26 +59,26 @@ def _only_handle(gpu: int, framework: str | int) -> int | None:
     return None if others else handle
 
 
-def _only_handle_of_any(gpu: int) -> int | None:
-    """`_only_handle` for an unknown framework, in fewer calls unless CuPy is in use."""
-    if "cupy" in sys.modules:
-        return _only_handle(gpu, "")
-    torch = sys.modules.get("torch")
-    return _torch_stream(gpu)() if torch and torch.cuda.is_initialized() else DEFAULT
-
-
 def _current_handle(gpu: int, framework: str | int) -> Callable[[], int | None]:
     if framework == "torch":
         return _torch_stream(gpu)
     if framework == "cupy" or isinstance(framework, int):
         return partial(_only_handle, gpu, framework)
-    return partial(_only_handle_of_any, gpu)
+
+    def of_any_framework() -> int | None:
+        """`_only_handle`, in fewer calls unless CuPy is in use."""
+        if "cupy" in sys.modules:
+            return _only_handle(gpu, "")
+        torch = sys.modules.get("torch")
+        return _torch_stream(gpu)() if torch and torch.cuda.is_initialized() else DEFAULT
+
+    return of_any_framework
 
 
 def idle_tests(origins: Iterable[Origin]) -> Sequence[IdleTest]:
     """The quickest way to learn that a transfer has no stream to wait for. It may miss that."""
     return [
-        (_current_handle(gpu, framework), partial(drivers.load().plainly_idle, gpu))
+        (_current_handle(gpu, framework), drivers.load().idle_test(gpu))
         for gpu, framework in origins
         if framework != "jax"
     ]

@@ -3,6 +3,7 @@
 import mmap
 import struct
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 from gpuferry._shared import compact, ring
 from gpuferry._shared.compact import DESCRIBED, Bytes
@@ -21,8 +22,13 @@ from gpuferry._shared.ring import (
 
 _pack_prefix, _ANSWER = ring.PREFIX.pack, compact.SUCCESS_BODY.size
 _unpack_answer = compact.SUCCESS_BODY.unpack_from
-_START = struct.Struct(ring.PREFIX.format + compact.HEAD.format[1:])
-_pack_start, _START_BYTES, _HEAD_BYTES = _START.pack, _START.size, compact.HEAD.size
+
+
+@lru_cache(maxsize=256)
+def _short_request(body_bytes: int) -> tuple[Callable[..., None], int, int]:
+    """What packs a prefix, a compact frame's head and its body; the frame's size; the request's."""
+    layout = struct.Struct(f"{ring.PREFIX.format}{compact.HEAD.format[1:]}{body_bytes}s")
+    return layout.pack_into, layout.size - ring.PREFIX.size, layout.size + 7 & -8
 
 
 class Ring:
@@ -72,13 +78,11 @@ class Ring:
 
     def send_short(self, number: int, body: bytes) -> bool:
         """`send` for a compact frame with this id, in fewer steps. False only means "use that"."""
-        size, written, follows = len(body), self._written, self.socket_frames
-        end = written + (size + _START_BYTES + 7 & -8)
+        pack_into, size, length = _short_request(len(body))
+        end, follows = self._written + length, self.socket_frames
         if end > self._limit or follows is None:
             return False
-        at = written % REQUEST_BYTES
-        start = _pack_start(size + _HEAD_BYTES, follows, DESCRIBED, number)
-        self._requests[at : at + _START_BYTES + size] = start + body
+        pack_into(self._requests, self._written % REQUEST_BYTES, size, follows, DESCRIBED, number, body)
         self.words[REQUESTS_WRITTEN] = self._written = end
         self._wake_daemon()
         return True

@@ -16,6 +16,7 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from gpuferry._shared import dlpack
+from gpuferry._shared.gpu.cuda_checks import Checks
 from gpuferry._shared.gpu.driver import (
     Allocation,
     DriverError,
@@ -26,6 +27,7 @@ from gpuferry._shared.gpu.driver import (
     KernelCall,
     Stream,
     StreamState,
+    never_idle,
 )
 from gpuferry.errors import Unsupported
 
@@ -75,6 +77,7 @@ class CudaDriver:
             self._call(cu.cuInit, 0)
         except (RuntimeError, DriverError) as error:  # RuntimeError: libcuda is not installed.
             raise Unsupported(f"no usable NVIDIA GPU: {error}") from None
+        self._checks = Checks(self._handles)
         self.gpus: Sequence[GpuInfo] = [
             self._describe(ordinal) for ordinal in range(self._call(cu.cuDeviceGetCount)[1])
         ]
@@ -160,8 +163,8 @@ class CudaDriver:
         )
         return 0 if status else int(number)
 
-    def buffer_probe(self, address: int) -> Callable[[], object]:
-        return partial(cu.cuPointerGetAttribute, _BUFFER_ID, address)
+    def buffer_probe(self, address: int) -> Callable[[], int]:
+        return self._checks.buffer_probe(address)
 
     def can_reach(self, ordinal: int, peer: int) -> bool:
         return bool(self._call(cu.cuDeviceCanAccessPeer, ordinal, peer)[1])
@@ -331,21 +334,9 @@ class CudaDriver:
         finally:
             self.leave(previous)
 
-    def plainly_idle(self, ordinal: int, handle: int, or_busy: bool = False) -> bool:
-        # These calls skip `_call`, which would take as long as they do. A failure gives False.
-        if self._tracing or int(cu.cuCtxGetCurrent()[1] or 0) != self._handles.get(ordinal):
-            return False
-        stream = _stream(handle)
-        status, capture = cu.cuStreamIsCapturing(stream)
-        if status or capture:
-            return False
-        if or_busy:
-            return True
-        mode = cu.cuThreadExchangeStreamCaptureMode(_RELAXED)[1]
-        try:
-            return cu.cuStreamQuery(stream)[0] is _SUCCESS
-        finally:
-            cu.cuThreadExchangeStreamCaptureMode(mode)
+    def idle_test(self, ordinal: int) -> Callable[[int, bool], bool]:
+        # Its calls would be missing from a trace.
+        return never_idle if self._tracing else self._checks.idle_test(ordinal)
 
     def synchronize(self, stream: Stream) -> None:
         self._call(cu.cuStreamSynchronize, stream)
@@ -390,7 +381,9 @@ class CudaDriver:
         # next time slice. It does not delay a 2-D copy, so send the bytes as two rows. An odd last
         # byte goes in a second copy, together with the byte before it.
         if not 1 < size < 32 << 10:
-            self.copy(destination, source, size, stream)
+            result = cu.cuMemcpyHtoDAsync(destination, source, size, stream)
+            if result[0] is not _SUCCESS or self._tracing:
+                self._check(cu.cuMemcpyHtoDAsync, (destination, source, size, stream), result)
             return
         rows = self._two_rows.description
         rows.dstDevice, rows.srcDevice = destination, source

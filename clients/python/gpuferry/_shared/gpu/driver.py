@@ -90,8 +90,8 @@ class Driver(Protocol):
     def buffer_id(self, address: int) -> int:
         """The `Allocation.id` of what is mapped at an address now, or 0 if nothing is."""
 
-    def buffer_probe(self, address: int) -> Callable[[], object]:
-        """A quicker `buffer_id` for one address, whose results are only good for comparing."""
+    def buffer_probe(self, address: int) -> Callable[[], int]:
+        """A quicker `buffer_id` for one address."""
 
     def can_reach(self, ordinal: int, peer: int) -> bool:
         """Whether the GPU `ordinal` can access the memory of the GPU `peer` directly."""
@@ -149,10 +149,10 @@ class Driver(Protocol):
 
     def create_stream(self, urgent: bool) -> Stream: ...
     def destroy_stream(self, stream: Stream) -> None: ...
-    def plainly_idle(self, ordinal: int, handle: int, or_busy: bool = False) -> bool:
-        """The usual case of `stream_state`, more quickly. False only means "ask that".
+    def idle_test(self, ordinal: int) -> Callable[[int, bool], bool]:
+        """A quicker `stream_state` for the usual case. It gives False only to mean "ask that".
 
-        With `or_busy`, it is enough that the stream is not capturing.
+        It takes a stream's handle, and whether that may also be busy so long as it is not capturing.
         """
 
     def stream_state(self, ordinal: int, stream: Stream) -> StreamState:
@@ -206,6 +206,11 @@ class Driver(Protocol):
 
         It may block.
         """
+
+
+def never_idle(handle: int, or_busy: bool) -> bool:
+    """The `idle_test` of a driver that has no quicker way."""
+    return False
 
 
 @cache

@@ -23,6 +23,7 @@ from gpuferry._shared.gpu.driver import (
     KernelCall,
     Stream,
     StreamState,
+    never_idle,
 )
 from gpuferry._shared.gpu.hip import call, exchange_capture_mode, initialize, loaded, text
 from gpuferry.errors import Unsupported
@@ -82,7 +83,7 @@ class RocmDriver:
     def buffer_id(self, address: int) -> int:
         return _attribute(address, _POINTER.HIP_POINTER_ATTRIBUTE_BUFFER_ID)
 
-    def buffer_probe(self, address: int) -> Callable[[], object]:
+    def buffer_probe(self, address: int) -> Callable[[], int]:
         return partial(self.buffer_id, address)
 
     def can_reach(self, ordinal: int, peer: int) -> bool:
@@ -232,8 +233,8 @@ class RocmDriver:
     def destroy_stream(self, stream: Stream) -> None:
         call(hip.hipStreamDestroy, stream)
 
-    def plainly_idle(self, ordinal: int, handle: int, or_busy: bool = False) -> bool:
-        return False
+    def idle_test(self, ordinal: int) -> Callable[[int, bool], bool]:
+        return never_idle
 
     def stream_state(self, ordinal: int, stream: Stream) -> StreamState:
         previous = self.enter(ordinal)
