@@ -77,8 +77,9 @@ def run() -> None:
     for limit in resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK:
         most = resource.getrlimit(limit)[1]
         resource.setrlimit(limit, (most, most))
-    # A long check on a thread would otherwise keep the loop waiting 5 ms at a time.
-    sys.setswitchinterval(0.0005)
+    # Otherwise a long check on a thread would keep the loop from the GIL for 5 ms at a time, and
+    # the loop would keep a socket's thread from it between each two records.
+    sys.setswitchinterval(0.00002)
     _keep_freed_memory()
     try:
         uvloop.run(_serve_and_exit(settings, log_writer))

@@ -64,7 +64,7 @@ class Poller:
         self.loop = asyncio.get_running_loop()
         self._spin = spin_seconds
         self._until = self._yield_at = self._events_until = self._inputs_until = 0.0
-        self._scheduled = False
+        self._scheduled = self._lull = False
         self._threads = 0
         self._tasks: set[asyncio.Task[Any]] = set()
         self._sources: dict[Pollable, None] = {}
@@ -94,6 +94,10 @@ class Poller:
     def expect_events(self) -> None:
         """A socket or a task is likely to need the loop soon, so give it a turn after each pass."""
         self._events_until = perf_counter() + self._spin
+
+    def expect_lull(self) -> None:
+        """Nothing is likely for a network's round trip, so a turn of the loop delays nobody now."""
+        self._lull = True
 
     def stay_awake(self) -> None:
         """Keep spinning for `spin_seconds`, since more work is likely and waking up is slow."""
@@ -173,8 +177,8 @@ class Poller:
 
         A turn of the loop makes a system call, which would be a good part of a small transfer.
         """
-        sources, inputs, until = self._sources, self._inputs, perf_counter() + YIELD_EVERY
-        latest, heard = until + YIELD_EVERY, self._inputs_until
+        sources, inputs, began = self._sources, self._inputs, perf_counter()
+        until, latest, heard = began + YIELD_EVERY, began + 2 * YIELD_EVERY, self._inputs_until
         while True:
             for source in tuple(inputs):
                 if not source.poll():
@@ -188,6 +192,8 @@ class Poller:
             if heard != self._inputs_until:
                 # Something has ended or been served, and whoever waited is about to ask for more.
                 heard, until = self._inputs_until, min(latest, max(until, now + _HURRY_SECONDS))
+                if self._lull:
+                    self._lull, until = False, began + YIELD_EVERY / 2
             if not (inputs and self._events_until < now < until):
                 return
             if self._deferred or self._threads:

@@ -46,6 +46,8 @@ T = TypeVar("T")
 
 # Sleeping and waking take longer than a small transfer does, so short waits poll.
 _SPIN_SECONDS = 0.002
+# A hundred take some 10 us, which is too long if the daemon may be waiting for this core.
+_LOOKS_AT_FLAG = range(100 if YIELD_EVERY else 1)
 # `poll` cannot take a huge timeout, so a longer wait sleeps a day at a time.
 _LONGEST_SLEEP = 86_400
 # A thread that cannot open an eventfd cannot be woken by other threads, so it looks this often.
@@ -229,13 +231,8 @@ class Connection:
         pause = 0.0 if protocol.serving_thread else YIELD_EVERY
         yield_at, seen, routes = now + pause, ring.answers_read, protocol.routes
         while not pending.ended and (now := perf_counter()) < until:
-            if words[LAUNCHED] == number and 0 < words[LAUNCHED_VALUE] == words[FINISHED]:
-                # The flag says that it has succeeded, some microseconds before its answer.
-                nbytes, path = words[LAUNCHED_BYTES], words[LAUNCHED_ROUTE]
-                # If the daemon has gone on to another transfer, those figures may be that one's.
-                if words[LAUNCHED] == number and path < len(routes) and not pending.callbacks:
-                    words[FINISH_SEEN] = number
-                    return _finish_early(pending, nbytes, now - pending.sent, routes[path])
+            if words[LAUNCHED] == number and _watch_flag(words, pending, routes, seen):
+                return
             if words[ANSWERS_WRITTEN] > seen:
                 path, answered, nbytes, seconds = ring.peek(seen)
                 seen += 1
@@ -253,7 +250,6 @@ class Connection:
                     self.run(self.pump, wake=False)
                 os.sched_yield()  # The daemon may be waiting for this core.
                 yield_at = now + pause
-        return None
 
     def _pump_ring(self) -> None:
         """`pump` with no look at the socket. Runs inside a step."""
@@ -339,6 +335,24 @@ class Connection:
         )
         self._release_ring()
         self.carrier.close_after_fork()
+
+
+def _watch_flag(
+    words: memoryview, transfer: Pending, routes: list[compact.Route], answers: int
+) -> bool:
+    """Whether the flag reports a transfer's success within a moment, and before any new answer."""
+    value, nbytes, path = words[LAUNCHED_VALUE], words[LAUNCHED_BYTES], words[LAUNCHED_ROUTE]
+    # If the daemon has gone on to another transfer, those figures may be that one's.
+    if not value or words[LAUNCHED] != transfer.number or path >= len(routes) or transfer.callbacks:
+        return False
+    for _ in _LOOKS_AT_FLAG:
+        if words[FINISHED] == value:
+            words[FINISH_SEEN] = transfer.number
+            _finish_early(transfer, nbytes, perf_counter() - transfer.sent, routes[path])
+            return True
+        if words[ANSWERS_WRITTEN] > answers:
+            break
+    return False
 
 
 def _finish_early(transfer: Pending, nbytes: int, seconds: float, route: compact.Route) -> None:

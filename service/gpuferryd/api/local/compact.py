@@ -12,14 +12,14 @@ from gpuferry._shared.compact import DESCRIBED, INDEXED, PREPARED, Bytes, unpack
 from gpuferry.errors import InvalidRequest, LimitExceeded, again
 from gpuferry.v1 import local_pb2 as pb
 from gpuferryd.api.local.connection import Connection
-from gpuferryd.api.local.early import BOTH_PIECES, EarlyLaunches
+from gpuferryd.api.local.early import EarlyLaunches
 from gpuferryd.api.local.news import LocalNews
 from gpuferryd.api.local.replays import Replays
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.clients.node import Node
 from gpuferryd.core.memory.device import INLINE_PIECES
 from gpuferryd.core.planning.indexed import FEW_INDICES, Indexed
-from gpuferryd.core.transfers.shortcuts import PieceWithin, Template
+from gpuferryd.core.transfers.shortcuts import EarlyTemplate, Template
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.failures import as_error
 
@@ -32,6 +32,8 @@ _Unpack: TypeAlias = Callable[[Any, int], Sequence[Any]]
 
 _head, _HEAD_BYTES = compact.DESCRIBED_HEAD.unpack_from, compact.DESCRIBED_HEAD.size
 _NO_VALUES = struct.Struct("")
+# The values of a piece's frame: each side's offset and size.
+_BOTH_PIECES = struct.Struct("<4Q")
 # A longer index array is viewed where it lies, which the client may still change. That is safe
 # since only a GPU takes so many indices from a template, and it checks them as it copies them.
 _SHORT_ARRAY = max(512, FEW_INDICES, INLINE_PIECES)
@@ -115,8 +117,8 @@ class CompactFrames:
         values: Sequence[Any]
         make: Callable[[], Template | None]
         general: Callable[[], None]
-        if what < PREPARED and length - at == BOTH_PIECES.size:
-            unpack = BOTH_PIECES.unpack_from
+        if what < PREPARED and length - at == _BOTH_PIECES.size:
+            unpack = _BOTH_PIECES.unpack_from
             arguments = (
                 transfer,
                 what == 1,
@@ -149,14 +151,14 @@ class CompactFrames:
         if len(keys) > (_MOST_INDEXED if indexed else _MOST_OTHERS):
             self._forget(keys.popleft())
         self._templates[key], ring = (unpack, template), self._connection.ring
-        if ring and isinstance(template, PieceWithin) and (piece := template.device.early_piece):
-            starter = self._early.of_piece(ring, template, piece)
-            ring.add_starter(compact.with_size(key[0]), BOTH_PIECES.size, starter)
+        if ring and isinstance(template, EarlyTemplate) and template.early:
+            starter = self._early.of_template(ring, template, template.early, unpack)
+            ring.add_starter(compact.with_size(key[0]), key[1], starter)
 
     def _forget(self, key: _Key) -> None:
         _, template = self._templates.pop(key)
-        if (ring := self._connection.ring) and isinstance(template, PieceWithin):
-            ring.remove_starter(compact.with_size(key[0]))
+        if (ring := self._connection.ring) and isinstance(template, EarlyTemplate):
+            ring.remove_starter(compact.with_size(key[0]), key[1])
 
     def _not_accepted(self, frame: bytes, kind: int, number: int) -> None:
         """Only an older piece may be retried or wait for room. A newer client counts."""

@@ -1,29 +1,26 @@
 """Launch a transfer straight from the ring, and do its bookkeeping while it runs.
 
-This is for a transfer with no keywords, from a client that has no other copy running: one piece
-within a GPU, or a prepared transfer that has a replay. Nothing else can happen on the loop between
-the checks, the launch and the rest.
+This is for a transfer with no keywords, from a client that has no other copy running: one piece or
+a few indices, within a GPU or put to another node, or a prepared transfer that has a replay.
+Nothing else can happen on the loop between the checks, the launch and the rest.
 """
 
-import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from time import perf_counter
+from typing import Any
 
 from gpuferry._shared.compact import DESCRIBED
 from gpuferry._shared.ring import FINISHED, LAUNCHED
 from gpuferryd.api.local.news import LocalNews
 from gpuferryd.api.local.ring import COMPACT_ROUTES, Ring, Starter
 from gpuferryd.core.clients.client import Client
-from gpuferryd.core.memory.device import EarlyLaunch, EarlyPiece, Replay
+from gpuferryd.core.memory.device import EarlyLaunch, Replay
 from gpuferryd.core.memory.regions import Access
 from gpuferryd.core.transfers.prepared import Prepared
-from gpuferryd.core.transfers.shortcuts import PieceWithin
+from gpuferryd.core.transfers.shortcuts import EarlyTemplate
 from gpuferryd.core.transfers.submission import Transfers
 from gpuferryd.core.transfers.transfer import Transfer
-
-#: The values of a piece's frame: each side's offset and size.
-BOTH_PIECES = struct.Struct("<4Q")
 
 
 class EarlyLaunches:
@@ -48,28 +45,30 @@ class EarlyLaunches:
                 return False
             if transfer := self._settle(ring, replay, number, value, prepared.nbytes, began):
                 prepared.run_by(transfer)
-                replay.follow(transfer)
-                if not replay.route:  # Then no GPU sets the flag, but the transfer does as it ends.
-                    transfer.flag = ring.flag
-                    ring.launched(transfer)
+                _follow(ring, replay, transfer)
             return True
 
         return start
 
-    def of_piece(self, ring: Ring, template: PieceWithin, piece: EarlyPiece) -> Starter:
-        may_start, accesses = self._may_start, template.accesses
+    def of_template(
+        self,
+        ring: Ring,
+        template: EarlyTemplate,
+        work: EarlyLaunch,
+        unpack: Callable[[bytes, int], Sequence[Any]],
+    ) -> Starter:
+        """`work` is the template's, and `unpack` gives its values."""
+        may_start, accesses, launch = self._may_start, template.accesses, template.launch
 
         def start(number: int, values: bytes) -> bool:
-            if not (ring.flag and may_start(ring, number, accesses)):
+            if not may_start(ring, number, accesses):
                 return False
-            if not (found := template.locate(BOTH_PIECES.unpack(values))):
+            began = perf_counter()
+            if not (size := launch(unpack(values, 0), ring.flag, number)):
                 return False
-            (write, read, size), began = found, perf_counter()
-            if not piece.launch(write, read, size, ring.flag, number):
-                return False
-            if transfer := self._settle(ring, piece, number, number, size, began):
+            if transfer := self._settle(ring, work, number, number, size, began):
                 transfer.use(accesses)
-                piece.follow(transfer)
+                _follow(ring, work, transfer)
             return True
 
         return start
@@ -110,3 +109,10 @@ class EarlyLaunches:
         transfer = Transfer(client.flows, client, number)
         transfer.began, transfer.route, transfer.nbytes = began, route, nbytes
         return transfer
+
+
+def _follow(ring: Ring, work: EarlyLaunch, transfer: Transfer) -> None:
+    work.follow(transfer)
+    if not work.route:  # Then no GPU sets the flag, but the transfer does as it ends.
+        transfer.flag = ring.flag
+        ring.launched(transfer)

@@ -64,11 +64,12 @@ class Replays:
         try:
             if replay := await record(self._client, prepared.plan, ring.flag, value):
                 prepared.held.callback(self._recorded.discard, number)
-                key = compact.prepared_description(number)
+                description = compact.prepared_description(number)
+                key = description, compact.HEAD.size + len(description)
                 prepared.held.callback(replay.close)
-                prepared.held.callback(ring.remove_starter, key)
+                prepared.held.callback(ring.remove_starter, *key)
                 if number in self._client.prepared:
-                    ring.add_starter(key, 0, self._early.of_replay(ring, prepared, replay, value))
+                    ring.add_starter(*key, self._early.of_replay(ring, prepared, replay, value))
         finally:
             if not replay:
                 self._recorded.discard(number)

@@ -43,6 +43,8 @@ from gpuferryd.runtime.poller import Poller, Spin
 COMPACT_ROUTES = {Route(*route): number for number, route in enumerate(compact.ROUTES)}
 #: Takes a compact frame's id and its values. It starts that transfer, or returns False.
 Starter: TypeAlias = Callable[[int, bytes], bool]
+#: What unpacks a request of some length, and the starters for those by their descriptions.
+_Layout: TypeAlias = tuple[Callable[[memoryview, int], tuple[Any, ...]], dict[bytes, Starter]]
 
 _prefix, _pack_answer = ring.PREFIX.unpack_from, compact.SUCCESS_BODY.pack_into
 _LONG_BYTES = 8 << 10
@@ -105,9 +107,8 @@ class Ring:
         #: From `prefer_next_request`.
         self._last = 0
         self._report: Callable[[], object] | None = None
-        self._starters: dict[bytes, Starter] = {}
-        #: By the length of a request that may have a starter: what unpacks it.
-        self._layouts: dict[int, Callable[[memoryview, int], tuple[Any, ...]]] = {}
+        #: By the length of a request that may have a starter.
+        self._layouts: dict[int, _Layout] = {}
 
     # Requests.
 
@@ -139,12 +140,13 @@ class Ring:
     def _start_early(self) -> bool:
         """Try the next request's starter, if it has one and no other request has come."""
         written, at = self.words[REQUESTS_WRITTEN], self._read % REQUEST_BYTES
-        unpack = self._layouts.get(length := written - self._read)
-        if not (unpack and at + length <= REQUEST_BYTES):
+        layout = self._layouts.get(length := written - self._read)
+        if not (layout and at + length <= REQUEST_BYTES):
             return False
+        unpack, starters = layout
         size, follows, kind, number, description, values = unpack(self._requests, at)
         usual = size + 8 == length and kind == _DESCRIBED and follows == self.socket_frames
-        start = self._starters.get(description) if usual and number != self._last else None
+        start = starters.get(description) if usual and number != self._last else None
         if not (start and start(number, values)):
             return False
         # No frame is being kept, since nothing else runs but perhaps an early launch.
@@ -181,18 +183,25 @@ class Ring:
             words[REQUESTS_READ] = after
         return True
 
-    def add_starter(self, description: bytes, values: int, starter: Starter) -> None:
-        """Try it first on a lone request that has this description, and so many bytes of values.
+    def add_starter(self, description: bytes, size: int, starter: Starter) -> None:
+        """Try it first on a lone request whose frame has this description and this size.
 
-        The description includes its size, as `compact.description` gives it.
+        The description includes its own size, as `compact.description` gives it.
         """
+        if size % 8 or self._closed:
+            return
+        values, length = size - compact.HEAD.size - len(description), ring.PREFIX.size + size
         # The ring's prefix, the frame's first two bytes, its id, and the rest.
-        layout = struct.Struct(f"<II2sQ{len(description)}s{values}s")
-        if not (layout.size % 8 or self._closed):
-            self._layouts[layout.size], self._starters[description] = layout.unpack_from, starter
+        unpack = struct.Struct(f"<II2sQ{len(description)}s{values}s").unpack_from
+        # Frames of one size may be divided differently. Then only the latest kind starts early.
+        _, starters = self._layouts.get(length, (None, {}))
+        starters[description], self._layouts[length] = starter, (unpack, starters)
 
-    def remove_starter(self, description: bytes) -> None:
-        self._starters.pop(description, None)
+    def remove_starter(self, description: bytes, size: int) -> None:
+        if layout := self._layouts.get(length := ring.PREFIX.size + size):
+            layout[1].pop(description, None)
+            if not layout[1]:
+                del self._layouts[length]
 
     def keep_frame(self, transfer: Transfer) -> None:
         """Leave the frame that is being served where it is, until its transfer ends."""
@@ -313,5 +322,5 @@ class Ring:
         """Call before the mapping is undone, and touch the ring no more."""
         self.report_last()
         self._closed = True
-        self._starters.clear()
+        self._layouts.clear()
         del self._reader, self._serve_compact  # They refer back to us.

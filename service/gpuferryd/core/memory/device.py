@@ -152,6 +152,9 @@ class ResidentCopy(ABC):
 class IndexedCopy(ABC):
     """A copy between two forms on one device, for any indices. It needs no closing."""
 
+    #: Set if it has a `launch`. This is what finishes or follows that.
+    early: EarlyLaunch | None = None
+
     def __init__(self, source: "IndexedSide", destination: "IndexedSide") -> None:
         """It takes as many indices as these have, and of the same width."""
         self._count = source.count
@@ -167,6 +170,10 @@ class IndexedCopy(ABC):
     @abstractmethod
     def start(self, transfer: Transfer, source: bytes, destination: bytes) -> bool:
         """As `Device.start_piece`. Nothing moves unless the indices are good."""
+
+    def launch(self, source: bytes, destination: bytes, flag: int, value: int) -> bool:
+        """`start` as an early launch."""
+        return False
 
 
 class Device(ABC):

@@ -5,27 +5,53 @@ for transfers with no options. Whatever is unusual or wrong gives False with not
 general way then takes the same transfer, and runs it or words its refusal.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
 from gpuferryd.config.settings import Settings
-from gpuferryd.core.memory.device import INLINE_PAYLOAD_PIECES, Device, IndexedCopy, Mapping
+from gpuferryd.core.clients.client import Client
+from gpuferryd.core.memory.device import (
+    INLINE_PAYLOAD_PIECES,
+    Device,
+    EarlyLaunch,
+    EarlyPiece,
+    IndexedCopy,
+)
 from gpuferryd.core.memory.regions import Access, Part
 from gpuferryd.core.memory.tokens import Tokens
 from gpuferryd.core.planning.indexed import FEW_INDICES, Indexed, IndexedSide
 from gpuferryd.core.planning.plan import Piece, RemotePlan
 from gpuferryd.core.transfers.submission import Transfers
 from gpuferryd.core.transfers.transfer import Transfer
-from gpuferryd.core.transfers.transport import Network
+from gpuferryd.core.transfers.transport import InlinePut, Network
 
 #: Starts a transfer of which all has been worked out but the values that it is given, the caller's
 #: side first. For a piece those are each side's offset and size, and otherwise its index array.
 Template: TypeAlias = Callable[[Transfer, Sequence[Any]], bool]
 
 
-class PieceWithin:
-    """The template for one piece within a device."""
+class EarlyTemplate(ABC):
+    """A template whose transfer may also be launched before it has a `Transfer`."""
+
+    #: The rights that it needs. Whoever calls `launch` checks them first.
+    accesses: tuple[Access, Access]
+    #: What finishes or follows a launch. If it is None, there are no launches.
+    early: EarlyLaunch | None
+
+    @abstractmethod
+    def __call__(self, transfer: Transfer, values: Sequence[Any]) -> bool: ...
+
+    @abstractmethod
+    def launch(self, values: Sequence[Any], flag: int, value: int) -> int:
+        """Returns the transfer's size, or 0 if it has done nothing."""
+
+
+class _PieceWithin(EarlyTemplate):
+    """One piece within a device."""
+
+    early: EarlyPiece | None
 
     def __init__(
         self,
@@ -35,11 +61,11 @@ class PieceWithin:
         theirs: Part,
         putting: bool,
     ) -> None:
-        self.device, self.accesses = device, accesses
+        self._device, self.early, self.accesses = device, device.early_piece, accesses
         self._ours, self._theirs, self._putting = ours, theirs, putting
         self._apart = ours.alias - theirs.alias
 
-    def locate(self, values: Sequence[int]) -> tuple[int, int, int] | None:
+    def _locate(self, values: Sequence[int]) -> tuple[int, int, int] | None:
         """The piece's destination, source and size. None if it is out of bounds or overlaps."""
         (offset, size, other_offset, other_size), ours, theirs = values, self._ours, self._theirs
         inside = 0 < size <= ours.span - offset and size == other_size <= theirs.span - other_offset
@@ -49,30 +75,48 @@ class PieceWithin:
         return (far, near, size) if self._putting else (near, far, size)
 
     def __call__(self, transfer: Transfer, values: Sequence[int]) -> bool:
-        if not ((found := self.locate(values)) and transfer.try_use(self.accesses)):
+        if not ((found := self._locate(values)) and transfer.try_use(self.accesses)):
             return False
         write, read, transfer.nbytes = found
-        return self.device.start_piece(transfer, write, read, transfer.nbytes)
+        return self._device.start_piece(transfer, write, read, transfer.nbytes)
+
+    def launch(self, values: Sequence[int], flag: int, value: int) -> int:
+        if not (self.early and (found := self._locate(values))):
+            return 0
+        write, read, size = found
+        return size if self.early.launch(write, read, size, flag, value) else 0
 
 
-def _piece_to_another_node(
-    network: Network, own: Access, ours: Part, mapping: Mapping, like: RemotePlan
-) -> Template:
+class _PieceToAnotherNode(EarlyTemplate):
     """The other side's rights and bounds are for its owner's daemon to check."""
-    accesses, putting, put_inline = (own, own), like.putting, network.inline_put(like)
 
-    def start(transfer: Transfer, values: Sequence[int]) -> bool:
-        offset, size, other_offset, other_size = values
-        if not (0 < size == other_size <= ours.span - offset and transfer.try_use(accesses)):
+    early: InlinePut | None
+
+    def __init__(
+        self, network: Network, client: Client, own: Access, ours: Part, like: RemotePlan
+    ) -> None:
+        self._network, self.accesses, self._ours, self._like = network, (own, own), ours, like
+        self.early = network.inline_put(like, client) if like.putting else None
+
+    def __call__(self, transfer: Transfer, values: Sequence[int]) -> bool:
+        (offset, size, other_offset, other_size), ours, like = values, self._ours, self._like
+        if not (0 < size == other_size <= ours.span - offset and transfer.try_use(self.accesses)):
             return False
         transfer.nbytes, transfer.remote, at = size, True, ours.address + offset
-        if putting and put_inline(transfer, ((at, size),), other_offset):
+        if self.early and self.early.start(transfer, ((at, size),), other_offset):
             return True
-        side = Piece(mapping, at, size)
-        plan = RemotePlan(like.address, putting, side, like.token, like.part, other_offset)
-        return network.start(transfer, plan)
+        assert ours.mapping is not None
+        side = Piece(ours.mapping, at, size)
+        plan = RemotePlan(like.address, like.putting, side, like.token, like.part, other_offset)
+        return self._network.start(transfer, plan)
 
-    return start
+    def launch(self, values: Sequence[int], flag: int, value: int) -> int:
+        (offset, size, other_offset, other_size), ours = values, self._ours
+        if not (self.early and 0 < size == other_size <= ours.span - offset):
+            return 0
+        return (
+            size if self.early.launch(size, ((ours.address + offset, size),), other_offset) else 0
+        )
 
 
 def _piece_by_the_general_way(
@@ -91,37 +135,53 @@ def _piece_by_the_general_way(
     return start
 
 
-def _indexed_template(
-    accesses: tuple[Access, Access], nbytes: int, copy: IndexedCopy, putting: bool
-) -> Template:
-    start_copy, source, destination = copy.start, int(not putting), int(putting)
+class _IndexArrays(EarlyTemplate):
+    """An index array on each side."""
 
-    def start(transfer: Transfer, values: Sequence[bytes]) -> bool:
-        transfer.nbytes = nbytes
-        return transfer.try_use(accesses) and start_copy(
-            transfer, values[source], values[destination]
-        )
+    def __init__(
+        self, accesses: tuple[Access, Access], nbytes: int, copy: IndexedCopy, putting: bool
+    ) -> None:
+        self.accesses, self._nbytes, self._copy, self.early = accesses, nbytes, copy, copy.early
+        self._source, self._destination = int(not putting), int(putting)
 
-    return start
+    def __call__(self, transfer: Transfer, values: Sequence[bytes]) -> bool:
+        transfer.nbytes, arrays = self._nbytes, (values[self._source], values[self._destination])
+        return transfer.try_use(self.accesses) and self._copy.start(transfer, *arrays)
+
+    def launch(self, values: Sequence[bytes], flag: int, value: int) -> int:
+        launched = self._copy.launch(values[self._source], values[self._destination], flag, value)
+        return self._nbytes if launched else 0
 
 
 class _IndexedToAnotherNode(IndexedCopy):
     """Checks a few indices, and runs the plan that they complete."""
 
+    early: InlinePut | None
+
     def __init__(
-        self, network: Network, like: RemotePlan, near: IndexedSide, far: IndexedSide
+        self,
+        network: Network,
+        client: Client,
+        like: RemotePlan,
+        near: IndexedSide,
+        far: IndexedSide,
     ) -> None:
         """`like` is the plan of such a transfer, and has these sides."""
         super().__init__(*((near, far) if like.putting else (far, near)))
         self._network, self._like, self._near = network, like, near
         few = like.putting and near.pieces <= INLINE_PAYLOAD_PIECES
-        self._put_inline = network.inline_put(like) if few else None
+        self.early = network.inline_put(like, client) if few else None
+
+    def launch(self, source: bytes, destination: bytes, flag: int, value: int) -> bool:
+        if not (self.early and (indices := self._checked(source, destination))):
+            return False
+        return self.early.launch(self._near.nbytes, self._near.form.runs(indices[0]), destination)
 
     def start(self, transfer: Transfer, source: bytes, destination: bytes) -> bool:
         if not (indices := self._checked(source, destination)):
             return False
         transfer.remote, like, form = True, self._like, self._near.form
-        if self._put_inline and self._put_inline(transfer, form.runs(indices[0]), destination):
+        if self.early and self.early.start(transfer, form.runs(indices[0]), destination):
             return True
         assert like.indexed is not None
         near, far = (source, destination) if like.putting else (destination, source)
@@ -158,11 +218,11 @@ class Shortcuts:
             if not (address := self._address_of(token)):
                 return None
             like = RemotePlan(address, putting, Piece(mapping, ours.address, 0), token, other_part)
-            return _piece_to_another_node(self._transfers.network, own, ours, mapping, like)
+            return _PieceToAnotherNode(self._transfers.network, transfer.client, own, ours, like)
         allowed = self._allowed and (other.write if putting else other.read)
         if not (allowed and mapping.device is theirs.device):
             return _piece_by_the_general_way(self._transfers, putting, piece, token)
-        return PieceWithin(mapping.device, (own, other), ours, theirs, putting)
+        return _PieceWithin(mapping.device, (own, other), ours, theirs, putting)
 
     def indexed(
         self, transfer: Transfer, putting: bool, ours: Indexed, theirs: Indexed
@@ -188,7 +248,7 @@ class Shortcuts:
             return None
         bare = ours._replace(indices=b""), theirs._replace(indices=b"")
         copy = sides[0].device.indexed_copy(*sides, partial(self._doubted, putting, *bare))
-        return _indexed_template((own, other), sides[0].nbytes, copy, putting) if copy else None
+        return _IndexArrays((own, other), sides[0].nbytes, copy, putting) if copy else None
 
     def _remote_template(
         self,
@@ -203,8 +263,8 @@ class Shortcuts:
         if not sides or sides[0].count > FEW_INDICES:
             return None
         plan = RemotePlan(address, putting, sides[0], theirs.token, indexed=theirs)
-        copy = _IndexedToAnotherNode(self._transfers.network, plan, *sides)
-        return _indexed_template((own, own), sides[0].nbytes, copy, putting)
+        copy = _IndexedToAnotherNode(self._transfers.network, transfer.client, plan, *sides)
+        return _IndexArrays((own, own), sides[0].nbytes, copy, putting)
 
     def _doubted(
         self,

@@ -1,12 +1,12 @@
 """What the core needs from the code that moves bytes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from gpuferry._shared.array_spec import ArraySpec
 from gpuferryd.core.clients.client import Client
-from gpuferryd.core.memory.device import Replay
+from gpuferryd.core.memory.device import EarlyLaunch, Replay
 from gpuferryd.core.planning.plan import RemotePlan, Runs
 from gpuferryd.core.planning.selection import Step
 from gpuferryd.core.transfers.transfer import Transfer
@@ -63,9 +63,18 @@ class Transport(ABC, Generic[P]):
         raise NotImplementedError
 
 
-#: `Transport.start` for a put that is like another, but reads these runs, of which there are
-#: `INLINE_PAYLOAD_PIECES` at most. The last argument is the other side's offset, or its indices.
-InlinePut: TypeAlias = Callable[[Transfer, Runs, int | bytes], bool]
+class InlinePut(EarlyLaunch):
+    """Any of one client's small puts to another node that differ only in offsets or indices."""
+
+    @abstractmethod
+    def launch(self, size: int, runs: Runs, where: int | bytes) -> bool:
+        """It reads at most `INLINE_PAYLOAD_PIECES` runs, for the other side's offset or indices."""
+
+    def start(self, transfer: Transfer, runs: Runs, where: int | bytes) -> bool:
+        """As `Transport.start`."""
+        if begun := self.launch(transfer.nbytes, runs, where):
+            self.follow(transfer)
+        return begun
 
 
 class RemotePart(NamedTuple):
@@ -84,8 +93,8 @@ class Network(Transport[RemotePlan]):
     names: Sequence[str]
 
     @abstractmethod
-    def inline_put(self, like: RemotePlan) -> InlinePut:
-        """For one client's small puts with no keywords, which need no plans of their own."""
+    def inline_put(self, like: RemotePlan, client: Client) -> InlinePut:
+        """For small puts with no keywords, which need no plans of their own."""
 
     @abstractmethod
     async def parts_of(self, address: str, token: str) -> list[RemotePart]:

@@ -2,7 +2,7 @@
 
 from gpuferry._shared.gpu import scatter
 from gpuferryd.core.memory.device import SMALL_COPY_BYTES, EarlyLaunch, EarlyPiece
-from gpuferryd.core.transfers.transfer import COPY, Transfer
+from gpuferryd.core.transfers.transfer import COPY, KERNEL, Transfer
 from gpuferryd.devices.gpu.completion import INLINE_SECONDS
 from gpuferryd.devices.gpu.launcher import CopyStream
 from gpuferryd.devices.gpu.streams import BRIEF, Streams
@@ -64,7 +64,7 @@ class GpuEarlyPiece(GpuEarlyLaunch, EarlyPiece):
 
     def launch(self, write: int, read: int, size: int, flag: int, value: int) -> bool:
         self._size, self._failure = size, None
-        if not self._choose_stream():
+        if not (flag and self._choose_stream()):
             return False
         try:
             self._context.use()
@@ -72,6 +72,32 @@ class GpuEarlyPiece(GpuEarlyLaunch, EarlyPiece):
         except Exception as error:
             self._failure = error
         return True
+
+
+class GpuEarlyKernel(GpuEarlyLaunch):
+    """A kernel that has been described in advance."""
+
+    route = KERNEL
+
+    def __init__(self, streams: Streams, kernel: scatter.Launch, size: int, forms: object) -> None:
+        """`forms` are as in `Transfer`."""
+        super().__init__(streams)
+        self._kernel, self._size, self._forms = kernel, size, forms
+
+    def launch(self, flag: int, value: int) -> bool:
+        self._failure = None
+        if not (flag and self._choose_stream()):
+            return False
+        try:
+            self._context.use()
+            self._kernel.queue(self._lent.completions.stream, self._lent.words, flag, value)
+        except Exception as error:
+            self._failure = error
+        return True
+
+    def follow(self, transfer: Transfer) -> None:
+        transfer.forms = self._forms
+        super().follow(transfer)
 
 
 def queue_piece(

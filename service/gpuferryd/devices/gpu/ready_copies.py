@@ -10,6 +10,7 @@ from gpuferry.errors import Error
 from gpuferryd.core.memory.device import Doubted, IndexedCopy, Replay, ResidentCopy
 from gpuferryd.core.planning.indexed import IndexedSide
 from gpuferryd.core.transfers.transfer import KERNEL, Transfer
+from gpuferryd.devices.gpu.early import GpuEarlyKernel
 from gpuferryd.devices.gpu.launcher import STAMPS_AT, CopyStream, Launcher, indexed_side
 from gpuferryd.devices.gpu.streams import SMALL, Streams
 
@@ -59,6 +60,15 @@ class FewIndices(IndexedCopy):
         self._streams = streams
         self._launch = launcher.indexed(source, destination, scatter.Launch(launcher.kernels))
         self._forms = source.form, destination.form  # Their rows stay on the GPU while they live.
+        self.early: GpuEarlyKernel = GpuEarlyKernel(
+            streams, self._launch, source.nbytes, self._forms
+        )
+
+    def launch(self, source: bytes, destination: bytes, flag: int, value: int) -> bool:
+        if not self._checked(source, destination):
+            return False
+        self._launch.set_indices(source, destination)
+        return self.early.launch(flag, value)
 
     def start(self, transfer: Transfer, source: bytes, destination: bytes) -> bool:
         if not self._checked(source, destination):

@@ -140,8 +140,8 @@ class Dialer(Network):
         if not (peer and (link := peer.link)) or link.lost or link.eager_bytes > _MOST_UNANSWERED:
             return False
         if _suits_compact(link, transfer, plan):
-            inline = _is_inline(plan) and self.inline_put(plan)
-            if not (inline and inline(transfer, plan.ours.runs(), plan.where)):
+            inline = _is_inline(plan) and self.inline_put(plan, transfer.client)
+            if not (inline and inline.start(transfer, plan.ours.runs(), plan.where)):
                 number, layout = next(link.numbers), OfferLayout(plan, transfer.client)
                 frame = layout.with_header(number, transfer.nbytes, plan.where)[HEADER.size :]
                 EagerInitiator(link, self._staging, transfer, plan, number, frame).start()
@@ -153,8 +153,8 @@ class Dialer(Network):
             return False
         return True
 
-    def inline_put(self, like: RemotePlan) -> InlinePut:
-        return InlinePuts(self.peers, self._staging, like).start
+    def inline_put(self, like: RemotePlan, client: Client) -> InlinePut:
+        return InlinePuts(self.peers, self._staging, like, client)
 
     async def prepare(self, transfer: Transfer, plan: RemotePlan) -> None:
         link = await transfer.follow(self._peer(plan.address).opening)

@@ -116,12 +116,17 @@ class EagerSocket:
                     whole = payload[0] if len(payload) == 1 else b"".join(payload)
                     payload = [seal(header, whole, _new(size := size + TAG_BYTES))]
             pieces = [header + message, *payload]
-            sent = 0 if self._unsent else self._send(self._sock.sendmsg, pieces, (), _NO_SIGNAL)
+            if self._unsent:
+                sent = 0
+            elif payload:
+                sent = self._send(self._sock.sendmsg, pieces, (), _NO_SIGNAL)
+            else:  # A quicker call.
+                sent = self._send(self._sock.send, pieces[0], _NO_SIGNAL)
             if sent < _HEADER_BYTES + len(message) + size:
                 self._send_later(without_first(pieces, sent))
         except MemoryError:  # Part of the frame may have left, so no other can follow it.
             self._fail(_NO_MEMORY)
-        self._keep_polling()
+        self._await_reply()
 
     def send_file(self, descriptor: int, offset: int, frame: memoryview) -> None:
         """Send a whole frame that lies in a file, and must not change until the peer has it.
@@ -135,7 +140,7 @@ class EagerSocket:
                 self._send_later([frame[sent:]])
         except MemoryError:
             self._fail(_NO_MEMORY)
-        self._keep_polling()
+        self._await_reply()
 
     def beat(self) -> None:
         if not self._unsent:
@@ -181,6 +186,10 @@ class EagerSocket:
         self._loop.call_soon(self._listener.close, reason)
 
     # Receiving.
+
+    def _await_reply(self) -> None:
+        self._poller.expect_lull()
+        self._keep_polling()
 
     def _keep_polling(self) -> None:
         self._poller.watch_input(self, self._spin.renew())

@@ -7,6 +7,7 @@ from gpuferryd.core.clients.client import Client
 from gpuferryd.core.memory.device import Replay
 from gpuferryd.core.planning.plan import RemotePlan, Runs
 from gpuferryd.core.transfers.transfer import Transfer
+from gpuferryd.core.transfers.transport import InlinePut
 from gpuferryd.transports.link.compact import OfferLayout
 from gpuferryd.transports.link.eager import EagerInitiator
 from gpuferryd.transports.link.eager_socket import HEADER
@@ -20,26 +21,21 @@ from gpuferryd.transports.staging.windows import Staging
 SOON_SENT = MIB
 
 
-class InlinePuts:
-    """Starts one client's puts that differ only in their offsets or indices. It owns nothing."""
+class InlinePuts(InlinePut):
+    """Copies a payload, and sends it unless that copy is late. It owns nothing."""
 
-    def __init__(self, peers: Mapping[str, Peer], staging: Staging, like: RemotePlan) -> None:
+    def __init__(
+        self, peers: Mapping[str, Peer], staging: Staging, like: RemotePlan, client: Client
+    ) -> None:
         self._peers, self._staging, self._copies = peers, staging, staging.inline
         self._like, self._address, self._device = like, like.address, like.ours.device
         self._from_gpu = self._device is not staging.host
-        self._layout: OfferLayout | None = None
-        #: From `send` to `follow`: the link, its buffer, the offer's number, the offer after its
+        self._layout = OfferLayout(like, client)
+        #: From `launch` to `follow`: the link, its buffer, the offer's number, the offer after its
         #: header, and whether it has left.
         self._begun: tuple[Link, SendBuffer, int, bytes, bool] | None = None
 
-    def start(self, transfer: Transfer, runs: Runs, where: int | bytes) -> bool:
-        """An `InlinePut`."""
-        if begun := self.send(transfer.client, transfer.nbytes, runs, where):
-            self.follow(transfer)
-        return begun
-
-    def send(self, client: Client, size: int, runs: Runs, where: int | bytes) -> bool:
-        """Copy, and send unless that is late. If this returns True, call `follow` at once."""
+    def launch(self, size: int, runs: Runs, where: int | bytes) -> bool:
         peer, copies = self._peers.get(self._address), self._copies
         if not (peer and (link := peer.link) and (eager_socket := link.eager_socket)):
             return False
@@ -49,9 +45,7 @@ class InlinePuts:
         at = buffer.address if wants_buffer and not unanswered else 0
         if not copies.begin(self._device, runs, size, None, at):
             return False
-        if not (layout := self._layout):
-            layout = self._layout = OfferLayout(self._like, client)
-        start = layout.with_header(number := next(link.numbers), size, where)
+        start = self._layout.with_header(number := next(link.numbers), size, where)
         frame = at and buffer.frame(start, size)
         if (sent := copies.finish()) and frame:
             eager_socket.send_file(buffer.descriptor, *frame)
@@ -63,9 +57,9 @@ class InlinePuts:
         return True
 
     def follow(self, transfer: Transfer) -> None:
-        """Have the transfer end as what `send` has begun does."""
         assert self._begun is not None
         (link, buffer, number, offer, sent), self._begun = self._begun, None
+        transfer.remote = True
         if not sent:
             buffer.keep_for(transfer)
         EagerInitiator(link, self._staging, transfer, self._like, number, offer).follow_inline(sent)
@@ -77,16 +71,15 @@ class InlineReplay(Replay):
     def __init__(
         self, peers: Mapping[str, Peer], staging: Staging, plan: RemotePlan, client: Client
     ) -> None:
-        self._peers, self._plan, self._puts = peers, plan, InlinePuts(peers, staging, plan)
-        self._arguments = client, plan.ours.nbytes, plan.ours.runs(), plan.where
+        self._peers, self._plan, self._puts = peers, plan, InlinePuts(peers, staging, plan, client)
+        self._arguments = plan.ours.nbytes, plan.ours.runs(), plan.where
 
     def launch(self) -> bool:
         if self._plan.steps:  # A compact offer can name those only if the other node keeps them.
             peer = self._peers.get(self._plan.address)
             if not (peer and peer.link and peer.link.plans.get(self._plan.number)):
                 return False
-        return self._puts.send(*self._arguments)
+        return self._puts.launch(*self._arguments)
 
     def follow(self, transfer: Transfer) -> None:
-        transfer.remote = True
         self._puts.follow(transfer)

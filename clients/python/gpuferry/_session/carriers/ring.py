@@ -82,7 +82,8 @@ class Ring:
         end, follows = self._written + length, self.socket_frames
         if end > self._limit or follows is None:
             return False
-        pack_into(self._requests, self._written % REQUEST_BYTES, size, follows, DESCRIBED, number, body)
+        at = self._written % REQUEST_BYTES
+        pack_into(self._requests, at, size, follows, DESCRIBED, number, body)
         self.words[REQUESTS_WRITTEN] = self._written = end
         self._wake_daemon()
         return True

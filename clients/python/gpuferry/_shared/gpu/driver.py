@@ -152,7 +152,7 @@ class Driver(Protocol):
     def idle_test(self, ordinal: int) -> Callable[[int, bool], bool]:
         """A quicker `stream_state` for the usual case. It gives False only to mean "ask that".
 
-        It takes a stream's handle, and whether that may also be busy so long as it is not capturing.
+        It takes a stream's handle, and whether it is enough that the stream is not capturing.
         """
 
     def stream_state(self, ordinal: int, stream: Stream) -> StreamState:
