@@ -40,14 +40,14 @@ def copy_pieces(driver):
     for number, (size, skip) in enumerate(cases, start=1):
         source, destination = Memory(skip + size, "cuda:0", 1), Memory(size, "cuda:0")
         piece = destination.address, source.address + skip, size
-        kernels.copy_piece(stream, *piece, words.address, words.address + 8, number)
+        kernels.piece(*piece, words.address, words.address + 8, number)(stream)
         driver.synchronize(stream)
         assert np.array_equal(destination.read(), source.read()[skip:]), (size, skip)
         assert words.read().view(np.int64).tolist() == [0, number]
     long_sizes = 16, 8192, 8208, SIZE
     for size in long_sizes:
         source, destination = Memory(size, "cuda:0", 1), Memory(size, "cuda:0")
-        kernels.copy_long_piece(stream, destination.address, source.address, size)
+        kernels.long_piece(destination.address, source.address, size)(stream)
         driver.synchronize(stream)
         assert np.array_equal(destination.read(), source.read()), size
     source, destination = Memory(SIZE, "cuda:0", 2), Memory(SIZE, "cuda:0")

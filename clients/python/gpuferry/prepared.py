@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any, TypeVar
 
+from gpuferry._quick_send import quick_send
 from gpuferry._session.connection import Reentered
 from gpuferry._session.protocol import Pending
 from gpuferry._session.session import Session
@@ -89,10 +90,19 @@ class PreparedBase(Sides):
         transfer._session = self._session
         if stream is None:
             stream = self._stream
-        if self._template and notify is None:
+        connection = self._session.connection
+        if (template := self._template) and notify is None:
+            body, transfer._origins, tests = (
+                template.description,
+                self._origins,
+                template.idle_tests,
+            )
             if stream is False:
-                transfer._awaited = ()
-            if transfer._start_compactly(self._template, b"", b"", stream):
+                transfer._awaited = tests = ()
+            usual = stream is None or stream is False
+            if usual and quick_send(connection, transfer, body, (), template.held, tests, False):
+                return transfer
+            if transfer._is_free_to_start(template, stream) and transfer._submit_compact(body, ()):
                 return transfer
         elif self._closed:
             raise NotFound("the prepared transfer has been closed")
@@ -103,7 +113,6 @@ class PreparedBase(Sides):
         else:
             (source, destination), options = self._sides, self._with(notify, stream)
             return kind(self._session, self._putting, source, destination, options)
-        connection = self._session.connection
         request = Request()
         message = request.put.transfer if self._putting else request.get.transfer
         message.prepared = self._number

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple, TypedDict
 
+from gpuferry._quick_send import quick_send
 from gpuferry._session.connection import Reentered
 from gpuferry._session.protocol import Pending
 from gpuferry._session.session import Session, seconds
@@ -103,30 +104,30 @@ class TransferBase(Sides, Pending):
         self, template: Template, values: Bytes, others: Bytes, stream: Any
     ) -> bool:
         """Check its arrays and its streams, and send a compact frame if nothing is in the way."""
-        description, self._origins = template.description, template.origins
-        for it in template.held:
-            if not it.arrays.at_rest(it.part):
-                self._note_held(it)
-        if self._awaited is None:
-            unordered = stream is False
-            idle = unordered or (stream is None and not self._export_signals)
-            for current_stream, is_idle in template.idle_tests:
-                idle = idle and (now := current_stream()) is not None and is_idle(now, unordered)
-            if not idle:
-                self._awaited = self._ready(stream)
-                if self._awaited:
-                    return False
-        connection, rest = self._session.connection, _NO_PARTS
+        body, rest, self._origins = template.description, _NO_PARTS, template.origins
+        connection, held, fits = self._session.connection, template.held, True
         if len(values) <= _JOINED_BYTES:
-            description = description + values + others
-            if connection.submit_short(self, description):
-                return True
-        elif len(values) + len(others) <= self._session.most_compact_bytes:
-            rest = values, others
+            body = body + values + others
         else:
-            return False
-        submit = connection.protocol.submit_compact
-        return connection.run(submit, self, description, rest, wake=False)
+            rest = values, others
+            fits = len(values) + len(others) <= self._session.most_compact_bytes
+        unordered = stream is False
+        if fits and quick_send(connection, self, body, rest, held, template.idle_tests, unordered):
+            return True
+        is_free = self._is_free_to_start(template, stream)
+        return is_free and fits and self._submit_compact(body, rest)
+
+    def _is_free_to_start(self, template: Template, stream: Any) -> bool:
+        """The thorough check: note all that it must wait for, and say whether no stream is busy."""
+        for it in template.held:
+            self._note_held(it)
+        if self._awaited is None:
+            self._awaited = self._ready(stream)
+        return not self._awaited
+
+    def _submit_compact(self, body: bytes, rest: Sequence[Bytes]) -> bool:
+        connection = self._session.connection
+        return connection.run(connection.protocol.submit_compact, self, body, rest, wake=False)
 
     def _send(self, request: Request, message: pb.Transfer, size: int, options: Options) -> None:
         """Add the keywords to a request of at most `size` bytes, and submit it."""

@@ -13,6 +13,7 @@ an answer. What an interruption does depends on where it lands:
 - Anywhere else, both are harmless.
 """
 
+import ctypes
 import io
 import math
 import os
@@ -52,6 +53,8 @@ _LOOKS_AT_FLAG = range(100 if YIELD_EVERY else 1)
 _LONGEST_SLEEP = 86_400
 # A thread that cannot open an eventfd cannot be woken by other threads, so it looks this often.
 _SHORT_SLEEP = 0.01
+# Unlike `os.sched_yield`, this lets go of the GIL.
+_yield = ctypes.CDLL(None).sched_yield
 _WAKE = (1).to_bytes(8, sys.byteorder)
 
 # Every open connection, so that a forked child can close them. This also keeps registered arrays
@@ -76,12 +79,13 @@ class Connection:
         #: By region number: the arrays that must stay alive while the daemon can reach them.
         self.held_arrays: dict[int, HeldArrays] = {}
         self.closed = False
-        self._lock = threading.RLock()
-        # `_interrupted` is set for good once any step has raised an exception.
-        self._in_step = self._interrupted = False
+        #: These four are for `run`, and for `quick_send`, which spells that out.
+        self.lock = threading.RLock()
+        # `interrupted` is set for good once any step has raised an exception.
+        self.in_step = self.interrupted = False
         #: The eventfd of each thread that sleeps.
         self._sleepers: set[io.FileIO] = set()
-        self._after_step: deque[Callable[[], object]] = deque()
+        self.put_off: deque[Callable[[], object]] = deque()
         _OPEN.add(self)
 
     def use_ring(self, ring: Ring) -> None:
@@ -104,13 +108,13 @@ class Connection:
         if (serving := self.protocol.serving_thread) and serving.ident == threading.get_ident():
             raise _reentered()
         try:
-            with self._lock:
-                if self._in_step:
+            with self.lock:
+                if self.in_step:
                     raise _reentered()
                 try:
-                    self._in_step = True
+                    self.in_step = True
                     # Repeat the `abort` below, which may itself have been interrupted.
-                    if self._interrupted:
+                    if self.interrupted:
                         self.carrier.abort()
                     result = step(*arguments)
                     if self._sleepers and wake:
@@ -119,59 +123,26 @@ class Connection:
                 except BaseException:
                     # A message may be half sent, or missing from the protocol's tables. Somebody
                     # could then wait for ever, so end the client instead.
-                    self._interrupted = True
+                    self.interrupted = True
                     self.carrier.abort()
                     raise
                 finally:
-                    self._in_step = False
+                    self.in_step = False
         finally:
-            if self._after_step:
-                self._do_what_was_put_off()
+            if self.put_off:
+                self.do_what_was_put_off()
 
-    def submit_short(self, transfer: Pending, body: bytes) -> bool:
-        """Send a transfer through the ring, as a compact frame that has this after its head.
-
-        This is `run(protocol.submit_compact)` for the usual case, spelled out so that the daemon
-        has the frame some 0.4 us sooner. If it returns False it has done nothing: use that.
-        """
-        protocol, ring = self.protocol, self.carrier.ring
-        if not ring or protocol.serving_thread:
-            return False
-        try:
-            with self._lock:
-                if self._in_step or self._interrupted:
-                    return False
-                try:
-                    self._in_step, transfers = True, protocol.transfers
-                    if protocol.lost or protocol.queued or len(transfers) >= protocol.max_in_flight:
-                        return False
-                    if sent := ring.send_short(number := next(protocol.numbers), body):
-                        transfer.number, transfer.sent = number, perf_counter()
-                        transfers[number] = transfer
-                    return sent
-                except BaseException:
-                    # As in `run`. A shared method would not do, since Python can be interrupted
-                    # again as it enters one, before this has been noted.
-                    self._interrupted = True
-                    self.carrier.abort()
-                    raise
-                finally:
-                    self._in_step = False
-        finally:
-            if self._after_step:
-                self._do_what_was_put_off()
-
-    def _do_what_was_put_off(self) -> None:
-        while self._after_step and not self._in_step:
+    def do_what_was_put_off(self) -> None:
+        while self.put_off and not self.in_step:
             try:
-                work = self._after_step.popleft()
+                work = self.put_off.popleft()
             except IndexError:  # Another thread has taken the last item.
                 break
             work()
 
     def after_this_step(self, work: Callable[[], object]) -> None:
         """Call `work` once the current step has ended. For a caller that has got `Reentered`."""
-        self._after_step.append(work)
+        self.put_off.append(work)
 
     def _wake_sleepers(self) -> None:
         for sleeper in tuple(self._sleepers):
@@ -192,7 +163,7 @@ class Connection:
                 self._wake_sleepers()
             if len(responses) == 1 and not everything:
                 return
-        if protocol.lost and self._interrupted:
+        if protocol.lost and self.interrupted:
             # The first `end_all` may have been interrupted, leaving some waits unfinished.
             protocol.end_all(protocol.lost)
 
@@ -243,13 +214,16 @@ class Connection:
             elif words[SOCKET_WRITES] != ring.socket_writes:
                 self.run(self.pump, wake=False)
             elif now > yield_at:
-                # This system call lets other threads have the GIL, and notices a daemon's death.
-                poll = select.poll()
-                poll.register(self._fd, select.POLLIN)
-                if poll.poll(0):
+                # Nothing in the ring tells of the rest of a large answer, or of the daemon's death.
+                if words[LAUNCHED] != number and self._readable():
                     self.run(self.pump, wake=False)
-                os.sched_yield()  # The daemon may be waiting for this core.
+                _yield()  # The daemon may be waiting for this core, or a thread for the GIL.
                 yield_at = now + pause
+
+    def _readable(self) -> bool:
+        poll = select.poll()
+        poll.register(self._fd, select.POLLIN)
+        return bool(poll.poll(0))
 
     def _pump_ring(self) -> None:
         """`pump` with no look at the socket. Runs inside a step."""
@@ -305,7 +279,7 @@ class Connection:
             return False
         finally:
             if eventfd:
-                with self._lock:
+                with self.lock:
                     self._sleepers.discard(eventfd)
                     eventfd.close()
 
@@ -326,8 +300,8 @@ class Connection:
     def _close_after_fork(self) -> None:
         """In a forked child, end the inherited client without disturbing the parent's."""
         # Only the forking thread exists here, so a lock that another one held would never be free.
-        self._lock, self._sleepers = threading.RLock(), set()
-        self._in_step, self.closed, self.protocol.serving_thread = False, True, None
+        self.lock, self._sleepers = threading.RLock(), set()
+        self.in_step, self.closed, self.protocol.serving_thread = False, True, None
         # The callbacks are the parent's: they would write its signal page and wake its event loops.
         self.protocol.drop_callbacks()
         self.protocol.end_all(
@@ -345,10 +319,11 @@ def _watch_flag(
     # If the daemon has gone on to another transfer, those figures may be that one's.
     if not value or words[LAUNCHED] != transfer.number or path >= len(routes) or transfer.callbacks:
         return False
+    route, sent = routes[path], transfer.sent
     for _ in _LOOKS_AT_FLAG:
         if words[FINISHED] == value:
             words[FINISH_SEEN] = transfer.number
-            _finish_early(transfer, nbytes, perf_counter() - transfer.sent, routes[path])
+            _finish_early(transfer, nbytes, perf_counter() - sent, route)
             return True
         if words[ANSWERS_WRITTEN] > answers:
             break

@@ -13,7 +13,7 @@ SUPPORTED = platform.machine() == "x86_64"
 
 # The positions of the header's 64-bit words. Those that different sides write, and those that
 # change at different times, lie in different cache lines.
-REQUESTS_WRITTEN, CLIENT_SLEEPS, ANSWERS_READ, FINISH_SEEN = 0, 1, 2, 3
+REQUESTS_WRITTEN, CLIENT_SLEEPS, ANSWERS_READ, FINISH_SEEN, PREVIEWED = 0, 1, 2, 3, 4
 REQUESTS_READ = 16
 DAEMON_SLEEPS = 32
 ANSWERS_WRITTEN, SOCKET_WRITES = 48, 49
@@ -22,7 +22,8 @@ FINISHED = 80
 #: In `CLIENT_SLEEPS`: the client waits in an event loop, so answer it on the socket.
 NEVER_POLLS = (1 << 64) - 1
 
-HEADER_BYTES = ANSWERS_AT = 4096
+HEADER_BYTES = PREVIEW_AT = 1024
+PREVIEW_BYTES, ANSWERS_AT = 3072, 4096
 ANSWERS, ANSWER_BYTES = 1024, 32
 ROUTES_AT, ROUTES, ROUTE_BYTES = 36 << 10, 28, 1024
 REQUESTS_AT, REQUEST_BYTES = 64 << 10, 1 << 20

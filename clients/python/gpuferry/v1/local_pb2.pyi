@@ -96,6 +96,7 @@ class ShareRingRequest(google.protobuf.message.Message):
       byte  16, the client's: answers read, ever
       byte  24, the client's: the id of the last transfer whose success it has learnt from byte 640.
                 The daemon may then launch the next request before it writes that transfer's answer.
+      byte  32, the client's: a new number each time that it has written a preview
       byte 128, the daemon's: bytes of requests read, ever
       byte 256, the daemon's: a new odd number each time that it sleeps, and even while it polls
       byte 384, the daemon's: answers written, ever
@@ -104,6 +105,9 @@ class ShareRingRequest(google.protobuf.message.Message):
                 value at 536, which is not 0. The id is 0 while those three change.
       byte 640, the GPU's or the daemon's: that value, as soon as that transfer has succeeded.
                 Its answer still follows.
+    From byte 1,024 comes the preview: a copy of a request that the client is about to write, if it
+    fits. The daemon may check that in advance, but acts only on the request itself.
+
     From byte 4,096 come 1,024 answers of 32 bytes, each a compact frame from the daemon. Their paths
     may be numbered up to 27: from 36 KiB + 1 KiB * number on, the daemon has then written u16 size and
     "transport\\0path\\0staged\\0reason", where staged is 0 or 1.

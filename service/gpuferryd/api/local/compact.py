@@ -12,7 +12,7 @@ from gpuferry._shared.compact import DESCRIBED, INDEXED, PREPARED, Bytes, unpack
 from gpuferry.errors import InvalidRequest, LimitExceeded, again
 from gpuferry.v1 import local_pb2 as pb
 from gpuferryd.api.local.connection import Connection
-from gpuferryd.api.local.early import EarlyLaunches
+from gpuferryd.api.local.early import EarlyLaunches, TemplateStarter
 from gpuferryd.api.local.news import LocalNews
 from gpuferryd.api.local.replays import Replays
 from gpuferryd.core.clients.client import Client
@@ -152,7 +152,7 @@ class CompactFrames:
             self._forget(keys.popleft())
         self._templates[key], ring = (unpack, template), self._connection.ring
         if ring and isinstance(template, EarlyTemplate) and template.early:
-            starter = self._early.of_template(ring, template, template.early, unpack)
+            starter = TemplateStarter(self._early, template, template.early, unpack)
             ring.add_starter(compact.with_size(key[0]), key[1], starter)
 
     def _forget(self, key: _Key) -> None:

@@ -24,56 +24,14 @@ from gpuferryd.core.transfers.transfer import Transfer
 
 
 class EarlyLaunches:
-    """Makes the starters for one client's ring. It owns nothing."""
+    """What the starters of one client's ring share. It owns nothing."""
 
     def __init__(self, transfers: Transfers, client: Client, news: LocalNews) -> None:
         self._transfers, self._client, self._news = transfers, client, news
         #: The id of the last copy that became a transfer, and the value that its flag gets.
         self._followed = self._value = 0
 
-    def of_replay(self, ring: Ring, prepared: Prepared, replay: Replay, value: int) -> Starter:
-        """`value` is what the replay stores at the ring's flag."""
-        may_start, words, accesses = self._may_start, ring.words, prepared.accesses
-
-        def start(number: int, _: bytes) -> bool:
-            if not may_start(ring, number, accesses):
-                return False
-            # Both may be left from the last start, which had the same value.
-            words[LAUNCHED] = words[FINISHED] = 0
-            began = perf_counter()
-            if not replay.launch():
-                return False
-            if transfer := self._settle(ring, replay, number, value, prepared.nbytes, began):
-                prepared.run_by(transfer)
-                _follow(ring, replay, transfer)
-            return True
-
-        return start
-
-    def of_template(
-        self,
-        ring: Ring,
-        template: EarlyTemplate,
-        work: EarlyLaunch,
-        unpack: Callable[[bytes, int], Sequence[Any]],
-    ) -> Starter:
-        """`work` is the template's, and `unpack` gives its values."""
-        may_start, accesses, launch = self._may_start, template.accesses, template.launch
-
-        def start(number: int, values: bytes) -> bool:
-            if not may_start(ring, number, accesses):
-                return False
-            began = perf_counter()
-            if not (size := launch(unpack(values, 0), ring.flag, number)):
-                return False
-            if transfer := self._settle(ring, work, number, number, size, began):
-                transfer.use(accesses)
-                _follow(ring, work, transfer)
-            return True
-
-        return start
-
-    def _may_start(self, ring: Ring, number: int, accesses: Sequence[Access]) -> bool:
+    def may_start(self, ring: Ring, number: int, accesses: Sequence[Access]) -> bool:
         """Whether the id is new, the rights hold, and the client has no copy running.
 
         Its last transfer need not have been retired, since that can be done while this one runs.
@@ -89,7 +47,7 @@ class EarlyLaunches:
         has_copied = self._followed in running and ring.words[FINISHED] == self._value
         return has_copied and len(running) == 1 and number != self._followed
 
-    def _settle(
+    def settle(
         self, ring: Ring, work: EarlyLaunch, number: int, value: int, nbytes: int, began: float
     ) -> Transfer | None:
         """After a launch: report its success if that comes at once, or else make its transfer."""
@@ -109,6 +67,57 @@ class EarlyLaunches:
         transfer = Transfer(client.flows, client, number)
         transfer.began, transfer.route, transfer.nbytes = began, route, nbytes
         return transfer
+
+
+class ReplayStarter(Starter):
+    """For a prepared transfer that has a replay. It owns neither."""
+
+    work: Replay
+
+    def __init__(
+        self, early: EarlyLaunches, prepared: Prepared, replay: Replay, value: int
+    ) -> None:
+        """`value` is what the replay stores at the ring's flag."""
+        self._early, self._prepared, self.work, self._value = early, prepared, replay, value
+
+    def check(self, ring: Ring, number: int, values: bytes) -> bool:
+        if not (self._early.may_start(ring, number, self._prepared.accesses) and self.work.check()):
+            return False
+        # Both may be left from the last start, which had the same value.
+        ring.words[LAUNCHED] = ring.words[FINISHED] = 0
+        return True
+
+    def launched(self, ring: Ring, number: int, began: float) -> None:
+        prepared, work = self._prepared, self.work
+        if transfer := self._early.settle(ring, work, number, self._value, prepared.nbytes, began):
+            prepared.run_by(transfer)
+            _follow(ring, work, transfer)
+
+
+class TemplateStarter(Starter):
+    """For a template that has early work. It owns nothing."""
+
+    def __init__(
+        self,
+        early: EarlyLaunches,
+        template: EarlyTemplate,
+        work: EarlyLaunch,
+        unpack: Callable[[bytes, int], Sequence[Any]],
+    ) -> None:
+        """`unpack` gives the template's values."""
+        self._early, self._template, self.work, self._unpack = early, template, work, unpack
+        self._nbytes = 0
+
+    def check(self, ring: Ring, number: int, values: bytes) -> bool:
+        if not self._early.may_start(ring, number, self._template.accesses):
+            return False
+        self._nbytes = self._template.check(self._unpack(values, 0), ring.flag, number)
+        return self._nbytes > 0
+
+    def launched(self, ring: Ring, number: int, began: float) -> None:
+        if transfer := self._early.settle(ring, self.work, number, number, self._nbytes, began):
+            transfer.use(self._template.accesses)
+            _follow(ring, self.work, transfer)
 
 
 def _follow(ring: Ring, work: EarlyLaunch, transfer: Transfer) -> None:

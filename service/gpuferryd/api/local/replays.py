@@ -5,7 +5,7 @@ That is possible for a copy within one GPU, and for a small put to another node.
 
 from gpuferry._shared import compact
 from gpuferryd.api.local.connection import Connection
-from gpuferryd.api.local.early import EarlyLaunches
+from gpuferryd.api.local.early import EarlyLaunches, ReplayStarter
 from gpuferryd.api.local.ring import Ring
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.transfers.prepared import Prepared
@@ -69,7 +69,7 @@ class Replays:
                 prepared.held.callback(replay.close)
                 prepared.held.callback(ring.remove_starter, *key)
                 if number in self._client.prepared:
-                    ring.add_starter(*key, self._early.of_replay(ring, prepared, replay, value))
+                    ring.add_starter(*key, ReplayStarter(self._early, prepared, replay, value))
         finally:
             if not replay:
                 self._recorded.discard(number)

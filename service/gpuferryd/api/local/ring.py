@@ -6,6 +6,7 @@ such as how far it has read, is kept here and only shown to the client.
 
 import asyncio
 import struct
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias
@@ -27,24 +28,25 @@ from gpuferry._shared.ring import (
     LAUNCHED_ROUTE,
     LAUNCHED_VALUE,
     NEVER_POLLS,
+    PREVIEW_BYTES,
+    PREVIEWED,
     REQUEST_BYTES,
     REQUESTS_READ,
     REQUESTS_WRITTEN,
     SOCKET_WRITES,
 )
+from gpuferry._shared.spinning import YIELD_EVERY
 from gpuferry.errors import Error, InvalidRequest
 from gpuferryd.config.settings import Settings
-from gpuferryd.core.memory.device import Gpu, Mapping
+from gpuferryd.core.memory.device import EarlyLaunch, Gpu, Mapping
 from gpuferryd.core.transfers.transfer import Route, Transfer
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.poller import Poller, Spin
 
 #: The number by which a compact frame names each route.
 COMPACT_ROUTES = {Route(*route): number for number, route in enumerate(compact.ROUTES)}
-#: Takes a compact frame's id and its values. It starts that transfer, or returns False.
-Starter: TypeAlias = Callable[[int, bytes], bool]
 #: What unpacks a request of some length, and the starters for those by their descriptions.
-_Layout: TypeAlias = tuple[Callable[[memoryview, int], tuple[Any, ...]], dict[bytes, Starter]]
+_Layout: TypeAlias = tuple[Callable[[bytes], tuple[Any, ...]], dict[bytes, "Starter"]]
 
 _prefix, _pack_answer = ring.PREFIX.unpack_from, compact.SUCCESS_BODY.pack_into
 _LONG_BYTES = 8 << 10
@@ -52,6 +54,20 @@ _DESCRIBED = bytes((0, compact.DESCRIBED))
 # A client that starts one transfer after another seldom takes longer from a flag to its request.
 _NEXT_REQUEST_SECONDS = 0.00005
 _SCRIBBLED = "ring: it does not hold a request where its counter says so"
+
+
+class Starter(ABC):
+    """Makes the early launches for one description."""
+
+    work: EarlyLaunch
+
+    @abstractmethod
+    def check(self, ring: "Ring", number: int, values: bytes) -> bool:
+        """Whether `work` may now be launched for a frame with this id and values. Nothing moves."""
+
+    @abstractmethod
+    def launched(self, ring: "Ring", number: int, began: float) -> None:
+        """Do all that is left after that launch."""
 
 
 class Reader(NamedTuple):
@@ -85,12 +101,15 @@ class Ring:
         memory = MEMORY[mapping.address : mapping.address + ring.SIZE]
         self.words = memory[: ring.HEADER_BYTES].cast("Q")
         self._answers, self._requests = memory[ring.ANSWERS_AT :], memory[ring.REQUESTS_AT :]
+        self._preview = memory[ring.PREVIEW_AT : ring.PREVIEW_AT + PREVIEW_BYTES]
         self._routes, self._paths = memory[ring.ROUTES_AT :], COMPACT_ROUTES.copy()
         self._fence, self._closed = ring.new_fence(), False
         self._longest = min(ring.LONGEST_FRAME, settings.max_message_bytes)
         self._read = self._answered = self._socket_writes = 0
         #: The client's counter of requests when we last looked, and its sleep that we last ended.
         self._seen = self._woken = 0
+        #: The last preview that we have looked at.
+        self._previewed = 0
         #: Odd while we sleep.
         self._sleeps = 1
         self.words[DAEMON_SLEEPS] = self._sleeps
@@ -116,12 +135,15 @@ class Ring:
         if self._closed:
             return False
         was_idle = self.words[REQUESTS_WRITTEN] == self._seen
-        if was_idle and not (self._last and self._next_request_comes()):
+        is_silent = was_idle and self.words[PREVIEWED] == self._previewed
+        if is_silent and not (self._last and self._next_request_comes()):
             return perf_counter() < self._spin.until or not self._sleep()
         # A lone request is served from here, which is the shortest way. A burst takes turns.
         reader = self._reader
         try:
-            if not (served := self._start_early()) and was_idle:
+            if served := self._start_early():
+                self._start_those_that_follow()
+            elif was_idle:
                 return True  # The last transfer is retired first, since this may need its stream.
             served = served or self._serve_frame()
         except Exception as error:
@@ -138,20 +160,46 @@ class Ring:
         return self._start_early() or self._serve_frame()
 
     def _start_early(self) -> bool:
-        """Try the next request's starter, if it has one and no other request has come."""
-        written, at = self.words[REQUESTS_WRITTEN], self._read % REQUEST_BYTES
-        layout = self._layouts.get(length := written - self._read)
+        """Try the next request's starter, if it has one and no other request has come.
+
+        The checks can be made on a preview, while the client makes its own. The request must then
+        come within a moment, and have the very same bytes.
+        """
+        words, read, at = self.words, self._read, self._read % REQUEST_BYTES
+        previewed, self._previewed = self._previewed, words[PREVIEWED]
+        length, patience = words[REQUESTS_WRITTEN] - read, 0.0
+        if not length and previewed != self._previewed and (patience := self._patience()):
+            length = ring.PREFIX.size + _prefix(self._preview)[0]
+        layout = self._layouts.get(length)
         if not (layout and at + length <= REQUEST_BYTES):
             return False
-        unpack, starters = layout
-        size, follows, kind, number, description, values = unpack(self._requests, at)
+        (unpack, starters), in_ring = layout, self._requests[at : at + length]
+        request = (self._preview[:length] if patience else in_ring).tobytes()
+        size, follows, kind, number, description, values = unpack(request)
         usual = size + 8 == length and kind == _DESCRIBED and follows == self.socket_frames
-        start = starters.get(description) if usual and number != self._last else None
-        if not (start and start(number, values)):
+        starter = starters.get(description) if usual and number != self._last else None
+        if not (starter and starter.check(self, number, values)):
             return False
+        end, work, until = read + length, starter.work, (now := perf_counter()) + patience
+        while (written := words[REQUESTS_WRITTEN]) == read and now < until:
+            now = perf_counter()
+        if not (written == end and request.startswith(in_ring) and work.launch()):
+            return False
+        starter.launched(self, number, now)
         # No frame is being kept, since nothing else runs but perhaps an early launch.
-        self.words[REQUESTS_READ] = self._read = self._seen = written
+        words[REQUESTS_READ] = self._read = self._seen = end
         return True
+
+    def _start_those_that_follow(self) -> None:
+        """After a small copy the next request is so close that the poller would delay it."""
+        until = perf_counter() + YIELD_EVERY
+        while self._report and perf_counter() < until:
+            if not (self._next_request_comes() and self._start_early()):
+                break
+
+    def _patience(self) -> float:
+        """For how long we may spin for a request that is about to come."""
+        return min(_NEXT_REQUEST_SECONDS, self._poller.time_to_spare())
 
     def _serve_frame(self) -> bool:
         """A long compact frame is only viewed. A GPU checks its index arrays as it copies them."""
@@ -188,11 +236,11 @@ class Ring:
 
         The description includes its own size, as `compact.description` gives it.
         """
-        if size % 8 or self._closed:
-            return
         values, length = size - compact.HEAD.size - len(description), ring.PREFIX.size + size
+        if length % 8 or length > PREVIEW_BYTES or self._closed:
+            return
         # The ring's prefix, the frame's first two bytes, its id, and the rest.
-        unpack = struct.Struct(f"<II2sQ{len(description)}s{values}s").unpack_from
+        unpack = struct.Struct(f"<II2sQ{len(description)}s{values}s").unpack
         # Frames of one size may be divided differently. Then only the latest kind starts early.
         _, starters = self._layouts.get(length, (None, {}))
         starters[description], self._layouts[length] = starter, (unpack, starters)
@@ -294,11 +342,11 @@ class Ring:
             self._last, self._report = number, report
 
     def _next_request_comes(self) -> bool:
-        words, seen = self.words, self._seen
+        words, seen, previewed = self.words, self._seen, self._previewed
         if self._report or words[FINISH_SEEN] == self._last:
-            until = perf_counter() + min(_NEXT_REQUEST_SECONDS, self._poller.time_to_spare())
+            until = perf_counter() + self._patience()
             while perf_counter() < until:
-                if words[REQUESTS_WRITTEN] != seen:
+                if words[PREVIEWED] != previewed or words[REQUESTS_WRITTEN] != seen:
                     return True
             self.report_last()
         return False

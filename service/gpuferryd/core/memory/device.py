@@ -100,13 +100,17 @@ class GpuStaging(NamedTuple):
 class EarlyLaunch(ABC):
     """Work that can be launched before it has a `Transfer`.
 
-    Each kind has a `launch`, which returns False, with nothing done, if it would have to wait.
-    Otherwise call `finish` next.
+    Each kind has a `check`, which moves nothing, and returns False if the work would have to wait.
+    Otherwise `launch` may follow, before the loop does anything else.
     """
 
     #: Set if it is a copy within one GPU. That GPU then stores a value at a flag as soon as it has
     #: succeeded.
     route: Route | None = None
+
+    @abstractmethod
+    def launch(self) -> bool:
+        """Returns False if it has done nothing after all. Otherwise call `finish` next."""
 
     def finish(self) -> bool:
         """Whether it has succeeded, perhaps after a short spin. If not, call `follow` at once."""
@@ -121,14 +125,14 @@ class EarlyPiece(EarlyLaunch):
     """Any one piece within a GPU."""
 
     @abstractmethod
-    def launch(self, write: int, read: int, size: int, flag: int, value: int) -> bool: ...
+    def check(self, write: int, read: int, size: int, flag: int, value: int) -> bool: ...
 
 
 class Replay(EarlyLaunch):
     """A prepared transfer's work. Its flag and that flag's value are fixed when it is made."""
 
     @abstractmethod
-    def launch(self) -> bool: ...
+    def check(self) -> bool: ...
 
     def close(self) -> None:
         """Call once no launch of it is running."""
@@ -152,7 +156,7 @@ class ResidentCopy(ABC):
 class IndexedCopy(ABC):
     """A copy between two forms on one device, for any indices. It needs no closing."""
 
-    #: Set if it has a `launch`. This is what finishes or follows that.
+    #: Set if it can be launched early.
     early: EarlyLaunch | None = None
 
     def __init__(self, source: "IndexedSide", destination: "IndexedSide") -> None:
@@ -171,8 +175,8 @@ class IndexedCopy(ABC):
     def start(self, transfer: Transfer, source: bytes, destination: bytes) -> bool:
         """As `Device.start_piece`. Nothing moves unless the indices are good."""
 
-    def launch(self, source: bytes, destination: bytes, flag: int, value: int) -> bool:
-        """`start` as an early launch."""
+    def check(self, source: bytes, destination: bytes, flag: int, value: int) -> bool:
+        """The `check` of `early`, which includes that of the indices."""
         return False
 
 

@@ -35,17 +35,17 @@ Template: TypeAlias = Callable[[Transfer, Sequence[Any]], bool]
 class EarlyTemplate(ABC):
     """A template whose transfer may also be launched before it has a `Transfer`."""
 
-    #: The rights that it needs. Whoever calls `launch` checks them first.
+    #: The rights that it needs. Whoever launches it checks them first.
     accesses: tuple[Access, Access]
-    #: What finishes or follows a launch. If it is None, there are no launches.
+    #: The work to launch, or None if its device or its direction has no early launches.
     early: EarlyLaunch | None
 
     @abstractmethod
     def __call__(self, transfer: Transfer, values: Sequence[Any]) -> bool: ...
 
     @abstractmethod
-    def launch(self, values: Sequence[Any], flag: int, value: int) -> int:
-        """Returns the transfer's size, or 0 if it has done nothing."""
+    def check(self, values: Sequence[Any], flag: int, value: int) -> int:
+        """Check the values, and `early` with them. Returns the transfer's size, or 0."""
 
 
 class _PieceWithin(EarlyTemplate):
@@ -80,11 +80,11 @@ class _PieceWithin(EarlyTemplate):
         write, read, transfer.nbytes = found
         return self._device.start_piece(transfer, write, read, transfer.nbytes)
 
-    def launch(self, values: Sequence[int], flag: int, value: int) -> int:
+    def check(self, values: Sequence[int], flag: int, value: int) -> int:
         if not (self.early and (found := self._locate(values))):
             return 0
         write, read, size = found
-        return size if self.early.launch(write, read, size, flag, value) else 0
+        return size if self.early.check(write, read, size, flag, value) else 0
 
 
 class _PieceToAnotherNode(EarlyTemplate):
@@ -110,13 +110,11 @@ class _PieceToAnotherNode(EarlyTemplate):
         plan = RemotePlan(like.address, like.putting, side, like.token, like.part, other_offset)
         return self._network.start(transfer, plan)
 
-    def launch(self, values: Sequence[int], flag: int, value: int) -> int:
+    def check(self, values: Sequence[int], flag: int, value: int) -> int:
         (offset, size, other_offset, other_size), ours = values, self._ours
         if not (self.early and 0 < size == other_size <= ours.span - offset):
             return 0
-        return (
-            size if self.early.launch(size, ((ours.address + offset, size),), other_offset) else 0
-        )
+        return size if self.early.check(size, ((ours.address + offset, size),), other_offset) else 0
 
 
 def _piece_by_the_general_way(
@@ -148,9 +146,9 @@ class _IndexArrays(EarlyTemplate):
         transfer.nbytes, arrays = self._nbytes, (values[self._source], values[self._destination])
         return transfer.try_use(self.accesses) and self._copy.start(transfer, *arrays)
 
-    def launch(self, values: Sequence[bytes], flag: int, value: int) -> int:
-        launched = self._copy.launch(values[self._source], values[self._destination], flag, value)
-        return self._nbytes if launched else 0
+    def check(self, values: Sequence[bytes], flag: int, value: int) -> int:
+        passed = self._copy.check(values[self._source], values[self._destination], flag, value)
+        return self._nbytes if passed else 0
 
 
 class _IndexedToAnotherNode(IndexedCopy):
@@ -172,10 +170,10 @@ class _IndexedToAnotherNode(IndexedCopy):
         few = like.putting and near.pieces <= INLINE_PAYLOAD_PIECES
         self.early = network.inline_put(like, client) if few else None
 
-    def launch(self, source: bytes, destination: bytes, flag: int, value: int) -> bool:
+    def check(self, source: bytes, destination: bytes, flag: int, value: int) -> bool:
         if not (self.early and (indices := self._checked(source, destination))):
             return False
-        return self.early.launch(self._near.nbytes, self._near.form.runs(indices[0]), destination)
+        return self.early.check(self._near.nbytes, self._near.form.runs(indices[0]), destination)
 
     def start(self, transfer: Transfer, source: bytes, destination: bytes) -> bool:
         if not (indices := self._checked(source, destination)):

@@ -67,12 +67,12 @@ class InlinePut(EarlyLaunch):
     """Any of one client's small puts to another node that differ only in offsets or indices."""
 
     @abstractmethod
-    def launch(self, size: int, runs: Runs, where: int | bytes) -> bool:
+    def check(self, size: int, runs: Runs, where: int | bytes) -> bool:
         """It reads at most `INLINE_PAYLOAD_PIECES` runs, for the other side's offset or indices."""
 
     def start(self, transfer: Transfer, runs: Runs, where: int | bytes) -> bool:
         """As `Transport.start`."""
-        if begun := self.launch(transfer.nbytes, runs, where):
+        if begun := self.check(transfer.nbytes, runs, where) and self.launch():
             self.follow(transfer)
         return begun
 

@@ -1,6 +1,10 @@
 """Launch a copy within one GPU before it has a transfer, and give it one only if it is late."""
 
+from collections.abc import Callable
+from functools import partial
+
 from gpuferry._shared.gpu import scatter
+from gpuferry._shared.gpu.driver import Stream
 from gpuferryd.core.memory.device import SMALL_COPY_BYTES, EarlyLaunch, EarlyPiece
 from gpuferryd.core.transfers.transfer import COPY, KERNEL, Transfer
 from gpuferryd.devices.gpu.completion import INLINE_SECONDS
@@ -19,6 +23,9 @@ class GpuEarlyLaunch(EarlyLaunch):
 
     _size: int
     _lent: CopyStream
+    _stream: Stream
+    #: Queues the copy, and what sets its flag.
+    _queue: Callable[[Stream], None]
     #: From a call that may have queued work.
     _failure: Exception | None = None
 
@@ -28,13 +35,24 @@ class GpuEarlyLaunch(EarlyLaunch):
     def _choose_stream(self) -> bool:
         """Set `_lent`, unless the copy would have to wait or should take another path."""
         if self._size > BRIEF:
-            if lent := self._streams.next_free(self._size):
-                self._lent = lent
-            return lent is not None
-        self._lent, completions = self._urgent, self._urgent.completions
-        # On a busy GPU, the transport takes a small piece round through the host.
-        goes_round = completions.was_slow and self.route is COPY and self._size <= SMALL_COPY_BYTES
-        return not (goes_round or completions.pending)
+            if not (lent := self._streams.next_free(self._size)):
+                return False
+        else:
+            lent, completions = self._urgent, self._urgent.completions
+            # On a busy GPU, the transport takes a small piece round through the host.
+            small_piece = self.route is COPY and self._size <= SMALL_COPY_BYTES
+            if completions.pending or (completions.was_slow and small_piece):
+                return False
+        self._lent, self._stream, self._failure = lent, lent.completions.stream, None
+        return True
+
+    def launch(self) -> bool:
+        try:
+            self._context.use()
+            self._queue(self._stream)
+        except Exception as error:
+            self._failure = error
+        return True
 
     def finish(self) -> bool:
         if self._failure or self._size > _LARGEST_INLINE:
@@ -62,15 +80,11 @@ class GpuEarlyPiece(GpuEarlyLaunch, EarlyPiece):
         super().__init__(streams)
         self._kernels = kernels
 
-    def launch(self, write: int, read: int, size: int, flag: int, value: int) -> bool:
-        self._size, self._failure = size, None
+    def check(self, write: int, read: int, size: int, flag: int, value: int) -> bool:
+        self._size = size
         if not (flag and self._choose_stream()):
             return False
-        try:
-            self._context.use()
-            queue_piece(self._kernels, self._lent, write, read, size, flag, value)
-        except Exception as error:
-            self._failure = error
+        self._queue = piece_launch(self._kernels, self._lent, write, read, size, flag, value)
         return True
 
 
@@ -84,15 +98,10 @@ class GpuEarlyKernel(GpuEarlyLaunch):
         super().__init__(streams)
         self._kernel, self._size, self._forms = kernel, size, forms
 
-    def launch(self, flag: int, value: int) -> bool:
-        self._failure = None
+    def check(self, flag: int, value: int) -> bool:
         if not (flag and self._choose_stream()):
             return False
-        try:
-            self._context.use()
-            self._kernel.queue(self._lent.completions.stream, self._lent.words, flag, value)
-        except Exception as error:
-            self._failure = error
+        self._queue = self._kernel.with_flag(self._lent.words, flag, value)
         return True
 
     def follow(self, transfer: Transfer) -> None:
@@ -100,7 +109,7 @@ class GpuEarlyKernel(GpuEarlyLaunch):
         super().follow(transfer)
 
 
-def queue_piece(
+def piece_launch(
     kernels: scatter.Kernels,
     lent: CopyStream,
     write: int,
@@ -108,14 +117,20 @@ def queue_piece(
     size: int,
     flag: int,
     value: int,
-) -> None:
-    """Queue a copy in the way that is quickest for its size. A `flag` then gets the value."""
-    stream = lent.completions.stream
-    if size > BRIEF:
-        kernels.copy_long_piece(stream, write, read, size)
-        if flag:  # This call is made while the copy runs, and so costs nothing.
-            kernels.driver.write_word(stream, flag, value)
-    elif flag:
-        kernels.copy_piece(stream, write, read, size, lent.words, flag, value)
-    else:
-        kernels.driver.copy(write, read, size, stream)
+) -> Callable[[Stream], None]:
+    """What queues a copy in the way that is quickest for its size. A `flag` then gets the value.
+
+    Call it before making another.
+    """
+    if size <= BRIEF and flag:
+        return kernels.piece(write, read, size, lent.words, flag, value)
+    if size <= BRIEF:
+        return partial(kernels.driver.copy, write, read, size)
+    copy = kernels.long_piece(write, read, size)
+
+    def with_flag(stream: Stream) -> None:
+        copy(stream)
+        # This call is made while the copy runs, and so costs nothing.
+        kernels.driver.write_word(stream, flag, value)
+
+    return with_flag if flag else copy

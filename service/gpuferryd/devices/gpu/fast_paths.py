@@ -24,7 +24,7 @@ from gpuferryd.core.planning.plan import (
 )
 from gpuferryd.core.transfers.transfer import COPY, KERNEL, Transfer
 from gpuferryd.devices.gpu.completion import INLINE_SECONDS, Context
-from gpuferryd.devices.gpu.early import queue_piece
+from gpuferryd.devices.gpu.early import piece_launch
 from gpuferryd.devices.gpu.graphs import Recorder
 from gpuferryd.devices.gpu.launcher import MOST_STAMPS, CopyStream, Launcher, write_tables
 from gpuferryd.devices.gpu.memory import GpuMemory
@@ -83,7 +83,8 @@ class GpuFastPaths(GpuMemory):
         transfer.route, kernels, failure = COPY, self._launcher.kernels, None
         try:
             self._context.use()
-            queue_piece(kernels, lent, write, read, size, transfer.flag, transfer.number)
+            queue = piece_launch(kernels, lent, write, read, size, transfer.flag, transfer.number)
+            queue(lent.completions.stream)
         except Exception as error:
             failure = error
         streams.queued(lent, size, transfer.end, failure)

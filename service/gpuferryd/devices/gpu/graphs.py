@@ -74,12 +74,13 @@ class _GraphReplay(GpuEarlyLaunch, Replay):
         self._queue, self.route, self._destroy = graph.launch, route, destroy
         self._size = size
 
+    def check(self) -> bool:
+        return not self._failure and self._choose_stream()
+
     def launch(self) -> bool:
-        if self._failure or not self._choose_stream():
-            return False
         try:
             self._context.use()
-            self._queue(self._lent.completions.stream)
+            self._queue(self._stream)
         except Exception as error:
             log.info("a prepared transfer's graph is not used any more: %s", error)
             self._failure = error

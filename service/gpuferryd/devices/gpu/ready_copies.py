@@ -64,11 +64,11 @@ class FewIndices(IndexedCopy):
             streams, self._launch, source.nbytes, self._forms
         )
 
-    def launch(self, source: bytes, destination: bytes, flag: int, value: int) -> bool:
+    def check(self, source: bytes, destination: bytes, flag: int, value: int) -> bool:
         if not self._checked(source, destination):
             return False
         self._launch.set_indices(source, destination)
-        return self.early.launch(flag, value)
+        return self.early.check(flag, value)
 
     def start(self, transfer: Transfer, source: bytes, destination: bytes) -> bool:
         if not self._checked(source, destination):

@@ -31,18 +31,24 @@ class InlinePuts(InlinePut):
         self._like, self._address, self._device = like, like.address, like.ours.device
         self._from_gpu = self._device is not staging.host
         self._layout = OfferLayout(like, client)
+        #: The arguments of `check`, for `launch`.
+        self._checked: tuple[int, Runs, int | bytes] = 0, (), 0
         #: From `launch` to `follow`: the link, its buffer, the offer's number, the offer after its
         #: header, and whether it has left.
         self._begun: tuple[Link, SendBuffer, int, bytes, bool] | None = None
 
-    def launch(self, size: int, runs: Runs, where: int | bytes) -> bool:
-        peer, copies = self._peers.get(self._address), self._copies
-        if not (peer and (link := peer.link) and (eager_socket := link.eager_socket)):
+    def check(self, size: int, runs: Runs, where: int | bytes) -> bool:
+        self._checked, peer = (size, runs, where), self._peers.get(self._address)
+        if not (peer and (link := peer.link)):
             return False
-        if size > link.largest_inline or (unanswered := link.eager_bytes) >= SOON_SENT:
+        return size <= link.largest_inline and link.eager_bytes < SOON_SENT
+
+    def launch(self) -> bool:
+        (size, runs, where), peer, copies = self._checked, self._peers[self._address], self._copies
+        if not ((link := peer.link) and (eager_socket := link.eager_socket)):
             return False
         buffer, wants_buffer = peer.send_buffer, self._from_gpu and eager_socket.takes_files
-        at = buffer.address if wants_buffer and not unanswered else 0
+        at = buffer.address if wants_buffer and not link.eager_bytes else 0
         if not copies.begin(self._device, runs, size, None, at):
             return False
         start = self._layout.with_header(number := next(link.numbers), size, where)
@@ -74,12 +80,15 @@ class InlineReplay(Replay):
         self._peers, self._plan, self._puts = peers, plan, InlinePuts(peers, staging, plan, client)
         self._arguments = plan.ours.nbytes, plan.ours.runs(), plan.where
 
-    def launch(self) -> bool:
+    def check(self) -> bool:
         if self._plan.steps:  # A compact offer can name those only if the other node keeps them.
             peer = self._peers.get(self._plan.address)
             if not (peer and peer.link and peer.link.plans.get(self._plan.number)):
                 return False
-        return self._puts.launch(*self._arguments)
+        return self._puts.check(*self._arguments)
+
+    def launch(self) -> bool:
+        return self._puts.launch()
 
     def follow(self, transfer: Transfer) -> None:
         self._puts.follow(transfer)

@@ -1,12 +1,10 @@
 """The client's end of the ring, which carries requests and answers with no system call."""
 
 import mmap
-import struct
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 
 from gpuferry._shared import compact, ring
-from gpuferry._shared.compact import DESCRIBED, Bytes
+from gpuferry._shared.compact import Bytes
 from gpuferry._shared.ring import (
     ANSWER_BYTES,
     ANSWERS,
@@ -24,28 +22,22 @@ _pack_prefix, _ANSWER = ring.PREFIX.pack, compact.SUCCESS_BODY.size
 _unpack_answer = compact.SUCCESS_BODY.unpack_from
 
 
-@lru_cache(maxsize=256)
-def _short_request(body_bytes: int) -> tuple[Callable[..., None], int, int]:
-    """What packs a prefix, a compact frame's head and its body; the frame's size; the request's."""
-    layout = struct.Struct(f"{ring.PREFIX.format}{compact.HEAD.format[1:]}{body_bytes}s")
-    return layout.pack_into, layout.size - ring.PREFIX.size, layout.size + 7 & -8
-
-
 class Ring:
     """Owns a mapping, which goes with the last reference. Call its methods inside a step.
 
-    A thread that spins may read `words` outside one, and write `FINISH_SEEN`.
+    Outside one, a thread may read `words`, and write `preview`, `PREVIEWED` and `FINISH_SEEN`.
     """
 
     def __init__(self, descriptor: int, routes: list[compact.Route]) -> None:
         """`routes` gains each that the daemon names, before an answer that has it is returned."""
         memory = memoryview(mmap.mmap(descriptor, ring.SIZE, mmap.MAP_SHARED | mmap.MAP_POPULATE))
         self.words = memory[: ring.HEADER_BYTES].cast("Q")
-        self._answers, self._requests = memory[ring.ANSWERS_AT :], memory[ring.REQUESTS_AT :]
+        self._answers, self.requests = memory[ring.ANSWERS_AT :], memory[ring.REQUESTS_AT :]
+        self.preview = memory[ring.PREVIEW_AT : ring.PREVIEW_AT + ring.PREVIEW_BYTES]
         self._routes, self._route_table = routes, memory[ring.ROUTES_AT :]
         self._fence = ring.new_fence()
         #: How far requests have been written, and how far they may be without a new look.
-        self._written, self._limit = 0, REQUEST_BYTES
+        self.written, self.limit = 0, REQUEST_BYTES
         #: The daemon's sleep that we last ended.
         self._woken = 0
         #: The low 32 bits of the number of frames that have gone by the socket, or None to take no
@@ -65,46 +57,34 @@ class Ring:
             return False
         size = len(frame) + sum(map(len, rest)) if rest else len(frame)
         length = size + 15 & -8
-        if self._written + length > self._limit and not self._make_room(length):
+        if self.written + length > self.limit and not self.make_room(length):
             return False
-        at = self._written % REQUEST_BYTES
+        at = self.written % REQUEST_BYTES
         frame = _pack_prefix(size, self.socket_frames) + frame
-        self._requests[at : (at := at + len(frame))] = frame
+        self.requests[at : (at := at + len(frame))] = frame
         for part in rest:
-            self._requests[at : (at := at + len(part))] = part
-        self.words[REQUESTS_WRITTEN] = self._written = self._written + length
-        self._wake_daemon()
+            self.requests[at : (at := at + len(part))] = part
+        self.words[REQUESTS_WRITTEN] = self.written = self.written + length
+        self.wake_daemon()
         return True
 
-    def send_short(self, number: int, body: bytes) -> bool:
-        """`send` for a compact frame with this id, in fewer steps. False only means "use that"."""
-        pack_into, size, length = _short_request(len(body))
-        end, follows = self._written + length, self.socket_frames
-        if end > self._limit or follows is None:
-            return False
-        at = self._written % REQUEST_BYTES
-        pack_into(self._requests, at, size, follows, DESCRIBED, number, body)
-        self.words[REQUESTS_WRITTEN] = self._written = end
-        self._wake_daemon()
-        return True
-
-    def _wake_daemon(self) -> None:
+    def wake_daemon(self) -> None:
         with self._fence:
             sleeps = self.words[DAEMON_SLEEPS]
         if sleeps & 1 and sleeps != self._woken:  # Once for each time that it has gone to sleep.
             self._woken = sleeps
             self.ring_doorbell()
 
-    def _make_room(self, length: int) -> bool:
+    def make_room(self, length: int) -> bool:
         """Look how far the daemon has read, and go on at the start if the end is too near."""
-        at, free_until = self._written % REQUEST_BYTES, self.words[REQUESTS_READ] + REQUEST_BYTES
+        at, free_until = self.written % REQUEST_BYTES, self.words[REQUESTS_READ] + REQUEST_BYTES
         skipped = REQUEST_BYTES - at if at + length > REQUEST_BYTES else 0
-        if self._written + skipped + length > free_until:
+        if self.written + skipped + length > free_until:
             return False
         if skipped:
-            ring.PREFIX.pack_into(self._requests, at, 0, 0)
-        self._written += skipped
-        self._limit = min(free_until, (self._written // REQUEST_BYTES + 1) * REQUEST_BYTES)
+            ring.PREFIX.pack_into(self.requests, at, 0, 0)
+        self.written += skipped
+        self.limit = min(free_until, (self.written // REQUEST_BYTES + 1) * REQUEST_BYTES)
         return True
 
     def read(self) -> list[bytes]:

@@ -2,6 +2,8 @@
 
 import ctypes
 import struct
+from collections.abc import Callable
+from functools import partial
 from importlib import resources
 from typing import TypeAlias
 
@@ -9,6 +11,8 @@ from gpuferry._shared.gpu.driver import Driver, GpuInfo, KernelCall, Stream
 
 #: The fields of `Side` in scatter.cu: table, rows, begin, width, scale, length, count, indices.
 Side: TypeAlias = tuple[int, int, int, int, int, int, int, int]
+#: Queues a copy on a stream.
+Queue: TypeAlias = Callable[[Stream], None]
 
 #: The most indices of a side that travel in the launch itself.
 FEW_INDICES = 64
@@ -54,20 +58,20 @@ class Kernels:
         long_one = (ctypes.c_char * _LONG_PIECE.size).from_buffer(self._parameter)
         self._launch_long_piece = driver.bind(self._long_piece, long_one, _LONG_PIECE_THREADS)
 
-    def copy_piece(
-        self, stream: Stream, write: int, read: int, size: int, counter: int, flag: int, value: int
-    ) -> None:
-        """Queue `piece`, from one thread at a time. The last three are as for `Launch.queue`."""
-        _pack_piece(self._parameter, 0, write, read, size, counter, flag, value)
-        self._launch_piece(-(-size // _PIECE_BLOCK_BYTES), stream)
+    def piece(self, write: int, read: int, size: int, counter: int, flag: int, value: int) -> Queue:
+        """What queues `piece`. The last three are as for `Launch.queue`.
 
-    def copy_long_piece(self, stream: Stream, write: int, read: int, size: int) -> None:
-        """Queue `long_piece`, or the driver's copy if the piece is not aligned for that."""
+        This and `long_piece` share their parameters, so use the result before calling either again.
+        """
+        _pack_piece(self._parameter, 0, write, read, size, counter, flag, value)
+        return partial(self._launch_piece, -(-size // _PIECE_BLOCK_BYTES))
+
+    def long_piece(self, write: int, read: int, size: int) -> Queue:
+        """What queues `long_piece`, or the driver's copy if the piece is not aligned for that."""
         if (write | read | size) % _WORD_BYTES:
-            self.driver.copy(write, read, size, stream)
-        else:
-            _LONG_PIECE.pack_into(self._parameter, 0, write, read, size // _WORD_BYTES)
-            self._launch_long_piece(-(-size // _LONG_PIECE_BLOCK_BYTES), stream)
+            return partial(self.driver.copy, write, read, size)
+        _LONG_PIECE.pack_into(self._parameter, 0, write, read, size // _WORD_BYTES)
+        return partial(self._launch_long_piece, -(-size // _LONG_PIECE_BLOCK_BYTES))
 
     def piece_call(self, write: int, read: int, size: int) -> KernelCall:
         """The launch that copies a piece."""
@@ -168,6 +172,11 @@ class Launch:
         """
         _pack_flag(self._bytes, _FLAG_AT, counter, flag, value)
         self._launch(self._blocks, stream)
+
+    def with_flag(self, counter: int, flag: int, value: int) -> Queue:
+        """`queue` in two steps: this returns the second."""
+        _pack_flag(self._bytes, _FLAG_AT, counter, flag, value)
+        return partial(self._launch, self._blocks)
 
     def call(self) -> KernelCall:
         """What `queue` would launch with no flag. It is not for a copy that has `set_indices`."""
