@@ -25,7 +25,8 @@ import gpuferry
 from gpuferry.bench.report import hardware
 
 _PACKAGES = "gpuferry", "torch", "nixl", "mooncake-transfer-engine-cuda13", "numpy", "cuda-bindings"
-_ROUNDS = 5
+#: Times after idleness drift the most, and a round has only a few of them.
+_ROUNDS, _IDLE_ROUNDS = 5, 11
 #: An engine whose transfer takes longer than this has only one round.
 _ONE_ROUND_SECONDS = 0.02
 
@@ -61,7 +62,7 @@ def _measure(
     A shared machine's speed drifts, so the engines take turns, and each counts its middle round.
     """
     rounds: dict[str, list[dict[str, Any]]] = {name: [] for name in pairs}
-    for _ in range(_ROUNDS):
+    for _ in range(_IDLE_ROUNDS if cell.idle else _ROUNDS):
         for name, done in list(rounds.items()):
             if done and done[0]["median_seconds"] > _ONE_ROUND_SECONDS:
                 continue

@@ -239,7 +239,8 @@ def test_scribbling_and_dying_harm_nobody_else(daemon, ferry, device):
             for scribbling in False, True:
                 if scribbling:
                     raw.memory[ring.REQUESTS_AT : ring.REQUESTS_AT + 999] = random.bytes(999)
-                    for word in random.choice([0, 1, 2, 16, 32, 48, 49, 64, 80], 3):
+                    raw.memory[ring.PREVIEW_AT : ring.PREVIEW_AT + 99] = random.bytes(99)
+                    for word in random.choice([0, 1, 2, 3, 4, 16, 32, 48, 49, 64, 80], 3):
                         raw.words[word] = int(random.integers(1 << random.integers(1, 63)))
                 try:
                     raw.ring_doorbell()

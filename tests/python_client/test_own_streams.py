@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import gpuferry
+from gpuferry._shared.gpu import driver as drivers
 from tests.support.hardware import CHUNK, Memory, busy_stream, cuda, memory, on_gpu
 from tests.support.processes import run_child
 
@@ -33,6 +34,50 @@ def test_no_call_spoils_a_capture_in_another_thread(daemon):
     finally:
         cuda("cuStreamEndCapture", capturing)
     assert np.array_equal(memories[2].read(), memories[0].read())
+
+
+def in_a_thread_with_a_context(call):
+    """As a framework's thread has one. Returns the call's result and the capture mode after it."""
+    from cuda.bindings import driver as cu
+
+    def run():
+        cu.cuCtxSetCurrent(cu.cuDevicePrimaryCtxRetain(0)[1])
+        result = call()
+        mode = cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode(0))[1]
+        return result, mode.name.rpartition("_")[2]
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(run).result()
+
+
+def test_the_quick_look_at_a_stream_tells_its_states_apart_and_spoils_no_capture():
+    from cuda.bindings import driver as cu
+
+    def look(stream):
+        return in_a_thread_with_a_context(
+            lambda: [is_idle(int(stream), it) for it in (False, True)]
+        )
+
+    idle, capturing = on_gpu("create_stream", False), on_gpu("create_stream", False)
+    is_idle = drivers.load().idle_test(0)
+    with busy_stream() as (busy, _):
+        assert look(busy) == ([False, True], "GLOBAL")
+    cuda("cuStreamBeginCapture", capturing, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
+    try:
+        assert look(idle) == ([True, True], "GLOBAL")
+        assert look(capturing) == ([False, False], "GLOBAL")
+    finally:
+        cuda("cuStreamEndCapture", capturing)
+    with ThreadPoolExecutor(1) as without_a_context:
+        assert not without_a_context.submit(is_idle, 0, False).result()
+
+
+def test_the_quick_probe_gives_an_allocations_id_until_it_is_freed():
+    driver, address = drivers.load(), on_gpu("allocate", CHUNK)
+    probe = driver.buffer_probe(address)
+    assert probe() == driver.buffer_id(address) != 0
+    on_gpu("free", address)
+    assert probe() == 0
 
 
 def frees_after_wait_on(run_dir, way):

@@ -1,4 +1,4 @@
-"""A piece that the daemon launches before its bookkeeping keeps every promise."""
+"""A transfer that the daemon launches before its bookkeeping keeps every promise."""
 
 import struct
 import time
@@ -15,6 +15,7 @@ from gpuferry.v1.local_pb2 import Response
 from tests.conftest import checked_daemon
 from tests.isolation.test_ring import RawRing, described
 from tests.support.hardware import Memory, fault, noise, quick_gpu, standin_only
+from tests.support.nodes import nodes
 from tests.support.processes import eventually, metric
 
 pytestmark = pytest.mark.skipif(not ring.SUPPORTED, reason="the ring needs x86-64")
@@ -26,13 +27,19 @@ HALF = 40_000
 SOURCE = noise(HALF, 3).tobytes()
 
 
-def warmed_up(ferry, other, size, ttl=None):
+@pytest.fixture(params=["a piece", "an index array"])
+def row(request):
+    """Each way to select a row that can be launched early."""
+    return int if request.param == "a piece" else lambda number: np.array([number])
+
+
+def warmed_up(ferry, other, size, row=int, ttl=None):
     """Two regions of two rows, between which puts now start early. The destination is zeros."""
     near, far = Memory(2 * size, "cuda:0", 1), Memory(2 * size, "cuda:0")
     mine, owned = ferry.register(near.view((2, size))), other.register(far.view((2, size)))
     theirs = ferry.open(token := owned.share(write=True, ttl=ttl))
     for _ in range(4):  # The ring is pinned, the template is made, and so is a stream.
-        ferry.put(mine[0], theirs[0]).wait(10)
+        ferry.put(mine[row(0)], theirs[row(0)]).wait(10)
         time.sleep(0.05)
     far.write(np.zeros(2 * size, np.uint8))
     return SimpleNamespace(**locals())
@@ -40,16 +47,17 @@ def warmed_up(ferry, other, size, ttl=None):
 
 @pytest.mark.parametrize("size", SIZES)
 def test_puts_and_gets_one_after_another_arrive_in_order_and_are_counted(
-    daemon, ferry, other, size
+    daemon, ferry, other, size, row
 ):
-    it, rounds = warmed_up(ferry, other, size := SIZES[size]), 12
+    it, rounds = warmed_up(ferry, other, size := SIZES[size], row), 12
     before = metric(daemon, "gpuferry_transfer_bytes_total")
     it.near.write(data := noise(2 * size, 2))
+    path = "copy" if row is int else "kernel"
     with quick_gpu(daemon):
         for _ in range(rounds):  # Each round swaps the two rows of the source.
-            receipts = [ferry.put(it.mine[row], it.theirs[1 - row]).wait(10) for row in (0, 1)]
-            receipts += [ferry.get(it.theirs[row], it.mine[row]).wait(10) for row in (0, 1)]
-            assert {(receipt.path, receipt.nbytes) for receipt in receipts} == {("copy", size)}
+            receipts = [ferry.put(it.mine[row(n)], it.theirs[row(1 - n)]).wait(10) for n in (0, 1)]
+            receipts += [ferry.get(it.theirs[row(n)], it.mine[row(n)]).wait(10) for n in (0, 1)]
+            assert {(receipt.path, receipt.nbytes) for receipt in receipts} == {(path, size)}
     assert np.array_equal(it.near.read(), data)
     assert np.array_equal(it.far.read(), data)
     moved = 4 * rounds * size
@@ -64,8 +72,8 @@ def test_the_first_long_copy_makes_the_stream_for_the_next_too():
 
 
 @pytest.mark.parametrize("ending", ["revoke", "expire", "close theirs", "close mine"])
-def test_it_ends_with_its_rights(ferry, other, ending):
-    it = warmed_up(ferry, other, SIZES["brief"], ttl=2 if ending == "expire" else None)
+def test_it_ends_with_its_rights(ferry, other, ending, row):
+    it = warmed_up(ferry, other, SIZES["brief"], row, ttl=2 if ending == "expire" else None)
     {
         "revoke": lambda: it.owned.revoke(it.token),
         "expire": lambda: time.sleep(2),
@@ -73,17 +81,17 @@ def test_it_ends_with_its_rights(ferry, other, ending):
         "close mine": it.mine.close,
     }[ending]()
     with pytest.raises(gpuferry.NotFound if "close" in ending else gpuferry.AccessDenied):
-        ferry.put(it.mine[1], it.theirs[1]).wait(10)
+        ferry.put(it.mine[row(1)], it.theirs[row(1)]).wait(10)
     assert not it.far.read().any()
 
 
 @standin_only
 @pytest.mark.parametrize("size", SIZES)
-def test_a_late_one_holds_up_revoke(daemon, ferry, other, size):
-    it = warmed_up(ferry, other, size := SIZES[size])
+def test_a_late_one_holds_up_revoke(daemon, ferry, other, size, row):
+    it = warmed_up(ferry, other, size := SIZES[size], row)
     with ThreadPoolExecutor(1) as thread:
         with fault(daemon, "stall"):
-            transfer = ferry.put(it.mine[1], it.theirs[1])
+            transfer = ferry.put(it.mine[row(1)], it.theirs[row(1)])
             with pytest.raises(TimeoutError):
                 transfer.wait(0.1)
             revoking = thread.submit(it.owned.revoke, it.token)
@@ -95,12 +103,12 @@ def test_a_late_one_holds_up_revoke(daemon, ferry, other, size):
 
 @standin_only
 @pytest.mark.parametrize("size", SIZES)
-def test_a_launch_that_the_driver_refuses_fails_only_its_transfer(daemon, ferry, other, size):
-    it = warmed_up(ferry, other, size := SIZES[size])
+def test_a_launch_that_the_driver_refuses_fails_only_its_transfer(daemon, ferry, other, size, row):
+    it = warmed_up(ferry, other, size := SIZES[size], row)
     with fault(daemon, "reject"), pytest.raises(gpuferry.DeviceError):
-        ferry.put(it.mine[1], it.theirs[1]).wait(10)
+        ferry.put(it.mine[row(1)], it.theirs[row(1)]).wait(10)
     assert not it.far.read().any()
-    ferry.put(it.mine[1], it.theirs[1]).wait(10)
+    ferry.put(it.mine[row(1)], it.theirs[row(1)]).wait(10)
     assert np.array_equal(it.far.read()[size:], it.near.read()[size:])
 
 
@@ -117,10 +125,19 @@ class RawPieces(RawRing):
             time.sleep(0.05)
         self.call(write={"region": self.region, "data": SOURCE})
 
-    def put(self, number, *values):
+    def piece(self, number, *values):
         fields = compact.PIECE_FIELDS.pack(compact.PIECE + 1, self.region, 0, self.region, 0)
-        self.write(described(number, fields, struct.pack("<4Q", *values)))
+        return described(number, fields, struct.pack("<4Q", *values))
+
+    def put(self, number, *values):
+        self.write(self.piece(number, *values))
         self.ring_doorbell()
+
+    def preview(self, number, *values):
+        frame = self.piece(number, *values)
+        request = ring.PREFIX.pack(len(frame), self.frames_sent) + frame
+        self.memory[ring.PREVIEW_AT : ring.PREVIEW_AT + len(request)] = request
+        self.words[ring.PREVIEWED] = number
 
 
 @pytest.mark.parametrize(
@@ -170,3 +187,53 @@ def test_an_id_whose_answer_has_been_put_off_starts_nothing(daemon):
             eventually(lambda: raw.words[ring.ANSWERS_WRITTEN] >= number)
             raw.read(raw.region)
             assert raw.words[ring.ANSWERS_WRITTEN] == number
+
+
+@pytest.mark.parametrize(
+    ("sources", "destinations", "cause"),
+    [
+        ([0, 2], [0, 1], "out of range"),
+        ([0, 1], [2, 1], "out of range"),
+        ([0, 1], [1, 1], "repeats"),
+    ],
+)
+def test_a_bad_index_is_refused_and_nothing_moves(ferry, other, sources, destinations, cause):
+    it = warmed_up(ferry, other, HALF, lambda _: np.arange(2))
+    with pytest.raises(gpuferry.InvalidRequest, match=cause):
+        ferry.put(it.mine[np.array(sources)], it.theirs[np.array(destinations)]).wait(10)
+    assert not it.far.read().any()
+
+
+def test_a_piece_for_another_node_may_not_leave_its_own_part():
+    with nodes(size=64) as world, RawRing(world.here) as raw:
+        world.ferry.put(world.mine, world.theirs).wait()  # This opens the link.
+        fields = compact.PIECE_FIELDS.pack(compact.PIECE + 1, raw.allocate(8), 0, 0, 0)
+        for number, offset in (1, 0), (2, 4):  # The first leaves a starter for the second.
+            raw.write(described(number, fields, struct.pack("<4Q", offset, 8, 0, 8), world.token))
+            raw.ring_doorbell()
+            eventually(lambda: raw.words[ring.ANSWERS_WRITTEN] == 1)
+        raw.sock.settimeout(5)
+        assert "outside" in Response.FromString(raw.frame()).news.outcomes[0].error.message
+
+
+def test_a_preview_alone_moves_nothing(daemon):
+    with RawPieces(daemon) as raw:
+        for number in range(5, 25):
+            raw.preview(number, 0, HALF, HALF, HALF)
+            raw.ring_doorbell()
+            time.sleep(0.005)
+        assert raw.read(raw.region) == SOURCE + bytes(HALF)
+
+
+def test_a_request_that_differs_from_its_preview_does_what_it_says_itself(daemon):
+    with RawPieces(daemon) as raw, quick_gpu(daemon):
+        for number in range(5, 305):
+            raw.preview(number, 0, HALF, HALF, HALF)
+            until = time.perf_counter() + number % 20 * 5e-6  # Some come while the daemon waits.
+            while time.perf_counter() < until:
+                pass
+            raw.put(number, HALF, HALF, 0, HALF)
+            until = time.monotonic() + 5
+            while raw.words[ring.ANSWERS_WRITTEN] != number:
+                assert time.monotonic() < until
+        assert raw.read(raw.region) == bytes(2 * HALF)

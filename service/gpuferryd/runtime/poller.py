@@ -16,6 +16,8 @@ T = TypeVar("T")
 _Item: TypeAlias = "tuple[Callable[[], Any], asyncio.Future[Any] | None]"
 
 _HURRY_SECONDS = 0.00002
+# A client that starts one transfer after another seldom takes longer from a flag to its request.
+_SPARE_SECONDS = 0.00005
 
 
 class Pollable(Protocol):
@@ -62,7 +64,7 @@ class Poller:
 
     def __init__(self, spin_seconds: float) -> None:
         self.loop = asyncio.get_running_loop()
-        self._spin = spin_seconds
+        self._spin, self._spare = spin_seconds, min(spin_seconds, _SPARE_SECONDS)
         self._until = self._yield_at = self._events_until = self._inputs_until = 0.0
         self._scheduled = self._lull = False
         self._threads = 0
@@ -89,7 +91,7 @@ class Poller:
 
     def time_to_spare(self) -> float:
         """For how long an input that is being polled may spin by itself. 0 if others are busy."""
-        return self._spin if len(self._inputs) == 1 else 0.0
+        return self._spare if len(self._inputs) == 1 else 0.0
 
     def expect_events(self) -> None:
         """A socket or a task is likely to need the loop soon, so give it a turn after each pass."""

@@ -13,7 +13,8 @@ from typing import Any
 from gpuferry._shared.compact import DESCRIBED
 from gpuferry._shared.ring import FINISHED, LAUNCHED
 from gpuferryd.api.local.news import LocalNews
-from gpuferryd.api.local.ring import COMPACT_ROUTES, Ring, Starter
+from gpuferryd.api.local.ring import Ring, Starter
+from gpuferryd.api.local.ring_answers import COMPACT_ROUTES
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.memory.device import EarlyLaunch, Replay
 from gpuferryd.core.memory.regions import Access

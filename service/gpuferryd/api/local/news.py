@@ -5,7 +5,7 @@ from gpuferry._shared.compact import DESCRIBED
 from gpuferry._shared.framing import framed
 from gpuferry.errors import Error
 from gpuferryd.api.local.connection import Connection
-from gpuferryd.api.local.ring import COMPACT_ROUTES
+from gpuferryd.api.local.ring_answers import COMPACT_ROUTES
 from gpuferryd.api.news import News
 from gpuferryd.core.transfers.transfer import KERNEL, Outcome
 from gpuferryd.runtime.poller import Poller

@@ -4,7 +4,6 @@ So each byte of a request is copied out before anything looks at it. What the da
 such as how far it has read, is kept here and only shown to the client.
 """
 
-import asyncio
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -13,46 +12,30 @@ from typing import Any, NamedTuple, TypeAlias
 
 from gpuferry._shared import compact, ring
 from gpuferry._shared.framing import LARGE_FRAME
-from gpuferry._shared.pieces import MEMORY
 from gpuferry._shared.ring import (
-    ANSWER_BYTES,
-    ANSWERS,
-    ANSWERS_READ,
-    ANSWERS_WRITTEN,
-    CLIENT_SLEEPS,
     DAEMON_SLEEPS,
     FINISH_SEEN,
-    FINISHED,
-    LAUNCHED,
-    LAUNCHED_BYTES,
-    LAUNCHED_ROUTE,
-    LAUNCHED_VALUE,
-    NEVER_POLLS,
     PREVIEW_BYTES,
     PREVIEWED,
     REQUEST_BYTES,
     REQUESTS_READ,
     REQUESTS_WRITTEN,
-    SOCKET_WRITES,
 )
 from gpuferry._shared.spinning import YIELD_EVERY
 from gpuferry.errors import Error, InvalidRequest
+from gpuferryd.api.local.ring_answers import RingAnswers
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.memory.device import EarlyLaunch, Gpu, Mapping
-from gpuferryd.core.transfers.transfer import Route, Transfer
+from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.poller import Poller, Spin
 
-#: The number by which a compact frame names each route.
-COMPACT_ROUTES = {Route(*route): number for number, route in enumerate(compact.ROUTES)}
 #: What unpacks a request of some length, and the starters for those by their descriptions.
 _Layout: TypeAlias = tuple[Callable[[bytes], tuple[Any, ...]], dict[bytes, "Starter"]]
 
-_prefix, _pack_answer = ring.PREFIX.unpack_from, compact.SUCCESS_BODY.pack_into
+_prefix = ring.PREFIX.unpack_from
 _LONG_BYTES = 8 << 10
 _DESCRIBED = bytes((0, compact.DESCRIBED))
-# A client that starts one transfer after another seldom takes longer from a flag to its request.
-_NEXT_REQUEST_SECONDS = 0.00005
 _SCRIBBLED = "ring: it does not hold a request where its counter says so"
 
 
@@ -82,7 +65,7 @@ class Reader(NamedTuple):
     end: Callable[[Error], None]
 
 
-class Ring:
+class Ring(RingAnswers):
     """Reads requests and writes answers, until `close`. Its client owns the mapping."""
 
     def __init__(
@@ -93,32 +76,23 @@ class Ring:
         gpus: Sequence[Gpu],
         reader: Reader,
     ) -> None:
-        self._poller, self._spin = poller, Spin(settings.spin_seconds, settings.max_spin_seconds)
+        super().__init__(mapping, poller, gpus, reader.ring_doorbell)
+        self._spin = Spin(settings.spin_seconds, settings.max_spin_seconds)
         self._reader, self._serve_compact = reader, reader.serve_compact
+        self._time_to_spare = poller.time_to_spare
         #: The low 32 bits of the number of frames that have been served from the socket. None while
         #: the connection is paused, so that no request matches it.
         self.socket_frames: int | None = None
-        memory = MEMORY[mapping.address : mapping.address + ring.SIZE]
-        self.words = memory[: ring.HEADER_BYTES].cast("Q")
-        self._answers, self._requests = memory[ring.ANSWERS_AT :], memory[ring.REQUESTS_AT :]
-        self._preview = memory[ring.PREVIEW_AT : ring.PREVIEW_AT + PREVIEW_BYTES]
-        self._routes, self._paths = memory[ring.ROUTES_AT :], COMPACT_ROUTES.copy()
-        self._fence, self._closed = ring.new_fence(), False
+        self._requests, self._closed = self._memory[ring.REQUESTS_AT :], False
+        self._preview = self._memory[ring.PREVIEW_AT : ring.PREVIEW_AT + PREVIEW_BYTES]
         self._longest = min(ring.LONGEST_FRAME, settings.max_message_bytes)
-        self._read = self._answered = self._socket_writes = 0
-        #: The client's counter of requests when we last looked, and its sleep that we last ended.
-        self._seen = self._woken = 0
+        #: How far we have read, and the client's counter of requests when we last looked.
+        self._read = self._seen = 0
         #: The last preview that we have looked at.
         self._previewed = 0
         #: Odd while we sleep.
         self._sleeps = 1
         self.words[DAEMON_SLEEPS] = self._sleeps
-        #: The `Transfer.flag` for this client. It is 0 until the ring has been pinned.
-        self.flag = 0
-        self._mapping = mapping
-        self._gpus = gpus if all(gpu.reaches_host for gpu in gpus) else ()
-        self._pinning: asyncio.Task[None] | None = None
-        mapping.releases[self] = self._pinning_ended
         #: Where the request that is being served begins, counted like `_read`.
         self._serving = 0
         #: The same for each request that a GPU is still reading, oldest first.
@@ -128,8 +102,6 @@ class Ring:
         self._report: Callable[[], object] | None = None
         #: By the length of a request that may have a starter.
         self._layouts: dict[int, _Layout] = {}
-
-    # Requests.
 
     def poll(self) -> bool:
         if self._closed:
@@ -158,48 +130,6 @@ class Ring:
     def serve_next(self) -> bool:
         """Serve the next request, unless there is none or it must follow a frame on the socket."""
         return self._start_early() or self._serve_frame()
-
-    def _start_early(self) -> bool:
-        """Try the next request's starter, if it has one and no other request has come.
-
-        The checks can be made on a preview, while the client makes its own. The request must then
-        come within a moment, and have the very same bytes.
-        """
-        words, read, at = self.words, self._read, self._read % REQUEST_BYTES
-        previewed, self._previewed = self._previewed, words[PREVIEWED]
-        length, patience = words[REQUESTS_WRITTEN] - read, 0.0
-        if not length and previewed != self._previewed and (patience := self._patience()):
-            length = ring.PREFIX.size + _prefix(self._preview)[0]
-        layout = self._layouts.get(length)
-        if not (layout and at + length <= REQUEST_BYTES):
-            return False
-        (unpack, starters), in_ring = layout, self._requests[at : at + length]
-        request = (self._preview[:length] if patience else in_ring).tobytes()
-        size, follows, kind, number, description, values = unpack(request)
-        usual = size + 8 == length and kind == _DESCRIBED and follows == self.socket_frames
-        starter = starters.get(description) if usual and number != self._last else None
-        if not (starter and starter.check(self, number, values)):
-            return False
-        end, work, until = read + length, starter.work, (now := perf_counter()) + patience
-        while (written := words[REQUESTS_WRITTEN]) == read and now < until:
-            now = perf_counter()
-        if not (written == end and request.startswith(in_ring) and work.launch()):
-            return False
-        starter.launched(self, number, now)
-        # No frame is being kept, since nothing else runs but perhaps an early launch.
-        words[REQUESTS_READ] = self._read = self._seen = end
-        return True
-
-    def _start_those_that_follow(self) -> None:
-        """After a small copy the next request is so close that the poller would delay it."""
-        until = perf_counter() + YIELD_EVERY
-        while self._report and perf_counter() < until:
-            if not (self._next_request_comes() and self._start_early()):
-                break
-
-    def _patience(self) -> float:
-        """For how long we may spin for a request that is about to come."""
-        return min(_NEXT_REQUEST_SECONDS, self._poller.time_to_spare())
 
     def _serve_frame(self) -> bool:
         """A long compact frame is only viewed. A GPU checks its index arrays as it copies them."""
@@ -231,26 +161,6 @@ class Ring:
             words[REQUESTS_READ] = after
         return True
 
-    def add_starter(self, description: bytes, size: int, starter: Starter) -> None:
-        """Try it first on a lone request whose frame has this description and this size.
-
-        The description includes its own size, as `compact.description` gives it.
-        """
-        values, length = size - compact.HEAD.size - len(description), ring.PREFIX.size + size
-        if length % 8 or length > PREVIEW_BYTES or self._closed:
-            return
-        # The ring's prefix, the frame's first two bytes, its id, and the rest.
-        unpack = struct.Struct(f"<II2sQ{len(description)}s{values}s").unpack
-        # Frames of one size may be divided differently. Then only the latest kind starts early.
-        _, starters = self._layouts.get(length, (None, {}))
-        starters[description], self._layouts[length] = starter, (unpack, starters)
-
-    def remove_starter(self, description: bytes, size: int) -> None:
-        if layout := self._layouts.get(length := ring.PREFIX.size + size):
-            layout[1].pop(description, None)
-            if not layout[1]:
-                del self._layouts[length]
-
     def keep_frame(self, transfer: Transfer) -> None:
         """Leave the frame that is being served where it is, until its transfer ends."""
         self._kept[transfer] = self._serving
@@ -278,57 +188,72 @@ class Ring:
         with self._fence:
             return self.words[REQUESTS_WRITTEN] == self._seen
 
-    # Answers.
+    def close(self) -> None:
+        """Call before the mapping is undone, and touch the ring no more."""
+        self.report_last()
+        self._closed = True
+        self._layouts.clear()
+        del self._reader, self._serve_compact, self._ring_doorbell  # They refer back to us.
 
-    def answer(self, route: Route, number: int, nbytes: int, seconds: float) -> bool:
-        """Report a transfer's success, or return False if that has to go by the socket."""
-        words, count = self.words, self._answered
-        if words[CLIENT_SLEEPS] == NEVER_POLLS or count - words[ANSWERS_READ] >= ANSWERS:
+    # Early launches.
+
+    def add_starter(self, description: bytes, size: int, starter: Starter) -> None:
+        """Try it first on a lone request whose frame has this description and this size.
+
+        The description includes its own size, as `compact.description` gives it.
+        """
+        values, length = size - compact.HEAD.size - len(description), ring.PREFIX.size + size
+        if length % 8 or length > PREVIEW_BYTES or self._closed:
+            return
+        # The ring's prefix, the frame's first two bytes, its id, and the rest.
+        unpack = struct.Struct(f"<II2sQ{len(description)}s{values}s").unpack
+        # Frames of one size may be divided differently. Then only the latest kind starts early.
+        _, starters = self._layouts.get(length, (None, {}))
+        starters[description], self._layouts[length] = starter, (unpack, starters)
+
+    def remove_starter(self, description: bytes, size: int) -> None:
+        if layout := self._layouts.get(length := ring.PREFIX.size + size):
+            layout[1].pop(description, None)
+            if not layout[1]:
+                del self._layouts[length]
+
+    def _start_early(self) -> bool:
+        """Try the next request's starter, if it has one and no other request has come.
+
+        The checks can be made on a preview, while the client makes its own. The request must then
+        come within a moment, and have the very same bytes.
+        """
+        words, read, at = self.words, self._read, self._read % REQUEST_BYTES
+        previewed, self._previewed = self._previewed, words[PREVIEWED]
+        length, patience = words[REQUESTS_WRITTEN] - read, 0.0
+        if not length and previewed != self._previewed and (patience := self._time_to_spare()):
+            length = ring.PREFIX.size + _prefix(self._preview)[0]
+        layout = self._layouts.get(length)
+        if not (layout and at + length <= REQUEST_BYTES):
             return False
-        if (path := self._paths.get(route)) is None and (path := self._name(route)) is None:
+        (unpack, starters), in_ring = layout, self._requests[at : at + length]
+        request = (self._preview[:length] if patience else in_ring).tobytes()
+        size, follows, kind, number, description, values = unpack(request)
+        usual = size + 8 == length and kind == _DESCRIBED and follows == self.socket_frames
+        starter = starters.get(description) if usual and number != self._last else None
+        if not (starter and starter.check(self, number, values)):
             return False
-        _pack_answer(self._answers, count % ANSWERS * ANSWER_BYTES, path, number, nbytes, seconds)
-        words[ANSWERS_WRITTEN] = self._answered = count + 1
-        with self._fence:
-            sleeps = words[CLIENT_SLEEPS]
-        if sleeps != self._woken:
-            self._woken = sleeps
-            self._reader.ring_doorbell()
+        end, work, until = read + length, starter.work, (now := perf_counter()) + patience
+        while (written := words[REQUESTS_WRITTEN]) == read and now < until:
+            now = perf_counter()
+        if not (written == end and request.startswith(in_ring) and work.launch()):
+            return False
+        starter.launched(self, number, now)
+        # No frame is being kept, since nothing else runs but perhaps an early launch.
+        words[REQUESTS_READ] = self._read = self._seen = end
         return True
 
-    def _name(self, route: Route) -> int | None:
-        """Write a route into the ring's table, and give it a number, if there is room."""
-        path, text = len(self._paths), "\0".join(route[:2]) + f"\0{route.staged:d}\0{route.reason}"
-        if path >= ring.ROUTES or len(data := text.encode()) > ring.ROUTE_BYTES - 2:
-            return None
-        at = path * ring.ROUTE_BYTES
-        self._routes[at : at + 2 + len(data)] = len(data).to_bytes(2, "little") + data
-        self._paths[route] = path
-        return path
-
-    def note_socket_write(self) -> None:
-        self.words[SOCKET_WRITES] = self._socket_writes = self._socket_writes + 1
-
-    # The flag, which reports success some microseconds before an answer can.
-
-    def launched(self, transfer: Transfer) -> None:
-        """A transfer is running. Tell the client what it would mean if the flag were set."""
-        if not transfer.route or (path := self._paths.get(transfer.route)) is None:
-            return
-        if transfer.flag:
-            self.explain_flag(transfer.number, transfer.number, transfer.nbytes, path)
-        elif not self._pinning and self.words[CLIENT_SLEEPS] != NEVER_POLLS:
-            # Any GPU pins memory for all of them, but one that is not in use would need a context.
-            gpu = next((gpu for gpu in self._gpus if gpu.active), None)
-            self._pinning = self._poller.spawn(self._pin(gpu)) if gpu else None
-
-    def explain_flag(self, value: int, number: int, nbytes: int, path: int) -> None:
-        """Tell the client which success this value stands for."""
-        words = self.words
-        # The client reads the id before and after the rest, and so notices a change between.
-        words[LAUNCHED], words[LAUNCHED_VALUE] = 0, value
-        words[LAUNCHED_BYTES], words[LAUNCHED_ROUTE] = nbytes, path
-        words[LAUNCHED] = number
+    def _start_those_that_follow(self) -> None:
+        """After a small copy the next request is so close that the poller would delay it."""
+        until = perf_counter() + YIELD_EVERY
+        while self._report and perf_counter() < until:
+            if not (self._next_request_comes() and self._start_early()):
+                break
 
     def prefer_next_request(self, number: int, report: Callable[[], object] | None) -> None:
         """Give the client's next request a moment to come before this transfer's bookkeeping.
@@ -342,14 +267,17 @@ class Ring:
             self._last, self._report = number, report
 
     def _next_request_comes(self) -> bool:
+        """Spin for it, or for its preview, if the client has seen the last transfer's flag."""
         words, seen, previewed = self.words, self._seen, self._previewed
-        if self._report or words[FINISH_SEEN] == self._last:
-            until = perf_counter() + self._patience()
-            while perf_counter() < until:
-                if words[PREVIEWED] != previewed or words[REQUESTS_WRITTEN] != seen:
-                    return True
-            self.report_last()
-        return False
+        if not (self._report or words[FINISH_SEEN] == self._last):
+            return False
+        until = 0.0
+        while words[PREVIEWED] == previewed and words[REQUESTS_WRITTEN] == seen:
+            now = perf_counter()
+            if now >= (until := until or now + self._time_to_spare()):
+                self.report_last()
+                return False
+        return True
 
     def report_last(self) -> None:
         """Do any bookkeeping that has been put off."""
@@ -357,18 +285,3 @@ class Ring:
         if report := self._report:
             self._report = None
             report()
-
-    async def _pin(self, gpu: Gpu) -> None:
-        if not await gpu.admit(self._mapping):
-            self.flag = self._mapping.address + 8 * FINISHED
-
-    async def _pinning_ended(self) -> None:
-        if self._pinning:
-            await asyncio.wait([self._pinning])
-
-    def close(self) -> None:
-        """Call before the mapping is undone, and touch the ring no more."""
-        self.report_last()
-        self._closed = True
-        self._layouts.clear()
-        del self._reader, self._serve_compact  # They refer back to us.

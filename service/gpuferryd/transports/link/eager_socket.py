@@ -198,7 +198,7 @@ class EagerSocket:
         if self._closed or not self._awaited:
             return False
         self._readable()  # Asking first whether there is anything would delay what there is.
-        return perf_counter() < self._spin.until
+        return bool(self._awaited) and perf_counter() < self._spin.until
 
     def arm(self) -> None:
         """The loop watches the socket all the time."""

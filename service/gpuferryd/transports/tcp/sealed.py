@@ -17,7 +17,7 @@ from gpuferryd.transports.tcp.stream import Stream, Views, receive_all
 
 # Each record takes the GIL twice at each end, and threads that queue for the GIL wake slowly. But
 # a large one leaves the core's cache between the cipher and the socket. This size is the quickest.
-_RECORD_BYTES = 3 << 20
+_RECORD_BYTES = 2 << 20
 # The receiver is idle while a window's first record is sealed, so that one is smaller.
 _FIRST_RECORD_BYTES = 512 << 10
 # The serial number of the window's grant, and the size of the clear text.
