@@ -216,24 +216,17 @@ def test_a_piece_for_another_node_may_not_leave_its_own_part():
         assert "outside" in Response.FromString(raw.frame()).news.outcomes[0].error.message
 
 
-def test_a_preview_alone_moves_nothing(daemon):
-    with RawPieces(daemon) as raw:
-        for number in range(5, 25):
-            raw.preview(number, 0, HALF, HALF, HALF)
-            raw.ring_doorbell()
-            time.sleep(0.005)
-        assert raw.read(raw.region) == SOURCE + bytes(HALF)
-
-
-def test_a_request_that_differs_from_its_preview_does_what_it_says_itself(daemon):
-    with RawPieces(daemon) as raw, quick_gpu(daemon):
-        for number in range(5, 305):
+@pytest.mark.parametrize("followed_by", ["nothing", "another request"])
+def test_a_preview_moves_nothing_unless_the_same_request_follows(followed_by):
+    with checked_daemon(spin_seconds=1) as daemon, RawPieces(daemon) as raw:
+        raw.ring_doorbell()  # A preview wakes nobody.
+        for number in range(5, 205):
             raw.preview(number, 0, HALF, HALF, HALF)
             until = time.perf_counter() + number % 20 * 5e-6  # Some come while the daemon waits.
             while time.perf_counter() < until:
                 pass
-            raw.put(number, HALF, HALF, 0, HALF)
-            until = time.monotonic() + 5
-            while raw.words[ring.ANSWERS_WRITTEN] != number:
-                assert time.monotonic() < until
-        assert raw.read(raw.region) == bytes(2 * HALF)
+            if followed_by == "another request":
+                raw.put(number, HALF, 8, HALF + 8, 8)
+                eventually(lambda: raw.words[ring.ANSWERS_WRITTEN] == number)
+            time.sleep(0.001)
+        assert raw.read(raw.region) == SOURCE + bytes(HALF)
