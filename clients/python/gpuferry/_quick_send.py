@@ -2,7 +2,7 @@
 
 A small copy takes a GPU six microseconds, and each Python call before it adds about 1% to the
 transfer. So this one function spells out what `Connection.run`, `Protocol.submit_compact` and
-`Ring.send` would do between them, and must be kept in step with those.
+`Ring.send` would do between them, and must change whenever those do.
 """
 
 import struct
@@ -36,6 +36,7 @@ def quick_send(
 ) -> bool:
     """The frame has `body` after its head, and then the parts in `rest`.
 
+    With `or_busy`, a stream passes its test unless it is capturing a graph.
     Returns False, having sent nothing, if a test fails or the frame cannot go at once.
     """
     protocol = connection.protocol

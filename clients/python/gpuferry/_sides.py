@@ -108,10 +108,11 @@ class Sides:
             raise InvalidRequest(f"{held.what} {error}") from None
         if arrays.serving_thread:
             self._serving_threads |= {arrays.serving_thread}
-        if arrays.export_signals and held.own:
+        if arrays.export_signals:
             given = signals.page().given
             arrays.export_signals = [it for it in arrays.export_signals if not given(it)]
-            self._export_signals += tuple(arrays.export_signals)
+            if held.own:
+                self._export_signals += tuple(arrays.export_signals)
 
     def _note(self, selection: Selection, what: str) -> None:
         """`_note_held` for a selection, whose streams are noted too."""

@@ -181,6 +181,7 @@ class Poller:
         """
         sources, inputs, began = self._sources, self._inputs, perf_counter()
         until, latest, heard = began + YIELD_EVERY, began + 2 * YIELD_EVERY, self._inputs_until
+        self._lull = False  # If there was one, the loop has just had its turn.
         while True:
             for source in tuple(inputs):
                 if not source.poll():

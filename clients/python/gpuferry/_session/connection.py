@@ -47,7 +47,7 @@ T = TypeVar("T")
 
 # Sleeping and waking take longer than a small transfer does, so short waits poll.
 _SPIN_SECONDS = 0.002
-# A hundred take some 10 us, which is too long if the daemon may be waiting for this core.
+# A hundred looks take some 10 us, which is too long if the daemon may be waiting for this core.
 _LOOKS_AT_FLAG = range(100 if YIELD_EVERY else 1)
 # `poll` cannot take a huge timeout, so a longer wait sleeps a day at a time.
 _LONGEST_SLEEP = 86_400
@@ -79,7 +79,7 @@ class Connection:
         #: By region number: the arrays that must stay alive while the daemon can reach them.
         self.held_arrays: dict[int, HeldArrays] = {}
         self.closed = False
-        #: These four are for `run`, and for `quick_send`, which spells that out.
+        #: Only `run` and `quick_send` use this, `in_step`, `interrupted` and `put_off`.
         self.lock = threading.RLock()
         # `interrupted` is set for good once any step has raised an exception.
         self.in_step = self.interrupted = False
@@ -215,6 +215,7 @@ class Connection:
                 self.run(self.pump, wake=False)
             elif now > yield_at:
                 # Nothing in the ring tells of the rest of a large answer, or of the daemon's death.
+                # A transfer that has been launched can leave those until the spin is over.
                 if words[LAUNCHED] != number and self._readable():
                     self.run(self.pump, wake=False)
                 _yield()  # The daemon may be waiting for this core, or a thread for the GIL.

@@ -64,11 +64,8 @@ def description(fields: bytes, token: bytes = b"") -> bytes:
     It is padded so that the values are aligned in a ring, where a GPU may read them.
     """
     padding = bytes(-(DESCRIBED_HEAD.size + len(fields) + len(token)) % 8)
-    return with_size(fields + token + padding)
-
-
-def with_size(description: bytes) -> bytes:
-    return len(description).to_bytes(2, "little") + description
+    whole = fields + token + padding
+    return len(whole).to_bytes(2, "little") + whole
 
 
 def prepared_description(number: int) -> bytes:

@@ -106,7 +106,8 @@ class ShareRingRequest(google.protobuf.message.Message):
       byte 640, the GPU's or the daemon's: that value, as soon as that transfer has succeeded.
                 Its answer still follows.
     From byte 1,024 comes the preview: a copy of a request that the client is about to write, if it
-    fits. The daemon may check that in advance, but acts only on the request itself.
+    fits. The daemon may check that in advance, and clear bytes 512 and 640 for it, but moves nothing
+    until the request itself has come.
 
     From byte 4,096 come 1,024 answers of 32 bytes, each a compact frame from the daemon. Their paths
     may be numbered up to 27: from 36 KiB + 1 KiB * number on, the daemon has then written u16 size and

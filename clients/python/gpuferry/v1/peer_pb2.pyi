@@ -34,7 +34,7 @@ every transfer on the link that results. All of it goes to one port:
    its records in each direction from 0. The nonce is that count as u96, and the key is
    HMAC-SHA256(secret, "records" + sending side + all bytes before the first proof
    + u64 (count / 65,536)). With encrypt_payloads and sealed_records, a window is
-   records of at most 2 MiB, each after its associated data: u64 serial, u32 size.
+   records of at most 3 MiB, each after its associated data: u64 serial, u32 size.
 8. A compact frame stands in for a PeerMessage, and begins with a zero byte, u8 kind and u64 id.
    Kinds 0, 2 and 4 are an eager Offer of a get, and 1, 3 and 5 of a put. They go on with u64
    client and u64 nbytes. Then 0 and 1 have u32 part and u64 offset. 2 and 3 have u32 0 and u64

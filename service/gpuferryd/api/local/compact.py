@@ -153,12 +153,12 @@ class CompactFrames:
         self._templates[key], ring = (unpack, template), self._connection.ring
         if ring and isinstance(template, EarlyTemplate) and template.early:
             starter = TemplateStarter(self._early, template, template.early, unpack)
-            ring.add_starter(compact.with_size(key[0]), key[1], starter)
+            ring.add_starter(*key, starter)
 
     def _forget(self, key: _Key) -> None:
         _, template = self._templates.pop(key)
         if (ring := self._connection.ring) and isinstance(template, EarlyTemplate):
-            ring.remove_starter(compact.with_size(key[0]), key[1])
+            ring.remove_starter(*key)
 
     def _not_accepted(self, frame: bytes, kind: int, number: int) -> None:
         """Only an older piece may be retried or wait for room. A newer client counts."""

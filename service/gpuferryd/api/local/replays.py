@@ -64,8 +64,8 @@ class Replays:
         try:
             if replay := await record(self._client, prepared.plan, ring.flag, value):
                 prepared.held.callback(self._recorded.discard, number)
-                description = compact.prepared_description(number)
-                key = description, compact.HEAD.size + len(description)
+                sized = compact.prepared_description(number)
+                key = sized[2:], compact.HEAD.size + len(sized)  # It begins with its own size.
                 prepared.held.callback(replay.close)
                 prepared.held.callback(ring.remove_starter, *key)
                 if number in self._client.prepared:

@@ -8,7 +8,7 @@ import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from gpuferry._shared import compact, ring
 from gpuferry._shared.framing import LARGE_FRAME
@@ -30,10 +30,10 @@ from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.poller import Poller, Spin
 
-#: What unpacks a request of some length, and the starters for those by their descriptions.
-_Layout: TypeAlias = tuple[Callable[[bytes], tuple[Any, ...]], dict[bytes, "Starter"]]
-
 _prefix = ring.PREFIX.unpack_from
+# The ring's prefix, a compact frame's first two bytes, its id, and the size of its description.
+_START = struct.Struct("<II2sQH")
+_unpack_start, _DESCRIPTION_AT = _START.unpack_from, _START.size
 _LONG_BYTES = 8 << 10
 _DESCRIBED = bytes((0, compact.DESCRIBED))
 _SCRIBBLED = "ring: it does not hold a request where its counter says so"
@@ -100,8 +100,8 @@ class Ring(RingAnswers):
         #: From `prefer_next_request`.
         self._last = 0
         self._report: Callable[[], object] | None = None
-        #: By the length of a request that may have a starter.
-        self._layouts: dict[int, _Layout] = {}
+        #: By the length of a request, and then by its description.
+        self._starters: dict[int, dict[bytes, Starter]] = {}
 
     def poll(self) -> bool:
         if self._closed:
@@ -116,7 +116,9 @@ class Ring(RingAnswers):
             if served := self._start_early():
                 self._start_those_that_follow()
             elif was_idle:
-                return True  # The last transfer is retired first, since this may need its stream.
+                # Either only a preview has come, or the last transfer is to be retired first, since
+                # this one may need its stream.
+                return True
             served = served or self._serve_frame()
         except Exception as error:
             reader.end(as_error(error))
@@ -192,30 +194,21 @@ class Ring(RingAnswers):
         """Call before the mapping is undone, and touch the ring no more."""
         self.report_last()
         self._closed = True
-        self._layouts.clear()
+        self._starters.clear()
         del self._reader, self._serve_compact, self._ring_doorbell  # They refer back to us.
 
     # Early launches.
 
     def add_starter(self, description: bytes, size: int, starter: Starter) -> None:
-        """Try it first on a lone request whose frame has this description and this size.
-
-        The description includes its own size, as `compact.description` gives it.
-        """
-        values, length = size - compact.HEAD.size - len(description), ring.PREFIX.size + size
-        if length % 8 or length > PREVIEW_BYTES or self._closed:
-            return
-        # The ring's prefix, the frame's first two bytes, its id, and the rest.
-        unpack = struct.Struct(f"<II2sQ{len(description)}s{values}s").unpack
-        # Frames of one size may be divided differently. Then only the latest kind starts early.
-        _, starters = self._layouts.get(length, (None, {}))
-        starters[description], self._layouts[length] = starter, (unpack, starters)
+        """Try it first on a lone request whose frame has this description and this size."""
+        if not (size % 8 or self._closed):
+            self._starters.setdefault(ring.PREFIX.size + size, {})[description] = starter
 
     def remove_starter(self, description: bytes, size: int) -> None:
-        if layout := self._layouts.get(length := ring.PREFIX.size + size):
-            layout[1].pop(description, None)
-            if not layout[1]:
-                del self._layouts[length]
+        if starters := self._starters.get(length := ring.PREFIX.size + size):
+            starters.pop(description, None)
+            if not starters:
+                del self._starters[length]
 
     def _start_early(self) -> bool:
         """Try the next request's starter, if it has one and no other request has come.
@@ -228,15 +221,17 @@ class Ring(RingAnswers):
         length, patience = words[REQUESTS_WRITTEN] - read, 0.0
         if not length and previewed != self._previewed and (patience := self._time_to_spare()):
             length = ring.PREFIX.size + _prefix(self._preview)[0]
-        layout = self._layouts.get(length)
-        if not (layout and at + length <= REQUEST_BYTES):
+        starters = self._starters.get(length)
+        if not (starters and at + length <= REQUEST_BYTES and length <= PREVIEW_BYTES):
             return False
-        (unpack, starters), in_ring = layout, self._requests[at : at + length]
+        in_ring = self._requests[at : at + length]
         request = (self._preview[:length] if patience else in_ring).tobytes()
-        size, follows, kind, number, description, values = unpack(request)
-        usual = size + 8 == length and kind == _DESCRIBED and follows == self.socket_frames
-        starter = starters.get(description) if usual and number != self._last else None
-        if not (starter and starter.check(self, number, values)):
+        size, follows, kind, number, described = _unpack_start(request)
+        if size + 8 != length or kind != _DESCRIBED or follows != self.socket_frames:
+            return False
+        values_at = _DESCRIPTION_AT + described
+        starter, values = starters.get(request[_DESCRIPTION_AT:values_at]), request[values_at:]
+        if not (starter and number != self._last and starter.check(self, number, values)):
             return False
         end, work, until = read + length, starter.work, (now := perf_counter()) + patience
         while (written := words[REQUESTS_WRITTEN]) == read and now < until:

@@ -68,7 +68,10 @@ class InlinePut(EarlyLaunch):
 
     @abstractmethod
     def check(self, size: int, runs: Runs, where: int | bytes) -> bool:
-        """It reads at most `INLINE_PAYLOAD_PIECES` runs, for the other side's offset or indices."""
+        """The put is to read these runs, of which there are `INLINE_PAYLOAD_PIECES` at most.
+
+        `where` is the other side's offset, or its indices.
+        """
 
     def start(self, transfer: Transfer, runs: Runs, where: int | bytes) -> bool:
         """As `Transport.start`."""

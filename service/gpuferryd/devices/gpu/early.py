@@ -72,7 +72,7 @@ class GpuEarlyLaunch(EarlyLaunch):
 
 
 class GpuEarlyPiece(GpuEarlyLaunch, EarlyPiece):
-    """All of one GPU's clients share it, since the loop is never in two launches at once."""
+    """All of one GPU's clients share it: the loop does nothing else from `check` to `follow`."""
 
     route = COPY
 

@@ -126,7 +126,7 @@ class EagerSocket:
                 self._send_later(without_first(pieces, sent))
         except MemoryError:  # Part of the frame may have left, so no other can follow it.
             self._fail(_NO_MEMORY)
-        self._await_reply()
+        self._after_sending()
 
     def send_file(self, descriptor: int, offset: int, frame: memoryview) -> None:
         """Send a whole frame that lies in a file, and must not change until the peer has it.
@@ -140,7 +140,7 @@ class EagerSocket:
                 self._send_later([frame[sent:]])
         except MemoryError:
             self._fail(_NO_MEMORY)
-        self._await_reply()
+        self._after_sending()
 
     def beat(self) -> None:
         if not self._unsent:
@@ -187,7 +187,7 @@ class EagerSocket:
 
     # Receiving.
 
-    def _await_reply(self) -> None:
+    def _after_sending(self) -> None:
         self._poller.expect_lull()
         self._keep_polling()
 
