@@ -92,11 +92,8 @@ class PreparedBase(Sides):
             stream = self._stream
         connection = self._session.connection
         if (template := self._template) and notify is None:
-            body, transfer._origins, tests = (
-                template.description,
-                self._origins,
-                template.idle_tests,
-            )
+            body, tests = template.description, template.idle_tests
+            transfer._origins = self._origins
             if stream is False:
                 transfer._awaited = tests = ()
             usual = stream is None or stream is False

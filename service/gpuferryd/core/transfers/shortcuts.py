@@ -98,23 +98,29 @@ class _PieceToAnotherNode(EarlyTemplate):
         self._network, self.accesses, self._ours, self._like = network, (own, own), ours, like
         self.early = network.inline_put(like, client) if like.putting else None
 
+    def _locate(self, values: Sequence[int]) -> tuple[int, int, int] | None:
+        """Our address, the size and the other side's offset. None if ours is out of bounds."""
+        (offset, size, other_offset, other_size), ours = values, self._ours
+        inside = 0 < size == other_size <= ours.span - offset
+        return (ours.address + offset, size, other_offset) if inside else None
+
     def __call__(self, transfer: Transfer, values: Sequence[int]) -> bool:
-        (offset, size, other_offset, other_size), ours, like = values, self._ours, self._like
-        if not (0 < size == other_size <= ours.span - offset and transfer.try_use(self.accesses)):
+        if not ((found := self._locate(values)) and transfer.try_use(self.accesses)):
             return False
-        transfer.nbytes, transfer.remote, at = size, True, ours.address + offset
+        (at, size, other_offset), like = found, self._like
+        transfer.nbytes, transfer.remote = size, True
         if self.early and self.early.start(transfer, ((at, size),), other_offset):
             return True
-        assert ours.mapping is not None
-        side = Piece(ours.mapping, at, size)
+        assert self._ours.mapping is not None
+        side = Piece(self._ours.mapping, at, size)
         plan = RemotePlan(like.address, like.putting, side, like.token, like.part, other_offset)
         return self._network.start(transfer, plan)
 
     def check(self, values: Sequence[int], flag: int, value: int) -> int:
-        (offset, size, other_offset, other_size), ours = values, self._ours
-        if not (self.early and 0 < size == other_size <= ours.span - offset):
+        if not (self.early and (found := self._locate(values))):
             return 0
-        return size if self.early.check(size, ((ours.address + offset, size),), other_offset) else 0
+        at, size, other_offset = found
+        return size if self.early.check(size, ((at, size),), other_offset) else 0
 
 
 def _piece_by_the_general_way(

@@ -1,6 +1,5 @@
 """Launch a copy within one GPU before it has a transfer, and give it one only if it is late."""
 
-from collections.abc import Callable
 from functools import partial
 
 from gpuferry._shared.gpu import scatter
@@ -25,7 +24,7 @@ class GpuEarlyLaunch(EarlyLaunch):
     _lent: CopyStream
     _stream: Stream
     #: Queues the copy, and what sets its flag.
-    _queue: Callable[[Stream], None]
+    _queue: scatter.Queue
     #: From a call that may have queued work.
     _failure: Exception | None = None
 
@@ -117,7 +116,7 @@ def piece_launch(
     size: int,
     flag: int,
     value: int,
-) -> Callable[[Stream], None]:
+) -> scatter.Queue:
     """What queues a copy in the way that is quickest for its size. A `flag` then gets the value.
 
     Call it before making another.
