@@ -1,7 +1,7 @@
 """Send a compact frame in the usual case: its arrays are in place and its streams are idle.
 
-A small copy takes a GPU six microseconds, and each Python call before it adds about 1% to the
-transfer. So this one function spells out what `Connection.run`, `Protocol.submit_compact` and
+A small copy takes a GPU six microseconds, and each Python call before it shows in its
+latency. So this one function spells out what `Connection.run`, `Protocol.submit_compact` and
 `Ring.send` would do between them, and must change whenever those do.
 """
 

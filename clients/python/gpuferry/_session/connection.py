@@ -53,7 +53,7 @@ _LOOKS_AT_FLAG = range(100 if YIELD_EVERY else 1)
 _LONGEST_SLEEP = 86_400
 # A thread that cannot open an eventfd cannot be woken by other threads, so it looks this often.
 _SHORT_SLEEP = 0.01
-# Unlike `os.sched_yield`, this lets go of the GIL.
+# This lets go of the GIL, which Python 3.11's `os.sched_yield` does not.
 _yield = ctypes.CDLL(None).sched_yield
 _WAKE = (1).to_bytes(8, sys.byteorder)
 
@@ -79,7 +79,7 @@ class Connection:
         #: By region number: the arrays that must stay alive while the daemon can reach them.
         self.held_arrays: dict[int, HeldArrays] = {}
         self.closed = False
-        #: Only `run` and `quick_send` use this, `in_step`, `interrupted` and `put_off`.
+        #: This, `in_step`, `interrupted` and `put_off` are public only for `quick_send`.
         self.lock = threading.RLock()
         # `interrupted` is set for good once any step has raised an exception.
         self.in_step = self.interrupted = False

@@ -16,7 +16,7 @@ from gpuferryd.transports.records import TAG_BYTES, Ciphers, Forged
 from gpuferryd.transports.tcp.stream import Stream, Views, receive_all
 
 # Each record takes the GIL twice at each end, and threads that queue for the GIL wake slowly. But
-# a large one leaves the core's cache between the cipher and the socket. This size is the quickest.
+# a large one leaves the core's cache between the cipher and the socket. This size lies between.
 _RECORD_BYTES = 2 << 20
 # What the format allows a peer to send.
 _LARGEST_RECORD_BYTES = 3 << 20

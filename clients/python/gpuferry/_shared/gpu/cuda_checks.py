@@ -1,7 +1,7 @@
 """Ask NVIDIA's driver what a client must know before every transfer, by way of ctypes.
 
-CUDA's bindings make an object or look up an enum for each result. For these few calls that takes
-longer than the driver does, and it would be a fifth of a small transfer's time.
+CUDA's bindings make an object or look up an enum for each result. That adds from a tenth of a
+microsecond to a whole one to each of these calls, which every small transfer makes.
 """
 
 import ctypes
