@@ -18,17 +18,18 @@ import prototype_engine
 import typer
 from gemm import Gemm
 from sweep_cells import CELLS, MEMORY, NAMED, Cell, matching
-from sweep_pair import ENGINES, SweepPair
+from sweep_pair import ENGINES, PEERS, SweepPair
 from sweep_table import table
 
 import gpuferry
 from gpuferry.bench.report import hardware
 
 _PACKAGES = "gpuferry", "torch", "nixl", "mooncake-transfer-engine-cuda13", "numpy", "cuda-bindings"
-#: Times after idleness drift the most, and a round has only a few of them.
-_ROUNDS, _IDLE_ROUNDS = 5, 11
-#: An engine whose transfer takes longer than this has only one round.
-_ONE_ROUND_SECONDS = 0.02
+#: Times after idleness drift the most, and a round has only a few of them. On one or two pieces,
+#: the engines differ by less than two rounds of one engine do.
+_ROUNDS, _IDLE_ROUNDS, _CLOSE_ROUNDS = 5, 11, 15
+#: If a transfer takes longer than this, a peer has only one round, and any other engine `_ROUNDS`.
+_SLOW_SECONDS = 0.02
 
 
 def _default_engines(tcp: bool, device: str) -> list[str]:
@@ -62,9 +63,10 @@ def _measure(
     A shared machine's speed drifts, so the engines take turns, and each counts its middle round.
     """
     rounds: dict[str, list[dict[str, Any]]] = {name: [] for name in pairs}
-    for _ in range(_IDLE_ROUNDS if cell.idle else _ROUNDS):
+    for _ in range(_IDLE_ROUNDS if cell.idle else _CLOSE_ROUNDS if cell.pieces <= 2 else _ROUNDS):
         for name, done in list(rounds.items()):
-            if done and done[0]["median_seconds"] > _ONE_ROUND_SECONDS:
+            enough = len(done) >= (1 if name in PEERS else _ROUNDS)
+            if enough and done[0]["median_seconds"] > _SLOW_SECONDS:
                 continue
             try:
                 done.append(pairs[name].measure(cell, budget / _ROUNDS, timeout))

@@ -167,7 +167,7 @@ def test_a_client_that_has_seen_the_flag_still_gets_each_answer(daemon, waits_fo
     awaited = [ring.ANSWERS_WRITTEN, *[ring.FINISHED] * (waits_for == "the flag")]
     with RawPieces(daemon) as raw, quick_gpu(daemon):
         for number in range(5, 45):
-            raw.words[ring.FINISH_SEEN] = number  # Ahead of time, so the daemon cannot miss it.
+            raw.words[ring.AWAITED] = number  # Ahead of time, so the daemon cannot miss it.
             raw.put(number, 0, HALF, HALF, HALF)
             until = time.monotonic() + 5
             while all(raw.words[word] != number for word in awaited):
@@ -178,7 +178,7 @@ def test_a_client_that_has_seen_the_flag_still_gets_each_answer(daemon, waits_fo
 def test_an_id_whose_answer_has_been_put_off_starts_nothing(daemon):
     with RawPieces(daemon) as raw, quick_gpu(daemon):
         for number in range(5, 105):
-            raw.words[ring.FINISH_SEEN] = number
+            raw.words[ring.AWAITED] = number
             raw.put(number, 0, HALF, HALF, HALF)
             until = time.monotonic() + 5
             while number not in (raw.words[ring.LAUNCHED], raw.words[ring.ANSWERS_WRITTEN]):

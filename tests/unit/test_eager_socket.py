@@ -55,7 +55,7 @@ def test_a_frame_leaves_all_the_same_where_sendfile_is_forbidden(monkeypatch):
         eager = EagerSocket(
             ours, Poller(0), Spin(0, 0), Listener(None, None, pytest.fail), None, False
         )
-        eager.send_file(0, 0, memoryview(b"frame"))
+        eager.write_file(0, 0, memoryview(b"frame"))
         async with asyncio.timeout(2):
             assert await asyncio.get_running_loop().sock_recv(theirs, 99) == b"frame"
         assert not eager.takes_files

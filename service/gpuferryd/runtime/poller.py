@@ -18,6 +18,8 @@ _Item: TypeAlias = "tuple[Callable[[], Any], asyncio.Future[Any] | None]"
 _HURRY_SECONDS = 0.00002
 # A client that starts one transfer after another seldom takes longer from a flag to its request.
 _SPARE_SECONDS = 0.00005
+# Long enough for a round trip between nodes, and about as long as a sleeping loop takes to wake.
+_ALONE_SECONDS = 0.0002
 
 
 class Pollable(Protocol):
@@ -65,6 +67,7 @@ class Poller:
     def __init__(self, spin_seconds: float) -> None:
         self.loop = asyncio.get_running_loop()
         self._spin, self._spare = spin_seconds, min(spin_seconds, _SPARE_SECONDS)
+        self._alone = min(spin_seconds, _ALONE_SECONDS)
         self._until = self._yield_at = self._events_until = self._inputs_until = 0.0
         self._scheduled = self._lull = False
         self._threads = 0
@@ -92,6 +95,11 @@ class Poller:
     def time_to_spare(self) -> float:
         """For how long an input that is being polled may spin by itself. 0 if others are busy."""
         return self._spare if len(self._inputs) == 1 else 0.0
+
+    def time_alone(self) -> float:
+        """For how long an input may keep the loop from its turn. 0 if anything else is going on."""
+        busy = len(self._inputs) != 1 or self._sources or self._threads or self._deferred
+        return 0.0 if busy or perf_counter() < self._events_until else self._alone
 
     def expect_events(self) -> None:
         """A socket or a task is likely to need the loop soon, so give it a turn after each pass."""

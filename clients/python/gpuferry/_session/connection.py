@@ -32,7 +32,7 @@ from gpuferry._session.protocol import Pending, Protocol
 from gpuferry._shared import compact
 from gpuferry._shared.ring import (
     ANSWERS_WRITTEN,
-    FINISH_SEEN,
+    AWAITED,
     FINISHED,
     LAUNCHED,
     LAUNCHED_BYTES,
@@ -47,7 +47,7 @@ T = TypeVar("T")
 
 # Sleeping and waking take longer than a small transfer does, so short waits poll.
 _SPIN_SECONDS = 0.002
-# A hundred looks take some 10 us, which is too long if the daemon may be waiting for this core.
+# A hundred looks take some 4 us, which is too long if the daemon may be waiting for this core.
 _LOOKS_AT_FLAG = range(100 if YIELD_EVERY else 1)
 # `poll` cannot take a huge timeout, so a longer wait sleeps a day at a time.
 _LONGEST_SLEEP = 86_400
@@ -196,13 +196,15 @@ class Connection:
     def _spin_on_ring(self, ring: Ring, pending: Pending, now: float, until: float) -> None:
         """Reading answers takes a step, so it is left for the start of a wait, which has time."""
         words, number, protocol = ring.words, pending.number or -1, self.protocol
+        # Callbacks need a step, so a transfer that has any must wait for its answer.
+        words[AWAITED] = 0 if pending.callbacks else pending.number
         if words[ANSWERS_WRITTEN] != ring.answers_read:
             self.run(self._pump_ring, wake=False)
         # Reading the ring keeps the GIL, which a serving thread needs all the time.
         pause = 0.0 if protocol.serving_thread else YIELD_EVERY
         yield_at, seen, routes = now + pause, ring.answers_read, protocol.routes
         while not pending.ended and (now := perf_counter()) < until:
-            if words[LAUNCHED] == number and _watch_flag(words, pending, routes, seen):
+            if words[LAUNCHED] == number and _watch_flag(words, pending, routes):
                 return
             if words[ANSWERS_WRITTEN] > seen:
                 path, answered, nbytes, seconds = ring.peek(seen)
@@ -220,6 +222,8 @@ class Connection:
                     self.run(self.pump, wake=False)
                 _yield()  # The daemon may be waiting for this core, or a thread for the GIL.
                 yield_at = now + pause
+        if not pending.ended:
+            words[AWAITED] = 0
 
     def _readable(self) -> bool:
         poll = select.poll()
@@ -312,10 +316,8 @@ class Connection:
         self.carrier.close_after_fork()
 
 
-def _watch_flag(
-    words: memoryview, transfer: Pending, routes: list[compact.Route], answers: int
-) -> bool:
-    """Whether the flag reports a transfer's success within a moment, and before any new answer."""
+def _watch_flag(words: memoryview, transfer: Pending, routes: list[compact.Route]) -> bool:
+    """Whether the flag reports a transfer's success within a moment."""
     value, nbytes, path = words[LAUNCHED_VALUE], words[LAUNCHED_BYTES], words[LAUNCHED_ROUTE]
     # If the daemon has gone on to another transfer, those figures may be that one's.
     if not value or words[LAUNCHED] != transfer.number or path >= len(routes) or transfer.callbacks:
@@ -323,11 +325,8 @@ def _watch_flag(
     route, sent = routes[path], transfer.sent
     for _ in _LOOKS_AT_FLAG:
         if words[FINISHED] == value:
-            words[FINISH_SEEN] = transfer.number
             _finish_early(transfer, nbytes, perf_counter() - sent, route)
             return True
-        if words[ANSWERS_WRITTEN] > answers:
-            break
     return False
 
 

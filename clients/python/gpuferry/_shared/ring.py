@@ -13,7 +13,7 @@ SUPPORTED = platform.machine() == "x86_64"
 
 # The positions of the header's 64-bit words. Those that different sides write, and those that
 # change at different times, lie in different cache lines.
-REQUESTS_WRITTEN, CLIENT_SLEEPS, ANSWERS_READ, FINISH_SEEN, PREVIEWED = 0, 1, 2, 3, 4
+REQUESTS_WRITTEN, CLIENT_SLEEPS, ANSWERS_READ, AWAITED, PREVIEWED = 0, 1, 2, 3, 4
 REQUESTS_READ = 16
 DAEMON_SLEEPS = 32
 ANSWERS_WRITTEN, SOCKET_WRITES = 48, 49

@@ -14,7 +14,6 @@ from gpuferry._shared.compact import DESCRIBED
 from gpuferry._shared.ring import FINISHED, LAUNCHED
 from gpuferryd.api.local.news import LocalNews
 from gpuferryd.api.local.ring import Ring, Starter
-from gpuferryd.api.local.ring_answers import COMPACT_ROUTES
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.memory.device import EarlyLaunch, Replay
 from gpuferryd.core.memory.regions import Access
@@ -53,16 +52,16 @@ class EarlyLaunches:
     ) -> Transfer | None:
         """After a launch: report its success if that comes at once, or else make its transfer."""
         client, route = self._client, work.route
-        if route:
-            ring.explain_flag(value, number, nbytes, COMPACT_ROUTES[route])
+        ring.explain_flag(value, number, nbytes, route)
         ring.report_last()
         self._news.compact[number] = DESCRIBED
-        if route and work.finish():
+        if work.finish(ring.only_waits):
+            ring.words[FINISHED] = value
             seconds = perf_counter() - began
             report = partial(client.succeeded, number, nbytes, seconds, route)
             ring.prefer_next_request(number, report)
             return None
-        if route:
+        if work.sets_flag:
             self._followed, self._value = number, value
             ring.prefer_next_request(number, None)
         transfer = Transfer(client.flows, client, number)
@@ -123,6 +122,6 @@ class TemplateStarter(Starter):
 
 def _follow(ring: Ring, work: EarlyLaunch, transfer: Transfer) -> None:
     work.follow(transfer)
-    if not work.route:  # Then no GPU sets the flag, but the transfer does as it ends.
+    if not work.sets_flag:  # Then the transfer does, as it ends.
         transfer.flag = ring.flag
         ring.launched(transfer)

@@ -13,8 +13,11 @@ from typing import Any, NamedTuple
 from gpuferry._shared import compact, ring
 from gpuferry._shared.framing import LARGE_FRAME
 from gpuferry._shared.ring import (
+    AWAITED,
     DAEMON_SLEEPS,
-    FINISH_SEEN,
+    FINISHED,
+    LAUNCHED,
+    LAUNCHED_VALUE,
     PREVIEW_BYTES,
     PREVIEWED,
     REQUEST_BYTES,
@@ -238,14 +241,14 @@ class Ring(RingAnswers):
             now = perf_counter()
         if not (written == end and request.startswith(in_ring) and work.launch()):
             return False
-        starter.launched(self, number, now)
         # No frame is being kept, since nothing else runs but perhaps an early launch.
         words[REQUESTS_READ] = self._read = self._seen = end
+        starter.launched(self, number, now)
         return True
 
     def _start_those_that_follow(self) -> None:
         """After a small copy the next request is so close that the poller would delay it."""
-        until = perf_counter() + YIELD_EVERY
+        until = perf_counter() + (YIELD_EVERY and self._poller.time_alone())
         while self._report and perf_counter() < until:
             if not (self._next_request_comes() and self._start_early()):
                 break
@@ -256,15 +259,22 @@ class Ring(RingAnswers):
         That would delay the request, and nobody waits for it once the client has seen the flag. If
         the transfer has succeeded already, `report` is its bookkeeping.
         """
-        if report and self.words[FINISH_SEEN] != number:
+        if report and not self.words[AWAITED] == self.words[LAUNCHED] == number:
             report()
         else:
             self._last, self._report = number, report
 
+    def only_waits(self) -> bool:
+        """Whether the client is waiting for the last launch, and has asked for nothing since."""
+        words = self.words
+        return words[AWAITED] == words[LAUNCHED] and words[REQUESTS_WRITTEN] == self._seen
+
     def _next_request_comes(self) -> bool:
-        """Spin for it, or for its preview, if the client has seen the last transfer's flag."""
+        """Spin for it, or for its preview, if the client is polling a flag that has been set."""
         words, seen, previewed = self.words, self._seen, self._previewed
-        if not (self._report or words[FINISH_SEEN] == self._last):
+        if not (words[FINISHED] == words[LAUNCHED_VALUE] and words[AWAITED] == self._last):
+            if self._report:
+                self.report_last()
             return False
         until = 0.0
         while words[PREVIEWED] == previewed and words[REQUESTS_WRITTEN] == seen:

@@ -86,17 +86,19 @@ class RingAnswers:
 
     def launched(self, transfer: Transfer) -> None:
         """A transfer is running. Tell the client what it would mean if the flag were set."""
-        if not transfer.route or (path := self._paths.get(transfer.route)) is None:
+        if not transfer.route or transfer.route not in self._paths:
             return
         if transfer.flag:
-            self.explain_flag(transfer.number, transfer.number, transfer.nbytes, path)
+            self.explain_flag(transfer.number, transfer.number, transfer.nbytes, transfer.route)
         elif not self._pinning and self.words[CLIENT_SLEEPS] != NEVER_POLLS:
             # Any GPU pins memory for all of them, but one that is not in use would need a context.
             gpu = next((gpu for gpu in self._gpus if gpu.active), None)
             self._pinning = self._poller.spawn(self._pin(gpu)) if gpu else None
 
-    def explain_flag(self, value: int, number: int, nbytes: int, path: int) -> None:
-        """Tell the client which success this value stands for."""
+    def explain_flag(self, value: int, number: int, nbytes: int, route: Route) -> None:
+        """Tell the client which success this value stands for, once an answer has named `route`."""
+        if (path := self._paths.get(route)) is None:
+            return
         words = self.words
         # The client reads the id before and after the rest, and so notices a change between.
         words[LAUNCHED], words[LAUNCHED_VALUE] = 0, value

@@ -104,17 +104,21 @@ class EarlyLaunch(ABC):
     Otherwise `launch` may follow, before the loop does anything else.
     """
 
-    #: Set if it is a copy within one GPU. That GPU then stores a value at a flag as soon as it has
-    #: succeeded.
-    route: Route | None = None
+    #: Of the last launch.
+    route: Route
+    #: It is a copy within one GPU, which stores a value at a flag as soon as it has succeeded.
+    sets_flag = False
 
     @abstractmethod
     def launch(self) -> bool:
         """Returns False if it has done nothing after all. Otherwise call `finish` next."""
 
-    def finish(self) -> bool:
-        """Whether it has succeeded, perhaps after a short spin. If not, call `follow` at once."""
-        return False
+    @abstractmethod
+    def finish(self, is_awaited: Callable[[], bool]) -> bool:
+        """Whether it has succeeded, perhaps after a spin. If not, call `follow` at once.
+
+        A spin of more than a few microseconds lasts only while `is_awaited()`.
+        """
 
     @abstractmethod
     def follow(self, transfer: Transfer) -> None:

@@ -1,5 +1,6 @@
 """Launch a copy within one GPU before it has a transfer, and give it one only if it is late."""
 
+from collections.abc import Callable
 from functools import partial
 
 from gpuferry._shared.gpu import scatter
@@ -20,6 +21,7 @@ class GpuEarlyLaunch(EarlyLaunch):
     It borrows that stream only in `follow`, and owns nothing.
     """
 
+    sets_flag = True
     _size: int
     _lent: CopyStream
     _stream: Stream
@@ -53,7 +55,7 @@ class GpuEarlyLaunch(EarlyLaunch):
             self._failure = error
         return True
 
-    def finish(self) -> bool:
+    def finish(self, is_awaited: Callable[[], bool]) -> bool:
         if self._failure or self._size > _LARGEST_INLINE:
             return False
         try:

@@ -25,6 +25,7 @@ SUCCESS = pb.PeerMessage(verdict=pb.Verdict())
 #: its array.
 OFFER = struct.Struct("<xBQQQIQ")
 _pack_with_header = struct.Struct(HEADER.format + OFFER.format[1:]).pack
+_pack_success = struct.Struct(HEADER.format + HEAD.format[1:]).pack
 # The other node's GPU takes a payload sooner if that is aligned where it arrives.
 _PAYLOAD_ALIGNMENT = 64
 
@@ -55,6 +56,11 @@ class OfferLayout:
         fields = kind, number, self._client, nbytes, first, where if self._is_piece else second
         start = _pack_with_header(self._size, nbytes * self._putting, *fields)
         return start + self._form + where + self._end if self._form else start + self._end
+
+
+def success_of_put(number: int) -> bytes:
+    """All the bytes of the frame that reports it, from the eager socket's header on."""
+    return _pack_success(HEAD.size, 0, SUCCEEDED, number)
 
 
 def succeeded(frame: bytes) -> int:

@@ -32,10 +32,13 @@ def _without(*skipped: tuple[str, str]) -> Route:
     return reduce(Route.joined, fallbacks, EAGER)
 
 
+def eager_route(link: Link, nbytes: int) -> Route:
+    """For a transfer that may use any fabric. A faster one would have had all but a small one."""
+    return _without(*link.skipped.items()) if link.skipped and nbytes > SMALL_COPY_BYTES else EAGER
+
+
 def _route(link: Link, transfer: Transfer, side: TransferSide) -> Route:
-    # A faster fabric would have had all but a small transfer.
-    could_be_faster = link.skipped and transfer.nbytes > SMALL_COPY_BYTES and not transfer.transport
-    route = _without(*link.skipped.items()) if could_be_faster else EAGER
+    route = EAGER if transfer.transport else eager_route(link, transfer.nbytes)
     device = side.unaddressable
     return route.joined(device.staged_route(EAGER.transport)) if device else route
 

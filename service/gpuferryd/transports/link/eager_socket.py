@@ -17,6 +17,7 @@ import numpy as np
 
 from gpuferry._shared.compact import Bytes
 from gpuferry._shared.framing import LARGE_FRAME
+from gpuferry._shared.spinning import YIELD_EVERY
 from gpuferryd.core.memory.device import SMALL_COPY_BYTES
 from gpuferryd.runtime.poller import Poller, Spin
 from gpuferryd.runtime.sockets import without_first
@@ -83,7 +84,7 @@ class EagerSocket:
         """With `ciphers`, messages and small payloads are sealed, as on the message socket."""
         self._sock, self._poller, self._loop, self._listener = sock, poller, poller.loop, listener
         self._ciphers, self._awaited = ciphers, listener.awaited
-        #: Whether `send_file` may be called.
+        #: Whether `write_file` may be called.
         self.takes_files = not ciphers
         self._largest_sealed = EAGER_BYTES if seals_payloads else SMALL_COPY_BYTES
         self._unsent = bytearray()
@@ -95,6 +96,8 @@ class EagerSocket:
         self._pinned = listener.pinned_inbox or PinnedInbox()  # A new one has no memory.
         #: The inbox begins with so many bytes of a frame.
         self._held = 0
+        #: `next_frame_is` has left those bytes there, so they may be whole frames.
+        self._unheard = False
         self._arriving: _Arriving | None = None
         #: The parts of that frame which have yet to be filled.
         self._missing: list[memoryview] = []
@@ -107,6 +110,11 @@ class EagerSocket:
 
     def send(self, message: bytes, payload: Sequence[Bytes], size: int) -> None:
         """The payload, of `size` bytes, is not used after this returns."""
+        self.write(message, payload, size)
+        self.expect_answer()
+
+    def write(self, message: bytes, payload: Sequence[Bytes], size: int) -> None:
+        """`send`, for a caller that goes on to `next_frame_is` or `expect_answer`."""
         header = HEADER.pack(len(message), size)
         try:
             if ciphers := self._ciphers:
@@ -126,10 +134,9 @@ class EagerSocket:
                 self._send_later(without_first(pieces, sent))
         except MemoryError:  # Part of the frame may have left, so no other can follow it.
             self._fail(_NO_MEMORY)
-        self._after_sending()
 
-    def send_file(self, descriptor: int, offset: int, frame: memoryview) -> None:
-        """Send a whole frame that lies in a file, and must not change until the peer has it.
+    def write_file(self, descriptor: int, offset: int, frame: memoryview) -> None:
+        """`write` a whole frame that lies in a file, and must not change until the peer has it.
 
         `frame` views the same bytes.
         """
@@ -140,7 +147,6 @@ class EagerSocket:
                 self._send_later([frame[sent:]])
         except MemoryError:
             self._fail(_NO_MEMORY)
-        self._after_sending()
 
     def beat(self) -> None:
         if not self._unsent:
@@ -187,15 +193,42 @@ class EagerSocket:
 
     # Receiving.
 
-    def _after_sending(self) -> None:
+    def next_frame_is(self, expected: bytes, goes_on: Callable[[], bool]) -> bool:
+        """Spin until just these bytes have come, for as long as the loop can wait and `goes_on()`.
+
+        Whatever else comes is heard after the next `expect_answer`.
+        """
+        if self._held or self._arriving or self._unsent or self._ciphers or not self._can_send:
+            return False
+        read_into, inbox, now = self._read_into, self._own_inbox, perf_counter()
+        until, yield_at = now + self._poller.time_alone(), now + YIELD_EVERY
+        try:
+            while (count := read_into(inbox)) is None:
+                if (now := perf_counter()) > until or not goes_on():
+                    return False
+                if now > yield_at:
+                    os.sched_yield()  # The other daemon may be waiting for this core.
+                    yield_at = now + YIELD_EVERY
+        except OSError as error:
+            self._fail(f"the connection has closed ({error})")
+            return False
+        if inbox[:count] == expected:
+            return True
+        self._inbox, self._held, self._unheard = inbox, count, True
+        return False
+
+    def expect_answer(self) -> None:
+        """Have the poller look for what follows a `write`."""
         self._poller.expect_lull()
         self._keep_polling()
+        if self._unheard:  # The loop will not call for these, as they have left the socket.
+            self._loop.call_soon(self.poll)
 
     def _keep_polling(self) -> None:
         self._poller.watch_input(self, self._spin.renew())
 
     def poll(self) -> bool:
-        if self._closed or not self._awaited:
+        if self._closed or not (self._awaited or self._unheard):
             return False
         self._readable()  # Asking first whether there is anything would delay what there is.
         return bool(self._awaited) and perf_counter() < self._spin.until
@@ -206,8 +239,12 @@ class EagerSocket:
     def _readable(self) -> None:
         """Read what has arrived, and pass on each frame that is then whole."""
         try:
-            if self._arriving:
-                count: int | None = self._read_rest(self._arriving)
+            count: int | None
+            if self._unheard:
+                self._unheard, count = False, self._held
+                self._split(count)
+            elif self._arriving:
+                count = self._read_rest(self._arriving)
             else:
                 held, pinned = self._held, self._pinned
                 if not held:

@@ -1,6 +1,6 @@
-"""Put a few small pieces to another node while the loop waits, from their copy to their send."""
+"""Put a few small pieces to another node while the loop waits, from their copy to the verdict."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from gpuferryd.config.settings import MIB
 from gpuferryd.core.clients.client import Client
@@ -8,8 +8,8 @@ from gpuferryd.core.memory.device import Replay
 from gpuferryd.core.planning.plan import RemotePlan, Runs
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.core.transfers.transport import InlinePut
-from gpuferryd.transports.link.compact import OfferLayout
-from gpuferryd.transports.link.eager import EagerInitiator
+from gpuferryd.transports.link.compact import OfferLayout, success_of_put
+from gpuferryd.transports.link.eager import EagerInitiator, eager_route
 from gpuferryd.transports.link.eager_socket import HEADER
 from gpuferryd.transports.link.link import Link
 from gpuferryd.transports.link.peer import Peer
@@ -54,13 +54,24 @@ class InlinePuts(InlinePut):
         start = self._layout.with_header(number := next(link.numbers), size, where)
         frame = at and buffer.frame(start, size)
         if (sent := copies.finish()) and frame:
-            eager_socket.send_file(buffer.descriptor, *frame)
+            eager_socket.write_file(buffer.descriptor, *frame)
         elif sent:
-            eager_socket.send(start[HEADER.size :], copies.payload, size)
+            eager_socket.write(start[HEADER.size :], copies.payload, size)
         if wants_buffer and not buffer.address:
             buffer.make_for(self._device)
         self._begun = link, buffer, number, start[HEADER.size :], sent
+        self.route = eager_route(link, size)
         return True
+
+    def finish(self, is_awaited: Callable[[], bool]) -> bool:
+        assert self._begun is not None
+        link, _, number, _, sent = self._begun
+        if link.exchanges or not (sent and link.eager_socket):
+            return False
+        link.used = link.poller.loop.time()
+        if succeeded := link.eager_socket.next_frame_is(success_of_put(number), is_awaited):
+            self._begun = None
+        return succeeded
 
     def follow(self, transfer: Transfer) -> None:
         assert self._begun is not None
@@ -69,6 +80,8 @@ class InlinePuts(InlinePut):
         if not sent:
             buffer.keep_for(transfer)
         EagerInitiator(link, self._staging, transfer, self._like, number, offer).follow_inline(sent)
+        if sent and link.eager_socket:
+            link.eager_socket.expect_answer()
 
 
 class InlineReplay(Replay):
@@ -88,7 +101,12 @@ class InlineReplay(Replay):
         return self._puts.check(*self._arguments)
 
     def launch(self) -> bool:
-        return self._puts.launch()
+        if launched := self._puts.launch():
+            self.route = self._puts.route
+        return launched
+
+    def finish(self, is_awaited: Callable[[], bool]) -> bool:
+        return self._puts.finish(is_awaited)
 
     def follow(self, transfer: Transfer) -> None:
         self._puts.follow(transfer)
