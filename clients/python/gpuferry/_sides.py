@@ -1,6 +1,6 @@
 """Encode the two sides of a transfer, and find what they make it wait for in this process."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -18,7 +18,7 @@ Side: TypeAlias = Selection | Sequence[Selection]
 _MOST_TEMPLATES = 4096
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, frozen=True)
 class Held:
     """Arrays of this process that a side lies in. Each transfer must check them."""
 
@@ -68,9 +68,25 @@ def new_template(session: Session, putting: bool, ours: Any, theirs: Any) -> Tem
     origins = tuple({*region.origins, *other.origins})
     description = compact.description(fields, other.token_bytes)
     template = Template(description, origins, ordering.idle_tests(origins), [*filter(None, held)])
+    return _kept(session, (ours.compact[0], theirs.compact[0], putting), template)
+
+
+def prepared_template(
+    session: Session, origins: tuple[ordering.Origin, ...], held: Sequence[Held]
+) -> Template:
+    """One for all prepared transfers that check the same things, which so stay in the CPU's cache.
+
+    It has no description, since each of them has its own.
+    """
+    key = origins, *held
+    made = Template(b"", origins, ordering.idle_tests(origins), held)
+    return session.templates.get(key) or _kept(session, key, made)
+
+
+def _kept(session: Session, key: Hashable, template: Template) -> Template:
     if len(session.templates) >= _MOST_TEMPLATES:
         session.templates.clear()
-    session.templates[ours.compact[0], theirs.compact[0], putting] = template
+    session.templates[key] = template
     return template
 
 

@@ -8,8 +8,7 @@ from gpuferry._session.connection import Reentered
 from gpuferry._session.protocol import Pending
 from gpuferry._session.session import Session
 from gpuferry._shared import compact
-from gpuferry._sides import Held, Side, Sides, Template
-from gpuferry._streams.ordering import idle_tests
+from gpuferry._sides import Held, Side, Sides, Template, prepared_template
 from gpuferry.errors import NotFound
 from gpuferry.selection import Selection
 from gpuferry.transfers import Options, TransferBase, write_options
@@ -58,6 +57,7 @@ class PreparedBase(Sides):
         ]
         #: Set while a compact frame can start it.
         self._template: Template | None = None
+        self._description = b""
         self._stream = options.get("stream")
         #: Its transfers that wait in this process for their turn. The daemon must keep it for them.
         self._queued: set[TransferBase] = set()
@@ -81,24 +81,23 @@ class PreparedBase(Sides):
     def _accept(self, answer: bytes) -> None:
         self._number = pb.PrepareResponse.FromString(answer).prepared
         if self._session.sends_compact_frames and self._options.keys() <= _KEPT | {"stream"}:
-            description = compact.prepared_description(self._number)
-            tests = idle_tests(self._origins)
-            self._template = Template(description, self._origins, tests, self._held)
+            self._description = compact.prepared_description(self._number)
+            self._template = prepared_template(self._session, self._origins, self._held)
 
     def _start(self, kind: type[T], notify: bytes | None, stream: Any) -> T:
-        transfer = _new(kind)
-        transfer._session = self._session
+        transfer, connection, body = _new(kind), self._session.connection, self._description
         if stream is None:
             stream = self._stream
-        connection = self._session.connection
-        if (template := self._template) and notify is None:
-            body, tests = template.description, template.idle_tests
+        if (template := self._template) and notify is None and (stream is None or stream is False):
+            tests = template.idle_tests if stream is None else ()
+            if quick_send(connection, transfer, body, (), template.held, tests, False):
+                transfer._session, transfer._origins = self._session, self._origins
+                return transfer
+        transfer._session = self._session
+        if template and notify is None:
             transfer._origins = self._origins
             if stream is False:
-                transfer._awaited = tests = ()
-            usual = stream is None or stream is False
-            if usual and quick_send(connection, transfer, body, (), template.held, tests, False):
-                return transfer
+                transfer._awaited = ()
             if transfer._is_free_to_start(template, stream) and transfer._submit_compact(body, ()):
                 return transfer
         elif self._closed:

@@ -453,8 +453,7 @@ def cuLaunchKernel(function, *arguments):
 
 
 def _kernel_call(function, blocks, threads, parameters):
-    expected_threads = 512 if function.name == "long_piece" else 256
-    if function.gpu != current() or not 0 < blocks < 1 << 31 or threads != expected_threads:
+    if function.gpu != current() or not 0 < blocks < 1 << 31 or threads != 256:
         raise Failure("INVALID_VALUE")
     words = kernel.parameters(function.name, parameters)
 

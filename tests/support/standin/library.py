@@ -12,13 +12,17 @@ def _store(out, status, value):
     return int(status)
 
 
+def _handle(stream):
+    return 0 if stream is None else stream.value
+
+
 _FUNCTIONS = SimpleNamespace(
     cuCtxGetCurrent=lambda out: _store(out, *cu.cuCtxGetCurrent()),
     cuPointerGetAttribute=lambda out, attribute, address: _store(
         out, *cu.cuPointerGetAttribute(cu.CUpointer_attribute(attribute), address.value)
     ),
-    cuStreamIsCapturing=lambda stream, out: _store(out, *cu.cuStreamIsCapturing(stream.value or 0)),
-    cuStreamQuery=lambda stream: int(cu.cuStreamQuery(stream.value or 0)[0]),
+    cuStreamIsCapturing=lambda stream, out: _store(out, *cu.cuStreamIsCapturing(_handle(stream))),
+    cuStreamQuery=lambda stream: int(cu.cuStreamQuery(_handle(stream))[0]),
     cuThreadExchangeStreamCaptureMode=lambda mode: _store(
         mode, *cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode(mode[0]))
     ),

@@ -322,10 +322,12 @@ def _watch_flag(words: memoryview, transfer: Pending, routes: list[compact.Route
     # If the daemon has gone on to another transfer, those figures may be that one's.
     if not value or words[LAUNCHED] != transfer.number or path >= len(routes) or transfer.callbacks:
         return False
-    route, sent = routes[path], transfer.sent
+    (transport, way, staged, reason), sent = routes[path], transfer.sent
     for _ in _LOOKS_AT_FLAG:
         if words[FINISHED] == value:
-            _finish_early(transfer, nbytes, perf_counter() - sent, route)
+            receipt = nbytes, perf_counter() - sent, transport, staged, reason, way
+            if not transfer.ended:  # As in `_finish_early`, whose call would show in the latency.
+                transfer.result, transfer.ended = receipt, True
             return True
     return False
 

@@ -239,7 +239,7 @@ class Ring(RingAnswers):
         end, work, until = read + length, starter.work, (now := perf_counter()) + patience
         while (written := words[REQUESTS_WRITTEN]) == read and now < until:
             now = perf_counter()
-        if not (written == end and request.startswith(in_ring) and work.launch()):
+        if not (written == end and in_ring.tobytes() == request and work.launch()):
             return False
         # No frame is being kept, since nothing else runs but perhaps an early launch.
         words[REQUESTS_READ] = self._read = self._seen = end

@@ -18,6 +18,7 @@ from cuda.bindings import driver as cu
 from gpuferry._shared import dlpack
 from gpuferry._shared.gpu.cuda_checks import Checks
 from gpuferry._shared.gpu.driver import (
+    THREADS,
     Allocation,
     DriverError,
     Event,
@@ -400,13 +401,13 @@ class CudaDriver:
         return self.load_kernels(source, ptx, [name])[0]
 
     def bind(
-        self, kernel: Kernel, parameter: "ctypes.Array[ctypes.c_char]", threads: int = 256
+        self, kernel: Kernel, parameter: "ctypes.Array[ctypes.c_char]"
     ) -> Callable[[int, Stream], None]:
         pointer, launch, tracing = ctypes.pointer(parameter), cu.cuLaunchKernel, self._tracing
 
         def queue(blocks: int, stream: Stream) -> None:
             # This skips `_call`, since passing eleven arguments through it delays a small copy.
-            result = launch(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, addressof(pointer), 0)
+            result = launch(kernel, blocks, 1, 1, THREADS, 1, 1, 0, stream, addressof(pointer), 0)
             if result[0] is not _SUCCESS or tracing:
                 self._check(launch, (kernel, blocks, stream), result)
 
@@ -418,27 +419,26 @@ class CudaDriver:
         try:
             for call in calls:
                 node, pointer = cu.CUDA_KERNEL_NODE_PARAMS(), ctypes.c_char_p(call.parameter)
-                node.func, node.gridDimX, node.blockDimX = call.kernel, call.blocks, call.threads
+                node.func, node.gridDimX, node.blockDimX = call.kernel, call.blocks, THREADS
                 node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
                 node.kernelParams = addressof(pointer)
                 last = [self._call(cu.cuGraphAddKernelNode, description, last, len(last), node)[1]]
             graph = self._call(cu.cuGraphInstantiate, description, 0)[1]
         finally:
             self._call(cu.cuGraphDestroy, description)
-        launch, tracing = cu.cuGraphLaunch, self._tracing
+        destroy = partial(self._call, cu.cuGraphExecDestroy, graph)
+        return Graph(partial(self._launch_graph, graph), destroy)
 
-        def queue(stream: Stream) -> None:
-            if (result := launch(graph, stream))[0] is not _SUCCESS or tracing:
-                self._check(launch, (graph, stream), result)
-
-        return Graph(queue, partial(self._call, cu.cuGraphExecDestroy, graph))
+    def _launch_graph(self, graph: Any, stream: Stream) -> None:
+        if (result := cu.cuGraphLaunch(graph, stream))[0] is not _SUCCESS or self._tracing:
+            self._check(cu.cuGraphLaunch, (graph, stream), result)
 
     def launch(self, kernel: Kernel, blocks: int, words: Sequence[int], stream: Stream) -> None:
         values = array.array("q", words)
         first = values.buffer_info()[0]
         pointers = array.array("q", range(first, first + 8 * len(words), 8))
         parameters = pointers.buffer_info()[0]
-        self._call(cu.cuLaunchKernel, kernel, blocks, 1, 1, 256, 1, 1, 0, stream, parameters, 0)
+        self._call(cu.cuLaunchKernel, kernel, blocks, 1, 1, THREADS, 1, 1, 0, stream, parameters, 0)
 
 
 def _not_ours(handle: bytes) -> bytes:

@@ -25,12 +25,15 @@ class DriverError(DeviceError):
         self.out_of_memory = out_of_memory
 
 
+#: In each block of every launch.
+THREADS = 256
+
+
 class KernelCall(NamedTuple):
     """One launch of a kernel that takes one struct."""
 
     kernel: Kernel
     blocks: int
-    threads: int
     parameter: bytes
 
 
@@ -191,10 +194,10 @@ class Driver(Protocol):
         """`load_kernels` for a single one."""
 
     def launch(self, kernel: Kernel, blocks: int, words: Sequence[int], stream: Stream) -> None:
-        """Launch with 256 threads a block. Every parameter is one 64-bit word."""
+        """Launch with `THREADS` threads a block. Every parameter is one 64-bit word."""
 
     def bind(
-        self, kernel: Kernel, parameter: "ctypes.Array[ctypes.c_char]", threads: int = 256
+        self, kernel: Kernel, parameter: "ctypes.Array[ctypes.c_char]"
     ) -> Callable[[int, Stream], None]:
         """A quicker `launch`, of so many blocks on a stream, for a kernel that takes one struct.
 

@@ -14,6 +14,7 @@ from rocm.bindings import hip
 from gpuferry._shared import dlpack
 from gpuferry._shared.gpu import hiprtc, hsa, rocm_dma_buf
 from gpuferry._shared.gpu.driver import (
+    THREADS,
     Allocation,
     DriverError,
     Event,
@@ -289,25 +290,23 @@ class RocmDriver:
         return self.load_kernels(source, ptx, [name])[0]
 
     def bind(
-        self, kernel: Kernel, parameter: "ctypes.Array[ctypes.c_char]", threads: int = 256
+        self, kernel: Kernel, parameter: "ctypes.Array[ctypes.c_char]"
     ) -> Callable[[int, Stream], None]:
-        return partial(_launch, kernel, parameter, threads)
+        return partial(_launch, kernel, parameter)
 
     def make_graph(self, calls: Sequence[KernelCall]) -> Graph | None:
         return None  # Nobody has measured whether HIP launches one any sooner than a kernel.
 
     def launch(self, kernel: Kernel, blocks: int, words: Sequence[int], stream: Stream) -> None:
-        _launch(kernel, (ctypes.c_int64 * len(words))(*words), 256, blocks, stream)
+        _launch(kernel, (ctypes.c_int64 * len(words))(*words), blocks, stream)
 
 
-def _launch(
-    kernel: Kernel, parameters: "ctypes.Array[Any]", threads: int, blocks: int, stream: Stream
-) -> None:
+def _launch(kernel: Kernel, parameters: "ctypes.Array[Any]", blocks: int, stream: Stream) -> None:
     size = ctypes.c_size_t(ctypes.sizeof(parameters))
     extra = (ctypes.c_uint64 * 5)(
         _ARGUMENTS, ctypes.addressof(parameters), _ARGUMENTS_SIZE, ctypes.addressof(size), _END
     )
-    shape = blocks, 1, 1, threads, 1, 1
+    shape = blocks, 1, 1, THREADS, 1, 1
     call(hip.hipModuleLaunchKernel, kernel, *shape, 0, stream, None, ctypes.addressof(extra))
 
 

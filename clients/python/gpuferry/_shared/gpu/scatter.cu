@@ -189,8 +189,8 @@ struct LongPiece {
 };
 
 // One long piece, aligned to 16 bytes. With one word for each thread, memory is read and written
-// most nearly in order, which on an H100 is 1% faster than the driver's own copy.
-extern "C" __global__ void __launch_bounds__(512) long_piece(const LongPiece it) {
+// most nearly in order. Blocks of 512 threads are 1% slower on an H200, as is the driver's own copy.
+extern "C" __global__ void __launch_bounds__(256) long_piece(const LongPiece it) {
   i64 at = (i64)blockIdx.x * blockDim.x + threadIdx.x;
   if (at < it.words) it.to[at] = it.from[at];
 }

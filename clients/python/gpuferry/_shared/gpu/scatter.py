@@ -7,7 +7,7 @@ from functools import partial
 from importlib import resources
 from typing import TypeAlias
 
-from gpuferry._shared.gpu.driver import Driver, GpuInfo, KernelCall, Stream
+from gpuferry._shared.gpu.driver import THREADS, Driver, GpuInfo, KernelCall, Stream
 
 #: The fields of `Side` in scatter.cu: table, rows, begin, width, scale, length, count, indices.
 Side: TypeAlias = tuple[int, int, int, int, int, int, int, int]
@@ -27,10 +27,10 @@ _PARAMETER_BYTES = _FEW_WRITES + 8 * FEW_INDICES
 _PIECE, _LONG_PIECE = struct.Struct("<6Q"), struct.Struct("<3Q")
 _pack_flag, _pack_piece = _FLAG.pack_into, _PIECE.pack_into
 
-_THREADS, _WARPS_PER_BLOCK = 256, 8
+_WARPS_PER_BLOCK = THREADS // 32
 _PIECE_BLOCK_BYTES = 1024 * _WARPS_PER_BLOCK
-_WORD_BYTES, _LONG_PIECE_THREADS = 16, 512
-_LONG_PIECE_BLOCK_BYTES = _WORD_BYTES * _LONG_PIECE_THREADS
+_WORD_BYTES = 16
+_LONG_PIECE_BLOCK_BYTES = _WORD_BYTES * THREADS
 # Enough warps to fill the link to the host, and few enough to leave most multiprocessors free.
 _BLOCKS_ACROSS_PCIE = 16
 
@@ -56,7 +56,7 @@ class Kernels:
         self._parameter = ctypes.create_string_buffer(_PIECE.size)
         self._launch_piece = driver.bind(self._piece, self._parameter)
         long_one = (ctypes.c_char * _LONG_PIECE.size).from_buffer(self._parameter)
-        self._launch_long_piece = driver.bind(self._long_piece, long_one, _LONG_PIECE_THREADS)
+        self._launch_long_piece = driver.bind(self._long_piece, long_one)
 
     def piece(self, write: int, read: int, size: int, counter: int, flag: int, value: int) -> Queue:
         """What queues `piece`. The last three are as for `Launch.queue`.
@@ -77,14 +77,14 @@ class Kernels:
         """The launch that copies a piece."""
         if (write | read | size) % _WORD_BYTES:
             parameter = _PIECE.pack(write, read, size, 0, 0, 0)
-            return KernelCall(self._piece, -(-size // _PIECE_BLOCK_BYTES), _THREADS, parameter)
+            return KernelCall(self._piece, -(-size // _PIECE_BLOCK_BYTES), parameter)
         parameter = _LONG_PIECE.pack(write, read, size // _WORD_BYTES)
         blocks = -(-size // _LONG_PIECE_BLOCK_BYTES)
-        return KernelCall(self._long_piece, blocks, _LONG_PIECE_THREADS, parameter)
+        return KernelCall(self._long_piece, blocks, parameter)
 
     def flag_call(self, flag: int, value: int) -> KernelCall:
         """The launch that sets a flag, after one that copies."""
-        return KernelCall(self._store_word, 1, _THREADS, struct.pack("<2Q", flag, value))
+        return KernelCall(self._store_word, 1, struct.pack("<2Q", flag, value))
 
 
 class Check:
@@ -106,7 +106,7 @@ class Check:
         parameters = ctypes.create_string_buffer(struct.pack("<12q", *words), 8 * len(words))
         self._words, self._blocks = (
             memoryview(parameters).cast("B").cast("q"),
-            -(-count // _THREADS),
+            -(-count // THREADS),
         )
         self._launch = kernels.driver.bind(kernels.check, parameters)
 
@@ -181,4 +181,4 @@ class Launch:
     def call(self) -> KernelCall:
         """What `queue` would launch with no flag. It is not for a copy that has `set_indices`."""
         parameter = self._bytes[:_FLAG_AT].tobytes() + bytes(_FLAG.size)
-        return KernelCall(self._kernel, self._blocks, _THREADS, parameter)
+        return KernelCall(self._kernel, self._blocks, parameter)
