@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import ClassVar
 
 import gpuferry
-from gpuferry.bench.engine import Ferry, _named
+from gpuferry.bench.engine import Ferry
 from gpuferry.bench.tensors import Rows
 from gpuferry.transfers import Options
 
@@ -26,7 +26,7 @@ class PreparedFerry(Ferry):
         )
         prepared = self._client.prepare_put(source, destination, **self._options)
         self._prepared.append(prepared)
-        return lambda: _named(prepared.start().wait())
+        return lambda: prepared.start().wait().path
 
     def release(self) -> None:
         while self._prepared:

@@ -56,7 +56,8 @@ class EarlyLaunches:
         ring.report_last()
         self._news.compact[number] = DESCRIBED
         if work.finish(ring.only_waits):
-            ring.words[FINISHED] = value
+            if not work.sets_flag:
+                ring.words[FINISHED] = value
             seconds = perf_counter() - began
             report = partial(client.succeeded, number, nbytes, seconds, route)
             ring.prefer_next_request(number, report)
