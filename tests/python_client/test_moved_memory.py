@@ -52,6 +52,17 @@ def test_every_way_to_a_moved_tensor_is_refused_and_its_neighbours_work(ferry, s
     assert not any(tensor.any() for tensor in successors)
 
 
+def test_each_prepared_transfer_checks_its_own_part(ferry, sevens):
+    tensors = {"bias": torch.zeros(4096), "weight": torch.zeros(4096)}
+    region = ferry.register(tensors)
+    to_bias, to_weight = (ferry.prepare_put(sevens, region.part(name)) for name in tensors)
+    tensors["weight"].share_memory_()
+    with pytest.raises(gpuferry.InvalidRequest, match=GONE):
+        to_weight.start()
+    to_bias.start().wait()
+    assert tensors["bias"].all()
+
+
 def moved_owner(run_dir, move):
     import torch
 

@@ -1,8 +1,11 @@
 """A transfer that the daemon launches before its bookkeeping keeps every promise."""
 
+import os
 import struct
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -230,3 +233,34 @@ def test_a_preview_moves_nothing_unless_the_same_request_follows(followed_by):
                 eventually(lambda: raw.words[ring.ANSWERS_WRITTEN] == number)
             time.sleep(0.001)
         assert raw.read(raw.region) == SOURCE + bytes(HALF)
+
+
+@pytest.mark.parametrize("prepared", [False, True], ids=["fresh", "prepared"])
+@pytest.mark.parametrize("ending", ["revoke", "kill"])
+def test_puts_to_another_node_succeed_only_while_their_bytes_arrive(prepared, ending):
+    with (
+        checked_daemon() as here,
+        gpuferry.embedded() as there,
+        here.connect() as ferry,
+        there.connect() as other,
+    ):
+        mine, owned = ferry.allocate(1, "int64"), other.allocate(1, "int64")
+        sent, arrived = np.asarray(mine), np.asarray(owned)
+        theirs = ferry.open(token := owned.share(write=True))
+        start = (
+            ferry.prepare_put(mine, theirs).start if prepared else partial(ferry.put, mine, theirs)
+        )
+        end = partial(owned.revoke, token) if ending == "revoke" else partial(os.kill, there.pid, 9)
+        before = metric(here, "gpuferry_transfer_bytes_total")
+
+        def put_until_it_fails():
+            for sent[0] in range(1, 1 << 20):
+                receipt = start().wait(10)
+                assert (arrived[0], receipt.transport, receipt.nbytes) == (sent[0], "tcp", 8)
+                if sent[0] == 2000:
+                    threading.Thread(target=end).start()
+
+        with pytest.raises(gpuferry.AccessDenied if ending == "revoke" else gpuferry.Unavailable):
+            put_until_it_fails()
+        assert sent[0] > 2000
+        assert metric(here, "gpuferry_transfer_bytes_total") == before + 8 * (sent[0] - 1)

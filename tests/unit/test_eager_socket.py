@@ -11,7 +11,7 @@ import pytest
 import uvloop
 
 from gpuferryd.runtime.poller import Poller, Spin
-from gpuferryd.transports.link.eager_socket import HEADER, EagerSocket, Listener
+from gpuferryd.transports.link.eager_socket import HEADER, HEARTBEAT, EagerSocket, Listener
 from gpuferryd.transports.records import Ciphers
 from gpuferryd.transports.staging.eager import Payload
 
@@ -97,5 +97,43 @@ def test_frames_arrive_whole_however_the_stream_is_cut(security):
         assert [(message, bytes(payload.data)) for message, payload in heard] == frames
         for closable in sender, receiver, tap, feed:
             closable.close()
+
+    uvloop.run(main())
+
+
+ANSWER, ANOTHER = HEADER.pack(6, 0) + b"answer", HEADER.pack(7, 0) + b"another"
+
+
+@pytest.mark.parametrize(
+    ("at_once", "later", "heard"),
+    [
+        (ANSWER, ANOTHER, [True, b"another"]),
+        (b"", ANSWER, [False, b"answer"]),
+        (ANSWER[:11], ANSWER[11:], [False, b"answer"]),
+        (ANOTHER, b"", [False, b"another"]),
+        (HEARTBEAT + ANSWER, b"", [False, b"answer"]),
+        (ANSWER + ANOTHER, b"", [False, b"answer", b"another"]),
+        (None, b"", [False, "the connection has closed (the peer has closed it)"]),
+    ],
+    ids=["expected", "nothing", "half", "another", "after a heartbeat", "with more", "hang-up"],
+)
+def test_what_comes_in_place_of_an_expected_frame_is_still_heard(at_once, later, heard):
+    async def main():
+        (ours, theirs), news = socket.socketpair(), asyncio.Queue()
+        ours.setblocking(False)
+        link = Listener(None, lambda message, _: news.put_nowait(message), news.put_nowait)
+        eager = EagerSocket(ours, Poller(0), Spin(0, 0), link, None, False)
+        if at_once is None:
+            theirs.shutdown(socket.SHUT_WR)
+        else:
+            theirs.sendall(at_once)
+        news.put_nowait(eager.next_frame_is(ANSWER, lambda: True))
+        eager.expect_answer()
+        if later:
+            theirs.sendall(later)
+        async with asyncio.timeout(2):
+            assert [await news.get() for _ in heard] == heard
+        eager.close()
+        theirs.close()
 
     uvloop.run(main())

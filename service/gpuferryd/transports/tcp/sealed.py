@@ -20,8 +20,8 @@ from gpuferryd.transports.tcp.stream import Stream, Views, receive_all
 _RECORD_BYTES = 2 << 20
 # What the format allows a peer to send.
 _LARGEST_RECORD_BYTES = 3 << 20
-# The receiver is idle while a window's first record is sealed, so that one is smaller.
-_FIRST_RECORD_BYTES = 512 << 10
+# The socket is idle while a window's last record is opened, so records shrink towards this size.
+_LAST_RECORD_BYTES = 768 << 10
 # The serial number of the window's grant, and the size of the clear text.
 _HEADER = struct.Struct("<QI")
 #: Buffers that no window is using. All sockets share them, so that an idle link holds none.
@@ -39,6 +39,11 @@ def _buffer() -> Iterator[np.ndarray]:
         yield buffer
     finally:
         _spare.append(buffer)
+
+
+def _next_size(left: int) -> int:
+    """Near its window's end, a record takes five eighths of what is left, in whole cache lines."""
+    return left if left <= _LAST_RECORD_BYTES else min(_RECORD_BYTES, left // 512 * 320)
 
 
 class _Window:
@@ -89,13 +94,18 @@ class SealedStream(Stream):
 
     def send(self, serial: int, scatter_lists: Iterable[ScatterList], first: bool = True) -> None:
         window = _Window(scatter_lists)
+        size = _next_size(window.left)
         with _buffer() as buffer:
-            wire, largest = buffer.data, _FIRST_RECORD_BYTES if first else _RECORD_BYTES
-            while size := min(window.left, largest):
-                largest = _RECORD_BYTES
-                wire[: _HEADER.size] = header = _HEADER.pack(serial, size)
+            wire, begin = buffer.data, 0
+            wire[: _HEADER.size] = header = _HEADER.pack(serial, size)
+            while size:
                 self._seal(header, window, size, wire[_HEADER.size :])
-                self._sock.sendall(wire[: _HEADER.size + size + TAG_BYTES], socket.MSG_NOSIGNAL)
+                end = _HEADER.size + size + TAG_BYTES
+                # The receiver reads the next header with this record, and must not wait for it.
+                if size := _next_size(window.left):
+                    wire[end : (end := end + _HEADER.size)] = header = _HEADER.pack(serial, size)
+                self._sock.sendall(wire[begin:end], socket.MSG_NOSIGNAL)
+                begin = _HEADER.size
 
     def _seal(self, header: bytes, window: _Window, size: int, record: memoryview) -> None:
         if whole := window.take_whole(size):
