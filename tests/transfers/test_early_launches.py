@@ -244,6 +244,7 @@ def test_puts_to_another_node_succeed_only_while_their_bytes_arrive(prepared, en
         here.connect() as ferry,
         there.connect() as other,
     ):
+        ferry.allocate(1, device="cuda:0")  # Only a ring that a GPU has pinned gets replays.
         mine, owned = ferry.allocate(1, "int64"), other.allocate(1, "int64")
         sent, arrived = np.asarray(mine), np.asarray(owned)
         theirs = ferry.open(token := owned.share(write=True))
