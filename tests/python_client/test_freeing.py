@@ -5,6 +5,7 @@ import gc
 import os
 import signal
 import socket
+import tracemalloc
 import weakref
 from contextlib import closing, suppress
 from pathlib import Path
@@ -241,3 +242,17 @@ def test_a_payload_socket_that_comes_too_late_leaves_no_cycle():
         eventually(lambda: endpoint() is None, 2)
     finally:
         gc.enable()
+
+
+def test_closed_prepared_transfers_leave_nothing_in_the_client(ferry):
+    source, destination = (ferry.register([np.zeros(8) for _ in range(200)]) for _ in range(2))
+    sides = [[region.part(at) for at in range(200)] for region in (source, destination)]
+    ferry.prepare_put(*sides).close()
+    tracemalloc.start()
+    try:
+        for count in range(180, 200):
+            ferry.prepare_put(sides[0][:count], sides[1][:count]).close()
+        gc.collect()
+        assert tracemalloc.get_traced_memory()[0] < 100_000
+    finally:
+        tracemalloc.stop()

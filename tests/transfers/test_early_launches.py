@@ -166,11 +166,11 @@ def test_an_old_id_starts_nothing(daemon):
 
 
 @pytest.mark.parametrize("waits_for", ["the answer", "the flag"])
-def test_a_client_that_has_seen_the_flag_still_gets_each_answer(daemon, waits_for):
+def test_a_client_that_awaits_the_flag_still_gets_each_answer(daemon, waits_for):
     awaited = [ring.ANSWERS_WRITTEN, *[ring.FINISHED] * (waits_for == "the flag")]
     with RawPieces(daemon) as raw, quick_gpu(daemon):
         for number in range(5, 45):
-            raw.words[ring.AWAITED] = number  # Ahead of time, so the daemon cannot miss it.
+            raw.words[ring.AWAITED] = number
             raw.put(number, 0, HALF, HALF, HALF)
             until = time.monotonic() + 5
             while all(raw.words[word] != number for word in awaited):
@@ -190,6 +190,22 @@ def test_an_id_whose_answer_has_been_put_off_starts_nothing(daemon):
             eventually(lambda: raw.words[ring.ANSWERS_WRITTEN] >= number)
             raw.read(raw.region)
             assert raw.words[ring.ANSWERS_WRITTEN] == number
+
+
+def test_a_frame_on_the_socket_can_name_a_transfer_whose_answer_has_been_put_off(daemon):
+    with RawPieces(daemon) as raw, quick_gpu(daemon):
+        raw.sock.settimeout(5)
+        piece = {"length": 8, "region": raw.region, "other_region": raw.region, "other_offset": 8}
+        for number in range(5, 45, 2):
+            eventually(lambda: raw.words[ring.DAEMON_SLEEPS] & 1)  # It then finds both at once.
+            raw.words[ring.AWAITED] = number
+            raw.write(raw.piece(number, 0, HALF, HALF, HALF))
+            raw.send(put={"transfer": {"id": number + 1, "piece": piece, "after": [number]}})
+            while not (response := Response.FromString(raw.frame())).news.outcomes:
+                assert not response.error.message
+            assert [(it.id, it.error.message) for it in response.news.outcomes] == [
+                (number + 1, "")
+            ]
 
 
 @pytest.mark.parametrize(

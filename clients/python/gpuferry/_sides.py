@@ -1,6 +1,6 @@
 """Encode the two sides of a transfer, and find what they make it wait for in this process."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -37,7 +37,7 @@ class Held:
         return cls(arrays, selection.only_part(), what, not region.token) if arrays else None
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, weakref_slot=True)
 class Template:
     """What all compact frames between two like selections share. It keeps no region alive."""
 
@@ -68,26 +68,22 @@ def new_template(session: Session, putting: bool, ours: Any, theirs: Any) -> Tem
     origins = tuple({*region.origins, *other.origins})
     description = compact.description(fields, other.token_bytes)
     template = Template(description, origins, ordering.idle_tests(origins), [*filter(None, held)])
-    return _kept(session, (ours.compact[0], theirs.compact[0], putting), template)
+    if len(session.templates) >= _MOST_TEMPLATES:
+        session.templates.clear()
+    session.templates[ours.compact[0], theirs.compact[0], putting] = template
+    return template
 
 
 def prepared_template(
     session: Session, origins: tuple[ordering.Origin, ...], held: Sequence[Held]
 ) -> Template:
-    """One for all prepared transfers that check the same things, which so stay in the CPU's cache.
+    """Prepared transfers that check the same things share one, which then stays in the CPU's cache.
 
     It has no description, since each of them has its own.
     """
-    key = origins, *held
     made = Template(b"", origins, ordering.idle_tests(origins), held)
-    return session.templates.get(key) or _kept(session, key, made)
-
-
-def _kept(session: Session, key: Hashable, template: Template) -> Template:
-    if len(session.templates) >= _MOST_TEMPLATES:
-        session.templates.clear()
-    session.templates[key] = template
-    return template
+    shared: Template = session.prepared_templates.setdefault((origins, *held), made)
+    return shared
 
 
 def is_plain(session: Session, ours: Any, theirs: Any) -> bool:

@@ -93,11 +93,14 @@ class Poller:
             self.look()
 
     def time_to_spare(self) -> float:
-        """For how long an input that is being polled may spin by itself. 0 if others are busy."""
+        """How long a ring may spin for its client's next request. 0 if another input is busy."""
         return self._spare if len(self._inputs) == 1 else 0.0
 
     def time_alone(self) -> float:
-        """For how long an input may keep the loop from its turn. 0 if anything else is going on."""
+        """How long a ring may go on without the loop, through several transfers or a round trip.
+
+        0 unless the daemon has no other work of any kind.
+        """
         busy = len(self._inputs) != 1 or self._sources or self._threads or self._deferred
         return 0.0 if busy or perf_counter() < self._events_until else self._alone
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 from gpuferry._memory.allocations import ShareableBuffer
 from gpuferry._memory.serving import ServingThread
@@ -103,6 +104,8 @@ class Session:
         self.most_compact_bytes = longest - 2 * LONGEST_DESCRIPTION
         #: The latest `Template` objects, by what their two sides have in common with others.
         self.templates: dict[object, Any] = {}
+        #: Those that open prepared transfers share, by what they check.
+        self.prepared_templates: WeakValueDictionary[object, Any] = WeakValueDictionary()
         if self.sends_compact_frames and ring.SUPPORTED:
             try:
                 self._share_ring()

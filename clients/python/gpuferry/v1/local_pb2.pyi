@@ -94,7 +94,7 @@ class ShareRingRequest(google.protobuf.message.Message):
       byte   0, the client's: bytes of requests written, ever
       byte   8, the client's: a new number each time that it is about to sleep; -1 if it never polls
       byte  16, the client's: answers read, ever
-      byte  24, the client's: the id of the last transfer for which it has polled byte 640, or 0 if it gave up.
+      byte  24, the client's: the id of the transfer that it awaits at byte 640, or has last found there; or 0.
                 The daemon may then launch the next request before it writes that transfer's answer.
       byte  32, the client's: a new number each time that it has written a preview
       byte 128, the daemon's: bytes of requests read, ever

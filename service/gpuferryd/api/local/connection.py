@@ -147,6 +147,8 @@ class Connection:
                     break
                 elif (frame := backlog.pop()) != DOORBELL:
                     self._served += 1
+                    if ring:
+                        ring.report_last()  # The frame may name that transfer.
                     if isinstance(frame, bytes):
                         handler.serve(frame)
                     else:

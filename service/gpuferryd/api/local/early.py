@@ -78,7 +78,7 @@ class ReplayStarter(Starter):
     def __init__(
         self, early: EarlyLaunches, prepared: Prepared, replay: Replay, value: int
     ) -> None:
-        """`value` is what the replay stores at the ring's flag."""
+        """`value` is what the replay stores at the ring's flag, if it is one that sets that."""
         self._early, self._prepared, self.work, self._value = early, prepared, replay, value
 
     def check(self, ring: Ring, number: int, values: bytes) -> bool:
@@ -90,7 +90,8 @@ class ReplayStarter(Starter):
 
     def launched(self, ring: Ring, number: int, began: float) -> None:
         prepared, work = self._prepared, self.work
-        if transfer := self._early.settle(ring, work, number, self._value, prepared.nbytes, began):
+        value = self._value if work.sets_flag else number
+        if transfer := self._early.settle(ring, work, number, value, prepared.nbytes, began):
             prepared.run_by(transfer)
             _follow(ring, work, transfer)
 

@@ -24,7 +24,6 @@ from gpuferry._shared.ring import (
     REQUESTS_READ,
     REQUESTS_WRITTEN,
 )
-from gpuferry._shared.spinning import YIELD_EVERY
 from gpuferry.errors import Error, InvalidRequest
 from gpuferryd.api.local.ring_answers import RingAnswers
 from gpuferryd.config.settings import Settings
@@ -248,7 +247,7 @@ class Ring(RingAnswers):
 
     def _start_those_that_follow(self) -> None:
         """After a small copy the next request is so close that the poller would delay it."""
-        until = perf_counter() + (YIELD_EVERY and self._poller.time_alone())
+        until = perf_counter() + self._poller.time_alone()
         while self._report and perf_counter() < until:
             if not (self._next_request_comes() and self._start_early()):
                 break
@@ -256,8 +255,8 @@ class Ring(RingAnswers):
     def prefer_next_request(self, number: int, report: Callable[[], object] | None) -> None:
         """Give the client's next request a moment to come before this transfer's bookkeeping.
 
-        That would delay the request, and nobody waits for it once the client has seen the flag. If
-        the transfer has succeeded already, `report` is its bookkeeping.
+        That would delay the request, and a client that waits for the flag does not need it.
+        If the transfer has succeeded already, `report` is its bookkeeping.
         """
         if report and not self.words[AWAITED] == self.words[LAUNCHED] == number:
             report()
@@ -265,9 +264,13 @@ class Ring(RingAnswers):
             self._last, self._report = number, report
 
     def only_waits(self) -> bool:
-        """Whether the client is waiting for the last launch, and has asked for nothing since."""
-        words = self.words
-        return words[AWAITED] == words[LAUNCHED] and words[REQUESTS_WRITTEN] == self._seen
+        """Whether the client is waiting for the last launch, and has asked for nothing since.
+
+        False while we sleep, since the poller is then serving some other input.
+        """
+        words, polled = self.words, not self._sleeps & 1
+        awaited = words[AWAITED] == words[LAUNCHED] != 0
+        return polled and awaited and words[REQUESTS_WRITTEN] == self._seen
 
     def _next_request_comes(self) -> bool:
         """Spin for it, or for its preview, if the client is polling a flag that has been set."""

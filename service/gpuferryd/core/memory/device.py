@@ -111,7 +111,7 @@ class EarlyLaunch(ABC):
 
     @abstractmethod
     def launch(self) -> bool:
-        """Returns False if it has done nothing after all. Otherwise call `finish` next."""
+        """Returns False if it has done nothing after all. Otherwise call `finish` or `follow`."""
 
     @abstractmethod
     def finish(self, is_awaited: Callable[[], bool]) -> bool:

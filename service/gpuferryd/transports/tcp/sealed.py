@@ -20,7 +20,7 @@ from gpuferryd.transports.tcp.stream import Stream, Views, receive_all
 _RECORD_BYTES = 2 << 20
 # What the format allows a peer to send.
 _LARGEST_RECORD_BYTES = 3 << 20
-# The socket is idle while a window's last record is opened, so records shrink towards this size.
+# The socket is idle while its last record is opened, so the records of a send shrink to this size.
 _LAST_RECORD_BYTES = 768 << 10
 # The serial number of the window's grant, and the size of the clear text.
 _HEADER = struct.Struct("<QI")
@@ -42,7 +42,7 @@ def _buffer() -> Iterator[np.ndarray]:
 
 
 def _next_size(left: int) -> int:
-    """Near its window's end, a record takes five eighths of what is left, in whole cache lines."""
+    """Near the end, a record takes five eighths of what is left, in whole cache lines."""
     return left if left <= _LAST_RECORD_BYTES else min(_RECORD_BYTES, left // 512 * 320)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 _LIBRARY = "libcuda.so.1"
 # CU_POINTER_ATTRIBUTE_BUFFER_ID and CU_STREAM_CAPTURE_MODE_RELAXED.
 _BUFFER_ID, _RELAXED = 7, 2
-# Room for one result.
+# Room for one result. Each check makes its own, since any thread may be in the middle of another.
 _Int, _Word = ctypes.c_int * 1, ctypes.c_uint64 * 1
 
 
@@ -26,10 +26,9 @@ class Checks:
 
     def buffer_probe(self, address: int) -> Callable[[], int]:
         get_attribute, pointer = self._may_block.cuPointerGetAttribute, ctypes.c_uint64(address)
-        number = _Word()  # Threads may share it, since an answer that replaces ours is only newer.
 
         def buffer_id() -> int:
-            return 0 if get_attribute(number, _BUFFER_ID, pointer) else number[0]
+            return 0 if get_attribute(number := _Word(), _BUFFER_ID, pointer) else number[0]
 
         return buffer_id
 
@@ -39,7 +38,6 @@ class Checks:
         is_capturing, query = self._may_block.cuStreamIsCapturing, self._may_block.cuStreamQuery
 
         def is_idle(handle: int, or_busy: bool) -> bool:
-            # Each call needs its own room, since another thread may ask about another stream.
             if get_context(context := _Word()) or context[0] != contexts.get(ordinal):
                 return False
             stream = ctypes.c_void_p(handle) if handle else None
