@@ -214,3 +214,38 @@ def test_a_request_that_may_not_run_is_not_replayed(daemon, wrong):
             raw.call(release={"prepared": number})
         start(1 if wrong == "an old id" else next(ids), 9999 if "ahead" in wrong else None)
         assert raw.read(destination)[:1] == b"\0"
+
+
+@pytest.mark.parametrize("followed_by", ["nothing", "another's start"])
+def test_a_preview_replays_nothing_unless_the_same_start_follows(followed_by):
+    with checked_daemon(spin_seconds=1) as daemon, RawRing(daemon) as raw:
+        answers = (raw.call(allocate={"shape": [1 << 16], "device": "cuda:0"}) for _ in range(3))
+        source, *destinations = (pb.AllocateResponse.FromString(it).region for it in answers)
+        sides = (
+            {"sources": [{"region": source}], "destinations": [{"region": it}]}
+            for it in destinations
+        )
+        answers = (raw.call(prepare={"transfer": it}) for it in sides)
+        previewed, another = (pb.PrepareResponse.FromString(it).prepared for it in answers)
+
+        def start(prepared, id_):
+            answered = raw.words[ring.ANSWERS_WRITTEN]
+            raw.write(
+                compact.HEAD.pack(compact.DESCRIBED, id_) + compact.prepared_description(prepared)
+            )
+            raw.ring_doorbell()
+            eventually(lambda: raw.words[ring.ANSWERS_WRITTEN] > answered)
+
+        for id_ in range(1, 11):  # It is recorded meanwhile.
+            start(previewed, id_)
+            time.sleep(0.05)
+        raw.call(write={"region": source, "data": b"x"})
+        for id_ in range(11, 211):
+            raw.words[ring.PREVIEWED_PREPARED], raw.words[ring.PREVIEWED] = previewed, id_
+            until = time.perf_counter() + id_ % 20 * 5e-6  # Some come while the daemon waits.
+            while time.perf_counter() < until:
+                pass
+            if followed_by != "nothing":
+                start(another, id_)
+            time.sleep(0.001)
+        assert raw.read(destinations[0])[:1] == b"\0"

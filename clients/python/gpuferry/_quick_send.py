@@ -5,15 +5,22 @@ latency. So this one function spells out what `Connection.run`, `Protocol.submit
 `Ring.send` would do between them, and must change whenever those do.
 """
 
-import struct
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from time import perf_counter
 
 from gpuferry._session.connection import Connection
 from gpuferry._session.protocol import Pending
-from gpuferry._shared.compact import DESCRIBED, HEAD, Bytes
-from gpuferry._shared.ring import PREFIX, PREVIEW_BYTES, PREVIEWED, REQUEST_BYTES, REQUESTS_WRITTEN
+from gpuferry._shared.compact import DESCRIBED, Bytes
+from gpuferry._shared.ring import (
+    PREFIX,
+    PREVIEW_BYTES,
+    PREVIEWED,
+    PREVIEWED_PREPARED,
+    REQUEST_BYTES,
+    REQUESTS_WRITTEN,
+    request_layout,
+)
 from gpuferry._sides import Held
 from gpuferry._streams.ordering import IdleTest
 
@@ -21,7 +28,7 @@ from gpuferry._streams.ordering import IdleTest
 @lru_cache(maxsize=256)
 def _layout(body_bytes: int) -> tuple[Callable[..., None], int, int]:
     """What packs a request of the ring's with such a body, its frame's size, and its own."""
-    request = struct.Struct(f"{PREFIX.format}{HEAD.format[1:]}{body_bytes}s")
+    request = request_layout(body_bytes)
     return request.pack_into, request.size - PREFIX.size, request.size + 7 & -8
 
 
@@ -33,9 +40,11 @@ def quick_send(
     held: Sequence[Held],
     idle_tests: Sequence[IdleTest],
     or_busy: bool,
+    prepared: int,
 ) -> bool:
     """The frame has `body` after its head, and then the parts in `rest`.
 
+    `prepared` is the number of the prepared transfer that it starts, or 0.
     With `or_busy`, a stream passes its test unless it is capturing a graph.
     Returns False, having sent nothing, if a test fails or the frame cannot go at once.
     """
@@ -45,8 +54,9 @@ def quick_send(
         if idle_tests and length <= PREVIEW_BYTES:
             # The daemon can now make its checks while we make ours. This needs no step, since it
             # launches nothing until the same bytes come as a request.
-            pack_into(ring.preview, 0, size, ring.socket_frames or 0, DESCRIBED, number, body)
-            ring.words[PREVIEWED] = number
+            if not prepared:
+                pack_into(ring.preview, 0, size, ring.socket_frames or 0, DESCRIBED, number, body)
+            ring.words[PREVIEWED_PREPARED], ring.words[PREVIEWED] = prepared, number
     for it in held:
         if not it.arrays.at_rest(it.part):
             return False

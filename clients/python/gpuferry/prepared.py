@@ -90,7 +90,9 @@ class PreparedBase(Sides):
             stream = self._stream
         if (template := self._template) and notify is None and (stream is None or stream is False):
             tests = template.idle_tests if stream is None else ()
-            if quick_send(connection, transfer, body, (), template.held, tests, False):
+            if quick_send(
+                connection, transfer, body, (), template.held, tests, False, self._number
+            ):
                 transfer._session, transfer._origins = self._session, self._origins
                 return transfer
         transfer._session = self._session

@@ -19,6 +19,7 @@ from gpuferry.v1.local_pb2 import Request
 
 # Up to this many bytes of values, one more copy takes less time than writing a frame in parts.
 _JOINED_BYTES = 4096
+_new_tuple = tuple.__new__
 _NO_PARTS: Sequence[Bytes] = ()
 _PRIORITIES = {"high": pb.PRIORITY_HIGH, "normal": pb.PRIORITY_UNSPECIFIED, "low": pb.PRIORITY_LOW}
 
@@ -111,8 +112,8 @@ class TransferBase(Sides, Pending):
         else:
             rest = values, others
             fits = len(values) + len(others) <= self._session.most_compact_bytes
-        unordered = stream is False
-        if fits and quick_send(connection, self, body, rest, held, template.idle_tests, unordered):
+        tests, unordered = template.idle_tests, stream is False
+        if fits and quick_send(connection, self, body, rest, held, tests, unordered, 0):
             return True
         is_free = self._is_free_to_start(template, stream)
         return is_free and fits and self._submit_compact(body, rest)
@@ -209,7 +210,7 @@ class TransferBase(Sides, Pending):
     def _receipt(self) -> Receipt:
         # This skips the named tuple's own constructor, which is a Python call on a small put's
         # path.
-        return tuple.__new__(Receipt, self.unwrap() if self.error else self.result)
+        return _new_tuple(Receipt, self.unwrap() if self.error else self.result)
 
 
 def write_options(

@@ -7,13 +7,16 @@ import platform
 import struct
 import threading
 
+from gpuferry._shared.compact import HEAD
+
 #: Python has no memory barriers. On x86-64 other cores see stores in order, and loads are not
 #: reordered either, so the ring needs only `new_fence`. Elsewhere, frames go by the socket.
 SUPPORTED = platform.machine() == "x86_64"
 
 # The positions of the header's 64-bit words. Those that different sides write, and those that
 # change at different times, lie in different cache lines.
-REQUESTS_WRITTEN, CLIENT_SLEEPS, ANSWERS_READ, AWAITED, PREVIEWED = 0, 1, 2, 3, 4
+REQUESTS_WRITTEN, CLIENT_SLEEPS, ANSWERS_READ, AWAITED = 0, 1, 2, 3
+PREVIEWED, PREVIEWED_PREPARED = 4, 5
 REQUESTS_READ = 16
 DAEMON_SLEEPS = 32
 ANSWERS_WRITTEN, SOCKET_WRITES = 48, 49
@@ -33,6 +36,11 @@ LONGEST_FRAME = REQUEST_BYTES // 2 - 8
 
 #: Before each request: its frame's size, and how many frames have gone by the socket.
 PREFIX = struct.Struct("<II")
+
+
+def request_layout(body_bytes: int) -> struct.Struct:
+    """`PREFIX`, and a compact frame that has so many bytes after its head."""
+    return struct.Struct(f"{PREFIX.format}{HEAD.format[1:]}{body_bytes}s")
 
 
 def new_fence() -> "threading.RLock":

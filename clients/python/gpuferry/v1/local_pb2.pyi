@@ -96,7 +96,8 @@ class ShareRingRequest(google.protobuf.message.Message):
       byte  16, the client's: answers read, ever
       byte  24, the client's: the id of the transfer that it awaits at byte 640, or has last found there; or 0.
                 The daemon may then launch the next request before it writes that transfer's answer.
-      byte  32, the client's: a new number each time that it has written a preview
+      byte  32, the client's: the id of the request that it has last given a preview of
+      byte  40, the client's: the number of the prepared transfer that this request starts, or 0
       byte 128, the daemon's: bytes of requests read, ever
       byte 256, the daemon's: a new odd number each time that it sleeps, and even while it polls
       byte 384, the daemon's: answers written, ever
@@ -105,9 +106,9 @@ class ShareRingRequest(google.protobuf.message.Message):
                 value at 536, which is not 0. The id is 0 while those three change.
       byte 640, the GPU's or the daemon's: that value, as soon as that transfer has succeeded.
                 Its answer still follows.
-    From byte 1,024 comes the preview: a copy of a request that the client is about to write, if it
-    fits. The daemon may check that in advance, and clear bytes 512 and 640 for it, but moves nothing
-    until the request itself has come.
+    A preview tells of a request that the client is about to write. Unless that starts a prepared
+    transfer, a copy of it comes from byte 1,024 on. The daemon may check it in advance, and clear
+    bytes 512 and 640 for it, but moves nothing until the request itself has come.
 
     From byte 4,096 come 1,024 answers of 32 bytes, each a compact frame from the daemon. Their paths
     may be numbered up to 27: from 36 KiB + 1 KiB * number on, the daemon has then written u16 size and

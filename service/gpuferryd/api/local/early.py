@@ -13,7 +13,7 @@ from typing import Any
 from gpuferry._shared.compact import DESCRIBED
 from gpuferry._shared.ring import FINISHED, LAUNCHED
 from gpuferryd.api.local.news import LocalNews
-from gpuferryd.api.local.ring import Ring, Starter
+from gpuferryd.api.local.ring_starters import RingStarters, Starter
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.memory.device import EarlyLaunch, Replay
 from gpuferryd.core.memory.regions import Access
@@ -31,7 +31,7 @@ class EarlyLaunches:
         #: The id of the last copy that became a transfer, and the value that its flag gets.
         self._followed = self._value = 0
 
-    def may_start(self, ring: Ring, number: int, accesses: Sequence[Access]) -> bool:
+    def may_start(self, ring: RingStarters, number: int, accesses: Sequence[Access]) -> bool:
         """Whether the id is new, the rights hold, and the client has no copy running.
 
         Its last transfer need not have been retired, since that can be done while this one runs.
@@ -48,7 +48,13 @@ class EarlyLaunches:
         return has_copied and len(running) == 1 and number != self._followed
 
     def settle(
-        self, ring: Ring, work: EarlyLaunch, number: int, value: int, nbytes: int, began: float
+        self,
+        ring: RingStarters,
+        work: EarlyLaunch,
+        number: int,
+        value: int,
+        nbytes: int,
+        began: float,
     ) -> Transfer | None:
         """After a launch: report its success if that comes at once, or else make its transfer."""
         client, route = self._client, work.route
@@ -81,14 +87,14 @@ class ReplayStarter(Starter):
         """`value` is what the replay stores at the ring's flag, if it is one that sets that."""
         self._early, self._prepared, self.work, self._value = early, prepared, replay, value
 
-    def check(self, ring: Ring, number: int, values: bytes) -> bool:
+    def check(self, ring: RingStarters, number: int, values: bytes) -> bool:
         if not (self._early.may_start(ring, number, self._prepared.accesses) and self.work.check()):
             return False
         # Both may be left from the last start, which had the same value.
         ring.words[LAUNCHED] = ring.words[FINISHED] = 0
         return True
 
-    def launched(self, ring: Ring, number: int, began: float) -> None:
+    def launched(self, ring: RingStarters, number: int, began: float) -> None:
         prepared, work = self._prepared, self.work
         value = self._value if work.sets_flag else number
         if transfer := self._early.settle(ring, work, number, value, prepared.nbytes, began):
@@ -110,19 +116,19 @@ class TemplateStarter(Starter):
         self._early, self._template, self.work, self._unpack = early, template, work, unpack
         self._nbytes = 0
 
-    def check(self, ring: Ring, number: int, values: bytes) -> bool:
+    def check(self, ring: RingStarters, number: int, values: bytes) -> bool:
         if not self._early.may_start(ring, number, self._template.accesses):
             return False
         self._nbytes = self._template.check(self._unpack(values, 0), ring.flag, number)
         return self._nbytes > 0
 
-    def launched(self, ring: Ring, number: int, began: float) -> None:
+    def launched(self, ring: RingStarters, number: int, began: float) -> None:
         if transfer := self._early.settle(ring, self.work, number, number, self._nbytes, began):
             transfer.use(self._template.accesses)
             _follow(ring, self.work, transfer)
 
 
-def _follow(ring: Ring, work: EarlyLaunch, transfer: Transfer) -> None:
+def _follow(ring: RingStarters, work: EarlyLaunch, transfer: Transfer) -> None:
     work.follow(transfer)
     if not work.sets_flag:  # Then the transfer does, as it ends.
         transfer.flag = ring.flag

@@ -3,7 +3,6 @@
 That is possible for a copy within one GPU, and for a small put to another node.
 """
 
-from gpuferry._shared import compact
 from gpuferryd.api.local.connection import Connection
 from gpuferryd.api.local.early import EarlyLaunches, ReplayStarter
 from gpuferryd.api.local.ring import Ring
@@ -64,12 +63,10 @@ class Replays:
         try:
             if replay := await record(self._client, prepared.plan, ring.flag, value):
                 prepared.held.callback(self._recorded.discard, number)
-                sized = compact.prepared_description(number)
-                key = sized[2:], compact.HEAD.size + len(sized)  # It begins with its own size.
                 prepared.held.callback(replay.close)
-                prepared.held.callback(ring.remove_starter, *key)
+                prepared.held.callback(ring.remove_replay, number)
                 if number in self._client.prepared:
-                    ring.add_starter(*key, ReplayStarter(self._early, prepared, replay, value))
+                    ring.add_replay(number, ReplayStarter(self._early, prepared, replay, value))
         finally:
             if not replay:
                 self._recorded.discard(number)

@@ -25,7 +25,7 @@ _unpack_answer = compact.SUCCESS_BODY.unpack_from
 class Ring:
     """Owns a mapping, which goes with the last reference. Call its methods inside a step.
 
-    Outside one, a thread may read `words`, and write `preview`, `PREVIEWED` and `AWAITED`.
+    Outside one, a thread may read `words`, and write `AWAITED` and a preview.
     """
 
     def __init__(self, descriptor: int, routes: list[compact.Route]) -> None:
