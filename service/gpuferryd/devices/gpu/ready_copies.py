@@ -64,16 +64,19 @@ class FewIndices(IndexedCopy):
             streams, self._launch, source.nbytes, self._forms
         )
 
-    def check(self, source: bytes, destination: bytes, flag: int, value: int) -> bool:
+    def _take_indices(self, source: bytes, destination: bytes) -> bool:
+        """Put them into the launch, if they pass the check."""
         if not self._checked(source, destination):
             return False
         self._launch.set_indices(source, destination)
-        return self.early.check(flag, value)
+        return True
+
+    def check(self, source: bytes, destination: bytes, flag: int, value: int) -> bool:
+        return self._take_indices(source, destination) and self.early.check(flag, value)
 
     def start(self, transfer: Transfer, source: bytes, destination: bytes) -> bool:
-        if not self._checked(source, destination):
+        if not self._take_indices(source, destination):
             return False
-        self._launch.set_indices(source, destination)
         transfer.forms = self._forms
         return start_kernel(self._streams, self._launch, transfer)
 
