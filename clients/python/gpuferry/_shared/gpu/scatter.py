@@ -170,7 +170,8 @@ class Launch:
 
         It then needs a `counter`: the address of a zero on the GPU that only this stream uses.
         """
-        self.with_flag(counter, flag, value)(stream)
+        _pack_flag(self._bytes, _FLAG_AT, counter, flag, value)
+        self._launch(self._blocks, stream)
 
     def with_flag(self, counter: int, flag: int, value: int) -> Queue:
         """`queue` in two steps: this returns the second."""
