@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import gpuferry
-from gpuferry._shared.framing import framed
+from gpuferry._shared.framing import LARGE_FRAME, framed
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import peer_pb2
 from gpuferry.v1.local_pb2 import Request, Response
@@ -142,7 +142,26 @@ def test_large_grpc_requests_at_once_are_bounded_attached_or_not():
     with beside_a_bystander() as daemon, channel_to(daemon) as channel:
         methods = "/gpuferry.v1.FerryService/Put", "/grpc.health.v1.Health/Check"
         calls = [channel.unary_unary(method).future(body) for method in methods * 8]
-        assert "RESOURCE_EXHAUSTED" in {call.code().name for call in calls}
+        ends = [(call.code().name, call.details()) for call in calls]
+        assert any(code == "RESOURCE_EXHAUSTED" and "inbound_bytes" in why for code, why in ends)
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        "/grpc.health.v1.Health/Check",
+        "/grpc.health.v1.Health/Watch",
+        "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
+    ],
+)
+def test_a_large_health_or_reflection_request_is_refused_undecoded(daemon, method):
+    largest = field(15, bytes(LARGE_FRAME - 4))
+    assert len(largest) == LARGE_FRAME
+    with channel_to(daemon) as channel:
+        call = channel.unary_stream(method)
+        assert next(call(largest, timeout=10))
+        with pytest.raises(grpc.RpcError, match=r"(?s)RESOURCE_EXHAUSTED.*262145 bytes"):
+            next(call(field(15, bytes(LARGE_FRAME - 3)), timeout=10))
 
 
 def test_the_largest_legal_puts_of_several_clients_at_once():

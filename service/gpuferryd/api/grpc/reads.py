@@ -9,6 +9,7 @@ from typing import Any
 
 import grpc
 
+from gpuferry._shared.framing import LARGE_FRAME
 from gpuferryd.config.settings import Settings
 
 _TICK_SECONDS = 0.02
@@ -107,8 +108,14 @@ class GuardedReads(grpc.aio.ServerInterceptor):
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, full)
         finally:
             self._pending.pop(deadline, None)
-        decode = handler.request_deserializer
-        return decode(data) if decode and data is not grpc.aio.EOF else data
+        # Only health and reflection have a deserializer. Our methods decode under a budget.
+        if not handler.request_deserializer or data is grpc.aio.EOF:
+            return data
+        if (size := len(data)) > LARGE_FRAME:
+            del data  # gRPC keeps an abort's frames until a garbage collection.
+            large = f"this request has {size} bytes, and its method takes at most {LARGE_FRAME}"
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, large)
+        return handler.request_deserializer(data)
 
     def _watch(self) -> None:
         if not self._watching:
