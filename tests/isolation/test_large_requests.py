@@ -46,6 +46,15 @@ BOMBS = {
 }
 
 
+def touch_free_memory():
+    """Writes and frees as much memory as a test's senders and its daemon take together.
+
+    A virtual machine may return free pages to its host within seconds. Writing to those is
+    several times slower, and the bystander would then time the host and not the daemon.
+    """
+    np.ones(3072 * MIB, np.uint8)
+
+
 @contextmanager
 def beside_a_bystander(**settings):
     """On leaving, no small put has waited a second, and the daemon has stayed under 1 GiB."""
@@ -59,6 +68,7 @@ def beside_a_bystander(**settings):
 
     with checked_daemon(**settings) as daemon, daemon.connect() as ferry:
         region, over, failures = ferry.allocate((2, 4096)), threading.Event(), []
+        touch_free_memory()
         (bystander := threading.Thread(target=put_again_and_again)).start()
         try:
             yield daemon
