@@ -44,7 +44,7 @@ def copy_pieces(driver):
         driver.synchronize(stream)
         assert np.array_equal(destination.read(), source.read()[skip:]), (size, skip)
         assert words.read().view(np.int64).tolist() == [0, number]
-    long_sizes = 16, 8192, 8208, SIZE
+    long_sizes = 16, 8192, 8208, SIZE, (8 << 20) + 16  # Only the last is long enough to prefetch.
     for size in long_sizes:
         source, destination = Memory(size, "cuda:0", 1), Memory(size, "cuda:0")
         kernels.long_piece(destination.address, source.address, size)(stream)

@@ -14,7 +14,7 @@ _PARAMETERS = {
     "scatter_few": (1, 23 + 2 * FEW),
     "check": (1, 12),
     "piece": (1, 6),
-    "long_piece": (1, 3),
+    "long_piece": (1, 4),
     "store_word": (1, 2),
     "released_scatter": (12, 1),
 }
@@ -62,7 +62,7 @@ def piece(gpu, words):
 
 
 def long_piece(gpu, words):
-    destination, source, count = words
+    destination, source, count, _ = words
     assert not (destination | source) % 16, "a GPU faults on a misaligned load"
     piece(gpu, [destination, source, 16 * count, 0, 0, 0])
 

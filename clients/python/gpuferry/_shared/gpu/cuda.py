@@ -112,10 +112,11 @@ class CudaDriver:
         device = self._call(cu.cuDeviceGet, ordinal)[1]
         identity = uuid.UUID(bytes=bytes(self._call(cu.cuDeviceGetUuid, device)[1].bytes))
         name = self._call(cu.cuDeviceGetName, 128, device)[1].split(b"\0")[0].decode()
-        processors, reaches_host, flushes, ordering = (
+        processors, l2_bytes, reaches_host, flushes, ordering = (
             self._call(cu.cuDeviceGetAttribute, attribute, device)[1]
             for attribute in (
                 _DEVICE.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+                _DEVICE.CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE,
                 _DEVICE.CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM,
                 _DEVICE.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS,
                 _DEVICE.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING,
@@ -126,7 +127,7 @@ class CudaDriver:
         if flushes & _FLUSH_FROM_HOST and ordering < _TO_ALL_DEVICES:
             writes = "flushed"
         return GpuInfo(
-            ordinal, f"GPU-{identity}", name, processors, bool(reaches_host), pci, writes
+            ordinal, f"GPU-{identity}", name, processors, bool(reaches_host), pci, writes, l2_bytes
         )
 
     def _attributes(self, address: int, *attributes: Any) -> list[int]:

@@ -58,6 +58,8 @@ class GpuInfo(NamedTuple):
     pci: str
     #: When kernels see what a NIC has written: at once, after a flush, or at no known time.
     remote_writes: Literal["ordered", "flushed", "unordered"]
+    #: The size of its L2 cache. 0 on ROCm, where no kernel needs it.
+    l2_bytes: int = 0
 
 
 class Allocation(NamedTuple):

@@ -186,13 +186,28 @@ struct LongPiece {
   uint4* to;
   const uint4* from;
   i64 words;
+  i64 ahead;  // how many words ahead of its own each block prefetches
 };
+
+// So many words fill one line of the L2 cache.
+#define LINE_WORDS 8
+
+__device__ __forceinline__ void prefetch_to_l2(const uint4* address) {
+#ifdef __CUDA_ARCH__  // The instruction is NVIDIA's.
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(__cvta_generic_to_global(address)));
+#endif
+}
 
 // One long piece, aligned to 16 bytes. With one word for each thread, memory is read and written
 // most nearly in order. Blocks of 512 threads are 1% slower on an H200, as is the driver's own copy.
+// A block's first warp also prefetches the source of a later block, which gains about 1% more.
 extern "C" __global__ void __launch_bounds__(256) long_piece(const LongPiece it) {
-  i64 at = (i64)blockIdx.x * blockDim.x + threadIdx.x;
-  if (at < it.words) it.to[at] = it.from[at];
+  i64 first = (i64)blockIdx.x * blockDim.x, at = first + threadIdx.x;
+  if (at >= it.words) return;
+  uint4 word = it.from[at];
+  i64 line = threadIdx.x * LINE_WORDS, later = first + it.ahead + line;
+  if (line < blockDim.x && later < it.words) prefetch_to_l2(it.from + later);
+  it.to[at] = word;
 }
 
 struct Word {

@@ -24,13 +24,16 @@ _UNLESS_AT, _FLAG_AT = _COPY.size - _UNLESS.size, _COPY.size
 _FEW_READS = _FLAG_AT + _FLAG.size
 _FEW_WRITES = _FEW_READS + 8 * FEW_INDICES
 _PARAMETER_BYTES = _FEW_WRITES + 8 * FEW_INDICES
-_PIECE, _LONG_PIECE = struct.Struct("<6Q"), struct.Struct("<3Q")
+_PIECE, _LONG_PIECE = struct.Struct("<6Q"), struct.Struct("<4Q")
 _pack_flag, _pack_piece = _FLAG.pack_into, _PIECE.pack_into
 
 _WARPS_PER_BLOCK = THREADS // 32
 _PIECE_BLOCK_BYTES = 1024 * _WARPS_PER_BLOCK
 _WORD_BYTES = 16
 _LONG_PIECE_BLOCK_BYTES = _WORD_BYTES * THREADS
+# `long_piece` prefetches this fraction of the L2 cache ahead. From a twelfth on, an H100 is slower
+# than with no prefetch.
+_PREFETCHED_SHARE = 1 / 32
 # Enough warps to fill the link to the host, and few enough to leave most multiprocessors free.
 _BLOCKS_ACROSS_PCIE = 16
 
@@ -49,6 +52,8 @@ class Kernels:
         here = resources.files(__package__)
         source, ptx = ((here / f"scatter.{kind}").read_bytes() for kind in ("cu", "ptx"))
         self.driver, self.warps = driver, 32 * gpu.multiprocessors
+        blocks_ahead = int(gpu.l2_bytes * _PREFETCHED_SHARE) // _LONG_PIECE_BLOCK_BYTES
+        self._words_ahead = blocks_ahead * THREADS
         names = "scatter", "scatter_few", "check", "piece", "long_piece", "store_word"
         loaded = driver.load_kernels(source, ptx, names)
         self.scatter, self.scatter_few, self.check = loaded[:3]
@@ -70,7 +75,8 @@ class Kernels:
         """What queues `long_piece`, or the driver's copy if the piece is not aligned for that."""
         if (write | read | size) % _WORD_BYTES:
             return partial(self.driver.copy, write, read, size)
-        _LONG_PIECE.pack_into(self._parameter, 0, write, read, size // _WORD_BYTES)
+        words = size // _WORD_BYTES
+        _LONG_PIECE.pack_into(self._parameter, 0, write, read, words, self._words_ahead)
         return partial(self._launch_long_piece, -(-size // _LONG_PIECE_BLOCK_BYTES))
 
     def piece_call(self, write: int, read: int, size: int) -> KernelCall:
@@ -78,7 +84,7 @@ class Kernels:
         if (write | read | size) % _WORD_BYTES:
             parameter = _PIECE.pack(write, read, size, 0, 0, 0)
             return KernelCall(self._piece, -(-size // _PIECE_BLOCK_BYTES), parameter)
-        parameter = _LONG_PIECE.pack(write, read, size // _WORD_BYTES)
+        parameter = _LONG_PIECE.pack(write, read, size // _WORD_BYTES, self._words_ahead)
         blocks = -(-size // _LONG_PIECE_BLOCK_BYTES)
         return KernelCall(self._long_piece, blocks, parameter)
 
