@@ -200,7 +200,7 @@ __device__ __forceinline__ void prefetch_to_l2(const uint4* address) {
 
 // One long piece, aligned to 16 bytes. With one word for each thread, memory is read and written
 // most nearly in order. Blocks of 512 threads are 1% slower on an H200, as is the driver's own copy.
-// A block's first warp also prefetches the source of a later block, which gains about 1% more.
+// A block's first warp also prefetches the source of a later block, whose loads then hit the cache.
 extern "C" __global__ void __launch_bounds__(256) long_piece(const LongPiece it) {
   i64 first = (i64)blockIdx.x * blockDim.x, at = first + threadIdx.x;
   if (at >= it.words) return;

@@ -31,8 +31,8 @@ _WARPS_PER_BLOCK = THREADS // 32
 _PIECE_BLOCK_BYTES = 1024 * _WARPS_PER_BLOCK
 _WORD_BYTES = 16
 _LONG_PIECE_BLOCK_BYTES = _WORD_BYTES * THREADS
-# `long_piece` prefetches this fraction of the L2 cache ahead. From a twelfth on, an H100 is slower
-# than with no prefetch.
+# `long_piece` prefetches this fraction of the L2 cache ahead. Much further, and lines could be
+# evicted before they are used.
 _PREFETCHED_SHARE = 1 / 32
 # Enough warps to fill the link to the host, and few enough to leave most multiprocessors free.
 _BLOCKS_ACROSS_PCIE = 16
