@@ -17,7 +17,8 @@ _MOST = (1 << 63) - 1
 _ndarray, _INT64, _ALL = np.ndarray, np.dtype(np.int64), slice(0, None, 1)
 # Up to this many indices go as they are, since packing them takes longer than sending them.
 _FEW_INDICES = 2048
-_new, _or_all = object.__new__, np.bitwise_or.reduce
+_new, _largest = object.__new__, np.maximum.reduce
+_UNSIGNED = {_INT64: np.dtype(np.uint64), np.dtype(np.int32): np.dtype(np.uint32)}
 _WIDTHS = {"packed16": 2, "packed32": 4, "packed64": 8}
 _pack_piece, _serials = compact.PIECE_VALUES.pack, itertools.count(1)
 
@@ -310,9 +311,11 @@ def _term(term: Any) -> _Term:
 
 def _narrowest(array: Any) -> _Packed:
     """Pack a 1-D array of integers, which is not empty and whose values fit int64."""
-    # The OR of all values shows in one pass that none is negative, and how many bits they need.
-    if 0 <= (bits := int(_or_all(array))) < 1 << 31:
-        field, dtype, _, _ = _PACKINGS[bits >= 1 << 16]
+    # Read as unsigned, a negative value is at least 2**31. So one pass shows both that there is
+    # none, and how many bits the values need.
+    unsigned = _UNSIGNED.get(array.dtype)
+    if unsigned is not None and (most := int(_largest(array.view(unsigned)))) < 1 << 31:
+        field, dtype, _, _ = _PACKINGS[most >= 1 << 16]
     else:
         least, most = int(array.min()), int(array.max())
         field, dtype = next((f, d) for f, d, low, high in _PACKINGS if low <= least and most < high)
