@@ -38,6 +38,7 @@ from gpuferryd.core.clients.client import Tenant, configured
 from gpuferryd.core.clients.node import Node
 from gpuferryd.core.memory.registry import Registry
 from gpuferryd.core.memory.tokens import Tokens
+from gpuferryd.core.transfers.owner_waits import OwnerWaits
 from gpuferryd.core.transfers.region_io import RegionIo
 from gpuferryd.core.transfers.remote_regions import RemoteRegions
 from gpuferryd.core.transfers.submission import Transfers
@@ -63,6 +64,8 @@ from gpuferryd.transports.tcp.fabric import TcpFabric
 log = logging.getLogger(__name__)
 
 _CLOSE_SECONDS = 5
+# Clients get this long to read their last outcomes and notifications.
+_FLUSH_SECONDS = 2
 # After a GPU is lost, probes get this long to see the failure before the process exits.
 _LINGER_SECONDS = 1
 
@@ -138,11 +141,14 @@ async def _serve(settings: Settings, dropped_lines: Callable[[], int]) -> int:
         links = LinkContext(
             settings, poller, large_messages, tls, tokens.boot, fabrics, staging.eager.room_for
         )
-        within_node, dialer = LocalTransport(settings, staging), Dialer(links, staging)
+        owner_waits = OwnerWaits(tokens)
+        within_node, dialer = LocalTransport(settings, staging), Dialer(links, staging, owner_waits)
 
         # The core.
-        remote_regions = RemoteRegions(settings, poller, host, dialer)
-        transfers = Transfers(settings, poller, checks, tokens, within_node, dialer, remote_regions)
+        remote_regions = RemoteRegions(settings, host, dialer)
+        transfers = Transfers(
+            settings, poller, checks, tokens, within_node, dialer, remote_regions, owner_waits
+        )
         node = Node(settings, poller, tenants, registry, transfers)
 
         # The ways in.
@@ -183,6 +189,7 @@ async def _serve(settings: Settings, dropped_lines: Callable[[], int]) -> int:
             stack.push_async_callback(port_server.close)
             log.info("other daemons reach this one at %s", tokens.address)
         _stop_when_asked(settings, stopping)
+        tokens.identities.serving_since = loop.time()
         for local, _ in bound:
             local.start()
             stack.callback(local.close)
@@ -194,9 +201,11 @@ async def _serve(settings: Settings, dropped_lines: Callable[[], int]) -> int:
             await server.fail_health()
         if not lost:
             log.info("draining for at most %g s", settings.drain_timeout)
-            await node.drain(settings.drain_timeout)
+            await node.drain(settings.drain_timeout, accepter.leave())
         reason = lost[0] if lost else Unavailable("the daemon has shut down")
         await asyncio.wait([loop.create_task(node.close(reason))], timeout=_CLOSE_SECONDS)
+        flushing = [loop.create_task(local.flushed()) for local, _ in bound]
+        await asyncio.wait(flushing, timeout=_FLUSH_SECONDS)
         if lost:
             await asyncio.sleep(_LINGER_SECONDS)
     return os.EX_SOFTWARE if lost else os.EX_OK

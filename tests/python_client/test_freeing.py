@@ -186,7 +186,7 @@ def test_allocated_memory_goes_with_its_region_or_its_last_view(ferry, daemon):
 
 
 def test_a_region_whose_caller_has_given_up_is_closed(monkeypatch):
-    monkeypatch.setattr("gpuferry._session.registration._MAPPING_SECONDS", 0.1)
+    monkeypatch.setattr("gpuferry._session.registration.MAPPING_SECONDS", 0.1)
     with checked_daemon() as daemon, daemon.connect(timeout=0.5) as ferry:
         os.kill(daemon.pid, signal.SIGSTOP)
         try:

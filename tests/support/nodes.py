@@ -1,10 +1,14 @@
-"""Two daemons with a proxy between them."""
+"""Two daemons with a proxy between them, and a daemon that restarts."""
 
+import os
+import signal
 import socket
+import tempfile
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
-from tests.conftest import checked_daemon
+import gpuferry
+from tests.conftest import checked_daemon, target
 from tests.support.hardware import Memory
 from tests.support.processes import eventually
 from tests.support.proxy import Proxy
@@ -50,3 +54,41 @@ def under_way(world, start):
     transfer = start()
     eventually(lambda: proxy.payload_bytes > before + (1 << 19))
     return transfer
+
+
+class Restartable:
+    """A daemon that is stopped and started again with the same directory and the same port."""
+
+    def __init__(self, **settings):
+        self._folder = tempfile.TemporaryDirectory(prefix="gpuferry-")
+        self.run_dir, self._stack = self._folder.name, ExitStack()
+        self._settings = {"listen": free_address(), "drain_timeout": 10, **settings}
+        self.start()
+
+    def start(self, **changed):
+        self._settings |= changed
+        self._running = self._stack.enter_context(
+            checked_daemon(run_dir=self.run_dir, **self._settings)
+        )
+
+    def stop(self, how=signal.SIGTERM):
+        os.kill(self.pid, how)
+        self._running._process.wait(30)
+        self._stack.close()
+
+    def restart(self, how=signal.SIGTERM, **changed):
+        self.stop(how)
+        self.start(**changed)
+
+    def connect(self, timeout=10, reconnect=60, carrier="local"):
+        return gpuferry.connect(target(self, carrier), timeout, reconnect=reconnect)
+
+    def __getattr__(self, name):
+        return getattr(self._running, name)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        with self._folder:
+            self._stack.close()

@@ -82,6 +82,7 @@ def quick_send(
                 ring.words[REQUESTS_WRITTEN] = ring.written = ring.written + length
                 ring.wake_daemon()
                 transfer.number, transfer.sent, transfers[number] = number, perf_counter(), transfer
+                transfer.frame = body
                 return True
             except BaseException:
                 # A method shared with `run` would not do, since Python can be interrupted again as

@@ -11,6 +11,8 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from gpuferry._session import registration
+from gpuferry._session.carriers.carrier import Carrier
+from gpuferry._session.connecting import new_session
 from gpuferry._session.protocol import Pending
 from gpuferry._session.session import Session, seconds
 from gpuferry._session.threads import start_thread
@@ -33,13 +35,13 @@ def connect(
     timeout: float = 10,
     *,
     credentials: "grpc.ChannelCredentials | None" = None,
+    reconnect: float = 0,
 ) -> "_Connecting":
     """Like `gpuferry.connect`. Await it, or use it in `async with`."""
 
     async def attach() -> Client:
-        session = await _in_thread(
-            lambda: _LoopSession(target, timeout, credentials), Session.disconnect
-        )
+        make = partial(new_session, _LoopSession, target, timeout, credentials, reconnect)
+        session = await _in_thread(make, Session.disconnect)
         session.join_loop()
         return Client(session)
 
@@ -128,32 +130,69 @@ class _Connecting(Coroutine[Any, Any, "Client"]):
 class _LoopSession(Session):
     """A session whose carrier an event loop reads, from `join_loop` until `leave_loop`."""
 
+    polls_ring = False
+    #: The descriptor that the loop watches, and its carrier.
+    _fd = -1
+    _watched: Carrier | None = None
+    _joined = False
+
     def join_loop(self) -> None:
         self.loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
-        self._fd = self.connection.carrier.fileno()
-        if ring := self.connection.carrier.ring:
-            ring.never_poll()
-        self._hang_up = select.poll()
+        self._joined = True
+        self._watch_carrier()
+
+    def _watch_carrier(self) -> None:
+        """Watch the carrier that the connection has now. While the daemon is away there is none."""
+        self.leave_loop()
+        with self.connection.lock:
+            if self.connection.protocol.lost or (self.reconnecting and self.reconnecting.away):
+                return
+            self._watched = self.connection.carrier
+        self._fd, self._hang_up = self._watched.fileno(), select.poll()
         self._hang_up.register(self._fd, select.POLLHUP)
         self.loop.add_reader(self._fd, self._pump)
+        self.keep_sending()
+
+    def retire(self, carrier: Carrier) -> None:
+        def close() -> None:  # The loop must let go of a descriptor before that is closed.
+            self._watch_carrier()
+            carrier.close()
+
+        if not self._on_loop(close):
+            carrier.close()
+
+    def continue_as(self, successor: Session) -> None:
+        super().continue_as(successor)
+        self._on_loop(self._watch_carrier)
+
+    def _on_loop(self, work: Callable[[], None]) -> bool:
+        """Have the loop do some work soon. Returns False if there is no loop to do it."""
+        if self._joined:
+            with suppress(RuntimeError):  # The loop has closed.
+                self.loop.call_soon_threadsafe(work)
+                return True
+        return False
 
     def leave_loop(self) -> None:
         if self._fd >= 0:
             self.loop.remove_reader(self._fd)
             self.loop.remove_writer(self._fd)
-            self._fd = -1
+            self._fd, self._watched = -1, None
 
     def _pump(self) -> None:
         connection = self.connection
         connection.run(connection.pump, wake=False)
         # A daemon that dies with requests unread leaves an error on the socket. uvloop then calls
         # its reader only once, so this call must read on past the last answers to the end.
-        while not connection.protocol.lost and self._hang_up.poll(0):
+        while self._is_current() and self._hang_up.poll(0):
             connection.run(connection.pump, wake=False)
-        if connection.protocol.lost:
+        if not self._is_current():
             self.leave_loop()
         elif not self.keep_sending():
             self.loop.remove_writer(self._fd)
+
+    def _is_current(self) -> bool:
+        return self._watched is self.connection.carrier and not self.connection.protocol.lost
 
     def keep_sending(self) -> bool:
         """If bytes are waiting to be sent, have the loop send them. Returns whether any are."""
@@ -188,8 +227,9 @@ class _LoopSession(Session):
     async def answer(self, asked: Request | Pending) -> bytes:
         """Wait for the serialized answer to a call, sending the request first if given one."""
         pending = self.call(asked) if isinstance(asked, Request) else asked
-        if not await self.ended(pending, self.timeout):
-            raise self.timeout_error()
+        left = self.timeout
+        while not await self.ended(pending, left):
+            left = self.extra_time()
         result: bytes = pending.unwrap()
         return result
 

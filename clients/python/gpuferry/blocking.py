@@ -4,6 +4,7 @@ import os
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from gpuferry._session import registration
+from gpuferry._session.connecting import new_session
 from gpuferry._session.session import Session, seconds
 from gpuferry.prepared import PreparedBase
 from gpuferry.regions import OtherRegion, OwnRegion, opening
@@ -20,14 +21,18 @@ def connect(
     timeout: float = 10,
     *,
     credentials: "grpc.ChannelCredentials | None" = None,
+    reconnect: float = 0,
 ) -> "Client":
     """Attach to a daemon.
 
     `target` is its run directory (by default `$GPUFERRY_RUN_DIR`, then `/run/gpuferry`), or
     `grpc+unix:///path` or `grpc://host:port`, for which `credentials` sets up TLS. `timeout`
     bounds the wait for the daemon to appear, and later for its answers to calls.
+
+    If the daemon goes, the client waits `reconnect` seconds for its successor, and then carries on
+    with the same regions, tokens and prepared transfers.
     """
-    return Client(Session(target, timeout, credentials))
+    return Client(new_session(Session, target, timeout, credentials, reconnect))
 
 
 class Transfer(TransferBase):

@@ -9,6 +9,8 @@ class Error(Exception):
     """Base of every gpuferry error."""
 
     code: ClassVar[int] = 2
+    #: The daemon is exiting, and the request has had no effect.
+    not_started = False
 
     def __init__(self, message: str, outcome_unknown: bool = False) -> None:
         super().__init__(message)
@@ -76,19 +78,35 @@ _BY_CODE = {kind.code: kind for kind in Error.__subclasses__()}
 def encode(error: Error) -> pb.Error:
     # Messages quote users' text, and gRPC carries them in a header of limited size.
     message = str(error)[:2000]
-    return pb.Error(code=error.code, message=message, outcome_unknown=error.outcome_unknown)
+    return pb.Error(
+        code=error.code,
+        message=message,
+        outcome_unknown=error.outcome_unknown,
+        not_started=error.not_started,
+    )
 
 
 def decode(error: pb.Error) -> Error:
-    return _BY_CODE.get(error.code, Error)(error.message, error.outcome_unknown)
+    decoded = _BY_CODE.get(error.code, Error)(error.message, error.outcome_unknown)
+    decoded.not_started = error.not_started
+    return decoded
 
 
-def again(error: Error) -> Error:
-    """Copy a stored error in order to raise it.
+def again(error: Error, longest: int | None = None) -> Error:
+    """Copy a stored error in order to raise it, with at most so much of its message.
 
     Raising the stored one would add each caller's frames to its traceback, and keep them alive.
     """
-    return type(error)(str(error), error.outcome_unknown)
+    copy = type(error)(str(error)[:longest], error.outcome_unknown)
+    copy.not_started = error.not_started
+    return copy
+
+
+def before_start(error: Error) -> Error:
+    """Copy an error with `not_started` set."""
+    copy = type(error)(str(error))
+    copy.not_started = True
+    return copy
 
 
 def in_doubt(error: Error) -> Error:

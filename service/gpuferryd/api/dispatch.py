@@ -11,16 +11,20 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from google.protobuf.message import Message
 
 from gpuferry._shared.array_spec import checked_spec
-from gpuferry.errors import AccessDenied, Cancelled, InvalidRequest, NotFound, Unavailable
+from gpuferry.errors import AccessDenied, Cancelled, InvalidRequest, NotFound, again
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import local_pb2
+from gpuferryd.api.durations import seconds_in
 from gpuferryd.api.news import write_outcome
-from gpuferryd.api.regions import decode_registration, encode_access, encode_part
+from gpuferryd.api.regions import decode_registration, encode_part
+from gpuferryd.api.tokens import TokenCalls
 from gpuferryd.api.transfers import TransferCalls, fingerprint_of
-from gpuferryd.core.clients.client import Client, Tenant
+from gpuferryd.core.clients.client import Client, Outbox, Tenant
 from gpuferryd.core.clients.node import Node
 from gpuferryd.core.memory.device import Handle
+from gpuferryd.core.memory.identities import Identity
 from gpuferryd.core.transfers.region_io import RegionIo
+from gpuferryd.core.transfers.transfer import Outcome
 from gpuferryd.devices.owner import Owners
 from gpuferryd.runtime.budgets import WAIT_BYTES
 from gpuferryd.runtime.large_messages import LargeMessages
@@ -64,8 +68,10 @@ class Dispatch:
             about,
         )
         self.transfers = TransferCalls(node)
-        self._registry, self._tokens = node.registry, node.registry.tokens
-        self._region_io, self._dialer = region_io, dialer
+        self._registry, self._region_io = node.registry, region_io
+        tokens = TokenCalls(node, dialer)
+        self._share, self._revoke, self._restore = tokens.share, tokens.revoke, tokens.restore
+        self._open, self._notify = tokens.open, tokens.notify
         self._version = importlib.metadata.version("gpuferry")
         calls = local_pb2.Request.DESCRIPTOR.oneofs_by_name["call"].fields
         #: By the name of their field in the local socket's envelope.
@@ -75,6 +81,18 @@ class Dispatch:
             # These concern the connection itself, so the carrier handles them.
             if call.name not in ("attach", "deposit", "serve", "served", "share_ring")
         }
+
+    def attach(self, request: pb.AttachRequest, tenant: Tenant, outbox: Outbox) -> Client:
+        given, identity = request.identity, None
+        call_timeout = seconds_in(request, "call_timeout", 10)
+        former = given.former_addresses
+        if request.HasField("identity"):
+            if not request.push or len(former) > 16 or any(len(it) > 260 for it in former):
+                raise InvalidRequest("identity: needs push, and has at most 16 former addresses")
+            identity = Identity(given.key, given.seconds, given.returning)
+        client = self.node.attach(request.name, request.process, tenant, outbox, identity)
+        client.call_timeout, client.former_addresses = call_timeout, frozenset(former)
+        return client
 
     def welcome(self, client: Client) -> pb.AttachResponse:
         settings = self.node.settings
@@ -88,6 +106,8 @@ class Dispatch:
             prepares=True,
             takes_ring=True,
             takes_gpu_slots=True,
+            restores=True,
+            address=self._registry.tokens.address,
         )
         return pb.AttachResponse(welcome=welcome)
 
@@ -110,7 +130,7 @@ class Dispatch:
                 decoded = await self.large_messages.checks.run_on_loop_or_thread(
                     decode, client.check_alive
                 )
-                region = await self._registry.register(client, *decoded)
+                region = await self._registry.register(client, *decoded, request.region)
             return pb.RegisterResponse(region=region.number)
 
         return self._to_the_end(register())
@@ -127,7 +147,7 @@ class Dispatch:
 
     def _check_open(self) -> None:
         if refusal := self.node.transfers.refusal:
-            raise Unavailable(str(refusal))
+            raise again(refusal)
 
     def _share_signals(
         self, client: Client, request: local_pb2.ShareSignalsRequest
@@ -150,36 +170,16 @@ class Dispatch:
         closing = client.closing.get(request.region)
         return asyncio.shield(closing) if closing else None
 
-    def _share(self, client: Client, request: pb.ShareRequest) -> Result:
-        region, ttl = client.region(request.region), _seconds(request, "ttl")
-        token = self._tokens.share(region, client.budgets.tokens, request.read, request.write, ttl)
-        return pb.ShareResponse(token=token)
-
-    def _revoke(self, client: Client, request: pb.RevokeRequest) -> Awaitable[None] | None:
-        return self._tokens.revoke(client.region(request.region), request.token)
-
-    def _open(self, client: Client, request: pb.OpenRequest) -> Result | Awaitable[Result]:
-        if address := self._tokens.remote_address(request.token):
-            return self._open_remote(client, address, request.token)
-        return encode_access(self._tokens.find(request.token))
-
-    async def _open_remote(self, client: Client, address: str, token: str) -> Result:
-        answer, regions = (
-            await self._dialer.describe(address, token),
-            self.node.transfers.remote_regions,
-        )
-        if not regions.known(client, token):
-            regions.remember(client, token, self._dialer.parts_in(answer))
-        return answer.region
-
     def _put(self, client: Client, request: pb.PutRequest) -> Awaitable[None] | None:
         return self.transfers.submit(client, request.transfer, True, fingerprint_of(request))
 
     def _get(self, client: Client, request: pb.GetRequest) -> Awaitable[None] | None:
         return self.transfers.submit(client, request.transfer, False, fingerprint_of(request))
 
-    def _prepare(self, client: Client, request: pb.PrepareRequest) -> Awaitable[Result]:
+    def _prepare(self, client: Client, request: pb.PrepareRequest) -> Result | Awaitable[Result]:
         self._check_open()
+        if request.prepared:
+            return self.transfers.restore_prepared(client, request)
         return self._to_the_end(self.transfers.prepare(client, request))
 
     def _release(self, client: Client, request: pb.ReleaseRequest) -> None:
@@ -197,13 +197,17 @@ class Dispatch:
         client.check_alive()
         page, signal = client.signal_page(), (request.signal.slot, request.signal.value)
         page.check_slot(request.signal.slot)
+        # A transfer that is handed back has not ended: its client will start it again after the
+        # restart. If this one has really ended, the client's own thread gives the signal.
         if request.id not in client.transfers:
-            page.give(*signal)
+            if not (client.identity and self.node.transfers.refusal):
+                page.give(*signal)
             return
         client.budgets.queued_bytes.take(WAIT_BYTES)
 
-        def give(_: object) -> None:
-            page.give(*signal)
+        def give(outcome: Outcome) -> None:
+            if not (client.identity and outcome.error and outcome.error.not_started):
+                page.give(*signal)
             client.budgets.queued_bytes.give(WAIT_BYTES)
 
         client.transfers[request.id].on_end(give)
@@ -215,12 +219,6 @@ class Dispatch:
                 outcome = await ended
             write_outcome(response.outcome, request.id, outcome)
         return response
-
-    def _notify(self, _: Client, request: pb.NotifyRequest) -> Awaitable[None] | None:
-        if address := self._tokens.remote_address(request.token):
-            return self._dialer.notify(address, request)
-        self._tokens.find(request.token).notify(request.payload)
-        return None
 
     async def _receive(self, client: Client, request: pb.ReceiveRequest) -> Result:
         if client.outbox.pushes:
@@ -265,13 +263,6 @@ async def _with_bundle(
         await take(client, client.take_bundle(bundle, stack))
 
 
-def _seconds(request: Any, field: str) -> float:
-    seconds: float = getattr(request, field) if request.HasField(field) else math.inf
-    if not seconds >= 0:
-        raise InvalidRequest(f"{field}: {seconds} is not a number of seconds")
-    return seconds
-
-
 def _within(request: pb.WaitRequest | pb.ReceiveRequest) -> asyncio.Timeout:
-    seconds = _seconds(request, "timeout")
+    seconds = seconds_in(request, "timeout")
     return asyncio.timeout(seconds if seconds < math.inf else None)

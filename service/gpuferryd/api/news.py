@@ -29,8 +29,9 @@ class News(Outbox):
         self._news().notifications.add(region=region, payload=payload)
         self.flush()  # At once, so that it is there before its sender learns of success.
 
-    def tell_farewell(self, reason: Error) -> None:
+    def tell_farewell(self, reason: Error, exiting: bool) -> None:
         self._news().farewell.CopyFrom(errors.encode(reason))
+        self._news().exiting = exiting and reason.not_started
         self.flush()
         self._send = lambda _: None  # The carrier refers to the client, and the client to us.
 

@@ -38,7 +38,7 @@ class Offers:
 
     def __init__(self, node: Node, staging: Staging, link: Link) -> None:
         self._settings, self._staging, self._link = node.settings, staging, link
-        self._transfers = PeerTransfers(node, Verdicts(link))
+        self._transfers = PeerTransfers(node, Verdicts(link), link.hears_leaving)
         self._inline, self.inbox = staging.inline, staging.inline.inbox
         self._all_transfers = node.transfers
         #: By all that a compact offer says but its number, its client and its values.

@@ -85,11 +85,14 @@ class TransferCalls:
         if checking := self.submit(client, message, putting, fingerprint):
             await checking
 
+    def restore_prepared(self, client: Client, request: pb.PrepareRequest) -> pb.PrepareResponse:
+        number, message = request.prepared, request.transfer
+        what = request.put, _options_to_keep(message), self._decoding(message)
+        self._prepared.restore(client, number, *what, request.ByteSize())
+        return pb.PrepareResponse(prepared=number)
+
     async def prepare(self, client: Client, request: pb.PrepareRequest) -> pb.PrepareResponse:
-        message = request.transfer
-        if message.HasField("piece") or message.prepared:
-            raise InvalidRequest("transfer: Prepare takes sources and destinations")
-        options = _options(message)._replace(notification=None, after=(), ready=(), held=False)
+        options = _options_to_keep(message := request.transfer)
         with client.budgets.queued_bytes.held(request.ByteSize()):
             number = await self._prepared.prepare(
                 client, request.put, options, self._decoding(message)
@@ -180,6 +183,12 @@ def _options(message: pb.Transfer) -> Options:
         [(signal.slot, signal.value) for signal in message.ready[:]],
         message.held,
     )
+
+
+def _options_to_keep(message: pb.Transfer) -> Options:
+    if message.HasField("piece") or message.prepared:
+        raise InvalidRequest("transfer: Prepare takes sources and destinations")
+    return _options(message)._replace(notification=None, after=(), ready=(), held=False)
 
 
 def checked_priority(priority: int) -> int:

@@ -125,6 +125,7 @@ class NodeCollector(Collector):
             (_gauge, "mapped_bytes", "mapped_bytes", "Memory mapped or allocated for regions."),
             (_gauge, "tenant_weight", "weight", "The tenant's share of what is busy."),
             (_counter, "served_bytes", "served_bytes", "Bytes of transfers that peers started."),
+            (_counter, "reconnects", "reconnects", "Clients that came back after a restart."),
         ):
             samples: Samples = {(it.name,): getattr(it, field) for it in status.tenants}
             yield make(name, meaning, ["tenant"], samples)
@@ -133,6 +134,11 @@ class NodeCollector(Collector):
             ("gpus", "GPUs that the daemon can see.", len(status.gpus)),
             ("pinned_bytes", "Host memory that is pinned for GPUs.", status.pinned_bytes),
             ("draining", "1 from SIGTERM on.", status.draining),
+            (
+                "awaiting_owners",
+                "Requests that wait for an owner to return.",
+                status.awaiting_owners,
+            ),
         ):
             yield _gauge(name, meaning, (), {(): value})
         yield _gauge("build_info", "The release.", ["version"], {(status.version,): 1})

@@ -64,6 +64,7 @@ class Status:
             pinned_bytes=sum(state.pinned_bytes for state in gpus.values()),
             uptime=monotonic() - self._started,
             draining=node.transfers.refusal is not None,
+            awaiting_owners=len(node.transfers.owner_waits),
         )
 
     def _links(self) -> list[pb.LinkStatus]:
@@ -93,6 +94,7 @@ def _tenant(tenant: Tenant, clients: list[pb.ClientStatus]) -> pb.TenantStatus:
         moved_bytes=tenant.counters.nbytes,
         served_bytes=tenant.served.nbytes,
         errors=tenant.counters.errors.total(),
+        reconnects=tenant.reconnects,
         fallbacks=tenant.counters.fallbacks + tenant.served.fallbacks,
     )
     for field in _SUMMED:

@@ -76,6 +76,8 @@ class Export:
         files. With `with_dma_bufs`, a dma-buf of each GPU memory follows, and the request is
         updated with its position, or with the reason why there is none.
         """
+        for memory in self.request.memories:  # From an earlier daemon, which may have had NICs.
+            memory.ClearField("dma_buf")
         yield from (make() for make in self.descriptors)
         position = len(self.descriptors)
         for start, (gpu, size) in self._on_gpus.items() if with_dma_bufs else ():
@@ -89,6 +91,10 @@ class Export:
                 continue
             dma_buf.descriptor, position = position, position + 1
             yield descriptor
+
+    def mapped_parts(self) -> list[int]:
+        """The positions of the parts that the daemon maps."""
+        return [at for at, it in enumerate(self.request.placements) if it.HasField("memory")]
 
     def offer_pinned(self, gpus: Container[int]) -> None:
         """Let the daemon have pinned arrays copied by the kernels of these GPUs."""

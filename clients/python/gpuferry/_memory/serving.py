@@ -14,6 +14,7 @@ import socket
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 
 import numpy as np
@@ -36,13 +37,52 @@ from gpuferry.v1.local_pb2 import Order, Request, Response, Served, ServeRequest
 _WITHDRAWAL_FLAGS = checked_spec("uint8", [serving_area.ALL_SLOTS])
 
 
+class _Orders:
+    """The connection on which one daemon sends its orders. It owns that socket until `close`."""
+
+    def __init__(self, sock: socket.socket, secret: str, timeout: float) -> None:
+        self._sock, self._reader = sock, sock.makefile("rb")
+        #: No more orders may be carried out, though some may have arrived.
+        self.ended = False
+        try:
+            sock.settimeout(timeout)
+            self.send(Request(id=1, serve=ServeRequest(client=secret)))
+            if (answer := self.receive()).HasField("news"):
+                raise errors.decode(answer.news.farewell)
+            sock.settimeout(None)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, OSError):
+                raise Unavailable(f"lost the daemon: {error}") from None
+            raise
+
+    def send(self, request: Request) -> None:
+        self._sock.sendall(framed(request.SerializeToString()), socket.MSG_NOSIGNAL)
+
+    def receive(self) -> Response:
+        size = int.from_bytes(self._reader.read(4), "little")
+        if not size or len(data := self._reader.read(size)) < size:
+            raise ConnectionResetError("it hung up")
+        return Response.FromString(data)
+
+    def end(self) -> None:
+        """Safe on any thread. It wakes the one that is receiving."""
+        self.ended = True
+        with suppress(OSError):
+            self._sock.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._reader.close()
+        self._sock.close()
+
+
 class ServingThread:
     """The thread that carries out the daemon's orders for one client.
 
     It has its own connection, so it keeps working whatever the application is waiting for. It owns
     that socket and a copier for each GPU that it uses, and holds the serving area. It lets go of
-    them all when it exits, which is after `stop` or, unless it has slots on a GPU, when the daemon
-    closes the connection.
+    them all when it exits, which is after `stop`. Unless it has slots on a GPU, or its client
+    `reconnects`, it also exits when the daemon closes the connection.
     """
 
     def __init__(
@@ -52,31 +92,27 @@ class ServingThread:
         buffer: ShareableBuffer,
         regions: Mapping[int, HeldArrays],
         timeout: float,
+        reconnects: bool = False,
     ) -> None:
-        self._sock, self._reader, self._regions = sock, sock.makefile("rb"), regions
+        self._regions, self._reconnects = regions, reconnects
         self._buffer: ShareableBuffer = buffer
         self._copiers: dict[int, GpuCopier] = {}
         self._pinned_by: int | None = None
         self._sharing = threading.RLock()
-        #: Gets an item from `stop`. Unlike an event, it is safe to use in a signal handler.
-        self._stops: SimpleQueue[None] = SimpleQueue()
+        #: Gets each new daemon's connection, and None from `stop`. Unlike an event, it is safe to
+        #: use in a signal handler.
+        self._next: SimpleQueue[_Orders | None] = SimpleQueue()
         #: While an order is being carried out: its withdrawal flag, and a lock that is held until
         #: it is finished, which is how other threads wait for it.
         self._copying: tuple[NDArray[np.uint8], threading.RLock] | None = None
         self._stopped, self._pid = False, os.getpid()
         #: The thread's identifier while it runs, and otherwise 0.
         self.ident = 0
+        self._orders = _Orders(sock, secret, timeout)
         try:
-            sock.settimeout(timeout)
-            self._send(Request(id=1, serve=ServeRequest(client=secret)))
-            if (answer := self._receive()).HasField("news"):
-                raise errors.decode(answer.news.farewell)
-            sock.settimeout(None)
-            self.thread = start_thread("gpuferry-server", self._run)
-        except BaseException as error:
-            self._close_socket()
-            if isinstance(error, OSError):
-                raise Unavailable(f"lost the daemon: {error}") from None
+            self.thread = start_thread("gpuferry-server", partial(self._run, self._orders))
+        except BaseException:
+            self._orders.close()
             raise
         # Copying must stop before the exiting interpreter frees the arrays.
         atexit.register(self.stop)
@@ -107,22 +143,31 @@ class ServingThread:
         If the GPU has no room or the daemon refuses, this raises, and the serving area still works.
         """
         with self._sharing:
-            copier, driver = self._copiers[gpu], drivers.load()
-            if copier.slots:
+            if (copier := self._copiers[gpu]).slots:
                 return
-            request = ShareSlotsRequest(gpu=gpu, slot_bytes=serving_area.GPU_SLOT_BYTES)
-            slots = ShareableBuffer(serving_area.GPU_SLOTS * request.slot_bytes, gpu)
-            request.memory.gpu = driver.gpus[gpu].uuid
-            with drivers.on_gpu(driver, gpu):
-                request.memory.cuda_ipc = driver.export_ipc(slots.address)
+            slots = ShareableBuffer(serving_area.GPU_SLOTS * serving_area.GPU_SLOT_BYTES, gpu)
+            request = _slots_request(gpu, slots)
             # An order may arrive before the answer does. For the same reason the slots are kept
             # after a timeout or an interruption, since the daemon may yet take them.
             copier.slots = slots
             try:
-                ask(Request(share_slots=request))
+                ask(request)
             except errors.Error:
                 copier.slots = None
                 raise
+
+    def serve_anew(
+        self, sock: socket.socket, secret: str, timeout: float, ask: Callable[[Request], object]
+    ) -> None:
+        """Take orders from a new daemon, which has mapped the serving area. `ask` calls it."""
+        self.hang_up()
+        self._orders = _Orders(sock, secret, timeout)
+        self._next.put(self._orders)
+        with self._sharing:
+            for gpu, copier in list(self._copiers.items()):
+                if copier.slots:
+                    with suppress(errors.LimitExceeded):  # The serving area still works.
+                        ask(_slots_request(gpu, copier.slots))
 
     def wait_for_withdrawn_copy(self) -> None:
         """If the order being carried out has been withdrawn, wait for its copy to finish.
@@ -138,37 +183,28 @@ class ServingThread:
         """Stop serving. On return, the thread no longer touches the application's memory."""
         if self._pid == os.getpid():  # A forked child has the socket, but not the thread.
             self._stopped = True
-            self._stops.put(None)
+            self._next.put(None)
             atexit.unregister(self.stop)
-            with suppress(OSError):
-                self._sock.shutdown(socket.SHUT_RDWR)
-            if copying := self._copying:
-                with copying[1]:
-                    pass
+            self.hang_up()
 
-    def _send(self, request: Request) -> None:
-        self._sock.sendall(framed(request.SerializeToString()), socket.MSG_NOSIGNAL)
+    def hang_up(self) -> None:
+        """Take no more orders from this daemon. On return, none is being carried out."""
+        self._orders.end()
+        if copying := self._copying:
+            with copying[1]:
+                pass
 
-    def _receive(self) -> Response:
-        size = int.from_bytes(self._reader.read(4), "little")
-        if not size or len(data := self._reader.read(size)) < size:
-            raise ConnectionResetError("it hung up")
-        return Response.FromString(data)
-
-    def _close_socket(self) -> None:
-        self._reader.close()
-        self._sock.close()
-
-    def _run(self) -> None:
+    def _run(self, orders: _Orders | None) -> None:
         self.ident = threading.get_ident()
-        with suppress(OSError):
-            while (response := self._receive()).HasField("order") and not self._stopped:
-                self._send(Request(served=self._execute(response.order)))
-        self._close_socket()
-        if any(copier.slots for copier in list(self._copiers.values())):
+        while orders:
+            with suppress(OSError):
+                while (response := orders.receive()).HasField("order") and not self._stopped:
+                    orders.send(Request(served=self._execute(response.order, orders)))
+            orders.close()
             # The daemon hangs up on us before it unmaps the slots, and the driver forbids freeing
             # memory that another process has mapped. `stop` comes after the client's end.
-            self._stops.get()
+            has_slots = any(copier.slots for copier in list(self._copiers.values()))
+            orders = self._next.get() if has_slots or self._reconnects else None
         for copier in list(self._copiers.values()):
             with suppress(errors.Error):
                 copier.close()
@@ -178,7 +214,7 @@ class ServingThread:
         # Swap in an empty buffer, so that the serving area is freed even if this object lives on.
         self._buffer, self.ident = ShareableBuffer(0, None), 0
 
-    def _execute(self, order: Order) -> Served:
+    def _execute(self, order: Order, orders: _Orders) -> Served:
         """Carry out one order, unless it has been withdrawn, and return the answer to it."""
         answer, lock = Served(slot=order.slot), threading.RLock()
         withdrawn = self._buffer.numpy(_WITHDRAWAL_FLAGS)[order.slot :]
@@ -187,7 +223,7 @@ class ServingThread:
             # withdrawal, either was in time for those checks or finds this and waits for the lock.
             self._copying = withdrawn, lock
             try:
-                if self._stopped:
+                if self._stopped or orders.ended:
                     answer.failure = "its client has ended"
                 elif not withdrawn[0]:
                     self._copy(order)
@@ -223,3 +259,12 @@ class ServingThread:
         for number in order.regions or list(self._regions):
             if held := self._regions.get(number):
                 held.check_pieces(addresses, sizes)
+
+
+def _slots_request(gpu: int, slots: ShareableBuffer) -> Request:
+    driver = drivers.load()
+    request = ShareSlotsRequest(gpu=gpu, slot_bytes=serving_area.GPU_SLOT_BYTES)
+    request.memory.gpu = driver.gpus[gpu].uuid
+    with drivers.on_gpu(driver, gpu):
+        request.memory.cuda_ipc = driver.export_ipc(slots.address)
+    return Request(share_slots=request)

@@ -73,9 +73,9 @@ class Connection:
     step, which means through `run`.
     """
 
-    def __init__(self, carrier: Carrier) -> None:
+    def __init__(self, carrier: Carrier, kind: type[Protocol] = Protocol) -> None:
         self.carrier, self._fd = carrier, carrier.fileno()
-        self.protocol = Protocol(carrier.send, carrier.send_compact)
+        self.protocol = kind(carrier.send, carrier.send_compact)
         #: By region number: the arrays that must stay alive while the daemon can reach them.
         self.held_arrays: dict[int, HeldArrays] = {}
         self.closed = False
@@ -92,6 +92,14 @@ class Connection:
         """Before the first transfer. The ring is held until `close`."""
         self.carrier.use_ring(ring)
         self.protocol.send_compact = ring.send
+
+    def replace_carrier(self, carrier: Carrier) -> Carrier:
+        """Returns the old one, which the caller now owns. Runs inside a step."""
+        old, self.carrier, self._fd = self.carrier, carrier, carrier.fileno()
+        self.protocol.send = carrier.send
+        self.protocol.send_compact = carrier.ring.send if carrier.ring else carrier.send_compact
+        self._wake_sleepers()
+        return old
 
     def _release_ring(self) -> None:
         """Drop the protocol's reference, or a closed client would keep the ring mapped."""

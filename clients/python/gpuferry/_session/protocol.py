@@ -30,6 +30,9 @@ class Pending:
     number = 0
     #: When it was sent, if that was in a compact frame.
     sent = 0.0
+    #: That frame after its head, in case it must be sent again: its fields, and then more parts.
+    frame = b""
+    frame_parts: Sequence[compact.Bytes] = ()
     ended = False
     result: Any = None
     error: Error | None = None
@@ -90,7 +93,7 @@ class Inbox:
         self.change = Pending()
 
 
-class _Queued:
+class Queued:
     """A transfer that has not been sent yet, with the requests about it that must follow it."""
 
     def __init__(self, request: Request, message: pb.Transfer, after: Sequence[Pending]) -> None:
@@ -113,7 +116,7 @@ class Protocol:
         send: Callable[[Request, Sequence[int]], None],
         send_compact: Callable[[bytes, Sequence[compact.Bytes]], bool],
     ) -> None:
-        self._send = send
+        self.send = send
         #: Once there is a ring, compact frames go straight to that.
         self.send_compact = send_compact
         self.numbers = itertools.count(1)
@@ -121,7 +124,7 @@ class Protocol:
         #: Submitted and not ended, whether sent or queued.
         self.transfers: dict[int, Pending] = {}
         #: The transfers that wait here because `max_in_flight` others are running, oldest first.
-        self.queued: OrderedDict[int, _Queued] = OrderedDict()
+        self.queued: OrderedDict[int, Queued] = OrderedDict()
         #: By the number that a compact frame gives each.
         self.routes = list(compact.ROUTES)
         self.inboxes: dict[int, Inbox] = {}
@@ -136,6 +139,10 @@ class Protocol:
         self.lost: Error | None = None
         #: Ends once `lost` has been set.
         self.farewell = Pending()
+        #: Until this time of `time.monotonic`, a restart excuses answers that are late.
+        self.patient_until = 0.0
+        #: Goes up each time that the client loses a daemon and waits for the next.
+        self.generation = 0
 
     def call(self, request: Request, descriptors: Sequence[int] = ()) -> Pending:
         """Send a request. The result of what this returns is the serialized response."""
@@ -143,7 +150,7 @@ class Protocol:
         pending = Pending()
         pending.number = request.id = next(self.numbers)
         self._calls[pending.number] = pending
-        self._send(request, descriptors)
+        self.send(request, descriptors)
         return pending
 
     def check_alive(self) -> None:
@@ -170,10 +177,10 @@ class Protocol:
         self.transfers[transfer.number] = transfer
         # One with `after` always passes through the queue, where its predecessors are looked at.
         if after or len(self.transfers) > self.max_in_flight or self.queued:
-            self.queued[transfer.number] = _Queued(request, message, after)
+            self.queued[transfer.number] = Queued(request, message, after)
             self._send_queued()
         else:
-            self._send(request, ())
+            self.send(request, ())
 
     def submit_compact(
         self, transfer: Pending, fields: bytes, rest: Sequence[compact.Bytes]
@@ -189,7 +196,7 @@ class Protocol:
         if not self.send_compact(_pack_head(DESCRIBED, number) + fields, rest):
             del self.transfers[number]
             return False
-        transfer.sent = time.perf_counter()
+        transfer.sent, transfer.frame, transfer.frame_parts = time.perf_counter(), fields, rest
         return True
 
     def running(self) -> list[Pending]:
@@ -200,12 +207,12 @@ class Protocol:
         if transfer.number in self.queued:
             self.queued[transfer.number].requests.append(request)
         elif not transfer.ended:
-            self._send(request, ())
+            self.send(request, ())
 
     def tell(self, request: Request) -> None:
         """Send a request that gets no answer, unless the client has ended."""
         if not self.lost:
-            self._send(request, ())
+            self.send(request, ())
 
     def cancel(self, transfer: Pending) -> None:
         if not self._end_if_queued(transfer, Cancelled("the transfer was cancelled")):
@@ -247,7 +254,7 @@ class Protocol:
                     continue
             del self.queued[number]
             for request in queued.requests:
-                self._send(request, ())
+                self.send(request, ())
 
     def take_notification(self, inbox: Inbox) -> bytes | None:
         """Take a region's oldest notification, or return None if it has none."""
@@ -272,18 +279,18 @@ class Protocol:
         """Tell the daemon that notifications have been read, which makes room for more."""
         if not inbox.closed:
             request = pb.AcknowledgeRequest(region=inbox.region, count=count)
-            self._send(Request(acknowledge=request), ())
+            self.send(Request(acknowledge=request), ())
 
     def open_inbox(self, region: int) -> Inbox:
         inbox = self.inboxes[region] = Inbox(region)
         inbox.closed = self.lost
         return inbox
 
-    def close_inbox(self, inbox: Inbox) -> None:
+    def close_inbox(self, inbox: Inbox, reason: Error | None = None) -> None:
         self.inboxes.pop(inbox.region, None)
         if not inbox.payloads:
             self._unread.discard(inbox)
-        inbox.closed = NotFound("the region has been closed")
+        inbox.closed = reason or NotFound("the region has been closed")
         inbox.changed()
 
     def feed(self, response: Response | bytes) -> None:

@@ -15,7 +15,7 @@ from gpuferry._memory.export import Export
 from gpuferry._memory.held import HeldArrays
 from gpuferry._memory.serving import ServingThread
 from gpuferry._session.protocol import Inbox, Pending, Protocol
-from gpuferry._session.session import Session
+from gpuferry._session.session import MAPPING_SECONDS, Session
 from gpuferry._shared import dtypes
 from gpuferry._shared.array_spec import checked_spec
 from gpuferry._shared.framing import MAX_DESCRIPTORS, close_all
@@ -27,9 +27,6 @@ from gpuferry.v1.local_pb2 import DepositRequest, Request
 
 log = logging.getLogger("gpuferry.serving")
 
-# The shortest wait for a new region, whatever the client's timeout. To map memory, the daemon may
-# have to create a GPU context and fault in many gigabytes.
-_MAPPING_SECONDS = 120
 # Slots on a GPU take some of its memory, which only a region of at least this size repays.
 _WORTH_GPU_SLOTS = 64 << 20
 
@@ -76,48 +73,57 @@ def allocate(session: Session, shape: Any, dtype: Any, device: Any) -> RegionSta
     request = Request(
         allocate=pb.AllocateRequest(shape=sizes, dtype=spec.dtype, device=str(device))
     )
-    answer = pb.AllocateResponse.FromString(_request_region(session, request))
-    inbox = connection.run(connection.protocol.open_inbox, answer.region)
-    return RegionState(inbox, (Part.decode(answer.part),))
+
+    def ask(generation: int) -> RegionState:
+        answer = pb.AllocateResponse.FromString(_request_region(session, request))
+        inbox = session.open_region(answer.region, generation)
+        return RegionState(inbox, (Part.decode(answer.part),))
+
+    return session.across_restarts(ask)
 
 
 def _register(session: Session, names: list[str], arrays: list[Array]) -> RegionState:
-    connection = session.connection
     origins = tuple({origin for array in arrays if (origin := array.origin)})
     if origins:
         ordering.refuse_if_capturing(ordering.current_streams(origins))
-    export = Export(names, arrays)
-    serving = _prepare_to_serve(session, export) if export.served_devices else None
-    held = HeldArrays(names, arrays, export.probes)
-    held.serving_thread = serving
     # A DLPack export makes the default stream wait for the work that is queued on the array. That
     # is our only way to learn when the work is done, so transfers will wait for that stream too.
     gpus = {it.origin[0] for it in arrays if it.origin and it.ordered_default_stream}
-    if gpus:
-        held.export_signals = ordering.signals_after([(gpu, ordering.DEFAULT) for gpu in gpus])
-    if export.descriptors or session.exports_dma_bufs:
+
+    def send(generation: int) -> RegionState:
+        export = Export(names, arrays)
+        serving = _prepare_to_serve(session, export) if export.served_devices else None
+        held = HeldArrays(names, arrays, export.probes)
+        held.serving_thread = serving
+        if gpus:
+            held.export_signals = ordering.signals_after([(gpu, ordering.DEFAULT) for gpu in gpus])
+        for gpu, _ in origins:
+            # Pinning the signal page is slow, so do it now rather than during the first transfer.
+            signals.page().address_on(gpu)
+        inbox = session.open_region(send_export(session, export), generation, held, export)
+        parts = tuple(Part.decode(placement.part) for placement in export.request.placements)
+        return RegionState(inbox, parts, held, origins)
+
+    return session.across_restarts(send)
+
+
+def send_export(session: Session, export: Export, old_number: int = 0) -> int:
+    """Have the daemon map an export's memory, and return the region's number."""
+    export.request.region, export.request.bundle = old_number, 0
+    if session.connection.carrier.passes_descriptors or export.descriptors:
         export.request.bundle = _deposit_descriptors(session, export)
-    for gpu, _ in origins:
-        # Pinning the signal page is slow, so do it now rather than during the first transfer.
-        signals.page().address_on(gpu)
     answer = _request_region(session, Request(register=export.request))
-    number = pb.RegisterResponse.FromString(answer).region
-    connection.held_arrays[number] = held
-    parts = tuple(Part.decode(placement.part) for placement in export.request.placements)
-    return RegionState(connection.run(connection.protocol.open_inbox, number), parts, held, origins)
+    return pb.RegisterResponse.FromString(answer).region
 
 
 def _prepare_to_serve(session: Session, export: Export) -> ServingThread:
     """Ready the serving thread for an export's arrays, with slots on the GPUs where those pay."""
 
-    def ask(request: Request) -> None:
-        session.wait_for_answer(session.call(request), max(session.timeout, _MAPPING_SECONDS))
-
     serving = session.ensure_serving(export.served_devices)
     for gpu, nbytes in export.served_bytes.items():
         if nbytes >= _WORTH_GPU_SLOTS and session.welcome.takes_gpu_slots:
             try:
-                session.ensure_serving({gpu}).share_slots(gpu, ask)
+                session.ensure_serving({gpu}).share_slots(gpu, session.ask_to_map)
             except Error as error:
                 log.warning("no slots on cuda:%d, so serving uses host memory: %s", gpu, str(error))
     export.offer_pinned({gpu for gpu in export.served_bytes if serving.has_slots_on(gpu)})
@@ -162,7 +168,7 @@ def _request_region(session: Session, request: Request) -> bytes:
     """
     connection, call = session.connection, session.call(request)
     try:
-        return session.wait_for_answer(call, max(session.timeout, _MAPPING_SECONDS))
+        return session.wait_for_answer(call, max(session.timeout, MAPPING_SECONDS))
     except BaseException:
         connection.run(call.on_end, partial(_close_unwanted, connection.protocol, call))
         raise

@@ -7,19 +7,25 @@ import os
 import secrets
 import sys
 import threading
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 from weakref import WeakValueDictionary
 
 from gpuferry._memory.allocations import ShareableBuffer
+from gpuferry._memory.export import Export
+from gpuferry._memory.held import HeldArrays
 from gpuferry._memory.serving import ServingThread
+from gpuferry._session.carriers.absent import RESTARTING
 from gpuferry._session.carriers.carrier import Carrier
 from gpuferry._session.carriers.local import LocalCarrier
 from gpuferry._session.carriers.ring import Ring
 from gpuferry._session.connection import Connection, Reentered
-from gpuferry._session.protocol import Inbox, Pending
+from gpuferry._session.protocol import Inbox, Pending, Protocol
+from gpuferry._session.reconnect.protocol import ReconnectingProtocol
+from gpuferry._session.reconnect.record import RecordedRegion
 from gpuferry._shared import ring, serving_area
 from gpuferry._shared.compact import LONGEST_DESCRIPTION
 from gpuferry._shared.pages import new_sealed_file
@@ -39,6 +45,13 @@ from gpuferry.v1.local_pb2 import (
 if TYPE_CHECKING:
     import grpc
 
+T = TypeVar("T")
+
+#: The shortest wait for a new region, whatever the client's timeout. To map memory, the daemon may
+#: have to create a GPU context and fault in many gigabytes.
+MAPPING_SECONDS = 120
+# A dying daemon's sockets do not all close at once, so one may fail this long before another.
+_DYING_SECONDS = 0.2
 # How long `disconnect` waits for the serving thread to exit. By then it has stopped copying.
 _JOIN_SECONDS = 1
 # With the pid, this tells the daemon which clients belong to one process, and so may have
@@ -55,35 +68,55 @@ class Session:
     `disconnect`.
     """
 
+    #: Its threads look for answers in the ring. Otherwise all answers must come on the socket.
+    polls_ring = True
+
     def __init__(
         self,
         target: str | os.PathLike[str] | None,
         timeout: float,
         credentials: "grpc.ChannelCredentials | None",
+        identity: pb.Identity | None = None,
+        appears_within: float = math.inf,
     ) -> None:
-        """Block until attached. `timeout` bounds that wait, and later the wait for each answer."""
+        """Block until attached. `timeout` bounds that wait, and later the wait for each answer.
+
+        With an `identity`, a `Watcher` can carry it over to the daemon's successor.
+        """
         if not (timeout := seconds(timeout, "timeout")):
             raise InvalidRequest("timeout: must not be 0")
         target = os.fspath(target or default_target())
-        self.timeout = timeout
-        self.connection = Connection(_carrier(target, timeout, credentials))
+        if "://" not in target:  # The working directory may have changed by the next restart.
+            target = os.fspath(Path(target).absolute())
+        self.timeout, self._identity, self._where = timeout, identity, (target, credentials)
+        carrier = _carrier(target, patience := min(timeout, appears_within), credentials)
+        self.connection = Connection(carrier, ReconnectingProtocol if identity else Protocol)
+        protocol = self.connection.protocol
+        #: The protocol again, if it is one that can go on with another daemon.
+        self.reconnecting = protocol if isinstance(protocol, ReconnectingProtocol) else None
         self.progress = ProgressThread(self.connection)
         self._bundles = itertools.count(1)
         self._serving_lock = threading.RLock()
         self._serving_area: ShareableBuffer | None = None
         try:
-            self._attach()
+            self._attach(patience)
         except BaseException as error:
             self.disconnect()
             if isinstance(error, TimeoutError):
                 raise Unavailable(f"no daemon answered at {target} in {timeout:g} s") from None
             raise
 
-    def _attach(self) -> None:
+    def _attach(self, patience: float) -> None:
         program = Path(sys.argv[0]).name.encode(errors="replace").decode()[:200] if sys.argv else ""
         process = _PROCESS_NONCE + os.getpid().to_bytes(4)
         attach = pb.AttachRequest(name=f"{program}[{os.getpid()}]", push=True, process=process)
-        welcome = pb.AttachResponse.FromString(self.ask(Request(attach=attach))).welcome
+        attach.call_timeout = self.timeout
+        if self._identity:
+            attach.identity.CopyFrom(self._identity)
+        answer = self.wait_for_answer(self.call(Request(attach=attach)), patience)
+        welcome = pb.AttachResponse.FromString(answer).welcome
+        if self._identity and not welcome.restores:
+            raise Unsupported(f"reconnect: the daemon's release, {welcome.version}, lacks it")
         self.connection.protocol.max_in_flight = welcome.max_in_flight
         self.connection.protocol.max_message_bytes = welcome.max_message_bytes
         self._secret = welcome.client
@@ -121,6 +154,8 @@ class Session:
             self.deposit(bundle, [descriptor])
         finally:
             os.close(descriptor)
+        if not self.polls_ring:
+            made.never_poll()
         self.ask(Request(share_ring=ShareRingRequest(bundle=bundle)))
         self.connection.use_ring(made)
 
@@ -131,13 +166,20 @@ class Session:
 
     def wait_for_answer(self, pending: Pending, timeout: float | None = None) -> bytes:
         """Block for a call's serialized answer, or raise its error. A timeout stops nothing."""
-        if not (pending.ended or self.connection.wait_for(pending, timeout or self.timeout)):
-            raise self.timeout_error(timeout)
+        left = timeout or self.timeout
+        while not (pending.ended or self.connection.wait_for(pending, left)):
+            left = self.extra_time(timeout)
         result: bytes = pending.unwrap()
         return result
 
-    def timeout_error(self, timeout: float | None = None) -> TimeoutError:
-        return TimeoutError(f"the daemon has not answered in {timeout or self.timeout:g} s")
+    def extra_time(self, timeout: float | None = None) -> float:
+        """For an answer that is overdue: how much longer to wait for it. Raises `TimeoutError`."""
+        if (left := self.connection.protocol.patient_until - time.monotonic()) <= 0:
+            raise TimeoutError(f"the daemon has not answered in {timeout or self.timeout:g} s")
+        return min(left, self.timeout)
+
+    def ask_to_map(self, request: Request) -> bytes:
+        return self.wait_for_answer(self.call(request), max(self.timeout, MAPPING_SECONDS))
 
     def ask(self, request: Request) -> bytes:
         """Send a request and block for its answer. Safe in a signal handler or a finalizer."""
@@ -155,7 +197,11 @@ class Session:
         """
         protocol = self.connection.protocol
         protocol.check_alive()
+        if self.reconnecting:
+            self.reconnecting.record.sending(request)
         answer = self.connection.carrier.call_out_of_band(request, self._secret, self.timeout)
+        if self.reconnecting:
+            self.reconnecting.record.answered(request, answer)
         # This answer bypasses `Protocol.feed`, which would otherwise do this wait.
         if protocol.serving_thread:
             protocol.serving_thread.wait_for_withdrawn_copy()
@@ -215,15 +261,95 @@ class Session:
     def _start_serving(self) -> ServingThread:
         connection = self.connection
         # An earlier attempt may have shared the serving area, and then failed to connect.
-        if not (buffer := self._serving_area):
-            buffer, bundle = ShareableBuffer(serving_area.SIZE, None), self.new_bundle()
-            self.deposit(bundle, [buffer.descriptor])
-            self.ask(Request(share_window=ShareWindowRequest(bundle=bundle)))
-            self._serving_area = buffer
-        sock = connection.carrier.dial(self.timeout)
-        serving = ServingThread(sock, self._secret, buffer, connection.held_arrays, self.timeout)
+        buffer = self._serving_area or self._share_area(ShareableBuffer(serving_area.SIZE, None))
+        sock, held = connection.carrier.dial(self.timeout), connection.held_arrays
+        reconnects = self.reconnecting is not None
+        serving = ServingThread(sock, self._secret, buffer, held, self.timeout, reconnects)
         connection.protocol.serving_thread = serving
         return serving
+
+    def _share_area(self, buffer: ShareableBuffer) -> ShareableBuffer:
+        self.deposit(bundle := self.new_bundle(), [buffer.descriptor])
+        self.ask(Request(share_window=ShareWindowRequest(bundle=bundle)))
+        self._serving_area = buffer
+        return buffer
+
+    def open_region(
+        self,
+        number: int,
+        generation: int,
+        held: HeldArrays | None = None,
+        export: Export | None = None,
+    ) -> Inbox:
+        """Take note of a region that the daemon has made, within `across_restarts`."""
+        protocol = self.connection.protocol
+
+        def note() -> Inbox | None:
+            if protocol.generation != generation:
+                return None
+            if held:
+                self.connection.held_arrays[number] = held
+            if self.reconnecting and not protocol.lost:
+                self.reconnecting.record.regions[number] = RecordedRegion(export)
+            return protocol.open_inbox(number)
+
+        if not (inbox := self.connection.run(note)):
+            raise Unavailable(RESTARTING)
+        return inbox
+
+    # Restarts. `Watcher` uses all but the first of these.
+
+    def across_restarts(self, work: Callable[[int], T]) -> T:
+        """Do work of several calls, and do it all again if the daemon goes meanwhile.
+
+        It is given the protocol's generation.
+        """
+        if not (protocol := self.reconnecting):
+            return work(0)
+        while True:
+            if protocol.paused:
+                self.wait_for_answer(protocol.resumed)
+            generation = protocol.generation
+
+            def disturbed(generation: int = generation) -> bool:
+                return protocol.paused or protocol.generation != generation
+
+            try:
+                return work(generation)
+            except Error as error:
+                seconds = _DYING_SECONDS if isinstance(error, Unavailable) else 0
+                if protocol.lost or not self.connection.wait_until(disturbed, seconds):
+                    raise
+
+    def successor(self, seconds: float) -> Self:
+        """A new session with our identity, at a daemon that appears within so many seconds."""
+        (target, credentials), identity = self._where, self._identity
+        assert identity is not None
+        identity.returning, former = True, identity.former_addresses
+        if self.welcome.address and self.welcome.address not in former:
+            former[:] = [*former[-15:], self.welcome.address]
+        return type(self)(target, self.timeout, credentials, identity, seconds)
+
+    def serve_for(self, successor: "Session") -> None:
+        """Have our serving thread, if there is one, take its orders from that session's daemon."""
+        with self._serving_lock:
+            if area := self._serving_area:
+                successor._share_area(area)
+            if serving := self.connection.protocol.serving_thread:
+                sock = successor.connection.carrier.dial(_DYING_SECONDS)
+                serving.serve_anew(sock, successor._secret, self.timeout, successor.ask_to_map)
+
+    def retire(self, carrier: Carrier) -> None:
+        """Close the carrier of a daemon that has gone. Runs inside a step."""
+        carrier.close()
+
+    def continue_as(self, successor: "Session") -> None:
+        """That session's carrier has become ours. Runs inside a step."""
+        self.welcome, self._secret = successor.welcome, successor._secret
+        self.exports_dma_bufs = successor.exports_dma_bufs
+        self.most_compact_bytes = successor.most_compact_bytes
+
+    # Regions and the end.
 
     def notifications(self) -> list[bytes]:
         """Take the unread notifications of all regions, oldest first, without waiting."""

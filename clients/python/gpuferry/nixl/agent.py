@@ -28,6 +28,8 @@ from gpuferry.nixl.transfers import nixl_xfer_handle, nixlXferTelemetry
 
 log = logging.getLogger(__name__)
 
+# Long enough for Kubernetes to replace a pod whose image it has.
+_RECONNECT_SECONDS = 60
 #: NIXL's back ends for networks. Whichever a caller asks for, the daemon moves the bytes.
 _PLUGINS = "LIBFABRIC", "UCX"
 
@@ -83,7 +85,7 @@ class nixl_agent:
                 log.warning("gpuferry's NIXL adapter has no back end %r", backend)
         self._memory, self._lock = Memory(agent_name), threading.RLock()
         with translated():
-            self._client = gpuferry.connect()
+            self._client = _connect()
             weakref.finalize(self, _close, self._client)
             # A notification is always addressed to a region, so peers send theirs to this empty
             # one.
@@ -344,6 +346,15 @@ def _text(name: str | bytes) -> str:
 
 def _bytes(note: bytes | str) -> bytes:
     return note.encode() if isinstance(note, str) else bytes(note)
+
+
+def _connect() -> gpuferry.Client:
+    """NIXL has no daemon that could restart, so a program written for it must not notice ours."""
+    try:
+        return gpuferry.connect(reconnect=_RECONNECT_SECONDS)
+    except gpuferry.Unsupported as error:
+        log.warning("a restart of the daemon will end this agent: %s", str(error))
+        return gpuferry.connect()
 
 
 def _close(client: gpuferry.Client) -> None:

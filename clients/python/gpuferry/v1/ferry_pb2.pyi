@@ -53,20 +53,26 @@ class Error(google.protobuf.message.Message):
     CODE_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
     OUTCOME_UNKNOWN_FIELD_NUMBER: builtins.int
+    NOT_STARTED_FIELD_NUMBER: builtins.int
     code: builtins.int
     """The number of a gRPC status code."""
     message: builtins.str
     """The argument at fault and the cause."""
     outcome_unknown: builtins.bool
     """Contact was lost after the last byte left, so the transfer may have succeeded."""
+    not_started: builtins.bool
+    """The daemon is exiting, and the request has had no effect. Its successor can be asked instead.
+    A failed call says so in the trailer "gpuferry-refusal", which is "not-started" or "final".
+    """
     def __init__(
         self,
         *,
         code: builtins.int = ...,
         message: builtins.str = ...,
         outcome_unknown: builtins.bool = ...,
+        not_started: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["code", b"code", "message", b"message", "outcome_unknown", b"outcome_unknown"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["code", b"code", "message", b"message", "not_started", b"not_started", "outcome_unknown", b"outcome_unknown"]) -> None: ...
 
 global___Error = Error
 
@@ -259,22 +265,73 @@ class AttachRequest(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     PUSH_FIELD_NUMBER: builtins.int
     PROCESS_FIELD_NUMBER: builtins.int
+    IDENTITY_FIELD_NUMBER: builtins.int
+    CALL_TIMEOUT_FIELD_NUMBER: builtins.int
     name: builtins.str
     """A label for status and logs, of at most 256 characters."""
     push: builtins.bool
     """Deliver outcomes and notifications on the stream, unasked."""
     process: builtins.bytes
     """Up to 32 random bytes, equal for all clients of one process, whose regions may then overlap."""
+    call_timeout: builtins.float
+    """Seconds that it waits for an answer. Open, Notify and Prepare wait a little less than this for
+    a token's owner to come back from a restart. Left out: 10.
+    """
+    @property
+    def identity(self) -> global___Identity:
+        """Set by a client that will come back after a restart. It needs push."""
+
     def __init__(
         self,
         *,
         name: builtins.str = ...,
         push: builtins.bool = ...,
         process: builtins.bytes = ...,
+        identity: global___Identity | None = ...,
+        call_timeout: builtins.float | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name", "process", b"process", "push", b"push"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_call_timeout", b"_call_timeout", "call_timeout", b"call_timeout", "identity", b"identity"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_call_timeout", b"_call_timeout", "call_timeout", b"call_timeout", "identity", b"identity", "name", b"name", "process", b"process", "push", b"push"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_call_timeout", b"_call_timeout"]) -> typing.Literal["call_timeout"] | None: ...
 
 global___AttachRequest = AttachRequest
+
+@typing.final
+class Identity(google.protobuf.message.Message):
+    """Makes a client, and so its tokens, the same from one run of the daemon to the next.
+
+    To come back, a client attaches with `returning`. It then registers each region under its old
+    number, calls Restore, and repeats each Prepare under its old number. Until Restore has ended,
+    whoever uses one of its tokens waits.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    RETURNING_FIELD_NUMBER: builtins.int
+    FORMER_ADDRESSES_FIELD_NUMBER: builtins.int
+    key: builtins.bytes
+    """32 random bytes. Whoever has them can bring this client's tokens back."""
+    seconds: builtins.float
+    """How long it would wait for a successor, and so how long holders of its tokens wait for it."""
+    returning: builtins.bool
+    """It has been attached to an earlier daemon."""
+    @property
+    def former_addresses(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Welcome.address of up to 16 earlier daemons, whose tokens it takes to be of this node."""
+
+    def __init__(
+        self,
+        *,
+        key: builtins.bytes = ...,
+        seconds: builtins.float = ...,
+        returning: builtins.bool = ...,
+        former_addresses: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["former_addresses", b"former_addresses", "key", b"key", "returning", b"returning", "seconds", b"seconds"]) -> None: ...
+
+global___Identity = Identity
 
 @typing.final
 class Welcome(google.protobuf.message.Message):
@@ -291,6 +348,8 @@ class Welcome(google.protobuf.message.Message):
     PREPARES_FIELD_NUMBER: builtins.int
     TAKES_RING_FIELD_NUMBER: builtins.int
     TAKES_GPU_SLOTS_FIELD_NUMBER: builtins.int
+    RESTORES_FIELD_NUMBER: builtins.int
+    ADDRESS_FIELD_NUMBER: builtins.int
     client: builtins.str
     """The secret value for the "gpuferry-client" header."""
     version: builtins.str
@@ -311,6 +370,10 @@ class Welcome(google.protobuf.message.Message):
     """On the local socket, it takes ShareRingRequest and every kind of compact frame."""
     takes_gpu_slots: builtins.bool
     """On the local socket, it takes ShareSlotsRequest."""
+    restores: builtins.bool
+    """It takes an Identity."""
+    address: builtins.str
+    """As in StatusResponse."""
     def __init__(
         self,
         *,
@@ -323,8 +386,10 @@ class Welcome(google.protobuf.message.Message):
         prepares: builtins.bool = ...,
         takes_ring: builtins.bool = ...,
         takes_gpu_slots: builtins.bool = ...,
+        restores: builtins.bool = ...,
+        address: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["allows_pings", b"allows_pings", "client", b"client", "gpudirect", b"gpudirect", "max_in_flight", b"max_in_flight", "max_message_bytes", b"max_message_bytes", "prepares", b"prepares", "takes_gpu_slots", b"takes_gpu_slots", "takes_ring", b"takes_ring", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "allows_pings", b"allows_pings", "client", b"client", "gpudirect", b"gpudirect", "max_in_flight", b"max_in_flight", "max_message_bytes", b"max_message_bytes", "prepares", b"prepares", "restores", b"restores", "takes_gpu_slots", b"takes_gpu_slots", "takes_ring", b"takes_ring", "version", b"version"]) -> None: ...
 
 global___Welcome = Welcome
 
@@ -338,6 +403,11 @@ class AttachResponse(google.protobuf.message.Message):
     OUTCOMES_FIELD_NUMBER: builtins.int
     NOTIFICATIONS_FIELD_NUMBER: builtins.int
     FAREWELL_FIELD_NUMBER: builtins.int
+    EXITING_FIELD_NUMBER: builtins.int
+    exiting: builtins.bool
+    """With farewell: the daemon is exiting, so a successor may follow. If the farewell has
+    not_started, that holds for each transfer that has had no outcome, and each Notify with no answer.
+    """
     @property
     def welcome(self) -> global___Welcome:
         """In the first message only."""
@@ -361,9 +431,10 @@ class AttachResponse(google.protobuf.message.Message):
         outcomes: collections.abc.Iterable[global___Outcome] | None = ...,
         notifications: collections.abc.Iterable[global___Notification] | None = ...,
         farewell: global___Error | None = ...,
+        exiting: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["farewell", b"farewell", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["farewell", b"farewell", "notifications", b"notifications", "outcomes", b"outcomes", "welcome", b"welcome"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["exiting", b"exiting", "farewell", b"farewell", "notifications", b"notifications", "outcomes", b"outcomes", "welcome", b"welcome"]) -> None: ...
 
 global___AttachResponse = AttachResponse
 
@@ -400,8 +471,11 @@ class RegisterRequest(google.protobuf.message.Message):
     MEMORIES_FIELD_NUMBER: builtins.int
     PLACEMENTS_FIELD_NUMBER: builtins.int
     BUNDLE_FIELD_NUMBER: builtins.int
+    REGION_FIELD_NUMBER: builtins.int
     bundle: builtins.int
     """The deposited descriptors that the memories refer to. The call uses them up."""
+    region: builtins.int
+    """For a client that is returning: the number that the region had."""
     @property
     def memories(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpuferry.v1.memory_pb2.Memory]:
         """The memory to map."""
@@ -416,8 +490,9 @@ class RegisterRequest(google.protobuf.message.Message):
         memories: collections.abc.Iterable[gpuferry.v1.memory_pb2.Memory] | None = ...,
         placements: collections.abc.Iterable[gpuferry.v1.memory_pb2.Placement] | None = ...,
         bundle: builtins.int = ...,
+        region: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bundle", b"bundle", "memories", b"memories", "placements", b"placements"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bundle", b"bundle", "memories", b"memories", "placements", b"placements", "region", b"region"]) -> None: ...
 
 global___RegisterRequest = RegisterRequest
 
@@ -532,6 +607,7 @@ class ShareRequest(google.protobuf.message.Message):
     READ_FIELD_NUMBER: builtins.int
     WRITE_FIELD_NUMBER: builtins.int
     TTL_FIELD_NUMBER: builtins.int
+    NONCE_FIELD_NUMBER: builtins.int
     region: builtins.int
     """The region."""
     read: builtins.bool
@@ -540,6 +616,8 @@ class ShareRequest(google.protobuf.message.Message):
     """Holders may put to it."""
     ttl: builtins.float
     """Seconds until the token expires. Left out: never."""
+    nonce: builtins.bytes
+    """For a client with an Identity: 16 random bytes, which it needs to bring the token back."""
     def __init__(
         self,
         *,
@@ -547,9 +625,10 @@ class ShareRequest(google.protobuf.message.Message):
         read: builtins.bool = ...,
         write: builtins.bool = ...,
         ttl: builtins.float | None = ...,
+        nonce: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_ttl", b"_ttl", "ttl", b"ttl"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_ttl", b"_ttl", "read", b"read", "region", b"region", "ttl", b"ttl", "write", b"write"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_ttl", b"_ttl", "nonce", b"nonce", "read", b"read", "region", b"region", "ttl", b"ttl", "write", b"write"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_ttl", b"_ttl"]) -> typing.Literal["ttl"] | None: ...
 
 global___ShareRequest = ShareRequest
@@ -726,8 +805,13 @@ class PrepareRequest(google.protobuf.message.Message):
 
     TRANSFER_FIELD_NUMBER: builtins.int
     PUT_FIELD_NUMBER: builtins.int
+    PREPARED_FIELD_NUMBER: builtins.int
     put: builtins.bool
     """It is for Put rather than Get."""
+    prepared: builtins.int
+    """For a client that has returned: the number that it had. The answer then comes at once, and
+    each start is a plain transfer until the plan has been made again.
+    """
     @property
     def transfer(self) -> global___Transfer:
         """Only its sources, destinations, timeout, priority, transport and direct are read."""
@@ -737,9 +821,10 @@ class PrepareRequest(google.protobuf.message.Message):
         *,
         transfer: global___Transfer | None = ...,
         put: builtins.bool = ...,
+        prepared: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["transfer", b"transfer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["put", b"put", "transfer", b"transfer"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["prepared", b"prepared", "put", b"put", "transfer", b"transfer"]) -> None: ...
 
 global___PrepareRequest = PrepareRequest
 
@@ -1237,6 +1322,7 @@ class TenantStatus(google.protobuf.message.Message):
     SERVED_BYTES_FIELD_NUMBER: builtins.int
     ERRORS_FIELD_NUMBER: builtins.int
     FALLBACKS_FIELD_NUMBER: builtins.int
+    RECONNECTS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Its name."""
     weight: builtins.float
@@ -1257,6 +1343,8 @@ class TenantStatus(google.protobuf.message.Message):
     """The same for transfers that it started on other nodes."""
     errors: builtins.int
     """Its refused and failed transfers."""
+    reconnects: builtins.int
+    """Its clients that have come back from an earlier run of the daemon."""
     @property
     def fallbacks(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """Transfers that left a faster path, by cause."""
@@ -1275,8 +1363,9 @@ class TenantStatus(google.protobuf.message.Message):
         served_bytes: builtins.int = ...,
         errors: builtins.int = ...,
         fallbacks: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        reconnects: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["clients", b"clients", "errors", b"errors", "fallbacks", b"fallbacks", "mapped_bytes", b"mapped_bytes", "moved_bytes", b"moved_bytes", "name", b"name", "regions", b"regions", "served_bytes", b"served_bytes", "tokens", b"tokens", "transfers", b"transfers", "weight", b"weight"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["clients", b"clients", "errors", b"errors", "fallbacks", b"fallbacks", "mapped_bytes", b"mapped_bytes", "moved_bytes", b"moved_bytes", "name", b"name", "reconnects", b"reconnects", "regions", b"regions", "served_bytes", b"served_bytes", "tokens", b"tokens", "transfers", b"transfers", "weight", b"weight"]) -> None: ...
 
 global___TenantStatus = TenantStatus
 
@@ -1360,6 +1449,7 @@ class StatusResponse(google.protobuf.message.Message):
     PINNED_BYTES_FIELD_NUMBER: builtins.int
     UPTIME_FIELD_NUMBER: builtins.int
     DRAINING_FIELD_NUMBER: builtins.int
+    AWAITING_OWNERS_FIELD_NUMBER: builtins.int
     version: builtins.str
     """The daemon's release."""
     no_gpu_reason: builtins.str
@@ -1384,6 +1474,8 @@ class StatusResponse(google.protobuf.message.Message):
     """Seconds since it started."""
     draining: builtins.bool
     """It refuses new work, and will exit."""
+    awaiting_owners: builtins.int
+    """Transfers and calls that wait for a token's owner to come back from a restart."""
     @property
     def gpus(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GpuStatus]:
         """Its GPUs."""
@@ -1429,8 +1521,9 @@ class StatusResponse(google.protobuf.message.Message):
         pinned_bytes: builtins.int = ...,
         uptime: builtins.float = ...,
         draining: builtins.bool = ...,
+        awaiting_owners: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "api_address", b"api_address", "clients", b"clients", "draining", b"draining", "gpus", b"gpus", "link_failures", b"link_failures", "links", b"links", "mappings", b"mappings", "metrics_url", b"metrics_url", "nics", b"nics", "no_gpu_reason", b"no_gpu_reason", "no_rdma_reason", b"no_rdma_reason", "pid", b"pid", "pinned_bytes", b"pinned_bytes", "staging", b"staging", "tenants", b"tenants", "uptime", b"uptime", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "api_address", b"api_address", "awaiting_owners", b"awaiting_owners", "clients", b"clients", "draining", b"draining", "gpus", b"gpus", "link_failures", b"link_failures", "links", b"links", "mappings", b"mappings", "metrics_url", b"metrics_url", "nics", b"nics", "no_gpu_reason", b"no_gpu_reason", "no_rdma_reason", b"no_rdma_reason", "pid", b"pid", "pinned_bytes", b"pinned_bytes", "staging", b"staging", "tenants", b"tenants", "uptime", b"uptime", "version", b"version"]) -> None: ...
 
 global___StatusResponse = StatusResponse
 
@@ -1551,3 +1644,64 @@ class NicStatus(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["evictions", b"evictions", "failures", b"failures", "name", b"name", "rails_down", b"rails_down", "rails_up", b"rails_up", "received_bytes", b"received_bytes", "registered_bytes", b"registered_bytes", "sent_bytes", b"sent_bytes"]) -> None: ...
 
 global___NicStatus = NicStatus
+
+@typing.final
+class RestoredToken(google.protobuf.message.Message):
+    """A token that is to work again."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: builtins.int
+    SHARE_FIELD_NUMBER: builtins.int
+    token: builtins.str
+    """The token."""
+    @property
+    def share(self) -> global___ShareRequest:
+        """The request that made it, with what is left of its ttl. Other rights are refused."""
+
+    def __init__(
+        self,
+        *,
+        token: builtins.str = ...,
+        share: global___ShareRequest | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["share", b"share"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["share", b"share", "token", b"token"]) -> None: ...
+
+global___RestoredToken = RestoredToken
+
+@typing.final
+class RestoreRequest(google.protobuf.message.Message):
+    """The argument of Restore. If the call fails, the client ends."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: builtins.int
+    MORE_FIELD_NUMBER: builtins.int
+    more: builtins.bool
+    """Another Restore follows."""
+    @property
+    def tokens(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RestoredToken]:
+        """Those that have been neither revoked nor have expired."""
+
+    def __init__(
+        self,
+        *,
+        tokens: collections.abc.Iterable[global___RestoredToken] | None = ...,
+        more: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["more", b"more", "tokens", b"tokens"]) -> None: ...
+
+global___RestoreRequest = RestoreRequest
+
+@typing.final
+class RestoreResponse(google.protobuf.message.Message):
+    """The result of Restore."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___RestoreResponse = RestoreResponse

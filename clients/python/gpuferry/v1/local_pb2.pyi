@@ -355,6 +355,7 @@ class Request(google.protobuf.message.Message):
     RELEASE_FIELD_NUMBER: builtins.int
     SHARE_RING_FIELD_NUMBER: builtins.int
     SHARE_SLOTS_FIELD_NUMBER: builtins.int
+    RESTORE_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Repeated in the response. With 0 there is no response."""
     @property
@@ -367,7 +368,9 @@ class Request(google.protobuf.message.Message):
 
     @property
     def attach(self) -> gpuferry.v1.ferry_pb2.AttachRequest:
-        """See FerryService.Attach. The response carries a pidfd of the daemon, if the kernel has them."""
+        """See FerryService.Attach. The response carries a pidfd of the daemon, if the kernel has them.
+        For a client with an Identity, a pipe follows, which closes once the daemon begins to exit.
+        """
 
     @property
     def detach(self) -> gpuferry.v1.ferry_pb2.DetachRequest:
@@ -477,6 +480,10 @@ class Request(google.protobuf.message.Message):
     def share_slots(self) -> global___ShareSlotsRequest:
         """Maps slots on a GPU."""
 
+    @property
+    def restore(self) -> gpuferry.v1.ferry_pb2.RestoreRequest:
+        """See FerryService.Restore."""
+
     def __init__(
         self,
         *,
@@ -511,10 +518,11 @@ class Request(google.protobuf.message.Message):
         release: gpuferry.v1.ferry_pb2.ReleaseRequest | None = ...,
         share_ring: global___ShareRingRequest | None = ...,
         share_slots: global___ShareSlotsRequest | None = ...,
+        restore: gpuferry.v1.ferry_pb2.RestoreRequest | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "allocate", b"allocate", "attach", b"attach", "call", b"call", "cancel", b"cancel", "close", b"close", "deposit", b"deposit", "detach", b"detach", "diagnose", b"diagnose", "get", b"get", "notify", b"notify", "open", b"open", "prepare", b"prepare", "put", b"put", "read", b"read", "receive", b"receive", "register", b"register", "release", b"release", "revoke", b"revoke", "serve", b"serve", "served", b"served", "share", b"share", "share_ring", b"share_ring", "share_signals", b"share_signals", "share_slots", b"share_slots", "share_window", b"share_window", "signal_end", b"signal_end", "start", b"start", "status", b"status", "wait", b"wait", "write", b"write"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "allocate", b"allocate", "attach", b"attach", "call", b"call", "cancel", b"cancel", "close", b"close", "deposit", b"deposit", "detach", b"detach", "diagnose", b"diagnose", "get", b"get", "id", b"id", "notify", b"notify", "open", b"open", "prepare", b"prepare", "put", b"put", "read", b"read", "receive", b"receive", "register", b"register", "release", b"release", "revoke", b"revoke", "serve", b"serve", "served", b"served", "share", b"share", "share_ring", b"share_ring", "share_signals", b"share_signals", "share_slots", b"share_slots", "share_window", b"share_window", "signal_end", b"signal_end", "start", b"start", "status", b"status", "wait", b"wait", "write", b"write"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["call", b"call"]) -> typing.Literal["put", "get", "attach", "detach", "register", "allocate", "close", "share", "revoke", "open", "start", "wait", "cancel", "notify", "receive", "acknowledge", "read", "write", "status", "deposit", "share_signals", "signal_end", "share_window", "serve", "served", "diagnose", "prepare", "release", "share_ring", "share_slots"] | None: ...
+    def HasField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "allocate", b"allocate", "attach", b"attach", "call", b"call", "cancel", b"cancel", "close", b"close", "deposit", b"deposit", "detach", b"detach", "diagnose", b"diagnose", "get", b"get", "notify", b"notify", "open", b"open", "prepare", b"prepare", "put", b"put", "read", b"read", "receive", b"receive", "register", b"register", "release", b"release", "restore", b"restore", "revoke", b"revoke", "serve", b"serve", "served", b"served", "share", b"share", "share_ring", b"share_ring", "share_signals", b"share_signals", "share_slots", b"share_slots", "share_window", b"share_window", "signal_end", b"signal_end", "start", b"start", "status", b"status", "wait", b"wait", "write", b"write"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "allocate", b"allocate", "attach", b"attach", "call", b"call", "cancel", b"cancel", "close", b"close", "deposit", b"deposit", "detach", b"detach", "diagnose", b"diagnose", "get", b"get", "id", b"id", "notify", b"notify", "open", b"open", "prepare", b"prepare", "put", b"put", "read", b"read", "receive", b"receive", "register", b"register", "release", b"release", "restore", b"restore", "revoke", b"revoke", "serve", b"serve", "served", b"served", "share", b"share", "share_ring", b"share_ring", "share_signals", b"share_signals", "share_slots", b"share_slots", "share_window", b"share_window", "signal_end", b"signal_end", "start", b"start", "status", b"status", "wait", b"wait", "write", b"write"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["call", b"call"]) -> typing.Literal["put", "get", "attach", "detach", "register", "allocate", "close", "share", "revoke", "open", "start", "wait", "cancel", "notify", "receive", "acknowledge", "read", "write", "status", "deposit", "share_signals", "signal_end", "share_window", "serve", "served", "diagnose", "prepare", "release", "share_ring", "share_slots", "restore"] | None: ...
 
 global___Request = Request
 

@@ -149,6 +149,7 @@ class Terms(google.protobuf.message.Message):
     EAGER_SOCKET_FIELD_NUMBER: builtins.int
     SHORT_OFFERS_FIELD_NUMBER: builtins.int
     COMPACT_FRAMES_FIELD_NUMBER: builtins.int
+    HEARS_LEAVING_FIELD_NUMBER: builtins.int
     boot: builtins.str
     """This end's run of its daemon, as its tokens name it."""
     sockets: builtins.int
@@ -169,6 +170,8 @@ class Terms(google.protobuf.message.Message):
     """This end takes offers with `indexed` or `plan`, and eager gets that notify."""
     compact_frames: builtins.bool
     """This end takes compact frames on the eager socket."""
+    hears_leaving: builtins.bool
+    """This end closes a link that it has dialled once it hears `leaving`."""
     @property
     def ports(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Port]:
         """This end's RDMA ports."""
@@ -187,8 +190,9 @@ class Terms(google.protobuf.message.Message):
         eager_socket: builtins.bool = ...,
         short_offers: builtins.bool = ...,
         compact_frames: builtins.bool = ...,
+        hears_leaving: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["boot", b"boot", "compact_frames", b"compact_frames", "eager_socket", b"eager_socket", "encrypt_payloads", b"encrypt_payloads", "max_message_bytes", b"max_message_bytes", "no_rdma", b"no_rdma", "ports", b"ports", "sealed_records", b"sealed_records", "short_offers", b"short_offers", "sockets", b"sockets", "timeout", b"timeout"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["boot", b"boot", "compact_frames", b"compact_frames", "eager_socket", b"eager_socket", "encrypt_payloads", b"encrypt_payloads", "hears_leaving", b"hears_leaving", "max_message_bytes", b"max_message_bytes", "no_rdma", b"no_rdma", "ports", b"ports", "sealed_records", b"sealed_records", "short_offers", b"short_offers", "sockets", b"sockets", "timeout", b"timeout"]) -> None: ...
 
 global___Terms = Terms
 
@@ -646,6 +650,7 @@ class PeerMessage(google.protobuf.message.Message):
     BROKEN_FIELD_NUMBER: builtins.int
     PAIRING_FIELD_NUMBER: builtins.int
     FORGET_FIELD_NUMBER: builtins.int
+    LEAVING_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
     DISTANCES_FIELD_NUMBER: builtins.int
     SERVED_FIELD_NUMBER: builtins.int
@@ -657,6 +662,10 @@ class PeerMessage(google.protobuf.message.Message):
     """From either: it has closed the socket or queue pair with this number."""
     forget: builtins.int
     """From the dialer: the plan with this number is no longer needed."""
+    leaving: builtins.bool
+    """From the owner: it is about to exit. The dialer starts nothing new on this link, and closes
+    it once it is idle. The owner takes offers until then, so none is lost on the way.
+    """
     failure: builtins.str
     """With broken: what failed, unless the channel was only closed to stop a transfer."""
     distances: builtins.bytes
@@ -692,12 +701,13 @@ class PeerMessage(google.protobuf.message.Message):
         broken: builtins.int = ...,
         pairing: global___Pairing | None = ...,
         forget: builtins.int = ...,
+        leaving: builtins.bool = ...,
         failure: builtins.str = ...,
         distances: builtins.bytes = ...,
         served: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["broken", b"broken", "content", b"content", "cue", b"cue", "forget", b"forget", "grant", b"grant", "offer", b"offer", "pairing", b"pairing", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["broken", b"broken", "content", b"content", "cue", b"cue", "distances", b"distances", "failure", b"failure", "forget", b"forget", "grant", b"grant", "id", b"id", "offer", b"offer", "pairing", b"pairing", "served", b"served", "verdict", b"verdict"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["content", b"content"]) -> typing.Literal["offer", "grant", "cue", "verdict", "broken", "pairing", "forget"] | None: ...
+    def HasField(self, field_name: typing.Literal["broken", b"broken", "content", b"content", "cue", b"cue", "forget", b"forget", "grant", b"grant", "leaving", b"leaving", "offer", b"offer", "pairing", b"pairing", "verdict", b"verdict"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["broken", b"broken", "content", b"content", "cue", b"cue", "distances", b"distances", "failure", b"failure", "forget", b"forget", "grant", b"grant", "id", b"id", "leaving", b"leaving", "offer", b"offer", "pairing", b"pairing", "served", b"served", "verdict", b"verdict"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["content", b"content"]) -> typing.Literal["offer", "grant", "cue", "verdict", "broken", "pairing", "forget", "leaving"] | None: ...
 
 global___PeerMessage = PeerMessage

@@ -12,7 +12,14 @@ from google.protobuf.message import Message
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from gpuferry.errors import AccessDenied, Error, InvalidRequest, LimitExceeded, Unavailable
+from gpuferry.errors import (
+    AccessDenied,
+    Error,
+    InvalidRequest,
+    LimitExceeded,
+    Unavailable,
+    before_start,
+)
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import local_pb2
 from gpuferryd.api.dispatch import Dispatch
@@ -131,7 +138,7 @@ class GrpcServer:
             raise InvalidRequest(f"the header {_HEADER} is missing; Attach gives its value")
         client = self._node.clients.get(secret)
         if client is None:
-            raise Unavailable("this client has ended, or the daemon has restarted")
+            raise before_start(Unavailable("this client has ended, or the daemon has restarted"))
         if (client.on_this_machine, client.tenant) != (self._on_this_machine, self._tenant):
             raise AccessDenied("a client must call through the listener that it attached to")
         return client
@@ -166,7 +173,7 @@ class GrpcServer:
                 node.poller.loop.call_soon(self._end_client, client.secret, reason)
 
         news = News(node.poller, request.push, send)
-        client = node.attach(request.name, request.process, self._tenant, news)
+        client = self._dispatch.attach(request, self._tenant, news)
         client.on_this_machine = self._on_this_machine
         unsent.put_nowait(self._dispatch.welcome(client))
         return client.secret
@@ -212,3 +219,5 @@ def reporting(context: Context) -> Iterator[None]:
         error = as_error(problem)
         context.set_code(_STATUS[error.code])
         context.set_details(str(error)[:600])
+        refusal = "not-started" if error.not_started else "final"
+        context.set_trailing_metadata((("gpuferry-refusal", refusal),))

@@ -242,6 +242,9 @@ class Connection:
                 reason = LimitExceeded(f"the client has not read its answers in {seconds:g} s")
                 self._unread_timer = self._loop.call_later(seconds, self._handler.end, reason)
 
+    def has_unsent(self) -> bool:
+        return bool(self._frames.unsent)
+
     def _writable(self) -> None:
         try:
             self._frames.flush()

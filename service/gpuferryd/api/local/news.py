@@ -1,8 +1,10 @@
 """Tell a local client of its transfers' ends: through its ring, compactly, or as protobuf."""
 
+import os
+
 from gpuferry._shared import compact
 from gpuferry._shared.compact import DESCRIBED
-from gpuferry._shared.framing import framed
+from gpuferry._shared.framing import close_all, framed
 from gpuferry.errors import Error
 from gpuferryd.api.local.connection import Connection
 from gpuferryd.api.local.ring_answers import COMPACT_ROUTES
@@ -22,6 +24,19 @@ class LocalNews(News):
         #: The running transfers that came in compact frames, each with the kind of its frame.
         self.compact: dict[int, int] = {}
         self._frames: list[bytes] = []
+        self._pipes: list[int] = []
+
+    def new_pipe(self) -> int:
+        """The end to read, for the caller to close. Ours closes at a drain, or at the farewell.
+
+        A client can so sleep until the daemon goes, without being woken by each of its answers.
+        """
+        reading, writing = os.pipe()
+        self._pipes.append(writing)
+        return reading
+
+    def tell_draining(self) -> None:
+        close_all(self._pipes)
 
     def tell_outcome(self, number: int, outcome: Outcome, alone: bool) -> None:
         error, nbytes, seconds, route = outcome
@@ -40,8 +55,9 @@ class LocalNews(News):
             self._poller.defer(self.flush)
         return self._frames.append(frame)
 
-    def tell_farewell(self, reason: Error) -> None:
-        super().tell_farewell(reason)
+    def tell_farewell(self, reason: Error, exiting: bool) -> None:
+        super().tell_farewell(reason, exiting)
+        close_all(self._pipes)
         self._connection.close_soon()
 
     def flush(self) -> None:

@@ -34,7 +34,7 @@ class Replays:
 
     def recording(self, number: int, start: Template) -> Template:
         """A prepared transfer's template, which now also has it recorded when that is worth it."""
-        prepared = self._client.prepared.get(number)
+        prepared = self._client.prepared.get(number) or self._client.unplanned.get(number)
         if not prepared or prepared.has_options:
             return start
         starts, needed = 0, _STARTS_BEFORE_RECORDING

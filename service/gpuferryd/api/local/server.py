@@ -43,6 +43,11 @@ class LocalServer:
         else:
             self._sessions.add(Session(sock, self._dispatch, self._tenant, self._sessions.discard))
 
+    async def flushed(self) -> None:
+        """Until the kernel has taken all that the clients have been told."""
+        while any(session.connection.has_unsent() for session in self._sessions):
+            await asyncio.sleep(0.005)
+
     def close(self) -> None:
         self._loop.remove_reader(self._listener.fileno())
         self._listener.close()

@@ -162,7 +162,7 @@ class Session:
     def _attach(self, request: pb.Request) -> None:
         attach = request.attach
         news = LocalNews(self._poller, attach.push, self.connection)
-        self._client = self._node.attach(attach.name, attach.process, self._tenant, news)
+        self._client = self._dispatch.attach(attach, self._tenant, news)
         self._news = news
         self._compact = CompactFrames(self._node, self._client, news, self.connection, self._serve)
         self.connection.greeted(self._node.settings.max_message_bytes)
@@ -174,6 +174,9 @@ class Session:
             with suppress(OSError):
                 descriptors.append(os.pidfd_open(os.getpid()))
                 stack.callback(os.close, descriptors[0])
+            if self._client.identity:
+                descriptors.append(news.new_pipe())
+                stack.callback(os.close, descriptors[-1])
             self._send(pb.Response(id=request.id, result=welcome), descriptors)
 
     def _take_orders(self, request: pb.Request) -> None:

@@ -4,8 +4,8 @@ import asyncio
 import secrets
 from bisect import bisect_left
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Container, Iterator
+from contextlib import ExitStack, contextmanager
 from time import perf_counter
 from typing import TYPE_CHECKING
 
@@ -14,15 +14,19 @@ from gpuferry.errors import Error, InvalidRequest, NotFound, again
 from gpuferryd.config.settings import DEFAULT_TENANT, Settings, TenantSettings
 from gpuferryd.core.clients.signals import Signals
 from gpuferryd.core.memory.device import Device
+from gpuferryd.core.memory.identities import Identity
 from gpuferryd.core.memory.regions import Region, RegionShape
 from gpuferryd.core.transfers.pools import FairShare, Flow, Pool
 from gpuferryd.core.transfers.request import WEIGHTS
-from gpuferryd.core.transfers.transfer import Outcome, Route, Transfer
+from gpuferryd.core.transfers.transfer import UNREPORTED, Outcome, Route, Transfer
 from gpuferryd.runtime.budgets import Budget, Budgets
 
 if TYPE_CHECKING:
-    from gpuferryd.core.transfers.prepared import Prepared
+    from gpuferryd.core.transfers.prepared import Prepared, Unplanned
 
+# A client with an identity gets random numbers for its regions and prepared transfers. It keeps
+# them across restarts, and no daemon gives it one of them again, even long after it was closed.
+_LASTING_NUMBERS = range(1 << 59, 1 << 60)
 # The counters are plain numbers, since a metrics library's locks would slow a small transfer down.
 SECONDS_BUCKETS = (25e-6, 1e-4, 25e-5, 1e-3, 25e-4, 0.01, 0.025, 0.1, 0.25, 1.0, 10.0, 60.0)
 
@@ -92,6 +96,7 @@ class Tenant(FairShare):
         self.budgets = {key: Budget(f"tenants.{name}.{key}", most) for key, most in limits.items()}
         #: Of its own transfers, and of those that tenants of its name on other nodes have started.
         self.counters, self.served = Counters(), Counters()
+        self.reconnects = 0
 
     def sees(self, other: "Tenant") -> bool:
         return self is other or self.name == DEFAULT_TENANT
@@ -113,7 +118,10 @@ class Outbox:
 
     def tell_notification(self, region: int, payload: bytes) -> None: ...
 
-    def tell_farewell(self, reason: Error) -> None:
+    def tell_draining(self) -> None:
+        """The daemon has begun to exit."""
+
+    def tell_farewell(self, reason: Error, exiting: bool) -> None:
         """The last word. All of the client's memory is quiet."""
 
     def flush(self) -> None:
@@ -136,6 +144,11 @@ class Client:
         self.secret = secrets.token_urlsafe(18)
         #: It may name handles only if it is known to be on this machine.
         self.on_this_machine = True
+        #: Set if it comes back after a restart, with the addresses of its earlier daemons.
+        self.identity: Identity | None = None
+        self.former_addresses: Collection[str] = ()
+        #: How long it waits for the answer to a call.
+        self.call_timeout = 10.0
         self.tenant, self.moved = tenant, 0
         self.counters = tenant.counters if number else tenant.served
         # A remote client must not use up the budgets of the tenant's clients on this node.
@@ -150,6 +163,10 @@ class Client:
         self.transfers: dict[int, Transfer] = {}
         self.outcomes: dict[int, Outcome] = {}
         self.prepared: dict[int, Prepared] = {}
+        #: Those that it has brought back from an earlier daemon, and that have no plan yet.
+        self.unplanned: dict[int, Unplanned] = {}
+        #: Its calls that may wait for another process; see `stoppable_call`.
+        self.calls: set[Transfer] = set()
         #: For transfers that may be retried: a hash of the request, which a retry repeats.
         self.fingerprints: dict[int, int] = {}
         #: Held during a long check, so that one client keeps at most one thread busy.
@@ -180,6 +197,31 @@ class Client:
             self.check_alive()
             raise NotFound(f"region: {number} is closed, or not this client's")
         return self.regions[number]
+
+    def new_number(self, counter: Iterator[int]) -> int:
+        """For a region or a prepared transfer."""
+        return secrets.choice(_LASTING_NUMBERS) if self.identity else next(counter)
+
+    def check_old_number(self, number: int, what: str, *in_use: Container[int]) -> None:
+        """Raise unless it may bring something back under this number."""
+        if not (self.identity and self.identity.has_returned and number in _LASTING_NUMBERS):
+            raise InvalidRequest(f"{what}: only a client that has returned may give its old number")
+        if any(number in numbers for numbers in in_use):
+            raise InvalidRequest(f"{what}: {number} is in use")
+
+    @contextmanager
+    def stoppable_call(self) -> Iterator[Transfer]:
+        """Stands for a call within the block. The client's end stops it, and waits for it."""
+        self.check_alive()
+        call = Transfer(self.flows)
+        # A little less than the client waits, so that it learns the cause.
+        call.client, call.longest_owner_wait = self, 0.9 * self.call_timeout
+        self.calls.add(call)
+        try:
+            yield call
+        finally:
+            self.calls.discard(call)
+            call.release(UNREPORTED)
 
     def signal_page(self) -> Signals:
         if self.signals is None:

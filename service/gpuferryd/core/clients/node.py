@@ -4,12 +4,22 @@ import asyncio
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
+from contextlib import ExitStack
+from typing import Any
 
 from gpuferry._shared.array_spec import MAX_BYTES
-from gpuferry.errors import Error, InvalidRequest, LimitExceeded, NotFound, Unavailable
+from gpuferry.errors import (
+    Error,
+    InvalidRequest,
+    LimitExceeded,
+    NotFound,
+    Unavailable,
+    before_start,
+)
 from gpuferryd.config.settings import DEFAULT_TENANT, Settings
 from gpuferryd.core.clients.client import Client, Outbox, Tenant
+from gpuferryd.core.memory.identities import Identity
 from gpuferryd.core.memory.registry import Registry
 from gpuferryd.core.transfers.prepared import PreparedTransfers
 from gpuferryd.core.transfers.shortcuts import Shortcuts
@@ -67,8 +77,16 @@ class Node:
         self._remote_clients: set[Client] = set()
         self._numbers = itertools.count(1)
         self._aliases = _Aliases()
+        self._identities = registry.tokens.identities
 
-    def attach(self, name: str, process: bytes, tenant: Tenant, outbox: Outbox) -> Client:
+    def attach(
+        self,
+        name: str,
+        process: bytes,
+        tenant: Tenant,
+        outbox: Outbox,
+        identity: Identity | None = None,
+    ) -> Client:
         """`process` is equal for the clients of one process, or empty."""
         if self.transfers.refusal:
             raise Unavailable(str(self.transfers.refusal))
@@ -78,15 +96,19 @@ class Node:
             raise InvalidRequest(
                 "attach: name has at most 256 characters, process at most 32 bytes"
             )
-        if seats := tenant.budgets.get("clients"):
-            seats.take()
-        number = next(self._numbers)
-        alias = self._aliases.take(process or number)
-        client = Client(number, name, tenant, alias, outbox, self.settings)
+        with ExitStack() as held:
+            if seats := tenant.budgets.get("clients"):
+                held.enter_context(seats.held())
+            if identity:
+                self._identities.arrive(identity)
+                held.callback(self._identities.leave, identity)
+                tenant.reconnects += identity.has_returned
+            number = next(self._numbers)
+            alias = self._aliases.take(process or number)
+            client = Client(number, name, tenant, alias, outbox, self.settings)
+            client.identity, client.held = identity, held.pop_all()
         client.held.callback(self._aliases.give, process or number)
         client.held.callback(client.budgets.close)
-        if seats:
-            client.held.callback(seats.give)
         self.clients[client.secret] = client
         log.info("client %d of tenant %s attached: %r", number, tenant.name, name)
         return client
@@ -106,16 +128,16 @@ class Node:
 
     def _running(self) -> list[Transfer]:
         everyone = *self.clients.values(), *self._remote_clients
-        return [transfer for client in everyone for transfer in client.transfers.values()]
+        return [it for client in everyone for it in (*client.transfers.values(), *client.calls)]
 
     def detach(self, client: Client, reason: Error) -> "asyncio.Task[None]":
         """Stop everything of a client's now. The task ends when all of it is released."""
         if client.ending is None:
             client.farewell = reason
-            for transfer in client.transfers.values():
+            for transfer in *client.transfers.values(), *client.calls:
                 transfer.stop(reason)
             # Others learn only that the region has gone, unless the whole daemon is going.
-            gone = self.transfers.refusal or NotFound("token: its region's owner has gone")
+            gone = self.transfers.stopped or NotFound("token: its region's owner has gone")
             self.registry.close(client, list(client.regions), gone)
             client.drop_bundles()
             client.ending = asyncio.create_task(self._release(client, reason))
@@ -123,27 +145,43 @@ class Node:
 
     async def _release(self, client: Client, reason: Error) -> None:
         await ended(client.transfers.values())
+        await ended(client.calls)
         await asyncio.gather(*set(client.closing.values()))
         while client.prepared:
             client.prepared.popitem()[1].release()
+        while client.unplanned:
+            client.unplanned.popitem()[1].release()
         client.held.close()
         await self.registry.mappings.sweep()
         del self.clients[client.secret]
-        client.outbox.tell_farewell(reason)
+        client.outbox.tell_farewell(reason, self._identities.exiting)
         log.info("client %d ended: %s", client.number, reason)
 
-    async def drain(self, seconds: float) -> None:
-        """Refuse new work and give running transfers some time."""
-        self.transfers.refusal = Unavailable("the daemon is shutting down")
-        running = [transfer.ended() for transfer in self._running()]
-        if running:
-            await asyncio.wait(running, timeout=seconds)
+    async def drain(self, seconds: float, links_closed: Awaitable[None]) -> None:
+        """Refuse new work, and give running transfers and other nodes' links some time to end."""
+        self._refuse(refusal := before_start(Unavailable("the daemon is shutting down")))
+        for client in self.clients.values():
+            client.outbox.tell_draining()
+            # What has not begun is handed back, for the client to give to our successor.
+            for transfer in tuple(client.transfers.values()) if client.identity else ():
+                if transfer.preconditions:
+                    transfer.stop(refusal)
+        awaited: list[asyncio.Future[Any]] = [transfer.ended() for transfer in self._running()]
+        await asyncio.wait([*awaited, asyncio.ensure_future(links_closed)], timeout=seconds)
+
+    def _refuse(self, refusal: Error) -> None:
+        self.transfers.refusal = refusal
+        self.transfers.owner_waits.refuse(refusal)
 
     def stop_transfers(self, reason: Error) -> None:
-        self.transfers.refusal = reason
+        self._refuse(before_start(reason))
+        self.transfers.stopped = reason
         for transfer in self._running():
             transfer.stop(reason)
 
     async def close(self, reason: Error) -> None:
         self.stop_transfers(reason)
-        await asyncio.gather(*[self.detach(client, reason) for client in self.clients.values()])
+        self._identities.exiting = True
+        # All that had begun has been stopped with `reason`, and is answered before the farewell.
+        farewell = before_start(reason)
+        await asyncio.gather(*[self.detach(client, farewell) for client in self.clients.values()])

@@ -112,6 +112,8 @@ class Region:
         self.held = held
         self.own = Access(number, RegionShape(parts), mailbox, read=True, write=True)
         self.tokens: dict[str, Access] = {}
+        #: What its tokens begin with. There are several if the daemon's address has changed.
+        self.prefixes: set[str] = set()
         #: Tokens that have ended while transfers through them had not.
         self.draining: dict[str, Access] = {}
 

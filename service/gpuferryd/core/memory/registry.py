@@ -82,8 +82,13 @@ class Registry:
             await self.mappings.sweep()
 
     async def register(
-        self, client: Client, handles: Sequence[Handle], placements: Sequence[Placement]
+        self,
+        client: Client,
+        handles: Sequence[Handle],
+        placements: Sequence[Placement],
+        old_number: int = 0,
     ) -> Region:
+        """A client that has returned after a restart gives the number that the region had."""
         async with self._holding() as held:
             held.enter_context(client.budgets.parts.held(len(placements)))
             held.enter_context(client.budgets.mappings.held(len(handles)))
@@ -96,7 +101,7 @@ class Registry:
             names = [part.name for part in parts]
             if any(names) and (not all(names) or len(set(names)) < len(names)):
                 raise InvalidRequest("arrays: if one part has a name, each needs its own")
-            return self._open(client, parts, held)
+            return self._open(client, parts, held, old_number)
 
     async def _map(self, client: Client, handle: Handle, held: ExitStack) -> tuple[Mapping, int]:
         """A handle's mapping, and the alias of its first byte."""
@@ -181,10 +186,14 @@ class Registry:
             client.signals = Signals(page, self._poller)
             held.callback(client.signals.close)
 
-    def _open(self, client: Client, parts: list[Part], held: ExitStack) -> Region:
+    def _open(
+        self, client: Client, parts: list[Part], held: ExitStack, old_number: int = 0
+    ) -> Region:
         client.check_alive()
+        if old_number:
+            client.check_old_number(old_number, "region", client.regions, client.closing)
         held.enter_context(client.budgets.regions.held())
-        number = next(self._numbers)
+        number = old_number or client.new_number(self._numbers)
         push = partial(client.outbox.tell_notification, number) if client.outbox.pushes else None
         mailbox = Mailbox(self._settings, client.budgets.unread_bytes, push)
         region = client.regions[number] = Region(number, parts, mailbox, held.pop_all())

@@ -4,24 +4,56 @@ import asyncio
 import math
 import re
 import secrets
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Container
 from contextlib import suppress
 from functools import lru_cache
+from typing import NamedTuple
 
-from gpuferry.errors import AccessDenied, Error, InvalidRequest, NotFound
+from gpuferry.errors import AccessDenied, Error, InvalidRequest, NotFound, Unavailable
+from gpuferryd.core.memory.identities import Identities, Identity, seconds_in
 from gpuferryd.core.memory.regions import Access, Region, quiet
 from gpuferryd.runtime.budgets import Budget
 
 _FORMAT = re.compile(r"gf1\.([0-9a-f]{12})\.([0-9a-f]{0,520})\.(\d{1,20})\.[\w-]{24}", re.ASCII)
+_NONCE_BYTES = 16
+
+
+class OwnerAway(Unavailable):
+    """A token's owner has yet to come back from a restart. `OwnerWaits` can wait for that."""
+
+    token = ""
+
+    @classmethod
+    def of(cls, token: str) -> "OwnerAway":
+        error = cls("token: its owner has not come back since its daemon restarted")
+        error.token = token
+        return error
+
+
+class Rights(NamedTuple):
+    """What a new token allows, and for how many seconds."""
+
+    read: bool
+    write: bool
+    ttl: float
+    #: Tells apart the tokens of a client that has an identity. Empty for a random one.
+    nonce: bytes = b""
 
 
 @lru_cache(maxsize=4096)
 def _parse(token: str) -> tuple[str, str, str]:
-    """A token's boot id, address and region."""
+    """A token's boot id or identity, its address and its region's name."""
     if match := _FORMAT.fullmatch(token):
         with suppress(ValueError):
             return match[1], bytes.fromhex(match[2]).decode(), match[3]
     raise InvalidRequest("token: not a gpuferry token, or not all of one")
+
+
+@lru_cache(maxsize=4096)
+def owner_of(token: str) -> tuple[str, int]:
+    """The identity that made a token and how long to wait for it, or "" and 0 if none did."""
+    match = _FORMAT.fullmatch(token)
+    return (match[1], seconds) if match and (seconds := seconds_in(match[3])) else ("", 0)
 
 
 def region_key(token: str) -> str:
@@ -38,20 +70,28 @@ class Tokens:
     """Owns the access behind each of this daemon's tokens, until it is revoked, expires or closes.
 
     A token reads `gf1.BOOT.ADDRESS.REGION.SECRET`. So it says which daemon to ask, and the cause of
-    a dead token's failure can be named with no record of dead tokens.
+    a dead token's failure can be named with no record of dead tokens. For an owner that has an
+    `Identity`, that gives BOOT, REGION and SECRET, so the token is good for later daemons too.
     """
 
     def __init__(self, address: str) -> None:
         self._loop = asyncio.get_running_loop()
         self.boot, self.address = secrets.token_hex(6), address
         self.live: dict[str, Access] = {}
-        #: Regions that have had a token, by number, each with the budget that its tokens count in.
+        self.identities = Identities()
+        #: Regions that have had a token, by `region_key`, each with the budget for its tokens.
         self._shared: dict[str, tuple[Region, Budget]] = {}
 
-    def remote_address(self, token: str) -> str:
-        """The address of the other daemon that made a token, or "" if it would be ours."""
-        boot, address, _ = _parse(token)
-        return "" if boot == self.boot or address == self.address else address
+    def remote_address(self, token: str, former: Container[str] = ()) -> str:
+        """The address of the other daemon that made a token, or "" if it would be ours.
+
+        `former` are those that the caller knows earlier daemons of this node to have had.
+        """
+        boot, address, region = _parse(token)
+        if boot == self.boot or address == self.address:
+            return ""
+        moved = seconds_in(region) and (address in former or region_key(token) in self._shared)
+        return "" if moved else address
 
     def allowing(self, token: str, writing: bool) -> Access:
         """A token's access, if it has the right to be written to, or else read from."""
@@ -62,19 +102,59 @@ class Tokens:
             raise lacks_right(writing)
         return access
 
-    def share(self, region: Region, budget: Budget, read: bool, write: bool, ttl: float) -> str:
-        if not ttl > 0:
-            raise InvalidRequest(f"ttl: must be a positive number of seconds, not {ttl}")
-        budget.take()
-        where = f"{self.boot}.{self.address.encode().hex()}.{region.number}"
-        token = f"gf1.{where}.{secrets.token_urlsafe(18)}"
-        access = Access(region.number, region.own.shape, region.mailbox, read, write)
-        self.live[token] = region.tokens[token] = access
-        self._shared[str(region.number)] = region, budget
-        if ttl < math.inf:
-            access.expires = self._loop.time() + ttl
-            access.expiry = self._loop.call_later(ttl, self._expire, token)
+    def share(
+        self, region: Region, budget: Budget, rights: Rights, identity: Identity | None
+    ) -> str:
+        if len(rights.nonce) not in (0, _NONCE_BYTES):
+            raise InvalidRequest(f"nonce: must have {_NONCE_BYTES} bytes")
+        prefix, secret = self._prefix(region, identity, self.address), secrets.token_urlsafe(18)
+        if identity and rights.nonce:
+            secret = identity.secret(prefix, rights.read, rights.write, rights.nonce)
+        self._add(token := f"{prefix}.{secret}", region, budget, rights)
         return token
+
+    def restore(
+        self, token: str, region: Region, budget: Budget, rights: Rights, identity: Identity
+    ) -> None:
+        """Make a token of an earlier daemon work again, if `identity` made it with these rights."""
+        prefix = self._prefix(region, identity, _parse(token)[1])
+        secret = identity.secret(prefix, rights.read, rights.write, rights.nonce)
+        if not secrets.compare_digest(token, f"{prefix}.{secret}"):
+            raise AccessDenied("token: this client did not make it, for this region and rights")
+        if token not in identity.revoked:
+            self._add(token, region, budget, rights)
+
+    def note_restored(self, region: Region, budget: Budget, identity: Identity) -> None:
+        """From now on, a token of this region that has not come back counts as revoked."""
+        self._list(self._prefix(region, identity, self.address), region, budget)
+
+    @staticmethod
+    def _made_by(token: str, region: Region, identity: Identity) -> bool:
+        name, _, region_name = _parse(token)
+        return (name, region_name) == (identity.name, identity.region_name(region.number))
+
+    def _prefix(self, region: Region, identity: Identity | None, address: str) -> str:
+        maker = identity.name if identity else self.boot
+        name = identity.region_name(region.number) if identity else region.number
+        return f"gf1.{maker}.{address.encode().hex()}.{name}"
+
+    def _list(self, prefix: str, region: Region, budget: Budget) -> None:
+        if self._shared.setdefault(prefix, (region, budget))[0] is not region:
+            raise AccessDenied("token: another region has its name")
+        region.prefixes.add(prefix)
+
+    def _add(self, token: str, region: Region, budget: Budget, rights: Rights) -> None:
+        if not rights.ttl > 0:
+            raise InvalidRequest(f"ttl: must be a positive number of seconds, not {rights.ttl}")
+        if token in self.live:  # The same request has been made before.
+            return
+        self._list(region_key(token), region, budget)
+        budget.take()
+        access = Access(region.number, region.own.shape, region.mailbox, rights.read, rights.write)
+        self.live[token] = region.tokens[token] = access
+        if rights.ttl < math.inf:
+            access.expires = self._loop.time() + rights.ttl
+            access.expiry = self._loop.call_later(rights.ttl, self._expire, token)
 
     def find(self, token: str) -> Access:
         access = self.live.get(token)
@@ -82,20 +162,28 @@ class Tokens:
             if not access.has_expired():
                 return access
             self._expire(token)
+        if self.identities.seconds_left(*owner_of(token)):
+            raise OwnerAway.of(token)
         self._region_of(token)  # It raises if there is a more exact cause.
         raise AccessDenied("token: it has been revoked or has expired")
 
     def _region_of(self, token: str) -> Region:
         boot, _, region = _parse(token)
+        if shared := self._shared.get(region_key(token)):
+            return shared[0]
+        if seconds_in(region):
+            raise NotFound("token: its region has been closed, or its owner has gone")
         if boot != self.boot:
             raise NotFound("token: its daemon has restarted, or is another that has no --listen")
-        if region not in self._shared:
-            raise NotFound("token: its region has been closed")
-        return self._shared[region][0]
+        raise NotFound("token: its region has been closed")
 
-    def revoke(self, region: Region, token: str) -> Awaitable[None] | None:
+    def revoke(
+        self, region: Region, token: str, identity: Identity | None
+    ) -> Awaitable[None] | None:
         """Takes effect at once. The result, if any, ends when the token's transfers have."""
-        if self._region_of(token) is not region:
+        if identity and self._made_by(token, region, identity):
+            identity.note_revoked(token)
+        elif self._region_of(token) is not region:
             raise InvalidRequest("token: it was made for another region")
         self._end(token, AccessDenied("token: it has been revoked"))
         return quiet([region.draining[token]]) if token in region.draining else None
@@ -103,7 +191,8 @@ class Tokens:
     def close(self, region: Region, error: Error) -> None:
         for token in list(region.tokens):
             self._end(token, error)
-        self._shared.pop(str(region.number), None)
+        while region.prefixes:
+            del self._shared[region.prefixes.pop()]
 
     def _expire(self, token: str) -> None:
         self._end(token, AccessDenied("token: it has expired"))
@@ -112,7 +201,7 @@ class Tokens:
         access = self.live.pop(token, None)
         if access is None:
             return
-        region, budget = self._shared[str(access.region_number)]
+        region, budget = self._shared[region_key(token)]
         del region.tokens[token]
         budget.give()
         if access.expiry:

@@ -433,6 +433,8 @@ class RemotePlan(NamedTuple):
     indexed: "Indexed | None" = None
     #: For a prepared transfer: the number under which the other node is to keep its own plan.
     number: int = 0
+    #: The rest of the tokens in its steps.
+    other_tokens: tuple[str, ...] = ()
 
     @property
     def where(self) -> int | bytes:

@@ -7,7 +7,7 @@ from math import inf
 from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias
 
-from gpuferry.errors import InvalidRequest, LimitExceeded, NotFound, again
+from gpuferry.errors import InvalidRequest, LimitExceeded, NotFound, Unavailable
 from gpuferryd.core.clients.client import Client, Outbox
 from gpuferryd.core.clients.node import Node
 from gpuferryd.core.memory.device import INLINE_PAYLOAD_PIECES, Device
@@ -60,8 +60,12 @@ class PeerTransfers:
     when the link ends.
     """
 
-    def __init__(self, node: Node, outbox: Outbox) -> None:
-        """The `outbox` is told every transfer's outcome."""
+    def __init__(self, node: Node, outbox: Outbox, hears_leaving: bool) -> None:
+        """The `outbox` is told every transfer's outcome.
+
+        A peer that `hears_leaving` soon stops by itself, so its offers are taken during a drain.
+        """
+        self._hears_leaving = hears_leaving
         self._node, self._transfers, self._outbox = node, node.transfers, outbox
         self._settings, self._tokens = node.settings, node.registry.tokens
         #: By the number that the peer gives each, the least recently heard first.
@@ -121,8 +125,8 @@ class PeerTransfers:
             self._room_to_keep += kept.cost
 
     def check_room(self, transfer: Transfer) -> None:
-        if refusal := self._transfers.refusal:
-            raise again(refusal)
+        if refusal := self._transfers.stopped if self._hears_leaving else self._transfers.refusal:
+            raise Unavailable(str(refusal))
         if len(transfer.client.transfers) > self._settings.client_calls:
             raise LimitExceeded("more transfers are running than the owner's client_calls")
 

@@ -1,12 +1,14 @@
 """Prepared transfers: checked and planned once, and then started any number of times."""
 
 import itertools
+import logging
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from gpuferry.errors import NotFound, again
+from gpuferry.errors import Error, NotFound, again
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.memory.regions import Access
 from gpuferryd.core.memory.tokens import Tokens
@@ -15,11 +17,13 @@ from gpuferryd.core.planning.plan import Piece, Plan, RemotePlan
 from gpuferryd.core.planning.selection import Selection
 from gpuferryd.core.transfers.request import Options
 from gpuferryd.core.transfers.shortcuts import Template
-from gpuferryd.core.transfers.submission import Checked, Transfers
-from gpuferryd.core.transfers.transfer import UNREPORTED, Transfer
+from gpuferryd.core.transfers.submission import Checked, Ran, Transfers
+from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.core.transfers.transport import Transport
 from gpuferryd.runtime.checks import CheckBudget
 from gpuferryd.runtime.poller import Poller
+
+log = logging.getLogger(__name__)
 
 # What one costs its client's budget beside its plan, so that small ones count too.
 _OVERHEAD = 4 << 10
@@ -73,6 +77,24 @@ class Prepared:
             self.held.close()
 
 
+class Unplanned(NamedTuple):
+    """One that a client has brought back from an earlier daemon, until it has a plan again.
+
+    Planning may have to wait for a token's owner, or fail. Meanwhile each start is a plain
+    transfer, which waits or fails for itself.
+    """
+
+    putting: bool
+    options: Options
+    decode: _Decode
+    #: Gives back its charge to the client's budget.
+    release: Callable[[], None]
+
+    @property
+    def has_options(self) -> bool:
+        return self.options != Options()
+
+
 def _shortcut(plan: Plan) -> Callable[[Transfer], bool] | None:
     """What starts a plan within one device, with none of a transport's choices."""
     if plan.resident:
@@ -96,27 +118,61 @@ class PreparedTransfers:
         self, client: Client, putting: bool, options: Options, decode: _Decode
     ) -> int:
         """Raises what a put or a get of the same sides would be refused with."""
-        transfers, planning = self._transfers, Transfer(client.flows)
-        planning.client = client
+        with client.stoppable_call() as planning:
+            prepared = await self._make(planning, putting, options, decode)
+        number = client.new_number(self._numbers)
+        client.prepared[number] = prepared
+        return number
+
+    def restore(
+        self,
+        client: Client,
+        number: int,
+        putting: bool,
+        options: Options,
+        decode: _Decode,
+        size: int,
+    ) -> None:
+        """It can be started at once. Its request has `size` bytes."""
+        client.check_alive()
+        client.check_old_number(number, "prepared", client.prepared, client.unplanned)
+        budget, cost = client.budgets.queued_bytes, size + _OVERHEAD
+        budget.take(cost)
+        client.unplanned[number] = Unplanned(putting, options, decode, partial(budget.give, cost))
+        self._poller.spawn(self._plan_again(client, number, client.unplanned[number]))
+
+    async def _plan_again(self, client: Client, number: int, it: Unplanned) -> None:
+        try:
+            with client.stoppable_call() as planning:
+                planning.longest_owner_wait = math.inf  # Nobody is waiting for an answer.
+                prepared = await self._make(planning, it.putting, it.options, it.decode)
+        except Error as error:
+            log.debug("client %d cannot prepare a transfer again: %s", client.number, str(error))
+            return
+        if client.unplanned.get(number) is it:
+            client.unplanned.pop(number).release()
+            client.prepared[number] = prepared
+        else:
+            prepared.release()
+
+    async def _make(
+        self, planning: Transfer, putting: bool, options: Options, decode: _Decode
+    ) -> Prepared:
+        transfers, client = self._transfers, planning.client
         # The timeout is for each start. Preparing may well take longer than one of those.
         transfers.apply(planning, options._replace(timeout=Transfer.timeout))
-        try:
-            sides = await transfers.run_check(planning, decode)
-            checked = transfers.check_rights(planning, putting, *sides)
-            transport: Transport[Any] = transfers.network if checked.address else transfers.local
-            plan = await self._plan(planning, checked)
-            with ExitStack() as held:
-                held.enter_context(client.budgets.queued_bytes.held(plan.footprint + _OVERHEAD))
-                plan = await transport.keep(plan)
-                held.callback(transport.drop, plan)
-                client.check_alive()
-                planning.raise_if_stopped()
-                number = next(self._numbers)
-                prepared = Prepared(checked, options, transport, plan, held.pop_all())
-                client.prepared[number] = prepared
-        finally:
-            planning.release(UNREPORTED)
-        return number
+        sides = await transfers.run_check(planning, decode)
+        check = partial(transfers.check_rights, planning, putting, *sides)
+        checked = await transfers.owner_waits.retry(planning, check)
+        transport: Transport[Any] = transfers.network if checked.address else transfers.local
+        plan = await self._plan(planning, checked)
+        with ExitStack() as held:
+            held.enter_context(client.budgets.queued_bytes.held(plan.footprint + _OVERHEAD))
+            plan = await transport.keep(plan)
+            held.callback(transport.drop, plan)
+            client.check_alive()
+            planning.raise_if_stopped()
+            return Prepared(checked, options, transport, plan, held.pop_all())
 
     async def _plan(self, planning: Transfer, checked: Checked) -> Plan | RemotePlan:
         transfers, address = self._transfers, checked.address
@@ -128,8 +184,7 @@ class PreparedTransfers:
             plan.destination.check_writable()
             return plan
         for token in {selection.token for selection in checked.theirs}:
-            asking = transfers.network.check_rights(address, token, checked.putting)
-            await planning.follow(self._poller.spawn(asking))
+            await transfers.network.check_rights(planning, address, token, checked.putting)
         # A few indices travel in each offer, since the other node then needs no table for them.
         remote = transfers.quick_remote_plan(planning, checked)
         if not (remote and isinstance(it := remote.ours, IndexedSide) and it.count <= FEW_INDICES):
@@ -139,10 +194,10 @@ class PreparedTransfers:
         return remote
 
     @staticmethod
-    def find(client: Client, number: int) -> Prepared:
-        if number not in client.prepared:
-            raise NotFound(f"prepared: {number} has been released, or is not this client's")
-        return client.prepared[number]
+    def find(client: Client, number: int) -> Prepared | Unplanned:
+        if found := client.prepared.get(number) or client.unplanned.get(number):
+            return found
+        raise NotFound(f"prepared: {number} has been released, or is not this client's")
 
     def template(self, number: int) -> Template:
         """What starts the prepared transfer that has this number, with the options that it has."""
@@ -156,8 +211,12 @@ class PreparedTransfers:
 
         return start
 
-    def start(self, transfer: Transfer, prepared: Prepared) -> None:
+    def start(self, transfer: Transfer, prepared: Prepared | Unplanned) -> None:
         """Like the `start_` methods of `Transfers`. The caller has applied the options."""
+        if isinstance(prepared, Unplanned):
+            transfer.flag = 0  # Its client cannot be told in advance which route it will take.
+            self._transfers.spawn(transfer, self._start_plainly(transfer, prepared))
+            return
         for access in prepared.accesses:
             if access.ended:
                 raise again(access.ended)
@@ -171,7 +230,14 @@ class PreparedTransfers:
         if transfer.preconditions or not (prepared.shortcut and prepared.shortcut(transfer)):
             self._transfers.run(transfer, prepared.transport, prepared.plan)
 
+    async def _start_plainly(self, transfer: Transfer, it: Unplanned) -> Ran:
+        sides = await self._transfers.run_check(transfer, it.decode)
+        transfer.raise_if_stopped()
+        if planned := self._transfers.start_selections(transfer, it.putting, *sides):
+            planned.cancel()  # Nobody awaits it. A refusal is the transfer's outcome too.
+        return Ran.HANDED_OVER
+
     @staticmethod
     def release(client: Client, number: int) -> None:
-        if prepared := client.prepared.pop(number, None):
+        if prepared := client.prepared.pop(number, None) or client.unplanned.pop(number, None):
             prepared.release()

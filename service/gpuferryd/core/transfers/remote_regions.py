@@ -12,7 +12,6 @@ from gpuferryd.core.planning.planner import Selected
 from gpuferryd.core.planning.selection import Selection
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.core.transfers.transport import Network, RemotePart
-from gpuferryd.runtime.poller import Poller
 
 _MOST_PER_CLIENT = 1024
 
@@ -20,8 +19,8 @@ _MOST_PER_CLIENT = 1024
 class RemoteRegions:
     """Fills and bounds each client's `remote_shapes`, which end with that client."""
 
-    def __init__(self, settings: Settings, poller: Poller, host: Host, network: Network) -> None:
-        self._settings, self._poller, self._network = settings, poller, network
+    def __init__(self, settings: Settings, host: Host, network: Network) -> None:
+        self._settings, self._network = settings, network
         self._numbers = itertools.count(1)
         # The planner takes a part with no mapping to be empty. Nothing moves through this one.
         self._nowhere = Mapping(host, 0, 0)
@@ -56,8 +55,7 @@ class RemoteRegions:
             if (key := region_key(token)) in shapes:
                 continue
             if not (shape := self.known(client, token)):
-                asking = self._poller.spawn(self._network.parts_of(address, token))
-                parts = await transfer.follow(asking)
+                parts = await self._network.parts_of(transfer, address, token)
                 shape = self.known(client, token) or self.remember(client, token, parts)
             shapes[key] = shape
         return [(shapes[region_key(it.token)], it) for it in selections]

@@ -200,7 +200,7 @@ class Shortcuts:
 
     def __init__(self, settings: Settings, tokens: Tokens, transfers: Transfers) -> None:
         self._tokens, self._transfers = tokens.live, transfers
-        self._address_of = tokens.remote_address
+        self._address_of = transfers.remote_address
         self._allowed = "local" in settings.transports
 
     def piece(
@@ -219,7 +219,7 @@ class Shortcuts:
         if not (mapping := ours.mapping):
             return None
         if not (other and theirs):  # The token is no live one of this node.
-            if not (address := self._address_of(token)):
+            if not (address := self._address_of(transfer.client, token)):
                 return None
             like = RemotePlan(address, putting, Piece(mapping, ours.address, 0), token, other_part)
             return _PieceToAnotherNode(self._transfers.network, transfer.client, own, ours, like)
@@ -235,7 +235,7 @@ class Shortcuts:
         regions = transfer.client.regions
         if not (region := regions.get(ours.region)):
             return None
-        if theirs.token and (address := self._address_of(theirs.token)):
+        if address := self._address_of(transfer.client, theirs.token):
             return self._remote_template(transfer, address, putting, region.own, ours, theirs)
         if not self._allowed:
             return None

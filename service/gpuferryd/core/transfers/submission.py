@@ -10,7 +10,7 @@ from gpuferry.errors import Error, InvalidRequest, LimitExceeded, Unsupported, a
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.memory.regions import Access
-from gpuferryd.core.memory.tokens import Tokens
+from gpuferryd.core.memory.tokens import OwnerAway, Tokens
 from gpuferryd.core.planning.indexed import Indexed, IndexedPlans, IndexedSide
 from gpuferryd.core.planning.plan import Plan, RemotePlan, checked_piece
 from gpuferryd.core.planning.planner import (
@@ -20,11 +20,13 @@ from gpuferryd.core.planning.planner import (
     plan_local,
 )
 from gpuferryd.core.planning.selection import Selection
+from gpuferryd.core.transfers.owner_waits import OwnerWaits
 from gpuferryd.core.transfers.preconditions import Preconditions
 from gpuferryd.core.transfers.remote_regions import RemoteRegions
 from gpuferryd.core.transfers.request import Options, PieceRequest
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.core.transfers.transport import Network, P, Transport
+from gpuferryd.runtime.budgets import WAIT_BYTES
 from gpuferryd.runtime.checks import CheckBudget, LongChecks, TooLong
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.poller import Poller
@@ -75,13 +77,17 @@ class Transfers:
         local: Transport[Plan],
         network: Network,
         remote_regions: RemoteRegions,
+        owner_waits: OwnerWaits,
     ) -> None:
+        self.owner_waits = owner_waits
         self._settings, self._poller, self._checks, self._tokens = settings, poller, checks, tokens
         self.local, self.network, self.remote_regions = local, network, remote_regions
         self.indexed = IndexedPlans(settings.max_pieces)
         self._local_allowed = "local" in settings.transports
         #: Why no new transfer is accepted. Set while the daemon drains.
         self.refusal: Error | None = None
+        #: Why all transfers have been stopped. Set once it has drained.
+        self.stopped: Error | None = None
 
     # Accept.
 
@@ -103,6 +109,32 @@ class Transfers:
 
     # Check and plan.
 
+    def remote_address(self, client: Client, token: str) -> str:
+        """The address of the daemon that made a token, or "" for ours and for no token."""
+        if not token or token in self._tokens.live:
+            return ""
+        return self._tokens.remote_address(token, client.former_addresses)
+
+    def _start_once_back(
+        self,
+        transfer: Transfer,
+        token: str,
+        size: int,
+        start: Callable[[], "asyncio.Future[None] | None"],
+    ) -> None:
+        """Call `start` again when a token's owner has come back. It holds `size` bytes."""
+
+        async def wait_and_start() -> Ran:
+            await self.owner_waits.until_back(transfer, token)
+            transfer.raise_if_stopped()
+            if planned := start():
+                planned.cancel()  # Nobody awaits it. A refusal is the transfer's outcome too.
+            return Ran.HANDED_OVER
+
+        transfer.flag = 0  # Its client cannot be told in advance which route it will take.
+        transfer.charge(WAIT_BYTES + size)
+        self.spawn(transfer, wait_and_start())
+
     def start_piece(
         self, transfer: Transfer, putting: bool, request: PieceRequest, token: str
     ) -> None:
@@ -112,12 +144,17 @@ class Transfers:
         own = (client.regions.get(region) or client.region(region)).own
         ours = checked_piece(own.shape, part, offset, size)
         transfer.nbytes = size
-        if token and token not in tokens.live and (address := tokens.remote_address(token)):
+        if address := self.remote_address(client, token):
             self.check_remote(transfer, (own,))
             plan = RemotePlan(address, putting, ours, token, other_part, other_offset)
             self.run(transfer, self.network, plan)
             return
-        other = tokens.allowing(token, putting) if token else client.region(other_region).own
+        try:
+            other = tokens.allowing(token, putting) if token else client.region(other_region).own
+        except OwnerAway:
+            start = partial(self.start_piece, transfer, putting, request, token)
+            self._start_once_back(transfer, token, 0, start)
+            return
         theirs = checked_piece(other.shape, other_part, other_offset, size)
         if abs(ours.alias - theirs.alias) < size:
             raise InvalidRequest("destination: overlaps the source")
@@ -130,11 +167,11 @@ class Transfers:
         self, transfer: Transfer, putting: bool, ours: Indexed, theirs: Indexed
     ) -> None:
         """An index array on each side, for a caller that only awaits the outcome. Never raises."""
-        client, tokens, token = transfer.client, self._tokens, theirs.token
+        client, token = transfer.client, theirs.token
         transfer.route = None
         try:
             transfer.raise_if_stopped()
-            if token and token not in tokens.live and (address := tokens.remote_address(token)):
+            if address := self.remote_address(client, token):
                 own = client.region(ours.region).own
                 if plan := self._plan_indexed_remote(client, address, putting, own, ours, theirs):
                     self.check_remote(transfer, (own,))
@@ -158,7 +195,12 @@ class Transfers:
 
         If planning goes on in a thread, the result raises the refusal that it may yet end in.
         """
-        checked = self.check_rights(transfer, putting, sources, destinations)
+        try:
+            checked = self.check_rights(transfer, putting, sources, destinations)
+        except OwnerAway as away:
+            start = partial(self.start_selections, transfer, putting, sources, destinations)
+            self._start_once_back(transfer, away.token, footprint([*sources, *destinations]), start)
+            return None
         if checked.address:
             if remote := self.quick_remote_plan(transfer, checked):
                 transfer.nbytes = remote.ours.nbytes
@@ -193,7 +235,7 @@ class Transfers:
             side = "source of a put" if putting else "destination of a get"
             raise InvalidRequest(f"the {side} must be the caller's own region, not a token")
         own = [client.region(selection.region).own for selection in ours]
-        addresses = {it.token and tokens.remote_address(it.token) for it in theirs}
+        addresses = {self.remote_address(client, it.token) for it in theirs}
         if len(addresses) > 1:
             raise Unsupported("one transfer cannot reach several nodes; start one for each")
         if addresses and (address := addresses.pop()):
@@ -290,12 +332,13 @@ class Transfers:
     async def plan_remote(self, transfer: Transfer, checked: Checked) -> RemotePlan:
         address, putting, token = checked.address, checked.putting, checked.theirs[0].token
         ours = _shaped(checked.own, checked.ours)
+        others = tuple({selection.token for selection in checked.theirs} - {token})
         theirs = await self.remote_regions.selected(transfer, address, checked.theirs)
 
         def planning(budget: CheckBudget) -> RemotePlan:
             side, steps = plan_initiator(ours, theirs, putting, self._settings, budget)
             encoded = self.network.encode_steps(steps, budget)
-            return RemotePlan(address, putting, side, token, steps=encoded)
+            return RemotePlan(address, putting, side, token, steps=encoded, other_tokens=others)
 
         return await self.run_check(transfer, planning)
 

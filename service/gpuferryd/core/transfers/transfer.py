@@ -68,8 +68,7 @@ class Outcome(NamedTuple):
     @classmethod
     def of_failure(cls, error: Error, seconds: float, route: Route) -> "Outcome":
         # Thousands are kept for each client, so this is a short copy, with no traceback.
-        kept = type(error)(str(error)[:_LONGEST_MESSAGE], error.outcome_unknown)
-        return cls(kept, 0, seconds, route)
+        return cls(again(error, _LONGEST_MESSAGE), 0, seconds, route)
 
 
 COPY, KERNEL, MEMCPY = Route("local", "copy"), Route("local", "kernel"), Route("local", "memcpy")
@@ -85,7 +84,7 @@ class Transfer:
 
     It owns its deadline, its charges to budgets and its place in its client's table, until `end`.
     Some are in no client's table and have no outcome, and use the class only to take fair turns and
-    to be stopped: Read, Write and Prepare calls, which end with `release`, and `pools.Attempt`.
+    to be stopped: calls such as Read and Prepare, which end with `release`, and `pools.Attempt`.
 
     Stopping and ending are different things. A copy that a GPU or a NIC has begun cannot be
     cancelled, so `stop` only records why no more work should start, and wakes whatever waits.
@@ -101,6 +100,8 @@ class Transfer:
     #: The only transport that it may use, or "" for any.
     transport = ""
     timeout = 60.0
+    #: The most seconds that it waits for a token's owner, if that is less than its timeout.
+    longest_owner_wait = math.inf
     #: For the owner of its other side, once the bytes have arrived.
     notification: bytes | None = None
     #: What must happen before it may move a byte. None once nothing is left to wait for.
@@ -178,7 +179,7 @@ class Transfer:
     def reserve_notification(self, others: "Sequence[Access]") -> None:
         """Make room for its notification now, so that it cannot fail after the bytes have moved."""
         if self.notification is not None:
-            if len({access.region_number for access in others}) != 1:
+            if len({access.mailbox for access in others}) != 1:
                 raise InvalidRequest("notify: the other side must be exactly one region")
             others[0].mailbox.reserve(others[0], self.notification)
             self._notifies = others[0]

@@ -100,11 +100,13 @@ class Network(Transport[RemotePlan]):
         """For small puts with no keywords, which need no plans of their own."""
 
     @abstractmethod
-    async def parts_of(self, address: str, token: str) -> list[RemotePart]:
+    async def parts_of(self, transfer: Transfer, address: str, token: str) -> list[RemotePart]:
         """Ask a token's owner what the token covers."""
 
     @abstractmethod
-    async def check_rights(self, address: str, token: str, writing: bool) -> None:
+    async def check_rights(
+        self, transfer: Transfer, address: str, token: str, writing: bool
+    ) -> None:
         """Ask a token's owner whether it may be written to, or else read from. Raises if not."""
 
     @abstractmethod

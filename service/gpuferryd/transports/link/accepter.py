@@ -3,9 +3,9 @@
 import asyncio
 import secrets
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
-from gpuferry.errors import Error, InvalidRequest, LimitExceeded, Unsupported
+from gpuferry.errors import Error, InvalidRequest, LimitExceeded, Unavailable, Unsupported
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.transports.channel import SETUP_SECONDS
 from gpuferryd.transports.link import handshake
@@ -22,10 +22,26 @@ class Accepter:
         self.links: dict[bytes, Link] = {}
         self.failures = 0
         self._secrets: dict[bytes, bytes] = {}
+        self._leaving, self._link_ended = False, asyncio.Event()
+
+    def leave(self) -> Awaitable[None]:
+        """Take no more links, and ask the peers to close theirs. The result ends when they have."""
+        self._leaving = True
+        for link in self.links.values():
+            if link.hears_leaving:
+                link.announce_leaving()
+        return self._closed_by_peers()
+
+    async def _closed_by_peers(self) -> None:
+        while any(link.hears_leaving for link in self.links.values()):
+            self._link_ended.clear()
+            await self._link_ended.wait()
 
     def connect(self, request: pb.ConnectRequest) -> pb.ConnectResponse:
         """Agree on terms. The dialer then opens sockets, which prove that they know the secret."""
         settings, asked = self._context.settings, request.terms
+        if self._leaving:
+            raise Unavailable("the daemon is shutting down")
         if not (versions := set(request.versions) & set(VERSIONS)):
             raise Unsupported(
                 f"the peer speaks versions {list(VERSIONS)} of the daemons' protocol, "
@@ -43,6 +59,7 @@ class Accepter:
         def on_lost(_: Error) -> None:
             del self.links[name], self._secrets[name]
             self.failures += not link.retired
+            self._link_ended.set()
 
         link.offers, link.on_lost = self._serve(link), on_lost
         self.links[name], self._secrets[name] = link, secret

@@ -8,7 +8,7 @@ from time import perf_counter
 
 from gpuferry._shared.array_spec import checked_spec
 from gpuferry._shared.compact import pack_form
-from gpuferry.errors import InvalidRequest, LimitExceeded, Unavailable, Unsupported
+from gpuferry.errors import Error, InvalidRequest, LimitExceeded, Unavailable, Unsupported, in_doubt
 from gpuferry.v1 import ferry_pb2, memory_pb2
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.config.settings import MIB
@@ -19,10 +19,11 @@ from gpuferryd.core.memory.device import (
     SMALL_COPY_BYTES,
     Replay,
 )
-from gpuferryd.core.memory.tokens import lacks_right
+from gpuferryd.core.memory.tokens import lacks_right, owner_of
 from gpuferryd.core.planning.plan import Integers, RemotePlan
 from gpuferryd.core.planning.selection import Selection, Step
 from gpuferryd.core.planning.views import Positions
+from gpuferryd.core.transfers.owner_waits import OwnerWaits
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.core.transfers.transport import InlinePut, Network, RemotePart
 from gpuferryd.runtime.checks import CheckBudget
@@ -33,6 +34,7 @@ from gpuferryd.transports.link.initiator import WindowedInitiator
 from gpuferryd.transports.link.inline_put import SOON_SENT, InlinePuts, InlineReplay
 from gpuferryd.transports.link.link import Link, LinkContext
 from gpuferryd.transports.link.peer import Peer
+from gpuferryd.transports.link.returns import Returns
 from gpuferryd.transports.link.send_buffer import SendBuffer
 from gpuferryd.transports.staging.windows import Staging
 
@@ -46,13 +48,14 @@ _MOMENT_SECONDS = 0.1
 class Dialer(Network):
     """Owns the links that this daemon opens. Each ends when it fails, or has long been idle."""
 
-    def __init__(self, context: LinkContext, staging: Staging) -> None:
+    def __init__(self, context: LinkContext, staging: Staging, owner_waits: OwnerWaits) -> None:
         self._context, self._settings, self._staging = context, context.settings, staging
         self.names = [fabric.name for fabric in context.fabrics]
         #: By address: those that are open, and those being opened.
         self.peers: dict[str, Peer] = {}
         self.failures = 0
         self._plan_numbers = itertools.count(1)
+        self._returns = Returns(context.poller, owner_waits, self._peer)
 
     def _peer(self, address: str) -> Peer:
         if address not in self.peers:
@@ -71,26 +74,42 @@ class Dialer(Network):
             raise LimitExceeded(f"this daemon is busy with max_links ({len(self.peers)}) peers")
         min(idle, key=lambda link: link.used).retire("it made room for another")
 
-    def _forget(self, peer: Peer) -> None:
-        """Its link has ended, or never came up. New work dials again."""
+    def _forget(self, peer: Peer, failed: bool) -> None:
+        """Its link has ended, is about to, or never came up. New work dials again."""
         if self.peers.get(peer.address) is peer:
             del self.peers[peer.address]
-            self.failures += not (peer.link and peer.link.retired)
+            self.failures += failed
 
-    # Calls.
+    async def _peer_for(self, transfer: Transfer, address: str, *tokens: str) -> Peer:
+        """A peer whose link is open, once the owners of these tokens are not on their way back."""
+        while True:
+            peer = self.peers.get(address)
+            if not (token := _unsettled(peer.link if peer else None, tokens)):
+                await transfer.follow((peer := self._peer(address)).opening)
+                return peer
+            await self._returns.wait(transfer, address, token)
 
-    async def describe(self, address: str, token: str) -> pb.DescribeResponse:
-        answer = await self._peer(address).call("Describe", pb.DescribeRequest(token=token))
+    async def _link_for(self, transfer: Transfer, plan: RemotePlan) -> Link:
+        peer = await self._peer_for(transfer, plan.address, plan.token, *plan.other_tokens)
+        return peer.opening.result()
+
+    # Calls. Stopping the transfer that stands for one ends the wait for its answer.
+
+    async def describe(self, call: Transfer, address: str, token: str) -> pb.DescribeResponse:
+        peer, request = await self._peer_for(call, address, token), pb.DescribeRequest(token=token)
+        answer = await call.follow(peer.call("Describe", request))
         with ExitStack() as held:
             return await self._context.large_messages.decode(
                 pb.DescribeResponse, answer, None, held
             )
 
-    async def parts_of(self, address: str, token: str) -> list[RemotePart]:
-        return self.parts_in(await self.describe(address, token))
+    async def parts_of(self, transfer: Transfer, address: str, token: str) -> list[RemotePart]:
+        return self.parts_in(await self.describe(transfer, address, token))
 
-    async def check_rights(self, address: str, token: str, writing: bool) -> None:
-        region = (await self.describe(address, token)).region
+    async def check_rights(
+        self, transfer: Transfer, address: str, token: str, writing: bool
+    ) -> None:
+        region = (await self.describe(transfer, address, token)).region
         if not (region.write if writing else region.read):
             raise lacks_right(writing)
 
@@ -105,14 +124,22 @@ class Dialer(Network):
         except InvalidRequest as error:
             raise Unavailable(f"the peer describes a part that we cannot read: {error}") from None
 
-    async def notify(self, address: str, notification: ferry_pb2.NotifyRequest) -> None:
-        await self._peer(address).call("Deliver", pb.DeliverRequest(notification=notification))
+    async def notify(self, call: Transfer, address: str, note: ferry_pb2.NotifyRequest) -> None:
+        peer = await self._peer_for(call, address, note.token)
+        call.raise_if_stopped()
+        try:
+            await call.follow(peer.call("Deliver", pb.DeliverRequest(notification=note)))
+        except Error as error:
+            if call.failure:  # The delivery goes on without us.
+                raise in_doubt(error) from None
+            raise
 
     async def probe(self, address: str) -> tuple[Link, float]:
         """A link, and the seconds that a call to its peer takes."""
-        link, began = await asyncio.shield(self._peer(address).opening), perf_counter()
+        peer = self._peer(address)
+        link, began = await asyncio.shield(peer.opening), perf_counter()
         with suppress(InvalidRequest):  # Its refusal is an answer too.
-            await self.describe(address, "")
+            await peer.call("Describe", pb.DescribeRequest())
         return link, perf_counter() - began
 
     # Transfers.
@@ -139,6 +166,10 @@ class Dialer(Network):
         peer = self.peers.get(plan.address)
         if not (peer and (link := peer.link)) or link.lost or link.eager_bytes > _MOST_UNANSWERED:
             return False
+        if owner_of(plan.token)[0] not in link.settled_owners:
+            return False
+        if plan.other_tokens and _unsettled(link, plan.other_tokens):
+            return False
         if _suits_compact(link, transfer, plan):
             inline = _is_inline(plan) and self.inline_put(plan, transfer.client)
             if not (inline and inline.start(transfer, plan.ours.runs(), plan.where)):
@@ -157,7 +188,7 @@ class Dialer(Network):
         return InlinePuts(self.peers, self._staging, like, client)
 
     async def prepare(self, transfer: Transfer, plan: RemotePlan) -> None:
-        link = await transfer.follow(self._peer(plan.address).opening)
+        link = await self._link_for(transfer, plan)
         # A large transfer is offered before its preconditions hold, so that the other node plans
         # meanwhile, and can end it if its token is revoked. A small one waits here instead, since
         # its bytes go with the offer. One in between waits here only for a moment.
@@ -165,13 +196,17 @@ class Dialer(Network):
             small = transfer.nbytes <= SMALL_COPY_BYTES
             if small or await waits.settle_within(_MOMENT_SECONDS):
                 await transfer.wait_for_preconditions()
-                await transfer.follow(self._peer(plan.address).opening)
+                await self._link_for(transfer, plan)
         transfer.raise_if_stopped()
 
     async def run(self, transfer: Transfer, plan: RemotePlan) -> None:
-        link = await transfer.follow(self._peer(plan.address).opening)
+        link = await self._link_for(transfer, plan)
         offer = _offer(link, transfer, plan)
-        await WindowedInitiator(link, self._staging, transfer, plan).run(offer)
+        link.users += 1
+        try:
+            await WindowedInitiator(link, self._staging, transfer, plan).run(offer)
+        finally:
+            link.users -= 1
 
     def encode_steps(self, steps: Sequence[Step], budget: CheckBudget) -> bytes:
         offer = pb.Offer()
@@ -179,6 +214,12 @@ class Dialer(Network):
             budget.spend(5000 + 100 * len(parts))
             _write_selection(offer.steps.add(parts=parts, orders=orders).selection, selection)
         return offer.SerializeToString()
+
+
+def _unsettled(link: Link | None, tokens: Sequence[str]) -> str:
+    """One of the tokens whose owner may be on its way back, or "" if none is."""
+    settled = link.settled_owners if link else ("",)
+    return next((token for token in tokens if owner_of(token)[0] not in settled), "")
 
 
 def _is_inline(plan: RemotePlan) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from gpuferryd.config.settings import MIB
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.memory.device import Replay
+from gpuferryd.core.memory.tokens import owner_of
 from gpuferryd.core.planning.plan import RemotePlan, Runs
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.core.transfers.transport import InlinePut
@@ -31,6 +32,7 @@ class InlinePuts(InlinePut):
         self._like, self._address, self._device = like, like.address, like.ours.device
         self._from_gpu = self._device is not staging.host
         self._layout = OfferLayout(like, client)
+        self._owners = {owner_of(token)[0] for token in (like.token, *like.other_tokens)}
         #: The arguments of `check`, for `launch`.
         self._checked: tuple[int, Runs, int | bytes] = 0, (), 0
         #: From `launch` to `follow`: the link, its buffer, the offer's number, the offer after its
@@ -39,7 +41,7 @@ class InlinePuts(InlinePut):
 
     def check(self, size: int, runs: Runs, where: int | bytes) -> bool:
         self._checked, peer = (size, runs, where), self._peers.get(self._address)
-        if not (peer and (link := peer.link)):
+        if not (peer and (link := peer.link) and self._owners <= link.settled_owners):
             return False
         return size <= link.largest_inline and link.eager_bytes < SOON_SENT
 

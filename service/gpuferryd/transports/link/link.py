@@ -41,6 +41,8 @@ GRACE_SECONDS = 1.0
 _IDLE_SECONDS = 600
 # At most so many eager messages leave in one write.
 _TOGETHER = 16
+# How often a link whose peer is leaving looks whether it has become idle.
+_LEAVING_PERIOD = 0.005
 
 
 class LinkContext(NamedTuple):
@@ -67,6 +69,7 @@ class LinkContext(NamedTuple):
             max_message_bytes=settings.max_message_bytes,
             short_offers=True,
             compact_frames=True,
+            hears_leaving=True,
         )
         for fabric in self.fabrics:
             fabric.offer(ours, asked)
@@ -153,6 +156,15 @@ class Link(asyncio.Protocol):
         #: Only at the end that accepted the link.
         self.offers: OfferHandler | None = None
         self.on_lost: Callable[[Error], None] = lambda error: None
+        #: The peer closes the link in good order when told that we are leaving.
+        self.hears_leaving = theirs.hears_leaving
+        #: The end that accepted it is about to exit. Nothing new may start on it.
+        self._leaving = False
+        self.on_leaving: Callable[[], None] = lambda: None
+        #: Calls and transfers that count on the link, and may not be among its exchanges.
+        self.users = 0
+        #: The identities that are known not to be on their way back to the peer; see `Returns`.
+        self.settled_owners = {""}
         self._timeout = settings.peer_timeout
         self._max_frame = settings.max_message_bytes + 4 * MIB
         self._transport: asyncio.Transport | None = None
@@ -179,6 +191,8 @@ class Link(asyncio.Protocol):
         if early := self._early_socket:
             self._early_socket = None
             self.add_eager_socket(*early)
+        if self._leaving:
+            self.announce_leaving()
 
     def add_eager_socket(self, sock: socket.socket, ciphers: Ciphers) -> None:
         if self.lost or self.eager_socket or self._early_socket:
@@ -377,12 +391,28 @@ class Link(asyncio.Protocol):
             self.offers.offered(message, payload)
         elif kind == "forget" and self.offers:
             self.offers.forget(message.forget)
+        elif kind == "leaving" and self.dialled and not self._leaving:
+            self._leaving = True
+            self.on_leaving()
+            self.poller.loop.call_later(_LEAVING_PERIOD, self._retire_once_idle)
         elif kind in ("broken", "pairing"):
             for endpoint in self.endpoints.values():
                 endpoint.hear(kind, message)
         elif kind and (exchange := self.exchanges.get(number)):
             exchange.hear(kind, message, payload)
         return None
+
+    def announce_leaving(self) -> None:
+        """At the end that accepted the link."""
+        self._leaving = True
+        if self._transport:
+            self.send(pb.PeerMessage(leaving=True))
+
+    def _retire_once_idle(self) -> None:
+        if not (self.exchanges or self.eager_bytes or self.users):
+            self.retire("it is shutting down")
+        elif not self.lost:
+            self.poller.loop.call_later(_LEAVING_PERIOD, self._retire_once_idle)
 
     def retire(self, reason: str) -> None:
         """Close a link that has not failed."""
@@ -411,11 +441,9 @@ class Link(asyncio.Protocol):
         if self.offers:
             self.offers.close()
         self.on_lost(error)
-        self.on_lost, self.offers, self.endpoints = (
-            lambda error: None,
-            None,
-            {},
-        )  # They refer to us.
+        # These refer to us.
+        self.on_lost, self.on_leaving = lambda error: None, lambda: None
+        self.offers, self.endpoints = None, {}
 
 
 keep_old_names(__name__)

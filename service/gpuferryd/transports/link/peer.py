@@ -5,6 +5,7 @@ import ipaddress
 import logging
 import socket
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import grpc
@@ -39,8 +40,9 @@ class Peer:
         context: LinkContext,
         address: str,
         send_buffer: SendBuffer,
-        on_gone: Callable[["Peer"], None],
+        on_gone: Callable[["Peer", bool], None],
     ) -> None:
+        """`on_gone` is told, once it takes no new work, whether that is a failure."""
         self._context, self._settings, self._on_gone = context, context.settings, on_gone
         self._seconds = min(SETUP_SECONDS, self._settings.peer_timeout)
         self._channel: grpc.aio.Channel | None = None
@@ -64,7 +66,7 @@ class Peer:
         return self.link
 
     def _forget(self, _: Exception) -> None:
-        self._on_gone(self)
+        self._on_gone(self, not (self.link and self.link.retired))
         self.send_buffer.close()
         if self._channel:
             self._context.poller.spawn(self._channel.close(self._seconds))
@@ -84,7 +86,7 @@ class Peer:
             raise ConnectionError("it answered with terms that we did not offer")
         terms.encrypt_payloads |= ours.encrypt_payloads
         link = Link(context, self.address, terms, dialled=True)
-        link.on_lost = self._forget
+        link.on_lost, link.on_leaving = self._forget, partial(self._on_gone, self, False)
         try:
             if terms.eager_socket:  # First, so that the peer has it before any offer needs it.
                 link.add_eager_socket(*await self._dial(Role.EAGER, 0))
@@ -146,10 +148,19 @@ class Peer:
         async with asyncio.timeout(self._seconds):
             return await self._dial(Role.TO_DIALER if inward else Role.TO_OWNER, number)
 
-    async def call(self, method: str, request: Any) -> bytes:
-        link = await asyncio.shield(self.opening)
+    def call(self, method: str, request: Any) -> "asyncio.Task[bytes]":
+        """Begin a call, once `opening` has succeeded. A leaving peer stays until it has ended."""
+        link = self.opening.result()
         link.used = link.poller.loop.time()
-        return await self._ask(method, request)
+        link.users += 1
+
+        async def ask() -> bytes:
+            try:
+                return await self._ask(method, request)
+            finally:
+                link.users -= 1
+
+        return link.poller.spawn(ask())
 
     async def _ask(self, method: str, request: Any) -> bytes:
         channel = self._current_channel()

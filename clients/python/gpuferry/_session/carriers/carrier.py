@@ -1,7 +1,7 @@
 """The interface between a connection and whatever carries its messages to the daemon."""
 
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from gpuferry._session.carriers.ring import Ring
@@ -69,6 +69,13 @@ class Carrier(Protocol):
         """Open another connection to the daemon, for the caller to own.
 
         Only if `supports_serving`.
+        """
+
+    def departure(self) -> Callable[[], object]:
+        """What sleeps until the daemon begins to exit, dies, or ends this client.
+
+        Only once, for a client that has attached with an identity. Call the result once too, on
+        any thread: it needs no lock, and takes nothing from `receive`.
         """
 
     def abort(self) -> None:

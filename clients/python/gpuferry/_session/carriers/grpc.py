@@ -5,7 +5,7 @@ import queue
 import socket
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -30,6 +30,8 @@ _OPTIONS = (
     ("grpc.enable_http_proxy", 0),
 )
 _PING_SECONDS = 10
+# What gRPC reports for a call whose connection or server has gone.
+_BROKEN = errors.Cancelled.code, Unavailable.code
 # A machine that dies closes no socket, so over TCP the daemon is pinged.
 _KEEPALIVE = (
     ("grpc.keepalive_time_ms", 1000 * _PING_SECONDS),
@@ -110,7 +112,12 @@ class GrpcCarrier:
         #: daemon, a Status call is made whenever the channel has been idle for this long.
         self._max_idle_seconds: float | None = None
         self._farewell: Response | None = None
-        self._aborted = self._forked = False
+        self._aborted = self._forked = self._ending = False
+        #: The client has an identity, and so makes unanswered calls again after a restart.
+        self._reconnects = False
+        self._departed: queue.SimpleQueue[None] = queue.SimpleQueue()
+        #: Each gets an item once the answer to a Notify has been delivered.
+        self._notifying: dict[int, queue.SimpleQueue[None]] = {}
         self._header: tuple[tuple[str, str], ...] = ()
         self._outbox: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
         self._inbox: deque[Response] = deque()
@@ -153,6 +160,9 @@ class GrpcCarrier:
             os.eventfd_write(self._eventfd, 1)
         return [*arrived, farewell] if farewell else arrived
 
+    def departure(self) -> Callable[[], object]:
+        return self._departed.get
+
     def abort(self) -> None:
         if not self._aborted:
             self._outbox.put(Request(detach=pb.DetachRequest()))
@@ -166,6 +176,7 @@ class GrpcCarrier:
 
     def close(self) -> None:
         self._outbox.put(None)
+        self._departed.put(None)
         with self._eventfd_lock:
             self._close_eventfd()
         if not self._forked:
@@ -206,6 +217,7 @@ class GrpcCarrier:
         method, argument = _method_and_argument(request)
         try:
             if name == "attach":
+                self._reconnects = request.attach.HasField("identity")
                 stream = channel.unary_stream(method)(argument, wait_for_ready=True)
                 start_thread("gpuferry-news", partial(self._listen, request.id, stream))
             elif name == "read":
@@ -214,6 +226,8 @@ class GrpcCarrier:
             elif name == "write":
                 result = channel.stream_unary(method)(iter([argument]), metadata=self._header)
                 self._deliver(Response(id=request.id, result=result))
+            elif name == "notify" and self._reconnects:
+                self._notify(request, channel.unary_unary(method), argument)
             elif request.id:
                 call = channel.unary_unary(method).future(argument, metadata=self._header)
                 call.add_done_callback(partial(self._answered, request))
@@ -227,6 +241,22 @@ class GrpcCarrier:
             cause = errors.LimitExceeded(f"the call could not be made: {error}")
             self._deliver(Response(id=request.id, error=errors.encode(cause)))
 
+    def _notify(self, request: Request, method: Any, argument: bytes) -> None:
+        """The farewell must not overtake this answer, or the client would notify again."""
+        with self._eventfd_lock:
+            if self._ending:
+                return
+            call = method.future(argument, metadata=self._header)
+            self._notifying[request.id] = queue.SimpleQueue()
+        call.add_done_callback(partial(self._answered, request))
+        call.add_done_callback(lambda _: self._notifying.pop(request.id).put(None))
+
+    def _await_notifying(self) -> None:
+        with self._eventfd_lock:
+            self._ending, answers = True, list(self._notifying.values())
+        for answered in answers:
+            answered.get()
+
     def _answered(self, request: Request, call: Any) -> None:
         if call.code() == grpc.StatusCode.OK:
             self._deliver(Response(id=request.id, result=call.result()))
@@ -236,10 +266,14 @@ class GrpcCarrier:
     def _failed(self, request: Request, failure: Any) -> None:
         """Report a failed call as its answer, or a refused put or get as the transfer's end."""
         error = _error(failure)
+        if self._reconnects and error.code in _BROKEN and not _refusal(failure):
+            if not request.HasField("notify"):
+                return  # The Attach stream breaks too, and its farewell settles this request.
+            error.outcome_unknown = True
         if request.id:
             self._deliver(Response(id=request.id, error=error))
         elif number := request.put.transfer.id or request.get.transfer.id:
-            error.outcome_unknown = error.code == Unavailable.code
+            error.outcome_unknown = error.code == Unavailable.code and not error.not_started
             outcome = pb.Outcome(id=number, error=error)
             self._deliver(Response(news=pb.AttachResponse(outcomes=[outcome])))
 
@@ -259,6 +293,8 @@ class GrpcCarrier:
                         self._outbox.put(Request(status=pb.StatusRequest()))
                     self._deliver(Response(id=number, result=data))
                 else:
+                    if news.HasField("farewell"):
+                        self._await_notifying()
                     self._deliver(Response(news=news))
         except grpc.RpcError as failure:
             error.message += f": {failure.details()}"
@@ -267,9 +303,17 @@ class GrpcCarrier:
             # gRPC raises the stream object itself, and this frame holds that stream. With the
             # traceback they would form a reference cycle.
             failure.__traceback__ = None
-        self._farewell = Response(news=pb.AttachResponse(farewell=error))
+        self._await_notifying()
+        self._farewell = Response(news=pb.AttachResponse(farewell=error, exiting=True))
         self._deliver(self._farewell)
+        self._departed.put(None)
 
 
 def _error(failure: Any) -> pb.Error:
-    return pb.Error(code=failure.code().value[0], message=failure.details())
+    code, not_started = failure.code().value[0], _refusal(failure) == "not-started"
+    return pb.Error(code=code, message=failure.details(), not_started=not_started)
+
+
+def _refusal(failure: Any) -> str:
+    """What kind of refusal the daemon has answered with, or "" if it has not answered."""
+    return str(dict(failure.trailing_metadata() or ()).get("gpuferry-refusal", ""))

@@ -1,9 +1,10 @@
 """Carry a client's messages over the daemon's local Unix socket, and through a ring beside it."""
 
+import os
 import select
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -96,17 +97,22 @@ class LocalCarrier:
             if ring:
                 ring.socket_writes = ring.words[SOCKET_WRITES]
             if arrived := frames.read():
-                # Only the answer to Attach brings a descriptor, which is the daemon's pidfd.
+                # Only the answer to Attach brings descriptors; see `local.proto`.
                 frames.takes_descriptors = False
             elif frames.unsent:
                 frames.flush()
                 self._update_ring()
         except (ConnectionError, LimitExceeded) as error:
             self._await_exit()
-            arrived = [_farewell(f"lost the daemon: {error}")]
+            arrived = [_farewell(f"lost the daemon: {error}", exiting=True)]
         # The ring is read last and passed on first. So whatever a frame on the socket has waited
         # for, such as the end of a transfer on a region that is closing, comes before that frame.
         return [*ring.read(), *arrived] if ring else arrived
+
+    def departure(self) -> Callable[[], object]:
+        if self._frames.dropped_descriptors or not self._frames.descriptors:
+            raise LimitExceeded("this process has too many open files to watch its daemon")
+        return partial(_await_closing, self._frames.descriptors.pop())
 
     def _await_exit(self) -> None:
         """Wait briefly for the daemon's process to exit.
@@ -165,8 +171,14 @@ def _poll_briefly(descriptor: int, event: int) -> bool:
     return bool(poll.poll(_EXIT_MILLISECONDS))
 
 
-def _farewell(reason: str) -> Response:
-    return Response(news=AttachResponse(farewell=errors.encode(Unavailable(reason))))
+def _await_closing(pipe: int) -> None:
+    os.read(pipe, 1)
+    os.close(pipe)
+
+
+def _farewell(reason: str, exiting: bool = False) -> Response:
+    farewell = errors.encode(Unavailable(reason))
+    return Response(news=AttachResponse(farewell=farewell, exiting=exiting))
 
 
 def _dial(path: Path, timeout: float) -> socket.socket:

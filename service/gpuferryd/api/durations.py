@@ -1,0 +1,15 @@
+"""Decode the fields of requests that hold a number of seconds."""
+
+import math
+
+from google.protobuf.message import Message
+
+from gpuferry.errors import InvalidRequest
+
+
+def seconds_in(request: Message, field: str, default: float = math.inf) -> float:
+    """The value of an optional field, or the default if it is left out."""
+    seconds: float = getattr(request, field) if request.HasField(field) else default
+    if not seconds >= 0:
+        raise InvalidRequest(f"{field}: {seconds} is not a number of seconds")
+    return seconds
