@@ -103,7 +103,7 @@ build/nixl: | .venv/has-base
 	$(BIN)/pip install --quiet --no-deps --target $@ nixl==1.5.2 nixl-cu12==1.5.2
 
 soak: .venv/has-test
-	SOAK_SECONDS=600 $(BIN)/pytest -q -s tests/transfers/test_model.py -k soak
+	SOAK_SECONDS=600 $(BIN)/pytest -q -s tests/transfers/test_model.py tests/restarts/test_traffic.py -k soak
 
 # On an NVIDIA GPU, with the CUDA toolkit.
 check-kernel: .venv/has-test

@@ -12,6 +12,7 @@ import pytest
 import gpuferry
 from gpuferry import nixl
 from tests.support.hardware import Memory, fault, standin_only
+from tests.support.nodes import Restartable
 from tests.support.processes import child, eventually
 
 BLOCK, BLOCKS = 4096, 96
@@ -198,6 +199,24 @@ def test_a_dead_peer_is_a_disconnect_and_is_forgotten(agents, far_daemon):
     assert not near.check_remote_metadata("doomed")
     with pytest.raises(nixl.nixlRemoteDisconnectError):
         near.add_remote_agent(bytes.fromhex(metadata))
+
+
+def test_agents_ride_through_a_restart(monkeypatch):
+    with Restartable() as node:
+        monkeypatch.setenv("GPUFERRY_RUN_DIR", node.run_dir)
+        near, far = nixl.nixl_agent("near"), nixl.nixl_agent("far")
+        ours, theirs = Memory(BLOCK, "cuda:0"), Memory(BLOCK, "cuda:0")
+        sides = [register(*pair)[0].trim() for pair in ((near, [ours]), (far, [theirs]))]
+        peer = near.add_remote_agent(far.get_agent_metadata())
+        handle = near.initialize_xfer("WRITE", *sides, peer, b"sent")
+        for how in signal.SIGTERM, signal.SIGKILL:
+            node.restart(how)
+            ours.write(np.full(BLOCK, how, np.uint8))
+            assert finish(near, handle) == "DONE"
+            assert (theirs.read() == how).all()
+            assert eventually(far.get_new_notifs) == {"near": [b"sent"]}
+        for agent in near, far:
+            agent._client.close()
 
 
 def test_what_it_lacks_and_bad_memory_are_named(agents):

@@ -79,6 +79,12 @@ def test_kv_handoff_gives_the_tokens_of_a_single_process(options, path):
     assert path in output
 
 
+def test_a_second_worker_takes_the_kept_model_and_generates_the_same_tokens():
+    output = python(EXAMPLES / "kept_model.py", *MODEL)
+    assert re.findall(r"worker \d+ (loaded|took)", output) == ["loaded", "took"]
+    assert "the same tokens" in output
+
+
 def test_weight_sync_gives_the_replicas_the_trainers_logits():
     output = python(EXAMPLES / "weight_sync.py", *MODEL)
     assert "logits of all 2 replicas equal" in output

@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 
 import gpuferry
+from gpuferry import nixl
 from tests.conftest import checked_daemon, target
 from tests.support.certificates import Authority
 from tests.support.hardware import busy_stream, memory, noise, on_gpu
-from tests.support.nodes import free_address
+from tests.support.nodes import Restartable, free_address
 from tests.support.processes import run_child
 from tests.support.proxy import Proxy
 
@@ -147,3 +148,40 @@ def test_an_idle_clients_pings_offend_no_daemon(daemons):
             regions.append(stack.enter_context(gpuferry.connect(where)).allocate(1))
         time.sleep(55)
         assert [region.read() for region in regions] == [b"\0"] * 2
+
+
+def test_what_the_released_daemon_lacks_is_named(daemons, monkeypatch):
+    old = daemons["released", "near"]
+    with pytest.raises(gpuferry.Unsupported, match="reconnect"):
+        gpuferry.connect(old.run_dir, reconnect=1)
+    with old.connect() as ferry:
+        region = ferry.allocate_like([np.empty(2), np.empty(3)], "cuda:0")
+        assert region.read(1) == bytes(24)
+        for call in region.keep, ferry.kept, ferry.drop:
+            with pytest.raises(gpuferry.Unsupported, match="no kept regions"):
+                call("model")
+    monkeypatch.setenv("GPUFERRY_RUN_DIR", old.run_dir)
+    nixl.nixl_agent("with no reconnect")._client.close()
+
+
+def test_a_released_daemon_uses_a_token_across_its_owners_restart(daemons):
+    with (
+        Restartable() as node,
+        node.connect() as owner,
+        daemons["released", "near"].connect() as ferry,
+    ):
+        (owned := owner.allocate(2)).write(b"ok")
+        theirs = ferry.open(owned.share())
+        for _ in range(2):
+            ferry.get(theirs, mine := ferry.allocate(2)).wait()
+            assert mine.read() == b"ok"
+            node.restart()
+            owner.status()
+
+
+def test_a_downgrade_ends_a_reconnecting_client_and_says_why():
+    with Restartable() as node, node.connect() as ferry:
+        with mock.patch.dict(os.environ, environment("released")):
+            node.restart()
+        with pytest.raises(gpuferry.Unavailable, match=r"release.*lacks it"):
+            ferry.status()

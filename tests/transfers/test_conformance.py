@@ -160,7 +160,7 @@ def test_a_waiting_transfer_ends_and_nothing_lands_late(world, ending):
         transfer = sender.put(world.mine, theirs, stream=stream, timeout=timeout, notify=b"late")
         follower = sender.put(world.mine[0], spare, after=[transfer])
         sender.status()  # The daemon has seen both by the time that it answers this.
-        kept = world.owned._buffer
+        kept = world.owned._views
         {
             "cancel": transfer.cancel,
             "revoke": lambda: world.owned.revoke(token),

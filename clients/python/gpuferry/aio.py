@@ -10,14 +10,15 @@ from contextlib import suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
-from gpuferry._session import registration
+from gpuferry._session import allocation, kept, registration
 from gpuferry._session.carriers.carrier import Carrier
 from gpuferry._session.connecting import new_session
 from gpuferry._session.protocol import Pending
 from gpuferry._session.session import Session, seconds
 from gpuferry._session.threads import start_thread
+from gpuferry._streams import ordering
 from gpuferry.prepared import PreparedBase
-from gpuferry.regions import OtherRegion, OwnRegion, opening
+from gpuferry.regions import OtherRegion, OwnRegion, dropping, listing, opening
 from gpuferry.transfers import Options, Receipt, Side, TransferBase
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Request
@@ -319,9 +320,13 @@ class Region(OwnRegion):
         for request in self._writes(data, part, offset):
             await self.session.answer(request)
 
+    async def keep(self, name: str, ttl: float | None = None) -> None:
+        streams = ordering.current_streams(self.origins)  # Those of the caller's thread.
+        await _in_thread(lambda: self._keep(name, ttl, streams), lambda _: None)
+
     async def close(self) -> None:
         await self.session.answer(self.session.close_region(self._inbox))
-        self._buffer = None
+        self._views = None
 
     async def __aenter__(self) -> Self:
         return self
@@ -353,9 +358,16 @@ class Client:
         return await self._region(lambda: registration.register(self._session, arrays))
 
     async def allocate(self, shape: Any, dtype: Any = "uint8", device: Any = "cpu") -> Region:
-        return await self._region(
-            lambda: registration.allocate(self._session, shape, dtype, device)
-        )
+        return await self._region(lambda: allocation.allocate(self._session, shape, dtype, device))
+
+    async def allocate_like(self, source: Any, device: Any = None) -> Region:
+        return await self._region(lambda: allocation.allocate_like(self._session, source, device))
+
+    async def kept(self, name: str) -> Region:
+        return await self._region(lambda: kept.take(self._session, name))
+
+    async def drop(self, name: str) -> None:
+        await self._session.answer(dropping(self._session, name))
 
     async def _region(self, make: Callable[[], registration.RegionState]) -> Region:
         session = self._session
@@ -408,6 +420,9 @@ class Client:
     async def status(self) -> pb.StatusResponse:
         answer = await self._session.answer(Request(status=pb.StatusRequest()))
         return pb.StatusResponse.FromString(answer)
+
+    async def regions(self) -> pb.RegionsResponse:
+        return pb.RegionsResponse.FromString(await self._session.answer(listing(self._session)))
 
     async def close(self) -> None:
         await self._session.answer(self._session.detach())

@@ -3,11 +3,12 @@
 import os
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
-from gpuferry._session import registration
+from gpuferry._session import allocation, kept, registration
 from gpuferry._session.connecting import new_session
 from gpuferry._session.session import Session, seconds
+from gpuferry._streams import ordering
 from gpuferry.prepared import PreparedBase
-from gpuferry.regions import OtherRegion, OwnRegion, opening
+from gpuferry.regions import OtherRegion, OwnRegion, dropping, listing, opening
 from gpuferry.transfers import Options, Receipt, Side, TransferBase
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Request
@@ -111,10 +112,18 @@ class Region(OwnRegion):
         for request in self._writes(data, part, offset):
             self.session.ask(request)
 
+    def keep(self, name: str, ttl: float | None = None) -> None:
+        """Give this memory a name in the client's tenant, under which it outlives the client.
+
+        Fill it first. It replaces an earlier region of that name, whose holders keep theirs. `ttl`
+        counts from when the last holder leaves.
+        """
+        self._keep(name, ttl, ordering.current_streams(self.origins))
+
     def close(self) -> None:
         """End the region, its tokens and their transfers. On return, its memory is quiet."""
         self.session.wait_for_answer(self.session.close_region(self._inbox))
-        self._buffer = None
+        self._views = None
 
     def __enter__(self) -> Self:
         return self
@@ -147,7 +156,22 @@ class Client:
 
     def allocate(self, shape: Any, dtype: Any = "uint8", device: Any = "cpu") -> Region:
         """A region of new, zeroed memory. View it with `numpy.asarray` or `torch.from_dlpack`."""
-        return Region(self._session, registration.allocate(self._session, shape, dtype, device))
+        return Region(self._session, allocation.allocate(self._session, shape, dtype, device))
+
+    def allocate_like(self, source: Any, device: Any = None) -> Region:
+        """A region of new, zeroed memory with the names, shapes and dtypes of arrays or a region.
+
+        Each part goes on `device`, or else where it is in `source`. Tied parts stay tied.
+        """
+        return Region(self._session, allocation.allocate_like(self._session, source, device))
+
+    def kept(self, name: str) -> Region:
+        """The memory that is kept under a name, as the caller's own region, with no copy."""
+        return Region(self._session, kept.take(self._session, name))
+
+    def drop(self, name: str) -> None:
+        """End a name. Its memory goes with its last holder."""
+        self._session.ask(dropping(self._session, name))
 
     def open(self, token: str) -> RemoteRegion:
         """The region behind a token."""
@@ -198,6 +222,10 @@ class Client:
     def status(self) -> pb.StatusResponse:
         """The daemon's GPUs, clients and addresses."""
         return pb.StatusResponse.FromString(self._session.ask(Request(status=pb.StatusRequest())))
+
+    def regions(self) -> pb.RegionsResponse:
+        """The kept and the open regions of this client's tenant."""
+        return pb.RegionsResponse.FromString(self._session.ask(listing(self._session)))
 
     def diagnose(self, peer: str = "") -> list[pb.Finding]:
         """The daemon's checks of its machine, and of its link to the daemon at HOST:PORT."""

@@ -1,19 +1,21 @@
 """What the blocking and asyncio regions share: their state, and the requests that they send."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from gpuferry._memory.allocations import ShareableBuffer
 from gpuferry._memory.held import HeldArrays, held_arrays_for
+from gpuferry._memory.views import PartView
+from gpuferry._session import kept
+from gpuferry._session.allocation import ties_in
 from gpuferry._session.registration import RegionState
 from gpuferry._session.session import Session, seconds
 from gpuferry._shared import dtypes
-from gpuferry._shared.array_spec import ArraySpec, spec_of
+from gpuferry._shared.array_spec import spec_of
 from gpuferry._streams import ordering
 from gpuferry.errors import InvalidRequest, Unsupported
 from gpuferry.selection import Part, Selectable
@@ -32,8 +34,10 @@ class RegionBase(Selectable):
     #: Its arrays, if they are in this process and a transfer must check them or wait for them.
     held: HeldArrays | None = None
 
-    def __init__(self, session: Session, parts: tuple[Part, ...]) -> None:
-        super().__init__(parts)
+    def __init__(
+        self, session: Session, parts: tuple[Part, ...], ties: tuple[int | None, ...] = ()
+    ) -> None:
+        super().__init__(parts, ties)
         self.session = session
 
     def __repr__(self) -> str:
@@ -48,41 +52,57 @@ class OwnRegion(RegionBase):
     """
 
     def __init__(self, session: Session, registered: RegionState) -> None:
-        super().__init__(session, registered.parts)
-        self._inbox, self._buffer = registered.inbox, registered.buffer
+        super().__init__(session, registered.parts, registered.ties)
+        self._inbox, self._views, self._export = (
+            registered.inbox,
+            registered.views,
+            registered.export,
+        )
         self.number, self.origins = registered.inbox.region, registered.origins
         if registered.held and registered.held.affects_transfers:
             self.held = registered.held
 
-    def _viewed(self) -> tuple[ShareableBuffer, ArraySpec]:
-        """The buffer and array spec behind a view. Raises if this region cannot be viewed."""
-        if self._buffer is None:
+    def _all_views(self) -> tuple[PartView, ...]:
+        if self._views is None:
             raise Unsupported(
                 "only an open region that this process allocated can be viewed; over gRPC the "
                 "daemon holds host memory, so use the region's read() and write()"
             )
-        (part,) = self.parts
-        return self._buffer, spec_of(part.dtype, part.shape, part.strides)
+        return self._views
+
+    def _only_view(self) -> PartView:
+        if len(views := self._all_views()) != 1:
+            raise Unsupported(f"it has {len(views)} parts, so view it with arrays()")
+        return views[0]
+
+    def arrays(self, convert: Callable[[Any], Any] = np.asarray) -> Any:
+        """Views of an allocated region's parts: a dict if they have names, and else a list.
+
+        `convert` makes each, as `torch.from_dlpack` does. Tied parts get the same object.
+        """
+        made: list[Any] = []
+        for view, tied_to in zip(self._all_views(), self.ties, strict=True):
+            made.append(convert(view) if tied_to is None else made[tied_to])
+        names = [part.name for part in self.parts]
+        return dict(zip(names, made, strict=True)) if any(names) else made
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-        buffer, spec = self._viewed()
-        return np.array(buffer.numpy(spec), dtype, copy=copy)
+        return self._only_view().__array__(dtype, copy)
 
-    def __dlpack__(
-        self,
-        *,
-        stream: object = None,
-        max_version: tuple[int, int] | None = None,
-        dl_device: tuple[int, int] | None = None,
-        copy: bool | None = None,
-    ) -> Any:
-        buffer, spec = self._viewed()
-        if copy or (dl_device and tuple(dl_device) != buffer.dlpack_device()):
-            raise BufferError("a region is only ever viewed, on its own device")
-        return buffer.capsule(spec, max_version)
+    def __dlpack__(self, **request: Any) -> Any:
+        return self._only_view().__dlpack__(**request)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self._viewed()[0].dlpack_device()
+        return self._only_view().__dlpack_device__()
+
+    def _keep(self, name: str, ttl: float | None, streams: Sequence[ordering.Stream]) -> None:
+        """This blocks. Nobody finds the name before the work on these streams is done."""
+        self._inbox.check_open()
+        if self._export and self._views is None:
+            raise Unsupported("only an allocated region can be kept; use allocate_like, and put")
+        kept.check_keepable(self._views or ())
+        ordering.synchronize(streams)
+        kept.keep(self.session, self.number, self._export, name, ttl)
 
     def _share(self, read: bool, write: bool, ttl: float | None) -> Request:
         life = seconds(ttl, "ttl")
@@ -139,7 +159,8 @@ class OtherRegion(RegionBase):
     """A region that was opened by a token. It owns nothing, in this process or in the daemon."""
 
     def __init__(self, session: Session, token: str, answer: bytes) -> None:
-        super().__init__(session, tuple(map(Part.decode, pb.OpenResponse.FromString(answer).parts)))
+        parts = pb.OpenResponse.FromString(answer).parts
+        super().__init__(session, tuple(map(Part.decode, parts)), ties_in(parts))
         self.token = checked_token(token)
         self.token_bytes, self.held = self.token.encode(), held_arrays_for(self.token)
 
@@ -152,6 +173,16 @@ class OtherRegion(RegionBase):
 def opening(token: str) -> Request:
     """The request that opens a token."""
     return Request(open=pb.OpenRequest(token=checked_token(token)))
+
+
+def dropping(session: Session, name: str) -> Request:
+    session.check_keeps()
+    return Request(drop=pb.DropRequest(name=kept.checked_name(name)))
+
+
+def listing(session: Session) -> Request:
+    session.check_keeps()
+    return Request(regions=pb.RegionsRequest())
 
 
 def checked_token(token: str) -> str:

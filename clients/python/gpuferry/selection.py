@@ -261,7 +261,9 @@ class Selectable(Indexable):
     token = ""
     token_bytes = b""
 
-    def __init__(self, parts: tuple[Part, ...]) -> None:
+    def __init__(self, parts: tuple[Part, ...], ties: tuple[int | None, ...] = ()) -> None:
+        #: For each part, the position of an earlier one that is the very same array.
+        self.ties = ties or (None,) * len(parts)
         #: No other region of this process has the same.
         self.serial, self.parts = next(_serials), parts
         super().__init__(self, None)

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from google.protobuf.message import Message
 
-from gpuferry._shared.array_spec import checked_spec
 from gpuferry.errors import AccessDenied, Cancelled, InvalidRequest, NotFound, again
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import local_pb2
 from gpuferryd.api.durations import seconds_in
+from gpuferryd.api.kept import KeptCalls
 from gpuferryd.api.news import write_outcome
-from gpuferryd.api.regions import decode_registration, encode_part
+from gpuferryd.api.regions import decode_allocation, decode_registration, encode_parts
 from gpuferryd.api.tokens import TokenCalls
 from gpuferryd.api.transfers import TransferCalls, fingerprint_of
 from gpuferryd.core.clients.client import Client, Outbox, Tenant
@@ -72,6 +72,9 @@ class Dispatch:
         tokens = TokenCalls(node, dialer)
         self._share, self._revoke, self._restore = tokens.share, tokens.revoke, tokens.restore
         self._open, self._notify = tokens.open, tokens.notify
+        self.kept = kept = KeptCalls(node)
+        self._keep, self._kept = kept.keep, kept.kept
+        self._drop, self._regions = kept.drop, kept.regions
         self._version = importlib.metadata.version("gpuferry")
         calls = local_pb2.Request.DESCRIPTOR.oneofs_by_name["call"].fields
         #: By the name of their field in the local socket's envelope.
@@ -79,7 +82,7 @@ class Dispatch:
             call.name: getattr(self, f"_{call.name}")
             for call in calls
             # These concern the connection itself, so the carrier handles them.
-            if call.name not in ("attach", "deposit", "serve", "served", "share_ring")
+            if call.name not in ("attach", "deposit", "serve", "served", "share_ring", "fetch")
         }
 
     def attach(self, request: pb.AttachRequest, tenant: Tenant, outbox: Outbox) -> Client:
@@ -107,6 +110,7 @@ class Dispatch:
             takes_ring=True,
             takes_gpu_slots=True,
             restores=True,
+            keeps=True,
             address=self._registry.tokens.address,
         )
         return pb.AttachResponse(welcome=welcome)
@@ -138,10 +142,12 @@ class Dispatch:
     def _allocate(self, client: Client, request: pb.AllocateRequest) -> Awaitable[Result]:
         async def allocate() -> Result:
             self._check_open()
-            spec = checked_spec(request.dtype or "uint8", request.shape)
-            region = await self._registry.allocate(client, spec, request.device)
-            (part,) = region.own.shape.parts
-            return pb.AllocateResponse(region=region.number, part=encode_part(part))
+            decode = partial(decode_allocation, request, self.node.settings)
+            checks = self.large_messages.checks
+            wanted = await checks.run_on_loop_or_thread(decode, client.check_alive)
+            region = await self._registry.allocate(client, wanted)
+            parts = encode_parts(region.own.shape)
+            return pb.AllocateResponse(region=region.number, part=parts[0], parts=parts)
 
         return self._to_the_end(allocate())
 

@@ -29,6 +29,10 @@ class News(Outbox):
         self._news().notifications.add(region=region, payload=payload)
         self.flush()  # At once, so that it is there before its sender learns of success.
 
+    def tell_name_ended(self, serial: int) -> None:
+        self._news().ended_names.append(serial)
+        self.flush()  # At once, so that it holds even if the daemon is killed next.
+
     def tell_farewell(self, reason: Error, exiting: bool) -> None:
         self._news().farewell.CopyFrom(errors.encode(reason))
         self._news().exiting = exiting and reason.not_started

@@ -94,6 +94,7 @@ class TenantSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False
     tokens: int | None = _limit("Likewise.")
     queued_bytes: int | None = _limit("Likewise.")
     unread_bytes: int | None = _limit("Likewise.")
+    kept_bytes: int | None = _limit("The memory of its kept regions.")
 
     _typed = field_validator("*", mode="before")(_no_switch_for_a_number)
 

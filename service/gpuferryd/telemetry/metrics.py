@@ -123,6 +123,8 @@ class NodeCollector(Collector):
             (_gauge, "tokens", "tokens", "Live tokens."),
             (_gauge, "transfers_in_flight", "transfers", "Running transfers."),
             (_gauge, "mapped_bytes", "mapped_bytes", "Memory mapped or allocated for regions."),
+            (_gauge, "kept_regions", "kept_regions", "Regions that are kept under a name."),
+            (_gauge, "kept_bytes", "kept_bytes", "Their memory."),
             (_gauge, "tenant_weight", "weight", "The tenant's share of what is busy."),
             (_counter, "served_bytes", "served_bytes", "Bytes of transfers that peers started."),
             (_counter, "reconnects", "reconnects", "Clients that came back after a restart."),

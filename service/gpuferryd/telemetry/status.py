@@ -87,6 +87,7 @@ def _gpu(uuid: str, state: GpuState) -> pb.GpuStatus:
 
 def _tenant(tenant: Tenant, clients: list[pb.ClientStatus]) -> pb.TenantStatus:
     own = [client for client in clients if client.tenant == tenant.name]
+    kept = tenant.kept_budgets
     status = pb.TenantStatus(
         name=tenant.name,
         weight=tenant.weight,
@@ -95,6 +96,8 @@ def _tenant(tenant: Tenant, clients: list[pb.ClientStatus]) -> pb.TenantStatus:
         served_bytes=tenant.served.nbytes,
         errors=tenant.counters.errors.total(),
         reconnects=tenant.reconnects,
+        kept_regions=kept.regions.used,
+        kept_bytes=kept.mapped_bytes.used + kept.allocated_bytes.used,
         fallbacks=tenant.counters.fallbacks + tenant.served.fallbacks,
     )
     for field in _SUMMED:

@@ -97,6 +97,9 @@ def cuDeviceGetAttribute(attribute, device):
         _DEVICE.CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM: 1,
         _DEVICE.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS: 1,
         _DEVICE.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING: 0,
+        _DEVICE.CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: int(not fault("no-vmm")),
+        _DEVICE.CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED: 1,
+        _DEVICE.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED: 1,
         _DEVICE.CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED: int(not fault("export")),
     }[attribute]
 
@@ -121,6 +124,10 @@ def cuCtxSetCurrent(context):
 
 def cuCtxGetDevice():
     return current()
+
+
+def cuCtxSynchronize():
+    machine.await_every_stream()
 
 
 def cuCtxEnablePeerAccess(context, flags):
@@ -252,6 +259,10 @@ def cuFlushGPUDirectRDMAWrites(target, scope):
 
 
 # Virtual memory management. A handle is its file's path.
+
+
+def cuMemGetAllocationGranularity(properties, option):
+    return memory.GRANULE
 
 
 def cuMemCreate(size, properties, flags):

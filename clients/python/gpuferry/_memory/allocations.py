@@ -3,9 +3,11 @@
 import fcntl
 import os
 import re
+import secrets
 import weakref
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +21,8 @@ from gpuferry.errors import Error, InvalidRequest, LimitExceeded, NotFound, Unsu
 #: The live host buffers, by the number of each huge page that they touch. Every buffer begins on a
 #: huge page's boundary, so no two share one.
 _HOST_BUFFERS: "weakref.WeakValueDictionary[int, ShareableBuffer]" = weakref.WeakValueDictionary()
+#: The live buffers that are chunks of a GPU's, by their address.
+_CHUNKS: "weakref.WeakValueDictionary[int, ShareableBuffer]" = weakref.WeakValueDictionary()
 
 
 class ShareableBuffer:
@@ -32,10 +36,43 @@ class ShareableBuffer:
         """Allocate on the GPU with ordinal `gpu`, or with None on the host."""
         self.size, self.gpu = size, gpu
         self.address = self.descriptor = 0
+        #: For a chunk: the secret by which the daemon knows it, whichever holder registers it.
+        self.identity = b""
         if size and gpu is None:
             self._allocate_on_host()
         elif size and gpu is not None:
             self._allocate_on_gpu(gpu)
+
+    @classmethod
+    def lasting(cls, size: int, gpu: int | None) -> Self:
+        """One that is held by a descriptor, and so can outlive this process, where that works."""
+        if not size or gpu is None or drivers.load().why_no_chunks(gpu):
+            return cls(size, gpu)
+        with _allocating_on(gpu, size) as driver:
+            descriptor, size = driver.create_chunk(size)
+        return cls.mapped(descriptor, size, gpu, secrets.token_bytes(16))
+
+    @classmethod
+    def mapped(cls, descriptor: int, size: int, gpu: int | None, identity: bytes) -> Self:
+        """Map memory that exists already. This takes the descriptor over, whatever happens."""
+        self = cls(0, gpu)
+        self.size, self.descriptor, self.identity = size, descriptor, identity
+        weakref.finalize(self, os.close, descriptor).atexit = False
+        if gpu is None:
+            try:
+                self._map_on_host()
+            except OSError as error:
+                raise LimitExceeded(f"cannot map {size} bytes: {error.strerror}") from None
+        else:
+            with drivers.on_gpu(driver := drivers.load(), gpu):
+                self.address = driver.map_chunks([descriptor], [size])
+            weakref.finalize(self, _unmap, os.getpid(), gpu, self.address, size).atexit = False
+            _CHUNKS[self.address] = self
+        return self
+
+    @property
+    def outlives_process(self) -> bool:
+        return self.gpu is None or bool(self.identity) or not self.size
 
     def _allocate_on_host(self) -> None:
         # The kernel would not refuse the allocation; it would kill something halfway through it.
@@ -49,37 +86,34 @@ class ShareableBuffer:
             # of a file would kill it.
             seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
             fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, seals)
-            self.address = map_pages(self.size, self.descriptor)
+            self._map_on_host()
         except OSError as error:
             raise LimitExceeded(f"cannot allocate {self.size} bytes: {error.strerror}") from None
+
+    def _map_on_host(self) -> None:
+        self.address = map_pages(self.size, self.descriptor)
         weakref.finalize(self, unmap_pages, self.address, self.size).atexit = False
         for address in range(self.address, self.address + self.size, HUGE_PAGE):
             _HOST_BUFFERS[address // HUGE_PAGE] = self
 
     def _allocate_on_gpu(self, gpu: int) -> None:
-        driver = drivers.load()
-        try:
-            with drivers.on_gpu(driver, gpu):
-                self.address = driver.allocate(self.size)
-        except drivers.DriverError as error:
-            if error.out_of_memory:
-                raise LimitExceeded(f"cuda:{gpu} has no room for {self.size} bytes") from None
-            raise
+        with _allocating_on(gpu, self.size) as driver:
+            self.address = driver.allocate(self.size)
         weakref.finalize(self, _free, os.getpid(), gpu, self.address).atexit = False
 
-    def numpy(self, spec: ArraySpec) -> NDArray[Any]:
-        """View a host buffer as a row-major NumPy array, which keeps the buffer alive."""
+    def numpy(self, spec: ArraySpec, offset: int = 0) -> NDArray[Any]:
+        """View a host buffer as a NumPy array, which keeps the buffer alive."""
         if self.gpu is not None:
             raise Unsupported("NumPy cannot view GPU memory; use torch.from_dlpack(region)")
         try:
-            return self._words(spec).view(np.dtype(spec.dtype))
+            return self._words(spec, offset).view(np.dtype(spec.dtype))
         except TypeError:
             raise Unsupported(f"NumPy has no {spec.dtype}; use torch.from_dlpack(region)") from None
 
-    def capsule(self, spec: ArraySpec, max_version: tuple[int, int] | None) -> Any:
+    def capsule(self, spec: ArraySpec, max_version: tuple[int, int] | None, offset: int = 0) -> Any:
         """View the buffer as a DLPack capsule, which keeps the buffer alive."""
         # NumPy makes the capsule and looks after its lifetime; we correct its device and type.
-        capsule = self._words(spec).__dlpack__(max_version=max_version)
+        capsule = self._words(spec, offset).__dlpack__(max_version=max_version)
         tensor = dlpack.tensor_in(capsule)
         tensor.device_type, tensor.device_id = self.dlpack_device()
         tensor.code = dtypes.DTYPES[spec.dtype].dlpack_code
@@ -90,28 +124,40 @@ class ShareableBuffer:
     def dlpack_device(self) -> tuple[int, int]:
         return (dlpack.CPU, 0) if self.gpu is None else (drivers.load().dlpack_type, self.gpu)
 
-    def _words(self, spec: ArraySpec) -> NDArray[Any]:
+    def _words(self, spec: ArraySpec, offset: int) -> NDArray[Any]:
         """View the buffer with a stand-in dtype of the right size, since NumPy lacks some of ours.
 
         For a GPU's buffer, the result only carries the address, and must never be read.
         """
         word = "<c16" if spec.itemsize == 16 else f"<u{spec.itemsize}"
-        return (
-            np.asarray(_View(self, spec.shape, word)) if self.size else np.empty(spec.shape, word)
-        )
+        if not spec.nbytes:
+            return np.empty(spec.shape, word)
+        return np.asarray(_View(self, offset, spec, word))
 
 
 class _View:
     """Presents a buffer's address to NumPy. The array keeps this alive, and this the buffer."""
 
-    def __init__(self, buffer: ShareableBuffer, shape: tuple[int, ...], typestr: str) -> None:
+    def __init__(self, buffer: ShareableBuffer, offset: int, spec: ArraySpec, typestr: str) -> None:
         self.buffer = buffer
         self.__array_interface__ = {
             "version": 3,
             "typestr": typestr,
-            "shape": shape,
-            "data": (buffer.address, False),
+            "shape": spec.shape,
+            "strides": None if spec.contiguous else spec.strides,
+            "data": (buffer.address + offset, False),
         }
+
+
+@contextmanager
+def _allocating_on(gpu: int, size: int) -> Iterator[drivers.Driver]:
+    try:
+        with drivers.on_gpu(driver := drivers.load(), gpu):
+            yield driver
+    except drivers.DriverError as error:
+        if error.out_of_memory:
+            raise LimitExceeded(f"cuda:{gpu} has no room for {size} bytes") from None
+        raise
 
 
 def _free(owner: int, gpu: int, address: int) -> None:
@@ -119,6 +165,21 @@ def _free(owner: int, gpu: int, address: int) -> None:
     if os.getpid() == owner:
         with suppress(Error), drivers.on_gpu(drivers.load(), gpu):
             drivers.load().free(address)
+
+
+def _unmap(owner: int, gpu: int, address: int, size: int) -> None:
+    if os.getpid() == owner:
+        with suppress(Error), drivers.on_gpu(driver := drivers.load(), gpu):
+            driver.synchronize_all()  # Kernels that use the last view may still be queued.
+            driver.unmap_chunks(address, [size])
+
+
+def chunk_at(address: int) -> ShareableBuffer | None:
+    """The buffer that is a chunk and contains an address, if there is one."""
+    for reference in _CHUNKS.valuerefs():
+        if (buffer := reference()) and 0 <= address - buffer.address < buffer.size:
+            return buffer
+    return None
 
 
 def host_buffer_at(address: int) -> ShareableBuffer | None:

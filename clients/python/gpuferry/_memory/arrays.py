@@ -2,8 +2,8 @@
 
 import re
 import sys
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from gpuferry._shared import dlpack, dtypes
 from gpuferry._shared.array_spec import ArraySpec, checked_spec
 from gpuferry._shared.gpu import driver
 from gpuferry.errors import Error, InvalidRequest, Unsupported
+
+T = TypeVar("T")
 
 _SUPPORTED_DEVICES = "a copy on the CPU, or on a CUDA or ROCm GPU"
 
@@ -42,14 +44,39 @@ class Array(NamedTuple):
     ordered_default_stream: bool = False
 
     @property
+    def identity(self) -> Hashable:
+        """Equal for arrays that are the very same. None for an empty one."""
+        return (self.address, self.spec) if self.spec.nbytes else None
+
+    @property
     def origin(self) -> tuple[int, str | int] | None:
         """Its `ordering.Origin`, or None for plain host memory, on which no stream works."""
         gpu = self.pinned_for if self.gpu is None else self.gpu
         return None if gpu is None else (gpu, self.framework)
 
 
+class Likeness(NamedTuple):
+    """What `allocate_like` copies from an array."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    #: "cpu" or "cuda:N".
+    device: str
+    #: Equal for arrays that are the very same. None for an empty one.
+    identity: Hashable
+
+
 def describe_all(arrays: Any) -> tuple[list[str], list[Array]]:
     """Names ("" for none) and descriptions of an array, a list of them or a dict of them."""
+    return _for_each(_describe, arrays)
+
+
+def likeness_of_all(arrays: Any) -> tuple[list[str], list[Likeness]]:
+    """`describe_all` for arrays that need have no memory."""
+    return _for_each(_likeness, arrays)
+
+
+def _for_each(describe: Callable[[Any], T], arrays: Any) -> tuple[list[str], list[T]]:
     if isinstance(arrays, Mapping):
         names, values = list(arrays), list(arrays.values())
         for name in names:
@@ -61,10 +88,25 @@ def describe_all(arrays: Any) -> tuple[list[str], list[Array]]:
     described = []
     for position, (name, value) in enumerate(zip(names, values, strict=True)):
         try:
-            described.append(_describe(value))
+            described.append(describe(value))
         except Error as error:
             raise type(error)(f"part {name or position!r}: {error}") from None
     return names, described
+
+
+def _likeness(value: Any) -> Likeness:
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor) and value.is_meta:
+        _check_plain(value, torch)
+        # With no address to go by, tied tensors are those that view one storage in the same way.
+        storage, dtype = value.untyped_storage()._cdata, dtypes.name_of(value.dtype)
+        view = storage, value.storage_offset(), value.stride(), value.shape, dtype
+        return Likeness(dtype, tuple(value.shape), "cpu", view)
+    if type(value).__name__ == "ShapeDtypeStruct":  # JAX's array with no memory.
+        return Likeness(dtypes.name_of(value.dtype), tuple(value.shape), "cpu", id(value))
+    array = _describe(value)
+    device = "cpu" if array.gpu is None else f"cuda:{array.gpu}"
+    return Likeness(array.spec.dtype, array.spec.shape, device, array.identity)
 
 
 def _describe(value: Any) -> Array:
@@ -100,9 +142,7 @@ def _describe(value: Any) -> Array:
         ) from None
 
 
-def _from_torch(tensor: Any, torch: Any) -> Array:
-    # The tensor's own attributes are used, not DLPack, which refuses parameters, and tensors on any
-    # GPU but the current one.
+def _check_plain(tensor: Any, torch: Any) -> None:
     plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     for unfit, kind, instead in (
         (hasattr(tensor, "to_local"), "a DTensor", "to_local(), which is this rank's shard"),
@@ -110,10 +150,17 @@ def _from_torch(tensor: Any, torch: Any) -> Array:
         (tensor.is_nested, "nested", "unbind()"),
         (tensor.layout != torch.strided, "not dense", "to_dense(), or its values and indices"),
         (tensor.is_quantized, "quantized", "int_repr()"),
-        (tensor.device.type not in ("cpu", "cuda"), f"on {tensor.device}", _SUPPORTED_DEVICES),
     ):
         if unfit:
             raise Unsupported(f"it is {kind}; pass {instead}")
+
+
+def _from_torch(tensor: Any, torch: Any) -> Array:
+    # The tensor's own attributes are used, not DLPack, which refuses parameters, and tensors on any
+    # GPU but the current one.
+    _check_plain(tensor, torch)
+    if tensor.device.type not in ("cpu", "cuda"):
+        raise Unsupported(f"it is on {tensor.device}; pass {_SUPPORTED_DEVICES}")
     if tensor.is_conj() or tensor.is_neg():
         raise Unsupported("its bytes are not its values; pass resolve_conj().resolve_neg()")
     strides = [stride * tensor.element_size() for stride in tensor.stride()]

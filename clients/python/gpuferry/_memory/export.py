@@ -1,12 +1,13 @@
 """Describe arrays to the daemon, by handles that it can map or as memory that must be served."""
 
 import os
+import weakref
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
 from functools import partial
 
-from gpuferry._memory.allocations import ShareableBuffer, host_buffer_at
+from gpuferry._memory.allocations import ShareableBuffer, chunk_at, host_buffer_at
 from gpuferry._memory.arrays import Array, Probe
 from gpuferry._shared.gpu import driver as drivers
 from gpuferry._shared.gpu.driver import Allocation
@@ -19,7 +20,7 @@ class Export:
 
     The request lists *memories*, which the daemon maps, and gives each array a *placement* in one:
 
-    - A host `ShareableBuffer` is sent as its memfd.
+    - A `ShareableBuffer` that has a descriptor is sent as that.
     - An ordinary GPU allocation is sent as an IPC handle.
     - GPU memory made of virtual-memory-managed *chunks* is sent as one descriptor for each chunk.
     - Anything else has no handle, and is marked for the serving thread to copy.
@@ -120,6 +121,8 @@ class Export:
                     self._pinned.append((gpu, placement, probes, still_pinned))
                     self.served_bytes[gpu] += array.spec.nbytes
                 return self._serve(placement, array)
+        elif chunk := chunk_at(low):
+            start = self._own_chunk(chunk, array.gpu)
         else:
             driver = drivers.load()
             with drivers.on_gpu(driver, array.gpu):
@@ -186,8 +189,22 @@ class Export:
             return None
         if buffer.address not in self._memories:
             self._add_memory(buffer.address).memfd = len(self.descriptors)
-            self.descriptors.append(partial(os.dup, buffer.descriptor))
+            self._add_descriptor_of(buffer)
         return buffer.address
+
+    def _own_chunk(self, buffer: ShareableBuffer, gpu: int) -> int:
+        """Add a `ShareableBuffer` that is a chunk to the request, and return its start."""
+        if buffer.address not in self._memories:
+            memory = self._add_memory(buffer.address)
+            memory.gpu, memory.cuda_vmm.identity = drivers.load().gpus[gpu].uuid, buffer.identity
+            memory.cuda_vmm.chunks.add(descriptor=len(self.descriptors), size=buffer.size)
+            self._add_descriptor_of(buffer)
+            self._on_gpus[buffer.address] = gpu, buffer.size
+        return buffer.address
+
+    def _add_descriptor_of(self, buffer: ShareableBuffer) -> None:
+        # The reference is weak, so that an export never keeps memory alive.
+        self.descriptors.append(partial(_descriptor_of, weakref.ref(buffer)))
 
     @staticmethod
     def _allocation(address: int) -> Allocation:
@@ -224,6 +241,12 @@ class Export:
             self._on_gpus[starts[-1]] = gpu, address + chunk.size - starts[-1]
             next_in_run = gpu, address + chunk.size
         return starts
+
+
+def _descriptor_of(reference: "weakref.ref[ShareableBuffer]") -> int:
+    if not (buffer := reference()):
+        raise InvalidRequest("its memory has been freed")
+    return os.dup(buffer.descriptor)
 
 
 def _is_mapped(address: int) -> bool:

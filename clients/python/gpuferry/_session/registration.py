@@ -1,26 +1,24 @@
-"""Make a region: register the caller's arrays with the daemon, or allocate new memory for it.
+"""Make a region over arrays of this process.
 
-Both calls block, since mapping memory can take seconds. The asyncio client runs them on a thread.
+It blocks, since mapping memory can take seconds. The asyncio client runs it on a thread.
 """
 
 import logging
-import operator
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from gpuferry._memory.allocations import ShareableBuffer, gpu_named
 from gpuferry._memory.arrays import Array, describe_all
 from gpuferry._memory.export import Export
 from gpuferry._memory.held import HeldArrays
 from gpuferry._memory.serving import ServingThread
+from gpuferry._memory.views import PartView
 from gpuferry._session.protocol import Inbox, Pending, Protocol
 from gpuferry._session.session import MAPPING_SECONDS, Session
-from gpuferry._shared import dtypes
-from gpuferry._shared.array_spec import checked_spec
 from gpuferry._shared.framing import MAX_DESCRIPTORS, close_all
+from gpuferry._shared.packing import ties
 from gpuferry._streams import ordering, signals
-from gpuferry.errors import Error, InvalidRequest, Unsupported
+from gpuferry.errors import Error, Unsupported
 from gpuferry.selection import Part
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import DepositRequest, Request
@@ -41,50 +39,21 @@ class RegionState(NamedTuple):
     held: HeldArrays | None = None
     #: How to find the GPU streams on which the caller may have queued work on its arrays.
     origins: tuple[ordering.Origin, ...] = ()
-    #: Its memory, if `allocate` made that in this process.
-    buffer: ShareableBuffer | None = None
+    #: Its parts' memory, if that was allocated for it and this process has it mapped.
+    views: tuple[PartView, ...] | None = None
+    #: For each part, the position of an earlier one that is the very same array.
+    ties: tuple[int | None, ...] = ()
+    #: How its memory gets to a daemon. None if it is the daemon's own.
+    export: Export | None = None
 
 
 def register(session: Session, arrays: Any) -> RegionState:
     """Make a region over an array, a list of arrays or a dict of them."""
-    return _register(session, *describe_all(arrays))
+    return register_arrays(session, *describe_all(arrays))
 
 
-def allocate(session: Session, shape: Any, dtype: Any, device: Any) -> RegionState:
-    """Make a region of new, zeroed memory.
-
-    This process allocates the memory if the carrier can share it with the daemon, so that it can
-    be viewed here and outlives the daemon. Otherwise the daemon allocates it.
-    """
-    try:
-        sizes = [operator.index(n) for n in (shape if hasattr(shape, "__len__") else [shape])]
-    except TypeError:
-        raise InvalidRequest(f"shape: {shape!r} is not made of integers") from None
-    spec, connection = checked_spec(dtypes.name_of(dtype), sizes), session.connection
-    carrier = connection.carrier
-    # Host memory is shared as a descriptor, and GPU memory as an IPC handle inside the request.
-    if carrier.passes_descriptors or (carrier.same_machine and str(device) != "cpu"):
-        gpu = gpu_named(device)
-        if gpu is not None:
-            ordering.refuse_if_capturing(ordering.current_streams([(gpu, "")]))
-        buffer = ShareableBuffer(spec.nbytes, gpu)
-        state = _register(session, [""], [Array(buffer.address, spec, gpu, "", buffer)])
-        return state._replace(buffer=buffer)
-    request = Request(
-        allocate=pb.AllocateRequest(shape=sizes, dtype=spec.dtype, device=str(device))
-    )
-
-    def ask(generation: int) -> RegionState:
-        answer = pb.AllocateResponse.FromString(_request_region(session, request))
-        inbox = session.open_region(answer.region, generation)
-        return RegionState(inbox, (Part.decode(answer.part),))
-
-    return session.across_restarts(ask)
-
-
-def _register(session: Session, names: list[str], arrays: list[Array]) -> RegionState:
-    origins = tuple({origin for array in arrays if (origin := array.origin)})
-    if origins:
+def register_arrays(session: Session, names: list[str], arrays: list[Array]) -> RegionState:
+    if origins := origins_of(arrays):
         ordering.refuse_if_capturing(ordering.current_streams(origins))
     # A DLPack export makes the default stream wait for the work that is queued on the array. That
     # is our only way to learn when the work is done, so transfers will wait for that stream too.
@@ -97,22 +66,35 @@ def _register(session: Session, names: list[str], arrays: list[Array]) -> Region
         held.serving_thread = serving
         if gpus:
             held.export_signals = ordering.signals_after([(gpu, ordering.DEFAULT) for gpu in gpus])
-        for gpu, _ in origins:
-            # Pinning the signal page is slow, so do it now rather than during the first transfer.
-            signals.page().address_on(gpu)
+        pin_signal_page(origins)
         inbox = session.open_region(send_export(session, export), generation, held, export)
-        parts = tuple(Part.decode(placement.part) for placement in export.request.placements)
-        return RegionState(inbox, parts, held, origins)
+        return state_of(inbox, arrays, held, export)
 
     return session.across_restarts(send)
+
+
+def origins_of(arrays: list[Array]) -> tuple[ordering.Origin, ...]:
+    return tuple({origin for array in arrays if (origin := array.origin)})
+
+
+def pin_signal_page(origins: tuple[ordering.Origin, ...]) -> None:
+    """That is slow, so it is done for a new region, and not during its first transfer."""
+    for gpu, _ in origins:
+        signals.page().address_on(gpu)
+
+
+def state_of(inbox: Inbox, arrays: list[Array], held: HeldArrays, export: Export) -> RegionState:
+    parts = tuple(Part.decode(placement.part) for placement in export.request.placements)
+    tied = ties([array.identity for array in arrays])
+    return RegionState(inbox, parts, held, origins_of(arrays), None, tied, export)
 
 
 def send_export(session: Session, export: Export, old_number: int = 0) -> int:
     """Have the daemon map an export's memory, and return the region's number."""
     export.request.region, export.request.bundle = old_number, 0
     if session.connection.carrier.passes_descriptors or export.descriptors:
-        export.request.bundle = _deposit_descriptors(session, export)
-    answer = _request_region(session, Request(register=export.request))
+        export.request.bundle = deposit_descriptors(session, export)
+    answer = request_region(session, Request(register=export.request))
     return pb.RegisterResponse.FromString(answer).region
 
 
@@ -130,7 +112,7 @@ def _prepare_to_serve(session: Session, export: Export) -> ServingThread:
     return serving
 
 
-def _deposit_descriptors(session: Session, export: Export) -> int:
+def deposit_descriptors(session: Session, export: Export) -> int:
     """Hand the daemon an export's descriptors, and return the number of the bundle that they form.
 
     They are opened, sent and closed a batch at a time, since there may be more of them than fit in
@@ -160,8 +142,8 @@ def _deposit_descriptors(session: Session, export: Export) -> int:
     return bundle
 
 
-def _request_region(session: Session, request: Request) -> bytes:
-    """Send a Register or Allocate request, and wait for its serialized answer.
+def request_region(session: Session, request: Request) -> bytes:
+    """Send a Register, Allocate or Kept request, and wait for its serialized answer.
 
     If the wait times out or is interrupted, the daemon may still make the region. The caller would
     never learn its number, so it is closed as soon as the answer arrives.
@@ -176,6 +158,6 @@ def _request_region(session: Session, request: Request) -> bytes:
 
 def _close_unwanted(protocol: Protocol, call: Pending) -> None:
     if not (call.error or protocol.lost):
-        # This parses an AllocateResponse too, since the region's number is field 1 of both.
+        # This parses the other answers too, since the region's number is field 1 of each.
         region = pb.RegisterResponse.FromString(call.result).region
         protocol.call(Request(close=pb.CloseRequest(region=region)))

@@ -119,7 +119,8 @@ class Session:
             raise Unsupported(f"reconnect: the daemon's release, {welcome.version}, lacks it")
         self.connection.protocol.max_in_flight = welcome.max_in_flight
         self.connection.protocol.max_message_bytes = welcome.max_message_bytes
-        self._secret = welcome.client
+        #: Names this client on its other connections.
+        self.secret = welcome.client
         #: Says what this daemon can do that an older one cannot.
         self.welcome = welcome
         #: Whether to send a dma-buf with each GPU allocation, for the daemon's NICs to use.
@@ -199,7 +200,7 @@ class Session:
         protocol.check_alive()
         if self.reconnecting:
             self.reconnecting.record.sending(request)
-        answer = self.connection.carrier.call_out_of_band(request, self._secret, self.timeout)
+        answer = self.connection.carrier.call_out_of_band(request, self.secret, self.timeout)
         if self.reconnecting:
             self.reconnecting.record.answered(request, answer)
         # This answer bypasses `Protocol.feed`, which would otherwise do this wait.
@@ -222,6 +223,10 @@ class Session:
                 raise
             if protocol.serving_thread:
                 protocol.serving_thread.stop()
+
+    def check_keeps(self) -> None:
+        if not self.welcome.keeps:
+            raise Unsupported(f"the daemon's release, {self.welcome.version}, has no kept regions")
 
     def new_bundle(self) -> int:
         """A new number under which the daemon collects descriptors until a request uses them."""
@@ -264,7 +269,7 @@ class Session:
         buffer = self._serving_area or self._share_area(ShareableBuffer(serving_area.SIZE, None))
         sock, held = connection.carrier.dial(self.timeout), connection.held_arrays
         reconnects = self.reconnecting is not None
-        serving = ServingThread(sock, self._secret, buffer, held, self.timeout, reconnects)
+        serving = ServingThread(sock, self.secret, buffer, held, self.timeout, reconnects)
         connection.protocol.serving_thread = serving
         return serving
 
@@ -337,7 +342,7 @@ class Session:
                 successor._share_area(area)
             if serving := self.connection.protocol.serving_thread:
                 sock = successor.connection.carrier.dial(_DYING_SECONDS)
-                serving.serve_anew(sock, successor._secret, self.timeout, successor.ask_to_map)
+                serving.serve_anew(sock, successor.secret, self.timeout, successor.ask_to_map)
 
     def retire(self, carrier: Carrier) -> None:
         """Close the carrier of a daemon that has gone. Runs inside a step."""
@@ -345,7 +350,7 @@ class Session:
 
     def continue_as(self, successor: "Session") -> None:
         """That session's carrier has become ours. Runs inside a step."""
-        self.welcome, self._secret = successor.welcome, successor._secret
+        self.welcome, self.secret = successor.welcome, successor.secret
         self.exports_dma_bufs = successor.exports_dma_bufs
         self.most_compact_bytes = successor.most_compact_bytes
 

@@ -128,6 +128,14 @@ def refuse_if_capturing(streams: Iterable[Stream]) -> None:
     signals_after(streams, wait=False)
 
 
+def synchronize(streams: Sequence[Stream]) -> None:
+    """Block until the work that is queued on these streams is done."""
+    for gpu, handle in streams:
+        refuse_if_capturing([(gpu, handle)])
+        with drivers.on_gpu(driver := drivers.load(), gpu):
+            driver.synchronize(handle)
+
+
 def hold(stream: Stream, signal: Signal) -> None:
     """Keep later work on a stream from starting until a signal is given."""
     driver, (gpu, handle) = drivers.load(), stream

@@ -19,6 +19,7 @@ from gpuferry.bench.measure import Setup
 from gpuferry.bench.workloads import WORKLOADS
 from gpuferry.blocking import connect
 from gpuferry.cli import doctor as checks
+from gpuferry.cli import regions as listing
 from gpuferry.cli import status as state
 from gpuferry.cli.demo import demo as run_demo
 from gpuferry.embedding import embedded
@@ -128,6 +129,26 @@ def top(
     """The same, live, with rates. Ctrl-C ends it."""
     with _explained(), suppress(KeyboardInterrupt):
         state.top(target, interval, count)
+
+
+@app.command()
+def regions(target: Target = None, json: Json = False) -> None:
+    """List the kept and the open regions, with their size, device, holders and age."""
+    with _explained(), connect(target) as ferry:
+        listed = ferry.regions()
+    if json:
+        typer.echo(_as_json(listed))
+    else:
+        rich.print(listing.shown(listed))
+
+
+@app.command()
+def drop(
+    name: Annotated[str, typer.Argument(help="The name of a kept region.")], target: Target = None
+) -> None:
+    """End a kept region's name. Its memory goes with its last holder."""
+    with _explained(), connect(target) as ferry:
+        ferry.drop(name)
 
 
 @app.command()

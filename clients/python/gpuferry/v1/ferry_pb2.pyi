@@ -350,6 +350,7 @@ class Welcome(google.protobuf.message.Message):
     TAKES_GPU_SLOTS_FIELD_NUMBER: builtins.int
     RESTORES_FIELD_NUMBER: builtins.int
     ADDRESS_FIELD_NUMBER: builtins.int
+    KEEPS_FIELD_NUMBER: builtins.int
     client: builtins.str
     """The secret value for the "gpuferry-client" header."""
     version: builtins.str
@@ -374,6 +375,8 @@ class Welcome(google.protobuf.message.Message):
     """It takes an Identity."""
     address: builtins.str
     """As in StatusResponse."""
+    keeps: builtins.bool
+    """It has Keep, Kept, Drop and Regions, and allocates several parts."""
     def __init__(
         self,
         *,
@@ -388,8 +391,9 @@ class Welcome(google.protobuf.message.Message):
         takes_gpu_slots: builtins.bool = ...,
         restores: builtins.bool = ...,
         address: builtins.str = ...,
+        keeps: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "allows_pings", b"allows_pings", "client", b"client", "gpudirect", b"gpudirect", "max_in_flight", b"max_in_flight", "max_message_bytes", b"max_message_bytes", "prepares", b"prepares", "restores", b"restores", "takes_gpu_slots", b"takes_gpu_slots", "takes_ring", b"takes_ring", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "allows_pings", b"allows_pings", "client", b"client", "gpudirect", b"gpudirect", "keeps", b"keeps", "max_in_flight", b"max_in_flight", "max_message_bytes", b"max_message_bytes", "prepares", b"prepares", "restores", b"restores", "takes_gpu_slots", b"takes_gpu_slots", "takes_ring", b"takes_ring", "version", b"version"]) -> None: ...
 
 global___Welcome = Welcome
 
@@ -404,6 +408,7 @@ class AttachResponse(google.protobuf.message.Message):
     NOTIFICATIONS_FIELD_NUMBER: builtins.int
     FAREWELL_FIELD_NUMBER: builtins.int
     EXITING_FIELD_NUMBER: builtins.int
+    ENDED_NAMES_FIELD_NUMBER: builtins.int
     exiting: builtins.bool
     """With farewell: the daemon is exiting, so a successor may follow. If the farewell has
     not_started, that holds for each transfer that has had no outcome, and each Notify with no answer.
@@ -424,6 +429,10 @@ class AttachResponse(google.protobuf.message.Message):
     def farewell(self) -> global___Error:
         """In the last message only: why the client has ended. Its memory is quiet."""
 
+    @property
+    def ended_names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """For a client with an Identity: the serials of names that it held, and must not bring back."""
+
     def __init__(
         self,
         *,
@@ -432,9 +441,10 @@ class AttachResponse(google.protobuf.message.Message):
         notifications: collections.abc.Iterable[global___Notification] | None = ...,
         farewell: global___Error | None = ...,
         exiting: builtins.bool = ...,
+        ended_names: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["farewell", b"farewell", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["exiting", b"exiting", "farewell", b"farewell", "notifications", b"notifications", "outcomes", b"outcomes", "welcome", b"welcome"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ended_names", b"ended_names", "exiting", b"exiting", "farewell", b"farewell", "notifications", b"notifications", "outcomes", b"outcomes", "welcome", b"welcome"]) -> None: ...
 
 global___AttachResponse = AttachResponse
 
@@ -523,6 +533,7 @@ class AllocateRequest(google.protobuf.message.Message):
     SHAPE_FIELD_NUMBER: builtins.int
     DTYPE_FIELD_NUMBER: builtins.int
     DEVICE_FIELD_NUMBER: builtins.int
+    PARTS_FIELD_NUMBER: builtins.int
     dtype: builtins.str
     """Its element type. Empty: "uint8"."""
     device: builtins.str
@@ -531,14 +542,21 @@ class AllocateRequest(google.protobuf.message.Message):
     def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The shape of the region's one row-major part."""
 
+    @property
+    def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpuferry.v1.memory_pb2.Part]:
+        """Instead of those three: any number of row-major parts, each with its name, dtype, shape, device
+        and tied_to.
+        """
+
     def __init__(
         self,
         *,
         shape: collections.abc.Iterable[builtins.int] | None = ...,
         dtype: builtins.str = ...,
         device: builtins.str = ...,
+        parts: collections.abc.Iterable[gpuferry.v1.memory_pb2.Part] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["device", b"device", "dtype", b"dtype", "shape", b"shape"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["device", b"device", "dtype", b"dtype", "parts", b"parts", "shape", b"shape"]) -> None: ...
 
 global___AllocateRequest = AllocateRequest
 
@@ -550,20 +568,26 @@ class AllocateResponse(google.protobuf.message.Message):
 
     REGION_FIELD_NUMBER: builtins.int
     PART_FIELD_NUMBER: builtins.int
+    PARTS_FIELD_NUMBER: builtins.int
     region: builtins.int
     """The new region."""
     @property
     def part(self) -> gpuferry.v1.memory_pb2.Part:
-        """Its part."""
+        """Its first part."""
+
+    @property
+    def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpuferry.v1.memory_pb2.Part]:
+        """All its parts."""
 
     def __init__(
         self,
         *,
         region: builtins.int = ...,
         part: gpuferry.v1.memory_pb2.Part | None = ...,
+        parts: collections.abc.Iterable[gpuferry.v1.memory_pb2.Part] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["part", b"part"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["part", b"part", "region", b"region"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["part", b"part", "parts", b"parts", "region", b"region"]) -> None: ...
 
 global___AllocateResponse = AllocateResponse
 
@@ -1323,6 +1347,8 @@ class TenantStatus(google.protobuf.message.Message):
     ERRORS_FIELD_NUMBER: builtins.int
     FALLBACKS_FIELD_NUMBER: builtins.int
     RECONNECTS_FIELD_NUMBER: builtins.int
+    KEPT_REGIONS_FIELD_NUMBER: builtins.int
+    KEPT_BYTES_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Its name."""
     weight: builtins.float
@@ -1345,6 +1371,10 @@ class TenantStatus(google.protobuf.message.Message):
     """Its refused and failed transfers."""
     reconnects: builtins.int
     """Its clients that have come back from an earlier run of the daemon."""
+    kept_regions: builtins.int
+    """Its names."""
+    kept_bytes: builtins.int
+    """Their memory."""
     @property
     def fallbacks(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """Transfers that left a faster path, by cause."""
@@ -1364,8 +1394,10 @@ class TenantStatus(google.protobuf.message.Message):
         errors: builtins.int = ...,
         fallbacks: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         reconnects: builtins.int = ...,
+        kept_regions: builtins.int = ...,
+        kept_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["clients", b"clients", "errors", b"errors", "fallbacks", b"fallbacks", "mapped_bytes", b"mapped_bytes", "moved_bytes", b"moved_bytes", "name", b"name", "reconnects", b"reconnects", "regions", b"regions", "served_bytes", b"served_bytes", "tokens", b"tokens", "transfers", b"transfers", "weight", b"weight"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["clients", b"clients", "errors", b"errors", "fallbacks", b"fallbacks", "kept_bytes", b"kept_bytes", "kept_regions", b"kept_regions", "mapped_bytes", b"mapped_bytes", "moved_bytes", b"moved_bytes", "name", b"name", "reconnects", b"reconnects", "regions", b"regions", "served_bytes", b"served_bytes", "tokens", b"tokens", "transfers", b"transfers", "weight", b"weight"]) -> None: ...
 
 global___TenantStatus = TenantStatus
 
@@ -1705,3 +1737,269 @@ class RestoreResponse(google.protobuf.message.Message):
     ) -> None: ...
 
 global___RestoreResponse = RestoreResponse
+
+@typing.final
+class KeepRequest(google.protobuf.message.Message):
+    """The argument of Keep."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REGION_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    TTL_FIELD_NUMBER: builtins.int
+    MEMORIES_FIELD_NUMBER: builtins.int
+    BUNDLE_FIELD_NUMBER: builtins.int
+    SERIAL_FIELD_NUMBER: builtins.int
+    region: builtins.int
+    """A region from Allocate or Kept, or one over memfds and chunks that have an identity."""
+    name: builtins.str
+    """Up to 256 printable characters, with no space at either end. It replaces an equal name."""
+    ttl: builtins.float
+    """Seconds for which the name lasts while no region is open over it. Left out: for ever."""
+    bundle: builtins.int
+    """As in RegisterRequest."""
+    serial: builtins.int
+    """For a client that is returning: the serial that the name had."""
+    @property
+    def memories(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpuferry.v1.memory_pb2.Memory]:
+        """Unless the daemon has allocated the memory: that of the region's RegisterRequest, once more.
+        The daemon keeps the descriptors for later holders.
+        """
+
+    def __init__(
+        self,
+        *,
+        region: builtins.int = ...,
+        name: builtins.str = ...,
+        ttl: builtins.float | None = ...,
+        memories: collections.abc.Iterable[gpuferry.v1.memory_pb2.Memory] | None = ...,
+        bundle: builtins.int = ...,
+        serial: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_ttl", b"_ttl", "ttl", b"ttl"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_ttl", b"_ttl", "bundle", b"bundle", "memories", b"memories", "name", b"name", "region", b"region", "serial", b"serial", "ttl", b"ttl"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_ttl", b"_ttl"]) -> typing.Literal["ttl"] | None: ...
+
+global___KeepRequest = KeepRequest
+
+@typing.final
+class KeepResponse(google.protobuf.message.Message):
+    """The result of Keep."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SERIAL_FIELD_NUMBER: builtins.int
+    serial: builtins.int
+    """Higher than that of whatever had the name before. 0 if a name that was to be brought back has
+    been dropped or replaced.
+    """
+    def __init__(
+        self,
+        *,
+        serial: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["serial", b"serial"]) -> None: ...
+
+global___KeepResponse = KeepResponse
+
+@typing.final
+class KeptRequest(google.protobuf.message.Message):
+    """The argument of Kept."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The name."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
+
+global___KeptRequest = KeptRequest
+
+@typing.final
+class KeptMemory(google.protobuf.message.Message):
+    """Memory that a holder can map."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GPU_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    IDENTITY_FIELD_NUMBER: builtins.int
+    gpu: builtins.str
+    """The UUID of its GPU. Empty for a memfd."""
+    size: builtins.int
+    """Its size in bytes."""
+    identity: builtins.bytes
+    """As in Chunks."""
+    def __init__(
+        self,
+        *,
+        gpu: builtins.str = ...,
+        size: builtins.int = ...,
+        identity: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["gpu", b"gpu", "identity", b"identity", "size", b"size"]) -> None: ...
+
+global___KeptMemory = KeptMemory
+
+@typing.final
+class KeptResponse(google.protobuf.message.Message):
+    """The result of Kept."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REGION_FIELD_NUMBER: builtins.int
+    PLACEMENTS_FIELD_NUMBER: builtins.int
+    MEMORIES_FIELD_NUMBER: builtins.int
+    SERIAL_FIELD_NUMBER: builtins.int
+    TTL_FIELD_NUMBER: builtins.int
+    region: builtins.int
+    """The new region."""
+    serial: builtins.int
+    """As in KeepResponse."""
+    ttl: builtins.float
+    """As in KeepRequest."""
+    @property
+    def placements(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpuferry.v1.memory_pb2.Placement]:
+        """Its parts. Where they lie is given only if there are memories."""
+
+    @property
+    def memories(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___KeptMemory]:
+        """Empty if the daemon has allocated the memory. See FetchRequest for their descriptors."""
+
+    def __init__(
+        self,
+        *,
+        region: builtins.int = ...,
+        placements: collections.abc.Iterable[gpuferry.v1.memory_pb2.Placement] | None = ...,
+        memories: collections.abc.Iterable[global___KeptMemory] | None = ...,
+        serial: builtins.int = ...,
+        ttl: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_ttl", b"_ttl", "ttl", b"ttl"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_ttl", b"_ttl", "memories", b"memories", "placements", b"placements", "region", b"region", "serial", b"serial", "ttl", b"ttl"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_ttl", b"_ttl"]) -> typing.Literal["ttl"] | None: ...
+
+global___KeptResponse = KeptResponse
+
+@typing.final
+class DropRequest(google.protobuf.message.Message):
+    """The argument of Drop."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The name."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
+
+global___DropRequest = DropRequest
+
+@typing.final
+class DropResponse(google.protobuf.message.Message):
+    """The result of Drop."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___DropResponse = DropResponse
+
+@typing.final
+class RegionsRequest(google.protobuf.message.Message):
+    """The argument of Regions."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___RegionsRequest = RegionsRequest
+
+@typing.final
+class RegionStatus(google.protobuf.message.Message):
+    """A name with its memory, or an open region that has none."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
+    NBYTES_FIELD_NUMBER: builtins.int
+    PARTS_FIELD_NUMBER: builtins.int
+    DEVICES_FIELD_NUMBER: builtins.int
+    HOLDERS_FIELD_NUMBER: builtins.int
+    AGE_FIELD_NUMBER: builtins.int
+    EXPIRES_IN_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """Empty unless it is kept."""
+    tenant: builtins.str
+    """Its tenant's name."""
+    nbytes: builtins.int
+    """The size of its parts. Tied ones count once."""
+    parts: builtins.int
+    """How many parts it has."""
+    age: builtins.float
+    """Seconds since it was kept, or else since this daemon opened it."""
+    expires_in: builtins.float
+    """Seconds until its name ends, if it has a ttl and no holder."""
+    @property
+    def devices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Where they are: "cpu", a GPU's UUID, or "owner" for memory that its owner serves."""
+
+    @property
+    def holders(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The name of each client that has it open."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        tenant: builtins.str = ...,
+        nbytes: builtins.int = ...,
+        parts: builtins.int = ...,
+        devices: collections.abc.Iterable[builtins.str] | None = ...,
+        holders: collections.abc.Iterable[builtins.str] | None = ...,
+        age: builtins.float = ...,
+        expires_in: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_expires_in", b"_expires_in", "expires_in", b"expires_in"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_expires_in", b"_expires_in", "age", b"age", "devices", b"devices", "expires_in", b"expires_in", "holders", b"holders", "name", b"name", "nbytes", b"nbytes", "parts", b"parts", "tenant", b"tenant"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_expires_in", b"_expires_in"]) -> typing.Literal["expires_in"] | None: ...
+
+global___RegionStatus = RegionStatus
+
+@typing.final
+class RegionsResponse(google.protobuf.message.Message):
+    """The result of Regions."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REGIONS_FIELD_NUMBER: builtins.int
+    OMITTED_FIELD_NUMBER: builtins.int
+    omitted: builtins.int
+    """How many more there are. At most 4,096 are listed."""
+    @property
+    def regions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RegionStatus]:
+        """The kept ones first, and then the largest. Only the default tenant sees other tenants'."""
+
+    def __init__(
+        self,
+        *,
+        regions: collections.abc.Iterable[global___RegionStatus] | None = ...,
+        omitted: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["omitted", b"omitted", "regions", b"regions"]) -> None: ...
+
+global___RegionsResponse = RegionsResponse

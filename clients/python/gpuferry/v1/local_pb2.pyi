@@ -237,6 +237,30 @@ class ServeRequest(google.protobuf.message.Message):
 global___ServeRequest = ServeRequest
 
 @typing.final
+class FetchRequest(google.protobuf.message.Message):
+    """In place of attach, on a connection of its own. The answer carries a descriptor for each of
+    KeptResponse.memories.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CLIENT_FIELD_NUMBER: builtins.int
+    REGION_FIELD_NUMBER: builtins.int
+    client: builtins.str
+    """Welcome.client."""
+    region: builtins.int
+    """A region that Kept has made for that client."""
+    def __init__(
+        self,
+        *,
+        client: builtins.str = ...,
+        region: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["client", b"client", "region", b"region"]) -> None: ...
+
+global___FetchRequest = FetchRequest
+
+@typing.final
 class Order(google.protobuf.message.Message):
     """Has the client copy pieces of its memory to or from a slot, where they lie end to end.
     Orders are carried out one by one, as they come.
@@ -356,6 +380,11 @@ class Request(google.protobuf.message.Message):
     SHARE_RING_FIELD_NUMBER: builtins.int
     SHARE_SLOTS_FIELD_NUMBER: builtins.int
     RESTORE_FIELD_NUMBER: builtins.int
+    KEEP_FIELD_NUMBER: builtins.int
+    KEPT_FIELD_NUMBER: builtins.int
+    DROP_FIELD_NUMBER: builtins.int
+    REGIONS_FIELD_NUMBER: builtins.int
+    FETCH_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Repeated in the response. With 0 there is no response."""
     @property
@@ -484,6 +513,26 @@ class Request(google.protobuf.message.Message):
     def restore(self) -> gpuferry.v1.ferry_pb2.RestoreRequest:
         """See FerryService.Restore."""
 
+    @property
+    def keep(self) -> gpuferry.v1.ferry_pb2.KeepRequest:
+        """See FerryService.Keep."""
+
+    @property
+    def kept(self) -> gpuferry.v1.ferry_pb2.KeptRequest:
+        """See FerryService.Kept."""
+
+    @property
+    def drop(self) -> gpuferry.v1.ferry_pb2.DropRequest:
+        """See FerryService.Drop."""
+
+    @property
+    def regions(self) -> gpuferry.v1.ferry_pb2.RegionsRequest:
+        """See FerryService.Regions."""
+
+    @property
+    def fetch(self) -> global___FetchRequest:
+        """Asks for the descriptors of kept memory."""
+
     def __init__(
         self,
         *,
@@ -519,10 +568,15 @@ class Request(google.protobuf.message.Message):
         share_ring: global___ShareRingRequest | None = ...,
         share_slots: global___ShareSlotsRequest | None = ...,
         restore: gpuferry.v1.ferry_pb2.RestoreRequest | None = ...,
+        keep: gpuferry.v1.ferry_pb2.KeepRequest | None = ...,
+        kept: gpuferry.v1.ferry_pb2.KeptRequest | None = ...,
+        drop: gpuferry.v1.ferry_pb2.DropRequest | None = ...,
+        regions: gpuferry.v1.ferry_pb2.RegionsRequest | None = ...,
+        fetch: global___FetchRequest | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "allocate", b"allocate", "attach", b"attach", "call", b"call", "cancel", b"cancel", "close", b"close", "deposit", b"deposit", "detach", b"detach", "diagnose", b"diagnose", "get", b"get", "notify", b"notify", "open", b"open", "prepare", b"prepare", "put", b"put", "read", b"read", "receive", b"receive", "register", b"register", "release", b"release", "restore", b"restore", "revoke", b"revoke", "serve", b"serve", "served", b"served", "share", b"share", "share_ring", b"share_ring", "share_signals", b"share_signals", "share_slots", b"share_slots", "share_window", b"share_window", "signal_end", b"signal_end", "start", b"start", "status", b"status", "wait", b"wait", "write", b"write"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "allocate", b"allocate", "attach", b"attach", "call", b"call", "cancel", b"cancel", "close", b"close", "deposit", b"deposit", "detach", b"detach", "diagnose", b"diagnose", "get", b"get", "id", b"id", "notify", b"notify", "open", b"open", "prepare", b"prepare", "put", b"put", "read", b"read", "receive", b"receive", "register", b"register", "release", b"release", "restore", b"restore", "revoke", b"revoke", "serve", b"serve", "served", b"served", "share", b"share", "share_ring", b"share_ring", "share_signals", b"share_signals", "share_slots", b"share_slots", "share_window", b"share_window", "signal_end", b"signal_end", "start", b"start", "status", b"status", "wait", b"wait", "write", b"write"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["call", b"call"]) -> typing.Literal["put", "get", "attach", "detach", "register", "allocate", "close", "share", "revoke", "open", "start", "wait", "cancel", "notify", "receive", "acknowledge", "read", "write", "status", "deposit", "share_signals", "signal_end", "share_window", "serve", "served", "diagnose", "prepare", "release", "share_ring", "share_slots", "restore"] | None: ...
+    def HasField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "allocate", b"allocate", "attach", b"attach", "call", b"call", "cancel", b"cancel", "close", b"close", "deposit", b"deposit", "detach", b"detach", "diagnose", b"diagnose", "drop", b"drop", "fetch", b"fetch", "get", b"get", "keep", b"keep", "kept", b"kept", "notify", b"notify", "open", b"open", "prepare", b"prepare", "put", b"put", "read", b"read", "receive", b"receive", "regions", b"regions", "register", b"register", "release", b"release", "restore", b"restore", "revoke", b"revoke", "serve", b"serve", "served", b"served", "share", b"share", "share_ring", b"share_ring", "share_signals", b"share_signals", "share_slots", b"share_slots", "share_window", b"share_window", "signal_end", b"signal_end", "start", b"start", "status", b"status", "wait", b"wait", "write", b"write"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "allocate", b"allocate", "attach", b"attach", "call", b"call", "cancel", b"cancel", "close", b"close", "deposit", b"deposit", "detach", b"detach", "diagnose", b"diagnose", "drop", b"drop", "fetch", b"fetch", "get", b"get", "id", b"id", "keep", b"keep", "kept", b"kept", "notify", b"notify", "open", b"open", "prepare", b"prepare", "put", b"put", "read", b"read", "receive", b"receive", "regions", b"regions", "register", b"register", "release", b"release", "restore", b"restore", "revoke", b"revoke", "serve", b"serve", "served", b"served", "share", b"share", "share_ring", b"share_ring", "share_signals", b"share_signals", "share_slots", b"share_slots", "share_window", b"share_window", "signal_end", b"signal_end", "start", b"start", "status", b"status", "wait", b"wait", "write", b"write"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["call", b"call"]) -> typing.Literal["put", "get", "attach", "detach", "register", "allocate", "close", "share", "revoke", "open", "start", "wait", "cancel", "notify", "receive", "acknowledge", "read", "write", "status", "deposit", "share_signals", "signal_end", "share_window", "serve", "served", "diagnose", "prepare", "release", "share_ring", "share_slots", "restore", "keep", "kept", "drop", "regions", "fetch"] | None: ...
 
 global___Request = Request
 

@@ -24,6 +24,7 @@ class Part(google.protobuf.message.Message):
     STRIDES_FIELD_NUMBER: builtins.int
     DEVICE_FIELD_NUMBER: builtins.int
     GPU_FIELD_NUMBER: builtins.int
+    TIED_TO_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Empty unless the region was made from a dictionary. Unique within the region."""
     dtype: builtins.str
@@ -32,6 +33,10 @@ class Part(google.protobuf.message.Message):
     """"cpu", or a GPU as the part's owner counts them, such as "cuda:0". Only a label."""
     gpu: builtins.str
     """The UUID of its GPU as nvidia-smi prints it, or empty. Set by the daemon."""
+    tied_to: builtins.int
+    """The position of an earlier part that is the very same array. Set by the daemon, and read by
+    Allocate.
+    """
     @property
     def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Elements along each dimension; none for a scalar."""
@@ -49,8 +54,11 @@ class Part(google.protobuf.message.Message):
         strides: collections.abc.Iterable[builtins.int] | None = ...,
         device: builtins.str = ...,
         gpu: builtins.str = ...,
+        tied_to: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["device", b"device", "dtype", b"dtype", "gpu", b"gpu", "name", b"name", "shape", b"shape", "strides", b"strides"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_tied_to", b"_tied_to", "tied_to", b"tied_to"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_tied_to", b"_tied_to", "device", b"device", "dtype", b"dtype", "gpu", b"gpu", "name", b"name", "shape", b"shape", "strides", b"strides", "tied_to", b"tied_to"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_tied_to", b"_tied_to"]) -> typing.Literal["tied_to"] | None: ...
 
 global___Part = Part
 
@@ -201,8 +209,13 @@ class Chunks(google.protobuf.message.Message):
 
     ADDRESS_FIELD_NUMBER: builtins.int
     CHUNKS_FIELD_NUMBER: builtins.int
+    IDENTITY_FIELD_NUMBER: builtins.int
     address: builtins.int
     """The owner's address of the first chunk. It only serves to find overlap between regions."""
+    identity: builtins.bytes
+    """For one chunk that may be kept: 16 random bytes, which all its holders give. They then share
+    one mapping, and `address` and the chunk's id are not read.
+    """
     @property
     def chunks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Chunk]:
         """The chunks, lowest address first."""
@@ -212,8 +225,9 @@ class Chunks(google.protobuf.message.Message):
         *,
         address: builtins.int = ...,
         chunks: collections.abc.Iterable[global___Chunk] | None = ...,
+        identity: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "chunks", b"chunks"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "chunks", b"chunks", "identity", b"identity"]) -> None: ...
 
 global___Chunks = Chunks
 

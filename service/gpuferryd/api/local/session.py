@@ -156,6 +156,10 @@ class Session:
             self._attach(request)
         elif not self._owner and name == "serve":
             self._take_orders(request)
+        elif not self._owner and name == "fetch":
+            fetch, done = request.fetch, pb.Response(id=request.id, result=b"")
+            self._send(done, self._dispatch.kept.descriptors(fetch.client, fetch.region))
+            self.connection.close_soon()
         else:
             raise InvalidRequest("the first call must be attach")
 

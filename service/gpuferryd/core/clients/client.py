@@ -94,6 +94,8 @@ class Tenant(FairShare):
         limits = own.model_dump(exclude={"run_dir", "weight", "socket_mode"}, exclude_none=True)
         #: For all its clients together. It has only those that are set.
         self.budgets = {key: Budget(f"tenants.{name}.{key}", most) for key, most in limits.items()}
+        #: Its names count as one more client.
+        self.kept_budgets = Budgets(settings, self.budgets)
         #: Of its own transfers, and of those that tenants of its name on other nodes have started.
         self.counters, self.served = Counters(), Counters()
         self.reconnects = 0
@@ -117,6 +119,9 @@ class Outbox:
         """With `alone`, the client has no other transfer whose outcome could share a message."""
 
     def tell_notification(self, region: int, payload: bytes) -> None: ...
+
+    def tell_name_ended(self, serial: int) -> None:
+        """The name of memory that the client holds has been dropped or replaced."""
 
     def tell_draining(self) -> None:
         """The daemon has begun to exit."""

@@ -20,6 +20,7 @@ from gpuferry.errors import (
 from gpuferryd.config.settings import DEFAULT_TENANT, Settings
 from gpuferryd.core.clients.client import Client, Outbox, Tenant
 from gpuferryd.core.memory.identities import Identity
+from gpuferryd.core.memory.kept import KeptRegions
 from gpuferryd.core.memory.registry import Registry
 from gpuferryd.core.transfers.prepared import PreparedTransfers
 from gpuferryd.core.transfers.shortcuts import Shortcuts
@@ -69,6 +70,7 @@ class Node:
     ) -> None:
         self.settings, self.poller = settings, poller
         self.tenants, self.registry, self.transfers = tenants, registry, transfers
+        self.kept = KeptRegions(poller, registry)
         self.prepared = PreparedTransfers(poller, registry.tokens, transfers)
         self.shortcuts = Shortcuts(settings, registry.tokens, transfers)
         #: By secret.

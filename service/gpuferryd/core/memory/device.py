@@ -57,6 +57,8 @@ class Handle(NamedTuple):
     address: int = 0
     #: The client's export of the memory for NICs, or why it has none, or "" if it has not tried.
     dma_buf: DmaBuf | str = ""
+    #: For a chunk that may be kept: a secret that all its holders know it by.
+    identity: bytes = b""
 
 
 class Mapping:
@@ -67,6 +69,10 @@ class Mapping:
 
     #: The name of its part, if it may not be written.
     read_only = ""
+    #: What `Mappings` knows it by.
+    key: Hashable = None
+    #: The daemon has allocated it.
+    allocated = False
 
     def __init__(self, device: "Device", address: int, size: int, chunked: bool = False) -> None:
         self.device, self.address, self.size = device, address, size

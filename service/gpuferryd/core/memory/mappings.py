@@ -49,7 +49,14 @@ class Mappings:
         entry = self._entries[key]
         entry.users += 1
         held.callback(self._release, key)
-        return await entry.making
+        mapping = await entry.making
+        mapping.key = key
+        return mapping
+
+    def share(self, mapping: Mapping, held: ExitStack) -> None:
+        """`acquire` for a mapping that is in use."""
+        self._entries[mapping.key].users += 1
+        held.callback(self._release, mapping.key)
 
     async def acquire_unlisted(
         self, make: Callable[[], Coroutine[Any, Any, Mapping]], held: ExitStack

@@ -3,15 +3,19 @@
 import asyncio
 import itertools
 from contextlib import ExitStack
+from functools import cached_property
+from time import monotonic
 from typing import TYPE_CHECKING
 
 from gpuferry._shared.array_spec import ArraySpec
+from gpuferry._shared.packing import ties
 from gpuferry.errors import Error
 from gpuferryd.core.memory.device import Mapping
 from gpuferryd.core.memory.notifications import Mailbox, Sender
 from gpuferryd.core.transfers.transfer import Transfer, ended
 
 if TYPE_CHECKING:
+    from gpuferryd.core.memory.kept import Kept
     from gpuferryd.core.planning.indexed import Form
     from gpuferryd.core.planning.plan import Plan
 
@@ -69,6 +73,16 @@ class RegionShape:
         #: What is known about indexing it; see `IndexedPlans`.
         self.forms: dict[tuple[int, ...], Form | None] = {}
 
+    def ties(self) -> tuple[int | None, ...]:
+        """For each part, the position of an earlier one that is the very same array."""
+        return ties([part.mapping and (part.alias, part.spec) for part in self.parts])
+
+    @cached_property
+    def summary(self) -> tuple[int, list[str]]:
+        """The size of its parts, where tied ones count once, and the names of their devices."""
+        sizes = {(part.alias, part.spec): part.spec.nbytes for part in self.parts}
+        return sum(sizes.values()), sorted({it.device.name for it in self.parts if it.device})
+
 
 class Access(Sender):
     """The rights of a region's owner, or of one token. Transfers reach memory only through one.
@@ -116,6 +130,9 @@ class Region:
         self.prefixes: set[str] = set()
         #: Tokens that have ended while transfers through them had not.
         self.draining: dict[str, Access] = {}
+        self.opened = monotonic()
+        #: The names that its memory has or had, the one that it was taken by first.
+        self.kept: tuple[Kept, ...] = ()
 
 
 async def quiet(accesses: list[Access]) -> None:

@@ -3,12 +3,13 @@
 import asyncio
 import itertools
 import os
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Hashable, Iterable, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from typing import NamedTuple
 
 from gpuferry._shared.array_spec import MAX_BYTES, ArraySpec
+from gpuferry._shared.packing import Wanted, pack
 from gpuferry.errors import Error, InvalidRequest, NotFound
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.clients.client import Client
@@ -98,39 +99,52 @@ class Registry:
                 parts.append(_place(client, position, placement, mapped))
                 if not len(parts) % _AT_A_TIME:
                     await asyncio.sleep(0)
-            names = [part.name for part in parts]
-            if any(names) and (not all(names) or len(set(names)) < len(names)):
-                raise InvalidRequest("arrays: if one part has a name, each needs its own")
-            return self._open(client, parts, held, old_number)
+            _check_names([part.name for part in parts])
+            return self.open(client, parts, held, old_number)
 
     async def _map(self, client: Client, handle: Handle, held: ExitStack) -> tuple[Mapping, int]:
         """A handle's mapping, and the alias of its first byte."""
         client.check_alive()
-        device, chunked = self._device(handle.device), handle.kind == "cuda_vmm"
-        key = device.cache_key(handle)
-        if key and chunked:
-            key = client.number, key  # Chunk ids are only the client's word.
+        device, key = self._device(handle.device), self.key_of(client, handle)
         mapping = await self.mappings.acquire(key, partial(device.map, handle), held)
         held.enter_context(client.budgets.mapped_bytes.held(mapping.size))
         held.enter_context(client.budgets.allocated_bytes.held(mapping.absent))
         if handle.kind != "memfd" and not isinstance(mapping.dma_buf, DmaBuf):
-            mapping.dma_buf = _kept(mapping, handle.dma_buf)
+            mapping.dma_buf = _own_copy(mapping, handle.dma_buf)
         # One chunk can be in several mappings, so its address in the client identifies it.
-        return mapping, client.alias + handle.address if chunked else mapping.address
+        by_address = handle.kind == "cuda_vmm" and not handle.identity
+        return mapping, client.alias + handle.address if by_address else mapping.address
 
-    async def allocate(self, client: Client, spec: ArraySpec, device_name: str) -> Region:
-        device = self._device(device_name)
+    def key_of(self, client: Client, handle: Handle) -> Hashable | None:
+        """Equal for handles that may share a mapping."""
+        device = self._device(handle.device)
+        if handle.identity:
+            return client.tenant.name, device.name, handle.identity
+        key = device.cache_key(handle)
+        # Chunk ids are only the client's word.
+        return (client.number, key) if key and handle.kind == "cuda_vmm" else key
+
+    async def allocate(self, client: Client, wanted: Sequence[Wanted[str]]) -> Region:
+        """A region of zeroed memory that the daemon holds."""
+        _check_names([it.name for it in wanted])
+        devices = {name: self._device(name) for name in {it.device for it in wanted}}
+        offsets, sizes = pack(
+            [Wanted(name, spec, devices[on], tie) for name, spec, on, tie in wanted]
+        )
         async with self._holding() as held:
-            held.enter_context(client.budgets.parts.held())
-            held.enter_context(client.budgets.mappings.held())
-            held.enter_context(client.budgets.allocated_bytes.held(spec.nbytes))
-            mapping = None
-            if spec.nbytes:
-                make = partial(device.allocate, spec.nbytes)
-                mapping = await self.mappings.acquire(None, make, held)
-            label = device_name if device_name.startswith("cuda") else ""
-            part = Part(0, "", spec, mapping, 0, mapping.address if mapping else 0, label)
-            return self._open(client, [part], held)
+            held.enter_context(client.budgets.parts.held(len(wanted)))
+            held.enter_context(client.budgets.mappings.held(len(sizes)))
+            held.enter_context(client.budgets.allocated_bytes.held(sum(sizes.values())))
+            mappings, parts = {}, list[Part]()
+            for device, size in sizes.items():
+                if size:
+                    made = await self.mappings.acquire(None, partial(device.allocate, size), held)
+                    mappings[device], made.allocated = made, True
+            for (name, spec, on, _), offset in zip(wanted, offsets, strict=True):
+                mapping = mappings[devices[on]] if spec.nbytes else None
+                base, label = mapping.address if mapping else 0, on if on[:4] == "cuda" else ""
+                parts.append(Part(len(parts), name, spec, mapping, offset, base, label))
+            return self.open(client, parts, held)
 
     @asynccontextmanager
     async def client_mapping(
@@ -143,7 +157,7 @@ class Registry:
         """
         if not descriptors:
             raise InvalidRequest("memory: names a descriptor that was not deposited")
-        async with self._kept_for(client, Handle("memfd", "cpu", descriptors[:1])) as mapped:
+        async with self._mapped_for(client, Handle("memfd", "cpu", descriptors[:1])) as mapped:
             yield mapped
 
     @asynccontextmanager
@@ -153,12 +167,12 @@ class Registry:
         """`client_mapping` for GPU memory. A client may have many, so they are counted."""
         if self._device(handle.device) is self.host:
             raise InvalidRequest("memory: needs a GPU's UUID and a CUDA handle")
-        async with self._kept_for(client, handle) as (mapping, held):
+        async with self._mapped_for(client, handle) as (mapping, held):
             held.enter_context(client.budgets.mappings.held())
             yield mapping, held
 
     @asynccontextmanager
-    async def _kept_for(
+    async def _mapped_for(
         self, client: Client, handle: Handle
     ) -> AsyncIterator[tuple[Mapping, ExitStack]]:
         async with self._holding() as held:
@@ -186,9 +200,10 @@ class Registry:
             client.signals = Signals(page, self._poller)
             held.callback(client.signals.close)
 
-    def _open(
+    def open(
         self, client: Client, parts: list[Part], held: ExitStack, old_number: int = 0
     ) -> Region:
+        """The region takes over all that is `held`, which includes its parts' mappings."""
         client.check_alive()
         if old_number:
             client.check_old_number(old_number, "region", client.regions, client.closing)
@@ -223,7 +238,7 @@ class Registry:
             del client.closing[region.number]
 
 
-def _kept(mapping: Mapping, offered: DmaBuf | str) -> DmaBuf | str:
+def _own_copy(mapping: Mapping, offered: DmaBuf | str) -> DmaBuf | str:
     """Our own copy of a client's dma-buf, which closes with the mapping, or why there is none."""
     if isinstance(offered, str):
         return offered and f"its owner could not export one: {offered!r}"
@@ -236,6 +251,11 @@ def _kept(mapping: Mapping, offered: DmaBuf | str) -> DmaBuf | str:
         return f"its owner's descriptor is of no use: {error.strerror}"
     mapping.undo.callback(os.close, kept)
     return DmaBuf(kept, offered.offset)
+
+
+def _check_names(names: Sequence[str]) -> None:
+    if any(names) and (not all(names) or len(set(names)) < len(names)):
+        raise InvalidRequest("arrays: if one part has a name, each needs its own")
 
 
 def part_title(position: int, name: str) -> str:

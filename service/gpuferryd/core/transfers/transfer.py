@@ -306,7 +306,8 @@ class Transfer:
             outcome = client.succeeded(number, self.nbytes, seconds, route, self.queued)
         else:
             transport = "unknown" if self.remote and not self.route else route.transport
-            client.counters.errors[transport, error.code] += 1
+            if not (error.not_started and client.identity):  # That client will start it again.
+                client.counters.errors[transport, error.code] += 1
             client.failed(number, outcome := Outcome.of_failure(error, seconds, route))
         self.release(outcome)
 

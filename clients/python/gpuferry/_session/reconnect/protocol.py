@@ -27,7 +27,7 @@ from gpuferry.v1.local_pb2 import Request, Response
 # Each of these is one of several calls that must all reach the same daemon. At a restart it fails,
 # and `Session.across_restarts` begins them all again.
 _FOR_ONE_DAEMON = frozenset(
-    {"attach", "deposit", "register", "allocate"}
+    {"attach", "deposit", "register", "allocate", "keep", "kept"}
     | {"share_signals", "share_ring", "share_window", "share_slots"}
 )
 
@@ -68,18 +68,18 @@ class ReconnectingProtocol(Protocol):
                 self.end_all(Cancelled("the client was closed"))
             (refused := Pending()).end(None, Unavailable(RESTARTING))
             return refused
-        if kind in _FOR_ONE_DAEMON:
-            return super().call(request, descriptors)
         self.record.sending(request)
-        pending = super().call(request)
-        self._requests[pending.number] = request
-        if self.away:
-            self._not_started.add(pending.number)
-        pending.on_end(partial(self._answered, pending))
+        pending = super().call(request, descriptors)
+        if kind not in _FOR_ONE_DAEMON:
+            self._requests[pending.number] = request
+            if self.away:
+                self._not_started.add(pending.number)
+        pending.on_end(partial(self._answered, pending, request))
         return pending
 
-    def _answered(self, call: Pending) -> None:
-        if request := self._requests.pop(call.number, None):
+    def _answered(self, call: Pending, request: Request) -> None:
+        self._requests.pop(call.number, None)
+        if not self.lost:
             self.record.answered(request, None if call.error else call.result)
 
     def tell(self, request: Request) -> None:
@@ -118,6 +118,7 @@ class ReconnectingProtocol(Protocol):
                 return
             response = Response.FromString(response)
         news = response.news
+        self.record.end_names(news.ended_names)
         if not self.on_away:
             super().feed(response)
         elif self.away:
@@ -221,10 +222,11 @@ class ReconnectingProtocol(Protocol):
 
     # Its successor is there.
 
-    def resume(self, successor: Protocol, call_timeout: float) -> None:
+    def resume(self, successor: "ReconnectingProtocol", call_timeout: float) -> None:
         """Go on where `successor` has left off, once its carrier has become ours."""
         self.routes, self.max_message_bytes = successor.routes, successor.max_message_bytes
         self.max_in_flight = successor.max_in_flight
+        self.record.end_names(successor.record.ended_names)
         self.paused = self.away = False
         self.patient_until = time.monotonic() + call_timeout
         for request in self.record.restoring():

@@ -4,7 +4,7 @@ import math
 import secrets
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from gpuferry._memory.export import Export
@@ -13,6 +13,7 @@ from gpuferry.v1.local_pb2 import Request
 
 # The daemon takes no more in one call.
 _TOKENS_AT_ONCE = 1024
+_MOST_ENDED_NAMES = 1024
 
 
 @dataclass(slots=True)
@@ -35,6 +36,15 @@ class RecordedRegion:
     sweep_at: int = 64
 
 
+@dataclass(slots=True)
+class Name:
+    """The name of kept memory that some of the client's regions are over."""
+
+    name: str
+    ttl: float
+    regions: set[int] = field(default_factory=set)
+
+
 class Record:
     """Follows a client's requests and their answers. It holds nothing that needs closing.
 
@@ -48,6 +58,10 @@ class Record:
         #: Released, but perhaps started before that. Each has the number of the next transfer.
         self._released: dict[int, pb.PrepareRequest] = {}
         self._released_before: deque[tuple[int, int]] = deque()
+        #: By serial.
+        self.names: dict[int, Name] = {}
+        #: The latest serials to end. That news may overtake the answer that tells of the name.
+        self.ended_names: deque[int] = deque(maxlen=_MOST_ENDED_NAMES)
         #: By nonce, the tokens that have been asked for.
         self._sharing: dict[bytes, Shared] = {}
 
@@ -57,12 +71,15 @@ class Record:
         if kind == "share":
             share = request.share
             share.nonce = share.nonce or secrets.token_bytes(16)
-            ttl = share.ttl if share.HasField("ttl") else math.inf
-            self._sharing[share.nonce] = Shared(share, time.monotonic() + ttl)
+            self._sharing[share.nonce] = Shared(share, time.monotonic() + _ttl(share))
         elif kind == "revoke" and (region := self.regions.get(request.revoke.region)):
             region.tokens.pop(request.revoke.token, None)
         elif kind == "close":
             self.regions.pop(request.close.region, None)
+            for serial, name in list(self.names.items()):
+                name.regions.discard(request.close.region)
+                if not name.regions:
+                    self.names.pop(serial, None)
 
     def answered(self, request: Request, answer: bytes | None) -> None:
         """`answer` is None if the call has failed."""
@@ -74,6 +91,22 @@ class Record:
                 _add_token(region, pb.ShareResponse.FromString(answer).token, shared)
         elif kind == "prepare" and answer is not None:
             self.prepared[pb.PrepareResponse.FromString(answer).prepared] = request.prepare
+        elif kind == "keep" and answer is not None:
+            keep = request.keep
+            serial = pb.KeepResponse.FromString(answer).serial
+            self._add_name(serial, Name(keep.name, _ttl(keep)), keep.region)
+        elif kind == "kept" and answer is not None:
+            kept = pb.KeptResponse.FromString(answer)
+            self._add_name(kept.serial, Name(request.kept.name, _ttl(kept)), kept.region)
+
+    def _add_name(self, serial: int, name: Name, region: int) -> None:
+        if serial not in self.ended_names:
+            self.names.setdefault(serial, name).regions.add(region)
+
+    def end_names(self, serials: Iterable[int]) -> None:
+        for serial in serials:
+            self.names.pop(serial, None)
+            self.ended_names.append(serial)
 
     def release(self, prepared: int, next_transfer: int, oldest_running: int) -> None:
         """A start of it may yet be handed back, so it stays until all earlier transfers end."""
@@ -105,9 +138,13 @@ class Record:
             yield request
 
     def clear(self) -> None:
-        for table in self.regions, self.prepared, self._released, self._sharing:
+        for table in self.regions, self.prepared, self._released, self._sharing, self.names:
             table.clear()
         self._released_before.clear()
+
+
+def _ttl(message: pb.ShareRequest | pb.KeepRequest | pb.KeptResponse) -> float:
+    return message.ttl if message.HasField("ttl") else math.inf
 
 
 def _add_token(region: RecordedRegion, token: str, shared: Shared) -> None:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from gpuferry._session import registration
+from gpuferry._session import kept, registration
 from gpuferry._session.carriers.absent import AbsentCarrier
 from gpuferry._session.reconnect.protocol import ReconnectingProtocol
 from gpuferry._session.reconnect.record import RecordedRegion
@@ -84,8 +84,8 @@ class Watcher:
                 self._try_once(left)
                 return
             except Unsupported as error:
-                cause = str(error)
-                break
+                self._end(Unavailable(f"lost the daemon, and its successor will not do: {error}"))
+                return
             except (Error, OSError) as error:  # It may be the old daemon still, or die in turn.
                 cause = str(error)
             except BaseException as error:
@@ -104,6 +104,7 @@ class Watcher:
             failures = {
                 number: self._restore(successor, number, it) for number, it in regions.items()
             }
+            self._restore_names(successor, {n: it for n, it in regions.items() if not failures[n]})
             if self._connection.run(self._take_over, successor, failures):
                 log.warning("reconnected to a new daemon")
                 return
@@ -132,6 +133,19 @@ class Watcher:
             return kind(f"the region was lost when the daemon restarted: {error}")
         return None
 
+    def _restore_names(self, successor: Session, regions: dict[int, RecordedRegion]) -> None:
+        record = self._protocol.record
+        for serial, it in list(record.names.items()):
+            for number in regions.keys() & set(it.regions):
+                request = pb.KeepRequest(region=number, name=it.name, ttl=it.ttl, serial=serial)
+                try:
+                    if not kept.send_name(successor, request, regions[number].export):
+                        record.end_names([serial])
+                except Unavailable:
+                    raise
+                except Error as error:
+                    log.error("the name %r cannot be brought back: %s", it.name, str(error))
+
     def _take_over(self, successor: Session, failures: dict[int, Error | None]) -> bool:
         """Make the successor's carrier ours, unless either client has ended. Runs inside a step."""
         connection, protocol, theirs = self._connection, self._protocol, successor.connection
@@ -153,5 +167,6 @@ class Watcher:
                     protocol.close_inbox(inbox, failure)
             elif number not in protocol.record.regions:  # It has been closed meanwhile.
                 protocol.tell(Request(close=pb.CloseRequest(region=number)))
-        protocol.resume(theirs.protocol, self._session.timeout)
+        assert successor.reconnecting is not None
+        protocol.resume(successor.reconnecting, self._session.timeout)
         return True

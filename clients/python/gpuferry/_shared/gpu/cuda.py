@@ -44,6 +44,9 @@ _STICKY = frozenset({214, 226, 700, 702, 710, *range(714, 720), 721, 810})
 _POINTER, _DEVICE = cu.CUpointer_attribute, cu.CUdevice_attribute
 _BUFFER_ID = _POINTER.CU_POINTER_ATTRIBUTE_BUFFER_ID
 _DESCRIPTOR = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+_VMM = _DEVICE.CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
+_DESCRIPTORS = _DEVICE.CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED
+_RDMA_WITH_VMM = _DEVICE.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED
 _FLUSH_FROM_HOST = int(
     cu.CUflushGPUDirectRDMAWritesOptions.CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST
 )
@@ -189,15 +192,18 @@ class CudaDriver:
         address = int(self._call(cu.cuMemAlloc, size)[1])
         with ExitStack() as undo:
             undo.callback(self.free, address)
-            # A stream of its own, because the default one would wait for the application's work.
-            stream = self.create_stream(urgent=False)
-            try:
-                self._call(cu.cuMemsetD8Async, address, 0, size, stream)
-                self.synchronize(stream)
-            finally:
-                self.destroy_stream(stream)
+            self._zero(address, size)
             undo.pop_all()
         return address
+
+    def _zero(self, address: int, size: int) -> None:
+        # A stream of its own, because the default one would wait for the application's work.
+        stream = self.create_stream(urgent=False)
+        try:
+            self._call(cu.cuMemsetD8Async, address, 0, size, stream)
+            self.synchronize(stream)
+        finally:
+            self.destroy_stream(stream)
 
     def free(self, address: int) -> None:
         self._call(cu.cuMemFree, address)
@@ -255,6 +261,42 @@ class CudaDriver:
             return int(self._call(cu.cuMemExportToShareableHandle, handle, _DESCRIPTOR, 0)[1])
         finally:
             self._call(cu.cuMemRelease, handle)
+
+    def _supports(self, ordinal: int, attribute: Any) -> bool:
+        return bool(self._call(cu.cuDeviceGetAttribute, attribute, ordinal)[1])
+
+    def why_no_chunks(self, ordinal: int) -> str:
+        if self._supports(ordinal, _VMM) and self._supports(ordinal, _DESCRIPTORS):
+            return ""
+        return "this GPU's driver cannot hold memory by a file descriptor"
+
+    def create_chunk(self, size: int) -> tuple[int, int]:
+        wanted, ordinal = cu.CUmemAllocationProp(), self._current()
+        wanted.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        wanted.requestedHandleTypes = _DESCRIPTOR
+        wanted.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        wanted.location.id = ordinal
+        wanted.allocFlags.gpuDirectRDMACapable = int(self._supports(ordinal, _RDMA_WITH_VMM))
+        least = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+        size += -size % self._call(cu.cuMemGetAllocationGranularity, wanted, least)[1]
+        handle = self._call(cu.cuMemCreate, size, wanted, 0)[1]
+        try:
+            descriptor = int(self._call(cu.cuMemExportToShareableHandle, handle, _DESCRIPTOR, 0)[1])
+        finally:
+            self._call(cu.cuMemRelease, handle)  # The descriptor keeps the memory.
+        with ExitStack() as undo:
+            undo.callback(os.close, descriptor)
+            os.set_inheritable(descriptor, False)
+            address = self.map_chunks([descriptor], [size])
+            try:
+                self._zero(address, size)
+            finally:
+                self.unmap_chunks(address, [size])
+            undo.pop_all()
+        return descriptor, size
+
+    def synchronize_all(self) -> None:
+        self._call(cu.cuCtxSynchronize)
 
     def map_chunks(self, descriptors: Sequence[int], sizes: Sequence[int]) -> int:
         total, ordinal = sum(sizes), self._current()

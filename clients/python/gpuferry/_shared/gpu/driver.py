@@ -127,6 +127,18 @@ class Driver(Protocol):
     def export_chunk(self, address: int) -> int:
         """A new file descriptor for the chunk at an address."""
 
+    def why_no_chunks(self, ordinal: int) -> str:
+        """Why `create_chunk` cannot be used on this GPU, or "" if it can. Needs no current GPU."""
+
+    def create_chunk(self, size: int) -> tuple[int, int]:
+        """Zeroed memory that lives for as long as any process has it mapped, or its descriptor.
+
+        Returns that descriptor, and the size, which has been rounded up.
+        """
+
+    def synchronize_all(self) -> None:
+        """Wait for all work on the current GPU. Unlike `free`, `unmap_chunks` does not."""
+
     def map_chunks(self, descriptors: Sequence[int], sizes: Sequence[int]) -> int:
         """Map chunks end to end. Fails if one is smaller than stated or on another GPU."""
 

@@ -194,6 +194,15 @@ class RocmDriver:
     def export_chunk(self, address: int) -> int:
         _refuse_chunks()
 
+    def why_no_chunks(self, ordinal: int) -> str:
+        return "on ROCm, GPU memory ends with the process that allocated it"
+
+    def create_chunk(self, size: int) -> tuple[int, int]:
+        _refuse_chunks()
+
+    def synchronize_all(self) -> None:
+        _refuse_chunks()  # Only they need it.
+
     def map_chunks(self, descriptors: Sequence[int], sizes: Sequence[int]) -> int:
         _refuse_chunks()
 

@@ -1,0 +1,143 @@
+"""The calls that name memory, take it by its name, and list it."""
+
+import asyncio
+import heapq
+import math
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import ExitStack
+from functools import partial
+from typing import TypeVar
+
+from gpuferry.errors import InvalidRequest, NotFound, again
+from gpuferry.v1 import ferry_pb2 as pb
+from gpuferryd.api.durations import seconds_in
+from gpuferryd.api.regions import decode_handle, encode_parts
+from gpuferryd.core.clients.client import Client, Tenant
+from gpuferryd.core.clients.node import Node
+from gpuferryd.core.memory.device import Gpu
+from gpuferryd.core.memory.kept import MOST_MEMORIES, Kept
+from gpuferryd.core.memory.regions import RegionShape
+from gpuferryd.runtime.checks import CheckBudget
+
+T = TypeVar("T")
+
+_MOST_LISTED = 4096
+# For so long after a restart, a name's holder may be a little behind whoever asks for that name.
+_RETURNING_SECONDS, _RETURNING_PERIOD = 5, 0.02
+
+
+class KeptCalls:
+    """Keep, Kept, Drop and Regions, as `Dispatch` wants them. It owns no state."""
+
+    def __init__(self, node: Node) -> None:
+        self._node, self._kept = node, node.kept
+
+    def keep(self, client: Client, request: pb.KeepRequest) -> pb.KeepResponse:
+        with ExitStack() as stack:
+            descriptors, memories = client.take_bundle(request.bundle, stack), request.memories
+            if len(memories) > MOST_MEMORIES or any(len(it.cuda_vmm.chunks) > 1 for it in memories):
+                raise InvalidRequest(f"memories: at most {MOST_MEMORIES}, of one chunk each")
+            handles = [decode_handle(memory, descriptors, CheckBudget()) for memory in memories]
+            region, ttl = client.region(request.region), seconds_in(request, "ttl")
+            serial = self._kept.keep(client, region, request.name, ttl, handles, request.serial)
+        return pb.KeepResponse(serial=serial)
+
+    def kept(
+        self, client: Client, request: pb.KeptRequest
+    ) -> pb.KeptResponse | Awaitable[pb.KeptResponse]:
+        return self._once_known(client, request.name, partial(self._take, client, request.name))
+
+    def _take(self, client: Client, name: str) -> pb.KeptResponse:
+        if refusal := self._node.transfers.refusal:
+            raise again(refusal)
+        kept = self._kept.find(client.tenant, name)
+        answer = pb.KeptResponse(region=self._kept.take(client, kept).number, serial=kept.serial)
+        if kept.ttl < math.inf:
+            answer.ttl = kept.ttl
+        positions = {it.mapping: position for position, it in enumerate(kept.shared)}
+        for part, encoded in zip(kept.shape.parts, encode_parts(kept.shape), strict=True):
+            placement = answer.placements.add(part=encoded)
+            if part.mapping and part.mapping in positions:
+                placement.memory = positions[part.mapping]
+                placement.offset = part.address - part.mapping.address
+        for mapping, _, identity in kept.shared:
+            gpu = mapping.device.name if isinstance(mapping.device, Gpu) else ""
+            answer.memories.add(gpu=gpu, size=mapping.size, identity=identity)
+        return answer
+
+    def descriptors(self, secret: str, number: int) -> list[int]:
+        """Of a region that Kept has made. They stay ours."""
+        if not (client := self._node.clients.get(secret)):
+            raise NotFound("fetch: that client has ended, or never attached")
+        if not (names := client.region(number).kept):
+            raise InvalidRequest(f"region: {number} is not over kept memory")
+        return [memory.descriptor for memory in names[0].shared]
+
+    def drop(self, client: Client, request: pb.DropRequest) -> Awaitable[None] | None:
+        drop = partial(self._kept.drop, client.tenant, request.name)
+        return self._once_known(client, request.name, drop)
+
+    def _once_known(self, client: Client, name: str, use: Callable[[], T]) -> T | Awaitable[T]:
+        """A client that has just come back may ask for a name before its holder has."""
+        loop, identities = self._node.poller.loop, self._node.registry.tokens.identities
+
+        def may_yet_come() -> bool:
+            recent = loop.time() < identities.serving_since + _RETURNING_SECONDS
+            return recent and (client.tenant, name) not in self._kept.by_name
+
+        async def wait_and_use() -> T:
+            waits = self._node.transfers.owner_waits
+            with client.stoppable_call() as call, waits.waiting(call, math.inf, lambda: absent):
+                while may_yet_come():
+                    await call.unless_stopped(
+                        asyncio.ensure_future(asyncio.sleep(_RETURNING_PERIOD))
+                    )
+            return use()
+
+        absent = f"name: no holder has brought {name[:256]!r} back since the daemon restarted"
+        has_returned = client.identity and client.identity.has_returned
+        return wait_and_use() if has_returned and may_yet_come() else use()
+
+    def regions(self, client: Client, _: pb.RegionsRequest) -> pb.RegionsResponse:
+        sees, names = client.tenant.sees, self._kept.by_name
+        kept = [it for it in names.values() if sees(it.tenant)]
+        named = {region for it in kept for region in it.holders}
+        owners = (it for it in self._node.clients.values() if sees(it.tenant))
+        others = [
+            (it, region) for it in owners for region in it.regions.values() if region not in named
+        ]
+        answer = pb.RegionsResponse(omitted=max(0, len(kept) + len(others) - _MOST_LISTED))
+        answer.regions.extend(map(_status_of, heapq.nsmallest(_MOST_LISTED, kept, _by_name)))
+        room, now = _MOST_LISTED - len(answer.regions), time.monotonic()
+        for owner, region in heapq.nlargest(room, others, lambda it: it[1].own.shape.summary[0]):
+            status = _status(owner.tenant, region.own.shape, [owner], now - region.opened)
+            answer.regions.append(status)
+        return answer
+
+
+def _by_name(kept: Kept) -> tuple[str, str]:
+    return kept.tenant.name, kept.name
+
+
+def _status_of(kept: Kept) -> pb.RegionStatus:
+    age = max(0, time.time_ns() - kept.serial) / 1e9
+    status = _status(kept.tenant, kept.shape, dict.fromkeys(kept.holders.values()), age)
+    status.name = kept.name
+    if kept.expires < math.inf:
+        status.expires_in = max(0.0, kept.expires - time.monotonic())
+    return status
+
+
+def _status(
+    tenant: Tenant, shape: RegionShape, holders: Iterable[Client], age: float
+) -> pb.RegionStatus:
+    nbytes, devices = shape.summary
+    return pb.RegionStatus(
+        tenant=tenant.name,
+        nbytes=nbytes,
+        parts=len(shape.parts),
+        devices=devices,
+        holders=[client.name for client in holders],
+        age=age,
+    )
