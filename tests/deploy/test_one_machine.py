@@ -31,6 +31,7 @@ def test_the_example_settings_load_and_fit_the_unit(tmp_path):
     writable = {Path("/run", name) for name in unit["RuntimeDirectory"].split()}
     assert {settings.run_dir, settings.tenants["inference"].run_dir.parent} == writable
     assert int(unit["TimeoutStopSec"]) > settings.drain_timeout
+    assert unit["RuntimeDirectoryPreserve"] == "yes"  # Clients reconnect through their mounts.
 
 
 def test_the_compose_file_and_what_it_mounts():

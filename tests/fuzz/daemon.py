@@ -17,12 +17,14 @@ from unittest import mock
 from gpuferry._shared import compact
 from gpuferry._shared.array_spec import checked_spec
 from gpuferry._shared.framing import framed
+from gpuferry._shared.packing import Wanted
 from gpuferry.errors import Unavailable
 from gpuferry.v1 import ferry_pb2, peer_pb2
 from gpuferry.v1.local_pb2 import Request
 from gpuferryd import main
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.clients.client import Outbox
+from gpuferryd.core.memory.tokens import Rights
 from gpuferryd.transports.link.compact import OFFER
 from gpuferryd.transports.staging.eager import Payload
 from tests.fuzz.parsers import SIDES, frames_in
@@ -60,17 +62,23 @@ class Daemon(logging.Handler):
 
     async def allocate(self, number):
         self.registry._numbers = itertools.count(number)
-        return await self.registry.allocate(self.owner, checked_spec("uint8", SHAPE), "cpu")
+        return await self.registry.allocate(
+            self.owner, [Wanted("", checked_spec("uint8", SHAPE), "cpu")]
+        )
 
     async def endure(self, conversation):
         region = await self.allocate(3)
         with mock.patch("secrets.token_urlsafe", return_value="t" * 24):
-            self.registry.tokens.share(region, self.owner.budgets.tokens, True, True, 60)
+            self.registry.tokens.share(
+                region, self.owner.budgets.tokens, Rights(True, True, 60), None
+            )
         self.registry._numbers = (number for number in itertools.count(1) if number != 3)
         async with asyncio.timeout(20):
             await conversation
             while len(self.node.clients) > 1:
                 await asyncio.sleep(0)
+            for tenant, name in list(self.node.kept.by_name):
+                self.node.kept.drop(tenant, name)
             self.registry.close(self.owner, [3], Unavailable("it is over"))
             await self.owner.closing[3]
             while len(self.registry.mappings) > 1:
@@ -135,6 +143,7 @@ def _messages(*messages):
 _ALLOCATE, _FILL = {"allocate": {"shape": SHAPE}}, {"write": {"region": 1, "data": b"x" * 480}}
 OPENINGS = _frames({"attach": {"push": True}}, _ALLOCATE), _frames(_FILL, _ALLOCATE)
 _PIECE = {"length": 8, "region": 1, "token": TOKEN}
+_PART = {"name": "a", "dtype": "int8", "shape": [2]}
 _HELD = {"id": 1, "piece": _PIECE, "held": True, "timeout": 1.5, "notify": b"n", "priority": 1}
 _CALLS = [
     compact.REQUEST.pack(compact.REQUEST_BODY.size, 1, 1, 8, 1, 0, 0, 2, 0, 8),
@@ -189,6 +198,15 @@ _CALLS = [
             },
         },
         {"id": 2, "register": {"memories": [{"gpu": "g", "cuda_vmm": {"chunks": [{"size": 1}]}}]}},
+    ),
+    _frames(
+        {"id": 1, "keep": {"region": 1, "name": "a", "ttl": 2.5}},
+        {"id": 2, "kept": {"name": "a"}},
+        {"id": 3, "keep": {"region": 2, "name": "a", "memories": [{"memfd": 0}], "serial": 1}},
+        {"id": 4, "regions": {}},
+        {"id": 5, "drop": {"name": "a"}},
+        {"id": 6, "allocate": {"parts": [_PART, {**_PART, "name": "b", "tied_to": 0}]}},
+        {"id": 7, "restore": {"tokens": [{"token": TOKEN, "share": {"region": 1}}]}},
     ),
     *(
         _frames({"put": {"transfer": {"id": 1, "sources": [near], "destinations": [far]}}})

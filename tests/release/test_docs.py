@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import typer
 
+import gpuferry
 from gpuferry.cli.main import app
 from gpuferryd.config import loading
 from tests.conftest import checked_daemon
@@ -37,6 +38,21 @@ def test_the_readmes_example(daemon, monkeypatch):
     with first["ferry"], second["ferry"]:
         assert eval(f"kv.receive{receive}".strip(), first) == b"req-17"
     assert np.array_equal(empty[0][:, 1:3], full[0][:, [3, 0]])
+
+
+def test_the_sample_that_keeps_a_model(daemon):
+    import torch
+
+    (sample,) = samples(ROOT / "docs/restarts.md", "python")
+    saved = torch.nn.Linear(2, 3).state_dict()
+    for checkpoint in saved, None:
+        with daemon.connect() as ferry:
+            model = torch.nn.Linear(2, 3, device="meta")
+            given = {"ferry": ferry, "model": model, "checkpoint": checkpoint, "device": "cpu"}
+            exec(sample, {"gpuferry": gpuferry, "torch": torch, **given})
+            assert torch.equal(model.weight, saved["weight"])
+    with daemon.connect() as ferry:
+        ferry.drop("llama-8b")
 
 
 TUTORIAL = ROOT / "docs/tutorial.md"
