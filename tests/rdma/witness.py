@@ -10,7 +10,7 @@ from gpuferryd.transports.rdma.fabric import RdmaFabric
 from tests.support import standin
 
 
-def opened(self, client, parts, held, real=Registry._open):
+def opened(self, client, parts, held, *rest, real=Registry.open):
     for part in parts:
         mapping = part.mapping
         if not isinstance(seen := mapping.dma_buf, str):
@@ -18,10 +18,10 @@ def opened(self, client, parts, held, real=Registry._open):
             size = os.lseek(seen.descriptor, 0, os.SEEK_END)
             seen = link, seen.offset + part.address - mapping.address, size
         print("dma-buf:", json.dumps(seen), file=sys.stderr, flush=True)
-    return real(self, client, parts, held)
+    return real(self, client, parts, held, *rest)
 
 
 standin.install()
-Registry._open = opened
+Registry.open = opened
 RdmaFabric.gpudirect = property(lambda _: True, lambda *_: None)
 main()

@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 import gpuferry
+from gpuferry._session import kept
 from tests.conftest import target
 from tests.support.hardware import Memory, busy_stream, used_gpu_bytes
 from tests.support.nodes import Restartable
@@ -164,8 +165,6 @@ def test_what_cannot_be_kept(ferry):
 
 
 def test_the_daemon_refuses_to_keep_memory_that_ends_with_its_owner(ferry):
-    from gpuferry._session import kept
-
     for array in np.zeros(1), Memory(8, "cuda:0").view(), Memory.chunked(1).view():
         region = ferry.register(array)
         with pytest.raises(gpuferry.Unsupported, match="would end with its owner"):
@@ -223,7 +222,7 @@ def test_a_name_that_was_dropped_or_replaced_does_not_come_back(node, how):
         assert [region.read(length=3) for region in held] == [b"old"] * 2
 
 
-@pytest.mark.parametrize("meanwhile", ["replaced", "dropped", "asked for"])
+@pytest.mark.parametrize("meanwhile", ["replaced", "dropped", "expired", "asked for"])
 def test_a_holder_that_is_late(node, meanwhile):
     with (
         child(a_maker, node.run_dir, "cpu", "model", 60) as holder,
@@ -236,6 +235,9 @@ def test_a_holder_that_is_late(node, meanwhile):
         if meanwhile == "asked for":
             asking = threads.submit(content_of, ferry, "model")
             eventually(lambda: metric(node, "gpuferry_awaiting_owners"))
+        elif meanwhile == "expired":
+            keep(ferry, "model", b"new", ttl=0).close()
+            eventually(lambda: not names(ferry))
         else:
             keep(ferry, "model", b"new")
         if meanwhile == "dropped":
@@ -246,8 +248,24 @@ def test_a_holder_that_is_late(node, meanwhile):
             return
         eventually(lambda: any(it.parts == 4 for it in ferry.regions().regions))
         time.sleep(0.2)
-        kept = [it.parts for it in ferry.regions().regions if it.name]
-        assert kept == [1] * (meanwhile == "replaced")
+        listed = [it.parts for it in ferry.regions().regions if it.name]
+        assert listed == [1] * (meanwhile == "replaced")
+
+
+def test_a_name_that_nobody_brings_back_is_not_found_however_short_the_timeout(node):
+    with node.connect(timeout=2) as ferry:
+        node.restart()
+        with pytest.raises(gpuferry.NotFound):
+            ferry.kept("model")
+
+
+def test_a_drop_that_may_have_happened_at_a_kill_is_not_repeated(node, carrier):
+    with node.connect(carrier=carrier) as ferry, ThreadPoolExecutor() as threads:
+        os.kill(node.pid, signal.SIGSTOP)
+        dropping = threads.submit(ferry.drop, "model")
+        eventually(lambda: ferry._session.reconnecting._requests)
+        node.restart(signal.SIGKILL)
+        assert dropping.exception().outcome_unknown
 
 
 def test_the_asyncio_client(node, carrier):
@@ -274,11 +292,11 @@ def test_the_commands(node):
     with node.connect() as ferry:
         keep(ferry, name, b"", "cuda:0", ttl=3600).close()
         ferry.register(np.zeros(10, "uint8"))
-        kept, live = json.loads(command("regions", "--json").stdout)["regions"]
+        named, live = json.loads(command("regions", "--json").stdout)["regions"]
         gpu = ferry.status().gpus[0].uuid
-        assert (kept["name"], int(kept["nbytes"]), kept["devices"]) == (name, SIZE, [gpu])
-        assert 0 < kept["age"] < 600 < kept["expires_in"]
-        assert (kept["holders"], len(live["holders"]), live["devices"]) == ([], 1, ["owner"])
+        assert (named["name"], int(named["nbytes"]), named["devices"]) == (name, SIZE, [gpu])
+        assert 0 < named["age"] < 600 < named["expires_in"]
+        assert (named["holders"], len(live["holders"]), live["devices"]) == ([], 1, ["owner"])
         table = command("regions").stdout
         assert all(text in table for text in (name, "4.2 MB", gpu, "ends in", f"[{os.getpid()}]"))
         assert command("drop", name).returncode == 0

@@ -15,7 +15,7 @@ import pytest
 import gpuferry
 from tests.conftest import target
 from tests.support import faults
-from tests.support.hardware import Memory, busy_stream, memory, noise
+from tests.support.hardware import Memory, busy_stream, memory, noise, on_gpu
 from tests.support.processes import eventually, metric
 
 KINDS = "plain", "cpu", "cuda:0", "private"
@@ -193,8 +193,6 @@ def test_requests_that_a_stopping_daemon_never_began_go_to_its_successor(node):
 
 
 def test_a_stream_stays_held_for_a_transfer_that_is_handed_back(node):
-    from tests.support.hardware import on_gpu
-
     with node.connect() as ferry, busy_stream() as (stream, finish):
         made = Memory(16, "cuda:0", seed=1)
         region = ferry.register(made.view((2, 8)))
@@ -254,6 +252,72 @@ def test_a_successor_with_too_small_a_budget_for_the_tokens_ends_the_client(node
         node.restart(client_tokens=1100)
         with pytest.raises(gpuferry.LimitExceeded, match=r"cannot be brought back.*client_tokens"):
             region.share()
+
+
+def test_a_successor_with_no_room_for_the_prepared_transfers_ends_the_client(node):
+    with node.connect() as ferry:
+        region, rows = ferry.allocate((2, 50_000)), np.arange(50_000)
+        for _ in range(20):
+            ferry.prepare_put(region[0, rows], region[1, rows])
+        node.restart(client_queued_bytes=1 << 20)
+        with pytest.raises(gpuferry.LimitExceeded, match=r"cannot be brought back.*queued_bytes"):
+            region.share()
+
+
+def test_a_handler_closes_and_revokes_just_as_the_daemon_goes(node, how):
+    with node.connect() as ferry:
+        served, other = ferry.register(np.arange(4).reshape(2, 2)), ferry.allocate(8)
+        token = served.share()
+
+        def interrupted_step():
+            node.stop(how)
+            other.close()
+            served.revoke(token)
+
+        ferry._session.connection.run(interrupted_step)
+        node.start()
+        ferry.status()
+        assert ferry.put(served[0], served[1], timeout=5).wait().nbytes == 16
+        assert [it.nbytes for it in ferry.regions().regions] == [32]
+        with pytest.raises(gpuferry.AccessDenied):
+            ferry.open(token)
+
+
+def test_transfers_that_have_not_begun_do_not_hold_the_far_daemon_up(node, far_node, how):
+    """A large one is offered before its turn. Here that turn needs the far daemon's successor."""
+    size = 16 << 20
+    with node.connect() as ferry, far_node.connect() as owner, busy_stream() as (stream, finish):
+        source, destination = Memory(2 * size, "cuda:0", seed=1), Memory(2 * size, "cpu")
+        mine = ferry.register(source.view((2, size)))
+        theirs = ferry.open(owner.register(destination.view((2, size))).share(write=True))
+        first = ferry.put(mine[0, :64], theirs[0, :64], stream=stream)
+        second = ferry.put(mine[1], theirs[1], after=[first], notify=b"once")
+        eventually(lambda: [link.transfers for link in owner.status().links] == [1])
+        far_node.restart(how)
+        finish()
+        assert second.wait().nbytes == size
+        assert np.array_equal(destination.read(size), source.read(size))
+        owner.status()
+        assert owner.notifications() == [b"once"]
+
+
+def test_a_long_drain_does_not_count_against_the_wait_for_an_owner(node, far_node):
+    with (
+        node.connect() as ferry,
+        far_node.connect(reconnect=6) as owner,
+        far_node.connect(reconnect=0) as laggard,
+        busy_stream() as (stream, finish),
+    ):
+        theirs, held = ferry.open(owner.allocate(8).share(write=True)), laggard.allocate((2, 8))
+        laggard.put(held[0], held[1], stream=stream)
+        laggard.status()
+        os.kill(far_node.pid, signal.SIGTERM)
+        eventually(lambda: not ferry.status().links)
+        transfer = ferry.put(ferry.allocate(8), theirs)
+        time.sleep(6.5)
+        finish()
+        far_node.restart()
+        assert transfer.wait().nbytes == 8
 
 
 def test_the_asyncio_client(node, how, carrier):

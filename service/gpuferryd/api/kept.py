@@ -87,15 +87,15 @@ class KeptCalls:
             return recent and (client.tenant, name) not in self._kept.by_name
 
         async def wait_and_use() -> T:
-            waits = self._node.transfers.owner_waits
-            with client.stoppable_call() as call, waits.waiting(call, math.inf, lambda: absent):
-                while may_yet_come():
-                    await call.unless_stopped(
-                        asyncio.ensure_future(asyncio.sleep(_RETURNING_PERIOD))
-                    )
+            with client.stoppable_call() as call:
+                # If the caller's time is up, the answer is that nothing is kept.
+                until, call.longest_owner_wait = loop.time() + call.longest_owner_wait, math.inf
+                with self._node.transfers.owner_waits.waiting(call, lambda: "name: it is not back"):
+                    while may_yet_come() and loop.time() < until:
+                        pause = asyncio.create_task(asyncio.sleep(_RETURNING_PERIOD))
+                        await call.unless_stopped(pause)
             return use()
 
-        absent = f"name: no holder has brought {name[:256]!r} back since the daemon restarted"
         has_returned = client.identity and client.identity.has_returned
         return wait_and_use() if has_returned and may_yet_come() else use()
 

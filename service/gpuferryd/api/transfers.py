@@ -38,7 +38,7 @@ class TransferCalls:
     def __init__(self, node: Node) -> None:
         self._settings, self._poller = node.settings, node.poller
         self._transfers, self._prepared = node.transfers, node.prepared
-        self._max_in_flight = node.settings.max_in_flight
+        self._max_in_flight, self._detach = node.settings.max_in_flight, node.detach
 
     def submit(
         self, client: Client, message: pb.Transfer, putting: bool, fingerprint: int | None = None
@@ -86,9 +86,15 @@ class TransferCalls:
             await checking
 
     def restore_prepared(self, client: Client, request: pb.PrepareRequest) -> pb.PrepareResponse:
+        """Too small a budget ends the client, whose starts would otherwise fail with no cause."""
         number, message = request.prepared, request.transfer
-        what = request.put, _options_to_keep(message), self._decoding(message)
-        self._prepared.restore(client, number, *what, request.ByteSize())
+        try:
+            what = request.put, _options_to_keep(message), self._decoding(message)
+            self._prepared.restore(client, number, *what, request.ByteSize())
+        except LimitExceeded as error:
+            reason = LimitExceeded(f"its prepared transfers cannot be brought back: {error}")
+            self._detach(client, reason)
+            raise
         return pb.PrepareResponse(prepared=number)
 
     async def prepare(self, client: Client, request: pb.PrepareRequest) -> pb.PrepareResponse:

@@ -188,6 +188,11 @@ class Session:
             return self.wait_for_answer(self.call(request))
         except Reentered:
             pass
+        if self.reconnecting and request.HasField("revoke"):
+            self._close_out_of_band(
+                request
+            )  # It will not be brought back, so a loss is no failure.
+            return b""
         return self._ask_out_of_band(request)
 
     def _ask_out_of_band(self, request: Request) -> bytes:
@@ -209,7 +214,7 @@ class Session:
         return answer
 
     def _close_out_of_band(self, request: Request) -> None:
-        """Close a region or the client, for a caller that has got `Reentered`.
+        """End a token, a region or the client, for a caller that has got `Reentered`.
 
         If the call fails because the client has already ended, that counts as success: the daemon
         has then let go of all its memory.
@@ -221,8 +226,8 @@ class Session:
             gone = isinstance(error, Unavailable) and self.connection.carrier.confirm_ended()
             if not (protocol.lost or gone):
                 raise
-            if protocol.serving_thread:
-                protocol.serving_thread.stop()
+            if serving := protocol.serving_thread:
+                (serving.hang_up if self.reconnecting else serving.stop)()
 
     def check_keeps(self) -> None:
         if not self.welcome.keeps:

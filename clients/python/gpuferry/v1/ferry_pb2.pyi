@@ -411,7 +411,7 @@ class AttachResponse(google.protobuf.message.Message):
     ENDED_NAMES_FIELD_NUMBER: builtins.int
     exiting: builtins.bool
     """With farewell: the daemon is exiting, so a successor may follow. If the farewell has
-    not_started, that holds for each transfer that has had no outcome, and each Notify with no answer.
+    not_started, that holds for each transfer with no outcome, and each Notify or Drop with no answer.
     """
     @property
     def welcome(self) -> global___Welcome:

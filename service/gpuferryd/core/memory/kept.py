@@ -20,8 +20,8 @@ from gpuferryd.runtime.poller import Poller
 _LONGEST_NAME = 256
 #: All their descriptors must fit in one message.
 MOST_MEMORIES = 64
-# A dropped name is remembered so that a holder who is late for a restart cannot bring it back.
-_MOST_DROPPED = 4096
+# An ended name is remembered so that a holder who is late for a restart cannot bring it back.
+_MOST_ENDED = 4096
 
 
 class SharedMemory(NamedTuple):
@@ -77,8 +77,8 @@ class KeptRegions:
     def __init__(self, poller: Poller, registry: Registry) -> None:
         self._poller, self._registry = poller, registry
         self.by_name: dict[tuple[Tenant, str], Kept] = {}
-        #: For the latest names to be dropped, a serial above that of any that they had.
-        self._dropped: OrderedDict[tuple[Tenant, str], int] = OrderedDict()
+        #: For the latest names to end, a serial above that of any that they had.
+        self._ended_names: OrderedDict[tuple[Tenant, str], int] = OrderedDict()
         self._last_serial = 0
 
     def _new_serial(self, above: int = 0) -> int:
@@ -87,7 +87,7 @@ class KeptRegions:
         return max(self._last_serial, above + 1)
 
     def _latest_serial(self, key: tuple[Tenant, str]) -> int:
-        return self.by_name[key].serial if key in self.by_name else self._dropped.get(key, 0)
+        return self.by_name[key].serial if key in self.by_name else self._ended_names.get(key, 0)
 
     def keep(
         self,
@@ -165,11 +165,18 @@ class KeptRegions:
     def drop(self, tenant: Tenant, name: str) -> None:
         """Raises `NotFound` if there is no such name. A late holder cannot bring it back either."""
         key = tenant, checked_name(name)
-        self._dropped[key] = self._new_serial(self._latest_serial(key))
-        self._dropped.move_to_end(key)
-        if len(self._dropped) > _MOST_DROPPED:
-            self._dropped.popitem(last=False)
+        self._note_ended(key)
         self._end(self.find(tenant, name))
+
+    def _note_ended(self, key: tuple[Tenant, str]) -> None:
+        self._ended_names[key] = self._new_serial(self._latest_serial(key))
+        self._ended_names.move_to_end(key)
+        if len(self._ended_names) > _MOST_ENDED:
+            self._ended_names.popitem(last=False)
+
+    def _expire(self, kept: Kept) -> None:
+        self._note_ended((kept.tenant, kept.name))
+        self._end(kept)
 
     def _end(self, kept: Kept) -> None:
         del self.by_name[kept.tenant, kept.name]
@@ -213,7 +220,7 @@ class KeptRegions:
             self._poller.spawn(self._registry.mappings.sweep())
         elif kept.ttl < math.inf:
             kept.expires = time.monotonic() + kept.ttl
-            kept.expiry = self._poller.loop.call_later(kept.ttl, self._end, kept)
+            kept.expiry = self._poller.loop.call_later(kept.ttl, self._expire, kept)
 
 
 def checked_name(name: str) -> str:

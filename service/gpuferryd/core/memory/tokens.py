@@ -162,6 +162,7 @@ class Tokens:
             if not access.has_expired():
                 return access
             self._expire(token)
+        _parse(token)  # It refuses any other text, before a cache would keep that.
         if self.identities.seconds_left(*owner_of(token)):
             raise OwnerAway.of(token)
         self._region_of(token)  # It raises if there is a more exact cause.

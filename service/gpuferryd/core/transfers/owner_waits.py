@@ -31,11 +31,11 @@ class OwnerWaits:
             transfer.stop(refusal)
 
     @contextmanager
-    def waiting(self, transfer: Transfer, seconds: float, why: Callable[[], str]) -> Iterator[None]:
-        """Stop the transfer if the block takes more than so many seconds, or than it may wait."""
+    def waiting(self, transfer: Transfer, why: Callable[[], str]) -> Iterator[None]:
+        """Stop the transfer if the block takes longer than it may wait."""
         if self._refusal:
             raise again(self._refusal)
-        timer, seconds = None, min(seconds, transfer.longest_owner_wait)
+        timer, seconds = None, transfer.longest_owner_wait
         if seconds < math.inf:
             loop = asyncio.get_running_loop()
             timer = loop.call_later(seconds, lambda: transfer.stop(Unavailable(why())))
@@ -52,7 +52,7 @@ class OwnerWaits:
     async def until_back(self, transfer: Transfer, token: str) -> None:
         """Until the owner of a token of this node is back, or will not come."""
         name, seconds = owner_of(token)
-        with self.waiting(transfer, math.inf, lambda: str(OwnerAway.of(token))):
+        with self.waiting(transfer, lambda: str(OwnerAway.of(token))):
             while left := self._identities.seconds_left(name, seconds):
                 with self._identities.news_of(name, left) as news:
                     await transfer.unless_stopped(news)

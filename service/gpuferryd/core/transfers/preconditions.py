@@ -46,16 +46,20 @@ class Preconditions:
         if not self._started.done():
             self._started.set_result(None)
 
-    async def settle_within(self, seconds: float) -> bool:
-        """Whether `wait` would return or raise at once, after so long at most."""
+    def settled(self) -> "asyncio.Task[None]":
+        """Ends when `wait` would return or raise at once."""
 
         async def wait_quietly() -> None:
             with suppress(Error):  # It is the transfer's failure, which `wait` raises again.
                 await self._wait()
 
         self._waiting = self._waiting or asyncio.create_task(wait_quietly())
-        await asyncio.wait([self._waiting], timeout=seconds)
-        return self._waiting.done()
+        return self._waiting
+
+    async def settle_within(self, seconds: float) -> bool:
+        """Whether they have `settled`, after so long at most."""
+        await asyncio.wait([settled := self.settled()], timeout=seconds)
+        return settled.done()
 
     async def wait(self) -> None:
         await (self._waiting or self._wait())

@@ -200,11 +200,14 @@ class Dialer(Network):
         transfer.raise_if_stopped()
 
     async def run(self, transfer: Transfer, plan: RemotePlan) -> None:
-        link = await self._link_for(transfer, plan)
+        while not await self._run_on(await self._link_for(transfer, plan), transfer, plan):
+            await transfer.wait_for_preconditions()
+
+    async def _run_on(self, link: Link, transfer: Transfer, plan: RemotePlan) -> bool:
         offer = _offer(link, transfer, plan)
         link.users += 1
         try:
-            await WindowedInitiator(link, self._staging, transfer, plan).run(offer)
+            return await WindowedInitiator(link, self._staging, transfer, plan).run(offer)
         finally:
             link.users -= 1
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from gpuferry import errors
 from gpuferry.errors import Error, Unavailable
 from gpuferry.v1 import peer_pb2 as pb
-from gpuferryd.core.memory.tokens import region_key
+from gpuferryd.core.memory.tokens import owner_of, region_key
 from gpuferryd.core.planning.plan import RemotePlan
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.transports.link.link import GRACE_SECONDS, Link
@@ -29,26 +29,33 @@ class WindowedInitiator:
         #: None if the link is lost first.
         self._verdict: asyncio.Future[pb.Verdict | None] = link.poller.loop.create_future()
         self._awaiting_verdict, self._plan_number = False, plan.number
+        #: Until it may move a byte, it can be withdrawn, and offered to the peer's successor.
+        self._can_withdraw = all(owner_of(it)[0] for it in (plan.token, *plan.other_tokens))
 
-    async def run(self, message: pb.PeerMessage) -> None:
+    async def run(self, message: pb.PeerMessage) -> bool:
+        """Returns False if the peer has gone before anything moved. The caller may try again."""
         link, transfer, pipeline = self._link, self._transfer, self._pipeline
         try:
             await pipeline.find_routes()
-            if link.lost:
+            if link.lost and not self._can_withdraw:
                 raise errors.again(link.lost)
         except BaseException:
             await pipeline.quiet()
             raise
+        if link.lost:
+            await pipeline.quiet()
+            return False
         message.offer.held = transfer.preconditions is not None
         link.exchanges[self._number] = self
         try:
             link.send(pipeline.with_our_side(message))
+            if await self._must_withdraw():
+                await self._abort()
+                return False
             await self._converse(message.offer.put)
         except Error as error:
             transfer.stop(error)
-            link.cue(self._number, pb.CUE_ABORT)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(asyncio.shield(self._verdict), GRACE_SECONDS)
+            await self._abort()
         finally:
             del link.exchanges[self._number]
             await pipeline.quiet()
@@ -66,6 +73,25 @@ class WindowedInitiator:
                 else errors.again(failure)
             )
         transfer.route = pipeline.route(verdict)
+        return True
+
+    async def _must_withdraw(self) -> bool:
+        """Wait for its turn, unless the link ends first.
+
+        A peer that is leaving would wait for this offer, whose turn may in turn be waiting for a
+        transfer that needs the peer's successor.
+        """
+        link, waits = self._link, self._transfer.preconditions
+        if self._can_withdraw and waits:
+            await asyncio.wait([waits.settled(), link.ending], return_when=asyncio.FIRST_COMPLETED)
+        self._can_withdraw &= waits is not None and link.ending.done()
+        return self._can_withdraw
+
+    async def _abort(self) -> None:
+        if not self._link.lost:
+            self._link.cue(self._number, pb.CUE_ABORT)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(asyncio.shield(self._verdict), GRACE_SECONDS)
 
     async def _converse(self, putting: bool) -> None:
         link, transfer = self._link, self._transfer
@@ -88,7 +114,7 @@ class WindowedInitiator:
             self._verdict.set_result(message.verdict)
             if message.verdict.kept:
                 self._link.note_kept(self._plan_number)
-            if message.verdict.HasField("error"):
+            if message.verdict.HasField("error") and not self._is_withdrawn():
                 self._transfer.stop(errors.decode(message.verdict.error))
         elif message.cue in (pb.CUE_ACCEPT, pb.CUE_ACCEPT_STAGED) and not self._accepted.done():
             self._accepted.set_result(message)
@@ -96,4 +122,8 @@ class WindowedInitiator:
     def lose(self, error: Error) -> None:
         if not self._verdict.done():
             self._verdict.set_result(None)
-        self._transfer.stop(error)
+        if not self._is_withdrawn():
+            self._transfer.stop(error)
+
+    def _is_withdrawn(self) -> bool:
+        return self._can_withdraw and self._link.ending.done()

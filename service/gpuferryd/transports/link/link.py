@@ -158,9 +158,11 @@ class Link(asyncio.Protocol):
         self.on_lost: Callable[[Error], None] = lambda error: None
         #: The peer closes the link in good order when told that we are leaving.
         self.hears_leaving = theirs.hears_leaving
-        #: The end that accepted it is about to exit. Nothing new may start on it.
+        #: We have accepted it, and are about to exit.
         self._leaving = False
         self.on_leaving: Callable[[], None] = lambda: None
+        #: Ends once the peer is leaving, or the link has ended.
+        self.ending: asyncio.Future[None] = poller.loop.create_future()
         #: Calls and transfers that count on the link, and may not be among its exchanges.
         self.users = 0
         #: The identities that are known not to be on their way back to the peer; see `Returns`.
@@ -391,8 +393,8 @@ class Link(asyncio.Protocol):
             self.offers.offered(message, payload)
         elif kind == "forget" and self.offers:
             self.offers.forget(message.forget)
-        elif kind == "leaving" and self.dialled and not self._leaving:
-            self._leaving = True
+        elif kind == "leaving" and self.dialled and not self.ending.done():
+            self.ending.set_result(None)
             self.on_leaving()
             self.poller.loop.call_later(_LEAVING_PERIOD, self._retire_once_idle)
         elif kind in ("broken", "pairing"):
@@ -424,6 +426,8 @@ class Link(asyncio.Protocol):
             return
         self.lost = error = Unavailable(f"peer {self.name}: {reason}")
         log.info("link ended: %s", error)
+        if not self.ending.done():
+            self.ending.set_result(None)
         self._timer.cancel()
         if self._transport:
             self._transport.abort()

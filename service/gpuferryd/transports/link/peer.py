@@ -29,6 +29,10 @@ _SERVICE = "/gpuferry.v1.PeerService/"
 _NO_ANSWER = {"UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED", "UNKNOWN", "INTERNAL"}
 
 
+class NotReady(Unavailable):
+    """The peer itself has answered that it cannot do this now."""
+
+
 class Peer:
     """Another daemon that we dial.
 
@@ -171,6 +175,8 @@ class Peer:
             if failure.code().name in _NO_ANSWER:
                 details = (failure.details() or "").partition("\0")[0].strip()
                 message = f"peer {self.address}: {details}"
+                if "gpuferry-refusal" in dict(tuple(failure.trailing_metadata() or ())):
+                    raise NotReady(message) from None
                 raise Unavailable(message, outcome_unknown=method == "Deliver") from None
             refusal = ferry_pb2.Error(code=failure.code().value[0], message=failure.details() or "")
             raise errors.decode(refusal) from None

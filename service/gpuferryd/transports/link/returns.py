@@ -13,7 +13,7 @@ from gpuferryd.core.memory.tokens import owner_of
 from gpuferryd.core.transfers.owner_waits import OwnerWaits
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.poller import Poller
-from gpuferryd.transports.link.peer import Peer
+from gpuferryd.transports.link.peer import NotReady, Peer
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.1
 _MOST_OWNERS = 65_536
@@ -38,25 +38,31 @@ class Returns:
 
     async def wait(self, transfer: Transfer, address: str, token: str) -> None:
         """Until some link has had that token's owner among its `settled_owners`."""
-        name, seconds = owner_of(token)
+        name = owner_of(token)[0]
         if not (inquiry := self._inquiries.get((address, name))):
             inquiry = self._inquiries[address, name] = _Inquiry(address)
-            inquiry.task = self._poller.spawn(self._inquire(inquiry, address, name, token))
+            inquiry.task = self._poller.spawn(self._inquire(inquiry, address, token))
         inquiry.waiters += 1
         try:
-            with self._waits.waiting(transfer, seconds, lambda: inquiry.last_failure):
+            with self._waits.waiting(transfer, lambda: inquiry.last_failure):
                 await transfer.follow(inquiry.task)
         finally:
             inquiry.waiters -= 1
 
-    async def _inquire(self, inquiry: _Inquiry, address: str, name: str, token: str) -> None:
-        pause = _FIRST_PAUSE
+    async def _inquire(self, inquiry: _Inquiry, address: str, token: str) -> None:
+        """Raises once no daemon has answered for as long as the owner waits for one."""
+        (name, seconds), now, pause = owner_of(token), self._poller.loop.time, _FIRST_PAUSE
+        answered = now()
         try:
             while inquiry.waiters:
                 try:
                     return await self._ask(address, name, token)
                 except Unavailable as error:
                     inquiry.last_failure = str(error)
+                    if isinstance(error, NotReady):  # It is draining, or waits for the owner too.
+                        answered = now()
+                if now() - answered > seconds:
+                    raise Unavailable(inquiry.last_failure)
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE)
         finally:

@@ -8,6 +8,9 @@ from gpuferry._session.carriers.ring import Ring
 from gpuferry._shared.compact import Bytes
 from gpuferry.v1.local_pb2 import Request, Response
 
+#: The calls that must not be made again if they may have had their effect.
+AT_MOST_ONCE = "notify", "drop"
+
 
 class Carrier(Protocol):
     """Carries one client's requests to the daemon, and its responses back.

@@ -14,6 +14,7 @@ from urllib.parse import quote
 import grpc
 
 from gpuferry import errors
+from gpuferry._session.carriers.carrier import AT_MOST_ONCE
 from gpuferry._session.carriers.ring import Ring
 from gpuferry._session.threads import start_thread
 from gpuferry._shared.compact import Bytes
@@ -116,8 +117,8 @@ class GrpcCarrier:
         #: The client has an identity, and so makes unanswered calls again after a restart.
         self._reconnects = False
         self._departed: queue.SimpleQueue[None] = queue.SimpleQueue()
-        #: Each gets an item once the answer to a Notify has been delivered.
-        self._notifying: dict[int, queue.SimpleQueue[None]] = {}
+        #: Each gets an item once the answer to a call in `AT_MOST_ONCE` has been delivered.
+        self._unrepeatable: dict[int, queue.SimpleQueue[None]] = {}
         self._header: tuple[tuple[str, str], ...] = ()
         self._outbox: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
         self._inbox: deque[Response] = deque()
@@ -226,8 +227,8 @@ class GrpcCarrier:
             elif name == "write":
                 result = channel.stream_unary(method)(iter([argument]), metadata=self._header)
                 self._deliver(Response(id=request.id, result=result))
-            elif name == "notify" and self._reconnects:
-                self._notify(request, channel.unary_unary(method), argument)
+            elif name in AT_MOST_ONCE and self._reconnects:
+                self._make_once(request, channel.unary_unary(method), argument)
             elif request.id:
                 call = channel.unary_unary(method).future(argument, metadata=self._header)
                 call.add_done_callback(partial(self._answered, request))
@@ -241,19 +242,19 @@ class GrpcCarrier:
             cause = errors.LimitExceeded(f"the call could not be made: {error}")
             self._deliver(Response(id=request.id, error=errors.encode(cause)))
 
-    def _notify(self, request: Request, method: Any, argument: bytes) -> None:
-        """The farewell must not overtake this answer, or the client would notify again."""
+    def _make_once(self, request: Request, method: Any, argument: bytes) -> None:
+        """The farewell must not overtake this answer, or the client would call again."""
         with self._eventfd_lock:
             if self._ending:
                 return
             call = method.future(argument, metadata=self._header)
-            self._notifying[request.id] = queue.SimpleQueue()
+            self._unrepeatable[request.id] = queue.SimpleQueue()
         call.add_done_callback(partial(self._answered, request))
-        call.add_done_callback(lambda _: self._notifying.pop(request.id).put(None))
+        call.add_done_callback(lambda _: self._unrepeatable.pop(request.id).put(None))
 
-    def _await_notifying(self) -> None:
+    def _await_answers(self) -> None:
         with self._eventfd_lock:
-            self._ending, answers = True, list(self._notifying.values())
+            self._ending, answers = True, list(self._unrepeatable.values())
         for answered in answers:
             answered.get()
 
@@ -267,7 +268,7 @@ class GrpcCarrier:
         """Report a failed call as its answer, or a refused put or get as the transfer's end."""
         error = _error(failure)
         if self._reconnects and error.code in _BROKEN and not _refusal(failure):
-            if not request.HasField("notify"):
+            if request.WhichOneof("call") not in AT_MOST_ONCE:
                 return  # The Attach stream breaks too, and its farewell settles this request.
             error.outcome_unknown = True
         if request.id:
@@ -294,7 +295,7 @@ class GrpcCarrier:
                     self._deliver(Response(id=number, result=data))
                 else:
                     if news.HasField("farewell"):
-                        self._await_notifying()
+                        self._await_answers()
                     self._deliver(Response(news=news))
         except grpc.RpcError as failure:
             error.message += f": {failure.details()}"
@@ -303,7 +304,7 @@ class GrpcCarrier:
             # gRPC raises the stream object itself, and this frame holds that stream. With the
             # traceback they would form a reference cycle.
             failure.__traceback__ = None
-        self._await_notifying()
+        self._await_answers()
         self._farewell = Response(news=pb.AttachResponse(farewell=error, exiting=True))
         self._deliver(self._farewell)
         self._departed.put(None)

@@ -16,6 +16,7 @@ from functools import partial
 
 from gpuferry import errors
 from gpuferry._session.carriers.absent import RESTARTING
+from gpuferry._session.carriers.carrier import AT_MOST_ONCE
 from gpuferry._session.protocol import Pending, Protocol, Queued
 from gpuferry._session.reconnect import frames
 from gpuferry._session.reconnect.record import Record
@@ -209,7 +210,7 @@ class ReconnectingProtocol(Protocol):
         for number, call in list(self._calls.items()):
             request = self._requests.get(number)
             untouched = farewell.not_started or number in self._not_started
-            if not request or (request.HasField("notify") and not untouched):
+            if not request or (request.WhichOneof("call") in AT_MOST_ONCE and not untouched):
                 call.end(None, errors.in_doubt(farewell) if request else Unavailable(RESTARTING))
                 del self._calls[number]
 

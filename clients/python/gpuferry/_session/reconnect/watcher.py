@@ -30,7 +30,8 @@ class Watcher:
 
     def __init__(self, session: Session, protocol: ReconnectingProtocol, seconds: float) -> None:
         self._session, self._connection, self._protocol = session, session.connection, protocol
-        self._departure = session.connection.carrier.departure()
+        #: That of the latest daemon, until it has been called.
+        self._departures = [session.connection.carrier.departure()]
         start_thread("gpuferry-watcher", self._run)
         self._connection.run(self._begin, seconds)
 
@@ -44,14 +45,13 @@ class Watcher:
     def _run(self) -> None:
         connection, protocol = self._connection, self._protocol
         try:
-            while not protocol.lost:
-                self._departure()
+            while self._departures:
+                self._departures.pop()()
                 connection.run(protocol.pause)
                 self._keep_time_until(lambda: protocol.away)
                 if not protocol.lost:
-                    resumed = protocol.resumed
                     start_thread("gpuferry-reconnect", self._reconnect)
-                    self._keep_time_until(lambda resumed=resumed: resumed.ended)  # type: ignore[misc]
+                    self._keep_time_until(lambda: bool(self._departures))
                     # Nobody else may be calling the client, and so sending what is left.
                     connection.wait_until(self._all_sent, None)
         except Error as error:
@@ -154,7 +154,7 @@ class Watcher:
             return False
         try:
             absent = AbsentCarrier(theirs.carrier)
-            self._departure = theirs.carrier.departure()
+            self._departures.append(theirs.carrier.departure())
         except (Error, OSError):  # An exception in a step would end the client.
             return False
         connection.replace_carrier(theirs.replace_carrier(absent)).close()
