@@ -143,3 +143,6 @@ class Traffic:
                 running.result()
                 if not failed:
                     flow.check_notifications()
+            for flow in [] if failed else self.flows:
+                protocol = flow.client._session.reconnecting
+                assert not (protocol._submitted or protocol._followers or protocol._requests)

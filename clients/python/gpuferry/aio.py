@@ -3,17 +3,13 @@
 import asyncio
 import math
 import os
-import select
-import threading
 from collections.abc import Callable, Coroutine, Generator
-from contextlib import suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from gpuferry._session import allocation, kept, registration
-from gpuferry._session.carriers.carrier import Carrier
 from gpuferry._session.connecting import new_session
-from gpuferry._session.protocol import Pending
+from gpuferry._session.loop import LoopSession
 from gpuferry._session.session import Session, seconds
 from gpuferry._session.threads import start_thread
 from gpuferry._streams import ordering
@@ -41,7 +37,7 @@ def connect(
     """Like `gpuferry.connect`. Await it, or use it in `async with`."""
 
     async def attach() -> Client:
-        make = partial(new_session, _LoopSession, target, timeout, credentials, reconnect)
+        make = partial(new_session, LoopSession, target, timeout, credentials, reconnect)
         session = await _in_thread(make, Session.disconnect)
         session.join_loop()
         return Client(session)
@@ -128,120 +124,13 @@ class _Connecting(Coroutine[Any, Any, "Client"]):
         await self._client.close()
 
 
-class _LoopSession(Session):
-    """A session whose carrier an event loop reads, from `join_loop` until `leave_loop`."""
-
-    polls_ring = False
-    #: The descriptor that the loop watches, and its carrier.
-    _fd = -1
-    _watched: Carrier | None = None
-    _joined = False
-
-    def join_loop(self) -> None:
-        self.loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
-        self._joined = True
-        self._watch_carrier()
-
-    def _watch_carrier(self) -> None:
-        """Watch the carrier that the connection has now. While the daemon is away there is none."""
-        self.leave_loop()
-        with self.connection.lock:
-            if self.connection.protocol.lost or (self.reconnecting and self.reconnecting.away):
-                return
-            self._watched = self.connection.carrier
-        self._fd, self._hang_up = self._watched.fileno(), select.poll()
-        self._hang_up.register(self._fd, select.POLLHUP)
-        self.loop.add_reader(self._fd, self._pump)
-        self.keep_sending()
-
-    def retire(self, carrier: Carrier) -> None:
-        def close() -> None:  # The loop must let go of a descriptor before that is closed.
-            self._watch_carrier()
-            carrier.close()
-
-        if not self._on_loop(close):
-            carrier.close()
-
-    def continue_as(self, successor: Session) -> None:
-        super().continue_as(successor)
-        self._on_loop(self._watch_carrier)
-
-    def _on_loop(self, work: Callable[[], None]) -> bool:
-        """Have the loop do some work soon. Returns False if there is no loop to do it."""
-        if self._joined:
-            with suppress(RuntimeError):  # The loop has closed.
-                self.loop.call_soon_threadsafe(work)
-                return True
-        return False
-
-    def leave_loop(self) -> None:
-        if self._fd >= 0:
-            self.loop.remove_reader(self._fd)
-            self.loop.remove_writer(self._fd)
-            self._fd, self._watched = -1, None
-
-    def _pump(self) -> None:
-        connection = self.connection
-        connection.run(connection.pump, wake=False)
-        # A daemon that dies with requests unread leaves an error on the socket. uvloop then calls
-        # its reader only once, so this call must read on past the last answers to the end.
-        while self._is_current() and self._hang_up.poll(0):
-            connection.run(connection.pump, wake=False)
-        if not self._is_current():
-            self.leave_loop()
-        elif not self.keep_sending():
-            self.loop.remove_writer(self._fd)
-
-    def _is_current(self) -> bool:
-        return self._watched is self.connection.carrier and not self.connection.protocol.lost
-
-    def keep_sending(self) -> bool:
-        """If bytes are waiting to be sent, have the loop send them. Returns whether any are."""
-        if has_unsent := self._fd >= 0 and self.connection.carrier.has_unsent():
-            self.loop.add_writer(self._fd, self._pump)
-        return has_unsent
-
-    async def ended(self, pending: Pending, timeout: float) -> bool:
-        """Wait for a call or a transfer, and return whether it ended in time."""
-        if pending.ended or not timeout:
-            return pending.ended
-        event = asyncio.Event()
-
-        def wake() -> None:
-            # This runs on whichever thread read the answer, which need not be the loop's.
-            if threading.get_ident() == self._thread:
-                event.set()
-            else:
-                with suppress(RuntimeError):  # The loop has closed.
-                    self.loop.call_soon_threadsafe(event.set)
-
-        self.connection.run(pending.on_end, wake, wake=False)
-        self.keep_sending()
-        try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(timeout if timeout < math.inf else None):
-                    await event.wait()
-        finally:
-            self.connection.run(pending.forget, wake, wake=False)
-        return pending.ended
-
-    async def answer(self, asked: Request | Pending) -> bytes:
-        """Wait for the serialized answer to a call, sending the request first if given one."""
-        pending = self.call(asked) if isinstance(asked, Request) else asked
-        left = self.timeout
-        while not await self.ended(pending, left):
-            left = self.extra_time()
-        result: bytes = pending.unwrap()
-        return result
-
-
 class Transfer(TransferBase):
     """A put or get that has been started. It runs to its end whether or not it is awaited.
 
     Awaiting it is the same as `wait()`. Cancelling the awaiting task does not cancel the transfer.
     """
 
-    _session: _LoopSession
+    _session: LoopSession
 
     async def wait(self, timeout: float | None = None) -> Receipt:
         if not (await self._session.ended(self, seconds(timeout, "timeout")) or self.done()):
@@ -255,7 +144,7 @@ class Transfer(TransferBase):
 class Prepared(PreparedBase):
     """A put or a get that can be started many times. See `gpuferry.Prepared`."""
 
-    _session: _LoopSession
+    _session: LoopSession
 
     def start(self, notify: bytes | None = None, stream: Any = None) -> Transfer:
         return _sent(self._start(Transfer, notify, stream), self._options)
@@ -277,7 +166,7 @@ class Region(OwnRegion):
     It keeps that memory alive until it or its client is closed.
     """
 
-    session: _LoopSession
+    session: LoopSession
 
     async def share(self, read: bool = True, write: bool = False, ttl: float | None = None) -> str:
         return self._token_in(await self.session.answer(self._share(read, write, ttl)))
@@ -338,7 +227,7 @@ class Region(OwnRegion):
 class RemoteRegion(OtherRegion):
     """Somebody's region, reached through a token. It holds nothing, so it needs no closing."""
 
-    session: _LoopSession
+    session: LoopSession
 
     async def notify(self, payload: bytes) -> None:
         await self.session.answer(self._notify(payload))
@@ -351,7 +240,7 @@ class Client:
     ends them all.
     """
 
-    def __init__(self, session: _LoopSession) -> None:
+    def __init__(self, session: LoopSession) -> None:
         self._session = session
 
     async def register(self, arrays: Any) -> Region:

@@ -14,6 +14,7 @@ from gpuferry._memory.held import HeldArrays
 from gpuferry._memory.serving import ServingThread
 from gpuferry._memory.views import PartView
 from gpuferry._session.protocol import Inbox, Pending, Protocol
+from gpuferry._session.serving import ensure_serving
 from gpuferry._session.session import MAPPING_SECONDS, Session
 from gpuferry._shared.framing import MAX_DESCRIPTORS, close_all
 from gpuferry._shared.packing import ties
@@ -101,11 +102,11 @@ def send_export(session: Session, export: Export, old_number: int = 0) -> int:
 def _prepare_to_serve(session: Session, export: Export) -> ServingThread:
     """Ready the serving thread for an export's arrays, with slots on the GPUs where those pay."""
 
-    serving = session.ensure_serving(export.served_devices)
+    serving = ensure_serving(session, export.served_devices)
     for gpu, nbytes in export.served_bytes.items():
         if nbytes >= _WORTH_GPU_SLOTS and session.welcome.takes_gpu_slots:
             try:
-                session.ensure_serving({gpu}).share_slots(gpu, session.ask_to_map)
+                ensure_serving(session, {gpu}).share_slots(gpu, session.ask_to_map)
             except Error as error:
                 log.warning("no slots on cuda:%d, so serving uses host memory: %s", gpu, str(error))
     export.offer_pinned({gpu for gpu in export.served_bytes if serving.has_slots_on(gpu)})

@@ -17,7 +17,6 @@ from weakref import WeakValueDictionary
 from gpuferry._memory.allocations import ShareableBuffer
 from gpuferry._memory.export import Export
 from gpuferry._memory.held import HeldArrays
-from gpuferry._memory.serving import ServingThread
 from gpuferry._session.carriers.absent import RESTARTING
 from gpuferry._session.carriers.carrier import Carrier
 from gpuferry._session.carriers.local import LocalCarrier
@@ -26,7 +25,7 @@ from gpuferry._session.connection import Connection, Reentered
 from gpuferry._session.protocol import Inbox, Pending, Protocol
 from gpuferry._session.reconnect.protocol import ReconnectingProtocol
 from gpuferry._session.reconnect.record import RecordedRegion
-from gpuferry._shared import ring, serving_area
+from gpuferry._shared import ring
 from gpuferry._shared.compact import LONGEST_DESCRIPTION
 from gpuferry._shared.pages import new_sealed_file
 from gpuferry._shared.target import default_target
@@ -39,7 +38,6 @@ from gpuferry.v1.local_pb2 import (
     Request,
     ShareRingRequest,
     ShareSignalsRequest,
-    ShareWindowRequest,
 )
 
 if TYPE_CHECKING:
@@ -96,8 +94,9 @@ class Session:
         self.reconnecting = protocol if isinstance(protocol, ReconnectingProtocol) else None
         self.progress = ProgressThread(self.connection)
         self._bundles = itertools.count(1)
-        self._serving_lock = threading.RLock()
-        self._serving_area: ShareableBuffer | None = None
+        #: Held while `serving` sets either up. The area is set once the daemon has mapped it.
+        self.serving_lock = threading.RLock()
+        self.serving_area: ShareableBuffer | None = None
         try:
             self._attach(patience)
         except BaseException as error:
@@ -242,48 +241,6 @@ class Session:
         deposit = DepositRequest(bundle=bundle, count=len(descriptors))
         self.wait_for_answer(self.call(Request(deposit=deposit), descriptors))
 
-    def ensure_serving(self, devices: set[int | None]) -> ServingThread:
-        """Return the serving thread, started if need be and ready to copy on these devices.
-
-        A device is a GPU's ordinal, or None for the host.
-        """
-        carrier = self.connection.carrier
-        if not carrier.supports_serving:
-            raise Unsupported(
-                "memory with no handle cannot be served over gRPC; "
-                "connect to the daemon's run directory, or use Client.allocate"
-            )
-        with self._serving_lock:
-            try:
-                serving = self.connection.protocol.serving_thread or self._start_serving()
-            except Error:
-                raise
-            except BaseException:
-                # After a timeout or an interruption we cannot tell whether the daemon has taken the
-                # serving area or the second connection, so we could not safely try again.
-                carrier.abort()
-                raise
-            for gpu in devices:
-                if gpu is not None:
-                    serving.prepare(gpu)
-        return serving
-
-    def _start_serving(self) -> ServingThread:
-        connection = self.connection
-        # An earlier attempt may have shared the serving area, and then failed to connect.
-        buffer = self._serving_area or self._share_area(ShareableBuffer(serving_area.SIZE, None))
-        sock, held = connection.carrier.dial(self.timeout), connection.held_arrays
-        reconnects = self.reconnecting is not None
-        serving = ServingThread(sock, self.secret, buffer, held, self.timeout, reconnects)
-        connection.protocol.serving_thread = serving
-        return serving
-
-    def _share_area(self, buffer: ShareableBuffer) -> ShareableBuffer:
-        self.deposit(bundle := self.new_bundle(), [buffer.descriptor])
-        self.ask(Request(share_window=ShareWindowRequest(bundle=bundle)))
-        self._serving_area = buffer
-        return buffer
-
     def open_region(
         self,
         number: int,
@@ -340,15 +297,6 @@ class Session:
             former[:] = [*former[-15:], self.welcome.address]
         return type(self)(target, self.timeout, credentials, identity, seconds)
 
-    def serve_for(self, successor: "Session") -> None:
-        """Have our serving thread, if there is one, take its orders from that session's daemon."""
-        with self._serving_lock:
-            if area := self._serving_area:
-                successor._share_area(area)
-            if serving := self.connection.protocol.serving_thread:
-                sock = successor.connection.carrier.dial(_DYING_SECONDS)
-                serving.serve_anew(sock, successor.secret, self.timeout, successor.ask_to_map)
-
     def retire(self, carrier: Carrier) -> None:
         """Close the carrier of a daemon that has gone. Runs inside a step."""
         carrier.close()
@@ -359,7 +307,7 @@ class Session:
         self.exports_dma_bufs = successor.exports_dma_bufs
         self.most_compact_bytes = successor.most_compact_bytes
 
-    # Regions and the end.
+    # Notifications, closing and the end.
 
     def notifications(self) -> list[bytes]:
         """Take the unread notifications of all regions, oldest first, without waiting."""
@@ -441,7 +389,7 @@ class Session:
             self.connection.after_this_step(self.disconnect)
             return
         self.progress.stop()
-        self._serving_area = None
+        self.serving_area = None
         # The thread unpins and releases the serving area as it exits.
         if serving:
             serving.thread.join(_JOIN_SECONDS)

@@ -53,7 +53,8 @@ class ReconnectingProtocol(Protocol):
         #: The unanswered calls that can be made again, and those of them that have had no effect.
         self._requests: dict[int, Request] = {}
         self._not_started: set[int] = set()
-        #: The protobuf transfers that have not ended, each with its timeout as first given.
+        #: The protobuf transfers that have not ended, each with its timeout as first given. Each
+        #: way of ending removes them, since a callback would slow the wait for them down.
         self._submitted: dict[int, tuple[Queued, float]] = {}
         #: By transfer: the requests about it that have been sent after it.
         self._followers: dict[int, list[Request]] = {}
@@ -97,17 +98,20 @@ class ReconnectingProtocol(Protocol):
         super().submit(transfer, request, message, after)
         if not transfer.ended:
             self._submitted[transfer.number] = submitted
-            transfer.on_end(partial(self._forget, transfer.number))
 
     def send_after(self, transfer: Pending, request: Request) -> None:
         if not transfer.ended:
             self._followers.setdefault(transfer.number, []).append(request)
-            transfer.on_end(partial(self._forget, transfer.number))
+            transfer.on_end(partial(self._forget_followers, transfer.number))
         super().send_after(transfer, request)
 
-    def _forget(self, number: int) -> None:
-        self._submitted.pop(number, None)
+    def _forget_followers(self, number: int) -> None:
         self._followers.pop(number, None)
+
+    def _end_if_queued(self, transfer: Pending, error: Error) -> bool:
+        if was_queued := super()._end_if_queued(transfer, error):
+            self._submitted.pop(transfer.number, None)
+        return was_queued
 
     # Receiving.
 
@@ -118,25 +122,42 @@ class ReconnectingProtocol(Protocol):
                     super().feed(response)
                 return
             response = Response.FromString(response)
+        if response.id:
+            self._feed_answer(response)
+            return
         news = response.news
-        self.record.end_names(news.ended_names)
+        if news.ended_names:
+            self.record.end_names(news.ended_names)
         if not self.on_away:
             super().feed(response)
-        elif self.away:
-            # Only an abort is heard now. Anything else has come after the old daemon's farewell.
-            if news.HasField("farewell") and not news.exiting:
-                super().feed(response)
-        elif response.error.not_started and response.id in self._requests:
-            self.pause()
-            self._not_started.add(response.id)
-        elif response.id:
-            if response.error.not_started:
-                self.pause()
-            super().feed(response)
-        else:
+        elif not self.away:
             self._feed_news(response)
+        elif news.HasField("farewell") and not news.exiting:
+            super().feed(response)  # An abort. Anything else has followed the daemon's farewell.
+
+    def _feed_answer(self, response: Response) -> None:
+        if self.away:
+            return
+        if self.on_away and response.error.not_started:
+            self.pause()
+            if response.id in self._requests:
+                self._not_started.add(response.id)
+                return
+        super().feed(response)
 
     def _feed_news(self, response: Response) -> None:
+        news, usual = response.news, not self.paused
+        for outcome in news.outcomes[:]:
+            if outcome.HasField("error") and outcome.error.not_started:
+                usual = False
+            elif outcome.id not in self.queued:
+                self._submitted.pop(outcome.id, None)
+        if usual and not news.exiting:
+            super().feed(response)
+        else:
+            self._feed_news_of_restart(response)
+
+    def _feed_news_of_restart(self, response: Response) -> None:
         news = response.news
         # Over gRPC a refusal comes twice, as an outcome and as its call's status.
         outcomes = [it for it in news.outcomes if it.id not in self.queued]
@@ -184,7 +205,6 @@ class ReconnectingProtocol(Protocol):
             queued.message.id = transfer.number
             queued.since -= time.perf_counter() - transfer.sent
             self._submitted[transfer.number] = queued, queued.message.timeout
-            transfer.on_end(partial(self._forget, transfer.number))
         followers = self._followers.get(transfer.number, [])
         queued.requests[1:] = followers
         self.queued[transfer.number] = queued
@@ -207,6 +227,7 @@ class ReconnectingProtocol(Protocol):
             else:
                 transfer.end(None, errors.in_doubt(farewell))
                 del self.transfers[number]
+                self._submitted.pop(number, None)
         for number, call in list(self._calls.items()):
             request = self._requests.get(number)
             untouched = farewell.not_started or number in self._not_started
@@ -245,6 +266,7 @@ class ReconnectingProtocol(Protocol):
         super().end_all(error)
         self.on_away, self.patient_until = None, 0.0
         self.record.clear()
+        self._submitted.clear()
         self.resumed.end(None, None)
 
     def drop_callbacks(self) -> None:

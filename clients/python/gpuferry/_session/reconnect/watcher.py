@@ -9,6 +9,7 @@ from gpuferry._session import kept, registration
 from gpuferry._session.carriers.absent import AbsentCarrier
 from gpuferry._session.reconnect.protocol import ReconnectingProtocol
 from gpuferry._session.reconnect.record import RecordedRegion
+from gpuferry._session.serving import serve_successor
 from gpuferry._session.session import Session
 from gpuferry._session.threads import start_thread
 from gpuferry.errors import Error, InvalidRequest, NotFound, Unavailable, Unsupported
@@ -99,7 +100,7 @@ class Watcher:
         """The regions are registered through a session of their own, while calls queue in ours."""
         successor = self._session.successor(seconds)
         try:
-            self._session.serve_for(successor)
+            serve_successor(self._session, successor)
             regions = dict(self._protocol.record.regions)
             failures = {
                 number: self._restore(successor, number, it) for number, it in regions.items()
