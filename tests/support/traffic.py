@@ -145,4 +145,4 @@ class Traffic:
                     flow.check_notifications()
             for flow in [] if failed else self.flows:
                 protocol = flow.client._session.reconnecting
-                assert not (protocol._submitted or protocol._followers or protocol._requests)
+                assert protocol._submitted == protocol._followers == protocol._requests == {}
