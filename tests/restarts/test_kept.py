@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 import gpuferry
-from gpuferry._session import kept
+from gpuferry._session import kept, registration
 from tests.conftest import target
 from tests.support.hardware import Memory, busy_stream, used_gpu_bytes
 from tests.support.nodes import Restartable
@@ -166,9 +166,9 @@ def test_what_cannot_be_kept(ferry):
 
 def test_the_daemon_refuses_to_keep_memory_that_ends_with_its_owner(ferry):
     for array in np.zeros(1), Memory(8, "cuda:0").view(), Memory.chunked(1).view():
-        region = ferry.register(array)
+        made = registration.register(ferry._session, array)
         with pytest.raises(gpuferry.Unsupported, match="would end with its owner"):
-            kept.keep(ferry._session, region.number, region._export, "model", None)
+            kept.keep(ferry._session, made.inbox.region, made.export, "model", None)
 
 
 @pytest.mark.parametrize("budget", ["kept_bytes", "mapped_bytes"])

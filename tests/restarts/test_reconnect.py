@@ -192,6 +192,22 @@ def test_requests_that_a_stopping_daemon_never_began_go_to_its_successor(node):
         assert np.array_equal(destination.read(), source.read())
 
 
+def test_a_notification_sent_to_a_daemon_that_has_just_stopped_arrives_once(node, carrier):
+    with node.connect(carrier=carrier) as ferry:
+        itself = ferry.open((region := ferry.register(Memory(8, "cuda:0").view())).share())
+        session, request = ferry._session, itself._notify(b"once")
+
+        def before_the_farewell_is_read():
+            node.stop()
+            return session.connection.protocol.call(request)
+
+        call = session.connection.run(before_the_farewell_is_read)
+        node.start()
+        session.wait_for_answer(call)
+        itself.notify(b"last")
+        assert [region.receive(10), region.receive(10)] == [b"once", b"last"]
+
+
 def test_a_stream_stays_held_for_a_transfer_that_is_handed_back(node):
     with node.connect() as ferry, busy_stream() as (stream, finish):
         made = Memory(16, "cuda:0", seed=1)

@@ -53,11 +53,10 @@ class OwnRegion(RegionBase):
 
     def __init__(self, session: Session, registered: RegionState) -> None:
         super().__init__(session, registered.parts, registered.ties)
-        self._inbox, self._views, self._export = (
-            registered.inbox,
-            registered.views,
-            registered.export,
-        )
+        self._inbox, self._views = registered.inbox, registered.views
+        self._is_allocated = registered.views is not None or registered.export is None
+        # An export refers to the caller's arrays, which a closed region must not keep alive.
+        self._export = registered.export if self._is_allocated else None
         self.number, self.origins = registered.inbox.region, registered.origins
         if registered.held and registered.held.affects_transfers:
             self.held = registered.held
@@ -98,7 +97,7 @@ class OwnRegion(RegionBase):
     def _keep(self, name: str, ttl: float | None, streams: Sequence[ordering.Stream]) -> None:
         """This blocks. Nobody finds the name before the work on these streams is done."""
         self._inbox.check_open()
-        if self._export and self._views is None:
+        if not self._is_allocated:
             raise Unsupported("only an allocated region can be kept; use allocate_like, and put")
         kept.check_keepable(self._views or ())
         ordering.synchronize(streams)

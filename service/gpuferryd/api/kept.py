@@ -75,6 +75,7 @@ class KeptCalls:
         return [memory.descriptor for memory in names[0].shared]
 
     def drop(self, client: Client, request: pb.DropRequest) -> Awaitable[None] | None:
+        client.check_alive()
         drop = partial(self._kept.drop, client.tenant, request.name)
         return self._once_known(client, request.name, drop)
 

@@ -29,6 +29,9 @@ class News(Outbox):
         self._news().notifications.add(region=region, payload=payload)
         self.flush()  # At once, so that it is there before its sender learns of success.
 
+    def tell_answer(self, number: int, error: Error | None) -> None:
+        self._news().answers.add(id=number, error=errors.encode(error) if error else None)
+
     def tell_name_ended(self, serial: int) -> None:
         self._news().ended_names.append(serial)
         self.flush()  # At once, so that it holds even if the daemon is killed next.

@@ -409,9 +409,11 @@ class AttachResponse(google.protobuf.message.Message):
     FAREWELL_FIELD_NUMBER: builtins.int
     EXITING_FIELD_NUMBER: builtins.int
     ENDED_NAMES_FIELD_NUMBER: builtins.int
+    ANSWERS_FIELD_NUMBER: builtins.int
     exiting: builtins.bool
     """With farewell: the daemon is exiting, so a successor may follow. If the farewell has
-    not_started, that holds for each transfer with no outcome, and each Notify or Drop with no answer.
+    not_started, that holds for each transfer with no outcome, and each Notify or Drop that is not
+    among `answers`, or on the local socket has had no response.
     """
     @property
     def welcome(self) -> global___Welcome:
@@ -433,6 +435,12 @@ class AttachResponse(google.protobuf.message.Message):
     def ended_names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """For a client with an Identity: the serials of names that it held, and must not bring back."""
 
+    @property
+    def answers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Outcome]:
+        """For a call with the header "gpuferry-call": that number, and the call's error if it has failed.
+        Unlike the call's own status, this is sure to come before the farewell.
+        """
+
     def __init__(
         self,
         *,
@@ -442,9 +450,10 @@ class AttachResponse(google.protobuf.message.Message):
         farewell: global___Error | None = ...,
         exiting: builtins.bool = ...,
         ended_names: collections.abc.Iterable[builtins.int] | None = ...,
+        answers: collections.abc.Iterable[global___Outcome] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["farewell", b"farewell", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ended_names", b"ended_names", "exiting", b"exiting", "farewell", b"farewell", "notifications", b"notifications", "outcomes", b"outcomes", "welcome", b"welcome"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["answers", b"answers", "ended_names", b"ended_names", "exiting", b"exiting", "farewell", b"farewell", "notifications", b"notifications", "outcomes", b"outcomes", "welcome", b"welcome"]) -> None: ...
 
 global___AttachResponse = AttachResponse
 

@@ -1,6 +1,7 @@
 """The gRPC servers: FerryService over the dispatch table, with health and reflection."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -44,7 +45,7 @@ TCP_OPTIONS = [
     ("grpc.http2.min_ping_interval_without_data_ms", 4000),
     ("grpc.server_handshake_timeout_ms", 3000),
 ]
-_HEADER = "gpuferry-client"
+_HEADER, _CALL_HEADER = "gpuferry-client", "gpuferry-call"
 _STATUS = {code.value[0]: code for code in grpc.StatusCode}
 
 
@@ -115,7 +116,8 @@ class GrpcServer:
             client = self._client(context)
             decoding = self._large_messages.decode(kind, data, client.budgets.queued_bytes, held)
             del data  # It may be large, and the call may wait for long.
-            answer: Message = await self._call(name, client, await decoding) or empty()
+            with _answered_on_stream(client, context):
+                answer: Message = await self._call(name, client, await decoding) or empty()
             if name == "open":  # The one large answer, which stays here until its caller reads.
                 client.budgets.queued_bytes.take(size := answer.ByteSize())
                 context.add_done_callback(partial(self._answer_read, client.secret, size))  # type: ignore[arg-type]
@@ -133,7 +135,7 @@ class GrpcServer:
             return result if result is None or isinstance(result, Message) else await result
 
     def _client(self, context: Context) -> Client:
-        secret = dict(tuple(context.invocation_metadata() or ())).get(_HEADER)
+        secret = _header(context, _HEADER)
         if not isinstance(secret, str):
             raise InvalidRequest(f"the header {_HEADER} is missing; Attach gives its value")
         client = self._node.clients.get(secret)
@@ -205,6 +207,30 @@ class GrpcServer:
                 continue
             return None
         return total
+
+
+def _header(context: Context, name: str) -> str | bytes | None:
+    return dict(tuple(context.invocation_metadata() or ())).get(name)
+
+
+@contextmanager
+def _answered_on_stream(client: Client, context: Context) -> Iterator[None]:
+    """Repeat the call's status on the Attach stream, if a client that reconnects asks for that.
+
+    A call that fails as the daemon exits does not show whether it has had its effect.
+    """
+    number = _header(context, _CALL_HEADER) if client.identity else None
+    if number is None:
+        yield
+        return
+    if not re.fullmatch(r"[0-9]{1,18}", str(number)):
+        raise InvalidRequest(f"the header {_CALL_HEADER} is not a number of up to 18 digits")
+    try:
+        yield
+    except Error as error:
+        client.outbox.tell_answer(int(number), error)
+        raise
+    client.outbox.tell_answer(int(number), None)
 
 
 @contextmanager

@@ -113,12 +113,10 @@ class GrpcCarrier:
         #: daemon, a Status call is made whenever the channel has been idle for this long.
         self._max_idle_seconds: float | None = None
         self._farewell: Response | None = None
-        self._aborted = self._forked = self._ending = False
+        self._aborted = self._forked = False
         #: The client has an identity, and so makes unanswered calls again after a restart.
         self._reconnects = False
         self._departed: queue.SimpleQueue[None] = queue.SimpleQueue()
-        #: Each gets an item once the answer to a call in `AT_MOST_ONCE` has been delivered.
-        self._unrepeatable: dict[int, queue.SimpleQueue[None]] = {}
         self._header: tuple[tuple[str, str], ...] = ()
         self._outbox: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
         self._inbox: deque[Response] = deque()
@@ -227,10 +225,11 @@ class GrpcCarrier:
             elif name == "write":
                 result = channel.stream_unary(method)(iter([argument]), metadata=self._header)
                 self._deliver(Response(id=request.id, result=result))
-            elif name in AT_MOST_ONCE and self._reconnects:
-                self._make_once(request, channel.unary_unary(method), argument)
             elif request.id:
-                call = channel.unary_unary(method).future(argument, metadata=self._header)
+                header = self._header
+                if self._reconnects and name in AT_MOST_ONCE:  # The stream then answers it too.
+                    header += (("gpuferry-call", str(request.id)),)
+                call = channel.unary_unary(method).future(argument, metadata=header)
                 call.add_done_callback(partial(self._answered, request))
             else:
                 # No caller waits for this answer before sending its next request. So wait for it
@@ -242,22 +241,6 @@ class GrpcCarrier:
             cause = errors.LimitExceeded(f"the call could not be made: {error}")
             self._deliver(Response(id=request.id, error=errors.encode(cause)))
 
-    def _make_once(self, request: Request, method: Any, argument: bytes) -> None:
-        """The farewell must not overtake this answer, or the client would call again."""
-        with self._eventfd_lock:
-            if self._ending:
-                return
-            call = method.future(argument, metadata=self._header)
-            self._unrepeatable[request.id] = queue.SimpleQueue()
-        call.add_done_callback(partial(self._answered, request))
-        call.add_done_callback(lambda _: self._unrepeatable.pop(request.id).put(None))
-
-    def _await_answers(self) -> None:
-        with self._eventfd_lock:
-            self._ending, answers = True, list(self._unrepeatable.values())
-        for answered in answers:
-            answered.get()
-
     def _answered(self, request: Request, call: Any) -> None:
         if call.code() == grpc.StatusCode.OK:
             self._deliver(Response(id=request.id, result=call.result()))
@@ -268,9 +251,7 @@ class GrpcCarrier:
         """Report a failed call as its answer, or a refused put or get as the transfer's end."""
         error = _error(failure)
         if self._reconnects and error.code in _BROKEN and not _refusal(failure):
-            if request.WhichOneof("call") not in AT_MOST_ONCE:
-                return  # The Attach stream breaks too, and its farewell settles this request.
-            error.outcome_unknown = True
+            return  # The Attach stream breaks too, and its farewell settles this request.
         if request.id:
             self._deliver(Response(id=request.id, error=error))
         elif number := request.put.transfer.id or request.get.transfer.id:
@@ -294,8 +275,9 @@ class GrpcCarrier:
                         self._outbox.put(Request(status=pb.StatusRequest()))
                     self._deliver(Response(id=number, result=data))
                 else:
-                    if news.HasField("farewell"):
-                        self._await_answers()
+                    for it in news.answers:
+                        failed = it.error if it.HasField("error") else None
+                        self._deliver(Response(id=it.id, error=failed))
                     self._deliver(Response(news=news))
         except grpc.RpcError as failure:
             error.message += f": {failure.details()}"
@@ -304,7 +286,6 @@ class GrpcCarrier:
             # gRPC raises the stream object itself, and this frame holds that stream. With the
             # traceback they would form a reference cycle.
             failure.__traceback__ = None
-        self._await_answers()
         self._farewell = Response(news=pb.AttachResponse(farewell=error, exiting=True))
         self._deliver(self._farewell)
         self._departed.put(None)
