@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from google.protobuf.message import Message
 
-from gpuferry.errors import AccessDenied, Cancelled, InvalidRequest, NotFound, again
+from gpuferry.errors import AccessDenied, Cancelled, InvalidRequest, NotFound
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import local_pb2
 from gpuferryd.api.durations import seconds_in
@@ -127,7 +127,7 @@ class Dispatch:
             with ExitStack() as stack:
                 descriptors = client.take_bundle(request.bundle, stack)
                 stack.enter_context(client.budgets.queued_bytes.held(request.ByteSize()))
-                self._check_open()
+                self.node.transfers.check_open()
                 if not client.on_this_machine:
                     raise AccessDenied("clients over TCP cannot register memory; use Allocate")
                 decode = partial(decode_registration, request, descriptors, self.node.settings)
@@ -141,7 +141,7 @@ class Dispatch:
 
     def _allocate(self, client: Client, request: pb.AllocateRequest) -> Awaitable[Result]:
         async def allocate() -> Result:
-            self._check_open()
+            self.node.transfers.check_open()
             decode = partial(decode_allocation, request, self.node.settings)
             checks = self.large_messages.checks
             wanted = await checks.run_on_loop_or_thread(decode, client.check_alive)
@@ -150,10 +150,6 @@ class Dispatch:
             return pb.AllocateResponse(region=region.number, part=parts[0], parts=parts)
 
         return self._to_the_end(allocate())
-
-    def _check_open(self) -> None:
-        if refusal := self.node.transfers.refusal:
-            raise again(refusal)
 
     def _share_signals(
         self, client: Client, request: local_pb2.ShareSignalsRequest
@@ -183,7 +179,7 @@ class Dispatch:
         return self.transfers.submit(client, request.transfer, False, fingerprint_of(request))
 
     def _prepare(self, client: Client, request: pb.PrepareRequest) -> Result | Awaitable[Result]:
-        self._check_open()
+        self.node.transfers.check_open()
         if request.prepared:
             return self.transfers.restore_prepared(client, request)
         return self._to_the_end(self.transfers.prepare(client, request))

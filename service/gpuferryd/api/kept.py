@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TypeVar
 
-from gpuferry.errors import InvalidRequest, NotFound, again
+from gpuferry.errors import InvalidRequest, NotFound
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferryd.api.durations import seconds_in
 from gpuferryd.api.regions import decode_handle, encode_parts
@@ -49,8 +49,7 @@ class KeptCalls:
         return self._once_known(client, request.name, partial(self._take, client, request.name))
 
     def _take(self, client: Client, name: str) -> pb.KeptResponse:
-        if refusal := self._node.transfers.refusal:
-            raise again(refusal)
+        self._node.transfers.check_open()
         kept = self._kept.find(client.tenant, name)
         answer = pb.KeptResponse(region=self._kept.take(client, kept).number, serial=kept.serial)
         if kept.ttl < math.inf:

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
 
-from gpuferry.errors import Error, InvalidRequest, again
+from gpuferry.errors import Error, InvalidRequest
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferryd.api.durations import seconds_in
 from gpuferryd.api.regions import encode_access
@@ -88,8 +88,8 @@ class TokenCalls:
 
     def _refuse_if_it_can_ask_again(self, client: Client) -> None:
         """A call that began during a drain might be cut off at its end."""
-        if client.identity and self._transfers.refusal:
-            raise again(self._transfers.refusal)
+        if client.identity:
+            self._transfers.check_open()
 
     def _now_or_once_back(self, client: Client, use_token: Callable[[], T]) -> T | Awaitable[T]:
         async def once_back() -> T:

@@ -7,7 +7,9 @@ layout. `REQUEST` and `SUCCESS` begin with the frame's length. The other structs
 import struct
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
+from gpuferry.errors import InvalidRequest
 from gpuferry.v1 import memory_pb2 as pb
 
 Bytes = bytes | memoryview
@@ -39,6 +41,7 @@ PREPARED_FIELDS = struct.Struct("<BQ")
 INDEXED_FIELDS = struct.Struct("<BQQHBHB")
 #: One side's values for a piece are its offset and its size. For indices they are the array.
 PIECE_VALUES = struct.Struct("<QQ")
+BOTH_PIECES = struct.Struct("<4Q")
 #: The sizes that an index may have.
 WIDTHS = frozenset({2, 4, 8})
 
@@ -84,6 +87,44 @@ def unpack_form(packed: bytes) -> tuple[int, ...]:
     if min(form) < -1:
         raise struct.error("a form has no negative positions")
     return form
+
+
+def _token(description: bytes, at: int) -> str:
+    return description[at:].rstrip(b"\0").decode()
+
+
+def read_piece(description: bytes, values: Sequence[int]) -> tuple[Sequence[int], str]:
+    """The numbers of a `pb.Piece` and its token, from both sides' offsets and sizes."""
+    _, region, part, other_region, other_part = PIECE_FIELDS.unpack_from(description)
+    offset, size, other_offset, other_size = values
+    if size != other_size:
+        raise InvalidRequest(f"one side selects {size} bytes, the other {other_size}")
+    piece = size, region, part, offset, other_region, other_part, other_offset
+    return piece, _token(description, PIECE_FIELDS.size)
+
+
+class IndexedDescription(NamedTuple):
+    """One side of a description of index arrays."""
+
+    region: int
+    token: str
+    form: tuple[int, ...]
+    #: The size of an index.
+    width: int
+
+
+def read_indexed(description: bytes) -> tuple[IndexedDescription, IndexedDescription]:
+    """The caller's side and the other. Raises `struct.error` or `UnicodeError` if it is garbage."""
+    _, region, other, size, width, other_size, other_width = INDEXED_FIELDS.unpack_from(description)
+    if not (width in WIDTHS and other_width in WIDTHS):
+        raise struct.error("an index has no such size")
+    forms_at = INDEXED_FIELDS.size
+    middle, token_at = forms_at + size, forms_at + size + other_size
+    forms = unpack_form(description[forms_at:middle]), unpack_form(description[middle:token_at])
+    return (
+        IndexedDescription(region, "", forms[0], width),
+        IndexedDescription(other, _token(description, token_at), forms[1], other_width),
+    )
 
 
 def write_piece(message: pb.Piece, piece: Sequence[int], token: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from gpuferry._shared import compact
 from gpuferry._shared.array_spec import MOST_INDICES
-from gpuferry._shared.compact import DESCRIBED, INDEXED, PREPARED, Bytes, unpack_form
+from gpuferry._shared.compact import BOTH_PIECES, DESCRIBED, INDEXED, PREPARED, Bytes
 from gpuferry.errors import InvalidRequest, LimitExceeded, again
 from gpuferry.v1 import local_pb2 as pb
 from gpuferryd.api.local.connection import Connection
@@ -32,8 +32,6 @@ _Unpack: TypeAlias = Callable[[Any, int], Sequence[Any]]
 
 _head, _HEAD_BYTES = compact.DESCRIBED_HEAD.unpack_from, compact.DESCRIBED_HEAD.size
 _NO_VALUES = struct.Struct("")
-# The values of a piece's frame: each side's offset and size.
-_BOTH_PIECES = struct.Struct("<4Q")
 # A longer index array is viewed where it lies, which the client may still change. That is safe
 # since only a GPU takes so many indices from a template, and it checks them as it copies them.
 _SHORT_ARRAY = max(512, FEW_INDICES, INLINE_PIECES)
@@ -117,12 +115,12 @@ class CompactFrames:
         values: Sequence[Any]
         make: Callable[[], Template | None]
         general: Callable[[], None]
-        if what < PREPARED and length - at == _BOTH_PIECES.size:
-            unpack = _BOTH_PIECES.unpack_from
+        if what < PREPARED and length - at == BOTH_PIECES.size:
+            unpack = BOTH_PIECES.unpack_from
             arguments = (
                 transfer,
                 what == 1,
-                *_decode_piece(description, values := unpack(frame, at)),
+                *compact.read_piece(description, values := unpack(frame, at)),
             )
             make = partial(shortcuts.piece, *arguments)
             general = partial(transfers.start_piece, *arguments)
@@ -189,40 +187,24 @@ def _older_piece(frame: bytes) -> tuple[bool, Sequence[int], str]:
     return kind == 1, piece, frame[compact.REQUEST_BODY.size :].decode()
 
 
-def _token(description: bytes, at: int) -> str:
-    return description[at:].rstrip(b"\0").decode()
-
-
-def _decode_piece(description: bytes, values: Sequence[int]) -> tuple[Sequence[int], str]:
-    """A `PieceRequest` and its token."""
-    _, region, part, other_region, other_part = compact.PIECE_FIELDS.unpack_from(description)
-    offset, size, other_offset, other_size = values
-    if size != other_size:
-        raise InvalidRequest(f"one side selects {size} bytes, the other {other_size}")
-    piece = size, region, part, offset, other_region, other_part, other_offset
-    return piece, _token(description, compact.PIECE_FIELDS.size)
-
-
 def _decode_indexed(
     description: bytes, frame: Bytes, at: int
 ) -> tuple[_Unpack, Sequence[Any], tuple[Indexed, Indexed]]:
     """What unpacks the arrays of such a frame, this one's arrays, and its two sides."""
-    fields, forms_at = compact.INDEXED_FIELDS.unpack_from(description), compact.INDEXED_FIELDS.size
-    _, region, other, size, width, other_size, other_width = fields
-    if not (width in compact.WIDTHS and other_width in compact.WIDTHS):
-        raise struct.error("an index has no such size")
+    ours, theirs = compact.read_indexed(description)
+    width, other_width = ours.width, theirs.width
     count, extra = divmod(len(frame) - at, width + other_width)
     if extra or count > MOST_INDICES:
         raise struct.error("its index arrays do not fit")
     unpack: _Unpack = partial(_two_views, count * width)
     if count <= _SHORT_ARRAY:
         unpack = struct.Struct(f"{count * width}s{count * other_width}s").unpack_from
-    middle, token_at = forms_at + size, forms_at + size + other_size
-    forms = unpack_form(description[forms_at:middle]), unpack_form(description[middle:token_at])
     values = near, far = unpack(frame, at)
-    ours = Indexed(region, "", forms[0], bytes(near), width)
-    theirs = Indexed(other, _token(description, token_at), forms[1], bytes(far), other_width)
-    return unpack, values, (ours, theirs)
+    sides = (
+        Indexed(ours.region, ours.token, ours.form, bytes(near), width),
+        Indexed(theirs.region, theirs.token, theirs.form, bytes(far), other_width),
+    )
+    return unpack, values, sides
 
 
 def _two_views(first_size: int, frame: Bytes, at: int) -> tuple[memoryview, memoryview]:

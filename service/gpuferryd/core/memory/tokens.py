@@ -52,8 +52,8 @@ def _parse(token: str) -> tuple[str, str, str]:
 @lru_cache(maxsize=4096)
 def owner_of(token: str) -> tuple[str, int]:
     """The identity that made a token and how long to wait for it, or "" and 0 if none did."""
-    match = _FORMAT.fullmatch(token)
-    return (match[1], seconds) if match and (seconds := seconds_in(match[3])) else ("", 0)
+    maker, _, region = _parse(token)
+    return (maker, seconds) if (seconds := seconds_in(region)) else ("", 0)
 
 
 def region_key(token: str) -> str:
@@ -162,7 +162,6 @@ class Tokens:
             if not access.has_expired():
                 return access
             self._expire(token)
-        _parse(token)  # It refuses any other text, before a cache would keep that.
         if self.identities.seconds_left(*owner_of(token)):
             raise OwnerAway.of(token)
         self._region_of(token)  # It raises if there is a more exact cause.

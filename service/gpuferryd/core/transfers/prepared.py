@@ -233,8 +233,7 @@ class PreparedTransfers:
     async def _start_plainly(self, transfer: Transfer, it: Unplanned) -> Ran:
         sides = await self._transfers.run_check(transfer, it.decode)
         transfer.raise_if_stopped()
-        if planned := self._transfers.start_selections(transfer, it.putting, *sides):
-            planned.cancel()  # Nobody awaits it. A refusal is the transfer's outcome too.
+        self._transfers.start_unawaited(transfer, it.putting, *sides)
         return Ran.HANDED_OVER
 
     @staticmethod

@@ -91,6 +91,11 @@ class Transfers:
 
     # Accept.
 
+    def check_open(self) -> None:
+        """Raise if the daemon is draining, and so takes no new work."""
+        if self.refusal:
+            raise again(self.refusal)
+
     def accept(self, client: Client, number: int) -> Transfer:
         """A new transfer, under a number that the client has not used."""
         transfer = Transfer(client.flows, client, number)
@@ -120,15 +125,14 @@ class Transfers:
         transfer: Transfer,
         token: str,
         size: int,
-        start: Callable[[], "asyncio.Future[None] | None"],
+        start: Callable[[], None],
     ) -> None:
         """Call `start` again when a token's owner has come back. It holds `size` bytes."""
 
         async def wait_and_start() -> Ran:
             await self.owner_waits.until_back(transfer, token)
             transfer.raise_if_stopped()
-            if planned := start():
-                planned.cancel()  # Nobody awaits it. A refusal is the transfer's outcome too.
+            start()
             return Ran.HANDED_OVER
 
         transfer.flag = 0  # Its client cannot be told in advance which route it will take.
@@ -179,10 +183,20 @@ class Transfers:
                     self.run(transfer, self.network, plan)
                     return
             sides = [ours.selection()], [theirs.selection()]
-            if planned := self.start_selections(transfer, putting, *sides[:: 1 if putting else -1]):
-                planned.cancel()  # Nobody awaits it. A refusal is the transfer's outcome too.
+            self.start_unawaited(transfer, putting, *sides[:: 1 if putting else -1])
         except Exception as error:
             transfer.end(as_error(error))
+
+    def start_unawaited(
+        self,
+        transfer: Transfer,
+        putting: bool,
+        sources: Sequence[Selection],
+        destinations: Sequence[Selection],
+    ) -> None:
+        """`start_selections`, for a caller to whom a later refusal comes as the outcome."""
+        if planned := self.start_selections(transfer, putting, sources, destinations):
+            planned.cancel()
 
     def start_selections(
         self,
@@ -198,7 +212,7 @@ class Transfers:
         try:
             checked = self.check_rights(transfer, putting, sources, destinations)
         except OwnerAway as away:
-            start = partial(self.start_selections, transfer, putting, sources, destinations)
+            start = partial(self.start_unawaited, transfer, putting, sources, destinations)
             self._start_once_back(transfer, away.token, footprint([*sources, *destinations]), start)
             return None
         if checked.address:

@@ -4,12 +4,10 @@ import os
 import socket
 from collections.abc import Callable, Sequence
 
-from gpuferry import errors
-from gpuferry._session.carriers.carrier import Carrier
+from gpuferry._session.carriers.carrier import ABORTED, Carrier, farewell
 from gpuferry._session.carriers.ring import Ring
 from gpuferry._shared.compact import Bytes
 from gpuferry.errors import Unavailable
-from gpuferry.v1.ferry_pb2 import AttachResponse
 from gpuferry.v1.local_pb2 import Request, Response
 
 RESTARTING = "the daemon is restarting"
@@ -48,8 +46,7 @@ class AbsentCarrier:
         raise Unavailable(RESTARTING)
 
     def receive(self) -> list[Response]:
-        reason = Unavailable("the client ended, since it was interrupted inside a message")
-        return [Response(news=AttachResponse(farewell=errors.encode(reason)))] * self._aborted
+        return [farewell(ABORTED)] if self._aborted else []
 
     def dial(self, timeout: float) -> socket.socket:
         raise Unavailable(RESTARTING)
@@ -63,8 +60,6 @@ class AbsentCarrier:
             os.eventfd_write(self._eventfd, 1)
 
     def call_out_of_band(self, request: Request, secret: str, timeout: float) -> bytes:
-        if request.WhichOneof("call") in ("close", "revoke", "detach"):
-            return b""  # No daemon reaches the memory now, and the next will not be asked to.
         raise Unavailable(RESTARTING)
 
     def confirm_ended(self) -> bool:

@@ -4,12 +4,23 @@ import socket
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from gpuferry import errors
 from gpuferry._session.carriers.ring import Ring
 from gpuferry._shared.compact import Bytes
+from gpuferry.errors import Unavailable
+from gpuferry.v1.ferry_pb2 import AttachResponse
 from gpuferry.v1.local_pb2 import Request, Response
 
 #: The calls that must not be made again if they may have had their effect.
 AT_MOST_ONCE = "notify", "drop"
+#: Why a client has ended after `Carrier.abort`.
+ABORTED = "the client ended, since it was interrupted inside a message"
+
+
+def farewell(reason: str, exiting: bool = False) -> Response:
+    """What a carrier reports in place of the daemon's own last word."""
+    error = errors.encode(Unavailable(reason))
+    return Response(news=AttachResponse(farewell=error, exiting=exiting))
 
 
 class Carrier(Protocol):

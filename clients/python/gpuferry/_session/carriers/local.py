@@ -9,13 +9,12 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from gpuferry import errors
+from gpuferry._session.carriers.carrier import ABORTED, farewell
 from gpuferry._session.carriers.ring import Ring
 from gpuferry._shared.compact import DOORBELL, Bytes
 from gpuferry._shared.framing import LARGE_FRAME, FrameSocket, framed
 from gpuferry._shared.ring import SOCKET_WRITES
 from gpuferry.errors import AccessDenied, LimitExceeded, Unavailable
-from gpuferry.v1.ferry_pb2 import AttachResponse
 from gpuferry.v1.local_pb2 import Request, Response
 
 # How long to wait for a daemon that seems to have gone to close its socket, or to exit.
@@ -104,7 +103,7 @@ class LocalCarrier:
                 self._update_ring()
         except (ConnectionError, LimitExceeded) as error:
             self._await_exit()
-            arrived = [_farewell(f"lost the daemon: {error}", exiting=True)]
+            arrived = [farewell(f"lost the daemon: {error}", exiting=True)]
         # The ring is read last and passed on first. So whatever a frame on the socket has waited
         # for, such as the end of a transfer on a region that is closing, comes before that frame.
         return [*ring.read(), *arrived] if ring else arrived
@@ -155,7 +154,7 @@ class LocalCarrier:
         with suppress(BlockingIOError):
             while self._frames.sock.recv(1 << 16):
                 pass
-            return [_farewell("the client ended, since it was interrupted inside a message")]
+            return [farewell(ABORTED)]
         return []
 
     def close(self) -> None:
@@ -174,11 +173,6 @@ def _poll_briefly(descriptor: int, event: int) -> bool:
 def _await_closing(pipe: int) -> None:
     os.read(pipe, 1)
     os.close(pipe)
-
-
-def _farewell(reason: str, exiting: bool = False) -> Response:
-    farewell = errors.encode(Unavailable(reason))
-    return Response(news=AttachResponse(farewell=farewell, exiting=exiting))
 
 
 def _dial(path: Path, timeout: float) -> socket.socket:

@@ -24,40 +24,22 @@ def request_for(frame: bytes, record: Record) -> tuple[Request, pb.Transfer]:
     putting = description[0] & 1
     message = request.put.transfer if putting else request.get.transfer
     if description[0] < compact.PREPARED:
-        _write_piece(message.piece, description, values)
+        piece = compact.read_piece(description, compact.BOTH_PIECES.unpack(values))
+        compact.write_piece(message.piece, *piece)
     else:
-        sides = message.sources.add(), message.destinations.add()
-        ours, theirs = sides if putting else sides[::-1]
-        _write_indexed(ours, theirs, description, values)
+        ours, theirs = compact.read_indexed(description)
+        split = len(values) // (ours.width + theirs.width) * ours.width
+        sides = _selection(ours, values[:split]), _selection(theirs, values[split:])
+        source, destination = sides if putting else sides[::-1]
+        message.sources.append(source)
+        message.destinations.append(destination)
     return request, message
 
 
-def _token(description: bytes, at: int) -> str:
-    return description[at:].rstrip(b"\0").decode()
-
-
-def _write_piece(message: memory_pb2.Piece, description: bytes, values: bytes) -> None:
-    _, region, part, other_region, other_part = compact.PIECE_FIELDS.unpack_from(description)
-    (offset, size), (other_offset, _) = compact.PIECE_VALUES.iter_unpack(values)
-    piece = size, region, part, offset, other_region, other_part, other_offset
-    compact.write_piece(message, piece, _token(description, compact.PIECE_FIELDS.size))
-
-
-def _write_indexed(
-    ours: memory_pb2.Selection, theirs: memory_pb2.Selection, description: bytes, values: bytes
-) -> None:
-    fields, forms_at = compact.INDEXED_FIELDS.unpack_from(description), compact.INDEXED_FIELDS.size
-    _, ours.region, theirs.region, size, width, other_size, other_width = fields
-    middle, token_at = forms_at + size, forms_at + size + other_size
-    if token := _token(description, token_at):
-        theirs.token = token
-    split = len(values) // (width + other_width) * width
-    _write_index(ours, description[forms_at:middle], values[:split], width)
-    _write_index(theirs, description[middle:token_at], values[split:], other_width)
-
-
-def _write_index(message: memory_pb2.Selection, form: bytes, indices: bytes, width: int) -> None:
-    part, *terms = compact.unpack_form(form)
+def _selection(side: compact.IndexedDescription, indices: bytes) -> memory_pb2.Selection:
+    message, (part, *terms) = memory_pb2.Selection(region=side.region), side.form
+    if side.token:
+        message.token = side.token
     if part >= 0:
         message.part = part
     for term in terms:
@@ -65,4 +47,5 @@ def _write_index(message: memory_pb2.Selection, form: bytes, indices: bytes, wid
             message.index.add(at=term)
         else:
             message.index.add(slice=memory_pb2.Slice())
-    setattr(message.index.add().array, f"packed{8 * width}", indices)
+    setattr(message.index.add().array, f"packed{8 * side.width}", indices)
+    return message

@@ -342,8 +342,7 @@ class CudaDriver:
         self._call(cu.cuPointerSetAttribute, 1, attribute, address, expect=_NOT_SUPPORTED)
 
     def why_no_dma_buf(self, ordinal: int) -> str:
-        attribute = _DEVICE.CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED
-        supported = self._call(cu.cuDeviceGetAttribute, attribute, ordinal)[1]
+        supported = self._supports(ordinal, _DEVICE.CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED)
         return "" if supported else "the NVIDIA driver does not export dma-bufs"
 
     def export_dma_buf(self, address: int, size: int) -> tuple[int, int]:
