@@ -37,6 +37,12 @@ def test_a_state_dict_with_or_without_memory(ferry, where):
     assert [name for name, it in tensors.items() if it.any()] == ["0.weight", "1.weight"]
 
 
+def test_the_shapes_that_jax_infers(ferry):
+    jax = pytest.importorskip("jax")
+    region = ferry.allocate_like({"w": jax.ShapeDtypeStruct((2, 3), jax.numpy.bfloat16)})
+    assert (layout(region), region.read()) == ([("w", "bfloat16", (2, 3))], bytes(12))
+
+
 def test_a_region_or_a_token_gives_a_place_to_get_it(daemon, owner, carrier, device):
     model = tied_model("cpu").state_dict()
     owned = owner.register(model)

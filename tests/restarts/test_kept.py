@@ -151,11 +151,36 @@ def test_bad_names(ferry, name):
             call(name)
 
 
+def allocates_and_keeps(run_dir, device):
+    ferry = gpuferry.connect(run_dir)
+    for name, size in ("a", 3), ("b", 4 << 20):
+        region = ferry.allocate(size, device=device)
+        region.write(name.encode() * 3)
+        region.keep(name)
+    print("kept")
+    input()
+
+
+def test_memory_from_allocate_can_be_kept(node, device):
+    with child(allocates_and_keeps, node.run_dir, device) as maker:
+        assert maker.hear() == "kept"
+    with node.connect() as ferry:
+        assert [content_of(ferry, name) for name in "ab"] == [b"aaa", b"bbb"]
+
+
+def test_allocating_on_a_gpu_keeps_no_file_open(ferry):
+    regions = [ferry.allocate(1 << 20, device="cuda:0")]
+    before = psutil.Process().num_fds()
+    regions += [ferry.allocate(1 << 20, device="cuda:0") for _ in range(20)]
+    assert psutil.Process().num_fds() < before + 10
+
+
 def test_what_cannot_be_kept(ferry):
     (closed := ferry.allocate(1)).close()
+    small = [ferry.allocate(1, device="cuda:0") for _ in range(65)]
     for region, kind, message in (
         (ferry.register(np.zeros(1)), gpuferry.Unsupported, "only an allocated region"),
-        (ferry.allocate(1, device="cuda:0"), gpuferry.Unsupported, "use allocate_like"),
+        (small[-1], gpuferry.Unsupported, "64 live regions.*use allocate_like"),
         (closed, gpuferry.NotFound, "closed"),
     ):
         with pytest.raises(kind, match=message):

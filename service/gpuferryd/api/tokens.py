@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
 
+from gpuferry._shared.framing import MOST_RESTORED
 from gpuferry.errors import Error, InvalidRequest
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferryd.api.durations import seconds_in
@@ -14,9 +15,6 @@ from gpuferryd.core.memory.tokens import OwnerAway, Rights
 from gpuferryd.transports.link.dialer import Dialer
 
 T = TypeVar("T")
-
-#: In one Restore, which holds the loop.
-MOST_RESTORED = 1024
 
 
 class TokenCalls:

@@ -23,6 +23,9 @@ from gpuferry.errors import Error, InvalidRequest, LimitExceeded, NotFound, Unsu
 _HOST_BUFFERS: "weakref.WeakValueDictionary[int, ShareableBuffer]" = weakref.WeakValueDictionary()
 #: The live buffers that are chunks of a GPU's, by their address.
 _CHUNKS: "weakref.WeakValueDictionary[int, ShareableBuffer]" = weakref.WeakValueDictionary()
+#: Those of them that `lasting_unless_wasteful` has made for fewer than `SMALL_BYTES`.
+_SMALL_CHUNKS: "weakref.WeakSet[ShareableBuffer]" = weakref.WeakSet()
+SMALL_BYTES, MAX_SMALL_CHUNKS = 1 << 20, 64
 
 
 class ShareableBuffer:
@@ -45,18 +48,30 @@ class ShareableBuffer:
 
     @classmethod
     def lasting(cls, size: int, gpu: int | None) -> Self:
-        """One that is held by a descriptor, and so can outlive this process, where that works."""
+        """One that a descriptor can hold, and so can outlive this process, where that works."""
         if not size or gpu is None or drivers.load().why_no_chunks(gpu):
             return cls(size, gpu)
+        self = cls(0, gpu)
         with _allocating_on(gpu, size) as driver:
-            descriptor, size = driver.create_chunk(size)
-        return cls.mapped(descriptor, size, gpu, secrets.token_bytes(16))
+            self.address, self.size = driver.create_chunk(size)
+        self._own_chunk(gpu, secrets.token_bytes(16))
+        return self
+
+    @classmethod
+    def lasting_unless_wasteful(cls, size: int, gpu: int | None) -> Self:
+        """A chunk takes whole pages of 2 MiB, so thousands of small ones would fill the GPU."""
+        if gpu is None or not 0 < size < SMALL_BYTES:
+            return cls.lasting(size, gpu)
+        if len(_SMALL_CHUNKS) >= MAX_SMALL_CHUNKS:
+            return cls(size, gpu)
+        _SMALL_CHUNKS.add(self := cls.lasting(size, gpu))
+        return self
 
     @classmethod
     def mapped(cls, descriptor: int, size: int, gpu: int | None, identity: bytes) -> Self:
         """Map memory that exists already. This takes the descriptor over, whatever happens."""
         self = cls(0, gpu)
-        self.size, self.descriptor, self.identity = size, descriptor, identity
+        self.size, self.descriptor = size, descriptor
         weakref.finalize(self, os.close, descriptor).atexit = False
         if gpu is None:
             try:
@@ -66,9 +81,21 @@ class ShareableBuffer:
         else:
             with drivers.on_gpu(driver := drivers.load(), gpu):
                 self.address = driver.map_chunks([descriptor], [size])
-            weakref.finalize(self, _unmap, os.getpid(), gpu, self.address, size).atexit = False
-            _CHUNKS[self.address] = self
+            self._own_chunk(gpu, identity)
         return self
+
+    def _own_chunk(self, gpu: int, identity: bytes) -> None:
+        self.identity = identity
+        weakref.finalize(self, _unmap, os.getpid(), gpu, self.address, self.size).atexit = False
+        _CHUNKS[self.address] = self
+
+    def open_descriptor(self) -> int:
+        """A new descriptor for host memory or a chunk, which the caller closes."""
+        # Only a chunk's maker can export it. It does so when asked, to keep few files open.
+        if self.gpu is not None and not self.descriptor:
+            with drivers.on_gpu(driver := drivers.load(), self.gpu):
+                return driver.export_chunk(self.address)
+        return os.dup(self.descriptor)
 
     @property
     def outlives_process(self) -> bool:
@@ -176,6 +203,8 @@ def _unmap(owner: int, gpu: int, address: int, size: int) -> None:
 
 def chunk_at(address: int) -> ShareableBuffer | None:
     """The buffer that is a chunk and contains an address, if there is one."""
+    if first_try := _CHUNKS.get(address):  # So that each `allocate` does not look at all others.
+        return first_try
     for reference in _CHUNKS.valuerefs():
         if (buffer := reference()) and 0 <= address - buffer.address < buffer.size:
             return buffer

@@ -1,6 +1,5 @@
 """Describe arrays to the daemon, by handles that it can map or as memory that must be served."""
 
-import os
 import weakref
 from bisect import bisect_right
 from collections import Counter
@@ -20,7 +19,7 @@ class Export:
 
     The request lists *memories*, which the daemon maps, and gives each array a *placement* in one:
 
-    - A `ShareableBuffer` that has a descriptor is sent as that.
+    - A `ShareableBuffer` that is host memory or a chunk is sent as a descriptor.
     - An ordinary GPU allocation is sent as an IPC handle.
     - GPU memory made of virtual-memory-managed *chunks* is sent as one descriptor for each chunk.
     - Anything else has no handle, and is marked for the serving thread to copy.
@@ -246,7 +245,7 @@ class Export:
 def _descriptor_of(reference: "weakref.ref[ShareableBuffer]") -> int:
     if not (buffer := reference()):
         raise InvalidRequest("its memory has been freed")
-    return os.dup(buffer.descriptor)
+    return buffer.open_descriptor()
 
 
 def _is_mapped(address: int) -> bool:

@@ -30,15 +30,18 @@ def allocate(session: Session, shape: Any, dtype: Any, device: Any) -> RegionSta
     except TypeError:
         raise InvalidRequest(f"shape: {shape!r} is not made of integers") from None
     spec, carrier = checked_spec(dtypes.name_of(dtype), sizes), session.connection.carrier
-    # Host memory is shared as a descriptor, and GPU memory as an IPC handle inside the request.
+    wanted = [Wanted("", spec, str(device))]
+    if carrier.passes_descriptors and session.welcome.keeps:
+        return _allocate_here(session, wanted, ShareableBuffer.lasting_unless_wasteful)
+    # Without descriptors, GPU memory can still be shared, as an IPC handle inside the request.
     if carrier.passes_descriptors or (carrier.same_machine and str(device) != "cpu"):
-        return _allocate_here(session, [Wanted("", spec, str(device))], ShareableBuffer)
+        return _allocate_here(session, wanted, ShareableBuffer)
     request = pb.AllocateRequest(shape=sizes, dtype=spec.dtype, device=str(device))
     return _allocate_in_daemon(session, request)
 
 
 def allocate_like(session: Session, source: Any, device: Any) -> RegionState:
-    """Unlike that of `allocate`, its memory can always be kept, if the GPU's driver allows."""
+    """Its memory can always be kept, if the GPU's driver allows."""
     wanted = _parts_like(source)
     if device is not None:
         wanted = [part._replace(device=str(device)) for part in wanted]

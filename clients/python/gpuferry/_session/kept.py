@@ -6,7 +6,7 @@ import socket
 from contextlib import suppress
 
 from gpuferry import errors
-from gpuferry._memory.allocations import ShareableBuffer, gpu_named
+from gpuferry._memory.allocations import MAX_SMALL_CHUNKS, SMALL_BYTES, ShareableBuffer, gpu_named
 from gpuferry._memory.export import Export
 from gpuferry._memory.held import HeldArrays
 from gpuferry._memory.views import PartView
@@ -35,7 +35,10 @@ def check_keepable(views: tuple[PartView, ...]) -> None:
     for buffer in {view.buffer for view in views}:
         if buffer.gpu is not None and not buffer.outlives_process:
             cause = drivers.load().why_no_chunks(buffer.gpu)
-            remedy = "GPU memory from allocate ends with this process; use allocate_like"
+            remedy = (
+                f"GPU memory from allocate ends with this process over gRPC, and after "
+                f"{MAX_SMALL_CHUNKS} live regions of under {SMALL_BYTES} bytes; use allocate_like"
+            )
             raise Unsupported(f"it cannot be kept: {cause or remedy}")
 
 

@@ -12,6 +12,8 @@ from gpuferry.errors import LimitExceeded
 
 #: The kernel passes at most 253 descriptors in one message.
 MAX_DESCRIPTORS = 250
+#: How many tokens one Restore call may bring back. It holds the daemon's loop meanwhile.
+MOST_RESTORED = 1024
 #: A longer frame does not pass through the socket's own buffer, but is a `LargeFrame`.
 LARGE_FRAME = 256 << 10
 

@@ -8,11 +8,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from gpuferry._memory.export import Export
+from gpuferry._shared.framing import MOST_RESTORED
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Request
 
-# The daemon takes no more in one call.
-_TOKENS_AT_ONCE = 1024
 _MOST_ENDED_NAMES = 1024
 
 
@@ -124,7 +123,7 @@ class Record:
         request, now = Request(restore=pb.RestoreRequest()), time.monotonic()
         for region in list(self.regions.values()):
             for token, shared in list(region.tokens.items()):
-                if len(request.restore.tokens) == _TOKENS_AT_ONCE:
+                if len(request.restore.tokens) == MOST_RESTORED:
                     request.restore.more = True
                     yield request
                     request = Request(restore=pb.RestoreRequest())

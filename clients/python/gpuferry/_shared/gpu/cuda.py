@@ -280,20 +280,18 @@ class CudaDriver:
         least = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
         size += -size % self._call(cu.cuMemGetAllocationGranularity, wanted, least)[1]
         handle = self._call(cu.cuMemCreate, size, wanted, 0)[1]
-        try:
-            descriptor = int(self._call(cu.cuMemExportToShareableHandle, handle, _DESCRIPTOR, 0)[1])
-        finally:
-            self._call(cu.cuMemRelease, handle)  # The descriptor keeps the memory.
         with ExitStack() as undo:
-            undo.callback(os.close, descriptor)
-            os.set_inheritable(descriptor, False)
-            address = self.map_chunks([descriptor], [size])
             try:
-                self._zero(address, size)
+                address = int(self._call(cu.cuMemAddressReserve, size, 0, 0, 0)[1])
+                undo.callback(self._call, cu.cuMemAddressFree, address, size)
+                self._call(cu.cuMemMap, address, size, 0, handle, 0)
             finally:
-                self.unmap_chunks(address, [size])
+                self._call(cu.cuMemRelease, handle)  # The mapping keeps the memory.
+            undo.callback(self._call, cu.cuMemUnmap, address, size)
+            self.share_chunks(address, size, ordinal)
+            self._zero(address, size)
             undo.pop_all()
-        return descriptor, size
+        return address, size
 
     def synchronize_all(self) -> None:
         self._call(cu.cuCtxSynchronize)

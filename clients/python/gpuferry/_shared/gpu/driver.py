@@ -133,7 +133,7 @@ class Driver(Protocol):
     def create_chunk(self, size: int) -> tuple[int, int]:
         """Zeroed memory that lives for as long as any process has it mapped, or its descriptor.
 
-        Returns that descriptor, and the size, which has been rounded up.
+        Returns the address at which it is mapped here, and the size, which has been rounded up.
         """
 
     def synchronize_all(self) -> None:
