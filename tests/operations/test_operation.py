@@ -10,6 +10,7 @@ import gpuferry
 from gpuferry import embedding
 from gpuferryd.config import loading
 from tests.conftest import checked_daemon
+from tests.support.hardware import Memory
 from tests.support.processes import await_log, metric
 
 
@@ -136,7 +137,7 @@ def test_metrics_count_from_the_first_transfer():
 
 def test_the_debug_log_shows_driver_calls_and_no_secret():
     with checked_daemon(log_level="debug") as daemon, daemon.connect() as ferry:
-        region = ferry.allocate((4, 8), device="cuda:0")
+        region = ferry.register(Memory(32, "cuda:0").view((4, 8)))
         token = region.share(write=True)
         ferry.put(region[::2], ferry.open(token)[1::2]).wait()
         for call in "cuIpcOpenMemHandle(...", "cuLaunchKernel(", "cuEventQuery(":

@@ -36,6 +36,18 @@ def test_no_call_spoils_a_capture_in_another_thread(daemon):
     assert np.array_equal(memories[2].read(), memories[0].read())
 
 
+def test_allocated_memory_is_freed_only_after_the_work_that_is_queued(ferry):
+    with ferry.allocate(CHUNK, device="cuda:0") as region:
+        views = region.arrays(lambda view: view)
+    del region
+    with ThreadPoolExecutor(1) as thread, busy_stream() as (_, finish):
+        freeing = thread.submit(views.clear)
+        with pytest.raises(TimeoutError):
+            freeing.result(0.3)
+        finish()
+        freeing.result()
+
+
 def in_a_thread_with_a_context(call):
     """As a framework's thread has one. Returns the call's result and the capture mode after it."""
     from cuda.bindings import driver as cu

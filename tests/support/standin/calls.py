@@ -127,6 +127,7 @@ def cuCtxGetDevice():
 
 
 def cuCtxSynchronize():
+    unsafe_call(in_any_mode=True)
     machine.await_every_stream()
 
 

@@ -75,10 +75,10 @@ def current():
     return thread.gpu
 
 
-def unsafe_call():
+def unsafe_call(in_any_mode=False):
     """As on hardware, such a call spoils any thread's capture, unless its own mode is relaxed."""
     capturing = [it for it in list(streams.values()) if it.capture]
-    if capturing and thread.capture_mode == GLOBAL:
+    if capturing and (in_any_mode or thread.capture_mode == GLOBAL):
         for it in capturing:
             it.capture = "spoiled"
         raise Failure("STREAM_CAPTURE_UNSUPPORTED")

@@ -294,7 +294,13 @@ class CudaDriver:
         return address, size
 
     def synchronize_all(self) -> None:
-        self._call(cu.cuCtxSynchronize)
+        # Freeing waits for every stream too. Unlike cuCtxSynchronize, it does not invalidate a
+        # graph that another thread is capturing.
+        status, address = self._call(cu.cuMemAlloc, 1, expect=_OUT_OF_MEMORY)
+        if status:
+            self._call(cu.cuCtxSynchronize)
+        else:
+            self.free(int(address))
 
     def map_chunks(self, descriptors: Sequence[int], sizes: Sequence[int]) -> int:
         total, ordinal = sum(sizes), self._current()
