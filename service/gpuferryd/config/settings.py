@@ -224,6 +224,16 @@ class Settings(BaseSettings):
         True, description="While a GPU is idle, let a kernel reach scattered host memory itself."
     )
 
+    slow_seconds: float = Field(
+        1, gt=0, description="A transfer that takes longer is logged, and stays listed for longer."
+    )
+    listed_transfers: int = _count(
+        1024,
+        "Recent transfers that are listed, and as many refused, failed and slow ones.",
+        0,
+        16_384,
+    )
+
     max_pieces: int = _count(2_097_152, "Pieces on either side of one transfer.")
     max_parts: int = _count(65_536, "Parts in one region.")
     max_message_bytes: int = _count(128 * MIB, "The size of one request.", 4 * MIB, GIB)
