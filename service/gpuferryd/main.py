@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import gc
+import hashlib
 import logging
 import os
 import resource
@@ -37,7 +38,7 @@ from gpuferryd.config.tls import Credentials
 from gpuferryd.core.clients.client import Tenant, configured
 from gpuferryd.core.clients.node import Node
 from gpuferryd.core.memory.registry import Registry
-from gpuferryd.core.memory.tokens import Tokens
+from gpuferryd.core.memory.tokens import NODE_DIGITS, Tokens
 from gpuferryd.core.transfers.owner_waits import OwnerWaits
 from gpuferryd.core.transfers.region_io import RegionIo
 from gpuferryd.core.transfers.remote_regions import RemoteRegions
@@ -132,15 +133,14 @@ async def _serve(settings: Settings, dropped_lines: Callable[[], int]) -> int:
         large_messages = LargeMessages(settings, checks)
         host = HostDevice(poller, host_threads(settings))
         gpus, no_gpu = _find_gpus(settings, poller, on_lost)
-        tokens = Tokens(_advertised(settings, listener))
+        tokens = Tokens(_advertised(settings, listener), _node_name(settings))
         registry = Registry(settings, poller, tokens, host, gpus, no_gpu)
 
         # Transports.
         staging, rdma = Staging(settings, poller, host), RdmaFabric(settings, poller)
         fabrics = rdma, TcpFabric(settings, poller, tls)  # The fastest first.
-        links = LinkContext(
-            settings, poller, large_messages, tls, tokens.boot, fabrics, staging.eager.room_for
-        )
+        names, room_for = (tokens.boot, tokens.address), staging.eager.room_for
+        links = LinkContext(settings, poller, large_messages, tls, *names, fabrics, room_for)
         owner_waits = OwnerWaits(tokens)
         within_node, dialer = LocalTransport(settings, staging), Dialer(links, staging, owner_waits)
 
@@ -246,6 +246,12 @@ def _advertised(settings: Settings, listener: socket.socket | None) -> str:
         return ""
     host, port = split_address(settings.advertise or settings.listen)
     return join_address(host, port or listener.getsockname()[1])
+
+
+def _node_name(settings: Settings) -> str:
+    """Tells a token of our predecessor from one of another daemon, if neither has an address."""
+    machine = Path("/proc/sys/kernel/random/boot_id").read_bytes()
+    return hashlib.sha256(machine + bytes(settings.run_dir.resolve())).hexdigest()[:NODE_DIGITS]
 
 
 def _stop_when_asked(settings: Settings, stopping: asyncio.Event) -> None:

@@ -2,7 +2,7 @@
 
 from gpuferry import aio
 from gpuferry._shared.old_names import keep_old_modules as _keep_old_modules
-from gpuferry.blocking import Client, Prepared, Region, RemoteRegion, Transfer, connect
+from gpuferry.blocking import Client, Lease, Prepared, Region, RemoteRegion, Transfer, connect
 from gpuferry.embedding import Embedded, embedded
 from gpuferry.errors import (
     AccessDenied,
@@ -28,6 +28,7 @@ __all__ = [
     "Embedded",
     "Error",
     "InvalidRequest",
+    "Lease",
     "LimitExceeded",
     "NotFound",
     "Part",

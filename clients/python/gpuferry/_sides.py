@@ -10,10 +10,11 @@ from gpuferry._session.session import Session
 from gpuferry._shared import compact
 from gpuferry._streams import ordering, signals
 from gpuferry.errors import InvalidRequest
-from gpuferry.regions import RegionBase
+from gpuferry.regions import BareToken, RegionBase
 from gpuferry.selection import Selection
 
-Side: TypeAlias = Selection | Sequence[Selection]
+#: A token stands for all that it reaches.
+Side: TypeAlias = Selection | str | Sequence[Selection | str]
 
 _MOST_TEMPLATES = 4096
 
@@ -100,6 +101,22 @@ def pieces_match(extent: Any, other: Any) -> bool:
     return extent == other or (extent[0] == other[0] and not (extent[1] and other[1]))
 
 
+def selections_in(session: Session, side: Side, what: str) -> list[Selection]:
+    found: list[Selection] = []
+    for it in side if isinstance(side, list | tuple) else [side]:
+        if isinstance(it, Selection):
+            found.append(it)
+        elif isinstance(it, str):
+            found.append(BareToken(session, it))
+        else:
+            advice = "pass its token" if hasattr(it, "token") else "register an array first"
+            raise InvalidRequest(
+                f"{what}: must be a region, a selection, a token or a list of them, not a "
+                f"{type(it).__name__}; {advice}"
+            )
+    return found
+
+
 class Sides:
     """The base of a transfer, and of a prepared one. It owns nothing."""
 
@@ -155,12 +172,7 @@ class Sides:
     def _write(self, side: Side, messages: Any, what: str, noted: bool = False) -> int:
         """Encode one side into `messages`, and return an upper bound on its serialized size."""
         size = 0
-        for selection in side if isinstance(side, list | tuple) else [side]:
-            if not isinstance(selection, Selection):
-                raise InvalidRequest(
-                    f"{what}: must be a region, a selection or a list of them, not a "
-                    f"{type(selection).__name__}; register an array first"
-                )
+        for selection in selections_in(self._session, side, what):
             region: RegionBase = selection.region  # type: ignore[assignment]
             if region.session is not self._session and not region.token:
                 raise InvalidRequest(f"{what}: it is another client's region; open a token for it")

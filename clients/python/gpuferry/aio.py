@@ -8,13 +8,16 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from gpuferry._session import allocation, kept, registration
+from gpuferry._session.awaitable import Awaitable
 from gpuferry._session.connecting import new_session
 from gpuferry._session.loop import LoopSession
 from gpuferry._session.session import Session, seconds
 from gpuferry._session.threads import start_thread
 from gpuferry._streams import ordering
+from gpuferry.leases import LeaseBase
 from gpuferry.prepared import PreparedBase
-from gpuferry.regions import OtherRegion, OwnRegion, dropping, listing, opening
+from gpuferry.regions import OtherRegion, OwnRegion, dropping, listing, listing_transfers, opening
+from gpuferry.selection import Selection
 from gpuferry.transfers import Options, Receipt, Side, TransferBase
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Request
@@ -22,7 +25,7 @@ from gpuferry.v1.local_pb2 import Request
 if TYPE_CHECKING:
     import grpc
 
-__all__ = ["Client", "Prepared", "Region", "RemoteRegion", "Transfer", "connect"]
+__all__ = ["Client", "Lease", "Prepared", "Region", "RemoteRegion", "Transfer", "connect"]
 
 T = TypeVar("T")
 
@@ -33,11 +36,12 @@ def connect(
     *,
     credentials: "grpc.ChannelCredentials | None" = None,
     reconnect: float = 0,
+    name: str | None = None,
 ) -> "_Connecting":
     """Like `gpuferry.connect`. Await it, or use it in `async with`."""
 
     async def attach() -> Client:
-        make = partial(new_session, LoopSession, target, timeout, credentials, reconnect)
+        make = partial(new_session, LoopSession, target, timeout, credentials, reconnect, name)
         session = await _in_thread(make, Session.disconnect)
         session.join_loop()
         return Client(session)
@@ -124,21 +128,44 @@ class _Connecting(Coroutine[Any, Any, "Client"]):
         await self._client.close()
 
 
-class Transfer(TransferBase):
+class Transfer(TransferBase, Awaitable[Receipt]):
     """A put or get that has been started. It runs to its end whether or not it is awaited.
 
     Awaiting it is the same as `wait()`. Cancelling the awaiting task does not cancel the transfer.
+    It also works in `asyncio.wait`.
     """
 
     _session: LoopSession
+    _noun = "transfer"
 
-    async def wait(self, timeout: float | None = None) -> Receipt:
-        if not (await self._session.ended(self, seconds(timeout, "timeout")) or self.done()):
-            raise TimeoutError(f"the transfer has not ended in {timeout:g} s")
+    def _success(self) -> Receipt:
         return self._receipt()
 
-    def __await__(self) -> Generator[Any, None, Receipt]:
-        return self.wait().__await__()
+
+class Lease(LeaseBase, Awaitable[None]):
+    """A token for one selection, and the wait for its transfers. See `gpuferry.Lease`.
+
+    Awaiting it is the same as `wait()`. It also works in `asyncio.wait`.
+    """
+
+    _session: LoopSession
+    _noun = "lease"
+
+    def _success(self) -> None:
+        self.unwrap()
+
+    def cancel(self) -> "asyncio.Future[object]":
+        """End it now, unless it has ended. Await the result to know that its memory is quiet."""
+        self._ask_to_cancel()
+        self._session.keep_sending()
+        return self._session.loop.create_task(self._session.ended(self, math.inf))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        if not self.ended:
+            await self.cancel()
 
 
 class Prepared(PreparedBase):
@@ -170,6 +197,18 @@ class Region(OwnRegion):
 
     async def share(self, read: bool = True, write: bool = False, ttl: float | None = None) -> str:
         return self._token_in(await self.session.answer(self._share(read, write, ttl)))
+
+    async def _lease(
+        self, selection: Selection, write: bool, transfers: int, timeout: float | None
+    ) -> Lease:
+        call = (lease := Lease(self))._send_call(selection, write, transfers, timeout)
+        try:
+            lease._accept(await self.session.answer(call))
+        except BaseException:
+            lease._observed = True
+            lease._ask_to_cancel()
+            raise
+        return lease
 
     async def revoke(self, token: str) -> None:
         await self.session.answer(self._revoke(token))
@@ -312,6 +351,10 @@ class Client:
 
     async def regions(self) -> pb.RegionsResponse:
         return pb.RegionsResponse.FromString(await self._session.answer(listing(self._session)))
+
+    async def transfers(self, **filters: Any) -> pb.TransfersResponse:
+        answer = await self._session.answer(listing_transfers(self._session, filters))
+        return pb.TransfersResponse.FromString(answer)
 
     async def close(self) -> None:
         await self._session.answer(self._session.detach())

@@ -7,8 +7,10 @@ from gpuferry._session import allocation, kept, registration
 from gpuferry._session.connecting import new_session
 from gpuferry._session.session import Session, seconds
 from gpuferry._streams import ordering
+from gpuferry.leases import LeaseBase
 from gpuferry.prepared import PreparedBase
-from gpuferry.regions import OtherRegion, OwnRegion, dropping, listing, opening
+from gpuferry.regions import OtherRegion, OwnRegion, dropping, listing, listing_transfers, opening
+from gpuferry.selection import Selection
 from gpuferry.transfers import Options, Receipt, Side, TransferBase
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Request
@@ -23,6 +25,7 @@ def connect(
     *,
     credentials: "grpc.ChannelCredentials | None" = None,
     reconnect: float = 0,
+    name: str | None = None,
 ) -> "Client":
     """Attach to a daemon.
 
@@ -32,8 +35,10 @@ def connect(
 
     If the daemon goes, the client waits `reconnect` seconds for its successor, and then carries on
     with the same regions, tokens and prepared transfers.
+
+    `name` is what status, logs and listings call this client.
     """
-    return Client(new_session(Session, target, timeout, credentials, reconnect))
+    return Client(new_session(Session, target, timeout, credentials, reconnect, name))
 
 
 class Transfer(TransferBase):
@@ -72,6 +77,34 @@ class Prepared(PreparedBase):
         self.close()
 
 
+class Lease(LeaseBase):
+    """A token for one selection, and the wait for its transfers. Make one with `lease`.
+
+    However it ends, its memory is then quiet and its token is dead. Leaving a `with` block ends it.
+    """
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Return once all its transfers have succeeded, or raise why it has ended without that.
+
+        `TimeoutError` means that the lease has not ended yet, and does not stop it.
+        """
+        limit = None if timeout is None else seconds(timeout, "timeout")
+        if not (self.ended or self._session.connection.wait_for(self, limit)):
+            raise TimeoutError(f"the lease has not ended in {timeout:g} s")
+        self.unwrap()
+
+    def cancel(self) -> None:
+        """End it now, unless it has ended. On return, its memory is quiet."""
+        if not self.ended and self._ask_to_cancel():
+            self._session.wait_for_end(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+
 class Region(OwnRegion):
     """Memory of the caller's own that the daemon can reach.
 
@@ -82,6 +115,17 @@ class Region(OwnRegion):
     def share(self, read: bool = True, write: bool = False, ttl: float | None = None) -> str:
         """A new token, which lets any holder get from the region, put to it, or both."""
         return self._token_in(self.session.ask(self._share(read, write, ttl)))
+
+    def _lease(
+        self, selection: Selection, write: bool, transfers: int, timeout: float | None
+    ) -> Lease:
+        call = (lease := Lease(self))._send_call(selection, write, transfers, timeout)
+        try:
+            lease._accept(self.session.wait_for_answer(call))
+        except BaseException:
+            lease._ask_to_cancel()
+            raise
+        return lease
 
     def revoke(self, token: str) -> None:
         """End a token. On return, nobody reaches the region through it."""
@@ -226,6 +270,11 @@ class Client:
     def regions(self) -> pb.RegionsResponse:
         """The kept and the open regions of this client's tenant."""
         return pb.RegionsResponse.FromString(self._session.ask(listing(self._session)))
+
+    def transfers(self, **filters: Any) -> pb.TransfersResponse:
+        """The running and recent transfers of this client's tenant. See `TransfersRequest`."""
+        answer = self._session.ask(listing_transfers(self._session, filters))
+        return pb.TransfersResponse.FromString(answer)
 
     def diagnose(self, peer: str = "") -> list[pb.Finding]:
         """The daemon's checks of its machine, and of its link to the daemon at HOST:PORT."""

@@ -8,9 +8,8 @@ from gpuferry._session.connection import Reentered
 from gpuferry._session.protocol import Pending
 from gpuferry._session.session import Session
 from gpuferry._shared import compact
-from gpuferry._sides import Held, Side, Sides, Template, prepared_template
+from gpuferry._sides import Held, Side, Sides, Template, prepared_template, selections_in
 from gpuferry.errors import NotFound
-from gpuferry.selection import Selection
 from gpuferry.transfers import Options, TransferBase, write_options
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Request
@@ -19,7 +18,7 @@ T = TypeVar("T", bound=TransferBase)
 
 _new = object.__new__
 # Keywords that the daemon keeps with the plan, and so need not come with each start.
-_KEPT = frozenset({"timeout", "priority", "transport", "direct"})
+_KEPT = frozenset({"timeout", "priority", "transport", "direct", "label"})
 
 
 class PreparedBase(Sides):
@@ -40,7 +39,9 @@ class PreparedBase(Sides):
         """The caller then uses `_send_call`, and `_accept` or `_abandon`."""
         self._session, self._putting, self._options = session, putting, options
         # Copies, since the caller may go on to change its lists.
-        self._sides = [list(it) if isinstance(it, list) else it for it in (source, destination)]
+        source = selections_in(session, source, "source")
+        destination = selections_in(session, destination, "destination")
+        self._sides = [source, destination]
         request = Request(prepare=pb.PrepareRequest(put=putting))
         message = request.prepare.transfer
         self._write(source, message.sources, "source")
@@ -52,7 +53,7 @@ class PreparedBase(Sides):
         self._held = [
             held
             for side, what in zip(self._sides, ("source", "destination"), strict=True)
-            for selection in ([side] if isinstance(side, Selection) else side)
+            for selection in side
             if (held := Held.of(selection, what))
         ]
         #: Set while a compact frame can start it.
@@ -72,7 +73,7 @@ class PreparedBase(Sides):
 
         def release() -> None:
             if not call.error:
-                self._accept(call.result)
+                self._accept(call.value)
                 self._release()
 
         self._closed = True

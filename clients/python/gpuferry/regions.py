@@ -169,6 +169,25 @@ class OtherRegion(RegionBase):
         )
 
 
+class BareToken(RegionBase):
+    """A token as a side of a transfer. It has not been opened, so its parts are not known."""
+
+    def __init__(self, session: Session, token: str) -> None:
+        super().__init__(session, ())
+        if not (token := checked_token(token)):
+            raise InvalidRequest("token: not a gpuferry token")
+        self.token, self.held = token, held_arrays_for(token)
+
+
+def listing_transfers(session: Session, filters: dict[str, Any]) -> Request:
+    if not session.welcome.leases:
+        raise Unsupported(f"the daemon's release, {session.welcome.version}, lists no transfers")
+    try:
+        return Request(transfers=pb.TransfersRequest(**filters))
+    except (TypeError, ValueError) as error:
+        raise InvalidRequest(f"filters: {error}") from None
+
+
 def opening(token: str) -> Request:
     """The request that opens a token."""
     return Request(open=pb.OpenRequest(token=checked_token(token)))

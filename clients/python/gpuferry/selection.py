@@ -4,10 +4,11 @@ import itertools
 import operator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias, overload
 
 import numpy as np
 
+from gpuferry._memory.index_shape import indexed_shape, shown_term, unpacked
 from gpuferry._shared import compact
 from gpuferry._shared.array_spec import MOST_INDICES, spec_of
 from gpuferry.errors import InvalidRequest
@@ -86,6 +87,45 @@ class Selection:
         #: plain enough. It can then travel in a compact frame.
         self.compact, self._spans = compact, spans
 
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        """What it selects in each part, or None if they differ. Spans count as one row of bytes."""
+        if self._spans:
+            lengths = np.broadcast_arrays(*(unpacked(it) for it in self._spans if it is not None))[
+                1
+            ]
+            return (int(lengths.sum(dtype=np.int64)),)
+        shapes = {indexed_shape(it, self._index) for it in {part.shape for part in self._parts()}}
+        return shapes.pop() if len(shapes) == 1 else None
+
+    def _parts(self) -> tuple[Part, ...]:
+        parts = self.region.parts
+        return parts if self._part is None else (parts[self._part],)
+
+    def __repr__(self) -> str:
+        parts = self._parts()
+        what = (
+            f"{len(parts)} parts" if self._part is None else f"part {parts[0].name or self._part!r}"
+        )
+        if self._spans:
+            what = "spans({}, {}) of {}".format(*map(shown_term, self._spans[:2]), what)
+        elif self._index:
+            what = f"[{', '.join(map(shown_term, self._index))}] of {what}"
+        try:
+            shape = self.shape
+        except (InvalidRequest, ValueError):  # A transfer of it would be refused.
+            shape = None
+        dtypes = "bytes" if self._spans else ", ".join(sorted({part.dtype for part in parts}))
+        return f"<Selection {what}: {dtypes}{'' if shape is None else f', shape {shape}'}>"
+
+    def lease(self, write: bool = False, transfers: int = 1, timeout: float | None = 60) -> Any:
+        """A `Lease`, whose token reaches only this selection. In asyncio, await this call.
+
+        Holders may put to it if `write` is set, and otherwise get from it. It ends once so many
+        `transfers` have succeeded, or as soon as one fails, a holder dies or `timeout` passes.
+        """
+        return self.region._lease(self, write, transfers, timeout)
+
     def only_part(self) -> int | None:
         """The position of the one part that this touches, or None if it may touch several."""
         which = self._spans and self._spans[2]
@@ -156,8 +196,15 @@ class Indexable(Selection):
                 size, kind = spec.nbytes // max(rows, 1), (spec.dtype, spec.shape[1:])
                 self._row = (region.serial, position or 0), (size, kind), size
 
+    @overload
+    def __getitem__(self, index: str) -> "Indexable": ...
+    @overload
+    def __getitem__(self, index: Any) -> Selection: ...
     def __getitem__(self, index: Any) -> Selection:
-        """Index each part as PyTorch does: ints, slices, `...` and at most one 1-D array."""
+        """Index each part as PyTorch does: ints, slices, `...` and at most one 1-D array.
+
+        A str chooses a region's part by its name instead.
+        """
         # The two usual indices take the fewest steps. That includes spelling out the constructor,
         # whose call would take as long as all the rest.
         found: Compact
@@ -176,6 +223,8 @@ class Indexable(Selection):
             else:
                 index = _narrowest(index)
                 found = (self.region.serial, self._forms[0], _WIDTHS[index[0]]), count, index[1]
+        elif isinstance(index, str) and self._part is None:
+            return self.region.part(index)
         else:
             return self._select(tuple(map(_term, index if isinstance(index, tuple) else (index,))))
         it = _new(Selection)
@@ -284,6 +333,11 @@ class Selectable(Indexable):
     def part(self, key: str | int) -> Indexable:
         """One part, by name or position."""
         return Indexable(self, self._position(key))
+
+    def _lease(
+        self, selection: Selection, write: bool, transfers: int, timeout: float | None
+    ) -> Any:
+        raise InvalidRequest("lease: only a region's owner can make one")
 
     def _position(self, key: str | int) -> int:
         count = len(self.parts)

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, TypedDict
 from gpuferry._quick_send import quick_send
 from gpuferry._session.connection import Reentered
 from gpuferry._session.protocol import Pending
-from gpuferry._session.session import Session, seconds
+from gpuferry._session.session import Session, checked_text, seconds
 from gpuferry._shared import compact
 from gpuferry._shared.compact import Bytes
 from gpuferry._sides import Side as Side
@@ -24,8 +24,8 @@ _NO_PARTS: Sequence[Bytes] = ()
 _PRIORITIES = {"high": pb.PRIORITY_HIGH, "normal": pb.PRIORITY_UNSPECIFIED, "low": pb.PRIORITY_LOW}
 
 
-class Receipt(NamedTuple):
-    """How a successful transfer went."""
+class _ReceiptFields(NamedTuple):
+    """Programs unpack these six, so any other field must be an attribute of `Receipt`."""
 
     nbytes: int
     #: The time in the daemon, from the request's arrival to the transfer's end.
@@ -39,6 +39,13 @@ class Receipt(NamedTuple):
     path: str
 
 
+class Receipt(_ReceiptFields):
+    """How a successful transfer went."""
+
+    #: The part of `seconds` before its first byte moved.
+    waited: float = 0.0
+
+
 class Options(TypedDict, total=False):
     """The keywords of `put` and `get`."""
 
@@ -49,6 +56,7 @@ class Options(TypedDict, total=False):
     priority: Literal["high", "normal", "low"]
     transport: Literal["local", "rdma", "tcp"] | None
     direct: bool
+    label: str | None
 
 
 class TransferBase(Sides, Pending):
@@ -137,7 +145,7 @@ class TransferBase(Sides, Pending):
         if after:
             waited_for = (earlier._serving_threads for earlier in after)
             self._serving_threads = self._serving_threads.union(*waited_for)
-        size += len(message.notify) + len(message.transport) + 16 * len(after)
+        size += len(message.notify) + 1024 + len(message.transport) + 16 * len(after)
         # Measuring a request exactly means serializing it, so do that only if the estimate is
         # large.
         if size > connection.protocol.max_message_bytes // 2:
@@ -168,13 +176,7 @@ class TransferBase(Sides, Pending):
 
     def done(self) -> bool:
         """Whether the transfer has ended, in any way. Never waits for the daemon."""
-        if not self.ended:
-            connection = self._session.connection
-            try:
-                connection.run(connection.pump, wake=False)
-            except Reentered:
-                return False
-        return self.ended
+        return self.ended or self._session.connection.has_ended(self)
 
     def cancel(self) -> None:
         """Ask for the transfer to stop. It may still succeed, and only `wait` marks its end."""
@@ -210,7 +212,10 @@ class TransferBase(Sides, Pending):
     def _receipt(self) -> Receipt:
         # This skips the named tuple's own constructor, which is a Python call on a small put's
         # path.
-        return _new_tuple(Receipt, self.unwrap() if self.error else self.result)
+        receipt = _new_tuple(Receipt, self.unwrap() if self.error else self.value)
+        if self.waited:
+            receipt.waited = self.waited
+        return receipt
 
 
 def write_options(
@@ -229,6 +234,8 @@ def write_options(
         message.priority = _PRIORITIES[priority]
     if transport := options.get("transport"):
         message.transport = str(transport)
+    if (label := options.get("label")) is not None:
+        message.label = checked_text(label, "label")
     message.direct = bool(options.get("direct"))
     given = options.get("after") or ()
     after = list(given) if isinstance(given, Iterable) else [given]

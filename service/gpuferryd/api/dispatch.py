@@ -15,6 +15,8 @@ from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import local_pb2
 from gpuferryd.api.durations import seconds_in
 from gpuferryd.api.kept import KeptCalls
+from gpuferryd.api.leases import LeaseCalls
+from gpuferryd.api.listing import list_transfers
 from gpuferryd.api.news import write_outcome
 from gpuferryd.api.regions import decode_allocation, decode_registration, encode_parts
 from gpuferryd.api.tokens import TokenCalls
@@ -69,7 +71,9 @@ class Dispatch:
         )
         self.transfers = TransferCalls(node)
         self._registry, self._region_io = node.registry, region_io
-        tokens = TokenCalls(node, dialer)
+        self._leases = leases = LeaseCalls(node)
+        self._lease, self._hold = leases.lease, leases.hold
+        tokens = TokenCalls(node, dialer, leases)
         self._share, self._revoke, self._restore = tokens.share, tokens.revoke, tokens.restore
         self._open, self._notify = tokens.open, tokens.notify
         self.kept = kept = KeptCalls(node)
@@ -111,6 +115,7 @@ class Dispatch:
             takes_gpu_slots=True,
             restores=True,
             keeps=True,
+            leases=True,
             address=self._registry.tokens.address,
         )
         return pb.AttachResponse(welcome=welcome)
@@ -191,9 +196,12 @@ class Dispatch:
         if (transfer := client.running(request.id)) and transfer.preconditions:
             transfer.preconditions.start()
 
-    def _cancel(self, client: Client, request: pb.CancelRequest) -> None:
+    def _cancel(self, client: Client, request: pb.CancelRequest) -> Awaitable[None] | None:
+        if request.lease:
+            return self._leases.cancel(client, request.lease)
         if transfer := client.running(request.id):
             transfer.stop(Cancelled("the transfer was cancelled"))
+        return None
 
     def _signal_end(self, client: Client, request: local_pb2.SignalEndRequest) -> None:
         client.check_alive()
@@ -215,11 +223,13 @@ class Dispatch:
         client.transfers[request.id].on_end(give)
 
     async def _wait(self, client: Client, request: pb.WaitRequest) -> Result:
-        response, ended = pb.WaitResponse(), client.ended(request.id)
+        response = pb.WaitResponse()
         with suppress(TimeoutError):
             async with _within(request):
-                outcome = await ended
-            write_outcome(response.outcome, request.id, outcome)
+                if request.lease:
+                    response.outcome.CopyFrom(await self._leases.outcome(client, request.lease))
+                else:
+                    write_outcome(response.outcome, request.id, await client.ended(request.id))
         return response
 
     async def _receive(self, client: Client, request: pb.ReceiveRequest) -> Result:
@@ -253,6 +263,9 @@ class Dispatch:
 
     def _status(self, client: Client, _: pb.StatusRequest) -> Result:
         return self.about.status(client.tenant)
+
+    def _transfers(self, client: Client, request: pb.TransfersRequest) -> Result:
+        return list_transfers(self.node, client.tenant, request)
 
     def _diagnose(self, _: Client, request: pb.DiagnoseRequest) -> Awaitable[Result]:
         return self._to_the_end(self.about.diagnose(request.peer))

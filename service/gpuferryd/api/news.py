@@ -29,6 +29,12 @@ class News(Outbox):
         self._news().notifications.add(region=region, payload=payload)
         self.flush()  # At once, so that it is there before its sender learns of success.
 
+    def tell_lease(self, number: int, succeeded: int, ended: bool, error: Error | None) -> None:
+        if self.pushes:
+            failure = errors.encode(error) if error else None
+            self._news().leases.add(id=number, succeeded=succeeded, ended=ended, error=failure)
+            self.flush()  # As for a notification.
+
     def tell_answer(self, number: int, error: Error | None) -> None:
         self._news().answers.add(id=number, error=errors.encode(error) if error else None)
 
@@ -55,12 +61,12 @@ class News(Outbox):
 
 
 def write_outcome(message: pb.Outcome, number: int, outcome: Outcome) -> None:
-    error, nbytes, seconds, route = outcome
+    error, nbytes, seconds, route, waited = outcome
     message.id = number
     if error is not None:
         message.error.CopyFrom(errors.encode(error))
         return
-    message.nbytes, message.seconds = nbytes, seconds
+    message.nbytes, message.seconds, message.waited = nbytes, seconds, waited
     message.transport, message.path = route.transport, route.path
     if route.reason:
         message.staged, message.reason = route.staged, route.reason

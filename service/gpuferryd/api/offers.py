@@ -3,21 +3,27 @@
 import struct
 from functools import partial
 from time import perf_counter
+from typing import TypeAlias
 
 from gpuferry._shared import compact
-from gpuferry._shared.array_spec import MOST_INDICES
+from gpuferry._shared.array_spec import MAX_DIMENSIONS, MOST_INDICES
 from gpuferry.errors import InvalidRequest, LimitExceeded
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.api.transfers import SelectionDecoder, checked_priority
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.clients.node import Node
+from gpuferryd.core.leases.holders import LeaseNews
+from gpuferryd.core.leases.remote_holders import RemoteHolders
 from gpuferryd.core.memory.device import INLINE_BYTES
+from gpuferryd.core.planning.expected import Alike, Expected
 from gpuferryd.core.planning.indexed import Indexed
-from gpuferryd.core.planning.selection import Step
+from gpuferryd.core.planning.selection import Selection, Step
+from gpuferryd.core.transfers.about import About, checked_label
 from gpuferryd.core.transfers.peer_submission import OfferTemplate, PeerTransfers, Where
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.checks import CheckBudget
 from gpuferryd.runtime.failures import as_error
+from gpuferryd.transports.link import lease_news
 from gpuferryd.transports.link.compact import OFFER, SUCCEEDED
 from gpuferryd.transports.link.eager import EAGER, EagerTarget
 from gpuferryd.transports.link.link import Link
@@ -32,6 +38,9 @@ _FIELDS_END = OFFER.size
 # A link keeps so many templates, each for an offer of at most so many bytes.
 _MOST_TEMPLATES, _LONGEST_OFFER = 256, 1024
 
+#: A template, and the tenant of its offers.
+_Known: TypeAlias = tuple[OfferTemplate, str, About]
+
 
 class Offers:
     """The offers on one link. It owns that link's `PeerTransfers`, until the link ends."""
@@ -42,8 +51,21 @@ class Offers:
         self._inline, self.inbox = staging.inline, staging.inline.inbox
         self._all_transfers = node.transfers
         #: By all that a compact offer says but its number, its client and its values.
-        self._templates: dict[object, tuple[OfferTemplate, str]] = {}
-        self.close = self._transfers.close
+        self._templates: dict[object, _Known] = {}
+        self._holders = RemoteHolders(node.registry.tokens, self._tell_lease)
+
+    def close(self) -> None:
+        self._transfers.close()
+        self._holders.close(None if self._all_transfers.refusal else self._link.lost)
+
+    def hear_lease(self, news: LeaseNews) -> None:
+        self._holders.hear(news, self._link.name)
+
+    def _tell_lease(self, news: LeaseNews) -> None:
+        self._link.send_soon(lease_news.encode(news))
+
+    def _about(self, putting: bool) -> About:
+        return About(putting, peer=self._link.name, served=True)
 
     def forget(self, plan: int) -> None:
         self._templates.clear()
@@ -52,7 +74,7 @@ class Offers:
     def offered(self, message: pb.PeerMessage, payload: Payload) -> None:
         """Whatever happens the transfer ends, and its target then sends the verdict."""
         offer, transfers = message.offer, self._transfers
-        transfer = transfers.accept(message.id, offer.client, offer.tenant)
+        transfer = transfers.accept(message.id, offer.client, offer.tenant, self._about(offer.put))
         transfer.nbytes, payload_size = offer.nbytes, len(payload.data)
         target: Target
         if offer.eager:
@@ -60,6 +82,7 @@ class Offers:
         else:
             target = WindowedTarget(self._link, self._staging, transfer, message)
         try:
+            transfer.about.label = checked_label(offer.label)
             self._check_room(transfer)
             if priority := offer.priority:
                 transfer.priority = checked_priority(priority)
@@ -70,6 +93,10 @@ class Offers:
                 selection = _decode_indexed(offer)
                 size = len(selection.indices) + payload_size
                 transfers.start_indexed(transfer, target, offer.put, selection, size)
+            elif token := offer.expected.token:
+                decode_theirs = partial(_decode_expected, offer.expected, self._settings)
+                size = offer.ByteSize() + payload_size
+                transfers.start_expected(transfer, target, offer.put, token, decode_theirs, size)
             elif token := offer.token:
                 where = token, offer.part, offer.offset
                 transfers.start_piece(transfer, target, offer.put, where, payload_size)
@@ -107,7 +134,7 @@ class Offers:
                 return False
         except (struct.error, UnicodeError):
             return False
-        (access, device, find_runs), tenant = known
+        (access, device, find_runs, _), tenant, about = known
         if access.ended or (access.expires and access.has_expired()) or self._all_transfers.refusal:
             return False
         runs = find_runs(values, nbytes)
@@ -116,17 +143,16 @@ class Offers:
             return False
         success, eager_socket = compact.HEAD.pack(SUCCEEDED, number), link.eager_socket
         if not copies.finish():
-            transfer = transfers.accept(number, client, tenant)
+            transfer = transfers.accept(number, client, tenant, about)
             transfer.began, transfer.nbytes = began, nbytes
             transfer.use((access,))
             EagerTarget(link, self._staging, transfer, putting, NO_PAYLOAD, True).follow_inline()
         elif eager_socket:
             eager_socket.send(success, copies.payload, 0 if putting else nbytes)
-            transfers.count(client, tenant, EAGER, nbytes, began)
+            transfers.count(number, client, tenant, about, EAGER, nbytes, began)
         return True
 
-    def _new_template(self, key: object, frame: bytes) -> tuple[OfferTemplate, str] | None:
-        """An offer's template and its tenant."""
+    def _new_template(self, key: object, frame: bytes) -> _Known | None:
         if len(frame) > _LONGEST_OFFER:
             return None
         putting, _, _, nbytes, where, token, tenant = _decode_compact(frame)
@@ -135,8 +161,10 @@ class Offers:
         # Those of dead tokens go now, since each keeps the shape of its region in memory.
         live = [item for item in self._templates.items() if not item[1][0].access.ended]
         self._templates = dict(live[1 - _MOST_TEMPLATES :])
-        self._templates[key] = template, tenant
-        return template, tenant
+        about = self._about(putting)
+        about.pieces, about.owner = template.pieces, template.access.owner
+        self._templates[key] = template, tenant, about
+        return template, tenant, about
 
     def offered_compactly(self, frame: bytes, payload: Payload) -> None:
         """`offered` for a compact frame."""
@@ -145,7 +173,7 @@ class Offers:
         if number in link.exchanges:
             link.close("it made an offer out of turn")
             return
-        transfer = transfers.accept(number, client, tenant)
+        transfer = transfers.accept(number, client, tenant, self._about(putting))
         transfer.nbytes = nbytes
         target = EagerTarget(link, self._staging, transfer, putting, payload, True)
         try:
@@ -200,6 +228,18 @@ def _indexed(token: str, form: bytes, indices: bytes, width: int) -> Indexed:
     if width not in compact.WIDTHS or len(indices) % width or len(indices) > MOST_INDICES * width:
         raise struct.error("its array does not fit its width")
     return Indexed(0, token, compact.unpack_form(form), indices, width)
+
+
+def _decode_expected(message: pb.Expected, limits: Settings, budget: CheckBudget) -> Expected:
+    if max(len(message.parts), len(message.names)) > limits.max_parts:
+        raise LimitExceeded("more parts than the owner's max_parts")
+    budget.spend(3000 * len(message.parts) + message.ByteSize() + 100 * len(message.names))
+    most = MAX_DIMENSIONS + 1  # A shape that is cut here is still refused.
+    kinds = [Alike(it.count, it.dtype, tuple(it.shape[:most]), it.order) for it in message.parts]
+    if sum(kind.parts for kind in kinds) > limits.max_parts:
+        raise LimitExceeded("more parts than the owner's max_parts")
+    theirs = Selection(0, message.token, message.part if message.HasField("part") else None)
+    return Expected(theirs, None if message.spans else kinds, message.names[:])
 
 
 def decode_steps(offer: pb.Offer, limits: Settings, budget: CheckBudget) -> list[Step]:

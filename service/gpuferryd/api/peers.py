@@ -66,7 +66,7 @@ class PeerServer:
         def describe(request: pb.DescribeRequest) -> Message:
             access, firsts = tokens.find(request.token), dict[int, int]()
             # Tied parts are shown by the position of the first, so that no address leaves the node.
-            aliases = [firsts.setdefault(part.alias, part.position) for part in access.shape.parts]
+            aliases = [firsts.setdefault(part.alias, part.position) for part in access.shown.parts]
             return pb.DescribeResponse(region=encode_access(access), aliases=aliases)
 
         def deliver(request: pb.DeliverRequest) -> Message:

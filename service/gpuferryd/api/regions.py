@@ -105,7 +105,7 @@ def _placement(position: int, message: memory_pb2.Placement) -> Placement:
 
 
 def encode_access(access: Access) -> pb.OpenResponse:
-    if (shape := access.shape) not in _ENCODED:
+    if (shape := access.shown) not in _ENCODED:
         _ENCODED[shape] = pb.OpenResponse(parts=encode_parts(shape)).SerializeToString()
     answer = pb.OpenResponse(read=access.read, write=access.write)
     answer.MergeFromString(_ENCODED[shape])

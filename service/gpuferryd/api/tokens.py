@@ -1,5 +1,6 @@
 """The calls that make, end, bring back and use tokens."""
 
+import math
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
@@ -8,10 +9,12 @@ from gpuferry._shared.framing import MOST_RESTORED
 from gpuferry.errors import Error, InvalidRequest
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferryd.api.durations import seconds_in
+from gpuferryd.api.leases import LeaseCalls
 from gpuferryd.api.regions import encode_access
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.clients.node import Node
-from gpuferryd.core.memory.tokens import OwnerAway, Rights
+from gpuferryd.core.memory.tokens import OwnerAway, Rights, is_lease
+from gpuferryd.runtime.checks import CheckBudget
 from gpuferryd.transports.link.dialer import Dialer
 
 T = TypeVar("T")
@@ -20,8 +23,8 @@ T = TypeVar("T")
 class TokenCalls:
     """Share, Revoke, Restore, Open and Notify, as `Dispatch` wants them. It owns no state."""
 
-    def __init__(self, node: Node, dialer: Dialer) -> None:
-        self._node, self._dialer = node, dialer
+    def __init__(self, node: Node, dialer: Dialer, leases: LeaseCalls) -> None:
+        self._node, self._dialer, self._leases = node, dialer, leases
         self._tokens, self._transfers = node.registry.tokens, node.transfers
 
     def share(self, client: Client, request: pb.ShareRequest) -> pb.ShareResponse:
@@ -47,8 +50,11 @@ class TokenCalls:
             raise InvalidRequest("restore: only a client that is returning may call it")
         if len(request.tokens) > MOST_RESTORED:
             raise InvalidRequest(f"tokens: one call takes at most {MOST_RESTORED}")
+        checks = CheckBudget(limit=math.inf)  # Later calls count on these, and so must wait.
         for it in request.tokens:
-            if region := client.regions.get(it.share.region):  # Unless it has been closed since.
+            if it.HasField("lease"):
+                self._leases.restore(client, it, checks)
+            elif region := client.regions.get(it.share.region):  # Unless it has been closed since.
                 tokens.restore(it.token, region, budget, _rights(it.share), identity)
         if not request.more:
             for region in client.regions.values():
@@ -58,7 +64,9 @@ class TokenCalls:
     def open(
         self, client: Client, request: pb.OpenRequest
     ) -> pb.OpenResponse | Awaitable[pb.OpenResponse]:
-        if address := self._transfers.remote_address(client, token := request.token):
+        if is_lease(token := request.token):
+            self._transfers.holders.hold(client, token)
+        if address := self._transfers.remote_address(client, token):
             return self._open_remote(client, address, token)
         return self._now_or_once_back(client, lambda: encode_access(self._tokens.find(token)))
 

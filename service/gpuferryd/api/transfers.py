@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from gpuferryd.core.clients.node import Node
 from gpuferryd.core.planning.plan import Integers
 from gpuferryd.core.planning.selection import Selection, Spans
 from gpuferryd.core.planning.views import Positions, Term
+from gpuferryd.core.transfers.about import About, checked_label
 from gpuferryd.core.transfers.request import WEIGHTS, Options, PieceRequest
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.checks import CheckBudget, TooLong
@@ -57,8 +59,10 @@ class TransferCalls:
             return self._submit_later(client, message, putting, fingerprint)
         if fingerprint is not None:
             client.fingerprints[number] = fingerprint
-        transfer = self._transfers.accept(client, number)
+        transfer = self._transfers.accept(client, number, About(putting))
         try:
+            if label := message.label:
+                transfer.about.label = checked_label(label)
             if message.prepared:
                 self._start_prepared(transfer, message, putting)
                 return None
@@ -116,6 +120,8 @@ class TransferCalls:
         options = given._replace(
             timeout=timeout, priority=kept.priority, direct=kept.direct, transport=kept.transport
         )
+        label = transfer.about.label
+        transfer.about = replace(prepared.about, label=label) if label else prepared.about
         self._transfers.apply(transfer, options)
         self._prepared.start(transfer, prepared)
 
@@ -194,7 +200,10 @@ def _options(message: pb.Transfer) -> Options:
 def _options_to_keep(message: pb.Transfer) -> Options:
     if message.HasField("piece") or message.prepared:
         raise InvalidRequest("transfer: Prepare takes sources and destinations")
-    return _options(message)._replace(notification=None, after=(), ready=(), held=False)
+    label = checked_label(message.label)
+    return _options(message)._replace(
+        notification=None, after=(), ready=(), held=False, label=label
+    )
 
 
 def checked_priority(priority: int) -> int:

@@ -36,6 +36,7 @@ from gpuferryd.core.memory.device import (
 )
 from gpuferryd.core.memory.registry import Registry
 from gpuferryd.core.planning.plan import ScatterList
+from gpuferryd.core.transfers.about import Wait
 from gpuferryd.core.transfers.pools import Pool, StallTracker
 from gpuferryd.core.transfers.transfer import Route, Transfer
 
@@ -169,7 +170,8 @@ class Owner:
         self._send: Callable[[pb.Response], None] | None = None
         self._hang_up: Callable[[], None] = lambda: None
         self._devices: dict[tuple[int | None, int | None], OwnerDevice] = {}
-        self.stalls = StallTracker()
+        owner = Wait("owner", f"{client.record} on this node, which has to copy its own memory")
+        self.stalls = StallTracker(owner)
         self._waiting: Counter[Transfer] = Counter()
         #: Why it cannot be waited for, or "" if it can.
         self._absent = ""
@@ -204,7 +206,8 @@ class Owner:
             raise Unavailable(self._absent)
         self._waiting[transfer] += 1
         try:
-            yield
+            with transfer.waiting(self.stalls.process):
+                yield
         finally:
             self._waiting[transfer] -= 1
             if not self._waiting[transfer]:

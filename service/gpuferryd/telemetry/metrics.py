@@ -1,6 +1,7 @@
 """The node's own counts, read out as Prometheus metrics when they are scraped."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, product
 from time import perf_counter
@@ -16,8 +17,9 @@ from prometheus_client.registry import Collector
 
 from gpuferry.errors import Error
 from gpuferry.v1.ferry_pb2 import StatusResponse
-from gpuferryd.core.clients.client import SECONDS_BUCKETS, RouteCounters, Times
 from gpuferryd.core.clients.node import Node
+from gpuferryd.core.transfers.about import WAIT_KINDS
+from gpuferryd.core.transfers.counters import SECONDS_BUCKETS, Counters, RouteCounters, Times
 from gpuferryd.core.transfers.transfer import FALLBACKS
 
 _LAG_PERIOD = 0.25
@@ -63,6 +65,25 @@ def _queued(route: RouteCounters) -> Times:
     return times
 
 
+def _all_routes(counters: Counters) -> RouteCounters:
+    total = RouteCounters()
+    for route in counters.routes.values():
+        total.nbytes += route.nbytes
+        for times, more in (total, route), (total.queued, route.queued):
+            times.seconds += more.seconds
+            times.buckets = [a + b for a, b in zip(times.buckets, more.buckets, strict=True)]
+    return total
+
+
+def _errors(counters: Mapping[tuple[str, ...], Counters]) -> Samples:
+    """By those labels and the kind of error."""
+    samples = Counter(dict.fromkeys(((*key, it) for key in counters for it in _ERRORS.values()), 0))
+    for key, counted in counters.items():
+        for (_, code), count in counted.errors.items():
+            samples[(*key, _ERRORS[code])] += count
+    return samples
+
+
 class NodeCollector(Collector):
     """Reads the counters, and times the loop's lag until the daemon exits.
 
@@ -83,7 +104,8 @@ class NodeCollector(Collector):
 
     def collect(self) -> Iterable[Metric]:
         status = self._status()
-        return [*self._transfers(), *self._holdings(status), *self._network(status)]
+        transfers = *self._transfers(), *self._served(), *self._peers(), *self._stalls()
+        return [*transfers, *self._holdings(status), *self._network(status)]
 
     def _transfers(self) -> Iterator[Metric]:
         tenants, labels = self._node.tenants.values(), ("tenant", "transport", "staged")
@@ -116,11 +138,52 @@ class NodeCollector(Collector):
         meaning = "Transfers for which this node left a faster path."
         yield _counter("fallbacks", meaning, ("tenant", "reason"), fallbacks)
 
+    def _served(self) -> Iterator[Metric]:
+        counters: dict[tuple[str, ...], Counters] = {
+            (tenant.name,): tenant.served for tenant in self._node.tenants.values()
+        }
+        times = {key: _all_routes(it) for key, it in counters.items()}
+        meaning = "The time on this node of successful transfers that peers started."
+        yield _histogram("served_seconds", meaning, ["tenant"], times)
+        meaning = "Refused and failed transfers that peers started."
+        yield _counter("served_errors", meaning, ["tenant", "error"], _errors(counters))
+
+    def _peers(self) -> Iterator[Metric]:
+        counters: dict[tuple[str, ...], Counters] = {
+            (peer, "peer" if served else "us"): it
+            for (peer, served), it in self._node.history.peers.items()
+        }
+        labels, totals = ("peer", "started_by"), {k: _all_routes(v) for k, v in counters.items()}
+        moved = {key: it.nbytes for key, it in totals.items()}
+        yield _counter("peer_bytes", "Bytes of successful transfers with a peer.", labels, moved)
+        yield _histogram("peer_seconds", "Their time on this node.", labels, totals)
+        waited = {key: it.queued.seconds for key, it in totals.items()}
+        meaning = "The part of it before their first byte moved."
+        yield _counter("peer_waited_seconds", meaning, labels, waited)
+        meaning = "Refused and failed transfers with a peer."
+        yield _counter("peer_errors", meaning, (*labels, "error"), _errors(counters))
+
+    def _stalls(self) -> Iterator[Metric]:
+        history, tenants = self._node.history, self._node.tenants
+        slow: Samples = {key: history.slow[key] for key in {*product(tenants, [""]), *history.slow}}
+        meaning = "Transfers that took longer than slow_seconds."
+        yield _counter("slow_transfers", meaning, ("tenant", "peer"), slow)
+        stalled = Counter[tuple[str, ...]](dict.fromkeys(product(tenants, [""], WAIT_KINDS), 0))
+        long_ago = perf_counter() - history.slow_seconds
+        for it in self._node.running_transfers():
+            if it.began < long_ago:
+                tenant = (it.about.owner or it.client.record).tenant
+                peer = history.peer_label(it.about, it.offer)
+                stalled[tenant, peer, it.waiting_for().kind] += 1
+        meaning = "Transfers that have run for longer than that, by what they are waiting for."
+        yield _gauge("slow_transfers_running", meaning, ("tenant", "peer", "waiting_for"), stalled)
+
     def _holdings(self, status: StatusResponse) -> Iterator[Metric]:
         for make, name, field, meaning in (
             (_gauge, "clients", "clients", "Attached clients."),
             (_gauge, "regions", "regions", "Open regions."),
             (_gauge, "tokens", "tokens", "Live tokens."),
+            (_gauge, "leases", "leases", "Leases that have not ended."),
             (_gauge, "transfers_in_flight", "transfers", "Running transfers."),
             (_gauge, "mapped_bytes", "mapped_bytes", "Memory mapped or allocated for regions."),
             (_gauge, "kept_regions", "kept_regions", "Regions that are kept under a name."),

@@ -2,19 +2,21 @@
 
 import importlib.metadata
 import os
-from time import monotonic
+from collections import defaultdict
+from time import monotonic, perf_counter
 
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferryd.config.settings import DEFAULT_TENANT
 from gpuferryd.core.clients.client import Tenant
 from gpuferryd.core.clients.node import Node
 from gpuferryd.core.memory.device import GpuState
+from gpuferryd.core.transfers.about import ClientRecord
 from gpuferryd.transports.link.accepter import Accepter
 from gpuferryd.transports.link.dialer import Dialer
 from gpuferryd.transports.rdma.fabric import RdmaFabric
 from gpuferryd.transports.staging.windows import Staging
 
-_SUMMED = "regions", "tokens", "transfers", "mapped_bytes"
+_SUMMED = "regions", "tokens", "transfers", "mapped_bytes", "leases"
 
 
 class Status:
@@ -31,6 +33,11 @@ class Status:
     def status(self, viewer: Tenant) -> pb.StatusResponse:
         node, registry, dialer = self._node, self._node.registry, self._dialer
         gpus = {gpu.name: gpu.state() for gpu in registry.gpus}
+        # By owner, of the transfers that other nodes have started.
+        ages, now = defaultdict[ClientRecord, list[float]](list), perf_counter()
+        for transfer in node.running_transfers():
+            if owner := transfer.about.owner:
+                ages[owner].append(now - transfer.began)
         clients = [
             pb.ClientStatus(
                 number=client.number,
@@ -41,6 +48,11 @@ class Status:
                 transfers=len(client.transfers),
                 mapped_bytes=client.budgets.mapped_bytes.used + client.budgets.allocated_bytes.used,
                 moved_bytes=client.moved,
+                served_bytes=client.record.served_bytes,
+                serving=len(ages[client.record]),
+                serving_seconds=max(ages[client.record], default=0),
+                served_errors=client.record.served_errors,
+                leases=len(client.leases),
             )
             for client in node.clients.values()
             if viewer.sees(client.tenant)

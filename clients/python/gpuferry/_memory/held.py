@@ -97,6 +97,11 @@ class HeldArrays:
         return held
 
 
+def forget_token(token: str) -> None:
+    """For a lease that has ended. No other token has its prefix."""
+    _BY_TOKEN_PREFIX.pop(token.rpartition(".")[0], None)
+
+
 def held_arrays_for(token: str) -> HeldArrays | None:
     """The arrays that a token reaches, if they are this process's own."""
     return _BY_TOKEN_PREFIX.get(token.rpartition(".")[0])

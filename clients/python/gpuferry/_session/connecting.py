@@ -20,11 +20,12 @@ def new_session(
     timeout: float,
     credentials: "grpc.ChannelCredentials | None",
     reconnect: float,
+    name: str | None = None,
 ) -> S:
     """Block until attached."""
     patience = seconds(reconnect or 0, "reconnect")
     identity = Identity(key=secrets.token_bytes(32), seconds=patience) if patience else None
-    session = kind(target, timeout, credentials, identity)
+    session = kind(target, timeout, credentials, identity, name=name)
     if session.reconnecting:
         try:
             Watcher(session, session.reconnecting, patience)

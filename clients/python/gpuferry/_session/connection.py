@@ -22,6 +22,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -175,6 +176,12 @@ class Connection:
             # The first `end_all` may have been interrupted, leaving some waits unfinished.
             protocol.end_all(protocol.lost)
 
+    def has_ended(self, pending: Pending) -> bool:
+        """Read what has arrived, and say so. Never waits for the daemon."""
+        with suppress(Reentered):
+            self.run(self.pump, True, wake=False)
+        return pending.ended
+
     def wait_for(self, pending: Pending, timeout: float | None) -> bool:
         """Wait for a call or a transfer, and return whether it ended in time.
 
@@ -215,11 +222,12 @@ class Connection:
             if words[LAUNCHED] == number and _watch_flag(words, pending, routes):
                 return
             if words[ANSWERS_WRITTEN] > seen:
-                path, answered, nbytes, seconds = ring.peek(seen)
+                path, answered, nbytes, seconds, waited = ring.peek(seen)
                 seen += 1
                 if protocol.queued or pending.callbacks or path >= len(routes):
                     self.run(self._pump_ring, wake=False)
                 elif answered == number:
+                    pending.waited = waited
                     _finish_early(pending, nbytes, seconds, routes[path])
             elif words[SOCKET_WRITES] != ring.socket_writes:
                 self.run(self.pump, wake=False)
@@ -335,7 +343,7 @@ def _watch_flag(words: memoryview, transfer: Pending, routes: list[compact.Route
         if words[FINISHED] == value:
             receipt = nbytes, perf_counter() - sent, transport, staged, reason, way
             if not transfer.ended:  # As in `_finish_early`, whose call would show in the latency.
-                transfer.result, transfer.ended = receipt, True
+                transfer.value, transfer.ended = receipt, True
             return True
     return False
 
@@ -347,7 +355,7 @@ def _finish_early(transfer: Pending, nbytes: int, seconds: float, route: compact
     """
     transport, path, staged, reason = route
     if not transfer.ended:
-        transfer.result, transfer.ended = (nbytes, seconds, transport, staged, reason, path), True
+        transfer.value, transfer.ended = (nbytes, seconds, transport, staged, reason, path), True
 
 
 def _reentered() -> Reentered:

@@ -4,12 +4,14 @@ import itertools
 import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 from gpuferry import errors
 from gpuferry._memory.serving import ServingThread
 from gpuferry._shared import compact
 from gpuferry._shared.compact import DESCRIBED
+from gpuferry._shared.ring import ANSWER
 from gpuferry.errors import Cancelled, DeadlineExceeded, Error, LimitExceeded, NotFound
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Request, Response
@@ -17,7 +19,7 @@ from gpuferry.v1.local_pb2 import Request, Response
 #: The numbers of a `pb.Piece`, in field order.
 Piece: TypeAlias = tuple[int, int, int, int, int, int, int]
 
-_pack_head, _unpack = compact.HEAD.pack, compact.SUCCESS_BODY.unpack
+_pack_head, _unpack = compact.HEAD.pack, ANSWER.unpack
 
 
 class Pending:
@@ -34,8 +36,10 @@ class Pending:
     frame = b""
     frame_parts: Sequence[compact.Bytes] = ()
     ended = False
-    result: Any = None
+    value: Any = None
     error: Error | None = None
+    #: For a transfer that has succeeded: the seconds before its first byte moved.
+    waited = 0.0
     #: A dict serves as an ordered set. It is made on first use, since most transfers need none.
     callbacks: dict[Callable[[], None], None] | None = None
 
@@ -45,7 +49,7 @@ class Pending:
         After an interruption this is called again, so a callback must be safe to run twice.
         """
         if not self.ended:
-            self.result, self.error, self.ended = result, error, True
+            self.value, self.error, self.ended = result, error, True
         if self.callbacks:
             for callback in self.callbacks:
                 callback()
@@ -69,7 +73,7 @@ class Pending:
         """Return the result, or raise a copy of the error."""
         if self.error:
             raise errors.again(self.error)
-        return self.result
+        return self.value
 
 
 class Inbox:
@@ -125,6 +129,8 @@ class Protocol:
         self.transfers: dict[int, Pending] = {}
         #: The transfers that wait here because `max_in_flight` others are running, oldest first.
         self.queued: OrderedDict[int, Queued] = OrderedDict()
+        #: From the request for each until its end.
+        self.leases: dict[int, Pending] = {}
         #: By the number that a compact frame gives each.
         self.routes = list(compact.ROUTES)
         self.inboxes: dict[int, Inbox] = {}
@@ -256,6 +262,35 @@ class Protocol:
             for request in queued.requests:
                 self.send(request, ())
 
+    def lease(self, lease: Pending, request: Request) -> Pending:
+        """Send the request for a lease, and return that call."""
+        if self.lost:  # Not raised, since an exception in a step would abort the carrier.
+            (refused := Pending()).end(None, self.lost)
+            return refused
+        lease.number = request.lease.id = next(self.numbers)
+        self.leases[lease.number] = lease
+        (call := self.call(request)).on_end(partial(self._forget_if_refused, lease, call))
+        return call
+
+    def _forget_if_refused(self, lease: Pending, call: Pending) -> None:
+        if call.error and not self.lost:
+            lease.end(None, Cancelled("lease: it was refused"))
+            self.leases.pop(lease.number, None)
+
+    def cancel_lease(self, lease: Pending) -> None:
+        if lease.number in self.leases:
+            self.tell(Request(cancel=pb.CancelRequest(lease=lease.number)))
+
+    def _hear_lease(self, status: pb.LeaseStatus) -> None:
+        if status.ended:
+            error = errors.decode(status.error) if status.HasField("error") else None
+            self._end_lease(status.id, error)
+
+    def _end_lease(self, number: int, error: Error | None) -> None:
+        if lease := self.leases.get(number):
+            lease.end(None, error)
+            del self.leases[number]
+
     def take_notification(self, inbox: Inbox) -> bytes | None:
         """Take a region's oldest notification, or return None if it has none."""
         if not inbox.payloads:
@@ -303,10 +338,12 @@ class Protocol:
             elif response == compact.DOORBELL:
                 return
             else:
-                route, number, nbytes, seconds = _unpack(response)
+                # One from the socket lacks the last field, which is then 0.
+                route, number, nbytes, seconds, waited = _unpack(response.ljust(ANSWER.size, b"\0"))
                 transport, path, staged, reason = self.routes[route]
                 receipt = nbytes, seconds, transport, staged, reason, path
-                self.transfers[number].end(receipt, None)
+                (transfer := self.transfers[number]).waited = waited
+                transfer.end(receipt, None)
                 del self.transfers[number]
                 if self.queued:
                     self._send_queued()
@@ -326,10 +363,13 @@ class Protocol:
                 self._unread.add(inbox)
                 inbox.changed()
         for it in news.outcomes[:]:
-            if transfer := self.transfers.get(it.id):
+            if ended := self.transfers.get(it.id):
                 receipt = it.nbytes, it.seconds, it.transport, it.staged, it.reason, it.path
-                transfer.end(receipt, errors.decode(it.error) if it.HasField("error") else None)
+                ended.waited = it.waited
+                ended.end(receipt, errors.decode(it.error) if it.HasField("error") else None)
                 del self.transfers[it.id]
+        for status in news.leases[:]:
+            self._hear_lease(status)
         if news.HasField("farewell"):
             self.end_all(errors.decode(news.farewell))
         elif self.queued:
@@ -347,17 +387,18 @@ class Protocol:
         error = self.lost = self.lost or error
         for number, transfer in self.transfers.items():
             transfer.end(None, error if number in self.queued else errors.in_doubt(error))
-        for call in self._calls.values():
+        for call in *self._calls.values(), *self.leases.values():
             call.end(None, error)
         for inbox in self.inboxes.values():
             inbox.closed = error
             inbox.changed()
         self.farewell.end(None, None)
-        for table in self.transfers, self.queued, self._calls, self.inboxes:
+        for table in self.transfers, self.queued, self._calls, self.inboxes, self.leases:
             table.clear()
 
     def drop_callbacks(self) -> None:
         """Remove every callback, so that `end_all` in a forked child runs none of the parent's."""
         changes = [inbox.change for inbox in self.inboxes.values()]
-        for pending in *self.transfers.values(), *self._calls.values(), *changes, self.farewell:
+        tables = self.transfers, self._calls, self.leases
+        for pending in *(it for table in tables for it in table.values()), *changes, self.farewell:
             pending.callbacks = None

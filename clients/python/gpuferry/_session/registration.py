@@ -160,5 +160,5 @@ def request_region(session: Session, request: Request) -> bytes:
 def _close_unwanted(protocol: Protocol, call: Pending) -> None:
     if not (call.error or protocol.lost):
         # This parses the other answers too, since the region's number is field 1 of each.
-        region = pb.RegisterResponse.FromString(call.result).region
+        region = pb.RegisterResponse.FromString(call.value).region
         protocol.call(Request(close=pb.CloseRequest(region=region)))

@@ -76,6 +76,7 @@ class Session:
         credentials: "grpc.ChannelCredentials | None",
         identity: pb.Identity | None = None,
         appears_within: float = math.inf,
+        name: str | None = None,
     ) -> None:
         """Block until attached. `timeout` bounds that wait, and later the wait for each answer.
 
@@ -86,6 +87,7 @@ class Session:
         target = os.fspath(target or default_target())
         if "://" not in target:  # The working directory may have changed by the next restart.
             target = os.fspath(Path(target).absolute())
+        self._name = _program() if name is None else checked_text(name, "name")
         self.timeout, self._identity, self._where = timeout, identity, (target, credentials)
         carrier = _carrier(target, patience := min(timeout, appears_within), credentials)
         self.connection = Connection(carrier, ReconnectingProtocol if identity else Protocol)
@@ -106,9 +108,8 @@ class Session:
             raise
 
     def _attach(self, patience: float) -> None:
-        program = Path(sys.argv[0]).name.encode(errors="replace").decode()[:200] if sys.argv else ""
         process = _PROCESS_NONCE + os.getpid().to_bytes(4)
-        attach = pb.AttachRequest(name=f"{program}[{os.getpid()}]", push=True, process=process)
+        attach = pb.AttachRequest(name=self._name, push=True, process=process)
         attach.call_timeout = self.timeout
         if self._identity:
             attach.identity.CopyFrom(self._identity)
@@ -166,11 +167,14 @@ class Session:
 
     def wait_for_answer(self, pending: Pending, timeout: float | None = None) -> bytes:
         """Block for a call's serialized answer, or raise its error. A timeout stops nothing."""
+        self.wait_for_end(pending, timeout)
+        result: bytes = pending.unwrap()
+        return result
+
+    def wait_for_end(self, pending: Pending, timeout: float | None = None) -> None:
         left = timeout or self.timeout
         while not (pending.ended or self.connection.wait_for(pending, left)):
             left = self.extra_time(timeout)
-        result: bytes = pending.unwrap()
-        return result
 
     def extra_time(self, timeout: float | None = None) -> float:
         """For an answer that is overdue: how much longer to wait for it. Raises `TimeoutError`."""
@@ -188,9 +192,7 @@ class Session:
         except Reentered:
             pass
         if self.reconnecting and request.HasField("revoke"):
-            self._close_out_of_band(
-                request
-            )  # It will not be brought back, so a loss is no failure.
+            self.close_out_of_band(request)  # It will not be brought back, so a loss is no failure.
             return b""
         return self._ask_out_of_band(request)
 
@@ -212,7 +214,7 @@ class Session:
             protocol.serving_thread.wait_for_withdrawn_copy()
         return answer
 
-    def _close_out_of_band(self, request: Request) -> None:
+    def close_out_of_band(self, request: Request) -> None:
         """End a token, a region or the client, for a caller that has got `Reentered`.
 
         If the call fails because the client has already ended, that counts as success: the daemon
@@ -295,7 +297,7 @@ class Session:
         identity.returning, former = True, identity.former_addresses
         if self.welcome.address and self.welcome.address not in former:
             former[:] = [*former[-15:], self.welcome.address]
-        return type(self)(target, self.timeout, credentials, identity, seconds)
+        return type(self)(target, self.timeout, credentials, identity, seconds, self._name)
 
     def retire(self, carrier: Carrier) -> None:
         """Close the carrier of a daemon that has gone. Runs inside a step."""
@@ -324,7 +326,7 @@ class Session:
         try:
             self.connection.run(self._close, request, closed, release)
         except Reentered:
-            self._close_out_of_band(request)
+            self.close_out_of_band(request)
             self.connection.after_this_step(partial(self.connection.run, release))
             return _succeeded()
         return closed
@@ -347,7 +349,7 @@ class Session:
         try:
             self.connection.run(self._close, request, gone, partial(gone.end, None, None))
         except Reentered:
-            self._close_out_of_band(request)
+            self.close_out_of_band(request)
             return _succeeded()
         return gone
 
@@ -393,6 +395,18 @@ class Session:
         # The thread unpins and releases the serving area as it exits.
         if serving:
             serving.thread.join(_JOIN_SECONDS)
+
+
+def _program() -> str:
+    program = Path(sys.argv[0]).name.encode(errors="replace").decode()[:200] if sys.argv else ""
+    return f"{program}[{os.getpid()}]"
+
+
+def checked_text(text: str, what: str) -> str:
+    """For a name or a label. Whoever shows it spells out its control characters."""
+    if not isinstance(text, str) or len(text) > 256:
+        raise InvalidRequest(f"{what}: must be a str of at most 256 characters")
+    return text.encode(errors="replace").decode()
 
 
 def _succeeded() -> Pending:

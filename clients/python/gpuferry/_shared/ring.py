@@ -28,6 +28,8 @@ NEVER_POLLS = (1 << 64) - 1
 HEADER_BYTES = PREVIEW_AT = 1024
 PREVIEW_BYTES, ANSWERS_AT = 3072, 4096
 ANSWERS, ANSWER_BYTES = 1024, 32
+#: A compact frame's body, and then the seconds that the transfer has waited.
+ANSWER = struct.Struct("<xBQQdf")
 ROUTES_AT, ROUTES, ROUTE_BYTES = 36 << 10, 28, 1024
 REQUESTS_AT, REQUEST_BYTES = 64 << 10, 1 << 20
 SIZE = REQUESTS_AT + REQUEST_BYTES

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from gpuferry._shared.target import default_target
 from gpuferry._shared.text import printable
-from gpuferry.v1.ferry_pb2 import StatusResponse
+from gpuferry.v1.ferry_pb2 import ClientStatus, StatusResponse
 
 
 def fetch(target: str | None) -> StatusResponse:
@@ -71,13 +71,16 @@ def _sections(now: StatusResponse, before: StatusResponse | None) -> Iterator[Re
         ),
     )
     totals = {it.number: it.moved_bytes for it in earlier.clients}
+    served = {it.number: it.served_bytes for it in earlier.clients}
     yield table(
-        "client,name,tenant,regions,tokens,running,mapped,moved",
+        "client,name,tenant,regions,tokens,leases,running,mapped,moved,served,for peers",
         (
             (
-                *(it.number, it.name, it.tenant, it.regions, it.tokens, it.transfers),
+                *(it.number, it.name, it.tenant, it.regions, it.tokens, it.leases, it.transfers),
                 decimal(it.mapped_bytes),
                 moved(it.moved_bytes, totals.get(it.number, 0)),
+                moved(it.served_bytes, served.get(it.number, 0)),
+                _for_peers(it),
             )
             for it in sorted(now.clients, key=lambda it: totals.get(it.number, 0) - it.moved_bytes)
         ),
@@ -108,6 +111,13 @@ def _sections(now: StatusResponse, before: StatusResponse | None) -> Iterator[Re
         f"{it.pool} {decimal(it.used_bytes)} of {decimal(it.limit_bytes)}" for it in now.staging
     )
     yield Text(f"Staging: {', '.join(staging)}. Pinned: {decimal(now.pinned_bytes)}.")
+
+
+def _for_peers(client: ClientStatus) -> str:
+    """The transfers that other nodes have started on its regions."""
+    running = f"{client.serving} running for {client.serving_seconds:.1f} s"
+    counted = (running, client.serving), (f"{client.served_errors} failed", client.served_errors)
+    return ", ".join(text for text, count in counted if count) or "-"
 
 
 def top(target: str | None, interval: float, count: int | None) -> None:

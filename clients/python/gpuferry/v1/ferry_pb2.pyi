@@ -117,6 +117,7 @@ class Transfer(google.protobuf.message.Message):
     READY_FIELD_NUMBER: builtins.int
     PIECE_FIELD_NUMBER: builtins.int
     PREPARED_FIELD_NUMBER: builtins.int
+    LABEL_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Chosen by the client, and not 0. Repeating a request with a running or
     remembered id does nothing, so a retry is safe; only its timeout may differ.
@@ -139,6 +140,8 @@ class Transfer(google.protobuf.message.Message):
     """Instead of sources and destinations: what Prepare has made, for the same direction. Its
     priority, transport and direct hold, and so does its timeout unless one is given here.
     """
+    label: builtins.str
+    """Up to 256 characters that listings and logs show, on both nodes."""
     @property
     def sources(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpuferry.v1.memory_pb2.Selection]:
         """Where the bytes come from."""
@@ -175,9 +178,10 @@ class Transfer(google.protobuf.message.Message):
         ready: collections.abc.Iterable[global___Signal] | None = ...,
         piece: gpuferry.v1.memory_pb2.Piece | None = ...,
         prepared: builtins.int = ...,
+        label: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_notify", b"_notify", "_timeout", b"_timeout", "notify", b"notify", "piece", b"piece", "timeout", b"timeout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_notify", b"_notify", "_timeout", b"_timeout", "after", b"after", "destinations", b"destinations", "direct", b"direct", "held", b"held", "id", b"id", "notify", b"notify", "piece", b"piece", "prepared", b"prepared", "priority", b"priority", "ready", b"ready", "sources", b"sources", "timeout", b"timeout", "transport", b"transport"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_notify", b"_notify", "_timeout", b"_timeout", "after", b"after", "destinations", b"destinations", "direct", b"direct", "held", b"held", "id", b"id", "label", b"label", "notify", b"notify", "piece", b"piece", "prepared", b"prepared", "priority", b"priority", "ready", b"ready", "sources", b"sources", "timeout", b"timeout", "transport", b"transport"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_notify", b"_notify"]) -> typing.Literal["notify"] | None: ...
     @typing.overload
@@ -199,6 +203,7 @@ class Outcome(google.protobuf.message.Message):
     PATH_FIELD_NUMBER: builtins.int
     STAGED_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
+    WAITED_FIELD_NUMBER: builtins.int
     id: builtins.int
     """The transfer's id."""
     nbytes: builtins.int
@@ -213,6 +218,8 @@ class Outcome(google.protobuf.message.Message):
     """Whether bytes bounced through the daemon's host memory."""
     reason: builtins.str
     """Why each faster path was not used. Empty on the fastest."""
+    waited: builtins.float
+    """The part of `seconds` before its first byte moved."""
     @property
     def error(self) -> global___Error:
         """Set if it failed; the fields below are then empty."""
@@ -228,11 +235,45 @@ class Outcome(google.protobuf.message.Message):
         path: builtins.str = ...,
         staged: builtins.bool = ...,
         reason: builtins.str = ...,
+        waited: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["error", b"error", "id", b"id", "nbytes", b"nbytes", "path", b"path", "reason", b"reason", "seconds", b"seconds", "staged", b"staged", "transport", b"transport"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "id", b"id", "nbytes", b"nbytes", "path", b"path", "reason", b"reason", "seconds", b"seconds", "staged", b"staged", "transport", b"transport", "waited", b"waited"]) -> None: ...
 
 global___Outcome = Outcome
+
+@typing.final
+class LeaseStatus(google.protobuf.message.Message):
+    """How far a lease has come."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    SUCCEEDED_FIELD_NUMBER: builtins.int
+    ENDED_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    """The lease's id."""
+    succeeded: builtins.int
+    """Its transfers that have succeeded on this run of the daemon."""
+    ended: builtins.bool
+    """It has ended. Its memory is quiet, and its token is dead."""
+    @property
+    def error(self) -> global___Error:
+        """Set if it has ended in any way but by the success of all its transfers."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        succeeded: builtins.int = ...,
+        ended: builtins.bool = ...,
+        error: global___Error | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["error", b"error"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ended", b"ended", "error", b"error", "id", b"id", "succeeded", b"succeeded"]) -> None: ...
+
+global___LeaseStatus = LeaseStatus
 
 @typing.final
 class Notification(google.protobuf.message.Message):
@@ -351,6 +392,7 @@ class Welcome(google.protobuf.message.Message):
     RESTORES_FIELD_NUMBER: builtins.int
     ADDRESS_FIELD_NUMBER: builtins.int
     KEEPS_FIELD_NUMBER: builtins.int
+    LEASES_FIELD_NUMBER: builtins.int
     client: builtins.str
     """The secret value for the "gpuferry-client" header."""
     version: builtins.str
@@ -377,6 +419,8 @@ class Welcome(google.protobuf.message.Message):
     """As in StatusResponse."""
     keeps: builtins.bool
     """It has Keep, Kept, Drop and Regions, and allocates several parts."""
+    leases: builtins.bool
+    """It has Lease, Hold and Transfers."""
     def __init__(
         self,
         *,
@@ -392,8 +436,9 @@ class Welcome(google.protobuf.message.Message):
         restores: builtins.bool = ...,
         address: builtins.str = ...,
         keeps: builtins.bool = ...,
+        leases: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "allows_pings", b"allows_pings", "client", b"client", "gpudirect", b"gpudirect", "keeps", b"keeps", "max_in_flight", b"max_in_flight", "max_message_bytes", b"max_message_bytes", "prepares", b"prepares", "restores", b"restores", "takes_gpu_slots", b"takes_gpu_slots", "takes_ring", b"takes_ring", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "allows_pings", b"allows_pings", "client", b"client", "gpudirect", b"gpudirect", "keeps", b"keeps", "leases", b"leases", "max_in_flight", b"max_in_flight", "max_message_bytes", b"max_message_bytes", "prepares", b"prepares", "restores", b"restores", "takes_gpu_slots", b"takes_gpu_slots", "takes_ring", b"takes_ring", "version", b"version"]) -> None: ...
 
 global___Welcome = Welcome
 
@@ -410,6 +455,7 @@ class AttachResponse(google.protobuf.message.Message):
     EXITING_FIELD_NUMBER: builtins.int
     ENDED_NAMES_FIELD_NUMBER: builtins.int
     ANSWERS_FIELD_NUMBER: builtins.int
+    LEASES_FIELD_NUMBER: builtins.int
     exiting: builtins.bool
     """With farewell: the daemon is exiting, so a successor may follow. If the farewell has
     not_started, that holds for each transfer with no outcome, and each Notify or Drop that is not
@@ -441,6 +487,10 @@ class AttachResponse(google.protobuf.message.Message):
         Unlike the call's own status, this is sure to come before the farewell.
         """
 
+    @property
+    def leases(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LeaseStatus]:
+        """Leases that have ended, and for a client with an Identity each other success. With push only."""
+
     def __init__(
         self,
         *,
@@ -451,9 +501,10 @@ class AttachResponse(google.protobuf.message.Message):
         exiting: builtins.bool = ...,
         ended_names: collections.abc.Iterable[builtins.int] | None = ...,
         answers: collections.abc.Iterable[global___Outcome] | None = ...,
+        leases: collections.abc.Iterable[global___LeaseStatus] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["farewell", b"farewell", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["answers", b"answers", "ended_names", b"ended_names", "exiting", b"exiting", "farewell", b"farewell", "notifications", b"notifications", "outcomes", b"outcomes", "welcome", b"welcome"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["answers", b"answers", "ended_names", b"ended_names", "exiting", b"exiting", "farewell", b"farewell", "leases", b"leases", "notifications", b"notifications", "outcomes", b"outcomes", "welcome", b"welcome"]) -> None: ...
 
 global___AttachResponse = AttachResponse
 
@@ -847,7 +898,7 @@ class PrepareRequest(google.protobuf.message.Message):
     """
     @property
     def transfer(self) -> global___Transfer:
-        """Only its sources, destinations, timeout, priority, transport and direct are read."""
+        """Only its sources, destinations, timeout, priority, transport, direct and label are read."""
 
     def __init__(
         self,
@@ -947,18 +998,24 @@ class WaitRequest(google.protobuf.message.Message):
 
     ID_FIELD_NUMBER: builtins.int
     TIMEOUT_FIELD_NUMBER: builtins.int
+    LEASE_FIELD_NUMBER: builtins.int
     id: builtins.int
     """The transfer's id."""
     timeout: builtins.float
     """Seconds to wait at most. Left out: until the end."""
+    lease: builtins.int
+    """Instead of that id: a lease's. Its outcome has only an id and any error. The daemon remembers
+    how a client's last 16,384 leases have ended.
+    """
     def __init__(
         self,
         *,
         id: builtins.int = ...,
         timeout: builtins.float | None = ...,
+        lease: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_timeout", b"_timeout", "timeout", b"timeout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_timeout", b"_timeout", "id", b"id", "timeout", b"timeout"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_timeout", b"_timeout", "id", b"id", "lease", b"lease", "timeout", b"timeout"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_timeout", b"_timeout"]) -> typing.Literal["timeout"] | None: ...
 
 global___WaitRequest = WaitRequest
@@ -991,14 +1048,18 @@ class CancelRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     ID_FIELD_NUMBER: builtins.int
+    LEASE_FIELD_NUMBER: builtins.int
     id: builtins.int
     """The transfer's id."""
+    lease: builtins.int
+    """Instead of that: a lease's. Cancelling one that has ended is harmless."""
     def __init__(
         self,
         *,
         id: builtins.int = ...,
+        lease: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["id", b"id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "lease", b"lease"]) -> None: ...
 
 global___CancelRequest = CancelRequest
 
@@ -1290,6 +1351,11 @@ class ClientStatus(google.protobuf.message.Message):
     MAPPED_BYTES_FIELD_NUMBER: builtins.int
     TENANT_FIELD_NUMBER: builtins.int
     MOVED_BYTES_FIELD_NUMBER: builtins.int
+    SERVED_BYTES_FIELD_NUMBER: builtins.int
+    SERVING_FIELD_NUMBER: builtins.int
+    SERVING_SECONDS_FIELD_NUMBER: builtins.int
+    SERVED_ERRORS_FIELD_NUMBER: builtins.int
+    LEASES_FIELD_NUMBER: builtins.int
     number: builtins.int
     """Its number, as in the logs."""
     name: builtins.str
@@ -1306,6 +1372,16 @@ class ClientStatus(google.protobuf.message.Message):
     """Its tenant's name."""
     moved_bytes: builtins.int
     """Bytes of its successful transfers."""
+    served_bytes: builtins.int
+    """The same for transfers that other nodes have started on its regions."""
+    serving: builtins.int
+    """Those of other nodes that have not ended."""
+    serving_seconds: builtins.float
+    """Seconds for which the oldest of them has run."""
+    served_errors: builtins.int
+    """Those of other nodes that were refused or have failed."""
+    leases: builtins.int
+    """Its leases that have not ended."""
     def __init__(
         self,
         *,
@@ -1317,8 +1393,13 @@ class ClientStatus(google.protobuf.message.Message):
         mapped_bytes: builtins.int = ...,
         tenant: builtins.str = ...,
         moved_bytes: builtins.int = ...,
+        served_bytes: builtins.int = ...,
+        serving: builtins.int = ...,
+        serving_seconds: builtins.float = ...,
+        served_errors: builtins.int = ...,
+        leases: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["mapped_bytes", b"mapped_bytes", "moved_bytes", b"moved_bytes", "name", b"name", "number", b"number", "regions", b"regions", "tenant", b"tenant", "tokens", b"tokens", "transfers", b"transfers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["leases", b"leases", "mapped_bytes", b"mapped_bytes", "moved_bytes", b"moved_bytes", "name", b"name", "number", b"number", "regions", b"regions", "served_bytes", b"served_bytes", "served_errors", b"served_errors", "serving", b"serving", "serving_seconds", b"serving_seconds", "tenant", b"tenant", "tokens", b"tokens", "transfers", b"transfers"]) -> None: ...
 
 global___ClientStatus = ClientStatus
 
@@ -1358,6 +1439,7 @@ class TenantStatus(google.protobuf.message.Message):
     RECONNECTS_FIELD_NUMBER: builtins.int
     KEPT_REGIONS_FIELD_NUMBER: builtins.int
     KEPT_BYTES_FIELD_NUMBER: builtins.int
+    LEASES_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Its name."""
     weight: builtins.float
@@ -1384,6 +1466,8 @@ class TenantStatus(google.protobuf.message.Message):
     """Its names."""
     kept_bytes: builtins.int
     """Their memory."""
+    leases: builtins.int
+    """Its clients' leases that have not ended."""
     @property
     def fallbacks(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """Transfers that left a faster path, by cause."""
@@ -1405,8 +1489,9 @@ class TenantStatus(google.protobuf.message.Message):
         reconnects: builtins.int = ...,
         kept_regions: builtins.int = ...,
         kept_bytes: builtins.int = ...,
+        leases: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["clients", b"clients", "errors", b"errors", "fallbacks", b"fallbacks", "kept_bytes", b"kept_bytes", "kept_regions", b"kept_regions", "mapped_bytes", b"mapped_bytes", "moved_bytes", b"moved_bytes", "name", b"name", "reconnects", b"reconnects", "regions", b"regions", "served_bytes", b"served_bytes", "tokens", b"tokens", "transfers", b"transfers", "weight", b"weight"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["clients", b"clients", "errors", b"errors", "fallbacks", b"fallbacks", "kept_bytes", b"kept_bytes", "kept_regions", b"kept_regions", "leases", b"leases", "mapped_bytes", b"mapped_bytes", "moved_bytes", b"moved_bytes", "name", b"name", "reconnects", b"reconnects", "regions", b"regions", "served_bytes", b"served_bytes", "tokens", b"tokens", "transfers", b"transfers", "weight", b"weight"]) -> None: ...
 
 global___TenantStatus = TenantStatus
 
@@ -1421,7 +1506,7 @@ class LinkStatus(google.protobuf.message.Message):
     TRANSFERS_FIELD_NUMBER: builtins.int
     NO_RDMA_REASON_FIELD_NUMBER: builtins.int
     peer: builtins.str
-    """Its address, or its boot id if it dialled us."""
+    """The address in its tokens. If it has none, the IP address from which it dialled us."""
     dialled: builtins.bool
     """Whether this daemon opened it."""
     transfers: builtins.int
@@ -1694,20 +1779,26 @@ class RestoredToken(google.protobuf.message.Message):
 
     TOKEN_FIELD_NUMBER: builtins.int
     SHARE_FIELD_NUMBER: builtins.int
+    LEASE_FIELD_NUMBER: builtins.int
     token: builtins.str
     """The token."""
     @property
     def share(self) -> global___ShareRequest:
         """The request that made it, with what is left of its ttl. Other rights are refused."""
 
+    @property
+    def lease(self) -> global___LeaseRequest:
+        """Instead of that, for a lease: its request, with what is left of its timeout and transfers."""
+
     def __init__(
         self,
         *,
         token: builtins.str = ...,
         share: global___ShareRequest | None = ...,
+        lease: global___LeaseRequest | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["share", b"share"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["share", b"share", "token", b"token"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["lease", b"lease", "share", b"share"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["lease", b"lease", "share", b"share", "token", b"token"]) -> None: ...
 
 global___RestoredToken = RestoredToken
 
@@ -2012,3 +2103,272 @@ class RegionsResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["omitted", b"omitted", "regions", b"regions"]) -> None: ...
 
 global___RegionsResponse = RegionsResponse
+
+@typing.final
+class LeaseRequest(google.protobuf.message.Message):
+    """The argument of Lease.
+
+    A lease ends once its transfers have succeeded, or as soon as one is refused or fails, a client
+    that has opened or used its token dies, its timeout passes or it is cancelled.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    SELECTION_FIELD_NUMBER: builtins.int
+    WRITE_FIELD_NUMBER: builtins.int
+    TRANSFERS_FIELD_NUMBER: builtins.int
+    TIMEOUT_FIELD_NUMBER: builtins.int
+    NONCE_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    """Chosen by the client, and not 0. Repeating a request while its lease lasts gives the same token."""
+    write: builtins.bool
+    """Holders may put to it. Otherwise they may get from it."""
+    transfers: builtins.int
+    """How many transfers must succeed. Left out: 1."""
+    timeout: builtins.float
+    """Seconds after which it fails with DEADLINE_EXCEEDED. Left out: 60."""
+    nonce: builtins.bytes
+    """As in ShareRequest."""
+    @property
+    def selection(self) -> gpuferry.v1.memory_pb2.Selection:
+        """Of one of the caller's regions, with no spans. Holders see a region of its shape. If it has an
+        index, they use it whole or by part.
+        """
+
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        selection: gpuferry.v1.memory_pb2.Selection | None = ...,
+        write: builtins.bool = ...,
+        transfers: builtins.int | None = ...,
+        timeout: builtins.float | None = ...,
+        nonce: builtins.bytes = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_timeout", b"_timeout", "_transfers", b"_transfers", "selection", b"selection", "timeout", b"timeout", "transfers", b"transfers"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_timeout", b"_timeout", "_transfers", b"_transfers", "id", b"id", "nonce", b"nonce", "selection", b"selection", "timeout", b"timeout", "transfers", b"transfers", "write", b"write"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_timeout", b"_timeout"]) -> typing.Literal["timeout"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_transfers", b"_transfers"]) -> typing.Literal["transfers"] | None: ...
+
+global___LeaseRequest = LeaseRequest
+
+@typing.final
+class LeaseResponse(google.protobuf.message.Message):
+    """The result of Lease."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: builtins.int
+    token: builtins.str
+    """Like one from Share."""
+    def __init__(
+        self,
+        *,
+        token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["token", b"token"]) -> None: ...
+
+global___LeaseResponse = LeaseResponse
+
+@typing.final
+class HoldRequest(google.protobuf.message.Message):
+    """The argument of Hold."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    token: builtins.str
+    """A lease's token, which the caller had opened or used before the restart."""
+    @property
+    def error(self) -> global___Error:
+        """Set if one of its transfers failed at the restart. The lease then fails too."""
+
+    def __init__(
+        self,
+        *,
+        token: builtins.str = ...,
+        error: global___Error | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["error", b"error"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "token", b"token"]) -> None: ...
+
+global___HoldRequest = HoldRequest
+
+@typing.final
+class HoldResponse(google.protobuf.message.Message):
+    """The result of Hold."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___HoldResponse = HoldResponse
+
+@typing.final
+class TransfersRequest(google.protobuf.message.Message):
+    """The argument of Transfers. Each field that is set narrows the list."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    CLIENT_FIELD_NUMBER: builtins.int
+    LABEL_FIELD_NUMBER: builtins.int
+    PEER_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
+    STATES_FIELD_NUMBER: builtins.int
+    LIMIT_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """Exactly this id."""
+    client: builtins.str
+    """Text in the client's name."""
+    label: builtins.str
+    """Text in the label."""
+    peer: builtins.str
+    """Text in the peer's address."""
+    tenant: builtins.str
+    """Exactly this tenant."""
+    limit: builtins.int
+    """List at most so many. 0: 100. At most 4,096."""
+    @property
+    def states(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Any of "running", "done", "failed", "refused" and "slow"."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        client: builtins.str = ...,
+        label: builtins.str = ...,
+        peer: builtins.str = ...,
+        tenant: builtins.str = ...,
+        states: collections.abc.Iterable[builtins.str] | None = ...,
+        limit: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["client", b"client", "id", b"id", "label", b"label", "limit", b"limit", "peer", b"peer", "states", b"states", "tenant", b"tenant"]) -> None: ...
+
+global___TransfersRequest = TransfersRequest
+
+@typing.final
+class TransferStatus(google.protobuf.message.Message):
+    """A transfer that is running, or has ended lately."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    SLOW_FIELD_NUMBER: builtins.int
+    CLIENT_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
+    LABEL_FIELD_NUMBER: builtins.int
+    PEER_FIELD_NUMBER: builtins.int
+    SERVED_FIELD_NUMBER: builtins.int
+    DIRECTION_FIELD_NUMBER: builtins.int
+    NBYTES_FIELD_NUMBER: builtins.int
+    PIECES_FIELD_NUMBER: builtins.int
+    TRANSPORT_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    WAITED_FIELD_NUMBER: builtins.int
+    MOVING_FIELD_NUMBER: builtins.int
+    AGE_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    WAITING_FOR_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """From when it is offered to another node, the same on both nodes and in their logs."""
+    state: builtins.str
+    """"running", "done", "failed", or "refused" if it failed its checks."""
+    slow: builtins.bool
+    """It has taken longer than slow_seconds."""
+    client: builtins.str
+    """The name of the client on this node: who started it, or with `served` whose region it uses."""
+    tenant: builtins.str
+    """That client's tenant."""
+    label: builtins.str
+    """As in Transfer."""
+    peer: builtins.str
+    """The other node's address. Empty within this node."""
+    served: builtins.bool
+    """The other node has started it."""
+    direction: builtins.str
+    """"put" or "get", for whoever started it."""
+    nbytes: builtins.int
+    """Its size, once that is known."""
+    pieces: builtins.int
+    """The contiguous pieces on this node, on the side that has more."""
+    transport: builtins.str
+    """As in Outcome."""
+    path: builtins.str
+    """As in Outcome."""
+    reason: builtins.str
+    """As in Outcome."""
+    waited: builtins.float
+    """Seconds before its first byte moved."""
+    moving: builtins.float
+    """Seconds from then on."""
+    age: builtins.float
+    """Seconds since it began."""
+    waiting_for: builtins.str
+    """While it runs: what it is waiting for."""
+    @property
+    def error(self) -> global___Error:
+        """Set if it has failed or was refused."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        state: builtins.str = ...,
+        slow: builtins.bool = ...,
+        client: builtins.str = ...,
+        tenant: builtins.str = ...,
+        label: builtins.str = ...,
+        peer: builtins.str = ...,
+        served: builtins.bool = ...,
+        direction: builtins.str = ...,
+        nbytes: builtins.int = ...,
+        pieces: builtins.int = ...,
+        transport: builtins.str = ...,
+        path: builtins.str = ...,
+        reason: builtins.str = ...,
+        waited: builtins.float = ...,
+        moving: builtins.float = ...,
+        age: builtins.float = ...,
+        error: global___Error | None = ...,
+        waiting_for: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["error", b"error"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["age", b"age", "client", b"client", "direction", b"direction", "error", b"error", "id", b"id", "label", b"label", "moving", b"moving", "nbytes", b"nbytes", "path", b"path", "peer", b"peer", "pieces", b"pieces", "reason", b"reason", "served", b"served", "slow", b"slow", "state", b"state", "tenant", b"tenant", "transport", b"transport", "waited", b"waited", "waiting_for", b"waiting_for"]) -> None: ...
+
+global___TransferStatus = TransferStatus
+
+@typing.final
+class TransfersResponse(google.protobuf.message.Message):
+    """The result of Transfers."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TRANSFERS_FIELD_NUMBER: builtins.int
+    OMITTED_FIELD_NUMBER: builtins.int
+    omitted: builtins.int
+    """How many more match."""
+    @property
+    def transfers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TransferStatus]:
+        """The running ones first, oldest first, and then the others, newest first. Only the default
+        tenant sees other tenants'.
+        """
+
+    def __init__(
+        self,
+        *,
+        transfers: collections.abc.Iterable[global___TransferStatus] | None = ...,
+        omitted: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["omitted", b"omitted", "transfers", b"transfers"]) -> None: ...
+
+global___TransfersResponse = TransfersResponse

@@ -110,9 +110,9 @@ class ShareRingRequest(google.protobuf.message.Message):
     transfer, a copy of it comes from byte 1,024 on. The daemon may check it in advance, and clear
     bytes 512 and 640 for it, but moves nothing until the request itself has come.
 
-    From byte 4,096 come 1,024 answers of 32 bytes, each a compact frame from the daemon. Their paths
-    may be numbered up to 27: from 36 KiB + 1 KiB * number on, the daemon has then written u16 size and
-    "transport\\0path\\0staged\\0reason", where staged is 0 or 1.
+    From byte 4,096 come 1,024 answers of 32 bytes, each a compact frame from the daemon and then f32
+    Outcome.waited. Their paths may be numbered up to 27: from 36 KiB + 1 KiB * number on, the daemon
+    has then written u16 size and "transport\\0path\\0staged\\0reason", where staged is 0 or 1.
 
     From 64 KiB on comes 1 MiB of requests. A request is u32 size of a frame, u32 frames that the client has
     sent on the socket before it, doorbells aside, and the frame, padded to a multiple of 8 bytes. So
@@ -385,6 +385,9 @@ class Request(google.protobuf.message.Message):
     DROP_FIELD_NUMBER: builtins.int
     REGIONS_FIELD_NUMBER: builtins.int
     FETCH_FIELD_NUMBER: builtins.int
+    LEASE_FIELD_NUMBER: builtins.int
+    HOLD_FIELD_NUMBER: builtins.int
+    TRANSFERS_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Repeated in the response. With 0 there is no response."""
     @property
@@ -533,6 +536,18 @@ class Request(google.protobuf.message.Message):
     def fetch(self) -> global___FetchRequest:
         """Asks for the descriptors of kept memory."""
 
+    @property
+    def lease(self) -> gpuferry.v1.ferry_pb2.LeaseRequest:
+        """See FerryService.Lease."""
+
+    @property
+    def hold(self) -> gpuferry.v1.ferry_pb2.HoldRequest:
+        """See FerryService.Hold."""
+
+    @property
+    def transfers(self) -> gpuferry.v1.ferry_pb2.TransfersRequest:
+        """See FerryService.Transfers."""
+
     def __init__(
         self,
         *,
@@ -573,10 +588,13 @@ class Request(google.protobuf.message.Message):
         drop: gpuferry.v1.ferry_pb2.DropRequest | None = ...,
         regions: gpuferry.v1.ferry_pb2.RegionsRequest | None = ...,
         fetch: global___FetchRequest | None = ...,
+        lease: gpuferry.v1.ferry_pb2.LeaseRequest | None = ...,
+        hold: gpuferry.v1.ferry_pb2.HoldRequest | None = ...,
+        transfers: gpuferry.v1.ferry_pb2.TransfersRequest | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "allocate", b"allocate", "attach", b"attach", "call", b"call", "cancel", b"cancel", "close", b"close", "deposit", b"deposit", "detach", b"detach", "diagnose", b"diagnose", "drop", b"drop", "fetch", b"fetch", "get", b"get", "keep", b"keep", "kept", b"kept", "notify", b"notify", "open", b"open", "prepare", b"prepare", "put", b"put", "read", b"read", "receive", b"receive", "regions", b"regions", "register", b"register", "release", b"release", "restore", b"restore", "revoke", b"revoke", "serve", b"serve", "served", b"served", "share", b"share", "share_ring", b"share_ring", "share_signals", b"share_signals", "share_slots", b"share_slots", "share_window", b"share_window", "signal_end", b"signal_end", "start", b"start", "status", b"status", "wait", b"wait", "write", b"write"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "allocate", b"allocate", "attach", b"attach", "call", b"call", "cancel", b"cancel", "close", b"close", "deposit", b"deposit", "detach", b"detach", "diagnose", b"diagnose", "drop", b"drop", "fetch", b"fetch", "get", b"get", "id", b"id", "keep", b"keep", "kept", b"kept", "notify", b"notify", "open", b"open", "prepare", b"prepare", "put", b"put", "read", b"read", "receive", b"receive", "regions", b"regions", "register", b"register", "release", b"release", "restore", b"restore", "revoke", b"revoke", "serve", b"serve", "served", b"served", "share", b"share", "share_ring", b"share_ring", "share_signals", b"share_signals", "share_slots", b"share_slots", "share_window", b"share_window", "signal_end", b"signal_end", "start", b"start", "status", b"status", "wait", b"wait", "write", b"write"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["call", b"call"]) -> typing.Literal["put", "get", "attach", "detach", "register", "allocate", "close", "share", "revoke", "open", "start", "wait", "cancel", "notify", "receive", "acknowledge", "read", "write", "status", "deposit", "share_signals", "signal_end", "share_window", "serve", "served", "diagnose", "prepare", "release", "share_ring", "share_slots", "restore", "keep", "kept", "drop", "regions", "fetch"] | None: ...
+    def HasField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "allocate", b"allocate", "attach", b"attach", "call", b"call", "cancel", b"cancel", "close", b"close", "deposit", b"deposit", "detach", b"detach", "diagnose", b"diagnose", "drop", b"drop", "fetch", b"fetch", "get", b"get", "hold", b"hold", "keep", b"keep", "kept", b"kept", "lease", b"lease", "notify", b"notify", "open", b"open", "prepare", b"prepare", "put", b"put", "read", b"read", "receive", b"receive", "regions", b"regions", "register", b"register", "release", b"release", "restore", b"restore", "revoke", b"revoke", "serve", b"serve", "served", b"served", "share", b"share", "share_ring", b"share_ring", "share_signals", b"share_signals", "share_slots", b"share_slots", "share_window", b"share_window", "signal_end", b"signal_end", "start", b"start", "status", b"status", "transfers", b"transfers", "wait", b"wait", "write", b"write"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "allocate", b"allocate", "attach", b"attach", "call", b"call", "cancel", b"cancel", "close", b"close", "deposit", b"deposit", "detach", b"detach", "diagnose", b"diagnose", "drop", b"drop", "fetch", b"fetch", "get", b"get", "hold", b"hold", "id", b"id", "keep", b"keep", "kept", b"kept", "lease", b"lease", "notify", b"notify", "open", b"open", "prepare", b"prepare", "put", b"put", "read", b"read", "receive", b"receive", "regions", b"regions", "register", b"register", "release", b"release", "restore", b"restore", "revoke", b"revoke", "serve", b"serve", "served", b"served", "share", b"share", "share_ring", b"share_ring", "share_signals", b"share_signals", "share_slots", b"share_slots", "share_window", b"share_window", "signal_end", b"signal_end", "start", b"start", "status", b"status", "transfers", b"transfers", "wait", b"wait", "write", b"write"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["call", b"call"]) -> typing.Literal["put", "get", "attach", "detach", "register", "allocate", "close", "share", "revoke", "open", "start", "wait", "cancel", "notify", "receive", "acknowledge", "read", "write", "status", "deposit", "share_signals", "signal_end", "share_window", "serve", "served", "diagnose", "prepare", "release", "share_ring", "share_slots", "restore", "keep", "kept", "drop", "regions", "fetch", "lease", "hold", "transfers"] | None: ...
 
 global___Request = Request
 

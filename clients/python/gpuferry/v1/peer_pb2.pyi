@@ -132,6 +132,42 @@ CUE_OUT_OF_REACH: Cue.ValueType  # 6
 """From a sender, before it closes a channel: new distances rule out its port, for `failure`."""
 global___Cue = Cue
 
+class _LeaseEvent:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _LeaseEventEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_LeaseEvent.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    LEASE_EVENT_UNSPECIFIED: _LeaseEvent.ValueType  # 0
+    """Not used."""
+    LEASE_EVENT_HELD: _LeaseEvent.ValueType  # 1
+    """From the dialer: its client has opened or used the token. If the link ends, the lease fails."""
+    LEASE_EVENT_HELD_ACROSS_RESTARTS: _LeaseEvent.ValueType  # 2
+    """The same for a client that outlives its daemon, and so outlives the link."""
+    LEASE_EVENT_RELEASED: _LeaseEvent.ValueType  # 3
+    """From the dialer: that client has done its share, and has closed."""
+    LEASE_EVENT_FAILED: _LeaseEvent.ValueType  # 4
+    """From the dialer: that client has died, or one of its transfers has failed."""
+    LEASE_EVENT_ENDED: _LeaseEvent.ValueType  # 5
+    """From the owner: the lease has ended, so no more need be said of it."""
+
+class LeaseEvent(_LeaseEvent, metaclass=_LeaseEventEnumTypeWrapper):
+    """What has become of a lease, or of one of its holders."""
+
+LEASE_EVENT_UNSPECIFIED: LeaseEvent.ValueType  # 0
+"""Not used."""
+LEASE_EVENT_HELD: LeaseEvent.ValueType  # 1
+"""From the dialer: its client has opened or used the token. If the link ends, the lease fails."""
+LEASE_EVENT_HELD_ACROSS_RESTARTS: LeaseEvent.ValueType  # 2
+"""The same for a client that outlives its daemon, and so outlives the link."""
+LEASE_EVENT_RELEASED: LeaseEvent.ValueType  # 3
+"""From the dialer: that client has done its share, and has closed."""
+LEASE_EVENT_FAILED: LeaseEvent.ValueType  # 4
+"""From the dialer: that client has died, or one of its transfers has failed."""
+LEASE_EVENT_ENDED: LeaseEvent.ValueType  # 5
+"""From the owner: the lease has ended, so no more need be said of it."""
+global___LeaseEvent = LeaseEvent
+
 @typing.final
 class Terms(google.protobuf.message.Message):
     """What one end of a link asks for, or what both have agreed on."""
@@ -150,6 +186,8 @@ class Terms(google.protobuf.message.Message):
     SHORT_OFFERS_FIELD_NUMBER: builtins.int
     COMPACT_FRAMES_FIELD_NUMBER: builtins.int
     HEARS_LEAVING_FIELD_NUMBER: builtins.int
+    LEASES_FIELD_NUMBER: builtins.int
+    ADDRESS_FIELD_NUMBER: builtins.int
     boot: builtins.str
     """This end's run of its daemon, as its tokens name it."""
     sockets: builtins.int
@@ -172,6 +210,10 @@ class Terms(google.protobuf.message.Message):
     """This end takes compact frames on the eager socket."""
     hears_leaving: builtins.bool
     """This end closes a link that it has dialled once it hears `leaving`."""
+    leases: builtins.bool
+    """This end takes `lease` messages, and offers with `expected`."""
+    address: builtins.str
+    """HOST:PORT, as this end's tokens say. Only a name, for listings and metrics. May be empty."""
     @property
     def ports(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Port]:
         """This end's RDMA ports."""
@@ -191,8 +233,10 @@ class Terms(google.protobuf.message.Message):
         short_offers: builtins.bool = ...,
         compact_frames: builtins.bool = ...,
         hears_leaving: builtins.bool = ...,
+        leases: builtins.bool = ...,
+        address: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["boot", b"boot", "compact_frames", b"compact_frames", "eager_socket", b"eager_socket", "encrypt_payloads", b"encrypt_payloads", "hears_leaving", b"hears_leaving", "max_message_bytes", b"max_message_bytes", "no_rdma", b"no_rdma", "ports", b"ports", "sealed_records", b"sealed_records", "short_offers", b"short_offers", "sockets", b"sockets", "timeout", b"timeout"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "boot", b"boot", "compact_frames", b"compact_frames", "eager_socket", b"eager_socket", "encrypt_payloads", b"encrypt_payloads", "hears_leaving", b"hears_leaving", "leases", b"leases", "max_message_bytes", b"max_message_bytes", "no_rdma", b"no_rdma", "ports", b"ports", "sealed_records", b"sealed_records", "short_offers", b"short_offers", "sockets", b"sockets", "timeout", b"timeout"]) -> None: ...
 
 global___Terms = Terms
 
@@ -466,6 +510,80 @@ class Indexed(google.protobuf.message.Message):
 global___Indexed = Indexed
 
 @typing.final
+class ExpectedParts(google.protobuf.message.Message):
+    """Neighbouring parts of the dialer's side that are alike."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COUNT_FIELD_NUMBER: builtins.int
+    DTYPE_FIELD_NUMBER: builtins.int
+    SHAPE_FIELD_NUMBER: builtins.int
+    ORDER_FIELD_NUMBER: builtins.int
+    count: builtins.int
+    """How many."""
+    dtype: builtins.str
+    """Their element type."""
+    order: builtins.bytes
+    """As in Step.orders."""
+    @property
+    def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The shape that is selected in each."""
+
+    def __init__(
+        self,
+        *,
+        count: builtins.int = ...,
+        dtype: builtins.str = ...,
+        shape: collections.abc.Iterable[builtins.int] | None = ...,
+        order: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["count", b"count", "dtype", b"dtype", "order", b"order", "shape", b"shape"]) -> None: ...
+
+global___ExpectedParts = ExpectedParts
+
+@typing.final
+class Expected(google.protobuf.message.Message):
+    """The dialer's side of a transfer, for an owner whose region the dialer has not had described. The
+    owner pairs the two sides itself, and bytes travel in the order of the dialer's parts.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PARTS_FIELD_NUMBER: builtins.int
+    NAMES_FIELD_NUMBER: builtins.int
+    SPANS_FIELD_NUMBER: builtins.int
+    PART_FIELD_NUMBER: builtins.int
+    TOKEN_FIELD_NUMBER: builtins.int
+    spans: builtins.bool
+    """Instead of those: its side is spans, so only the sizes must agree."""
+    part: builtins.int
+    """The position of the owner's only part. Left out: all that the token reaches."""
+    token: builtins.str
+    """The owner's region."""
+    @property
+    def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ExpectedParts]:
+        """The dialer's parts."""
+
+    @property
+    def names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Their names, if they are a whole region that has names."""
+
+    def __init__(
+        self,
+        *,
+        parts: collections.abc.Iterable[global___ExpectedParts] | None = ...,
+        names: collections.abc.Iterable[builtins.str] | None = ...,
+        spans: builtins.bool = ...,
+        part: builtins.int | None = ...,
+        token: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_part", b"_part", "part", b"part"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_part", b"_part", "names", b"names", "part", b"part", "parts", b"parts", "spans", b"spans", "token", b"token"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_part", b"_part"]) -> typing.Literal["part"] | None: ...
+
+global___Expected = Expected
+
+@typing.final
 class Offer(google.protobuf.message.Message):
     """Starts a transfer. The owner checks its side for itself."""
 
@@ -488,6 +606,8 @@ class Offer(google.protobuf.message.Message):
     TENANT_FIELD_NUMBER: builtins.int
     INDEXED_FIELD_NUMBER: builtins.int
     PLAN_FIELD_NUMBER: builtins.int
+    EXPECTED_FIELD_NUMBER: builtins.int
+    LABEL_FIELD_NUMBER: builtins.int
     put: builtins.bool
     """Whether bytes go to the owner."""
     nbytes: builtins.int
@@ -522,6 +642,8 @@ class Offer(google.protobuf.message.Message):
     """With steps: keep the plan for them under this number, if there is room.
     Without: the owner's side is the plan that it keeps under this number.
     """
+    label: builtins.str
+    """As in Transfer."""
     @property
     def steps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Step]:
         """The owner's side."""
@@ -529,6 +651,10 @@ class Offer(google.protobuf.message.Message):
     @property
     def indexed(self) -> global___Indexed:
         """With token, instead of part and offset."""
+
+    @property
+    def expected(self) -> global___Expected:
+        """Instead of steps."""
 
     def __init__(
         self,
@@ -550,9 +676,11 @@ class Offer(google.protobuf.message.Message):
         tenant: builtins.str = ...,
         indexed: global___Indexed | None = ...,
         plan: builtins.int = ...,
+        expected: global___Expected | None = ...,
+        label: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_notify", b"_notify", "indexed", b"indexed", "notify", b"notify"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_notify", b"_notify", "client", b"client", "direct", b"direct", "eager", b"eager", "held", b"held", "indexed", b"indexed", "nbytes", b"nbytes", "notify", b"notify", "offset", b"offset", "part", b"part", "plan", b"plan", "priority", b"priority", "put", b"put", "staged", b"staged", "steps", b"steps", "tenant", b"tenant", "token", b"token", "transport", b"transport"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_notify", b"_notify", "expected", b"expected", "indexed", b"indexed", "notify", b"notify"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_notify", b"_notify", "client", b"client", "direct", b"direct", "eager", b"eager", "expected", b"expected", "held", b"held", "indexed", b"indexed", "label", b"label", "nbytes", b"nbytes", "notify", b"notify", "offset", b"offset", "part", b"part", "plan", b"plan", "priority", b"priority", "put", b"put", "staged", b"staged", "steps", b"steps", "tenant", b"tenant", "token", b"token", "transport", b"transport"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_notify", b"_notify"]) -> typing.Literal["notify"] | None: ...
 
 global___Offer = Offer
@@ -610,6 +738,7 @@ class Verdict(google.protobuf.message.Message):
     PATH_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
     KEPT_FIELD_NUMBER: builtins.int
+    WAITING_FOR_FIELD_NUMBER: builtins.int
     staged: builtins.str
     """Why the owner's side was staged, if it was."""
     path: builtins.str
@@ -618,6 +747,8 @@ class Verdict(google.protobuf.message.Message):
     """Why not in a faster way, if it was not staged."""
     kept: builtins.bool
     """The owner keeps the offer's plan, until `forget` or the link's end."""
+    waiting_for: builtins.str
+    """After CUE_ABORT: what the owner's end was waiting for."""
     @property
     def error(self) -> gpuferry.v1.ferry_pb2.Error:
         """Set if the transfer failed."""
@@ -630,11 +761,45 @@ class Verdict(google.protobuf.message.Message):
         path: builtins.str = ...,
         reason: builtins.str = ...,
         kept: builtins.bool = ...,
+        waiting_for: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["error", b"error", "kept", b"kept", "path", b"path", "reason", b"reason", "staged", b"staged"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "kept", b"kept", "path", b"path", "reason", b"reason", "staged", b"staged", "waiting_for", b"waiting_for"]) -> None: ...
 
 global___Verdict = Verdict
+
+@typing.final
+class LeaseNews(google.protobuf.message.Message):
+    """News of a lease of the owner's."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: builtins.int
+    EVENT_FIELD_NUMBER: builtins.int
+    CLIENT_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    token: builtins.str
+    """Its token."""
+    event: global___LeaseEvent.ValueType
+    """What has happened."""
+    client: builtins.int
+    """As in Offer."""
+    @property
+    def error(self) -> gpuferry.v1.ferry_pb2.Error:
+        """With LEASE_EVENT_FAILED: what the lease fails with."""
+
+    def __init__(
+        self,
+        *,
+        token: builtins.str = ...,
+        event: global___LeaseEvent.ValueType = ...,
+        client: builtins.int = ...,
+        error: gpuferry.v1.ferry_pb2.Error | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["error", b"error"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["client", b"client", "error", b"error", "event", b"event", "token", b"token"]) -> None: ...
+
+global___LeaseNews = LeaseNews
 
 @typing.final
 class PeerMessage(google.protobuf.message.Message):
@@ -651,11 +816,14 @@ class PeerMessage(google.protobuf.message.Message):
     PAIRING_FIELD_NUMBER: builtins.int
     FORGET_FIELD_NUMBER: builtins.int
     LEAVING_FIELD_NUMBER: builtins.int
+    LEASE_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
     DISTANCES_FIELD_NUMBER: builtins.int
     SERVED_FIELD_NUMBER: builtins.int
     id: builtins.int
-    """The dialer's number for the transfer."""
+    """The dialer's number for the transfer. Its upper half is random for each link, so that it can
+    name the transfer in both nodes' listings.
+    """
     cue: global___Cue.ValueType
     """From either."""
     broken: builtins.int
@@ -690,6 +858,10 @@ class PeerMessage(google.protobuf.message.Message):
     def pairing(self) -> global___Pairing:
         """From either."""
 
+    @property
+    def lease(self) -> global___LeaseNews:
+        """From either."""
+
     def __init__(
         self,
         *,
@@ -702,12 +874,13 @@ class PeerMessage(google.protobuf.message.Message):
         pairing: global___Pairing | None = ...,
         forget: builtins.int = ...,
         leaving: builtins.bool = ...,
+        lease: global___LeaseNews | None = ...,
         failure: builtins.str = ...,
         distances: builtins.bytes = ...,
         served: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["broken", b"broken", "content", b"content", "cue", b"cue", "forget", b"forget", "grant", b"grant", "leaving", b"leaving", "offer", b"offer", "pairing", b"pairing", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["broken", b"broken", "content", b"content", "cue", b"cue", "distances", b"distances", "failure", b"failure", "forget", b"forget", "grant", b"grant", "id", b"id", "leaving", b"leaving", "offer", b"offer", "pairing", b"pairing", "served", b"served", "verdict", b"verdict"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["content", b"content"]) -> typing.Literal["offer", "grant", "cue", "verdict", "broken", "pairing", "forget", "leaving"] | None: ...
+    def HasField(self, field_name: typing.Literal["broken", b"broken", "content", b"content", "cue", b"cue", "forget", b"forget", "grant", b"grant", "lease", b"lease", "leaving", b"leaving", "offer", b"offer", "pairing", b"pairing", "verdict", b"verdict"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["broken", b"broken", "content", b"content", "cue", b"cue", "distances", b"distances", "failure", b"failure", "forget", b"forget", "grant", b"grant", "id", b"id", "lease", b"lease", "leaving", b"leaving", "offer", b"offer", "pairing", b"pairing", "served", b"served", "verdict", b"verdict"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["content", b"content"]) -> typing.Literal["offer", "grant", "cue", "verdict", "broken", "pairing", "forget", "leaving", "lease"] | None: ...
 
 global___PeerMessage = PeerMessage

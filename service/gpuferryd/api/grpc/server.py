@@ -26,6 +26,7 @@ from gpuferry.v1 import local_pb2
 from gpuferryd.api.dispatch import Dispatch
 from gpuferryd.api.grpc.reads import GuardedReads, server_options
 from gpuferryd.api.grpc.written import WrittenRanges
+from gpuferryd.api.listing import list_transfers
 from gpuferryd.api.news import News
 from gpuferryd.core.clients.client import Client, Tenant
 from gpuferryd.runtime.failures import as_error
@@ -113,6 +114,9 @@ class GrpcServer:
         with reporting(context), ExitStack() as held:
             if name == "status":
                 return self._dispatch.about.status(self._tenant)
+            if name == "transfers":
+                wanted = await self._large_messages.decode(pb.TransfersRequest, data, None, held)
+                return list_transfers(self._node, self._tenant, wanted)
             client = self._client(context)
             decoding = self._large_messages.decode(kind, data, client.budgets.queued_bytes, held)
             del data  # It may be large, and the call may wait for long.

@@ -19,6 +19,7 @@ from gpuferryd.core.clients.client import Client
 from gpuferryd.core.clients.node import Node
 from gpuferryd.core.memory.device import INLINE_PIECES
 from gpuferryd.core.planning.indexed import FEW_INDICES, Indexed
+from gpuferryd.core.transfers.about import About
 from gpuferryd.core.transfers.shortcuts import EarlyTemplate, Template
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.failures import as_error
@@ -58,7 +59,7 @@ class CompactFrames:
         self._early = EarlyLaunches(node.transfers, client, news)
         self._replays = Replays(node.poller, client, connection, self._early)
         #: For the latest kinds of frame.
-        self._templates: dict[_Key, tuple[_Unpack, Template]] = {}
+        self._templates: dict[_Key, tuple[_Unpack, Template, About]] = {}
         #: Their keys, the oldest first. Many pieces must not crowd the costlier templates out.
         self._indexed_keys, self._other_keys = deque[_Key](), deque[_Key]()
         #: Each transfer is made while the one before it runs, so that its launch need not wait.
@@ -85,10 +86,12 @@ class CompactFrames:
                 if type(description) is memoryview:
                     description = description.tobytes()
                     transfer.indices_are_pinned = bool(transfer.flag)  # Only a pinned ring has one.
-                known = self._templates.get(key := (description, len(frame)))
+                if known := self._templates.get(key := (description, len(frame))):
+                    transfer.about = known[2]
                 if not (known and known[1](transfer, known[0](frame, at))):
                     self._decode_and_start(transfer, key, frame, at)
             else:
+                transfer.about = About(kind == 1)
                 self._transfers.start_piece(transfer, *_older_piece(bytes(frame)))
         except (struct.error, UnicodeError):
             transfer.end(InvalidRequest("a compact frame is malformed"))
@@ -111,6 +114,7 @@ class CompactFrames:
         if not (0 < len(description) <= compact.LONGEST_DESCRIPTION and at <= length):
             raise struct.error("its description does not fit")
         what, shortcuts, transfers = description[0], self._shortcuts, self._transfers
+        transfer.about = About(what & 1 == 1)
         unpack: _Unpack
         values: Sequence[Any]
         make: Callable[[], Template | None]
@@ -131,30 +135,30 @@ class CompactFrames:
         elif what == PREPARED and length == at:
             number = compact.PREPARED_FIELDS.unpack_from(description)[1]
             start = self._replays.recording(number, self._prepared.template(number))
-            self._remember(key, _NO_VALUES.unpack_from, start)
+            self._remember(key, _NO_VALUES.unpack_from, start, About())
             start(transfer, ())
             return
         else:
             raise struct.error("there is no such kind")
         if key not in self._templates and (template := make()):
-            self._remember(key, unpack, template)
+            self._remember(key, unpack, template, transfer.about)
             if template(transfer, values):
                 return
         transfer.route = None
         general()
 
-    def _remember(self, key: _Key, unpack: _Unpack, template: Template) -> None:
+    def _remember(self, key: _Key, unpack: _Unpack, template: Template, about: About) -> None:
         indexed = key[0][0] >= INDEXED
         (keys := self._indexed_keys if indexed else self._other_keys).append(key)
         if len(keys) > (_MOST_INDEXED if indexed else _MOST_OTHERS):
             self._forget(keys.popleft())
-        self._templates[key], ring = (unpack, template), self._connection.ring
+        self._templates[key], ring = (unpack, template, about), self._connection.ring
         if ring and isinstance(template, EarlyTemplate) and template.early:
-            starter = TemplateStarter(self._early, template, template.early, unpack)
+            starter = TemplateStarter(self._early, template, template.early, unpack, about)
             ring.add_starter(*key, starter)
 
     def _forget(self, key: _Key) -> None:
-        _, template = self._templates.pop(key)
+        _, template, _ = self._templates.pop(key)
         if (ring := self._connection.ring) and isinstance(template, EarlyTemplate):
             ring.remove_starter(*key)
 

@@ -17,6 +17,7 @@ from gpuferryd.api.local.ring_starters import RingStarters, Starter
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.memory.device import EarlyLaunch, Replay
 from gpuferryd.core.memory.regions import Access
+from gpuferryd.core.transfers.about import About
 from gpuferryd.core.transfers.prepared import Prepared
 from gpuferryd.core.transfers.shortcuts import EarlyTemplate
 from gpuferryd.core.transfers.submission import Transfers
@@ -55,6 +56,7 @@ class EarlyLaunches:
         value: int,
         nbytes: int,
         began: float,
+        about: About,
     ) -> Transfer | None:
         """After a launch: report its success if that comes at once, or else make its transfer."""
         client, route = self._client, work.route
@@ -65,7 +67,9 @@ class EarlyLaunches:
             if not work.sets_flag:
                 ring.words[FINISHED] = value
             seconds = perf_counter() - began
-            report = partial(client.succeeded, number, nbytes, seconds, route)
+            report = partial(
+                client.succeeded, number, nbytes, seconds, route, 0.0, about, work.offer
+            )
             ring.prefer_next_request(number, report)
             return None
         if work.sets_flag:
@@ -73,6 +77,7 @@ class EarlyLaunches:
             ring.prefer_next_request(number, None)
         transfer = Transfer(client.flows, client, number)
         transfer.began, transfer.route, transfer.nbytes = began, route, nbytes
+        transfer.about = about
         return transfer
 
 
@@ -97,7 +102,8 @@ class ReplayStarter(Starter):
     def launched(self, ring: RingStarters, number: int, began: float) -> None:
         prepared, work = self._prepared, self.work
         value = self._value if work.sets_flag else number
-        if transfer := self._early.settle(ring, work, number, value, prepared.nbytes, began):
+        nbytes, about = prepared.nbytes, prepared.about
+        if transfer := self._early.settle(ring, work, number, value, nbytes, began, about):
             prepared.run_by(transfer)
             _follow(ring, work, transfer)
 
@@ -111,10 +117,11 @@ class TemplateStarter(Starter):
         template: EarlyTemplate,
         work: EarlyLaunch,
         unpack: Callable[[bytes, int], Sequence[Any]],
+        about: About,
     ) -> None:
         """`unpack` gives the template's values."""
         self._early, self._template, self.work, self._unpack = early, template, work, unpack
-        self._nbytes = 0
+        self._nbytes, self._about = 0, about
 
     def check(self, ring: RingStarters, number: int, values: bytes) -> bool:
         if not self._early.may_start(ring, number, self._template.accesses):
@@ -123,9 +130,10 @@ class TemplateStarter(Starter):
         return self._nbytes > 0
 
     def launched(self, ring: RingStarters, number: int, began: float) -> None:
-        if transfer := self._early.settle(ring, self.work, number, number, self._nbytes, began):
+        work, nbytes, about = self.work, self._nbytes, self._about
+        if transfer := self._early.settle(ring, work, number, number, nbytes, began, about):
             transfer.use(self._template.accesses)
-            _follow(ring, self.work, transfer)
+            _follow(ring, work, transfer)
 
 
 def _follow(ring: RingStarters, work: EarlyLaunch, transfer: Transfer) -> None:

@@ -39,14 +39,15 @@ class LocalNews(News):
         close_all(self._pipes)
 
     def tell_outcome(self, number: int, outcome: Outcome, alone: bool) -> None:
-        error, nbytes, seconds, route = outcome
+        error, nbytes, seconds, route, waited = outcome
         kind, ring = self.compact.pop(number, None), self._connection.ring
         if error or kind is None:
             return super().tell_outcome(number, outcome, alone)
-        if ring and ring.answer(route, number, nbytes, seconds):
+        if ring and ring.answer(route, number, nbytes, seconds, waited):
             return None
-        # An older client lacks the kernel's number.
-        if (path := COMPACT_ROUTES.get(route)) is None or (kind != DESCRIBED and route == KERNEL):
+        # An older client lacks the kernel's number, and a frame has no room for a wait.
+        path = COMPACT_ROUTES.get(route)
+        if path is None or (waited if kind == DESCRIBED else route == KERNEL):
             return super().tell_outcome(number, outcome, alone)
         frame = _pack(_SUCCESS, path, number, nbytes, seconds)
         if alone and not self._frames:

@@ -35,7 +35,7 @@ class Replays:
     def recording(self, number: int, start: Template) -> Template:
         """A prepared transfer's template, which now also has it recorded when that is worth it."""
         prepared = self._client.prepared.get(number) or self._client.unplanned.get(number)
-        if not prepared or prepared.has_options:
+        if not (prepared and prepared.is_plain):
             return start
         starts, needed = 0, _STARTS_BEFORE_RECORDING
         running = self._client.transfers
@@ -53,7 +53,7 @@ class Replays:
 
     def _begin_recording(self, number: int) -> None:
         prepared, ring = self._client.prepared.get(number), self._connection.ring
-        if prepared and ring and len(self._recorded) < _MOST_REPLAYS:
+        if prepared and prepared.is_plain and ring and len(self._recorded) < _MOST_REPLAYS:
             self._recorded.add(number)
             prepared.running += 1  # So that it stays meanwhile.
             self._poller.spawn(self._record(number, prepared, ring))

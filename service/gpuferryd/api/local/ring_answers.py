@@ -26,7 +26,7 @@ from gpuferryd.runtime.poller import Poller
 #: The number by which a compact frame names each route.
 COMPACT_ROUTES = {Route(*route): number for number, route in enumerate(compact.ROUTES)}
 
-_pack_answer = compact.SUCCESS_BODY.pack_into
+_pack_answer = ring.ANSWER.pack_into
 
 
 class RingAnswers:
@@ -53,14 +53,15 @@ class RingAnswers:
         self._pinning: asyncio.Task[None] | None = None
         mapping.releases[self] = self._pinning_ended
 
-    def answer(self, route: Route, number: int, nbytes: int, seconds: float) -> bool:
+    def answer(self, route: Route, number: int, nbytes: int, seconds: float, waited: float) -> bool:
         """Report a transfer's success, or return False if that has to go by the socket."""
         words, count = self.words, self._answered
         if words[CLIENT_SLEEPS] == NEVER_POLLS or count - words[ANSWERS_READ] >= ANSWERS:
             return False
         if (path := self._paths.get(route)) is None and (path := self._name(route)) is None:
             return False
-        _pack_answer(self._answers, count % ANSWERS * ANSWER_BYTES, path, number, nbytes, seconds)
+        at = count % ANSWERS * ANSWER_BYTES
+        _pack_answer(self._answers, at, path, number, nbytes, seconds, waited)
         words[ANSWERS_WRITTEN] = self._answered = count + 1
         with self._fence:
             sleeps = words[CLIENT_SLEEPS]

@@ -2,8 +2,7 @@
 
 import asyncio
 import secrets
-from bisect import bisect_left
-from collections import Counter, defaultdict, deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Container, Iterator
 from contextlib import ExitStack, contextmanager
 from time import perf_counter
@@ -15,68 +14,24 @@ from gpuferryd.config.settings import DEFAULT_TENANT, Settings, TenantSettings
 from gpuferryd.core.clients.signals import Signals
 from gpuferryd.core.memory.device import Device
 from gpuferryd.core.memory.identities import Identity
-from gpuferryd.core.memory.regions import Region, RegionShape
+from gpuferryd.core.memory.regions import Region
+from gpuferryd.core.transfers.about import About, ClientRecord
+from gpuferryd.core.transfers.counters import Counters
+from gpuferryd.core.transfers.history import Entry, History
 from gpuferryd.core.transfers.pools import FairShare, Flow, Pool
 from gpuferryd.core.transfers.request import WEIGHTS
 from gpuferryd.core.transfers.transfer import UNREPORTED, Outcome, Route, Transfer
 from gpuferryd.runtime.budgets import Budget, Budgets
 
 if TYPE_CHECKING:
+    from gpuferryd.core.leases.holders import Hold
+    from gpuferryd.core.leases.lease import Lease
+    from gpuferryd.core.memory.regions import RegionShape
     from gpuferryd.core.transfers.prepared import Prepared, Unplanned
 
 # A client with an identity gets random numbers for its regions and prepared transfers. It keeps
 # them across restarts, and no daemon gives it one of them again, even long after it was closed.
 _LASTING_NUMBERS = range(1 << 59, 1 << 60)
-# The counters are plain numbers, since a metrics library's locks would slow a small transfer down.
-SECONDS_BUCKETS = (25e-6, 1e-4, 25e-5, 1e-3, 25e-4, 0.01, 0.025, 0.1, 0.25, 1.0, 10.0, 60.0)
-
-
-class Times:
-    """A histogram of durations."""
-
-    def __init__(self) -> None:
-        self.seconds = 0.0
-        self.buckets = [0] * (len(SECONDS_BUCKETS) + 1)
-
-    def add(self, seconds: float) -> None:
-        self.seconds += seconds
-        self.buckets[bisect_left(SECONDS_BUCKETS, seconds)] += 1
-
-
-class RouteCounters(Times):
-    """The successful transfers that went one way."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.nbytes = 0
-        #: Only of those that waited at all.
-        self.queued = Times()
-
-
-class Counters:
-    """One tenant's transfers since the daemon started."""
-
-    def __init__(self) -> None:
-        #: By transport, and by whether it staged.
-        self.routes: defaultdict[tuple[str, bool], RouteCounters] = defaultdict(RouteCounters)
-        #: By transport and status code.
-        self.errors: Counter[tuple[str, int]] = Counter()
-        #: By cause.
-        self.fallbacks: Counter[str] = Counter()
-
-    @property
-    def nbytes(self) -> int:
-        return sum(route.nbytes for route in self.routes.values())
-
-    def count(self, route: Route, nbytes: int, seconds: float, queued: float) -> None:
-        counters = self.routes[route.transport, route.staged]
-        counters.nbytes += nbytes
-        counters.seconds += seconds
-        counters.buckets[bisect_left(SECONDS_BUCKETS, seconds)] += 1
-        if queued:
-            counters.queued.add(queued)
-        if route.causes:
-            self.fallbacks.update(route.causes)
 
 
 class Tenant(FairShare):
@@ -120,6 +75,9 @@ class Outbox:
 
     def tell_notification(self, region: int, payload: bytes) -> None: ...
 
+    def tell_lease(self, number: int, succeeded: int, ended: bool, error: Error | None) -> None:
+        """One of its leases has ended, or has had another success."""
+
     def tell_answer(self, number: int, error: Error | None) -> None:
         """A call has ended, which the client has given this number."""
 
@@ -143,9 +101,19 @@ class Client:
     """
 
     def __init__(
-        self, number: int, name: str, tenant: Tenant, alias: int, outbox: Outbox, settings: Settings
+        self,
+        record: ClientRecord,
+        tenant: Tenant,
+        alias: int,
+        outbox: Outbox,
+        settings: Settings,
+        history: History,
     ) -> None:
-        self.number, self.name, self.outbox = number, name, outbox
+        self.record, self.outbox = record, outbox
+        self.name = record.name
+        self.number = number = record.number
+        self._history, self._slow_seconds = history, history.slow_seconds
+        self._list_ordinary = history.tenants[tenant.name].ordinary.append
         #: Added to its process's own addresses, this gives aliases that no mapping has.
         self.alias = alias
         #: Names it in gRPC calls, and on its other connections.
@@ -166,7 +134,13 @@ class Client:
         #: Regions that are closed, each with the task that waits for quiet and then unmaps it.
         self.closing: dict[int, asyncio.Task[None]] = {}
         #: Of regions on other nodes that it has opened, oldest first.
-        self.remote_shapes: dict[str, RegionShape] = {}
+        self.remote_shapes: OrderedDict[str, RegionShape] = OrderedDict()
+        self.remote_parts = 0
+        #: Its leases that have not ended, and how the latest others have, by their ids.
+        self.leases: dict[int, Lease] = {}
+        self.lease_ends: OrderedDict[int, Error | None] = OrderedDict()
+        #: By token, the leases that it has opened or used, oldest first.
+        self.holds: OrderedDict[str, Hold] = OrderedDict()
         #: Those that are running, and the outcomes of the latest that have ended.
         self.transfers: dict[int, Transfer] = {}
         self.outcomes: dict[int, Outcome] = {}
@@ -272,21 +246,36 @@ class Client:
             await room
 
     def succeeded(
-        self, number: int, nbytes: int, seconds: float, route: Route, queued: float = 0.0
+        self,
+        number: int,
+        nbytes: int,
+        seconds: float,
+        route: Route,
+        waited: float,
+        about: About,
+        offer: int,
     ) -> Outcome:
         """Report and count a success. One that was over at once need not have had a `Transfer`."""
         # This skips the named tuple's constructor, which is written in Python.
-        outcome = tuple.__new__(Outcome, (None, nbytes, seconds, route))
+        outcome = tuple.__new__(Outcome, (None, nbytes, seconds, route, waited))
         # The client is waiting, so it is told before the bookkeeping.
         self.outbox.tell_outcome(number, outcome, len(self.transfers) <= 1)
-        self.counters.count(route, nbytes, seconds, queued)
+        self.counters.count(route, nbytes, seconds, waited)
         self.moved += nbytes
         self._record(number, outcome)
+        if offer or seconds > self._slow_seconds:
+            self.add_to_history(number, offer, about, outcome)
+        else:
+            self._list_ordinary((self.record, number, 0, about, outcome, perf_counter()))
         return outcome
 
     def failed(self, number: int, outcome: Outcome) -> None:
         self.outbox.tell_outcome(number, outcome, len(self.transfers) == 1)
         self._record(number, outcome)
+
+    def add_to_history(self, number: int, offer: int, about: About, outcome: Outcome) -> None:
+        fields = about.owner or self.record, number, offer, about, outcome, perf_counter()
+        self._history.add(tuple.__new__(Entry, fields))
 
     def _record(self, number: int, outcome: Outcome) -> None:
         self.transfers.pop(number, None)

@@ -10,6 +10,7 @@ from typing import Any
 
 from gpuferry._shared.array_spec import MAX_BYTES
 from gpuferry.errors import (
+    Cancelled,
     Error,
     InvalidRequest,
     LimitExceeded,
@@ -19,9 +20,12 @@ from gpuferry.errors import (
 )
 from gpuferryd.config.settings import DEFAULT_TENANT, Settings
 from gpuferryd.core.clients.client import Client, Outbox, Tenant
+from gpuferryd.core.leases.owners import LeaseOwners
 from gpuferryd.core.memory.identities import Identity
 from gpuferryd.core.memory.kept import KeptRegions
 from gpuferryd.core.memory.registry import Registry
+from gpuferryd.core.transfers.about import ClientRecord
+from gpuferryd.core.transfers.history import History
 from gpuferryd.core.transfers.prepared import PreparedTransfers
 from gpuferryd.core.transfers.shortcuts import Shortcuts
 from gpuferryd.core.transfers.submission import Transfers
@@ -71,6 +75,8 @@ class Node:
         self.settings, self.poller = settings, poller
         self.tenants, self.registry, self.transfers = tenants, registry, transfers
         self.kept = KeptRegions(poller, registry)
+        self.leases = LeaseOwners(registry.tokens, transfers)
+        self.history = History(settings, registry.tokens.boot, tenants)
         self.prepared = PreparedTransfers(poller, registry.tokens, transfers)
         self.shortcuts = Shortcuts(settings, registry.tokens, transfers)
         #: By secret.
@@ -107,7 +113,8 @@ class Node:
                 tenant.reconnects += identity.has_returned
             number = next(self._numbers)
             alias = self._aliases.take(process or number)
-            client = Client(number, name, tenant, alias, outbox, self.settings)
+            record = ClientRecord(number, name, tenant.name)
+            client = Client(record, tenant, alias, outbox, self.settings, self.history)
             client.identity, client.held = identity, held.pop_all()
         client.held.callback(self._aliases.give, process or number)
         client.held.callback(client.budgets.close)
@@ -120,7 +127,8 @@ class Node:
     ) -> Client:
         """It gets the weight of our tenant with that name, and draws on the `shared` budgets."""
         tenant = self.tenants.get(tenant_name, self.tenants[DEFAULT_TENANT])
-        client = Client(0, "", tenant, 0, outbox, self.settings)
+        record = ClientRecord(0, "", tenant.name)
+        client = Client(record, tenant, 0, outbox, self.settings, self.history)
         client.budgets = Budgets(self.settings, shared)
         self._remote_clients.add(client)
         return client
@@ -128,18 +136,25 @@ class Node:
     def forget_remote_clients(self, clients: Iterable[Client]) -> None:
         self._remote_clients.difference_update(clients)
 
-    def _running(self) -> list[Transfer]:
+    def running_transfers(self) -> list[Transfer]:
+        """Those of its own clients, and those that other nodes have started."""
         everyone = *self.clients.values(), *self._remote_clients
-        return [it for client in everyone for it in (*client.transfers.values(), *client.calls)]
+        return [it for client in everyone for it in client.transfers.values()]
+
+    def _running(self) -> list[Transfer]:
+        calls = (call for client in self.clients.values() for call in client.calls)
+        return [*self.running_transfers(), *calls]
 
     def detach(self, client: Client, reason: Error) -> "asyncio.Task[None]":
         """Stop everything of a client's now. The task ends when all of it is released."""
         if client.ending is None:
             client.farewell = reason
+            self.transfers.holders.client_ended(client, reason)
             for transfer in *client.transfers.values(), *client.calls:
                 transfer.stop(reason)
-            # Others learn only that the region has gone, unless the whole daemon is going.
-            gone = self.transfers.stopped or NotFound("token: its region's owner has gone")
+            # Others are not told the client's own reason, unless the whole daemon is going.
+            how = "closed its client" if isinstance(reason, Cancelled) else "died"
+            gone = self.transfers.stopped or NotFound(f"token: its owner has gone: it {how}")
             self.registry.close(client, list(client.regions), gone)
             client.drop_bundles()
             client.ending = asyncio.create_task(self._release(client, reason))
@@ -186,4 +201,6 @@ class Node:
         self._identities.exiting = True
         # All that had begun has been stopped with `reason`, and is answered before the farewell.
         farewell = before_start(reason)
-        await asyncio.gather(*[self.detach(client, farewell) for client in self.clients.values()])
+        # Those that will not be back go first, so that the owners of their leases still hear it.
+        clients = sorted(self.clients.values(), key=lambda client: client.identity is not None)
+        await asyncio.gather(*[self.detach(client, farewell) for client in clients])

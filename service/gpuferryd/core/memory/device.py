@@ -112,6 +112,8 @@ class EarlyLaunch(ABC):
 
     #: Of the last launch.
     route: Route
+    #: The number of its offer, if it went to another node.
+    offer = 0
     #: It is a copy within one GPU, which stores a value at a flag as soon as it has succeeded.
     sets_flag = False
 

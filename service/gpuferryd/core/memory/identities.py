@@ -45,6 +45,11 @@ class Identity:
         digest = int.from_bytes(self._derive(b"region %d" % number)) % 10**15
         return f"1{self._seconds:04}{digest:015}"
 
+    def lease_name(self, number: int, nonce: bytes) -> str:
+        """The same for a lease on that region, but beginning with 2."""
+        digest = int.from_bytes(self._derive(b"lease %d %s" % (number, nonce))) % 10**15
+        return f"2{self._seconds:04}{digest:015}"
+
     def secret(self, prefix: str, read: bool, write: bool, nonce: bytes) -> str:
         """The end of a token. It covers the rights, so the token can come back with no others."""
         digest = self._derive(b"token %s %d %d %s" % (prefix.encode(), read, write, nonce))
@@ -95,6 +100,10 @@ class Identities:
             if len(self._gone) > _MOST_REMEMBERED:
                 self._gone.popitem(last=False)
         self._tell(identity.name)
+
+    def knows(self, name: str) -> bool:
+        """Whether that client is attached, or has been lately."""
+        return name in self._present or name in self._gone
 
     def seconds_left(self, name: str, seconds: int) -> float:
         """How much longer to wait for a client that waits so many `seconds` for a new daemon."""

@@ -12,12 +12,14 @@ from gpuferry._shared.packing import ties
 from gpuferry.errors import Error
 from gpuferryd.core.memory.device import Mapping
 from gpuferryd.core.memory.notifications import Mailbox, Sender
+from gpuferryd.core.transfers.about import ClientRecord
 from gpuferryd.core.transfers.transfer import Transfer, ended
 
 if TYPE_CHECKING:
     from gpuferryd.core.memory.kept import Kept
     from gpuferryd.core.planning.indexed import Form
     from gpuferryd.core.planning.plan import Plan
+    from gpuferryd.core.planning.selection import Selection, Step
 
 
 class Part:
@@ -78,6 +80,18 @@ class RegionShape:
         return ties([part.mapping and (part.alias, part.spec) for part in self.parts])
 
     @cached_property
+    def has_ties(self) -> bool:
+        """Whether two parts begin at the same byte."""
+        aliases = [part.alias for part in self.parts if part.mapping]
+        return len(set(aliases)) < len(aliases)
+
+    @cached_property
+    def alike(self) -> list[tuple[int, Part]]:
+        """For each run of parts with one array spec: how many they are, and the first."""
+        runs = (list(run) for _, run in itertools.groupby(self.parts, lambda part: part.spec))
+        return [(len(run), run[0]) for run in runs]
+
+    @cached_property
     def summary(self) -> tuple[int, list[str]]:
         """The size of its parts, where tied ones count once, and the names of their devices."""
         sizes = {(part.alias, part.spec): part.spec.nbytes for part in self.parts}
@@ -91,6 +105,9 @@ class Access(Sender):
     quiet. The owner's ends with its region; `Tokens` ends the others.
     """
 
+    #: Whose region it is.
+    owner: ClientRecord
+
     def __init__(
         self, region_number: int, shape: RegionShape, mailbox: Mailbox, read: bool, write: bool
     ) -> None:
@@ -102,6 +119,23 @@ class Access(Sender):
         self.expiry: asyncio.TimerHandle | None = None
         #: Why it has ended.
         self.ended: Error | None = None
+
+    # A lease overrides these four, since it reaches only some of its region.
+
+    @property
+    def shown(self) -> RegionShape:
+        """The parts that its holders are told of."""
+        return self.shape
+
+    def select(self, selection: "Selection") -> "tuple[RegionShape, Selection]":
+        """What a holder's selection means in the region itself."""
+        return self.shape, selection
+
+    def select_step(self, step: "Step") -> "tuple[RegionShape, Step]":
+        return self.shape, step
+
+    def admit(self, transfer: Transfer) -> None:
+        """A transfer is about to use it. Raises if that is one too many."""
 
     def has_expired(self) -> bool:
         """The timer that ends a token may be late, so each use of one with `expires` asks this."""
@@ -120,11 +154,14 @@ class Access(Sender):
 class Region:
     """A client's registered arrays. It owns their mappings and tokens until `Registry.close`."""
 
-    def __init__(self, number: int, parts: list[Part], mailbox: Mailbox, held: ExitStack) -> None:
+    def __init__(
+        self, number: int, owner: ClientRecord, parts: list[Part], mailbox: Mailbox, held: ExitStack
+    ) -> None:
         self.number, self.mailbox = number, mailbox
         #: Gives back the budgets and the mappings.
         self.held = held
         self.own = Access(number, RegionShape(parts), mailbox, read=True, write=True)
+        self.own.owner = owner
         self.tokens: dict[str, Access] = {}
         #: What its tokens begin with. There are several if the daemon's address has changed.
         self.prefixes: set[str] = set()

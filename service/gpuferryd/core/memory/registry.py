@@ -211,7 +211,8 @@ class Registry:
         number = old_number or client.new_number(self._numbers)
         push = partial(client.outbox.tell_notification, number) if client.outbox.pushes else None
         mailbox = Mailbox(self._settings, client.budgets.unread_bytes, push)
-        region = client.regions[number] = Region(number, parts, mailbox, held.pop_all())
+        region = Region(number, client.record, parts, mailbox, held.pop_all())
+        client.regions[number] = region
         return region
 
     def close(self, client: Client, numbers: Iterable[int], error: Error) -> None:

@@ -1,21 +1,29 @@
 """Make, look up and end tokens."""
 
 import asyncio
+import itertools
 import math
 import re
 import secrets
+from collections import OrderedDict
 from collections.abc import Awaitable, Container
 from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
-from gpuferry.errors import AccessDenied, Error, InvalidRequest, NotFound, Unavailable
+from gpuferry._shared.tokens import is_lease as is_lease
+from gpuferry.errors import AccessDenied, Error, InvalidRequest, NotFound, Unavailable, again
 from gpuferryd.core.memory.identities import Identities, Identity, seconds_in
 from gpuferryd.core.memory.regions import Access, Region, quiet
+from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.budgets import Budget
 
 _FORMAT = re.compile(r"gf1\.([0-9a-f]{12})\.([0-9a-f]{0,520})\.(\d{1,20})\.[\w-]{24}", re.ASCII)
 _NONCE_BYTES = 16
+# The causes of so many ends are remembered. A token that ended earlier gets a less exact error.
+_MOST_CAUSES = 16_384
+#: So many digits of a boot id are the same for each run of the daemon on one node.
+NODE_DIGITS = 4
 
 
 class OwnerAway(Unavailable):
@@ -61,23 +69,36 @@ def region_key(token: str) -> str:
     return token.rpartition(".")[0]
 
 
-def lacks_right(writing: bool) -> AccessDenied:
+def _check_nonce(nonce: bytes) -> None:
+    if len(nonce) not in (0, _NONCE_BYTES):
+        raise InvalidRequest(f"nonce: must have {_NONCE_BYTES} bytes")
+
+
+def lacks_right(writing: bool, token: str) -> AccessDenied:
     side, right = ("destination", "write") if writing else ("source", "read")
+    if is_lease(token):
+        return AccessDenied(f"{side}: the lease was made with write={not writing}")
     return AccessDenied(f"{side}: the token was shared without {right}=True")
 
 
 class Tokens:
     """Owns the access behind each of this daemon's tokens, until it is revoked, expires or closes.
 
-    A token reads `gf1.BOOT.ADDRESS.REGION.SECRET`. So it says which daemon to ask, and the cause of
-    a dead token's failure can be named with no record of dead tokens. For an owner that has an
-    `Identity`, that gives BOOT, REGION and SECRET, so the token is good for later daemons too.
+    A token reads `gf1.BOOT.ADDRESS.REGION.SECRET`, so it says which daemon to ask. For an owner
+    that has an `Identity`, that gives BOOT, REGION and SECRET, so the token is good for later
+    daemons too. A lease has a REGION of its own, since other nodes remember shapes by that.
     """
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, node: str) -> None:
+        """`node` has `NODE_DIGITS` hexadecimal digits."""
         self._loop = asyncio.get_running_loop()
-        self.boot, self.address = secrets.token_hex(6), address
+        self.boot, self.address = node + secrets.token_hex(6)[NODE_DIGITS:], address
+        #: Leases are apart, since the fast paths look only in `live`, and could not count for them.
         self.live: dict[str, Access] = {}
+        self.leases: dict[str, Access] = {}
+        self._lease_numbers = itertools.count(1)
+        #: Why the latest tokens, and regions by their `region_key`, have ended.
+        self._causes: OrderedDict[str, Error] = OrderedDict()
         self.identities = Identities()
         #: Regions that have had a token, by `region_key`, each with the budget for its tokens.
         self._shared: dict[str, tuple[Region, Budget]] = {}
@@ -93,20 +114,19 @@ class Tokens:
         moved = seconds_in(region) and (address in former or region_key(token) in self._shared)
         return "" if moved else address
 
-    def allowing(self, token: str, writing: bool) -> Access:
-        """A token's access, if it has the right to be written to, or else read from."""
+    def allowing(self, token: str, writing: bool, transfer: Transfer) -> Access:
+        """A token's access, if it lets this transfer write, or else read."""
         access = self.live.get(token)
         if access is None or access.expires:
-            access = self.find(token)
+            (access := self.find(token)).admit(transfer)
         if not (access.write if writing else access.read):
-            raise lacks_right(writing)
+            raise lacks_right(writing, token)
         return access
 
     def share(
         self, region: Region, budget: Budget, rights: Rights, identity: Identity | None
     ) -> str:
-        if len(rights.nonce) not in (0, _NONCE_BYTES):
-            raise InvalidRequest(f"nonce: must have {_NONCE_BYTES} bytes")
+        _check_nonce(rights.nonce)
         prefix, secret = self._prefix(region, identity, self.address), secrets.token_urlsafe(18)
         if identity and rights.nonce:
             secret = identity.secret(prefix, rights.read, rights.write, rights.nonce)
@@ -123,6 +143,33 @@ class Tokens:
             raise AccessDenied("token: this client did not make it, for this region and rights")
         if token not in identity.revoked:
             self._add(token, region, budget, rights)
+
+    def add_lease(
+        self,
+        lease: Access,
+        region: Region,
+        budget: Budget,
+        identity: Identity | None,
+        nonce: bytes,
+        old_token: str,
+    ) -> str:
+        """Give a lease a token: a new one, or one of an earlier daemon that `identity` has made."""
+        _check_nonce(nonce)
+        address = (_parse(old_token)[1] if old_token else self.address).encode().hex()
+        if identity and nonce:
+            prefix = f"gf1.{identity.name}.{address}.{identity.lease_name(region.number, nonce)}"
+            token = f"{prefix}.{identity.secret(prefix, lease.read, lease.write, nonce)}"
+        else:
+            prefix = f"gf1.{self.boot}.{address}.2{next(self._lease_numbers):019}"
+            token = f"{prefix}.{secrets.token_urlsafe(18)}"
+        if old_token and not secrets.compare_digest(token, old_token):
+            raise AccessDenied("token: this client did not make it, for this region and rights")
+        if prefix in self._shared:
+            raise InvalidRequest("nonce: another lease has it")
+        budget.take()
+        self._list(prefix, region, budget)
+        self.leases[token] = region.tokens[token] = lease
+        return token
 
     def note_restored(self, region: Region, budget: Budget, identity: Identity) -> None:
         """From now on, a token of this region that has not come back counts as revoked."""
@@ -152,30 +199,42 @@ class Tokens:
         budget.take()
         access = Access(region.number, region.own.shape, region.mailbox, rights.read, rights.write)
         self.live[token] = region.tokens[token] = access
+        access.owner = region.own.owner
         if rights.ttl < math.inf:
             access.expires = self._loop.time() + rights.ttl
             access.expiry = self._loop.call_later(rights.ttl, self._expire, token)
 
     def find(self, token: str) -> Access:
-        access = self.live.get(token)
+        access = self.live.get(token) or self.leases.get(token)
         if access is not None:
             if not access.has_expired():
                 return access
             self._expire(token)
         if self.identities.seconds_left(*owner_of(token)):
             raise OwnerAway.of(token)
+        if cause := self._causes.get(token):
+            raise again(cause)
         self._region_of(token)  # It raises if there is a more exact cause.
         raise AccessDenied("token: it has been revoked or has expired")
 
     def _region_of(self, token: str) -> Region:
-        boot, _, region = _parse(token)
-        if shared := self._shared.get(region_key(token)):
+        key = region_key(token)
+        if shared := self._shared.get(key):
             return shared[0]
-        if seconds_in(region):
-            raise NotFound("token: its region has been closed, or its owner has gone")
-        if boot != self.boot:
-            raise NotFound("token: its daemon has restarted, or is another that has no --listen")
-        raise NotFound("token: its region has been closed")
+        raise again(self._causes.get(key) or self._unknown(token))
+
+    def _unknown(self, token: str) -> Error:
+        """For a token whose region is not open, and whose end is not remembered."""
+        maker, address, region = _parse(token)
+        no_listen = "another daemon made it, and that one has no --listen for others to reach it"
+        if seconds_in(region) and not self.identities.knows(maker):
+            return NotFound("token: its owner has gone" + f", or {no_listen}" * (not address))
+        if not seconds_in(region) and maker != self.boot:
+            is_ours = address or maker[:NODE_DIGITS] == self.boot[:NODE_DIGITS]
+            return NotFound(f"token: {'its daemon has restarted' if is_ours else no_listen}")
+        if is_lease(token):
+            return AccessDenied("token: its lease has ended")
+        return NotFound("token: its region has been closed")
 
     def revoke(
         self, region: Region, token: str, identity: Identity | None
@@ -183,27 +242,40 @@ class Tokens:
         """Takes effect at once. The result, if any, ends when the token's transfers have."""
         if identity and self._made_by(token, region, identity):
             identity.note_revoked(token)
-        elif self._region_of(token) is not region:
+        elif (token in self.leases or not is_lease(token)) and self._region_of(token) is not region:
             raise InvalidRequest("token: it was made for another region")
-        self._end(token, AccessDenied("token: it has been revoked"))
+        self.end(token, AccessDenied("token: it has been revoked"))
         return quiet([region.draining[token]]) if token in region.draining else None
 
     def close(self, region: Region, error: Error) -> None:
         for token in list(region.tokens):
-            self._end(token, error)
+            # One cause will do for all of its tokens, except for leases, which have other keys.
+            self.end(token, error, remember=token in self.leases)
         while region.prefixes:
-            del self._shared[region.prefixes.pop()]
+            del self._shared[prefix := region.prefixes.pop()]
+            self._remember(prefix, error)
+
+    def _remember(self, key: str, cause: Error) -> None:
+        self._causes[key] = cause
+        if len(self._causes) > _MOST_CAUSES:
+            self._causes.popitem(last=False)
 
     def _expire(self, token: str) -> None:
-        self._end(token, AccessDenied("token: it has expired"))
+        self.end(token, AccessDenied("token: it has expired"))
 
-    def _end(self, token: str, error: Error) -> None:
-        access = self.live.pop(token, None)
-        if access is None:
+    def end(self, token: str, error: Error, remember: bool = True) -> None:
+        """Stop its transfers with this error, and refuse new ones."""
+        lease = self.leases.pop(token, None)
+        if (access := lease or self.live.pop(token, None)) is None:
             return
-        region, budget = self._shared[region_key(token)]
+        region, budget = self._shared[key := region_key(token)]
+        if lease:
+            del self._shared[key]
+            region.prefixes.remove(key)
         del region.tokens[token]
         budget.give()
+        if remember:
+            self._remember(token, error)
         if access.expiry:
             access.expiry.cancel()
         access.stop(error)

@@ -119,7 +119,7 @@ class _Planner:
             raise InvalidRequest(f"{side.name}: the offer names parts that the region lacks")
         selection, positions, orders = step
         if selection.spans:
-            self._add_spans(side, _parts(side.name, (region, selection)), selection.spans)
+            self._add_spans(side, selected_parts(side.name, (region, selection)), selection.spans)
         elif len(positions) != len(orders) or max(positions, default=-1) >= len(region.parts):
             raise InvalidRequest(f"{side.name}: the offer names parts that the region lacks")
         else:
@@ -136,7 +136,7 @@ class _Planner:
         return TransferSide(extents.layout, side.devices, side.mappings)
 
     def _add_arrays(self, source: Selected, destination: Selected) -> None:
-        pairs = _pair_parts(source, destination)
+        pairs = pair_parts(source, destination)
         self._count_parts(len(pairs))
         terms = source[1].terms, destination[1].terms
         known: dict[tuple[ArraySpec, ArraySpec], tuple[Pattern, Pattern]] = {}
@@ -166,7 +166,7 @@ class _Planner:
         self, source: Part, source_terms: Sequence[Term], destination: Part, terms: Sequence[Term]
     ) -> tuple[Pattern, Pattern]:
         self._budget.spend(20_000)
-        views = _view("source", source, source_terms), self._written(destination, terms)
+        views = view_in("source", source, source_terms), self._written(destination, terms)
         ours, theirs = views[0].spec, views[1].spec
         for what, a, b in ("dtype", ours.dtype, theirs.dtype), ("shape", ours.shape, theirs.shape):
             if a != b:
@@ -181,7 +181,7 @@ class _Planner:
 
     def _written(self, part: Part, terms: Sequence[Term]) -> View:
         """A view of the destination, in which no index may repeat."""
-        view = _view("destination", part, terms)
+        view = view_in("destination", part, terms)
         if view.spec.nbytes:
             if view.positions and (twice := view.positions.repeated) is not None:
                 raise InvalidRequest(f"destination: overlaps itself, since index {twice} repeats")
@@ -195,7 +195,7 @@ class _Planner:
         self._seen.add(identity)
         begin = self.source.nbytes
         for side, selected in zip(self.sides, (source, destination), strict=True):
-            parts, selection = _parts(side.name, selected), selected[1]
+            parts, selection = selected_parts(side.name, selected), selected[1]
             if selection.spans:
                 self._add_spans(side, parts, selection.spans)
             else:
@@ -222,7 +222,7 @@ class _Planner:
                 side.check_size()
                 self._budget.spend(10_000)
                 writing = side is self.destination
-                view = self._written(part, terms) if writing else _view(side.name, part, terms)
+                view = self._written(part, terms) if writing else view_in(side.name, part, terms)
                 axes = range(len(view.spec.shape))
                 if order and sorted(order) != list(axes):
                     raise InvalidRequest(f"{side.name} {part}: the offer misorders its dimensions")
@@ -283,14 +283,14 @@ def _index_cost(selection: Selection) -> int:
     return sum(8 * len(it.values) for it in selection.terms if isinstance(it, Positions))
 
 
-def _view(name: str, part: Part, terms: Sequence[Term]) -> View:
+def view_in(name: str, part: Part, terms: Sequence[Term]) -> View:
     try:
         return view_of(part.spec, terms)
     except InvalidRequest as error:
         raise InvalidRequest(f"{name} {part}, {error}") from None
 
 
-def _parts(name: str, selected: Selected) -> Sequence[Part]:
+def selected_parts(name: str, selected: Selected) -> Sequence[Part]:
     region, selection = selected
     if selection.part is None:
         return region.parts
@@ -299,9 +299,9 @@ def _parts(name: str, selected: Selected) -> Sequence[Part]:
     return [region.parts[selection.part]]
 
 
-def _pair_parts(source: Selected, destination: Selected) -> list[tuple[Part, Part]]:
+def pair_parts(source: Selected, destination: Selected) -> list[tuple[Part, Part]]:
     """By name if both sides are whole regions with names, and otherwise by position."""
-    ours, theirs = _parts("source", source), _parts("destination", destination)
+    ours, theirs = selected_parts("source", source), selected_parts("destination", destination)
     names = source[0].by_name, destination[0].by_name
     if all(names) and source[1].part is None and destination[1].part is None:
         if names[0].keys() != names[1].keys():

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from gpuferry._shared.array_spec import MAX_BYTES
 from gpuferryd.core.planning.plan import Integers
 from gpuferryd.core.planning.views import Term
 
@@ -31,6 +34,12 @@ class Selection(NamedTuple):
     #: Of its index.
     terms: Sequence[Term] = ()
     spans: Spans | None = None
+
+
+def one_span(region: int, token: str, part: int, offset: int, length: int) -> Selection:
+    """A piece as a selection. A number that is past any memory stays so, but now fits int64."""
+    offsets, lengths = (np.array([min(it, MAX_BYTES)]) for it in (offset, length))
+    return Selection(region, token, part, (), Spans(offsets, lengths, None))
 
 
 class Step(NamedTuple):

@@ -8,9 +8,12 @@ from typing import TypeVar
 
 from gpuferry.errors import DeadlineExceeded, Error, Unavailable, again
 from gpuferryd.core.memory.tokens import OwnerAway, Tokens, owner_of
+from gpuferryd.core.transfers.about import Wait
 from gpuferryd.core.transfers.transfer import Transfer
 
 T = TypeVar("T")
+
+_RETURN = Wait("restart", "the token's owner and its daemon")
 
 
 class OwnerWaits:
@@ -41,7 +44,8 @@ class OwnerWaits:
             timer = loop.call_later(seconds, lambda: transfer.stop(Unavailable(why())))
         self._waiting.add(transfer)
         try:
-            yield
+            with transfer.waiting(_RETURN):
+                yield
         except DeadlineExceeded as error:
             raise DeadlineExceeded(f"{error}; {why()}") from None
         finally:

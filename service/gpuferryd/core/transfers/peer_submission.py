@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from functools import partial
+from contextlib import suppress
 from math import inf
 from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias
@@ -10,17 +10,22 @@ from typing import Any, NamedTuple, TypeAlias
 from gpuferry.errors import InvalidRequest, LimitExceeded, NotFound, Unavailable
 from gpuferryd.core.clients.client import Client, Outbox
 from gpuferryd.core.clients.node import Node
+from gpuferryd.core.leases.lease import Lease
 from gpuferryd.core.memory.device import INLINE_PAYLOAD_PIECES, Device
 from gpuferryd.core.memory.regions import Access
+from gpuferryd.core.memory.tokens import is_lease
+from gpuferryd.core.planning.expected import Expected, names_of, paired_step
 from gpuferryd.core.planning.indexed import Indexed
 from gpuferryd.core.planning.plan import Runs, TransferSide, checked_piece
 from gpuferryd.core.planning.planner import plan_target
-from gpuferryd.core.planning.selection import Step
+from gpuferryd.core.planning.selection import Step, one_span
+from gpuferryd.core.transfers.about import About
 from gpuferryd.core.transfers.submission import Ran
-from gpuferryd.core.transfers.transfer import Route, Transfer
+from gpuferryd.core.transfers.transfer import Outcome, Route, Transfer
 from gpuferryd.core.transfers.transport import Transport
+from gpuferryd.core.transfers.unopened import LARGEST_INDEXED
 from gpuferryd.runtime.budgets import Budget
-from gpuferryd.runtime.checks import CheckBudget
+from gpuferryd.runtime.checks import CheckBudget, TooLong
 
 # How many busy clients a newcomer steps over while it looks for idle ones to forget.
 _MOST_SKIPPED = 4
@@ -41,6 +46,7 @@ class OfferTemplate(NamedTuple):
     #: Takes an offset, an index array or a kept plan's number, and the offer's size. It checks
     #: them, and gives None if anything is unusual or wrong.
     runs: Callable[[Any, int], Runs | None]
+    pieces: int = 1
 
 
 class _Kept(NamedTuple):
@@ -76,17 +82,28 @@ class PeerTransfers:
         self._kept: dict[int, _Kept] = {}
         self._room_to_keep = self._settings.client_queued_bytes // 4
 
-    def accept(self, number: int, client_number: int, tenant: str) -> Transfer:
+    def accept(self, number: int, client_number: int, tenant: str, about: About) -> Transfer:
         client = self._heard_from(client_number, tenant)
         transfer = Transfer(client.flows, client, number)
+        transfer.about, transfer.offer = about, number
         transfer.timeout = inf  # The initiator keeps the time, and a silent one loses its link.
         return transfer
 
-    def count(self, client_number: int, tenant: str, route: Route, size: int, began: float) -> None:
+    def count(
+        self,
+        number: int,
+        client_number: int,
+        tenant: str,
+        about: About,
+        route: Route,
+        size: int,
+        began: float,
+    ) -> None:
         """Count a success that was over before it needed a `Transfer`."""
         client = self._heard_from(client_number, tenant)
-        client.counters.count(route, size, client.heard - began, 0.0)
-        client.moved += size
+        client.counters.count(route, size, seconds := client.heard - began, 0.0)
+        outcome = tuple.__new__(Outcome, (None, size, seconds, route, 0.0))
+        client.add_to_history(number, number, about, outcome)
 
     def _heard_from(self, number: int, tenant: str) -> Client:
         if client := self._clients.get(number):
@@ -150,7 +167,7 @@ class PeerTransfers:
                 values = unpack(indices)
                 return form.runs(values) if form.accepts(values, putting) else None
 
-            return OfferTemplate(access, form.device, indexed_runs)
+            return OfferTemplate(access, form.device, indexed_runs, side.pieces)
         if isinstance(where, int):
             kept = self._kept.get(where)
             if not (kept and kept.putting == putting and kept.tokens == [token]):
@@ -158,7 +175,7 @@ class PeerTransfers:
             if kept.side.pieces > INLINE_PAYLOAD_PIECES or kept.side.nbytes != nbytes:
                 return None
             runs = kept.side.runs()
-            return OfferTemplate(access, kept.side.device, lambda *_: runs)
+            return OfferTemplate(access, kept.side.device, lambda *_: runs, kept.side.pieces)
         if where[0] >= len(access.shape.parts):
             return None
         part = access.shape.parts[where[0]]
@@ -178,6 +195,10 @@ class PeerTransfers:
     ) -> None:
         """`where` is a token, a part and an offset. The size is of bytes that travel eagerly."""
         token, part, offset = where
+        if is_lease(token):
+            steps = [Step(one_span(0, token, part, offset, transfer.nbytes))]
+            self.start_steps(transfer, target, putting, token, lambda _: steps, payload_size)
+            return
         (access,) = self._check_rights(transfer, (token,), putting)
         piece = checked_piece(access.shape, part, offset, transfer.nbytes)
         self._run(transfer, target, piece, payload_size)
@@ -191,16 +212,52 @@ class PeerTransfers:
         size: int,
     ) -> None:
         """The index and the payload have `size` bytes."""
-        shape = (access := self._tokens.allowing(indexed.token, putting)).shape
-        if side := self._transfers.indexed.for_target(shape, indexed, putting):
-            transfer.use((access,))
-            transfer.reserve_notification((access,))
+        access = self._allowing(transfer, indexed.token, putting)
+        if side := self._transfers.indexed.for_target(access.shape, indexed, putting):
+            self._check_rights(transfer, (indexed.token,), putting)
             self._run(transfer, target, side, size)
             return
         selection = indexed.selection()
-        parts = range(len(shape.parts)) if selection.part is None else [selection.part]
+        parts = range(len(access.shown.parts)) if selection.part is None else [selection.part]
         steps = [Step(selection, parts, [b""] * len(parts))]
         self.start_steps(transfer, target, putting, None, lambda _: steps, size)
+
+    def start_expected(
+        self,
+        transfer: Transfer,
+        target: Transport[TransferSide],
+        putting: bool,
+        token: str,
+        decode: Callable[[CheckBudget], Expected],
+        size: int,
+    ) -> None:
+        """For an initiator that does not know our shape. The offer has `size` bytes."""
+        access = self._allowing(transfer, token, putting)
+        if isinstance(access, Lease) and transfer.nbytes <= LARGEST_INDEXED:
+            with suppress(TooLong):
+                if side := self._indexed_side(access, decode(CheckBudget()), putting):
+                    self._check_rights(transfer, (token,), putting)
+                    self._run(transfer, target, side, size)
+                    return
+        shape = access.shown
+
+        def pair(budget: CheckBudget) -> list[Step]:
+            return [paired_step(shape, decode(budget), putting, budget)]
+
+        self.start_steps(transfer, target, putting, None, pair, size)
+
+    def _indexed_side(self, lease: Lease, expected: Expected, putting: bool) -> TransferSide | None:
+        """For the usual hand-off: some blocks of a cache, whose two sides match part for part."""
+        shape, selection = selected = lease.select(expected.theirs)
+        kinds, names = lease.terms.kinds, names_of(selected)
+        if expected.theirs.part is not None and len(kinds) == 1:
+            kinds = [kinds[0]._replace(parts=1)]
+        elif expected.theirs.part is not None:
+            return None
+        if kinds != expected.kinds or (names and expected.names and names != expected.names):
+            return None
+        indexed = Indexed.of(selection)
+        return indexed and self._transfers.indexed.for_target(shape, indexed, putting)
 
     def start_kept(
         self,
@@ -236,7 +293,7 @@ class PeerTransfers:
     ) -> None:
         """`decode` may be long, so it runs in the transfer's task. The offer has `size` bytes."""
         if first_token is not None:  # A peer that has no rights gets no decoding done for it.
-            self._tokens.allowing(first_token, putting)
+            self._allowing(transfer, first_token, putting)
         transfer.charge(size)
         self._transfers.spawn(transfer, self._plan_and_run(transfer, target, putting, decode, keep))
 
@@ -251,8 +308,12 @@ class PeerTransfers:
         steps = await self._transfers.run_check(transfer, decode)
         tokens = [step.selection.token for step in steps]
         accesses = self._check_rights(transfer, tokens, putting)
-        shapes = [access.shape for access in accesses]
-        planning = partial(plan_target, shapes, steps, putting, self._settings)
+
+        def planning(budget: CheckBudget) -> TransferSide:
+            own = [access.select_step(it) for access, it in zip(accesses, steps, strict=True)]
+            shapes, own_steps = [shape for shape, _ in own], [step for _, step in own]
+            return plan_target(shapes, own_steps, putting, self._settings, budget)
+
         side = await self._transfers.run_check(transfer, planning)
         _check_size(transfer, side)
         if keep:
@@ -272,12 +333,19 @@ class PeerTransfers:
     def _check_rights(
         self, transfer: Transfer, tokens: Sequence[str], putting: bool
     ) -> list[Access]:
-        accesses = [self._tokens.allowing(token, putting) for token in tokens]
+        accesses = [self._allowing(transfer, token, putting) for token in tokens]
         transfer.use(accesses)
         transfer.reserve_notification(accesses)
         return accesses
 
+    def _allowing(self, transfer: Transfer, token: str, putting: bool) -> Access:
+        # First, so that the owner's tenant sees even a transfer that lacks the right.
+        if known := self._tokens.live.get(token) or self._tokens.leases.get(token):
+            transfer.about.owner = transfer.about.owner or known.owner
+        return self._tokens.allowing(token, putting, transfer)
+
 
 def _check_size(transfer: Transfer, side: TransferSide) -> None:
+    transfer.about.pieces = side.pieces
     if side.nbytes != transfer.nbytes:
         raise InvalidRequest(f"one side selects {transfer.nbytes} bytes, the other {side.nbytes}")

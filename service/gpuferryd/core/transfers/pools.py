@@ -18,6 +18,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 from gpuferry.errors import Cancelled, Error
+from gpuferryd.core.transfers.about import Wait
 from gpuferryd.core.transfers.transfer import Route, Transfer
 from gpuferryd.runtime.failures import drop_frames
 
@@ -28,6 +29,7 @@ _SHARING_SECONDS = 0.05
 #: A pool that has had nothing back for this long recalls what stalled windows hold.
 STALL_SECONDS = 0.25
 _LONGEST_PAUSE = 2.0
+_TURN = Wait("turn", "its turn behind other transfers on this node")
 
 
 class FairShare:
@@ -150,7 +152,8 @@ class Pool(Generic[T]):
         self._waiting_for[transfer.waits_for] += 1
         self._watch()
         try:
-            return await transfer.unless_stopped(turn)
+            with transfer.waiting(_TURN):
+                return await transfer.unless_stopped(turn)
         except Error:
             queue.finishes[flow] -= nbytes / flow.weight  # The flow is not charged for it.
             raise
@@ -210,7 +213,8 @@ class StallTracker:
     After a recall it gets one window at a time, with growing pauses, until it has answered.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, process: Wait = _TURN) -> None:
+        self.process = process
         self._pause = self._retry_at = 0.0
         self._turn = Pool([None])
 
@@ -232,10 +236,11 @@ class StallTracker:
         while True:
             with ExitStack() as held:
                 if self.suspected:
-                    await self._turn.take(transfer, 1)
-                    held.callback(self._turn.give, None)
-                    if self.suspected:
-                        await _sleep(transfer, self._retry_at - perf_counter())
+                    with transfer.waiting(self.process):
+                        await self._turn.take(transfer, 1)
+                        held.callback(self._turn.give, None)
+                        if self.suspected:
+                            await _sleep(transfer, self._retry_at - perf_counter())
                     if not self.suspected:
                         held.close()
                 attempt = held.enter_context(transfer.containing(Attempt(transfer, self)))
@@ -270,6 +275,9 @@ class Attempt(Transfer):
     def note_turn(self) -> None:
         self._transfer.note_turn()
 
+    def waiting(self, reason: Wait) -> Any:
+        return self._transfer.waiting(reason)
+
     def took(self, route: Route) -> None:
         self._transfer.took(route)
 
@@ -285,6 +293,7 @@ class Attempt(Transfer):
             raise _Recalled("the other process stalled while this waited for its turn")
         loan = Loan(self.waits_for, perf_counter(), silence, self._recall)
         with ExitStack() as stack:
+            stack.enter_context(self.waiting(self.waits_for.process))
             for pool in pools:
                 pool.at_risk.add(loan)
                 stack.callback(pool.at_risk.discard, loan)

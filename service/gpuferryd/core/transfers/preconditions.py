@@ -4,9 +4,14 @@ import asyncio
 from contextlib import suppress
 
 from gpuferry.errors import Cancelled, Error, InvalidRequest
+from gpuferryd.core.transfers.about import Wait
 from gpuferryd.core.transfers.request import Options
 from gpuferryd.core.transfers.transfer import Outcome, Transfer
 from gpuferryd.runtime.budgets import WAIT_BYTES
+
+_EARLIER = Wait("earlier", "a transfer that it comes after")
+_START = Wait("start", "its client to start it, which Python's does once its GPU stream is ready")
+_STREAM = Wait("stream", "earlier work on its client's GPU stream")
 
 
 class Preconditions:
@@ -19,6 +24,10 @@ class Preconditions:
         self._transfer = transfer
         transfer.charge(WAIT_BYTES * (len(options.after) + len(options.ready)))
         self._ready = options.ready
+        #: The first that is not known to hold.
+        self.unmet: Wait | None = (
+            _EARLIER if options.after else _STREAM if options.ready else _START
+        )
         self._waiting: asyncio.Task[None] | None = None
         for slot, _ in options.ready:
             transfer.client.signal_page().check_slot(slot)
@@ -70,6 +79,9 @@ class Preconditions:
         for ended in self._earlier:
             await transfer.unless_stopped(ended)
             self._stop_if_failed(ended)  # Its callback may not have run yet.
+        self.unmet = _START
         await transfer.unless_stopped(self._started)
+        self.unmet = _STREAM
         for slot, value in self._ready:
             await transfer.unless_stopped(transfer.client.signal_page().given(slot, value))
+        self.unmet = None

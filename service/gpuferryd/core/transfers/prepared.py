@@ -6,18 +6,20 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
+from time import perf_counter
 from typing import Any, NamedTuple
 
 from gpuferry.errors import Error, NotFound, again
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.memory.regions import Access
-from gpuferryd.core.memory.tokens import Tokens
+from gpuferryd.core.memory.tokens import Tokens, is_lease
 from gpuferryd.core.planning.indexed import FEW_INDICES, IndexedSide
 from gpuferryd.core.planning.plan import Piece, Plan, RemotePlan
 from gpuferryd.core.planning.selection import Selection
+from gpuferryd.core.transfers.about import About
 from gpuferryd.core.transfers.request import Options
 from gpuferryd.core.transfers.shortcuts import Template
-from gpuferryd.core.transfers.submission import Checked, Ran, Transfers
+from gpuferryd.core.transfers.submission import Checked, Ran, Transfers, note_size
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.core.transfers.transport import Transport
 from gpuferryd.runtime.checks import CheckBudget
@@ -40,6 +42,7 @@ class Prepared:
 
     def __init__(
         self,
+        planning: Transfer,
         checked: Checked,
         options: Options,
         transport: Transport[Any],
@@ -50,13 +53,16 @@ class Prepared:
         self.transport, self.plan = transport, plan
         #: Frees all that is kept for it, once it has been released and no transfer runs it.
         self.held = held
-        self.remote, self.others = bool(checked.address), checked.others
-        self.nbytes = plan.source.nbytes if isinstance(plan, Plan) else plan.ours.nbytes
+        self.address, self.others = checked.address, checked.others
+        self.nbytes, self.about = planning.nbytes, planning.about
         self.accesses: Sequence[Access] = list({*checked.own, *checked.others})
         #: Tokens with a time to live. The timer that ends one may be late, so each start looks.
         pairs = zip(checked.theirs, checked.others, strict=False)
         self.expiring = {selection.token for selection, access in pairs if access.expires}
-        self.has_options = options != Options()
+        self.leases = {it.token for it in checked.theirs if is_lease(it.token)}
+        self.has_options = options != Options(label=options.label)
+        #: A start has nothing to count or to tell another node, and so may be launched early.
+        self.is_plain = not (self.has_options or self.leases or (options.label and self.address))
         self.shortcut = _shortcut(plan) if isinstance(plan, Plan) else None
         self.running, self._released = 0, False
 
@@ -94,6 +100,14 @@ class Unplanned(NamedTuple):
     def has_options(self) -> bool:
         return self.options != Options()
 
+    @property
+    def is_plain(self) -> bool:
+        return not self.has_options
+
+    @property
+    def about(self) -> About:
+        return About(self.putting, self.options.label)
+
 
 def _shortcut(plan: Plan) -> Callable[[Transfer], bool] | None:
     """What starts a plan within one device, with none of a transport's choices."""
@@ -119,7 +133,13 @@ class PreparedTransfers:
     ) -> int:
         """Raises what a put or a get of the same sides would be refused with."""
         with client.stoppable_call() as planning:
-            prepared = await self._make(planning, putting, options, decode)
+            planning.began = perf_counter()
+            try:
+                prepared = await self._make(planning, putting, options, decode)
+            except Error as error:
+                if not error.not_started:
+                    client.add_to_history(0, 0, planning.about, planning.outcome(error))
+                raise
         number = client.new_number(self._numbers)
         client.prepared[number] = prepared
         return number
@@ -159,20 +179,21 @@ class PreparedTransfers:
         self, planning: Transfer, putting: bool, options: Options, decode: _Decode
     ) -> Prepared:
         transfers, client = self._transfers, planning.client
+        planning.about = About(putting, options.label)
         # The timeout is for each start. Preparing may well take longer than one of those.
         transfers.apply(planning, options._replace(timeout=Transfer.timeout))
         sides = await transfers.run_check(planning, decode)
         check = partial(transfers.check_rights, planning, putting, *sides)
         checked = await transfers.owner_waits.retry(planning, check)
         transport: Transport[Any] = transfers.network if checked.address else transfers.local
-        plan = await self._plan(planning, checked)
+        note_size(planning, plan := await self._plan(planning, checked))
         with ExitStack() as held:
             held.enter_context(client.budgets.queued_bytes.held(plan.footprint + _OVERHEAD))
             plan = await transport.keep(plan)
             held.callback(transport.drop, plan)
             client.check_alive()
             planning.raise_if_stopped()
-            return Prepared(checked, options, transport, plan, held.pop_all())
+            return Prepared(planning, checked, options, transport, plan, held.pop_all())
 
     async def _plan(self, planning: Transfer, checked: Checked) -> Plan | RemotePlan:
         transfers, address = self._transfers, checked.address
@@ -204,6 +225,7 @@ class PreparedTransfers:
 
         def start(transfer: Transfer, _: object) -> bool:
             prepared = transfer.client.prepared.get(number) or self.find(transfer.client, number)
+            transfer.about = prepared.about
             if prepared.has_options:
                 self._transfers.apply(transfer, prepared.options)
             self.start(transfer, prepared)
@@ -217,14 +239,18 @@ class PreparedTransfers:
             transfer.flag = 0  # Its client cannot be told in advance which route it will take.
             self._transfers.spawn(transfer, self._start_plainly(transfer, prepared))
             return
+        for token in prepared.leases:
+            self._transfers.holders.use(transfer, token)
+            if not prepared.address:
+                self._tokens.allowing(token, prepared.putting, transfer)
         for access in prepared.accesses:
             if access.ended:
                 raise again(access.ended)
         for token in prepared.expiring:
             self._tokens.find(token)
         prepared.run_by(transfer)
-        if prepared.remote:
-            self._transfers.check_remote(transfer, prepared.accesses)
+        if prepared.address:
+            self._transfers.check_remote(transfer, prepared.accesses, prepared.address)
         elif transfer.notification is not None:
             transfer.reserve_notification(prepared.others)
         if transfer.preconditions or not (prepared.shortcut and prepared.shortcut(transfer)):

@@ -13,7 +13,8 @@ from gpuferryd.core.planning.selection import Selection
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.core.transfers.transport import Network, RemotePart
 
-_MOST_PER_CLIENT = 1024
+# Each lease has a shape of its own.
+_MOST_PER_CLIENT = 16_384
 
 
 class RemoteRegions:
@@ -39,12 +40,17 @@ class RemoteRegions:
             for at, it in enumerate(described)
         ]
         known, room = client.remote_shapes, self._settings.client_parts
+        self.forget(client, token)
         shape = known[region_key(token)] = RegionShape(parts)
-        while len(known) > _MOST_PER_CLIENT or (
-            len(known) > 1 and sum(len(it.parts) for it in known.values()) > room
-        ):
-            del known[next(iter(known))]
+        client.remote_parts += len(parts)
+        while len(known) > _MOST_PER_CLIENT or (len(known) > 1 and client.remote_parts > room):
+            client.remote_parts -= len(known.popitem(last=False)[1].parts)
         return shape
+
+    @staticmethod
+    def forget(client: Client, token: str) -> None:
+        if shape := client.remote_shapes.pop(region_key(token), None):
+            client.remote_parts -= len(shape.parts)
 
     async def selected(
         self, transfer: Transfer, address: str, selections: Sequence[Selection]

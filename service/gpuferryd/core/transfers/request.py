@@ -27,3 +27,5 @@ class Options(NamedTuple):
     ready: Sequence[tuple[int, int]] = ()
     #: It waits for a Start call.
     held: bool = False
+    #: Of a prepared transfer.
+    label: str = ""

@@ -20,7 +20,7 @@ from gpuferryd.core.memory.device import (
     IndexedCopy,
 )
 from gpuferryd.core.memory.regions import Access, Part
-from gpuferryd.core.memory.tokens import Tokens
+from gpuferryd.core.memory.tokens import Tokens, is_lease
 from gpuferryd.core.planning.indexed import FEW_INDICES, Indexed, IndexedSide
 from gpuferryd.core.planning.plan import Piece, RemotePlan
 from gpuferryd.core.transfers.submission import Transfers
@@ -108,7 +108,7 @@ class _PieceToAnotherNode(EarlyTemplate):
         if not ((found := self._locate(values)) and transfer.try_use(self.accesses)):
             return False
         (at, size, other_offset), like = found, self._like
-        transfer.nbytes, transfer.remote = size, True
+        transfer.nbytes = size
         if self.early and self.early.start(transfer, ((at, size),), other_offset):
             return True
         assert self._ours.mapping is not None
@@ -184,7 +184,7 @@ class _IndexedToAnotherNode(IndexedCopy):
     def start(self, transfer: Transfer, source: bytes, destination: bytes) -> bool:
         if not (indices := self._checked(source, destination)):
             return False
-        transfer.remote, like, form = True, self._like, self._near.form
+        like, form = self._like, self._near.form
         if self.early and self.early.start(transfer, form.runs(indices[0]), destination):
             return True
         assert like.indexed is not None
@@ -208,7 +208,7 @@ class Shortcuts:
     ) -> Template | None:
         """Takes the arguments of `Transfers.start_piece`, and may raise as that does."""
         _, region, part, _, other_region, other_part, _ = piece
-        regions = transfer.client.regions
+        regions, transfer.about.pieces = transfer.client.regions, 1
         try:
             own = regions[region].own
             ours = own.shape.parts[part]
@@ -219,8 +219,9 @@ class Shortcuts:
         if not (mapping := ours.mapping):
             return None
         if not (other and theirs):  # The token is no live one of this node.
-            if not (address := self._address_of(transfer.client, token)):
+            if is_lease(token) or not (address := self._address_of(transfer.client, token)):
                 return None
+            transfer.about.peer = address
             like = RemotePlan(address, putting, Piece(mapping, ours.address, 0), token, other_part)
             return _PieceToAnotherNode(self._transfers.network, transfer.client, own, ours, like)
         allowed = self._allowed and (other.write if putting else other.read)
@@ -233,7 +234,7 @@ class Shortcuts:
     ) -> Template | None:
         """For this transfer, and any that differs from it only in its indices' values."""
         regions = transfer.client.regions
-        if not (region := regions.get(ours.region)):
+        if is_lease(theirs.token) or not (region := regions.get(ours.region)):
             return None
         if address := self._address_of(transfer.client, theirs.token):
             return self._remote_template(transfer, address, putting, region.own, ours, theirs)
@@ -250,6 +251,7 @@ class Shortcuts:
         sides = self._transfers.indexed.unchecked(*source, *destination)
         if not sides or sides[0].device is not sides[1].device:
             return None
+        transfer.about.pieces = sides[0].pieces
         bare = ours._replace(indices=b""), theirs._replace(indices=b"")
         copy = sides[0].device.indexed_copy(*sides, partial(self._doubted, putting, *bare))
         return _IndexArrays((own, other), sides[0].nbytes, copy, putting) if copy else None
@@ -266,6 +268,7 @@ class Shortcuts:
         sides = self._transfers.remote_sides(transfer.client, address, own, ours, theirs)
         if not sides or sides[0].count > FEW_INDICES:
             return None
+        transfer.about.peer, transfer.about.pieces = address, sides[0].pieces
         plan = RemotePlan(address, putting, sides[0], theirs.token, indexed=theirs)
         copy = _IndexedToAnotherNode(self._transfers.network, transfer.client, plan, *sides)
         return _IndexArrays((own, own), sides[0].nbytes, copy, putting)

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 from gpuferry.errors import Error, InvalidRequest, LimitExceeded, Unsupported, again
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.clients.client import Client
-from gpuferryd.core.memory.regions import Access
-from gpuferryd.core.memory.tokens import OwnerAway, Tokens
+from gpuferryd.core.leases.holders import Holders
+from gpuferryd.core.memory.regions import Access, RegionShape
+from gpuferryd.core.memory.tokens import OwnerAway, Tokens, is_lease
 from gpuferryd.core.planning.indexed import Indexed, IndexedPlans, IndexedSide
 from gpuferryd.core.planning.plan import Plan, RemotePlan, checked_piece
 from gpuferryd.core.planning.planner import (
@@ -19,19 +20,23 @@ from gpuferryd.core.planning.planner import (
     plan_initiator,
     plan_local,
 )
-from gpuferryd.core.planning.selection import Selection
+from gpuferryd.core.planning.selection import Selection, one_span
+from gpuferryd.core.transfers.about import About, Wait
 from gpuferryd.core.transfers.owner_waits import OwnerWaits
 from gpuferryd.core.transfers.preconditions import Preconditions
 from gpuferryd.core.transfers.remote_regions import RemoteRegions
 from gpuferryd.core.transfers.request import Options, PieceRequest
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.core.transfers.transport import Network, P, Transport
+from gpuferryd.core.transfers.unopened import UnopenedPlans
 from gpuferryd.runtime.budgets import WAIT_BYTES
 from gpuferryd.runtime.checks import CheckBudget, LongChecks, TooLong
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.poller import Poller
 
 T = TypeVar("T")
+
+_CHECK = Wait("check", "this node to check and plan it")
 
 
 class Ran(enum.Enum):
@@ -53,6 +58,8 @@ class Checked(NamedTuple):
     #: Empty if the other side is on the node at `address`, which checks those rights itself.
     others: Sequence[Access]
     address: str
+    #: For each of `others`: the shape to which its selection in `theirs` applies.
+    shapes: Sequence[RegionShape] = ()
 
     def indexed(self) -> tuple[Indexed, Indexed] | None:
         """Our side and theirs, if each is one selection that ends in an index array."""
@@ -83,6 +90,8 @@ class Transfers:
         self._settings, self._poller, self._checks, self._tokens = settings, poller, checks, tokens
         self.local, self.network, self.remote_regions = local, network, remote_regions
         self.indexed = IndexedPlans(settings.max_pieces)
+        self._unopened = UnopenedPlans(settings, network, self.indexed)
+        self.holders = Holders(poller, tokens, network, owner_waits)
         self._local_allowed = "local" in settings.transports
         #: Why no new transfer is accepted. Set while the daemon drains.
         self.refusal: Error | None = None
@@ -96,9 +105,10 @@ class Transfers:
         if self.refusal:
             raise again(self.refusal)
 
-    def accept(self, client: Client, number: int) -> Transfer:
+    def accept(self, client: Client, number: int, about: About) -> Transfer:
         """A new transfer, under a number that the client has not used."""
         transfer = Transfer(client.flows, client, number)
+        transfer.about = about
         if refusal := client.farewell or self.refusal:
             transfer.end(refusal)
             raise again(refusal)
@@ -144,28 +154,40 @@ class Transfers:
     ) -> None:
         """One contiguous piece, which needs no NumPy. A `token` replaces the other region."""
         size, region, part, offset, other_region, other_part, other_offset = request
-        client, tokens = transfer.client, self._tokens
+        if is_lease(token):
+            near = one_span(region, "", part, offset, size)
+            far = one_span(0, token, other_part, other_offset, size)
+            self.start_unawaited(transfer, putting, *([near], [far])[:: 1 if putting else -1])
+            return
+        client, transfer.about.pieces = transfer.client, 1
         own = (client.regions.get(region) or client.region(region)).own
         ours = checked_piece(own.shape, part, offset, size)
         transfer.nbytes = size
         if address := self.remote_address(client, token):
-            self.check_remote(transfer, (own,))
+            self.check_remote(transfer, (own,), address)
             plan = RemotePlan(address, putting, ours, token, other_part, other_offset)
             self.run(transfer, self.network, plan)
             return
         try:
-            other = tokens.allowing(token, putting) if token else client.region(other_region).own
+            other = self._other(transfer, putting, other_region, token)
         except OwnerAway:
             start = partial(self.start_piece, transfer, putting, request, token)
             self._start_once_back(transfer, token, 0, start)
             return
         theirs = checked_piece(other.shape, other_part, other_offset, size)
         if abs(ours.alias - theirs.alias) < size:
-            raise InvalidRequest("destination: overlaps the source")
+            pair = own.shape.parts[part], other.shape.parts[other_part]
+            source, destination = pair if putting else pair[::-1]
+            raise InvalidRequest(f"destination: {destination} overlaps the source's {source}")
         transfer.use((own, other))
         if transfer.transport or transfer.notification is not None or not self._local_allowed:
             self._check_local(transfer, (other,))
         self.run(transfer, self.local, Plan(ours, theirs) if putting else Plan(theirs, ours))
+
+    def _other(self, transfer: Transfer, putting: bool, region: int, token: str) -> Access:
+        if token:
+            return self._tokens.allowing(token, putting, transfer)
+        return transfer.client.region(region).own
 
     def start_indexed(
         self, transfer: Transfer, putting: bool, ours: Indexed, theirs: Indexed
@@ -175,11 +197,11 @@ class Transfers:
         transfer.route = None
         try:
             transfer.raise_if_stopped()
-            if address := self.remote_address(client, token):
+            if (address := self.remote_address(client, token)) and not is_lease(token):
                 own = client.region(ours.region).own
                 if plan := self._plan_indexed_remote(client, address, putting, own, ours, theirs):
-                    self.check_remote(transfer, (own,))
-                    transfer.nbytes = plan.ours.nbytes
+                    self.check_remote(transfer, (own,), address)
+                    note_size(transfer, plan)
                     self.run(transfer, self.network, plan)
                     return
             sides = [ours.selection()], [theirs.selection()]
@@ -216,8 +238,9 @@ class Transfers:
             self._start_once_back(transfer, away.token, footprint([*sources, *destinations]), start)
             return None
         if checked.address:
-            if remote := self.quick_remote_plan(transfer, checked):
-                transfer.nbytes = remote.ours.nbytes
+            remote = self.quick_remote_plan(transfer, checked)
+            if remote := remote or self._quick_unopened_plan(transfer.client, checked):
+                note_size(transfer, remote)
                 self.run(transfer, self.network, remote)
             else:
                 transfer.charge(footprint([*sources, *destinations]))
@@ -231,7 +254,7 @@ class Transfers:
             size = footprint([*sources, *destinations])
             self.spawn(transfer, self._plan_in_thread(transfer, planning, size, planned))
             return planned
-        transfer.nbytes = plan.source.nbytes
+        note_size(transfer, plan)
         self.run(transfer, self.local, plan)
         return None
 
@@ -243,8 +266,10 @@ class Transfers:
         destinations: Sequence[Selection],
     ) -> Checked:
         """From here on, revoking or closing what it names on this node stops the transfer."""
-        client, tokens = transfer.client, self._tokens
+        client = transfer.client
         ours, theirs = (sources, destinations) if putting else (destinations, sources)
+        for token in {it.token for it in theirs if is_lease(it.token)}:
+            self.holders.use(transfer, token)
         if any(selection.token for selection in ours):
             side = "source of a put" if putting else "destination of a get"
             raise InvalidRequest(f"the {side} must be the caller's own region, not a token")
@@ -253,18 +278,20 @@ class Transfers:
         if len(addresses) > 1:
             raise Unsupported("one transfer cannot reach several nodes; start one for each")
         if addresses and (address := addresses.pop()):
-            self.check_remote(transfer, own)
+            self.check_remote(transfer, own, address)
             return Checked(putting, ours, theirs, own, [], address)
-        others = [
-            tokens.allowing(it.token, putting) if it.token else client.region(it.region).own
-            for it in theirs
-        ]
+        others = [self._other(transfer, putting, it.region, it.token) for it in theirs]
         transfer.use(own + others)
         self._check_local(transfer, others)
-        return Checked(putting, ours, theirs, own, others, "")
+        selected = [access.select(it) for access, it in zip(others, theirs, strict=True)]
+        shapes, theirs = [shape for shape, _ in selected], [it for _, it in selected]
+        return Checked(putting, ours, theirs, own, others, "", shapes)
 
     def plan_local(self, checked: Checked, budget: CheckBudget) -> Plan:
-        sides = [_shaped(checked.own, checked.ours), _shaped(checked.others, checked.theirs)]
+        sides = [
+            _shaped(checked.own, checked.ours),
+            [*zip(checked.shapes, checked.theirs, strict=True)],
+        ]
         sources, destinations = sides if checked.putting else sides[::-1]
         return plan_local(sources, destinations, self._settings, budget)
 
@@ -272,7 +299,7 @@ class Transfers:
         """From the forms of the two indices, if there is one array on each side."""
         if not (pair := checked.indexed()):
             return None
-        ours, theirs = (checked.own[0].shape, pair[0]), (checked.others[0].shape, pair[1])
+        ours, theirs = (checked.own[0].shape, pair[0]), (checked.shapes[0], pair[1])
         source, destination = (ours, theirs) if checked.putting else (theirs, ours)
         sides = self.indexed.unchecked(*source, *destination)
         return self.indexed.checked(*sides) if sides else None
@@ -283,6 +310,11 @@ class Transfers:
             return None
         where = transfer.client, checked.address, checked.putting, checked.own[0]
         return self._plan_indexed_remote(*where, *pair)
+
+    def _quick_unopened_plan(self, client: Client, checked: Checked) -> RemotePlan | None:
+        if self._unopened.suits(client, checked) and self.network.takes_expected(checked.address):
+            return self._unopened.quick_plan(checked, CheckBudget())
+        return None
 
     def _plan_indexed_remote(
         self,
@@ -315,9 +347,9 @@ class Transfers:
             _check_transport(transfer.transport, ("local",))
         transfer.reserve_notification(others)
 
-    def check_remote(self, transfer: Transfer, own: Sequence[Access]) -> None:
+    def check_remote(self, transfer: Transfer, own: Sequence[Access], address: str) -> None:
         """The other side's rights and bounds are for its owner's daemon to check."""
-        transfer.remote = True
+        transfer.about.peer = address
         transfer.use(own)
         if transfer.transport:
             _check_transport(transfer.transport, self.network.names)
@@ -340,7 +372,7 @@ class Transfers:
             raise again(refusal) from None
         if not planned.done():
             planned.set_result(None)
-        transfer.nbytes = plan.source.nbytes
+        note_size(transfer, plan)
         return await self.run_when_ready(transfer, self.local, plan)
 
     async def plan_remote(self, transfer: Transfer, checked: Checked) -> RemotePlan:
@@ -357,8 +389,13 @@ class Transfers:
         return await self.run_check(transfer, planning)
 
     async def _plan_and_run_remote(self, transfer: Transfer, checked: Checked) -> Ran:
-        plan = await self.plan_remote(transfer, checked)
-        transfer.nbytes = plan.ours.nbytes
+        if unopened := self._unopened.suits(transfer.client, checked):
+            await self.network.link(transfer, checked.address, checked.theirs[0].token)
+        if unopened and self.network.takes_expected(checked.address):
+            plan = await self.run_check(transfer, partial(self._unopened.plan, checked))
+        else:
+            plan = await self.plan_remote(transfer, checked)
+        note_size(transfer, plan)
         return await self.run_when_ready(transfer, self.network, plan)
 
     async def run_check(self, transfer: Transfer, check: Callable[[CheckBudget], T]) -> T:
@@ -374,7 +411,7 @@ class Transfers:
     ) -> T:
         """A client's long checks take turns, and each is charged its request's `size` meanwhile."""
         transfer.start_timer()
-        with transfer.client.budgets.queued_bytes.held(size):
+        with transfer.client.budgets.queued_bytes.held(size), transfer.waiting(_CHECK):
             async with transfer.client.check_turn.lend(transfer, 1):
                 result = await self._checks.run_on_thread(check, transfer.raise_if_stopped)
         # Queue time runs until the first byte moves, so this turn must not stop that clock.
@@ -416,6 +453,14 @@ async def _see_to_the_end(transfer: Transfer, work: Awaitable[Ran]) -> None:
     if ran is not Ran.HANDED_OVER:
         transfer.end(failure)
     transfer.client.outbox.flush()
+
+
+def note_size(transfer: Transfer, plan: Plan | RemotePlan) -> None:
+    if isinstance(plan, Plan):
+        transfer.nbytes = plan.source.nbytes
+        transfer.about.pieces = max(plan.source.pieces, plan.destination.pieces)
+    else:
+        transfer.nbytes, transfer.about.pieces = plan.ours.nbytes, plan.ours.pieces
 
 
 def _shaped(accesses: Sequence[Access], selections: Sequence[Selection]) -> list[Selected]:

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from gpuferry._shared.pieces import MEMORY
 from gpuferry.errors import DeadlineExceeded, Error, InvalidRequest, again
+from gpuferryd.core.transfers.about import WAIT_KINDS, About, Wait
 from gpuferryd.core.transfers.request import NORMAL
 
 if TYPE_CHECKING:
     from gpuferryd.core.clients.client import Client
+    from gpuferryd.core.leases.lease import Lease
     from gpuferryd.core.memory.regions import Access
     from gpuferryd.core.transfers.pools import Flow, StallTracker
     from gpuferryd.core.transfers.preconditions import Preconditions
@@ -64,11 +66,8 @@ class Outcome(NamedTuple):
     nbytes: int
     seconds: float
     route: Route
-
-    @classmethod
-    def of_failure(cls, error: Error, seconds: float, route: Route) -> "Outcome":
-        # Thousands are kept for each client, so this is a short copy, with no traceback.
-        return cls(again(error, _LONGEST_MESSAGE), 0, seconds, route)
+    #: The part of `seconds` before its first byte moved.
+    waited: float = 0.0
 
 
 COPY, KERNEL, MEMCPY = Route("local", "copy"), Route("local", "kernel"), Route("local", "memcpy")
@@ -106,8 +105,6 @@ class Transfer:
     notification: bytes | None = None
     #: What must happen before it may move a byte. None once nothing is left to wait for.
     preconditions: "Preconditions | None" = None
-    #: Its other side is on another node.
-    remote = False
     #: Its index arrays lie in pinned memory, where its client may still change them.
     indices_are_pinned = False
     #: Set by a GPU that reads them there. They must then stay until its end.
@@ -125,6 +122,19 @@ class Transfer:
     on_stop: Callable[[Error], None] | None = None
     #: Set on an attempt at one window; see `pools.Attempt`.
     waits_for: "StallTracker | None" = None
+    #: Whoever accepts it gives it one of its own, or its template's.
+    about = About()
+    #: The number of its offer, if it is between nodes and has been offered.
+    offer = 0
+    #: What the other node's end was waiting for when it was told to stop, if that has answered.
+    peer_waited_for: str | None = None
+    #: The leases on this node that count it.
+    leases: "tuple[Lease, ...]" = ()
+    #: Another node has taken its offer back, and tells its leases itself if that was a failure.
+    may_come_again = False
+    _expired = False
+    #: What it is waiting for, the oldest first.
+    _reasons: list[Wait] | None = None
     _notifies: "Access | None" = None
     _resources: ExitStack | None = None
     _timer: asyncio.TimerHandle | None = None
@@ -140,7 +150,7 @@ class Transfer:
         With a `client`, it becomes one of that client's running transfers, and must be ended.
         Without, nobody learns its outcome, and it only needs `release`.
         """
-        self._flows, self.nbytes, self.began = flows, 0, 0.0
+        self._flows, self.nbytes, self.began, self.number = flows, 0, 0.0, 0
         self.route: Route | None = None
         #: The address of a word of pinned memory that its client polls, or 0. Its number is stored
         #: there once it has succeeded: by the GPU if one launch is all that it takes, or by
@@ -206,7 +216,42 @@ class Transfer:
             self._timer = asyncio.get_running_loop().call_later(self.timeout, self._expire)
 
     def _expire(self) -> None:
-        self.stop(DeadlineExceeded(f"timeout: not finished after {self.timeout:g} s"))
+        self._expired = self.failure is None
+        late = f"timeout: not finished after {self.timeout:g} s"
+        self.stop(DeadlineExceeded(f"{late}; it was waiting for {self.waiting_for().text}"))
+
+    @contextmanager
+    def waiting(self, reason: Wait) -> Iterator[None]:
+        """Within the block, listings and its timeout give this reason."""
+        if self._reasons is None:
+            self._reasons = []
+        self._reasons.append(reason)
+        try:
+            yield
+        finally:
+            self._reasons.remove(reason)
+
+    def waiting_for(self) -> Wait:
+        if reasons := self._reasons:
+            return min(reasons, key=lambda it: WAIT_KINDS.index(it.kind))
+        if self.preconditions and (unmet := self.preconditions.unmet):
+            return unmet
+        if peer := self.about.peer:
+            return Wait("peer", f"peer {peer}")
+        return Wait("copy", "its bytes to be copied on this node")
+
+    def outcome(self, error: Error | None) -> Outcome:
+        """If it were to end now."""
+        seconds = perf_counter() - self.began
+        # Thousands are kept for each client, so this is a short copy, with no traceback.
+        kept = again(error, _LONGEST_MESSAGE) if error else None
+        waited = self.queued if self.has_begun else seconds
+        return Outcome(kept, self.nbytes, seconds, self.route or _NOTHING_MOVED, waited)
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether it may have moved a byte."""
+        return bool(self.queued or (self.route and self.route.path != "none"))
 
     # Scheduling and routes.
 
@@ -296,20 +341,37 @@ class Transfer:
 
     def end(self, error: Error | None) -> None:
         """Call exactly once, when the transfer's memory is quiet."""
-        client, number = self.client, self.number
-        seconds, route = perf_counter() - self.began, self.route or _NOTHING_MOVED
+        # Owners are told before the outcome, so that they know by the time that the sender does.
         if (access := self._notifies) and self.notification is not None:
-            # Before the outcome, so that it has arrived by the time its sender learns of success.
             settle = access.mailbox.release if error else access.mailbox.deliver
             settle(access, self.notification)
+        for lease in self.leases:
+            lease.settle(self, error)
         if error is None:
-            outcome = client.succeeded(number, self.nbytes, seconds, route, self.queued)
+            seconds, route = perf_counter() - self.began, self.route or _NOTHING_MOVED
+            outcome = self.client.succeeded(
+                self.number, self.nbytes, seconds, route, self.queued, self.about, self.offer
+            )
         else:
-            transport = "unknown" if self.remote and not self.route else route.transport
-            if not (error.not_started and client.identity):  # That client will start it again.
-                client.counters.errors[transport, error.code] += 1
-            client.failed(number, outcome := Outcome.of_failure(error, seconds, route))
+            outcome = self._report_failure(error)
         self.release(outcome)
+
+    def _report_failure(self, error: Error) -> Outcome:
+        client = self.client
+        if self._expired and self.offer and isinstance(error, DeadlineExceeded):
+            there = "does not answer"
+            if self.peer_waited_for is not None:
+                there = (
+                    f"was waiting for {self.peer_waited_for or 'something that it does not name'}"
+                )
+            error = DeadlineExceeded(f"{error}. The peer {there}", error.outcome_unknown)
+        outcome = self.outcome(error)
+        if not (error.not_started and client.identity):  # That client will start it again.
+            transport = "unknown" if self.about.peer and not self.route else outcome.route.transport
+            client.counters.errors[transport, error.code] += 1
+            client.add_to_history(self.number, self.offer, self.about, outcome)
+        client.failed(self.number, outcome)
+        return outcome
 
     def release(self, outcome: Outcome) -> None:
         """Let go of all that it holds, and wake whoever waits for its end."""

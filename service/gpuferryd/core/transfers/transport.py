@@ -1,16 +1,20 @@
 """What the core needs from the code that moves bytes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar
 
 from gpuferry._shared.array_spec import ArraySpec
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.memory.device import EarlyLaunch, Replay
+from gpuferryd.core.planning.expected import Expected
 from gpuferryd.core.planning.plan import RemotePlan, Runs
 from gpuferryd.core.planning.selection import Step
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.checks import CheckBudget
+
+if TYPE_CHECKING:
+    from gpuferryd.core.leases.holders import LeaseNews
 
 
 class AnyPlan(Protocol):
@@ -94,6 +98,8 @@ class Network(Transport[RemotePlan]):
 
     #: The values of `transport=` that it accepts.
     names: Sequence[str]
+    #: Set by the core, and called with the token of another node's lease that has ended.
+    on_lease_ended: Callable[[str], None]
 
     @abstractmethod
     def inline_put(self, like: RemotePlan, client: Client) -> InlinePut:
@@ -112,6 +118,26 @@ class Network(Transport[RemotePlan]):
     @abstractmethod
     def takes_indexed(self, address: str) -> bool:
         """Whether the other node is known to understand `RemotePlan.indexed`."""
+
+    @abstractmethod
+    def takes_expected(self, address: str) -> bool:
+        """Whether the other node is known to understand what `encode_expected` gives."""
+
+    @abstractmethod
+    async def link(self, transfer: Transfer, address: str, token: str) -> None:
+        """Open a link, if there is none, and so learn what the other node takes."""
+
+    @abstractmethod
+    def tell_lease(self, address: str, news: "LeaseNews") -> bool:
+        """Returns False, having done nothing, if that has to wait for a link or for the owner."""
+
+    @abstractmethod
+    async def tell_lease_once_linked(self, call: Transfer, address: str, news: "LeaseNews") -> None:
+        """`tell_lease` after that wait."""
+
+    @abstractmethod
+    def encode_expected(self, expected: Expected) -> bytes:
+        """In place of the steps. May run on any thread."""
 
     @abstractmethod
     def encode_steps(self, steps: Sequence[Step], budget: CheckBudget) -> bytes:

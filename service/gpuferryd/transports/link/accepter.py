@@ -1,6 +1,7 @@
 """Links that other daemons open to this one."""
 
 import asyncio
+import re
 import secrets
 import socket
 from collections.abc import Awaitable, Callable
@@ -54,7 +55,7 @@ class Accepter:
         ours = self._context.terms(asked)
         asked.encrypt_payloads = ours.encrypt_payloads
         name, secret = secrets.token_bytes(16), secrets.token_bytes(32)
-        link = Link(self._context, f"with boot id {asked.boot[:32]!r}", asked, dialled=False)
+        link = Link(self._context, _name_in(asked), asked, dialled=False)
 
         def on_lost(_: Error) -> None:
             del self.links[name], self._secrets[name]
@@ -84,3 +85,8 @@ class Accepter:
             if await endpoint.adopt(sock, ciphers, role == Role.TO_OWNER, number):
                 return
         raise ConnectionError("its link has no use for it")
+
+
+def _name_in(terms: pb.Terms) -> str:
+    """The peer's own word goes into logs and metrics, so it must look like an address."""
+    return terms.address if re.fullmatch(r"[\w.:%\[\]-]{1,260}", terms.address, re.ASCII) else ""

@@ -13,6 +13,7 @@ from gpuferry.v1 import ferry_pb2, memory_pb2
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.config.settings import MIB
 from gpuferryd.core.clients.client import Client
+from gpuferryd.core.leases.holders import Event, LeaseNews
 from gpuferryd.core.memory.device import (
     INLINE_BYTES,
     INLINE_PAYLOAD_PIECES,
@@ -20,13 +21,16 @@ from gpuferryd.core.memory.device import (
     Replay,
 )
 from gpuferryd.core.memory.tokens import lacks_right, owner_of
+from gpuferryd.core.planning.expected import Expected
 from gpuferryd.core.planning.plan import Integers, RemotePlan
 from gpuferryd.core.planning.selection import Selection, Step
 from gpuferryd.core.planning.views import Positions
+from gpuferryd.core.transfers.about import Wait
 from gpuferryd.core.transfers.owner_waits import OwnerWaits
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.core.transfers.transport import InlinePut, Network, RemotePart
 from gpuferryd.runtime.checks import CheckBudget
+from gpuferryd.transports.link import lease_news
 from gpuferryd.transports.link.compact import OfferLayout
 from gpuferryd.transports.link.eager import EAGER, EagerInitiator
 from gpuferryd.transports.link.eager_socket import HEADER
@@ -70,7 +74,7 @@ class Dialer(Network):
 
     def _make_room(self) -> None:
         links = (peer.link for peer in self.peers.values() if peer.link)
-        if not (idle := [link for link in links if not link.exchanges]):
+        if not (idle := [link for link in links if link.is_idle]):
             raise LimitExceeded(f"this daemon is busy with max_links ({len(self.peers)}) peers")
         min(idle, key=lambda link: link.used).retire("it made room for another")
 
@@ -85,7 +89,10 @@ class Dialer(Network):
         while True:
             peer = self.peers.get(address)
             if not (token := _unsettled(peer.link if peer else None, tokens)):
-                await transfer.follow((peer := self._peer(address)).opening)
+                if not (peer := self._peer(address)).opening.done():
+                    with transfer.waiting(Wait("peer", f"a link to peer {address}")):
+                        await transfer.follow(peer.opening)
+                peer.opening.result()  # It raises if there is no link.
                 return peer
             await self._returns.wait(transfer, address, token)
 
@@ -111,7 +118,7 @@ class Dialer(Network):
     ) -> None:
         region = (await self.describe(transfer, address, token)).region
         if not (region.write if writing else region.read):
-            raise lacks_right(writing)
+            raise lacks_right(writing, token)
 
     def parts_in(self, answer: pb.DescribeResponse) -> list[RemotePart]:
         if not len(answer.region.parts) == len(answer.aliases) <= self._settings.max_parts:
@@ -142,7 +149,33 @@ class Dialer(Network):
             await peer.call("Describe", pb.DescribeRequest())
         return link, perf_counter() - began
 
+    # Leases.
+
+    def tell_lease(self, address: str, news: LeaseNews) -> bool:
+        peer = self.peers.get(address)
+        if not (peer and (link := peer.link)) or _unsettled(link, [news.token]):
+            return False
+        holders, link.on_lease_ended = link.holds.get(news.token, set()), self.on_lease_ended
+        is_hold = news.event in (Event.HELD, Event.HELD_ACROSS_RESTARTS)
+        if link.takes_leases and not (is_hold and news.client in holders):
+            # The entry stays until the peer says that the lease has ended, as it is sure to.
+            link.holds[news.token] = holders
+            (holders.add if is_hold else holders.discard)(news.client)
+            link.send_soon(lease_news.encode(news))
+        return True
+
+    async def tell_lease_once_linked(self, call: Transfer, address: str, news: LeaseNews) -> None:
+        await self.link(call, address, news.token)
+        self.tell_lease(address, news)
+
     # Transfers.
+
+    async def link(self, transfer: Transfer, address: str, token: str) -> None:
+        await self._peer_for(transfer, address, token)
+
+    def takes_expected(self, address: str) -> bool:
+        peer = self.peers.get(address)
+        return bool(peer and peer.link and peer.link.takes_leases)
 
     def takes_indexed(self, address: str) -> bool:
         peer = self.peers.get(address)
@@ -211,6 +244,17 @@ class Dialer(Network):
         finally:
             link.users -= 1
 
+    def encode_expected(self, expected: Expected) -> bytes:
+        offer, (theirs, kinds, names) = pb.Offer(), expected
+        message = offer.expected
+        message.token, message.spans = theirs.token, kinds is None
+        if theirs.part is not None:
+            message.part = theirs.part
+        message.names.extend(names)
+        for count, dtype, shape, order in kinds or ():
+            message.parts.add(count=count, dtype=dtype, shape=shape, order=order)
+        return offer.SerializeToString()
+
     def encode_steps(self, steps: Sequence[Step], budget: CheckBudget) -> bytes:
         offer = pb.Offer()
         for selection, parts, orders in steps:
@@ -232,7 +276,7 @@ def _is_inline(plan: RemotePlan) -> bool:
 
 def _suits_compact(link: Link, transfer: Transfer, plan: RemotePlan) -> bool:
     """Whether it can go eagerly, and a compact frame can say all that its offer must."""
-    if transfer.priority or transfer.direct or transfer.transport:
+    if transfer.priority or transfer.direct or transfer.transport or transfer.about.label:
         return False
     if transfer.notification is not None or (plan.steps and not link.plans.get(plan.number)):
         return False
@@ -267,6 +311,8 @@ def _offer(link: Link, transfer: Transfer, plan: RemotePlan) -> pb.PeerMessage:
     if transfer.priority or transfer.direct or transfer.transport:
         offer.priority = transfer.priority  # type: ignore[assignment]
         offer.direct, offer.transport = transfer.direct, transfer.transport
+    if label := transfer.about.label:
+        offer.label = label
     if transfer.notification is not None:
         offer.notify = transfer.notification
     if indexed := plan.indexed:

@@ -18,7 +18,7 @@ from gpuferryd.core.planning.plan import RemotePlan, TransferSide
 from gpuferryd.core.transfers.transfer import Outcome, Route, Transfer
 from gpuferryd.transports.link.compact import SUCCEEDED, SUCCESS
 from gpuferryd.transports.link.link import GRACE_SECONDS, Link
-from gpuferryd.transports.link.target import Target, write_verdict
+from gpuferryd.transports.link.target import LONGEST_REASON, Target, write_verdict
 from gpuferryd.transports.staging.eager import EAGER_BYTES, NO_PAYLOAD, Payload
 from gpuferryd.transports.staging.windows import Staging
 
@@ -87,6 +87,7 @@ class EagerInitiator:
         self._plan, self._side, self._number, self._message = plan, plan.ours, number, offer
         self._nbytes, transfer.route = transfer.nbytes, _route(link, transfer, self._side)
         link.eager_bytes += self._nbytes
+        transfer.offer = number
 
     def start(self) -> None:
         if self._plan.putting:
@@ -159,6 +160,7 @@ class EagerInitiator:
             transfer.took(Route("", verdict.path[:99], True, verdict.staged[:2000]))
         if verdict.kept:
             self._link.note_kept(self._plan.number)
+        transfer.peer_waited_for = verdict.waiting_for[:LONGEST_REASON]
         must_commit = not committed and transfer.notification is not None
         expected = message.cue == pb.CUE_ACCEPT if must_commit else kind == "verdict"
         if verdict.HasField("error"):

@@ -11,6 +11,7 @@ from gpuferryd.core.planning.plan import RemotePlan
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.transports.link.link import GRACE_SECONDS, Link
 from gpuferryd.transports.link.pipeline import Pipeline
+from gpuferryd.transports.link.target import LONGEST_REASON
 from gpuferryd.transports.staging.eager import Payload
 from gpuferryd.transports.staging.windows import Staging
 
@@ -46,7 +47,7 @@ class WindowedInitiator:
             await pipeline.quiet()
             return False
         message.offer.held = transfer.preconditions is not None
-        link.exchanges[self._number] = self
+        link.exchanges[self._number], transfer.offer = self, self._number
         try:
             link.send(pipeline.with_our_side(message))
             if await self._must_withdraw():
@@ -109,9 +110,11 @@ class WindowedInitiator:
 
     def hear(self, kind: str, message: pb.PeerMessage, payload: Payload) -> None:
         if kind == "grant" or message.cue == pb.CUE_OUT_OF_REACH:
+            self._transfer.note_turn()
             self._pipeline.hear(message)
         elif kind == "verdict" and not self._verdict.done():
             self._verdict.set_result(message.verdict)
+            self._transfer.peer_waited_for = message.verdict.waiting_for[:LONGEST_REASON]
             if message.verdict.kept:
                 self._link.note_kept(self._plan_number)
             if message.verdict.HasField("error") and not self._is_withdrawn():

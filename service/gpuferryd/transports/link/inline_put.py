@@ -62,7 +62,7 @@ class InlinePuts(InlinePut):
         if wants_buffer and not buffer.address:
             buffer.make_for(self._device)
         self._begun = link, buffer, number, start[HEADER.size :], sent
-        self.route = eager_route(link, size)
+        self.route, self.offer = eager_route(link, size), number
         return True
 
     def finish(self, is_awaited: Callable[[], bool]) -> bool:
@@ -78,7 +78,6 @@ class InlinePuts(InlinePut):
     def follow(self, transfer: Transfer) -> None:
         assert self._begun is not None
         (link, buffer, number, offer, sent), self._begun = self._begun, None
-        transfer.remote = True
         if not sent:
             buffer.keep_for(transfer)
         EagerInitiator(link, self._staging, transfer, self._like, number, offer).follow_inline(sent)
@@ -104,7 +103,7 @@ class InlineReplay(Replay):
 
     def launch(self) -> bool:
         if launched := self._puts.launch():
-            self.route = self._puts.route
+            self.route, self.offer = self._puts.route, self._puts.offer
         return launched
 
     def finish(self, is_awaited: Callable[[], bool]) -> bool:

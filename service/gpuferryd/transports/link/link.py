@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import secrets
 import socket
 import struct
 from collections.abc import Callable, Sequence
@@ -19,14 +20,16 @@ from gpuferry.errors import Error, Unavailable, Unsupported
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.config.settings import MIB, Settings
 from gpuferryd.config.tls import Credentials
+from gpuferryd.core.leases.holders import LeaseNews
 from gpuferryd.core.memory.device import INLINE_BYTES, SMALL_COPY_BYTES
+from gpuferryd.core.transfers.about import Wait
 from gpuferryd.core.transfers.pools import StallTracker
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.large_messages import LargeMessage, LargeMessages
 from gpuferryd.runtime.poller import Poller, Spin
 from gpuferryd.runtime.scanning import leading_number
 from gpuferryd.transports.channel import Endpoint, Fabric
-from gpuferryd.transports.link import compact
+from gpuferryd.transports.link import compact, lease_news
 from gpuferryd.transports.link.eager_socket import HEADER, HEARTBEAT, EagerSocket, Listener
 from gpuferryd.transports.records import Ciphers
 from gpuferryd.transports.staging.eager import NO_PAYLOAD, Payload
@@ -54,6 +57,8 @@ class LinkContext(NamedTuple):
     tls: Credentials | None
     #: Tells this run of the daemon from others.
     boot: str
+    #: As its tokens say.
+    address: str
     #: The fastest first.
     fabrics: Sequence[Fabric]
     #: Gives the memory to receive an eager payload of some size in.
@@ -70,6 +75,8 @@ class LinkContext(NamedTuple):
             short_offers=True,
             compact_frames=True,
             hears_leaving=True,
+            leases=True,
+            address=self.address,
         )
         for fabric in self.fabrics:
             fabric.offer(ours, asked)
@@ -98,6 +105,7 @@ class OfferHandler(Protocol):
         """Raises `struct.error` or `UnicodeError`, having done nothing, if it is no offer."""
 
     def forget(self, plan: int) -> None: ...
+    def hear_lease(self, news: LeaseNews) -> None: ...
     def close(self) -> None: ...
 
 
@@ -110,13 +118,17 @@ class Link(asyncio.Protocol):
     """
 
     def __init__(self, context: LinkContext, name: str, theirs: pb.Terms, dialled: bool) -> None:
-        """Raises `Unsupported` if the two daemons have no fabric in common."""
+        """With no `name`, the peer is called by its IP address.
+
+        Raises `Unsupported` if the two daemons have no fabric in common.
+        """
         settings, poller = context.settings, context.poller
         self._large_messages, self.max_message_bytes = (
             context.large_messages,
             theirs.max_message_bytes,
         )
-        self.name, self.dialled, self.poller = name, dialled, poller
+        self.name, self.dialled, self.poller = name or "with no address", dialled, poller
+        self._is_nameless = not name
         self.fabric_names = [fabric.name for fabric in context.fabrics]
         #: By fabric, the fastest first: an endpoint, or why there is none.
         self.endpoints: dict[str, Endpoint] = {}
@@ -135,7 +147,13 @@ class Link(asyncio.Protocol):
         self._stalls: WeakValueDictionary[object, StallTracker] = WeakValueDictionary()
         #: The running transfers, by their numbers on this link.
         self.exchanges: dict[int, Exchange] = {}
-        self.numbers = itertools.count(1)
+        #: Their upper half is random, so that a number names one transfer among all nodes' links.
+        self.numbers = itertools.count(secrets.randbits(31) << 32 | 1)
+        #: The peer has leases; see `Terms`.
+        self.takes_leases = theirs.leases
+        #: By token, the numbers of our clients of which the peer knows that they hold its lease.
+        self.holds: dict[str, set[int]] = {}
+        self.on_lease_ended: Callable[[str], None] = lambda token: None
         #: Eager bytes that have been offered and not answered, and the most for one transfer.
         self.eager_bytes, self.largest_eager = 0, settings.eager_bytes
         #: The peer takes short offers; see `Terms`.
@@ -183,13 +201,15 @@ class Link(asyncio.Protocol):
 
     def stalls(self, key: object) -> StallTracker:
         """One for each of the peer's clients or regions, for as long as a transfer uses it."""
-        return self._stalls.setdefault(key, StallTracker())
+        return self._stalls.setdefault(key, StallTracker(Wait("peer", f"peer {self.name}")))
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         if self.lost or self._transport:
             transport.close()
             return
         self._transport = cast(asyncio.Transport, transport)
+        if self._is_nameless and (source := transport.get_extra_info("peername")):
+            self.name = source[0]
         if early := self._early_socket:
             self._early_socket = None
             self.add_eager_socket(*early)
@@ -229,6 +249,11 @@ class Link(asyncio.Protocol):
         self.retired |= not (self.lost or self.exchanges)  # The peer had no more use for the link.
         self.close(reason)
 
+    @property
+    def is_idle(self) -> bool:
+        """The peer would take the end of a link for the end of those who hold its leases."""
+        return not (self.exchanges or self.holds)
+
     def _beat(self) -> None:
         loop, transport = self.poller.loop, self._transport
         heard = loop.time() if self._decoding else self._heard
@@ -237,7 +262,7 @@ class Link(asyncio.Protocol):
             self.eager_socket.beat()
         if loop.time() - heard > self._timeout:
             self.close(f"silent for {self._timeout:g} s")
-        elif not self.offers and not self.exchanges and loop.time() - self.used > _IDLE_SECONDS:
+        elif self.dialled and self.is_idle and loop.time() - self.used > _IDLE_SECONDS:
             self.retire("it was idle")
         else:
             if transport:
@@ -260,6 +285,13 @@ class Link(asyncio.Protocol):
         if not (eager and len(self.exchanges) > 1) or len(outbox) >= 3 * _TOGETHER:
             self._flush()
         elif len(outbox) == 3:
+            self.poller.defer(self._flush)
+
+    def send_soon(self, message: pb.PeerMessage) -> None:
+        """With the next message, or after this pass of the loop. Nobody is waiting for it."""
+        data = message.SerializeToString()
+        self._outbox += HEADER.pack(len(data), 0), data, b""
+        if len(self._outbox) == 3:
             self.poller.defer(self._flush)
 
     def send_on_eager_socket(self, message: bytes, payload: Sequence[Bytes], size: int) -> None:
@@ -393,6 +425,8 @@ class Link(asyncio.Protocol):
             self.offers.offered(message, payload)
         elif kind == "forget" and self.offers:
             self.offers.forget(message.forget)
+        elif kind == "lease":
+            self._hear_lease(lease_news.decode(message.lease))
         elif kind == "leaving" and self.dialled and not self.ending.done():
             self.ending.set_result(None)
             self.on_leaving()
@@ -403,6 +437,12 @@ class Link(asyncio.Protocol):
         elif kind and (exchange := self.exchanges.get(number)):
             exchange.hear(kind, message, payload)
         return None
+
+    def _hear_lease(self, news: LeaseNews | None) -> None:
+        if news and self.offers:
+            self.offers.hear_lease(news)
+        elif news and self.holds.pop(news.token, None) is not None:
+            self.on_lease_ended(news.token)
 
     def announce_leaving(self) -> None:
         """At the end that accepted the link."""

@@ -11,6 +11,7 @@ from typing import Any
 import grpc
 
 from gpuferry import errors
+from gpuferry._shared.grpc_failures import NO_ANSWER, plain_cause
 from gpuferry.errors import AccessDenied, InvalidRequest, Unavailable
 from gpuferry.v1 import ferry_pb2
 from gpuferry.v1 import peer_pb2 as pb
@@ -25,8 +26,6 @@ from gpuferryd.transports.records import Ciphers
 log = logging.getLogger(__name__)
 
 _SERVICE = "/gpuferry.v1.PeerService/"
-# What gRPC itself reports, as opposed to the peer's own refusals.
-_NO_ANSWER = {"UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED", "UNKNOWN", "INTERNAL"}
 
 
 class NotReady(Unavailable):
@@ -142,6 +141,9 @@ class Peer:
             address = getattr(address, "ipv4_mapped", None) or address
             if not address.is_unspecified and any(address in network for network in allowed):
                 return str(address)
+        if not allowed:
+            lacks = "--peers" if self._settings.listen else "--listen, and no --peers"
+            raise AccessDenied(f"this daemon has no {lacks}, so it may not dial {self.address!r}")
         raise AccessDenied(f"the daemon at {self.address!r} is outside this daemon's --peers")
 
     def _dial(self, role: Role, number: int) -> Awaitable[tuple[socket.socket, Ciphers]]:
@@ -172,11 +174,10 @@ class Peer:
             call = channel.unary_unary(_SERVICE + method)
             answer: bytes = await call(request.SerializeToString(), timeout=self._seconds)
         except grpc.aio.AioRpcError as failure:
-            if failure.code().name in _NO_ANSWER:
-                details = (failure.details() or "").partition("\0")[0].strip()
-                message = f"peer {self.address}: {details}"
+            if failure.code().name in NO_ANSWER:
                 if "gpuferry-refusal" in dict(tuple(failure.trailing_metadata() or ())):
-                    raise NotReady(message) from None
+                    raise NotReady(f"peer {self.address}: {failure.details()}") from None
+                message = f"peer {self.address}: {plain_cause(failure.details())}"
                 raise Unavailable(message, outcome_unknown=method == "Deliver") from None
             refusal = ferry_pb2.Error(code=failure.code().value[0], message=failure.details() or "")
             raise errors.decode(refusal) from None

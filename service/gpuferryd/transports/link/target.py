@@ -17,12 +17,16 @@ from gpuferryd.transports.link.pipeline import Pipeline
 from gpuferryd.transports.staging.eager import Payload
 from gpuferryd.transports.staging.windows import Staging
 
+#: Of what a peer says that it was waiting for.
+LONGEST_REASON = 400
+
 
 class Target(Transport[TransferSide]):
     """Answers one offer. It is among its link's exchanges until it has given its verdict."""
 
     #: The offer has asked for its plan to be kept, and that has been done.
     plan_is_kept = False
+    _waited_for = ""
 
     def __init__(self, link: Link, staging: Staging, transfer: Transfer) -> None:
         self._link, self._staging, self._transfer = link, staging, transfer
@@ -30,7 +34,19 @@ class Target(Transport[TransferSide]):
 
     def hear(self, kind: str, message: pb.PeerMessage, payload: Payload) -> None:
         if message.cue == pb.CUE_ABORT:
-            self._transfer.stop(Cancelled("the transfer was stopped on the other node"))
+            self._abort()
+
+    def _abort(self) -> None:
+        transfer, stopped = self._transfer, f"peer {self._link.name} has stopped it"
+        kind, text = transfer.waiting_for()
+        # The verdict has it in the words that its receiver needs, for whom this node is the peer.
+        if kind == "peer":
+            self._waited_for = "this node"
+        else:
+            self._waited_for = text.replace("this node", "its node")
+            stopped += f", while it was waiting for {text}"
+        transfer.may_come_again = self._link.takes_leases
+        transfer.stop(Cancelled(stopped))
 
     async def prepare(self, transfer: Transfer, plan: TransferSide) -> None:
         transfer.raise_if_stopped()  # Its preconditions are the initiator's to wait for.
@@ -49,6 +65,8 @@ class Target(Transport[TransferSide]):
     def _new_verdict(self) -> pb.PeerMessage:
         message = pb.PeerMessage()
         message.id, message.verdict.kept = self._transfer.number, self.plan_is_kept
+        if self._waited_for:
+            message.verdict.waiting_for = self._waited_for
         return message
 
 
@@ -108,6 +126,7 @@ class WindowedTarget(Target):
 
     def hear(self, kind: str, message: pb.PeerMessage, payload: Payload) -> None:
         if self._pipeline and (kind == "grant" or message.cue == pb.CUE_OUT_OF_REACH):
+            self._transfer.note_turn()
             self._pipeline.hear(message)
         elif message.cue in self._cues and not self._cues[message.cue].done():
             self._cues[message.cue].set_result(None)

@@ -18,6 +18,7 @@ from gpuferry._session.carriers.carrier import AT_MOST_ONCE
 from gpuferry._session.carriers.ring import Ring
 from gpuferry._session.threads import start_thread
 from gpuferry._shared.compact import Bytes
+from gpuferry._shared.grpc_failures import NO_ANSWER, plain_cause
 from gpuferry.errors import Unavailable, Unsupported
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Request, Response
@@ -77,16 +78,22 @@ def call_once(
 
 
 def status_of(target: str, timeout: float) -> pb.StatusResponse:
-    """Fetch a daemon's status without attaching, which works even while it drains or is full."""
+    return pb.StatusResponse.FromString(ask_unattached(target, "Status", b"", timeout))
+
+
+def ask_unattached(target: str, method: str, argument: bytes, timeout: float) -> bytes:
+    """Make a call that needs no client, and so works even while the daemon drains or is full."""
     with _channel(
         target if "://" in target else f"grpc+unix://{target}/grpc.sock", None
     ) as channel:
         try:
-            call: Any = channel.unary_unary(_SERVICE + "Status")
-            answer: bytes = call(b"", timeout=timeout)
-        except grpc.RpcError as error:
-            raise Unavailable(f"no daemon answers at {target}: {error.details()}") from None
-    return pb.StatusResponse.FromString(answer)
+            call: Any = channel.unary_unary(_SERVICE + method)
+            answer: bytes = call(argument, timeout=timeout)
+        except grpc.RpcError as failure:
+            if failure.code().name not in NO_ANSWER:
+                raise errors.decode(_error(failure)) from None
+            raise Unavailable(f"no daemon answers at {target}: {_cause(failure)}") from None
+    return answer
 
 
 class GrpcCarrier:
@@ -280,7 +287,7 @@ class GrpcCarrier:
                         self._deliver(Response(id=it.id, error=failed))
                     self._deliver(Response(news=news))
         except grpc.RpcError as failure:
-            error.message += f": {failure.details()}"
+            error.message += f": {_cause(failure)}"
             if not self._header:
                 error = _error(failure)
             # gRPC raises the stream object itself, and this frame holds that stream. With the
@@ -293,7 +300,19 @@ class GrpcCarrier:
 
 def _error(failure: Any) -> pb.Error:
     code, not_started = failure.code().value[0], _refusal(failure) == "not-started"
-    return pb.Error(code=code, message=failure.details(), not_started=not_started)
+    return pb.Error(code=code, message=_cause(failure), not_started=not_started)
+
+
+def _cause(failure: Any) -> str:
+    """The daemon's own words, or ours in place of gRPC's."""
+    name, details = failure.code().name, str(failure.details())
+    if _refusal(failure):
+        return details
+    if name == "UNIMPLEMENTED" and details.lower().startswith("method not found"):
+        return "this daemon's release has no such call"
+    if name == "RESOURCE_EXHAUSTED" and "larger than max" in details:
+        return "the request exceeds max_message_bytes"
+    return plain_cause(details) if name in NO_ANSWER else details
 
 
 def _refusal(failure: Any) -> str:

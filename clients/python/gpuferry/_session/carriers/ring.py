@@ -18,8 +18,8 @@ from gpuferry._shared.ring import (
     REQUESTS_WRITTEN,
 )
 
-_pack_prefix, _ANSWER = ring.PREFIX.pack, compact.SUCCESS_BODY.size
-_unpack_answer = compact.SUCCESS_BODY.unpack_from
+_pack_prefix, _ANSWER = ring.PREFIX.pack, ring.ANSWER.size
+_unpack_answer = ring.ANSWER.unpack_from
 
 
 class Ring:
@@ -98,7 +98,7 @@ class Ring:
         self.words[ANSWERS_READ] = self.answers_read = written
         return frames
 
-    def peek(self, count: int) -> tuple[int, int, int, float]:
+    def peek(self, count: int) -> tuple[int, int, int, float, float]:
         """The fields of the answer with this count, which stays unread. This needs no step."""
         return _unpack_answer(self._answers, count % ANSWERS * ANSWER_BYTES)
 

@@ -82,7 +82,7 @@ class ReconnectingProtocol(Protocol):
     def _answered(self, call: Pending, request: Request) -> None:
         self._requests.pop(call.number, None)
         if not self.lost:
-            self.record.answered(request, None if call.error else call.result)
+            self.record.answered(request, None if call.error else call.value)
 
     def tell(self, request: Request) -> None:
         if request.HasField("release"):
@@ -98,6 +98,11 @@ class ReconnectingProtocol(Protocol):
         super().submit(transfer, request, message, after)
         if not transfer.ended:
             self._submitted[transfer.number] = submitted
+            self.record.leases.note_transfer(message)
+
+    def cancel_lease(self, lease: Pending) -> None:
+        self.record.sending(Request(cancel=pb.CancelRequest(lease=lease.number)))
+        super().cancel_lease(lease)
 
     def send_after(self, transfer: Pending, request: Request) -> None:
         if not transfer.ended:
@@ -134,6 +139,10 @@ class ReconnectingProtocol(Protocol):
             self._feed_news(response)
         elif news.HasField("farewell") and not news.exiting:
             super().feed(response)  # An abort. Anything else has followed the daemon's farewell.
+
+    def _hear_lease(self, status: pb.LeaseStatus) -> None:
+        self.record.leases.hear(status)
+        super()._hear_lease(status)
 
     def _feed_answer(self, response: Response) -> None:
         if self.away:
@@ -225,6 +234,8 @@ class ReconnectingProtocol(Protocol):
             if farewell.not_started and not transfer.ended:
                 self._take_back(transfer)
             else:
+                if not transfer.ended:
+                    self.record.leases.note_transfer(self._message_of(transfer), farewell)
                 transfer.end(None, errors.in_doubt(farewell))
                 del self.transfers[number]
                 self._submitted.pop(number, None)
@@ -235,8 +246,23 @@ class ReconnectingProtocol(Protocol):
                 call.end(None, errors.in_doubt(farewell) if request else Unavailable(RESTARTING))
                 del self._calls[number]
 
+    def _message_of(self, transfer: Pending) -> pb.Transfer:
+        """One that names its sides, however it was sent."""
+        if submitted := self._submitted.get(transfer.number):
+            made = self.record.request_of(submitted[0].message.prepared)
+            return made.transfer if made else submitted[0].message
+        frame = b"".join((transfer.frame, *transfer.frame_parts))
+        return frames.request_for(frame, self.record)[1]
+
+    def _end_leases_that_are_over(self) -> None:
+        for number, error in self.record.leases.over(self.record.regions):
+            self.record.leases.forget(number)
+            self._end_lease(number, error)
+
     def expire_overdue(self) -> None:
-        """Fail the queued transfers whose timeouts have passed. No daemon is timing them."""
+        """Fail the queued transfers and the leases that are over. No daemon is timing them."""
+        if self.away:
+            self._end_leases_that_are_over()
         now = time.monotonic()
         for number, queued in list(self.queued.items()):
             if now - queued.since >= (queued.message.timeout or 60):
@@ -251,6 +277,7 @@ class ReconnectingProtocol(Protocol):
         self.record.end_names(successor.record.ended_names)
         self.paused = self.away = False
         self.patient_until = time.monotonic() + call_timeout
+        self._end_leases_that_are_over()
         for request in self.record.restoring():
             self.send(request, ())
         for number in sorted(self.queued):
@@ -259,6 +286,8 @@ class ReconnectingProtocol(Protocol):
         self._not_started.clear()
         for request in list(self._requests.values()):
             self.record.sending(request)
+            self.send(request, ())
+        for request in self.record.leases.cancels_to_repeat():
             self.send(request, ())
         self.resumed.end(None, None)
 

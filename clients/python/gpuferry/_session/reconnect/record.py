@@ -8,11 +8,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from gpuferry._memory.export import Export
+from gpuferry._session.reconnect.leases import LeaseRecord
 from gpuferry._shared.framing import MOST_RESTORED
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Request
 
 _MOST_ENDED_NAMES = 1024
+# The daemon checks a Restore call on its loop, and a lease may have many indices.
+_LONG = 128 << 10
 
 
 @dataclass(slots=True)
@@ -61,11 +64,13 @@ class Record:
         self.names: dict[int, Name] = {}
         #: The latest serials to end. That news may overtake the answer that tells of the name.
         self.ended_names: deque[int] = deque(maxlen=_MOST_ENDED_NAMES)
+        self.leases = LeaseRecord()
         #: By nonce, the tokens that have been asked for.
         self._sharing: dict[bytes, Shared] = {}
 
     def sending(self, request: Request) -> None:
         """Call before each sending of a call. It may add to the request."""
+        self.leases.sending(request)
         kind = request.WhichOneof("call")
         if kind == "share":
             share = request.share
@@ -88,7 +93,10 @@ class Record:
             region = self.regions.get(request.share.region)
             if answer is not None and shared and region:
                 _add_token(region, pb.ShareResponse.FromString(answer).token, shared)
+        elif kind == "lease":
+            self.leases.answered(request.lease, answer)
         elif kind == "prepare" and answer is not None:
+            self.leases.note_transfer(request.prepare.transfer)
             self.prepared[pb.PrepareResponse.FromString(answer).prepared] = request.prepare
         elif kind == "keep" and answer is not None:
             keep = request.keep
@@ -118,19 +126,28 @@ class Record:
     def request_of(self, prepared: int) -> pb.PrepareRequest | None:
         return self.prepared.get(prepared) or self._released.get(prepared)
 
-    def restoring(self) -> Iterator[Request]:
-        """What brings the tokens and the prepared transfers back, once the regions are."""
-        request, now = Request(restore=pb.RestoreRequest()), time.monotonic()
+    def _tokens(self) -> Iterator[pb.RestoredToken]:
+        now = time.monotonic()
         for region in list(self.regions.values()):
             for token, shared in list(region.tokens.items()):
-                if len(request.restore.tokens) == MOST_RESTORED:
-                    request.restore.more = True
-                    yield request
-                    request = Request(restore=pb.RestoreRequest())
                 if shared.expires > now:
-                    restored = request.restore.tokens.add(token=token, share=shared.request)
+                    restored = pb.RestoredToken(token=token, share=shared.request)
                     restored.share.ttl = shared.expires - now
+                    yield restored
+        yield from self.leases.restoring()
+
+    def restoring(self) -> Iterator[Request]:
+        """What brings the tokens and the prepared transfers back, once the regions are."""
+        request, size = Request(restore=pb.RestoreRequest()), 0
+        for token in self._tokens():
+            size += (own_size := token.ByteSize())
+            if (count := len(request.restore.tokens)) == MOST_RESTORED or (count and size > _LONG):
+                request.restore.more = True
+                yield request
+                request, size = Request(restore=pb.RestoreRequest()), own_size
+            request.restore.tokens.append(token)
         yield request
+        yield from self.leases.holding()
         for number, made in self.prepared.items():
             request = Request(prepare=made)
             request.prepare.prepared = number
@@ -140,6 +157,7 @@ class Record:
         for table in self.regions, self.prepared, self._released, self._sharing, self.names:
             table.clear()
         self._released_before.clear()
+        self.leases.clear()
 
 
 def _ttl(message: pb.ShareRequest | pb.KeepRequest | pb.KeptResponse) -> float:

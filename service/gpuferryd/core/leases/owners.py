@@ -1,0 +1,123 @@
+"""Make leases for their owners, and tell those how each has ended."""
+
+import asyncio
+from functools import partial
+
+from gpuferry.errors import Error, InvalidRequest, NotFound
+from gpuferryd.core.clients.client import Client
+from gpuferryd.core.leases.lease import Lease, LeaseTerms
+from gpuferryd.core.memory.regions import RegionShape
+from gpuferryd.core.memory.tokens import Tokens
+from gpuferryd.core.planning.expected import Alike, kinds_of
+from gpuferryd.core.planning.planner import footprint, selected_parts
+from gpuferryd.core.planning.selection import Selection
+from gpuferryd.core.planning.views import Positions, view_of
+from gpuferryd.core.transfers.submission import Transfers
+from gpuferryd.runtime.checks import CheckBudget
+
+# What a lease costs its client's budget beside its index.
+_OVERHEAD = 2 << 10
+_MOST_REMEMBERED = 16_384
+
+
+def checked_kinds(
+    shape: RegionShape, selection: Selection, write: bool, budget: CheckBudget
+) -> list[Alike]:
+    """Raises if a transfer of all of it would be refused for its index. May run on any thread."""
+    if selection.spans:
+        raise InvalidRequest("selection: a lease takes a region or an index, not spans")
+    kinds = kinds_of("selection", (shape, selection), budget, ordered=False)
+    arrays = [term for term in selection.terms if isinstance(term, Positions)]
+    if write and arrays:
+        parts = selected_parts("", (shape, selection))
+        for spec in {part.spec for part in parts}:
+            budget.spend(5000 + 8 * len(arrays[0].values))
+            positions = view_of(spec, selection.terms).positions
+            if positions and (twice := positions.repeated) is not None:
+                raise InvalidRequest(f"selection: overlaps itself, since index {twice} repeats")
+    return kinds
+
+
+class LeaseOwners:
+    """Each lease is in its client's table from `grant` until it has ended and is quiet."""
+
+    def __init__(self, tokens: Tokens, transfers: Transfers) -> None:
+        self._tokens, self._transfers = tokens, transfers
+
+    def grant(
+        self, client: Client, number: int, terms: LeaseTerms, nonce: bytes, old_token: str = ""
+    ) -> str:
+        """Returns its token. A client that has returned gives the one that it had."""
+        region = client.region(terms.selection.region)
+        if (known := client.leases.get(number)) or number in client.lease_ends:
+            if known and _same(known.terms, terms):
+                return known.token
+            raise InvalidRequest(f"id: {number} already names another lease; use a new one")
+        cost, budget = footprint([terms.selection]) + _OVERHEAD, client.budgets.queued_bytes
+        progress = partial(_tell_progress, client, number)
+        lease = Lease(region, terms, self._tokens.end, progress, self._is_draining)
+        budget.take(cost)
+        try:
+            where = region, client.budgets.tokens, client.identity
+            token = self._tokens.add_lease(lease, *where, nonce, old_token)
+        except Error:
+            budget.give(cost)
+            raise
+        client.leases[number] = lease
+        lease.watchers[partial(self._ended, client, number, cost)] = None
+        lease.start(token)
+        return token
+
+    def _is_draining(self) -> bool:
+        return self._transfers.refusal is not None
+
+    def _ended(self, client: Client, number: int, cost: int, lease: Lease) -> None:
+        del client.leases[number]
+        client.budgets.queued_bytes.give(cost)
+        client.lease_ends[number] = lease.error
+        if len(client.lease_ends) > _MOST_REMEMBERED:
+            client.lease_ends.popitem(last=False)
+        # One that only the daemon's exit has ended comes back with its client.
+        if not (client.identity and lease.ended is self._transfers.stopped):
+            client.outbox.tell_lease(number, lease.succeeded, True, lease.error)
+
+    @staticmethod
+    def ended(client: Client, number: int) -> "asyncio.Future[Error | None]":
+        """A new future for how a lease ends. Cancelling it does nothing to the lease."""
+        future: asyncio.Future[Error | None] = asyncio.get_running_loop().create_future()
+
+        def resolve(lease: Lease) -> None:
+            if not future.done():
+                future.set_result(lease.error)
+
+        if lease := client.leases.get(number):
+            lease.watchers[resolve] = None
+            future.add_done_callback(lambda _: lease.watchers.pop(resolve, None))
+        elif number in client.lease_ends:
+            future.set_result(client.lease_ends[number])
+        else:
+            client.check_alive()
+            raise NotFound(f"lease {number}: never made, or ended too long ago")
+        return future
+
+    def cancel(self, client: Client, number: int) -> "asyncio.Future[Error | None] | None":
+        """Takes effect at once. The result, if any, ends when its memory is quiet."""
+        if lease := client.leases.get(number):
+            lease.cancel()
+        return self.ended(client, number) if number in client.leases else None
+
+
+def _tell_progress(client: Client, number: int, lease: Lease) -> None:
+    if client.identity:  # It has to tell our successor how many transfers are left.
+        client.outbox.tell_lease(number, lease.succeeded, False, None)
+
+
+def _same(one: LeaseTerms, other: LeaseTerms) -> bool:
+    """Whether the second is a retry of the first, which may well have less time left."""
+
+    def essence(terms: LeaseTerms) -> object:
+        region, _, part, index, _ = terms.selection
+        plain = [it.values.tolist() if isinstance(it, Positions) else it for it in index]
+        return region, part, plain, terms.write, terms.transfers
+
+    return essence(one) == essence(other)
