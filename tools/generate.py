@@ -15,16 +15,15 @@ KERNEL = ROOT / "clients/python/gpuferry/_shared/gpu/scatter.cu"
 def stubs() -> dict[Path, bytes]:
     protos = sorted(str(path) for path in (ROOT / "protos").rglob("*.proto"))
     with tempfile.TemporaryDirectory() as out:
-        outputs = [f"--python_out={out}", f"--mypy_out=quiet:{out}"]
+        outputs = [f"--python_out={out}", f"--mypy_out=quiet:{out}", f"--grpc_python_out={out}"]
         subprocess.run(
             [sys.executable, "-m", "grpc_tools.protoc", f"-I{ROOT}/protos", *outputs, *protos],
             env={**os.environ, "PATH": str(Path(sys.executable).parent)},
             check=True,
         )
-        return {
-            ROOT / "clients/python" / path.relative_to(out): path.read_bytes()
-            for path in Path(out).rglob("*_pb2.py*")
-        }
+        # The package hides any `gpuferry.v1` that a user generates, so it must bring their stub.
+        shipped = *Path(out).rglob("*_pb2.py*"), Path(out, "gpuferry/v1/ferry_pb2_grpc.py")
+        return {ROOT / "clients/python" / it.relative_to(out): it.read_bytes() for it in shipped}
 
 
 def ptx() -> bytes:
