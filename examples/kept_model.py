@@ -5,6 +5,9 @@
 
 Both workers run the same code. The checkpoint is deleted before the second starts, and both must
 generate the same tokens.
+
+It needs `pip install torch transformers`, and no GPU. It downloads distilgpt2 (about 350 MB) from
+Hugging Face, unless given --random-weights.
 """
 
 import argparse

@@ -4,6 +4,9 @@
     python examples/kv_offload.py --device cuda --allocate   # the faster kind of host memory
 
 Both requests must get the tokens that they would have got undisturbed.
+
+It needs `pip install torch transformers`, and no GPU. It downloads distilgpt2 (about 350 MB) from
+Hugging Face, unless given --random-weights. It imports kv_handoff.py, which must lie beside it.
 """
 
 import argparse

@@ -5,6 +5,9 @@ The model's input and output embeddings are one tensor under two names, which mo
 
     python examples/weight_sync.py                                  # distilgpt2 on the CPU
     python examples/weight_sync.py --device cuda --random-weights   # needs no download
+
+It needs `pip install torch transformers`, and no GPU. It downloads distilgpt2 (about 350 MB) from
+Hugging Face, unless given --random-weights.
 """
 
 import argparse
