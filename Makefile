@@ -38,6 +38,7 @@ test: .venv/has-test
 # Needs root, to make namespaces.
 test-containers: .venv/has-test
 	MUST_RUN=1 $(BIN)/pytest -q tests/transfers/test_liveness.py -k containers
+	MUST_RUN=1 $(BIN)/pytest -q tests/operations/test_default_run_dir.py
 
 # Each mix of today's client and daemons with the last release's.
 test-releases: .venv/has-test build/release-$(RELEASE)
@@ -49,7 +50,7 @@ build/release-%: | .venv/has-base
 	$(BIN)/pip install --quiet --no-deps --target $@ "$$source"
 
 # Needs Node.js, grpcurl and jq.
-test-clients: .venv/has-test
+test-clients: .venv/has-test .venv-tools/ready
 	command -v grpcurl && command -v jq
 	cd clients/node && npm ci
 	$(BIN)/pytest -q tests/clients

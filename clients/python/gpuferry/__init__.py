@@ -19,6 +19,8 @@ from gpuferry.errors import (
 from gpuferry.selection import Part, Selection
 from gpuferry.transfers import Receipt
 
+__version__ = "0.1.0"
+
 __all__ = [
     "AccessDenied",
     "Cancelled",

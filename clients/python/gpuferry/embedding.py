@@ -63,7 +63,7 @@ def embedded(**settings: Any) -> Iterator[Embedded]:
         if not (run_dir := settings.pop("run_dir", None)):
             run_dir = tempfile.mkdtemp(prefix="gpuferry-")
             stack.callback(shutil.rmtree, run_dir, ignore_errors=True)
-        run_dir = Path(run_dir).absolute()
+        run_dir = Path(os.path.expanduser(run_dir)).absolute()
         log = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         defaults = {
             "listen": "127.0.0.1:0",

@@ -13,7 +13,8 @@ tenantsDir: /run/gpuferry-tenants
 # NAME: its weight and budgets, as in the daemon's [tenants.NAME], without run_dir.
 tenants: {}
 
-# Any other daemon settings, by their names in docs/settings.md.
+# Any other daemon settings, by their names in docs/settings.md, such as
+# {staging_bytes: 512Mi, peer_timeout: 30s, socket_mode: 660}.
 settings: {}
 # Seconds that transfers get to finish. The pod's grace period follows from it.
 drainSeconds: 10

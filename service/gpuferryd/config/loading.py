@@ -4,21 +4,29 @@ import difflib
 import json
 import os
 import re
+import sys
 import tomllib
+from argparse import ArgumentParser
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import ValidationError, model_validator
-from pydantic_settings import SettingsError
+from pydantic_settings import CliSettingsSource, SettingsError
 
+import gpuferry
+from gpuferry._shared.text import printable
 from gpuferryd.config.settings import Settings, TenantSettings
 
 _NAMES = Settings.model_fields.keys()
-_FLAGS = [f"--{name.replace('_', '-')}" for name in (*_NAMES, "help")]
-_VARIABLES = [f"GPUFERRY_{name.upper()}" for name in (*_NAMES, "gpu_driver", "rocm_dma_buf")]
+_FLAGS = [f"--{name.replace('_', '-')}" for name in (*_NAMES, "help", "version")]
+_PREFIX = "GPUFERRY_"
+_VARIABLES = [_PREFIX + name.upper() for name in (*_NAMES, "gpu_driver", "rocm_dma_buf")]
 # What Kubernetes defines for a service whose name begins with ours.
 _SERVICE_LINK = re.compile(r"_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT(_\d+_\w+)?)$")
+# An empty variable is unset, but for these it also overrides the file. That is how an operator
+# closes a port that the file opens, and taking it as unset would leave the port open.
+_EMPTY_IS_A_VALUE = "listen", "advertise", "api_listen", "metrics", "peers", "rdma_devices"
 
 
 class _Given(Settings):
@@ -36,16 +44,49 @@ def load(arguments: Sequence[str]) -> Settings:
     for flag in (argument.partition("=")[0] for argument in arguments):
         if flag.startswith("--"):
             _check_name(flag.replace("--no-", "--"), _FLAGS)
-    for variable in os.environ:
-        if variable.upper().startswith("GPUFERRY_") and not _SERVICE_LINK.search(variable):
-            _check_name(variable.upper(), _VARIABLES)
     try:
-        given = _Given(_cli_parse_args=list(arguments))  # type: ignore[call-arg]
-        return Settings(**{**_read(given.config), **given.model_dump(exclude_unset=True)})
+        flags: CliSettingsSource[ArgumentParser] = CliSettingsSource(_Given)
+        flags.root_parser.add_argument(
+            "--version", action="version", version=f"gpuferryd {gpuferry.__version__}"
+        )
+        flags(args=list(arguments))
+        _check_variables()
+        given = _Given(_cli_settings_source=flags)  # type: ignore[call-arg]
+        return Settings(
+            **{**_read(given.config), **_emptied(), **given.model_dump(exclude_unset=True)}
+        )
     except SettingsError as error:
         raise ValueError(str(error)) from None
     except ValidationError as error:
         raise ValueError("\n".join(map(_explain, error.errors()))) from None
+
+
+def _check_variables() -> None:
+    """Refuse one that looks like a misspelt setting, and warn of any other that is unknown."""
+    unknown = sorted(
+        name
+        for name in map(str.upper, os.environ)
+        if name.startswith(_PREFIX) and name not in _VARIABLES
+    )
+    for name in unknown:
+        if not _SERVICE_LINK.search(name) and _is_like_a_setting(name):
+            _check_name(name, _VARIABLES)
+    if unknown:
+        # The log cannot be set up until the settings have been read.
+        names = printable(", ".join(unknown))
+        print(f"gpuferryd: warning: ignored, as no setting: {names}", file=sys.stderr)
+
+
+def _is_like_a_setting(variable: str) -> bool:
+    # The prefix is left out, since it makes any two names look alike.
+    name, *known = (it.removeprefix(_PREFIX) for it in (variable, *_VARIABLES))
+    extends_one = name.startswith(tuple(known))
+    return extends_one or bool(difflib.get_close_matches(name, known, cutoff=0.7))
+
+
+def _emptied() -> dict[str, str]:
+    empty = {name.upper() for name, value in os.environ.items() if not value}
+    return {name: "" for name in _EMPTY_IS_A_VALUE if _PREFIX + name.upper() in empty}
 
 
 def _nearest(wrong: str, names: Collection[str]) -> str:

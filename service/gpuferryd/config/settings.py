@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Sequence
 from itertools import permutations
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
@@ -13,20 +12,27 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     Field,
-    FilePath,
     IPvAnyNetwork,
     StringConstraints,
     ValidationInfo,
     field_validator,
     model_validator,
 )
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+from pydantic_settings import (
+    BaseSettings,
+    EnvSettingsSource,
+    NoDecode,
+    PydanticBaseSettingsSource,
+    SettingsConfigDict,
+)
+
+from gpuferry._shared.target import default_run_dir
+from gpuferryd.config.values import AnyCase, Directory, File, Mode, Seconds, Size
 
 MIB, GIB = 1 << 20, 1 << 30
 TransportName = Literal["local", "rdma", "tcp"]
 TRANSPORTS: tuple[TransportName, ...] = get_args(TransportName)
 DEFAULT_TENANT = "default"
-_MODE = "^0?[0-7]{3}$"
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -45,7 +51,7 @@ def is_loopback(address: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
-        return host == "localhost"
+        return host.lower() == "localhost"
 
 
 def _address(text: str) -> str:
@@ -81,20 +87,22 @@ def _no_switch_for_a_number(cls: type[BaseModel], value: object, info: Validatio
 class TenantSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     """One table under `tenants`. A budget that is left out does not limit the tenant."""
 
-    run_dir: Path | None = Field(None, description="Its sockets' directory. Not for `default`.")
-    socket_mode: str | None = Field(None, pattern=_MODE, description="If not the daemon's.")
+    run_dir: Directory | None = Field(
+        None, description="Its sockets' directory. Not for `default`."
+    )
+    socket_mode: Mode | None = Field(None, description="If not the daemon's.")
     weight: float = Field(1, ge=0.001, le=1000, description="Its share of what is busy.")
     clients: int | None = _limit("Its attached clients.")
     regions: int | None = _limit("As `client_regions`, for all its clients together.")
     parts: int | None = _limit("Likewise.")
     mappings: int | None = _limit("Likewise.")
-    mapped_bytes: int | None = _limit("Likewise.")
-    allocated_bytes: int | None = _limit("Likewise.")
+    mapped_bytes: Size | None = _limit("Likewise.")
+    allocated_bytes: Size | None = _limit("Likewise.")
     descriptors: int | None = _limit("Likewise.")
     tokens: int | None = _limit("Likewise.")
-    queued_bytes: int | None = _limit("Likewise.")
-    unread_bytes: int | None = _limit("Likewise.")
-    kept_bytes: int | None = _limit("The memory of its kept regions.")
+    queued_bytes: Size | None = _limit("Likewise.")
+    unread_bytes: Size | None = _limit("Likewise.")
+    kept_bytes: Size | None = _limit("The memory of its kept regions.")
 
     _typed = field_validator("*", mode="before")(_no_switch_for_a_number)
 
@@ -115,15 +123,15 @@ class Settings(BaseSettings):
         frozen=True,
     )
 
-    config: FilePath | None = Field(
+    config: File | None = Field(
         None, description="A TOML file of settings. Flags win over variables, and both over it."
     )
-    run_dir: Path = Field(
-        Path("/run/gpuferry"), description="The directory for local.sock and grpc.sock."
+    run_dir: Directory = Field(
+        default_factory=default_run_dir,
+        description="The directory for local.sock and grpc.sock. By default /run/gpuferry, "
+        "or /tmp/gpuferry-UID for a user who cannot write there.",
     )
-    socket_mode: str = Field(
-        "660", pattern=_MODE, description="The sockets' permissions, in octal."
-    )
+    socket_mode: Mode = Field("660", description="The sockets' permissions, in octal.")
     tenants: dict[TenantName, TenantSettings] = Field(
         {}, max_length=64, description="A table for each tenant; as a flag or variable, JSON."
     )
@@ -135,36 +143,36 @@ class Settings(BaseSettings):
     peers: Annotated[list[IPvAnyNetwork], NoDecode, BeforeValidator(_listed)] = Field(
         [], description="CIDR,... that it may dial. By default loopback, if it listens there."
     )
-    transports: Annotated[list[TransportName], NoDecode, BeforeValidator(_listed)] = Field(
-        list(TRANSPORTS), description="Those that it may use."
-    )
+    transports: Annotated[
+        list[Annotated[TransportName, AnyCase]], NoDecode, BeforeValidator(_listed)
+    ] = Field(list(TRANSPORTS), description="Those that it may use.")
     api_listen: Address = Field("", description="HOST:PORT for gRPC clients over TCP.")
-    tls_cert: FilePath | None = Field(None, description="This daemon's certificate chain (PEM).")
-    tls_key: FilePath | None = Field(None, description="Its private key (PEM).")
-    tls_ca: FilePath | None = Field(None, description="The authorities that it trusts (PEM).")
+    tls_cert: File | None = Field(None, description="This daemon's certificate chain (PEM).")
+    tls_key: File | None = Field(None, description="Its private key (PEM).")
+    tls_ca: File | None = Field(None, description="The authorities that it trusts (PEM).")
     insecure: bool = Field(False, description="Allow TCP off loopback without mutual TLS.")
     encrypt_payloads: bool = Field(False, description="Encrypt payloads between nodes too.")
-    peer_timeout: float = Field(
+    peer_timeout: Seconds = Field(
         10, ge=0.1, le=3600, description="Seconds of silence after which a peer counts as gone."
     )
-    owner_timeout: float = Field(
+    owner_timeout: Seconds = Field(
         10, ge=0.1, description="The same for a client whose own thread has to copy its memory."
     )
     tcp_sockets: int = _count(8, "Payload sockets per link in each direction.", most=64)
-    eager_bytes: int = Field(
+    eager_bytes: Size = Field(
         8 * MIB,
         ge=32 << 10,
         le=8 * MIB,
         description="Over TCP, a transfer of up to this size travels with its request.",
     )
-    drain_timeout: float = Field(
+    drain_timeout: Seconds = Field(
         10, ge=0, description="Seconds that transfers get to finish after SIGTERM."
     )
     exit_with_stdin: bool = Field(False, description="Stop when standard input is closed.")
-    log_level: Literal["debug", "info", "warning", "error"] = Field(
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = Field(
         "info", description="With debug, every driver call is logged."
     )
-    log_format: Literal["auto", "text", "json"] = Field(
+    log_format: Annotated[Literal["auto", "text", "json"], AnyCase] = Field(
         "auto", description="auto is text on a terminal, and JSON otherwise."
     )
 
@@ -179,16 +187,16 @@ class Settings(BaseSettings):
     rdma_ack_timeout: int = _count(
         16, "A queue pair fails after seven waits of 4.096 us times two to this power.", 8, 24
     )
-    rdma_retry_seconds: float = Field(
+    rdma_retry_seconds: Seconds = Field(
         5, ge=0.1, description="How long a failed rail or registration is left alone."
     )
     rdma_queue_pairs: int = _count(4, "Windows at once on a rail, in each direction.", most=16)
     rdma_queue_depth: int = _count(4096, "Work requests in a send queue.", 4, 16_384)
-    rdma_window_bytes: int = _count(32 * MIB, "The largest window.", 1 << 16, GIB)
-    rdma_chunk_bytes: int = _count(
+    rdma_window_bytes: Size = _count(32 * MIB, "The largest window.", 1 << 16, GIB)
+    rdma_chunk_bytes: Size = _count(
         32 * MIB, "Memory is registered this much at a time, holding the loop.", 1 << 16, GIB
     )
-    rdma_min_piece: int = _count(
+    rdma_min_piece: Size = _count(
         16 << 10, "Pieces that are smaller on average are gathered, not posted one by one."
     )
     rdma_processing_hint: int | None = Field(
@@ -205,10 +213,10 @@ class Settings(BaseSettings):
     max_streams: int = _count(8, "Streams per GPU. One is kept for small copies.", least=2)
     max_events: int = _count(64, "Events per GPU.")
     max_poll: int = _count(16, "Event queries per stream in one pass of the loop.")
-    spin_seconds: float = Field(
+    spin_seconds: Seconds = Field(
         0.002, ge=0, le=1, description="How long the loop polls after work before it sleeps."
     )
-    max_spin_seconds: float = Field(
+    max_spin_seconds: Seconds = Field(
         0.05,
         ge=0,
         le=1,
@@ -217,14 +225,14 @@ class Settings(BaseSettings):
     host_threads: int = _count(
         0, "Threads that copy host memory. 0: one per core, at most 12.", least=0
     )
-    staging_bytes: int = _count(
+    staging_bytes: Size = _count(
         256 * MIB, "Pinned host memory for staging, half for each direction.", least=32 * MIB
     )
     kernel_across_pcie: bool = Field(
         True, description="While a GPU is idle, let a kernel reach scattered host memory itself."
     )
 
-    slow_seconds: float = Field(
+    slow_seconds: Seconds = Field(
         1, gt=0, description="A transfer that takes longer is logged, and stays listed for longer."
     )
     listed_transfers: int = _count(
@@ -236,16 +244,16 @@ class Settings(BaseSettings):
 
     max_pieces: int = _count(2_097_152, "Pieces on either side of one transfer.")
     max_parts: int = _count(65_536, "Parts in one region.")
-    max_message_bytes: int = _count(128 * MIB, "The size of one request.", 4 * MIB, GIB)
-    inbound_bytes: int = _count(
+    max_message_bytes: Size = _count(128 * MIB, "The size of one request.", 4 * MIB, GIB)
+    inbound_bytes: Size = _count(
         384 * MIB,
         "Requests over 256 KiB, from all senders, until checked. At least 3 x `max_message_bytes`.",
         least=16 * MIB,
     )
-    message_timeout: float = Field(
+    message_timeout: Seconds = Field(
         60, ge=0.1, description="Seconds that a request over 256 KiB, or over gRPC, has to arrive."
     )
-    max_notification_bytes: int = _count(65_536, "The size of one notification.", most=MIB)
+    max_notification_bytes: Size = _count(65_536, "The size of one notification.", most=MIB)
     max_unread: int = _count(65_536, "Unread notifications per token.")
     max_in_flight: int = _count(4096, "A client's running transfers; its next one waits.")
     max_links: int = _count(1024, "Links in each direction.")
@@ -254,17 +262,31 @@ class Settings(BaseSettings):
     client_regions: int = _count(65_536, "A client's open regions.")
     client_parts: int = _count(1_048_576, "Parts in all of a client's regions.")
     client_mappings: int = _count(16_384, "Allocations mapped for a client.")
-    client_mapped_bytes: int = _count(4096 * GIB, "Memory mapped for a client.")
-    client_allocated_bytes: int = _count(16 * GIB, "Memory that the daemon allocates for a client.")
+    client_mapped_bytes: Size = _count(4096 * GIB, "Memory mapped for a client.")
+    client_allocated_bytes: Size = _count(
+        16 * GIB, "Memory that the daemon allocates for a client."
+    )
     client_descriptors: int = _count(16_384, "Descriptors that a client has deposited.")
     client_tokens: int = _count(262_144, "A client's live tokens.")
     client_calls: int = _count(16_384, "A client's calls that wait in the daemon.")
-    client_queued_bytes: int = _count(GIB, "Memory for a client's requests and plans.")
-    client_unread_bytes: int = _count(
+    client_queued_bytes: Size = _count(GIB, "Memory for a client's requests and plans.")
+    client_unread_bytes: Size = _count(
         256 * MIB, "A client's unread notifications. One token may take a quarter."
     )
 
     _typed = field_validator("*", mode="before")(_no_switch_for_a_number)
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        # In `model_config`, some releases would apply this to flags too, and ignore `--listen=`.
+        return init_settings, EnvSettingsSource(settings_cls, env_ignore_empty=True)
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:

@@ -28,7 +28,7 @@ from gpuferry._session.reconnect.record import RecordedRegion
 from gpuferry._shared import ring
 from gpuferry._shared.compact import LONGEST_DESCRIPTION
 from gpuferry._shared.pages import new_sealed_file
-from gpuferry._shared.target import default_target
+from gpuferry._shared.target import await_default_target
 from gpuferry._streams import signals
 from gpuferry._streams.progress import ProgressThread
 from gpuferry.errors import Error, InvalidRequest, LimitExceeded, Unavailable, Unsupported
@@ -83,7 +83,7 @@ class Session:
         """
         if not (timeout := seconds(timeout, "timeout")):
             raise InvalidRequest("timeout: must not be 0")
-        target = os.fspath(target or default_target())
+        target = os.fspath(target or await_default_target(timeout))
         if "://" not in target:  # The working directory may have changed by the next restart.
             target = os.fspath(Path(target).absolute())
         self.timeout, self._identity, self._where = timeout, identity, (target, credentials)

@@ -11,7 +11,9 @@ import typer
 from google.protobuf.json_format import MessageToJson
 from google.protobuf.message import Message
 
+from gpuferry import __version__
 from gpuferry._shared.gpu import driver
+from gpuferry._shared.target import typed_path
 from gpuferry._shared.text import printable
 from gpuferry.bench import far, report
 from gpuferry.bench.engine import Engine, Ferry
@@ -32,17 +34,55 @@ app = typer.Typer(
     add_completion=False,
 )
 
+
+def _run_dir(text: str | None) -> str | None:
+    try:
+        return text and typed_path(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"gpuferry {__version__}")
+        raise typer.Exit
+
+
 Device = Annotated[
     str | None, typer.Option(help="cpu or cuda:N.", show_default="the first GPU, else cpu")
 ]
 Target = Annotated[
     str | None,
-    typer.Option(help="A daemon's run directory.", show_default="$GPUFERRY_RUN_DIR, /run/gpuferry"),
+    typer.Option(
+        "--target",
+        "--run-dir",
+        callback=_run_dir,
+        help="A daemon's run directory.",
+        show_default="$GPUFERRY_RUN_DIR, /run/gpuferry, /tmp/gpuferry-UID",
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
 TwoDaemons = Annotated[
     bool, typer.Option("--two-daemons", help="Go between two private daemons, over loopback TCP.")
 ]
+
+
+@app.callback()
+def before_any_command(
+    context: typer.Context,
+    run_dir: Annotated[
+        str | None,
+        typer.Option(callback=_run_dir, help="A daemon's run directory, for any command."),
+    ] = None,
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    if run_dir:
+        os.environ["GPUFERRY_RUN_DIR"] = run_dir
+        # The variable alone would leave the benchmark on a private daemon.
+        context.default_map = {"bench": {"target": run_dir}}
 
 
 @app.command()
@@ -64,6 +104,9 @@ def bench_command(peers: Callable[[Ferry, Setup, bool], Sequence[Engine]]) -> Ca
         target: Annotated[
             str | None,
             typer.Option(
+                "--target",
+                "--run-dir",
+                callback=_run_dir,
                 help="A running daemon.",
                 show_default="a private one; with --serve or --receiver, this node's",
             ),

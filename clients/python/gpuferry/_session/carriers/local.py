@@ -14,6 +14,7 @@ from gpuferry._session.carriers.ring import Ring
 from gpuferry._shared.compact import DOORBELL, Bytes
 from gpuferry._shared.framing import LARGE_FRAME, FrameSocket, framed
 from gpuferry._shared.ring import SOCKET_WRITES
+from gpuferry._shared.target import check_ownership
 from gpuferry.errors import AccessDenied, LimitExceeded, Unavailable
 from gpuferry.v1.local_pb2 import Request, Response
 
@@ -182,6 +183,7 @@ def _dial(path: Path, timeout: float) -> socket.socket:
         sock = socket.socket(socket.AF_UNIX)
         sock.setblocking(False)
         try:
+            check_ownership(path.parent)
             sock.connect(str(path))
             return sock
         except OSError as error:
