@@ -1,7 +1,8 @@
 """Prefill in one process and decode in another, with the KV cache moved by gpuferry.
 
 Each worker keeps a paged cache, as an inference server does, and the request's blocks lie at
-different places in the two. The tokens must be exactly those that a single process produces.
+different places in the two. Decode leases its blocks, and prefill puts to the leases' tokens. The
+result must be exactly that of a single process.
 
     python examples/kv_handoff.py                                  # distilgpt2 on the CPU
     python examples/kv_handoff.py --device cuda --random-weights   # needs no download
@@ -9,6 +10,9 @@ different places in the two. The tokens must be exactly those that a single proc
 
 With ranks, each side's cache is split by heads as tensor parallelism splits it, one region to a
 rank. The ranks of a side share a process and one whole model here; the transfers are the real ones.
+
+It needs `pip install torch transformers`, and no GPU. It downloads distilgpt2 (about 350 MB) from
+Hugging Face, unless given --random-weights.
 """
 
 import argparse
@@ -16,6 +20,7 @@ import inspect
 import multiprocessing
 import sys
 from contextlib import ExitStack
+from itertools import pairwise
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -96,36 +101,33 @@ class PagedCache:
             cache.update(both[:1].contiguous(), both[1:].contiguous(), number)
         return cache
 
-    def send(
-        self, ferry: gpuferry.Client, rank: int, token: str, blocks: list[int], note: bytes
-    ) -> gpuferry.Transfer:
-        """Give one decode rank its heads, from whichever of our ranks hold them."""
-        theirs = ferry.open(token)
-        count = theirs.parts[0].shape[3]
-        sources, destinations = [], []
-        for number, ours in enumerate(self.regions):
-            our_first, their_first = number * self.heads, rank * count
-            first, end = (
-                max(our_first, their_first),
-                min(our_first + self.heads, their_first + count),
-            )
-            if first < end:
-                sources.append(ours[:, self.blocks, :, first - our_first : end - our_first])
-                destinations.append(theirs[:, blocks, :, first - their_first : end - their_first])
-        # No synchronize: the transfer starts after the work queued on our stream.
-        return ferry.put(sources, destinations, notify=note)
+    def shares(self, others: int) -> list[gpuferry.Selection]:
+        """The request's blocks, cut wherever a rank of either side ends. Both sides cut alike."""
+        total = self.heads * len(self.regions)
+        edges = sorted({*range(0, total, self.heads), *range(0, total, total // others), total})
+        shares = []
+        for first, end in pairwise(edges):
+            rank, head = divmod(first, self.heads)
+            shares.append(self.regions[rank][:, self.blocks, :, head : head + end - first])
+        return shares
 
 
 def decode_worker(options: argparse.Namespace, run_dir: str, length: int, pipe: Connection) -> None:
     model = load_model(options)
-    with gpuferry.connect(run_dir) as ferry:
+    with gpuferry.connect(run_dir, name="decode") as ferry:
         paged = PagedCache(ferry, model, length, options.decode_ranks, seed=2)
         if model.device.type == "cuda":
             torch.cuda.synchronize()  # Nothing orders a sender after this process's streams.
-        pipe.send(([region.share(write=True) for region in paged.regions], paged.blocks))
-        # Each notification arrives after that rank's blocks do.
-        (first,) = {int(region.receive(timeout=300)) for region in paged.regions}
-        pipe.send(decode(model, paged.load(), first, options.tokens))
+        with ExitStack() as leased:  # Whatever happens, the blocks are quiet after this block.
+            shares = paged.shares(options.prefill_ranks)
+            leases = [leased.enter_context(it.lease(write=True, timeout=300)) for it in shares]
+            pipe.send([lease.token for lease in leases])
+            try:
+                for lease in leases:
+                    lease.wait()
+            except gpuferry.Error as error:  # The sender has failed, died or taken too long.
+                sys.exit(f"no cache for this request: {error}")
+        pipe.send(decode(model, paged.load(), pipe.recv(), options.tokens))
 
 
 def main() -> None:
@@ -143,7 +145,7 @@ def main() -> None:
 
     with ExitStack() as stack:
         daemons = [stack.enter_context(gpuferry.embedded()) for _ in range(1 + options.two_daemons)]
-        ferry = stack.enter_context(daemons[0].connect())
+        ferry = stack.enter_context(gpuferry.connect(daemons[0].run_dir, name="prefill"))
         context = multiprocessing.get_context("spawn")
         pipe, theirs = context.Pipe()
         arguments = options, daemons[-1].run_dir, len(prompt), theirs
@@ -153,10 +155,13 @@ def main() -> None:
 
         model = load_model(options)
         paged = PagedCache(ferry, model, len(prompt), options.prefill_ranks, seed=1)
-        tokens, blocks = pipe.recv()
+        tokens = pipe.recv()
         cache, first = prefill(model, prompt)
         paged.store(cache)
-        sent = [paged.send(ferry, *rank, blocks, b"%d" % first) for rank in enumerate(tokens)]
+        pipe.send(first)
+        # No synchronize: each transfer starts after the work queued on our stream.
+        shares = zip(paged.shares(options.decode_ranks), tokens, strict=True)
+        sent = [ferry.put(share, token, label="request 1") for share, token in shares]
         for receipt in map(gpuferry.Transfer.wait, sent):
             print(f"moved {receipt.nbytes:,} bytes by {receipt.path} ({receipt.transport})")
         handed_over = pipe.recv()

@@ -54,7 +54,7 @@ def test_it_hears_of_a_transfer_that_never_reached_it(ferry, owner):
     lease = owner.allocate(8).lease(write=True, transfers=2)
     with pytest.raises(gpuferry.InvalidRequest, match="out of range"):
         ferry.put(ferry.allocate(8)[[8]], lease.token).wait()
-    with pytest.raises(gpuferry.InvalidRequest, match="a transfer failed.*out of range"):
+    with pytest.raises(gpuferry.InvalidRequest, match=r"a transfer failed.*out of range"):
         lease.wait(2)
     assert_dead(ferry, lease.token, "a transfer failed")
 

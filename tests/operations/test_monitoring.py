@@ -105,6 +105,8 @@ def test_every_query_of_the_dashboard_gets_data(tmp_path, monkeypatch):
             ferry.put(plain, mine[0]).wait()
             with pytest.raises(gpuferry.InvalidRequest):
                 ferry.put(mine[0], mine[:]).wait()
+            with pytest.raises(gpuferry.AccessDenied):
+                ferry.put(mine, owned.share()).wait()
             with suppress(OSError):  # It is still starting.
                 for query in list(empty):
                     values = (float(it["value"][1]) for it in ask("query", query=query)["result"])

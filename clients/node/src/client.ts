@@ -1,18 +1,18 @@
 /** Connecting, and the calls that belong to no one region. */
 
-import { resolve } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import { ChannelCredentials } from "@grpc/grpc-js";
-import { Connection, rpc } from "./connection.js";
+import { Connection, LONGEST_TIMER_MS, rpc } from "./connection.js";
 import { FerryError } from "./errors.js";
-import { Priority, type StatusResponse } from "./generated/gpuferry/v1/ferry_pb.js";
+import { Priority } from "./generated/gpuferry/v1/ferry_pb.js";
+import type * as pb from "./generated/gpuferry/v1/ferry_pb.js";
 import { allExact, type Int } from "./integers.js";
 import { Region, RemoteRegion } from "./regions.js";
 import { Selection } from "./selection.js";
+import { address, defaultTarget } from "./target.js";
 import { Transfer } from "./transfer.js";
 
 const RETRY_MS = 100;
-const LONGEST_TIMER_MS = 2 ** 31 - 1;
 const PRIORITIES = { high: Priority.HIGH, normal: Priority.UNSPECIFIED, low: Priority.LOW };
 
 export interface ConnectOptions {
@@ -43,21 +43,26 @@ export interface TransferOptions {
   transport?: "local" | "rdma" | "tcp";
   /** Refuse rather than bounce through host memory. */
   direct?: boolean;
+  /** Short text that listings and logs show. */
+  label?: string;
 }
 
-/** Two equally long lists make one transfer. */
-export type Side = Selection | readonly Selection[];
+export type TransferFilters = Partial<Omit<pb.TransfersRequest, "$typeName" | "$unknown">>;
+
+/** A token stands for all that it reaches. Two equally long lists make one transfer. */
+export type Side = Selection | string | readonly (Selection | string)[];
 
 /** `target` is a daemon's run directory, "grpc+unix:///path" or "grpc://host:port". */
 export async function connect(
-  target = process.env.GPUFERRY_RUN_DIR || "/run/gpuferry",
+  target?: string,
   { name, timeout = 10, credentials = ChannelCredentials.createInsecure() }: ConnectOptions = {},
 ): Promise<Client> {
   if (!(timeout > 0)) throw new FerryError("INVALID_ARGUMENT", "timeout: must be positive");
   const patienceMs = Math.min(timeout * 1000, LONGEST_TIMER_MS);
   const deadline = performance.now() + patienceMs;
   for (;;) {
-    const connection = new Connection(address(target), credentials, patienceMs);
+    const where = target ?? defaultTarget();
+    const connection = new Connection(address(where), credentials, patienceMs);
     try {
       await connection.attach(name);
       return new Client(connection);
@@ -65,17 +70,11 @@ export async function connect(
       if (!(error instanceof FerryError)) throw error;
       connection.end(error);
       if (error.code !== "UNAVAILABLE" || performance.now() >= deadline) {
-        throw new FerryError(error.code, `cannot attach to ${target}: ${error.message}`);
+        throw new FerryError(error.code, `cannot attach to ${where}: ${error.message}`);
       }
     }
     await sleep(RETRY_MS);
   }
-}
-
-function address(target: string): string {
-  if (target.startsWith("grpc://")) return target.replace("grpc://", "dns:");
-  if (target.startsWith("grpc+unix://")) return target.replace("grpc+unix://", "unix:");
-  return `unix:${resolve(target, "grpc.sock")}`;
 }
 
 /** Keeps the process alive until it is closed. */
@@ -109,8 +108,13 @@ export class Client {
     return this.#submit(rpc.get, source, destination, options);
   }
 
-  status(): Promise<StatusResponse> {
+  status(): Promise<pb.StatusResponse> {
     return this.#connection.call(rpc.status, {});
+  }
+
+  /** The running and recent transfers of this client's tenant. */
+  transfers(filters: TransferFilters = {}): Promise<pb.TransfersResponse> {
+    return this.#connection.call(rpc.transfers, filters);
   }
 
   /** Cancels its transfers and ends its regions and tokens. Closing again is harmless. */
@@ -133,7 +137,7 @@ export class Client {
     method: typeof rpc.put | typeof rpc.get,
     source: Side,
     destination: Side,
-    { notify, timeout, after = [], priority = "normal", transport, direct }: TransferOptions,
+    { notify, timeout, after = [], priority = "normal", transport, direct, label }: TransferOptions,
   ): Promise<Transfer> {
     const connection = this.#connection;
     if (connection.ended) throw new FerryError("UNAVAILABLE", connection.ended.message);
@@ -151,6 +155,7 @@ export class Client {
       priority: PRIORITIES[priority],
       transport,
       direct,
+      label,
     };
     const transfer = new Transfer(connection, fields.id);
     try {

@@ -9,6 +9,7 @@ import { decodeError, FerryError } from "./errors.js";
 import { FerryService } from "./generated/gpuferry/v1/ferry_pb.js";
 
 export const rpc = FerryService.method;
+export const LONGEST_TIMER_MS = 2 ** 31 - 1;
 
 type Method<Kind> = DescMethod & { methodKind: Kind };
 type Request<M extends DescMethod> = MessageInitShape<M["input"]>;
@@ -53,7 +54,7 @@ export class Connection {
         const code = this.#header.get("gpuferry-client").length
           ? grpc.status.UNAVAILABLE
           : error.code;
-        this.end(decodeError(code, error.details));
+        this.end(decodeError(code, causeOf(error)));
       });
       stream.on("end", () => this.end(new FerryError("UNAVAILABLE", "the daemon has hung up")));
       return (this.#attachment = stream);
@@ -164,5 +165,26 @@ function encode<S extends DescMessage>(schema: S, fields: MessageInitShape<S>): 
 }
 
 function translate(error: grpc.ServiceError): FerryError {
-  return decodeError(error.code, error.details);
+  return decodeError(error.code, causeOf(error));
+}
+
+const CAUSES: [RegExp, string][] = [
+  [/ECONNREFUSED/, "nothing listens there"],
+  [/ENOENT/, "there is no socket there"],
+  [/EACCES/, "this user may not open its socket"],
+  [/name resolution|ENOTFOUND/i, "its name cannot be resolved"],
+  [/certificate|ssl|tls/i, "the TLS handshake failed; both ends need TLS from one authority"],
+  [/method not found/i, "this daemon's release has no such call"],
+  [/larger than max/i, "the request exceeds max_message_bytes"],
+];
+
+/** The daemon's own words, or ours in place of gRPC's. */
+function causeOf({ code, details, metadata }: grpc.ServiceError): string {
+  if (metadata?.get("gpuferry-refusal").length) return details;
+  // A daemon of release 0.1 does not mark its refusals, but they begin as none of gRPC's do.
+  if (/^((a|the|this|peer) |[a-z_]+: )/.test(details)) return details;
+  const known = CAUSES.find(([mark]) => mark.test(details));
+  const { UNAVAILABLE, CANCELLED, INTERNAL, UNKNOWN } = grpc.status;
+  const isBroken = [UNAVAILABLE, CANCELLED, INTERNAL, UNKNOWN].includes(code);
+  return known?.[1] ?? (isBroken ? "the connection has closed" : details);
 }

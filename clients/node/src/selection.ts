@@ -1,15 +1,18 @@
 /** Ways to name some of a region's bytes. */
 
 import type { MessageInitShape } from "@bufbuild/protobuf";
-import type { Connection } from "./connection.js";
+import { type Connection, rpc } from "./connection.js";
 import { FerryError } from "./errors.js";
 import type { IndexSchema, SelectionSchema } from "./generated/gpuferry/v1/memory_pb.js";
 import { allExact, exact, exactIfGiven, type Int } from "./integers.js";
+import { Lease, type LeaseOptions } from "./lease.js";
 
 /** One term of an index: a position, positions, a slice, or all the dimensions left over. */
 export type Index = Int | Iterable<Int> | { start?: Int; stop?: Int; step?: Int } | "...";
 
 type Fields = Omit<MessageInitShape<typeof SelectionSchema>, "$typeName" | "$unknown">;
+
+let lastLeaseId = 0n;
 
 export class Selection {
   readonly #fields: Fields;
@@ -21,7 +24,15 @@ export class Selection {
     this.#fields = fields;
   }
 
-  static encode(selection: Selection, sender: Connection): Fields {
+  /** A lease, whose token reaches only this selection of the client's own region. */
+  async lease({ write, transfers, timeout }: LeaseOptions = {}): Promise<Lease> {
+    const request = { id: ++lastLeaseId, selection: this.#fields, write, transfers, timeout };
+    const { token } = await this.connection.call(rpc.lease, request);
+    return new Lease(this.connection, request.id, token);
+  }
+
+  static encode(selection: Selection | string, sender: Connection): Fields {
+    if (typeof selection === "string") return { target: { case: "token", value: selection } };
     // To another client, the same region number would mean other memory.
     if (selection.connection !== sender) {
       throw new FerryError("INVALID_ARGUMENT", "a region belongs to another client");

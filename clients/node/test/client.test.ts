@@ -44,6 +44,39 @@ for (const device of ["cpu", "cuda:0"]) {
   });
 }
 
+test("a lease reaches only its selection, and ends with its transfer", async () => {
+  const mine = await ferry.allocate([2, 2]);
+  await mine.write(Buffer.from("abcd"));
+  const owned = await owner.allocate([4, 2]);
+  const lease = await owned.select([3, 1]).lease({ write: true });
+  await assert.rejects(lease.wait({ timeout: 0.01 }), TimeoutError);
+  assert.equal(lease.done(), false);
+  const receipt = await (await ferry.put(mine, lease.token, { label: "req-17" })).wait();
+  await lease.wait({ timeout: 5 });
+  assert.ok(lease.done() && receipt.waited <= receipt.seconds);
+  assert.equal(String(await owned.read()), "\0\0cd\0\0ab");
+  await fails(ferry.open(lease.token), "PERMISSION_DENIED", /lease has ended/);
+  const [here, there] = await Promise.all(
+    [ferry, owner].map(async (it) => (await it.transfers({ label: "req-17" })).transfers[0]),
+  );
+  assert.equal(here!.id, there!.id);
+});
+
+test("a lease fails if it is cancelled, or its holder goes", async () => {
+  const owned = await owner.allocate(8);
+  const [cancelled, abandoned] = await Promise.all([owned.lease(), owned.lease()]);
+  await cancelled.cancel();
+  assert.ok(cancelled.done());
+  await fails(cancelled.wait(), "CANCELLED");
+  await ferry.open(abandoned.token);
+  await ferry.close();
+  await fails(abandoned.wait({ timeout: 2 }), "UNAVAILABLE", /holder 'from node'/);
+});
+
+test("a daemon that is not there is reported in plain words", async () => {
+  await fails(connect("/nowhere", { timeout: 0.1 }), "UNAVAILABLE", /: there is no socket there$/);
+});
+
 test("selections move only what they name", async () => {
   const { mine, owned, theirs } = await pair(Buffer.from("abcdefghijkl"), [3, 4]);
   const sources = [mine.select([2, 0], { step: 2 }), mine.select("...", -1), mine.spans([5, 1], 1)];

@@ -29,9 +29,9 @@ def connect(
 ) -> "Client":
     """Attach to a daemon.
 
-    `target` is its run directory (by default `$GPUFERRY_RUN_DIR`, then `/run/gpuferry`), or
-    `grpc+unix:///path` or `grpc://host:port`, for which `credentials` sets up TLS. `timeout`
-    bounds the wait for the daemon to appear, and later for its answers to calls.
+    `target` is its run directory (by default `$GPUFERRY_RUN_DIR`, `/run/gpuferry`, or the user's
+    own), or `grpc+unix:///path` or `grpc://host:port`, for which `credentials` sets up TLS.
+    `timeout` bounds the wait for the daemon to appear, and later for its answers to calls.
 
     If the daemon goes, the client waits `reconnect` seconds for its successor, and then carries on
     with the same regions, tokens and prepared transfers.

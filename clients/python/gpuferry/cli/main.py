@@ -23,6 +23,7 @@ from gpuferry.blocking import connect
 from gpuferry.cli import doctor as checks
 from gpuferry.cli import regions as listing
 from gpuferry.cli import status as state
+from gpuferry.cli import transfers as history
 from gpuferry.cli.demo import demo as run_demo
 from gpuferry.embedding import embedded
 from gpuferry.errors import Error, InvalidRequest, Unsupported
@@ -172,6 +173,31 @@ def top(
     """The same, live, with rates. Ctrl-C ends it."""
     with _explained(), suppress(KeyboardInterrupt):
         state.top(target, interval, count)
+
+
+@app.command()
+def transfers(
+    target: Target = None,
+    json: Json = False,
+    state: Annotated[
+        list[str] | None,
+        typer.Option(help="running, done, failed, refused or slow. Repeat it for several."),
+    ] = None,
+    number: Annotated[str, typer.Option("--id", help="The same on both nodes.")] = "",
+    client: Annotated[str, typer.Option(help="Text in the client's name.")] = "",
+    label: Annotated[str, typer.Option(help="Text in the label.")] = "",
+    peer: Annotated[str, typer.Option(help="Text in the other node's address.")] = "",
+    tenant: Annotated[str, typer.Option(help="A tenant's name.")] = "",
+    limit: Annotated[int, typer.Option(min=1, max=4096, help="List at most so many.")] = 100,
+) -> None:
+    """List running and recent transfers, with those that other nodes have started."""
+    texts = {"id": number, "client": client, "label": label, "peer": peer, "tenant": tenant}
+    with _explained():
+        listed = history.fetch(target, texts, state or [], limit)
+    if json:
+        typer.echo(_as_json(listed))
+    else:
+        rich.print(history.shown(listed))
 
 
 @app.command()

@@ -4,16 +4,24 @@ from rich.console import Group
 from rich.filesize import decimal
 from rich.text import Text
 
+from gpuferry._session.session import checked_text
 from gpuferry._shared.target import default_target
 from gpuferry._shared.text import printable
 from gpuferry.cli.status import table
 from gpuferry.v1.ferry_pb2 import TransfersRequest, TransfersResponse, TransferStatus
 
 
-def fetch(target: str | None, wanted: TransfersRequest) -> TransfersResponse:
+def fetch(
+    target: str | None, texts: dict[str, str], states: list[str], limit: int
+) -> TransfersResponse:
     # As for its status, this does not attach, and gRPC is loaded only now.
     from gpuferry._session.carriers.grpc import ask_unattached
 
+    wanted = TransfersRequest(
+        limit=limit, states=[checked_text(it.lower(), "state") for it in states]
+    )
+    for field, text in texts.items():
+        setattr(wanted, field, checked_text(text, field))
     answer = ask_unattached(target or default_target(), "Transfers", wanted.SerializeToString(), 10)
     return TransfersResponse.FromString(answer)
 

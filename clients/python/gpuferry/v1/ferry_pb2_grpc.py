@@ -26,8 +26,8 @@ if _version_not_supported:
 
 
 class FerryServiceStub(object):
-    """Moves bytes between regions. Every call but Attach and Status names its
-    client in the header "gpuferry-client".
+    """Moves bytes between regions. Every call but Attach, Status and Transfers
+    names its client in the header "gpuferry-client".
     """
 
     def __init__(self, channel):
@@ -171,11 +171,26 @@ class FerryServiceStub(object):
                 request_serializer=gpuferry_dot_v1_dot_ferry__pb2.RegionsRequest.SerializeToString,
                 response_deserializer=gpuferry_dot_v1_dot_ferry__pb2.RegionsResponse.FromString,
                 _registered_method=True)
+        self.Lease = channel.unary_unary(
+                '/gpuferry.v1.FerryService/Lease',
+                request_serializer=gpuferry_dot_v1_dot_ferry__pb2.LeaseRequest.SerializeToString,
+                response_deserializer=gpuferry_dot_v1_dot_ferry__pb2.LeaseResponse.FromString,
+                _registered_method=True)
+        self.Hold = channel.unary_unary(
+                '/gpuferry.v1.FerryService/Hold',
+                request_serializer=gpuferry_dot_v1_dot_ferry__pb2.HoldRequest.SerializeToString,
+                response_deserializer=gpuferry_dot_v1_dot_ferry__pb2.HoldResponse.FromString,
+                _registered_method=True)
+        self.Transfers = channel.unary_unary(
+                '/gpuferry.v1.FerryService/Transfers',
+                request_serializer=gpuferry_dot_v1_dot_ferry__pb2.TransfersRequest.SerializeToString,
+                response_deserializer=gpuferry_dot_v1_dot_ferry__pb2.TransfersResponse.FromString,
+                _registered_method=True)
 
 
 class FerryServiceServicer(object):
-    """Moves bytes between regions. Every call but Attach and Status names its
-    client in the header "gpuferry-client".
+    """Moves bytes between regions. Every call but Attach, Status and Transfers
+    names its client in the header "gpuferry-client".
     """
 
     def Attach(self, request, context):
@@ -270,14 +285,14 @@ class FerryServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Wait(self, request, context):
-        """Waits for a transfer's end. A failed transfer is still a successful call.
+        """Waits for the end of a transfer or a lease. A failed one is still a successful call.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Cancel(self, request, context):
-        """Asks a transfer to stop. Only its outcome says that it has.
+        """Asks a transfer to stop; only its outcome says that it has. For a lease, returns once it has.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -362,6 +377,27 @@ class FerryServiceServicer(object):
 
     def Regions(self, request, context):
         """Lists the kept and the open regions.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Lease(self, request, context):
+        """Makes a token that reaches one selection, for a set number of transfers. See Wait and Cancel.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Hold(self, request, context):
+        """For a client that has returned after a restart: says that it still holds a lease's token.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Transfers(self, request, context):
+        """Lists running and recent transfers.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -505,6 +541,21 @@ def add_FerryServiceServicer_to_server(servicer, server):
                     request_deserializer=gpuferry_dot_v1_dot_ferry__pb2.RegionsRequest.FromString,
                     response_serializer=gpuferry_dot_v1_dot_ferry__pb2.RegionsResponse.SerializeToString,
             ),
+            'Lease': grpc.unary_unary_rpc_method_handler(
+                    servicer.Lease,
+                    request_deserializer=gpuferry_dot_v1_dot_ferry__pb2.LeaseRequest.FromString,
+                    response_serializer=gpuferry_dot_v1_dot_ferry__pb2.LeaseResponse.SerializeToString,
+            ),
+            'Hold': grpc.unary_unary_rpc_method_handler(
+                    servicer.Hold,
+                    request_deserializer=gpuferry_dot_v1_dot_ferry__pb2.HoldRequest.FromString,
+                    response_serializer=gpuferry_dot_v1_dot_ferry__pb2.HoldResponse.SerializeToString,
+            ),
+            'Transfers': grpc.unary_unary_rpc_method_handler(
+                    servicer.Transfers,
+                    request_deserializer=gpuferry_dot_v1_dot_ferry__pb2.TransfersRequest.FromString,
+                    response_serializer=gpuferry_dot_v1_dot_ferry__pb2.TransfersResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'gpuferry.v1.FerryService', rpc_method_handlers)
@@ -514,8 +565,8 @@ def add_FerryServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class FerryService(object):
-    """Moves bytes between regions. Every call but Attach and Status names its
-    client in the header "gpuferry-client".
+    """Moves bytes between regions. Every call but Attach, Status and Transfers
+    names its client in the header "gpuferry-client".
     """
 
     @staticmethod
@@ -1237,6 +1288,87 @@ class FerryService(object):
             '/gpuferry.v1.FerryService/Regions',
             gpuferry_dot_v1_dot_ferry__pb2.RegionsRequest.SerializeToString,
             gpuferry_dot_v1_dot_ferry__pb2.RegionsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Lease(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuferry.v1.FerryService/Lease',
+            gpuferry_dot_v1_dot_ferry__pb2.LeaseRequest.SerializeToString,
+            gpuferry_dot_v1_dot_ferry__pb2.LeaseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Hold(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuferry.v1.FerryService/Hold',
+            gpuferry_dot_v1_dot_ferry__pb2.HoldRequest.SerializeToString,
+            gpuferry_dot_v1_dot_ferry__pb2.HoldResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Transfers(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuferry.v1.FerryService/Transfers',
+            gpuferry_dot_v1_dot_ferry__pb2.TransfersRequest.SerializeToString,
+            gpuferry_dot_v1_dot_ferry__pb2.TransfersResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -36,7 +36,7 @@ spec:
         checksum/config: {{ include (print .Template.BasePath "/config.yaml") . | sha256sum | quote }}
     spec:
       automountServiceAccountToken: false
-      # A Service named gpuferry would add GPUFERRY_PORT, and an unknown variable stops the start.
+      # A Service named gpuferry would add variables such as GPUFERRY_PORT, which are no settings.
       enableServiceLinks: false
       # After the drain, releasing memory and closing sockets takes time too.
       terminationGracePeriodSeconds: {{ add .Values.drainSeconds 15 }}
