@@ -44,6 +44,13 @@ def measure(ferry: gpuferry.Client, owner: gpuferry.Client, device: str) -> bool
         ferry.put(mine[blocks := next(turns)], theirs[blocks], notify=b"17").wait()
         owned.receive(5)
 
+    def by_token() -> None:
+        """The same safety without a lease, but for the reach of the token."""
+        opened = ferry.open(own := owned.share(write=True, ttl=60))
+        ferry.put(mine[blocks := next(turns)], opened[blocks], notify=b"17").wait()
+        owned.receive(5)
+        owned.revoke(own)
+
     def by_lease() -> None:
         lease = owned[blocks := next(turns)].lease(write=True)
         ferry.put(mine[blocks], lease.token).wait()
@@ -54,7 +61,8 @@ def measure(ferry: gpuferry.Client, owner: gpuferry.Client, device: str) -> bool
         live += [owned[next(turns)].lease(timeout=None) for _ in range(count - len(live))]
         for lease in live:
             ferry.open(lease.token)
-        steps = {"plain put": plain, "by lease": by_lease, "one local call": owned.share}
+        steps: dict[str, Callable[[], object]] = {"plain put": plain, "by lease": by_lease}
+        steps |= {"by a token of its own": by_token, "one local call": owned.share}
         figures = ", ".join(f"{name} {us:.0f} us" for name, us in medians(steps).items())
         print(f"  {count} live leases: {figures}")
     moved = np.unique(ids)
@@ -67,7 +75,7 @@ def measure(ferry: gpuferry.Client, owner: gpuferry.Client, device: str) -> bool
         by_lease()
     expected = torch.zeros_like(source)
     expected[:, moved] = source[:, moved]
-    return torch.equal(torch.stack(arrived), expected)
+    return bool(torch.equal(torch.stack(arrived), expected))
 
 
 def main() -> None:

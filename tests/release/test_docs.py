@@ -25,19 +25,35 @@ def samples(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def hand_over(sample, decode, prefill):
+    """Run a sample's two workers, each with these names. The second runs when it gets the token."""
+    first, second = sample.split("# prefill worker")
+
+    def send(token):
+        prefill["token"] = token
+        exec(f"#{second}", prefill)
+
+    decode["send"] = send
+    exec(first, decode)
+
+
 def test_the_readmes_example(daemon, monkeypatch):
     monkeypatch.setenv("GPUFERRY_RUN_DIR", daemon.run_dir)
-    (sample,) = samples(PAGES[0], "python")
-    decode, prefill = sample.split("# prefill worker")
-    before, receive = decode.split("kv.receive")
     full, empty = [np.arange(24).reshape(2, 4, 3)], [np.zeros((2, 4, 3), int)]
-    first = {"kv_tensors": empty}
-    exec(before, first)
-    second = {**first, "kv_tensors": full, "src_ids": [3, 0], "dst_ids": [1, 2]}
-    exec(f"#{prefill}", second)
-    with first["ferry"], second["ferry"]:
-        assert eval(f"kv.receive{receive}".strip(), first) == b"req-17"
-    assert np.array_equal(empty[0][:, 1:3], full[0][:, [3, 0]])
+    decode = {"kv_tensors": empty, "dst_ids": [1, 2]}
+    prefill = {"gpuferry": gpuferry, "kv_tensors": full, "src_ids": [3, 0]}
+    hand_over(*samples(PAGES[0], "python"), decode, prefill)
+    with decode["ferry"], prefill["ferry"]:
+        assert np.array_equal(empty[0][:, 1:3], full[0][:, [3, 0]])
+
+
+def test_the_sample_of_a_lease_by_layer(ferry, other):
+    full = {f"layer.{at}": np.arange(24).reshape(2, 4, 3) + at for at in range(2)}
+    empty = {name: np.zeros_like(layer) for name, layer in full.items()}
+    decode = {"kv": other.register(empty), "dst_ids": [1, 2]}
+    prefill = {"ferry": ferry, "mine": ferry.register(full), "src_ids": [3, 0]}
+    hand_over(*samples(ROOT / "docs/leases.md", "python"), decode, prefill)
+    assert all(np.array_equal(empty[it][:, 1:3], full[it][:, [3, 0]]) for it in full)
 
 
 def test_the_sample_that_keeps_a_model(daemon):

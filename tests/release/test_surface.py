@@ -42,7 +42,7 @@ def members(path, value):
 
 
 def surface():
-    in_both = "connect", "Client", "Region", "RemoteRegion", "Transfer"
+    in_both = "connect", "Client", "Lease", "Region", "RemoteRegion", "Transfer"
     for module, names in (
         (gpuferry, gpuferry.__all__),
         (gpuferry.aio, in_both),

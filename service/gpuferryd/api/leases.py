@@ -1,6 +1,6 @@
 """The calls that make leases and bring them back, and those of Wait and Cancel that name one."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 
 from gpuferry import errors
 from gpuferry.errors import InvalidRequest
@@ -10,7 +10,7 @@ from gpuferryd.api.transfers import SelectionDecoder
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.clients.node import Node
 from gpuferryd.core.leases.lease import LeaseTerms
-from gpuferryd.core.leases.owners import checked_kinds
+from gpuferryd.core.leases.owners import checked
 from gpuferryd.core.memory.tokens import is_lease
 from gpuferryd.runtime.checks import CheckBudget, TooLong
 
@@ -24,29 +24,36 @@ class LeaseCalls:
     def lease(
         self, client: Client, request: pb.LeaseRequest
     ) -> pb.LeaseResponse | Awaitable[pb.LeaseResponse]:
-        decode = self._decoding(client, request)
         try:
-            return self._grant(client, request, decode(CheckBudget()))
+            return self._grant(client, request, self._terms(client, request, CheckBudget()))
         except TooLong:
-            return self._grant_after_long_check(client, request, decode)
+            return self._grant_after_long_check(client, request)
 
     async def _grant_after_long_check(
-        self, client: Client, request: pb.LeaseRequest, decode: Callable[[CheckBudget], LeaseTerms]
+        self, client: Client, request: pb.LeaseRequest
     ) -> pb.LeaseResponse:
+        shape = client.region(request.selection.region).own.shape
+
+        def check(budget: CheckBudget) -> LeaseTerms:
+            return checked(shape, self._decode(request, budget), budget)
+
         with client.stoppable_call() as call:
-            terms = await self._node.transfers.check_in_thread(call, decode, request.ByteSize())
+            terms = await self._node.transfers.check_in_thread(call, check, request.ByteSize())
         return self._grant(client, request, terms)
 
     def _grant(self, client: Client, it: pb.LeaseRequest, terms: LeaseTerms) -> pb.LeaseResponse:
         return pb.LeaseResponse(token=self._leases.grant(client, it.id, terms, it.nonce))
 
     def restore(self, client: Client, it: pb.RestoredToken, budget: CheckBudget) -> None:
-        terms = self._decoding(client, it.lease)(budget)
+        terms = self._terms(client, it.lease, budget)
         self._leases.grant(client, it.lease.id, terms, it.lease.nonce, it.token)
 
-    def _decoding(
-        self, client: Client, request: pb.LeaseRequest
-    ) -> Callable[[CheckBudget], LeaseTerms]:
+    def _terms(self, client: Client, request: pb.LeaseRequest, budget: CheckBudget) -> LeaseTerms:
+        terms = self._decode(request, budget)
+        shape = client.region(terms.selection.region).own.shape
+        return self._leases.checked_quickly(shape, terms) or checked(shape, terms, budget)
+
+    def _decode(self, request: pb.LeaseRequest, budget: CheckBudget) -> LeaseTerms:
         if not request.id:
             raise InvalidRequest("id: must not be 0")
         if request.selection.token:
@@ -54,15 +61,9 @@ class LeaseCalls:
         count = request.transfers if request.HasField("transfers") else 1
         if not count or not (timeout := seconds_in(request, "timeout", 60)):
             raise InvalidRequest(f"{'timeout' if count else 'transfers'}: must not be 0")
-        shape, settings = client.region(request.selection.region).own.shape, self._node.settings
-
-        def decode(budget: CheckBudget) -> LeaseTerms:
-            decoder = SelectionDecoder(settings, budget, False)
-            selection = decoder.decode(request.selection, "selection")
-            kinds = checked_kinds(shape, selection, request.write, budget)
-            return LeaseTerms(selection, kinds, request.write, count, timeout)
-
-        return decode
+        decoder = SelectionDecoder(self._node.settings, budget, False)
+        selection = decoder.decode(request.selection, "selection")
+        return LeaseTerms(selection, request.write, count, timeout)
 
     def hold(self, client: Client, request: pb.HoldRequest) -> None:
         if not is_lease(token := request.token):

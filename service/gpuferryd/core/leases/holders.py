@@ -13,7 +13,7 @@ from typing import NamedTuple
 from gpuferry.errors import Cancelled, Error, Unavailable, again
 from gpuferryd.core.clients.client import Client, Tenant
 from gpuferryd.core.leases.lease import Lease, dead_token, failure_of_transfer
-from gpuferryd.core.memory.tokens import OwnerAway, Tokens
+from gpuferryd.core.memory.tokens import OwnerAway, Tokens, is_for_one_transfer
 from gpuferryd.core.transfers.owner_waits import OwnerWaits
 from gpuferryd.core.transfers.transfer import UNREPORTED, Outcome, Transfer
 from gpuferryd.core.transfers.transport import Network
@@ -66,7 +66,11 @@ class Holders:
         network.on_lease_ended = self.forget
 
     def hold(self, client: Client, token: str) -> Hold:
-        """The client has opened the token, or is about to use it."""
+        """The client has opened the token."""
+        self._tell_held(client, token, hold := self._hold(client, token))
+        return hold
+
+    def _hold(self, client: Client, token: str) -> Hold:
         client.check_alive()
         if not (hold := client.holds.get(token)):
             address = self._tokens.remote_address(token, client.former_addresses)
@@ -74,22 +78,31 @@ class Holders:
             self._by_token.setdefault(token, set()).add(client)
             if len(client.holds) > _MOST_HOLDS_PER_CLIENT:
                 self._drop(client, next(iter(client.holds)))
-        if not hold.failure:
+        return hold
+
+    def _tell_held(self, client: Client, token: str, hold: Hold) -> None:
+        if token in client.holds and not hold.failure:
             event = Event.HELD_ACROSS_RESTARTS if client.identity else Event.HELD
             self._tell(client, hold, LeaseNews(token, event, client.number))
-        return hold
 
     def use(self, transfer: Transfer, token: str) -> None:
         """The lease will hear if this transfer fails, even before it has reached the lease."""
-        hold = self.hold(client := transfer.client, token)
+        hold = self._hold(client := transfer.client, token)
         if hold.failure:
             raise dead_token(hold.failure)
+        # An offer that leaves at once stands for its client, so it need not wait behind this news.
+        if transfer.preconditions or not (hold.address and transfer.number):
+            self._tell_held(client, token, hold)
         if transfer.number:  # A call has no outcome.
             transfer.on_end(partial(self._transfer_ended, client, token, hold))
 
     def _transfer_ended(self, client: Client, token: str, hold: Hold, outcome: Outcome) -> None:
         if not (error := outcome.error):
             hold.has_delivered = True
+            if is_for_one_transfer(token):
+                self.forget(token)
+            elif hold.address:
+                self._tell_held(client, token, hold)
         elif not (error.not_started and client.identity):  # That client will start it again.
             self.fail(client, token, error)
 

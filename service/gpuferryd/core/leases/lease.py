@@ -16,6 +16,7 @@ from gpuferry.errors import (
 )
 from gpuferryd.core.memory.regions import Access, Part, Region, RegionShape
 from gpuferryd.core.planning.expected import Alike
+from gpuferryd.core.planning.plan import TransferSide
 from gpuferryd.core.planning.planner import Selected, selected_parts
 from gpuferryd.core.planning.selection import Selection, Spans, Step
 from gpuferryd.core.planning.views import view_of
@@ -26,13 +27,16 @@ _LONGEST_CAUSE = 1000
 
 
 class LeaseTerms(NamedTuple):
-    """What the owner has asked for. The selection has been checked, and has these `kinds`."""
+    """What the owner has asked for."""
 
     selection: Selection
-    kinds: Sequence[Alike]
     write: bool
     transfers: int
     timeout: float
+    #: Set once the selection has been checked.
+    kinds: Sequence[Alike] = ()
+    #: All of the selection, laid out already, if it has a few indices.
+    side: TransferSide | None = None
 
 
 class Lease(Access):

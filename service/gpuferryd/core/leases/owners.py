@@ -8,9 +8,9 @@ from gpuferryd.core.clients.client import Client
 from gpuferryd.core.leases.lease import Lease, LeaseTerms
 from gpuferryd.core.memory.regions import RegionShape
 from gpuferryd.core.memory.tokens import Tokens
-from gpuferryd.core.planning.expected import Alike, kinds_of
+from gpuferryd.core.planning.expected import kinds_of, kinds_of_indexed
+from gpuferryd.core.planning.indexed import FEW_INDICES, Indexed
 from gpuferryd.core.planning.planner import footprint, selected_parts
-from gpuferryd.core.planning.selection import Selection
 from gpuferryd.core.planning.views import Positions, view_of
 from gpuferryd.core.transfers.submission import Transfers
 from gpuferryd.runtime.checks import CheckBudget
@@ -20,22 +20,20 @@ _OVERHEAD = 2 << 10
 _MOST_REMEMBERED = 16_384
 
 
-def checked_kinds(
-    shape: RegionShape, selection: Selection, write: bool, budget: CheckBudget
-) -> list[Alike]:
+def checked(shape: RegionShape, terms: LeaseTerms, budget: CheckBudget) -> LeaseTerms:
     """Raises if a transfer of all of it would be refused for its index. May run on any thread."""
-    if selection.spans:
+    if (selection := terms.selection).spans:
         raise InvalidRequest("selection: a lease takes a region or an index, not spans")
     kinds = kinds_of("selection", (shape, selection), budget, ordered=False)
     arrays = [term for term in selection.terms if isinstance(term, Positions)]
-    if write and arrays:
+    if terms.write and arrays:
         parts = selected_parts("", (shape, selection))
         for spec in {part.spec for part in parts}:
             budget.spend(5000 + 8 * len(arrays[0].values))
             positions = view_of(spec, selection.terms).positions
             if positions and (twice := positions.repeated) is not None:
                 raise InvalidRequest(f"selection: overlaps itself, since index {twice} repeats")
-    return kinds
+    return terms._replace(kinds=kinds)
 
 
 class LeaseOwners:
@@ -43,6 +41,14 @@ class LeaseOwners:
 
     def __init__(self, tokens: Tokens, transfers: Transfers) -> None:
         self._tokens, self._transfers = tokens, transfers
+
+    def checked_quickly(self, shape: RegionShape, terms: LeaseTerms) -> LeaseTerms | None:
+        """`checked` for a few blocks of a cache. It gives None for anything unusual or wrong."""
+        indexed = Indexed.of(terms.selection)
+        if not indexed or len(indexed.indices) > FEW_INDICES * indexed.width:
+            return None
+        side = self._transfers.indexed.for_target(shape, indexed, terms.write)
+        return LeaseTerms(*terms[:4], kinds_of_indexed(side), side) if side else None
 
     def grant(
         self, client: Client, number: int, terms: LeaseTerms, nonce: bytes, old_token: str = ""
@@ -59,7 +65,7 @@ class LeaseOwners:
         budget.take(cost)
         try:
             where = region, client.budgets.tokens, client.identity
-            token = self._tokens.add_lease(lease, *where, nonce, old_token)
+            token = self._tokens.add_lease(lease, *where, nonce, old_token, terms.transfers == 1)
         except Error:
             budget.give(cost)
             raise

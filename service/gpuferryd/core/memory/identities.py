@@ -45,10 +45,10 @@ class Identity:
         digest = int.from_bytes(self._derive(b"region %d" % number)) % 10**15
         return f"1{self._seconds:04}{digest:015}"
 
-    def lease_name(self, number: int, nonce: bytes) -> str:
-        """The same for a lease on that region, but beginning with 2."""
-        digest = int.from_bytes(self._derive(b"lease %d %s" % (number, nonce))) % 10**15
-        return f"2{self._seconds:04}{digest:015}"
+    def lease_name(self, number: int, nonce: bytes, is_single: bool) -> str:
+        """For a lease on that region: 2, the seconds to wait, `is_single`, and a hash."""
+        digest = int.from_bytes(self._derive(b"lease %d %s" % (number, nonce))) % 10**14
+        return f"2{self._seconds:04}{is_single:d}{digest:014}"
 
     def secret(self, prefix: str, read: bool, write: bool, nonce: bytes) -> str:
         """The end of a token. It covers the rights, so the token can come back with no others."""

@@ -69,6 +69,11 @@ def region_key(token: str) -> str:
     return token.rpartition(".")[0]
 
 
+def is_for_one_transfer(token: str) -> bool:
+    """For a lease's token. Another node then knows, unasked, that a success has ended the lease."""
+    return token[-40] == "1"
+
+
 def _check_nonce(nonce: bytes) -> None:
     if len(nonce) not in (0, _NONCE_BYTES):
         raise InvalidRequest(f"nonce: must have {_NONCE_BYTES} bytes")
@@ -152,15 +157,18 @@ class Tokens:
         identity: Identity | None,
         nonce: bytes,
         old_token: str,
+        is_single: bool,
     ) -> str:
         """Give a lease a token: a new one, or one of an earlier daemon that `identity` has made."""
         _check_nonce(nonce)
         address = (_parse(old_token)[1] if old_token else self.address).encode().hex()
         if identity and nonce:
-            prefix = f"gf1.{identity.name}.{address}.{identity.lease_name(region.number, nonce)}"
+            is_single = is_for_one_transfer(old_token) if old_token else is_single
+            name = identity.lease_name(region.number, nonce, is_single)
+            prefix = f"gf1.{identity.name}.{address}.{name}"
             token = f"{prefix}.{identity.secret(prefix, lease.read, lease.write, nonce)}"
         else:
-            prefix = f"gf1.{self.boot}.{address}.2{next(self._lease_numbers):019}"
+            prefix = f"gf1.{self.boot}.{address}.20000{is_single:d}{next(self._lease_numbers):014}"
             token = f"{prefix}.{secrets.token_urlsafe(18)}"
         if old_token and not secrets.compare_digest(token, old_token):
             raise AccessDenied("token: this client did not make it, for this region and rights")

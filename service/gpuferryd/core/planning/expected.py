@@ -10,6 +10,7 @@ from typing import NamedTuple
 from gpuferry._shared.array_spec import checked_spec
 from gpuferry.errors import InvalidRequest
 from gpuferryd.core.memory.regions import Part, RegionShape
+from gpuferryd.core.planning.indexed import IndexedSide
 from gpuferryd.core.planning.planner import Selected, pair_parts, selected_parts, view_in
 from gpuferryd.core.planning.selection import Selection, Step
 from gpuferryd.runtime.checks import CheckBudget
@@ -47,6 +48,12 @@ def kinds_of(side: str, selected: Selected, budget: CheckBudget, ordered: bool) 
         order = sorted(axes, key=lambda axis: -abs(spec.strides[axis]))
         kinds.append(Alike(count, spec.dtype, spec.shape, bytes(order) * (order != list(axes))))
     return kinds
+
+
+def kinds_of_indexed(side: IndexedSide) -> list[Alike]:
+    """`kinds_of`, in row-major order, from what its form knows already."""
+    parts, dtype, before, after = side.form.kind
+    return [Alike(parts, dtype, (*before, side.count, *after))]
 
 
 def names_of(selected: Selected) -> Sequence[str]:

@@ -103,7 +103,8 @@ class Form:
         #: Set by the GPU that keeps a copy of `addresses`: itself, and later that copy's address.
         self.table_on: Device | None = None
         self.table = 0
-        self._kind = len(parts), view.dtype, view.shape[:axis], view.shape[axis + 1 :]
+        #: How many parts it has, their dtype, and their shape before and after the array.
+        self.kind = len(parts), view.dtype, view.shape[:axis], view.shape[axis + 1 :]
         self._names = [part.name for part in parts] if named else None
         # The range of aliases that each part stays within, in order.
         starts = np.sort([part.alias + offset for part in parts])
@@ -124,7 +125,7 @@ class Form:
     def pairs_with(self, other: "Form") -> bool:
         """Whether the planner would pair the same rows, and find their pieces alike."""
         by_name = self._names and other._names
-        return self._kind == other._kind and (not by_name or self._names == other._names)
+        return self.kind == other.kind and (not by_name or self._names == other._names)
 
     def can_copy_to(self, other: "Form") -> bool:
         """Whether any indices in range will do, so long as the destination's do not repeat."""

@@ -14,6 +14,8 @@ from gpuferryd.core.planning.plan import Int64, Integers
 from gpuferryd.runtime.checks import CheckBudget
 
 _ZERO = np.zeros(1, np.int64)
+# Python looks at so many sooner than NumPy can be called.
+_FEW_POSITIONS = 64
 
 
 class Positions:
@@ -21,7 +23,11 @@ class Positions:
 
     def __init__(self, values: Integers) -> None:
         self.values = values
-        self.least, self.most = (int(values.min()), int(values.max())) if len(values) else (0, -1)
+        if len(values) <= _FEW_POSITIONS:
+            few = values.tolist()
+            self.least, self.most = min(few, default=0), max(few, default=-1)
+        else:
+            self.least, self.most = int(values.min()), int(values.max())
         self._wrapped: tuple[int, Positions] | None = None
 
     def within(self, size: int, dimension: int) -> "Positions":

@@ -256,6 +256,8 @@ class PeerTransfers:
             return None
         if kinds != expected.kinds or (names and expected.names and names != expected.names):
             return None
+        if lease.terms.side and expected.theirs.part is None:
+            return lease.terms.side
         indexed = Indexed.of(selection)
         return indexed and self._transfers.indexed.for_target(shape, indexed, putting)
 

@@ -238,8 +238,8 @@ class Transfers:
             self._start_once_back(transfer, away.token, footprint([*sources, *destinations]), start)
             return None
         if checked.address:
-            remote = self.quick_remote_plan(transfer, checked)
-            if remote := remote or self._quick_unopened_plan(transfer.client, checked):
+            remote = self._quick_unopened_plan(transfer.client, checked)
+            if remote := remote or self.quick_remote_plan(transfer, checked):
                 note_size(transfer, remote)
                 self.run(transfer, self.network, remote)
             else:
@@ -313,7 +313,7 @@ class Transfers:
 
     def _quick_unopened_plan(self, client: Client, checked: Checked) -> RemotePlan | None:
         if self._unopened.suits(client, checked) and self.network.takes_expected(checked.address):
-            return self._unopened.quick_plan(checked, CheckBudget())
+            return self._unopened.quick_plan(checked)
         return None
 
     def _plan_indexed_remote(

@@ -5,7 +5,14 @@ from typing import TYPE_CHECKING
 from gpuferryd.config.settings import MIB, Settings
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.memory.tokens import is_lease
-from gpuferryd.core.planning.expected import Alike, Expected, kinds_of, names_of, step_in_order
+from gpuferryd.core.planning.expected import (
+    Alike,
+    Expected,
+    kinds_of,
+    kinds_of_indexed,
+    names_of,
+    step_in_order,
+)
 from gpuferryd.core.planning.indexed import Indexed, IndexedPlans
 from gpuferryd.core.planning.plan import RemotePlan, TransferSide
 from gpuferryd.core.planning.planner import plan_target
@@ -36,14 +43,13 @@ class UnopenedPlans:
             return False
         return is_lease(theirs.token) or not RemoteRegions.known(client, theirs.token)
 
-    def quick_plan(self, checked: "Checked", budget: CheckBudget) -> RemotePlan | None:
+    def quick_plan(self, checked: "Checked") -> RemotePlan | None:
         """If our side is small and ends in an index array. It must run on the loop."""
-        shape, selection = selected = checked.own[0].shape, checked.ours[0]
-        indexed = Indexed.of(selection)
+        shape, indexed = checked.own[0].shape, Indexed.of(checked.ours[0])
         side = indexed and self._indexed.for_target(shape, indexed, not checked.putting)
         if not side or side.nbytes > LARGEST_INDEXED:
             return None
-        return self._plan_of(checked, side, kinds_of("", selected, budget, ordered=False))
+        return self._plan_of(checked, side, kinds_of_indexed(side))
 
     def plan(self, checked: "Checked", budget: CheckBudget) -> RemotePlan:
         shape, selection = selected = checked.own[0].shape, checked.ours[0]
