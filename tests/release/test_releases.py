@@ -160,6 +160,9 @@ def test_what_the_released_daemon_lacks_is_named(daemons, monkeypatch):
         for call in region.keep, ferry.kept, ferry.drop:
             with pytest.raises(gpuferry.Unsupported, match="no kept regions"):
                 call("model")
+        for call, lack in (region.lease, "has no leases"), (ferry.transfers, "lists no transfers"):
+            with pytest.raises(gpuferry.Unsupported, match=lack):
+                call()
     monkeypatch.setenv("GPUFERRY_RUN_DIR", old.run_dir)
     nixl.nixl_agent("with no reconnect")._client.close()
 
@@ -177,6 +180,35 @@ def test_a_released_daemon_uses_a_token_across_its_owners_restart(daemons):
             assert mine.read() == b"ok"
             node.restart()
             owner.status()
+
+
+def puts_to_leases(run_dir, *tokens):
+    with gpuferry.connect(run_dir) as ferry:
+        mine = ferry.register([np.full((2, 4), 7, "uint8")])
+        for token, whole in zip(tokens, (True, False), strict=True):
+            theirs = ferry.open(token)
+            ferry.put(*((mine, theirs) if whole else (mine.part(0), theirs.part(0)))).wait()
+
+
+@pytest.mark.parametrize(("client", "near"), [AGES, AGES[::-1], AGES[:1] * 2])
+def test_the_released_code_can_hold_a_lease(daemons, client, near):
+    with daemons["today", "far"].connect() as owner:
+        owned = owner.register(blocks := np.zeros((6, 4), "uint8"))
+        leases = [owned[rows].lease(write=True) for rows in ([4, 1], np.s_[2:4])]
+        tokens = [lease.token for lease in leases]
+        run_child(puts_to_leases, daemons[near, "near"].run_dir, *tokens, env=environment(client))
+        assert [lease.wait(5) for lease in leases] == [None] * 2
+        assert blocks.sum(1).tolist() == [0, 28, 28, 28, 28, 0]
+
+
+@pytest.mark.parametrize("ages", [AGES, AGES[::-1]], ids="-to-".join)
+def test_a_token_needs_no_opening_between_releases(daemons, ages):
+    with daemons[ages[0], "near"].connect() as ferry, daemons[ages[1], "far"].connect() as owner:
+        (mine := ferry.allocate((3, 2))).write(b"abcdef")
+        for _ in range(2):
+            owned = owner.allocate((2, 2))
+            ferry.put(mine[[2, 0]], owned.share(write=True), label="ignored").wait()
+            assert owned.read() == b"efab"
 
 
 def test_a_downgrade_ends_a_reconnecting_client_and_says_why():
