@@ -14,6 +14,8 @@ import tempfile
 from functools import cache
 from unittest import mock
 
+import numpy as np
+
 from gpuferry._shared import compact
 from gpuferry._shared.array_spec import checked_spec
 from gpuferry._shared.framing import framed
@@ -24,13 +26,20 @@ from gpuferry.v1.local_pb2 import Request
 from gpuferryd import main
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.clients.client import Outbox
+from gpuferryd.core.leases.lease import LeaseTerms
+from gpuferryd.core.leases.owners import checked
 from gpuferryd.core.memory.tokens import Rights
+from gpuferryd.core.planning.selection import Selection
+from gpuferryd.core.planning.views import Positions
+from gpuferryd.runtime.checks import CheckBudget
 from gpuferryd.transports.link.compact import OFFER
 from gpuferryd.transports.staging.eager import Payload
 from tests.fuzz.parsers import SIDES, frames_in
 
 #: Stands for a live token of the region that may be written, which is the third.
 TOKEN, SHAPE = "gf1.000000000000..3." + "t" * 24, (6, 8, 10)
+#: The same for a lease of rows 4 and 1 of the fourth region. No other row may ever be written.
+LEASE = f"gf1.000000000000..2{1:019}." + "t" * 24
 BYSTANDER = 1000
 LOOP = asyncio.new_event_loop()
 
@@ -67,20 +76,27 @@ class Daemon(logging.Handler):
         )
 
     async def endure(self, conversation):
-        region = await self.allocate(3)
+        region, leased = await self.allocate(3), await self.allocate(4)
+        rows = Selection(4, "", None, [Positions(np.array([4, 1]))])
+        terms = checked(leased.own.shape, LeaseTerms(rows, True, 2, 60), CheckBudget())
+        self.registry.tokens._lease_numbers = itertools.count(1)
+        self.owner.lease_ends.clear()
         with mock.patch("secrets.token_urlsafe", return_value="t" * 24):
             self.registry.tokens.share(
                 region, self.owner.budgets.tokens, Rights(True, True, 60), None
             )
-        self.registry._numbers = (number for number in itertools.count(1) if number != 3)
+            assert self.node.leases.grant(self.owner, 1, terms, b"") == LEASE
+        self.registry._numbers = (number for number in itertools.count(1) if number not in (3, 4))
         async with asyncio.timeout(20):
             await conversation
             while len(self.node.clients) > 1:
                 await asyncio.sleep(0)
             for tenant, name in list(self.node.kept.by_name):
                 self.node.kept.drop(tenant, name)
-            self.registry.close(self.owner, [3], Unavailable("it is over"))
-            await self.owner.closing[3]
+            memory = ctypes.string_at(leased.own.shape.parts[0].address, 480)
+            assert not any(memory[:80] + memory[160:320] + memory[400:])
+            self.registry.close(self.owner, [3, 4], Unavailable("it is over"))
+            await asyncio.gather(*self.owner.closing.values())
             while len(self.registry.mappings) > 1:
                 await asyncio.sleep(0.0002)
         assert not self.failures, self.failures[0]
@@ -92,7 +108,7 @@ class Daemon(logging.Handler):
             while sock.connect_ex(f"{self.folder.name}/local.sock"):
                 await asyncio.sleep(0.01)
             sock.setblocking(False)
-            for regions, opening in enumerate(OPENINGS, start=2):
+            for regions, opening in enumerate(OPENINGS, start=3):
                 await LOOP.sock_sendall(sock, opening)
                 while sum(len(it.regions) for it in self.node.clients.values()) <= regions:
                     await asyncio.sleep(0.0002)
@@ -108,6 +124,7 @@ class Daemon(logging.Handler):
                 link._hear_eager(frame, Payload(b"x" * 32 * (frame[1:2] in b"\1\5")))
                 continue
             payload = b"x" * 32 * (b"\x08\x01\x10" in frame)  # If it looks like a put.
+            payload = b"x" * 160 if b"\x08\x01\x10\xa0\x01" in frame else payload
             sent = struct.pack("<II", len(frame), len(payload)) + frame + payload
             link.data_received(sent[: (cut := sum(frame) % len(sent))])
             link.data_received(sent[cut:])
@@ -145,6 +162,7 @@ OPENINGS = _frames({"attach": {"push": True}}, _ALLOCATE), _frames(_FILL, _ALLOC
 _PIECE = {"length": 8, "region": 1, "token": TOKEN}
 _PART = {"name": "a", "dtype": "int8", "shape": [2]}
 _HELD = {"id": 1, "piece": _PIECE, "held": True, "timeout": 1.5, "notify": b"n", "priority": 1}
+_TWO_ROWS, _LEASED = {"region": 1, "index": [{"array": {"values": [0, 2]}}]}, {"token": LEASE}
 _CALLS = [
     compact.REQUEST.pack(compact.REQUEST_BODY.size, 1, 1, 8, 1, 0, 0, 2, 0, 8),
     compact.REQUEST.pack(compact.REQUEST_BODY.size + len(TOKEN), 0, 1, 8, 1, 0, 0, 0, 0, 8)
@@ -208,6 +226,16 @@ _CALLS = [
         {"id": 6, "allocate": {"parts": [_PART, {**_PART, "name": "b", "tied_to": 0}]}},
         {"id": 7, "restore": {"tokens": [{"token": TOKEN, "share": {"region": 1}}]}},
     ),
+    _frames(
+        {"id": 1, "lease": {"id": 1, "selection": _TWO_ROWS, "write": True, "timeout": 0.5}},
+        {"id": 2, "wait": {"lease": 1, "timeout": 0.5}},
+        {"id": 3, "cancel": {"lease": 1}},
+        {"id": 4, "open": {"token": LEASE}},
+        {"put": {"transfer": {"id": 1, "sources": [_TWO_ROWS], "destinations": [_LEASED]}}},
+        {"put": {"transfer": {"id": 2, "piece": {**_PIECE, "token": LEASE}, "label": "a"}}},
+        {"id": 5, "hold": {"token": LEASE, "error": {"code": 14}}},
+        {"id": 6, "transfers": {"states": ["refused"], "limit": 2}},
+    ),
     *(
         _frames({"put": {"transfer": {"id": 1, "sources": [near], "destinations": [far]}}})
         for near, far in (({**it, "region": 1}, {**it, "token": TOKEN}) for it in SIDES)
@@ -217,7 +245,20 @@ _OFFER = {"nbytes": 32, "token": TOKEN, "client": 1}
 _STEPS = [{"selection": {**it, "token": TOKEN}, "parts": [0], "orders": [b""]} for it in SIDES]
 _INDEXED = {"form": compact.pack_form([-1]), "indices": bytes(8), "width": 8}
 _NAMES = f"{TOKEN}\0".encode()
+_EXPECTED = {"token": LEASE, "parts": [{"count": 1, "dtype": "uint8", "shape": [2, 8, 10]}]}
 _OFFERS = [
+    *(
+        _messages(
+            {"lease": {"token": LEASE, "event": 1, "client": 1}},
+            {"offer": {"put": True, "eager": True, "nbytes": 160, "label": "a", **side}},
+            {"lease": {"token": LEASE, "event": 4, "error": {"code": 14}}},
+        )
+        for side in (
+            {"expected": _EXPECTED},
+            {"token": LEASE},
+            {"steps": [{"selection": _LEASED, "parts": [0], "orders": [b"\1\0\2"]}]},
+        )
+    ),
     *(framed(OFFER.pack(put, 1, 1, 32, 0, 8) + _NAMES) for put in (0, 1)),
     framed(OFFER.pack(5, 1, 1, 32, 12, 8) + b"\2" + bytes(12) + b"\0\0\1\0\2\0\3\0" + _NAMES),
     _messages(

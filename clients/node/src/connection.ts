@@ -169,9 +169,9 @@ function translate(error: grpc.ServiceError): FerryError {
 }
 
 const CAUSES: [RegExp, string][] = [
-  [/ECONNREFUSED/, "nothing listens there"],
-  [/ENOENT/, "there is no socket there"],
-  [/EACCES/, "this user may not open its socket"],
+  [/ECONNREFUSED/, "nothing listens there (ECONNREFUSED)"],
+  [/ENOENT/, "there is no socket there (ENOENT)"],
+  [/EACCES/, "this user may not open its socket (EACCES)"],
   [/name resolution|ENOTFOUND/i, "its name cannot be resolved"],
   [/certificate|ssl|tls/i, "the TLS handshake failed; both ends need TLS from one authority"],
   [/method not found/i, "this daemon's release has no such call"],

@@ -73,10 +73,6 @@ test("a lease fails if it is cancelled, or its holder goes", async () => {
   await fails(abandoned.wait({ timeout: 2 }), "UNAVAILABLE", /holder 'from node'/);
 });
 
-test("a daemon that is not there is reported in plain words", async () => {
-  await fails(connect("/nowhere", { timeout: 0.1 }), "UNAVAILABLE", /: there is no socket there$/);
-});
-
 test("selections move only what they name", async () => {
   const { mine, owned, theirs } = await pair(Buffer.from("abcdefghijkl"), [3, 4]);
   const sources = [mine.select([2, 0], { step: 2 }), mine.select("...", -1), mine.spans([5, 1], 1)];
@@ -170,5 +166,5 @@ test("closing ends the client and the calls that it waits on", async () => {
 });
 
 test("connect says which daemon is missing", async () => {
-  await fails(connect(`${NEAR}/absent`, { timeout: 0.3 }), "UNAVAILABLE", /absent.*ENOENT/);
+  await fails(connect(`${NEAR}/absent`, { timeout: 0.3 }), "UNAVAILABLE", /absent: there is no socket there \(ENOENT\)$/);
 });
