@@ -6,7 +6,8 @@ GUEST_PYTEST := $(GUEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -q -p py
 BETWEEN_NODES := tests/transfers/test_conformance.py tests/rdma/test_gpudirect.py \
 	tests/python_client/test_served.py::test_mixed_with_other_parts_in_one_region
 ACROSS := (two or directly)
-ROCM_PYTEST := GPUFERRY_GPU_DRIVER=rocm $(BIN)/pytest -q tests/rocm tests/transfers/test_conformance.py
+ROCM_PYTEST := GPUFERRY_GPU_DRIVER=rocm $(BIN)/pytest -q tests/rocm tests/transfers/test_conformance.py \
+	tests/transfers/test_layouts.py
 RELEASE := 28aacab
 ENGINE ?= podman
 BASE ?= debian:bookworm-slim

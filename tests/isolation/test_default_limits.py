@@ -47,7 +47,7 @@ def exceeding(setting):
     return pytest.raises(gpuferry.LimitExceeded, match=setting)
 
 
-@pytest.mark.parametrize("form", ["strides", "index", "spans", "ragged spans"])
+@pytest.mark.parametrize("form", ["index", "spans", "ragged spans"])
 def test_pieces(ferry, form):
     count = MOST.max_pieces
     source, destination = Memory(count + 2, "cpu", seed=1), Memory(4 * count + 4, "cpu")
@@ -56,7 +56,7 @@ def test_pieces(ferry, form):
     def put(pieces):
         rows = np.arange(pieces)[::-1]
         lengths = 1 + (rows == 0) * (form == "ragged spans")
-        selection = {"strides": theirs[:pieces, 0], "index": theirs[rows, 0]}.get(form)
+        selection = theirs[rows, 0] if form == "index" else None
         selection = selection or theirs.spans(4 * rows, 1 if form == "spans" else lengths)
         return ferry.put(mine[: lengths.sum()], selection).wait()
 

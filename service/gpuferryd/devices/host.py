@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 
+from gpuferry._shared.host_grids import copy_grids
 from gpuferry._shared.pages import map_pages, unmap_pages
 from gpuferry._shared.pieces import MEMORY, copy_pieces
 from gpuferry.errors import InvalidRequest, LimitExceeded
@@ -23,6 +24,7 @@ from gpuferryd.core.memory.device import (
 )
 from gpuferryd.core.planning.indexed import IndexedSide
 from gpuferryd.core.planning.plan import ScatterList, recut
+from gpuferryd.core.planning.strided import grids_of
 from gpuferryd.core.transfers.pools import Pool
 from gpuferryd.core.transfers.transfer import MEMCPY, Transfer
 from gpuferryd.runtime.failures import EXHAUSTED
@@ -147,6 +149,9 @@ def copy_scatter_lists(source: ScatterList, destination: ScatterList) -> None:
     """The two sides may be cut into different pieces."""
     if source.pieces == 1 == destination.pieces:
         ctypes.memmove(destination.address, source.address, source.size)
+        return
+    if grids := grids_of(source, destination):
+        copy_grids(*grids)
         return
     (reads, read_edges), (writes, write_edges) = source.expand(), destination.expand()
     if len(reads) == 1:

@@ -54,7 +54,7 @@ class OwnerDevice(Device):
 
     def __init__(self, owner: "Owner", gpu: int | None, pinned_for: int | None) -> None:
         self._owner, self._gpu, self.stalls = owner, gpu, owner.stalls
-        self.on_a_gpu = gpu is not None
+        self.on_a_gpu, self.takes_grids = gpu is not None, owner.takes_grids()
         #: The owner's number for the GPU whose kernels can copy this memory, if there is one.
         self._reached_by = pinned_for if gpu is None else gpu
 
@@ -71,7 +71,8 @@ class OwnerDevice(Device):
         self, transfer: Transfer, pieces: ScatterList, buffer: Mapping, at: int, outward: bool
     ) -> None:
         assert at == buffer.address, "an order always fills its slot from the start"
-        addresses, edges = pieces.merged()
+        grid = pieces.grid if self.takes_grids else None
+        addresses, edges = (ScatterList(grid.address, grid.length) if grid else pieces).merged()
         order = pb.Order(
             outward=outward,
             gpu=self._gpu,
@@ -79,6 +80,8 @@ class OwnerDevice(Device):
             sizes=np.diff(edges).astype("<i8").tobytes(),
             regions=transfer.regions(),
         )
+        for size, stride, offsets in grid.axes if grid else ():
+            order.axes.add(size=size, stride=stride, offsets=offsets)
         await self._owner.order(transfer, buffer, pb.Response(order=order))
 
 
@@ -158,6 +161,9 @@ class Owner:
         self._numbers = {slot: number for number, slot in self._slots.items()}
         #: A byte for each slot, at the start of the area. The owner reads it before it copies.
         self._withdrawn = (ctypes.c_uint8 * serving_area.ALL_SLOTS).from_address(area.address)
+        self._grids_byte = ctypes.c_uint8.from_address(
+            area.address + serving_area.TAKES_GRIDS_OFFSET
+        )
         # With one pool for both directions, two owners that put to each other could each fill
         # their own slots, and then wait for the other's for ever.
         self._pools = _Slots(self, host, slots[::2]), _Slots(self, host, slots[1::2])
@@ -177,6 +183,10 @@ class Owner:
 
     def slots(self, outward: bool) -> Pool[Buffer]:
         return self._pools[1 if outward else 0]
+
+    def takes_grids(self) -> bool:
+        """Whether it knows `Order.axes`. An older client needs every piece listed."""
+        return self._grids_byte.value == 1
 
     def add_gpu_slots(self, gpu: int, memory: Mapping, slot_bytes: int) -> None:
         count, device = serving_area.GPU_SLOTS, cast(Gpu, memory.device)

@@ -16,6 +16,7 @@ _PARAMETERS = {
     "piece": (1, 6),
     "long_piece": (1, 4),
     "store_word": (1, 2),
+    "copy_grid": (1, 14 + 4 * 30),
     "released_scatter": (12, 1),
 }
 _KINDS = {2: ctypes.c_uint16, 4: ctypes.c_int32, 8: ctypes.c_int64}
@@ -69,6 +70,47 @@ def long_piece(gpu, words):
 
 def store_word(gpu, words):
     array(gpu, words[0], 1)[0] = words[1]
+
+
+def copy_grid(gpu, words):
+    """In NumPy, since a grid may have millions of words."""
+    finished, flag, value, tables, source, destination, word, count, rank, tiles = words[:10]
+    turn_size, *turn_strides = words[10:13]
+    if not tiles:
+        return
+    axes = [words[14 + 4 * at : 18 + 4 * at] for at in range(rank)]
+    ends = []
+    for side, address in enumerate((source, destination)):
+        places = np.array([address])
+        for packed, _, *steps in axes:
+            size, step = packed & 0xFFFFFFFF, steps[side]
+            if packed >> 48 + side & 1:
+                offsets = np.ctypeslib.as_array(array(gpu, tables + 8 * step, size))
+            else:
+                offsets = np.arange(size) * step
+            places = np.add.outer(offsets, places).ravel()
+        assert len(places) == count
+        places = np.add.outer(np.arange(turn_size or 1) * turn_strides[side], places).ravel()
+        assert not (places % word).any(), "a GPU faults on a misaligned load"
+        ends.append(_words_at(gpu, places, word))
+    (values, reads), (out, writes) = ends
+    out[writes] = values[reads]
+    if flag:
+        assert array(gpu, finished, 1, 4)[0] == 0
+        array(gpu, flag, 1)[0] = value
+
+
+def _words_at(gpu, places, word):
+    """An array of words, and the position in it of each of these addresses."""
+    low, high = int(places.min()), int(places.max())
+    # Allocations are whole pages, but for their ends. So check the span within each page.
+    ordered = np.sort(places)
+    firsts = np.flatnonzero(np.diff(ordered >> 12, prepend=-1))
+    lasts = np.append(firsts[1:], len(ordered)) - 1
+    for first, last in zip(ordered[firsts].tolist(), ordered[lasts].tolist(), strict=True):
+        reach(gpu, first, last + word - first, by_copy_engine=False)
+    memory = (ctypes.c_char * (high + word - low)).from_address(low)
+    return np.frombuffer(memory, f"V{word}"), (places - low) // word
 
 
 def released_scatter(gpu, words):

@@ -11,6 +11,8 @@ from gpuferry._shared import serving_area
 from gpuferry._shared.array_spec import checked_spec
 from gpuferry._shared.gpu import driver as drivers
 from gpuferry._shared.gpu import scatter
+from gpuferry._shared.gpu.grid_launch import GridLaunch, grid_work
+from gpuferry._shared.grids import Grid
 from gpuferry._shared.pieces import Int64
 from gpuferry.errors import Error
 
@@ -45,6 +47,7 @@ class GpuCopier:
         self._host_table = words[serving_area.TABLE_OFFSET // 8 :][:_TABLE_WORDS]
         self._gpu_table: ShareableBuffer | None = None
         self._launch: scatter.Launch | None = None
+        self._grid_launch: GridLaunch | None = None
         with drivers.on_gpu(self._driver, gpu), ExitStack() as undo:
             #: The address at which this GPU's kernels find the serving area.
             self.area_address = self._driver.pinned_address(area.address)
@@ -58,12 +61,13 @@ class GpuCopier:
             undo.pop_all()
 
     def _load_kernel(self) -> None:
-        launch = scatter.Launch(_kernels(self._gpu))
+        launch, grid_launch = scatter.Launch(_kernels(self._gpu)), GridLaunch(_kernels(self._gpu))
         self._gpu_table = ShareableBuffer(8 * _TABLE_WORDS, self._gpu)
         # The driver may put off part of the loading until the first launch, so make an empty one.
         launch.describe(scatter.contiguous(0), scatter.contiguous(0), 0, 1)
         launch.queue(self._stream)
-        self._launch = launch
+        grid_launch.queue(self._stream)
+        self._launch, self._grid_launch = launch, grid_launch
 
     def slot_address(self, position: int) -> int:
         assert self.slots is not None, "the daemon names only slots that it has been given"
@@ -89,6 +93,26 @@ class GpuCopier:
                     destination, source = (slot, address) if outward else (address, slot)
                     self._driver.copy(destination, source, size, self._stream)
                     slot += size
+            finally:
+                self._driver.synchronize(self._stream)
+
+    def copy_grid(self, grid: Grid, slot: int, outward: bool, across_pcie: bool) -> None:
+        """`copy`, for the pieces of a box."""
+        if not (self._grid_launch and self._gpu_table):
+            for box in grid.boxes(0, grid.nbytes, serving_area.MOST_PIECES * grid.length):
+                sizes = np.full(box.pieces, box.length)
+                self.copy(box.addresses(), sizes, slot, outward, across_pcie)
+                slot += box.nbytes
+            return
+        packed, tables = Grid(slot, (), grid.nbytes), self._gpu_table.address
+        work = grid_work(*((grid, packed) if outward else (packed, grid)))
+        with drivers.on_gpu(self._driver, self._gpu):
+            try:
+                if size := len(work.tables):
+                    self._host_table[: size // 8] = np.frombuffer(work.tables, np.int64)
+                    self._driver.copy(tables, self._host_table.ctypes.data, size, self._stream)
+                self._grid_launch.describe(work, tables, across_pcie)
+                self._grid_launch.queue(self._stream)
             finally:
                 self._driver.synchronize(self._stream)
 

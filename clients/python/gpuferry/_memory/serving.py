@@ -29,12 +29,15 @@ from gpuferry._shared import serving_area
 from gpuferry._shared.array_spec import checked_spec
 from gpuferry._shared.framing import framed
 from gpuferry._shared.gpu import driver as drivers
+from gpuferry._shared.grids import Axis, Grid
+from gpuferry._shared.host_grids import copy_grids
 from gpuferry._shared.pieces import Int64, copy_pieces
 from gpuferry.errors import InvalidRequest, Unavailable
 from gpuferry.v1.local_pb2 import Order, Request, Response, Served, ServeRequest, ShareSlotsRequest
 
 # The serving area begins with one byte for each slot, which is set to withdraw that slot's order.
 _WITHDRAWAL_FLAGS = checked_spec("uint8", [serving_area.ALL_SLOTS])
+_HEADER = checked_spec("uint8", [serving_area.TABLE_OFFSET])
 
 
 class _Orders:
@@ -108,6 +111,7 @@ class ServingThread:
         self._stopped, self._pid = False, os.getpid()
         #: The thread's identifier while it runs, and otherwise 0.
         self.ident = 0
+        buffer.numpy(_HEADER)[serving_area.TAKES_GRIDS_OFFSET] = 1
         self._orders = _Orders(sock, secret, timeout)
         try:
             self.thread = start_thread("gpuferry-server", partial(self._run, self._orders))
@@ -236,22 +240,39 @@ class ServingThread:
 
     def _copy(self, order: Order) -> None:
         ours, sizes = np.frombuffer(order.addresses, "<i8"), np.frombuffer(order.sizes, "<i8")
+        grid = None
+        if order.axes:
+            axes = tuple(Axis(it.size, it.stride, it.offsets) for it in order.axes)
+            grid = Grid(ours.item(0), axes, sizes.item(0))
+            # A listed first axis may go from part to part, past others that are not touched.
+            ours, size = grid.ranges(1 if axes[0].offsets else 0)
+            sizes = np.full_like(ours, size)
         self._check_in_place(order, ours, sizes)
-        on_gpu, outward = order.HasField("gpu"), order.outward
-        if order.slot >= serving_area.SLOTS:
-            gpu, position = serving_area.locate_gpu_slot(order.slot)
-            copier = self._copiers[gpu]
-            copier.copy(ours, sizes, copier.slot_address(position), outward, across_pcie=not on_gpu)
-        elif on_gpu:
-            copier = self._copiers[order.gpu]
-            slot = copier.area_address + serving_area.slot_offset(order.slot)
-            copier.copy(ours, sizes, slot, outward, across_pcie=True)
+        copier, slot, across_pcie = self._locate_slot(order)
+        outward = order.outward
+        if copier and grid:
+            copier.copy_grid(grid, slot, outward, across_pcie)
+        elif copier:
+            copier.copy(ours, sizes, slot, outward, across_pcie)
+        elif grid:
+            whole = Grid(slot, (), grid.nbytes)
+            copy_grids(*((grid, whole) if outward else (whole, grid)))
         else:
-            slot = self._buffer.address + serving_area.slot_offset(order.slot)
             packed = slot + sizes.cumsum() - sizes
             reads, writes = (ours, packed) if outward else (packed, ours)
             copy_pieces(reads, writes, sizes, not outward, outward)
         self._check_in_place(order, ours, sizes)  # The memory may have moved during the copy.
+
+    def _locate_slot(self, order: Order) -> tuple[GpuCopier | None, int, bool]:
+        """The copier if a GPU copies, the slot's address for it, and whether it crosses PCIe."""
+        on_gpu = order.HasField("gpu")
+        if order.slot >= serving_area.SLOTS:
+            gpu, position = serving_area.locate_gpu_slot(order.slot)
+            return self._copiers[gpu], self._copiers[gpu].slot_address(position), not on_gpu
+        offset = serving_area.slot_offset(order.slot)
+        if on_gpu:
+            return self._copiers[order.gpu], self._copiers[order.gpu].area_address + offset, True
+        return None, self._buffer.address + offset, False
 
     def _check_in_place(self, order: Order, addresses: Int64, sizes: Int64) -> None:
         """Raise `InvalidRequest` if memory that the order names has been freed or moved."""

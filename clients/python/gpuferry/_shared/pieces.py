@@ -5,7 +5,8 @@ it with addresses is one `memmove` per piece inside NumPy, at any alignment.
 """
 
 import ctypes
-from typing import TypeAlias
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -103,16 +104,19 @@ def _copy_each(reads: Int64, writes: Int64, length: int) -> None:
 def _rows(addresses: Int64, length: int) -> tuple[NDArray[np.uint8], Int64]:
     """View memory as overlapping rows of `length` bytes. Returns that, and each address's row."""
     low, high = int(addresses.min()), int(addresses.max())
-    memory = _Memory(
-        {
-            "version": 3,
-            "typestr": "|u1",
-            "data": (low, False),
-            "shape": (high - low + 1, length),
-            "strides": (1, 1),
-        }
-    )
-    return np.asarray(memory), addresses - low
+    return array_at(low, "|u1", (high - low + 1, length), (1, 1)), addresses - low
+
+
+def array_at(address: int, kind: str, shape: Sequence[int], strides: Sequence[int]) -> NDArray[Any]:
+    """View raw memory as an array. `kind` is a type string of NumPy's array interface."""
+    interface = {
+        "version": 3,
+        "typestr": kind,
+        "data": (address, False),
+        "shape": tuple(shape),
+        "strides": tuple(strides),
+    }
+    return np.asarray(_Memory(interface))
 
 
 class _Memory:

@@ -22,6 +22,8 @@ GPU_SLOT_BYTES = 64 << 20
 MOST_GPUS = 256
 #: The number of bytes at the start of the header that stand for slots.
 ALL_SLOTS = SLOTS + GPU_SLOTS * MOST_GPUS
+#: A client that can carry out orders with `axes` sets this byte of the header to 1.
+TAKES_GRIDS_OFFSET = 2048
 
 
 def slot_offset(slot: int) -> int:

@@ -268,12 +268,39 @@ class Order(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class Axis(google.protobuf.message.Message):
+        """One dimension of a strided view."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        SIZE_FIELD_NUMBER: builtins.int
+        STRIDE_FIELD_NUMBER: builtins.int
+        OFFSETS_FIELD_NUMBER: builtins.int
+        size: builtins.int
+        """The number of its entries."""
+        stride: builtins.int
+        """The bytes from each entry to the next. Beside `offsets`, it is only a hint."""
+        offsets: builtins.bytes
+        """For entries that are not evenly spaced: the offset of each, as i64. At most two axes of an
+        order have these, and at most 32,768 each.
+        """
+        def __init__(
+            self,
+            *,
+            size: builtins.int = ...,
+            stride: builtins.int = ...,
+            offsets: builtins.bytes = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["offsets", b"offsets", "size", b"size", "stride", b"stride"]) -> None: ...
+
     SLOT_FIELD_NUMBER: builtins.int
     OUTWARD_FIELD_NUMBER: builtins.int
     GPU_FIELD_NUMBER: builtins.int
     ADDRESSES_FIELD_NUMBER: builtins.int
     SIZES_FIELD_NUMBER: builtins.int
     REGIONS_FIELD_NUMBER: builtins.int
+    AXES_FIELD_NUMBER: builtins.int
     slot: builtins.int
     """The slot."""
     outward: builtins.bool
@@ -288,6 +315,13 @@ class Order(google.protobuf.message.Message):
     def regions(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The regions of the transfer, among which are those that the pieces lie in."""
 
+    @property
+    def axes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Order.Axis]:
+        """If there are any, the order has one address and one size. It stands for a piece of that size at
+        every sum of that address and one offset from each axis. The last axis moves fastest. Only a
+        client that has set byte 2048 of its serving area to 1 gets such orders.
+        """
+
     def __init__(
         self,
         *,
@@ -297,9 +331,10 @@ class Order(google.protobuf.message.Message):
         addresses: builtins.bytes = ...,
         sizes: builtins.bytes = ...,
         regions: collections.abc.Iterable[builtins.int] | None = ...,
+        axes: collections.abc.Iterable[global___Order.Axis] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_gpu", b"_gpu", "gpu", b"gpu"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_gpu", b"_gpu", "addresses", b"addresses", "gpu", b"gpu", "outward", b"outward", "regions", b"regions", "sizes", b"sizes", "slot", b"slot"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_gpu", b"_gpu", "addresses", b"addresses", "axes", b"axes", "gpu", b"gpu", "outward", b"outward", "regions", b"regions", "sizes", b"sizes", "slot", b"slot"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_gpu", b"_gpu"]) -> typing.Literal["gpu"] | None: ...
 
 global___Order = Order

@@ -208,6 +208,8 @@ class Device(ABC):
     #: The most bytes, and the most pieces, that `pack` takes at once. A device with buffers of its
     #: own must set `largest_window` to their size.
     largest_window = most_pieces = MAX_BYTES
+    #: `pack` copies a scatter list that has a `grid` by its strides, whatever `most_pieces` is.
+    takes_grids = False
     #: A quicker `start_piece` for a client that waits, if this device has one.
     early_piece: EarlyPiece | None = None
 
@@ -249,6 +251,8 @@ class Device(ABC):
 
 class MappingDevice(Device):
     """A device whose memory the daemon maps into its own address space."""
+
+    takes_grids = True
 
     @abstractmethod
     def cache_key(self, handle: Handle) -> Hashable | None:

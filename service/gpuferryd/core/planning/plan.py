@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from gpuferry._shared.grids import Grid
 from gpuferry.errors import InvalidRequest
 from gpuferryd.core.memory.device import Buffer, Device, Gpu, Mapping, ResidentCopy
 from gpuferryd.core.memory.regions import Part, RegionShape
@@ -51,6 +52,9 @@ class Layout:
     offsets, so 64 tensors under 8,192 indices take 64 rows and those very indices, not half a
     million entries.
     """
+
+    #: Set for a `StridedLayout`, which has grids.
+    strided = False
 
     def __init__(
         self,
@@ -99,6 +103,14 @@ class Layout:
         row = int(self.before.searchsorted(last, "right")) - 1
         return self.starts.item(row) + (last - self.before.item(row)) * self.lengths.item(row)
 
+    def box(self, begin: int, end: int) -> Grid | None:
+        """If a window begins in a grid: the largest box at its start."""
+        return None
+
+    def paired_end(self, other: "Layout", begin: int, end: int) -> int:
+        """How far a window may go if it is to be one copy of a grid of ours. 0 if it cannot be."""
+        return 0
+
     def scatter_list(self, begin: int, end: int) -> "ScatterList":
         (row, piece), last = self.locate(begin), self.locate(end - 1)
         if last != (row, piece):
@@ -112,6 +124,8 @@ class ScatterList:
     """Where one side of one window lies in memory. This base class is for a single piece."""
 
     pieces = 1
+    #: Set for a box of a grid, which may have far more pieces than should ever be listed.
+    grid: Grid | None = None
 
     def __init__(self, address: int, size: int) -> None:
         self.address, self.size = address, size
@@ -214,6 +228,9 @@ def running_total(values: Int64) -> Int64:
     return totals
 
 
+NO_ROWS = Layout(*np.zeros((5, 0), np.int64))
+
+
 def paired(
     sources: Iterable[tuple[int, int]], destinations: Iterable[tuple[int, int]]
 ) -> Iterator[tuple[int, int, int]]:
@@ -251,7 +268,7 @@ class TransferSide:
 
     @classmethod
     def empty(cls) -> "TransferSide":
-        return cls(Layout(*np.zeros((5, 0), np.int64)), (), ())
+        return cls(NO_ROWS, (), ())
 
     @property
     def footprint(self) -> int:
@@ -314,13 +331,22 @@ class TransferSide:
         if not self.unaddressable:
             return end, None
         device, end = self.device_at(begin, end)
-        end = min(end, begin + device.largest_window, self.window_end(begin, device.most_pieces))
-        return end, device.staging(outward)
+        end = min(end, begin + device.largest_window)
+        if device.takes_grids and (box := self.layout.box(begin, end)):
+            return begin + box.nbytes, device.staging(outward)
+        return min(end, self.window_end(begin, device.most_pieces)), device.staging(outward)
 
-    def scatter_lists(self, begin: int, end: int) -> Iterator[tuple[Device, ScatterList]]:
-        """A window, in as few scatter lists as its devices and the size of a table allow."""
+    def scatter_lists(
+        self, begin: int, end: int, packing: bool = False
+    ) -> Iterator[tuple[Device, ScatterList]]:
+        """A window, in as few scatter lists as its devices and the size of a table allow.
+
+        If they are for `packing` by their devices, a box may have any number of pieces.
+        """
         while begin < end:
-            device, stop = self.device_at(begin, min(end, self.window_end(begin, TABLE_PIECES)))
+            device, stop = self.device_at(begin, end)
+            box = self.layout.box(begin, stop) if packing and device.takes_grids else None
+            stop = begin + box.nbytes if box else min(stop, self.window_end(begin, TABLE_PIECES))
             yield device, self.layout.scatter_list(begin, stop)
             begin = stop
 
@@ -355,7 +381,9 @@ class Piece(ScatterList, TransferSide):
     def window_end(self, begin: int, pieces: int) -> int:
         return self.size
 
-    def scatter_lists(self, begin: int, end: int) -> Iterator[tuple[Device, ScatterList]]:
+    def scatter_lists(
+        self, begin: int, end: int, packing: bool = False
+    ) -> Iterator[tuple[Device, ScatterList]]:
         yield self.mapping.device, ScatterList(self.address + begin, end - begin)
 
 
@@ -451,8 +479,9 @@ class Windows:
     """Cuts one segment of a plan into windows, in order, for one run of that plan."""
 
     def __init__(self, plan: Plan, segment: Segment, pieces: int = TABLE_PIECES) -> None:
-        """No window has more than so many `pieces` on either side."""
+        """No window has more than so many `pieces` on either side, unless it is a box."""
         self._pieces = pieces
+        self._takes_grids = segment.source.takes_grids and segment.destination.takes_grids
         self._layouts = plan.source.layout, plan.destination.layout
         self._at, self._end = segment.begin, segment.end
 
@@ -467,8 +496,22 @@ class Windows:
         taker `expanded` is False, and the window has any number of pieces if the tables fit.
         """
         begin, end = self._at, min(self._at + size, self._end)
-        for layout in self._layouts:
-            if expanded or layout.words > TABLE_WORDS:
-                end = min(end, layout.window_end(begin, self._pieces))
+        reads, writes = self._layouts
+        if reads.strided or writes.strided:
+            end = self._strided_end(begin, end, expanded)
+        else:
+            for layout in reads, writes:
+                if expanded or layout.words > TABLE_WORDS:
+                    end = min(end, layout.window_end(begin, self._pieces))
         self._at = end
-        return self._layouts[0].scatter_list(begin, end), self._layouts[1].scatter_list(begin, end)
+        return reads.scatter_list(begin, end), writes.scatter_list(begin, end)
+
+    def _strided_end(self, begin: int, end: int, expanded: bool) -> int:
+        reads, writes = self._layouts
+        paired = reads.paired_end(writes, begin, end) or writes.paired_end(reads, begin, end)
+        if paired and self._takes_grids:
+            return paired
+        for layout in reads, writes:
+            whole = not (expanded or layout.words > TABLE_WORDS or layout.box(begin, end))
+            end = min(end, layout.window_end(begin, layout.pieces if whole else self._pieces))
+        return end

@@ -4,7 +4,8 @@ Planning may run on any thread. It reads only what never changes, and all that i
 shape's `last_plan`, in one assignment.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import groupby
 from typing import TypeAlias
 
 import numpy as np
@@ -13,14 +14,20 @@ from gpuferry._shared.array_spec import ArraySpec
 from gpuferry.errors import InvalidRequest, LimitExceeded
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.memory.regions import Part, RegionShape
+from gpuferryd.core.planning.overlap import check_overlap
 from gpuferryd.core.planning.plan import Plan, TransferSide
 from gpuferryd.core.planning.selection import Selection, Spans, Step
-from gpuferryd.core.planning.sides import SideBuilder, check_overlap
+from gpuferryd.core.planning.sides import SideBuilder
 from gpuferryd.core.planning.views import Pattern, Positions, Term, View, view_of
 from gpuferryd.runtime.checks import CheckBudget
 
 #: A selection, with the shape that its caller's rights show.
 Selected: TypeAlias = tuple[RegionShape, Selection]
+
+# Opposite more spans than this, a view's pieces are better listed: each span would be a launch.
+_FEW_SPANS = 4
+# A message shows so many of the names that one side lacks, and so much of each.
+_EXAMPLES, _EXAMPLE_LENGTH = 3, 200
 
 
 def plan_local(
@@ -94,7 +101,7 @@ class _Planner:
         self.source = SideBuilder("source", limits.max_pieces, budget)
         self.destination = SideBuilder("destination", limits.max_pieces, budget)
         self.sides = self.source, self.destination
-        self._patterns: dict[tuple[View, View], tuple[Pattern, Pattern]] = {}
+        self._patterns: dict[tuple[View, View, bool], tuple[Pattern, Pattern]] = {}
         #: The pairs that have been added, so that a repeat is skipped.
         self._seen: set[object] = set()
         self._parts = 0
@@ -130,28 +137,49 @@ class _Planner:
         """One side alone, since the other is on another node."""
         if not side.nbytes:
             return TransferSide.empty()
-        extents = side.finish()
+        layout = side.finish()
         if side is self.destination:
-            check_overlap(None, extents, side.may_overlap_itself, self._budget)
-        return TransferSide(extents.layout, side.devices, side.mappings)
+            check_overlap(None, side, self._limits.max_pieces, self._budget)
+        return TransferSide(layout, side.devices, side.mappings)
 
     def _add_arrays(self, source: Selected, destination: Selected) -> None:
         pairs = _pair_parts(source, destination)
         self._count_parts(len(pairs))
         terms = source[1].terms, destination[1].terms
         known: dict[tuple[ArraySpec, ArraySpec], tuple[Pattern, Pattern]] = {}
+        # Parts that may become grids move last, with like ones together, so that each kind of
+        # weight in a model is one grid and all the plain ones share one table.
+        later: dict[tuple[Pattern, Pattern], list[tuple[Part, Part]]] = {}
         for ours, theirs in pairs:
             specs = ours.spec, theirs.spec
             if specs not in known:
                 self.source.check_size()
                 self.destination.check_size()
-                known[specs] = self._pair_patterns(ours, terms[0], theirs, terms[1])
+                known[specs] = read, written = self._pair_patterns(ours, terms[0], theirs, terms[1])
+                if self._suit_grids(read, written, len(pairs)):
+                    later.setdefault((read, written), [])
             patterns = known[specs]
             identity = ours.alias, theirs.alias, patterns
             if patterns[0].nbytes and identity not in self._seen:  # Tied weights move once.
                 self._seen.add(identity)
-                self.source.add(ours, patterns[0])
-                self.destination.add(theirs, patterns[1])
+                if later and patterns in later:
+                    later[patterns].append((ours, theirs))
+                else:
+                    self.source.add(ours, patterns[0])
+                    self.destination.add(theirs, patterns[1])
+        for patterns, alike in later.items():
+            as_grids = self._suit_grids(*patterns, len(alike))
+            for at, side in enumerate(self.sides):
+                add = side.add_to_grid if as_grids else side.add
+                for pair in alike:
+                    add(pair[at], patterns[at])
+                side.check_size()
+
+    def _suit_grids(self, read: Pattern, written: Pattern, parts: int) -> bool:
+        """A grid can be copied only to a grid or a long piece, so both sides go the same way."""
+        return self.source.suits_a_grid(read, parts) or self.destination.suits_a_grid(
+            written, parts
+        )
 
     def _count_parts(self, count: int) -> None:
         """Empty and tied parts make no piece, but they take time to find that out."""
@@ -173,11 +201,10 @@ class _Planner:
                 raise InvalidRequest(
                     f"source {source} has {what} {a}, but destination {destination} has {b}"
                 )
-        if views not in self._patterns:
-            # Any order pairs the same elements, so take the one that gives the longest pieces.
-            order = sorted(range(len(theirs.shape)), key=lambda axis: -abs(theirs.strides[axis]))
-            self._patterns[views] = Pattern(views[0], order), Pattern(views[1], order)
-        return self._patterns[views]
+        key = *views, source.label == "cpu" != destination.label
+        if key not in self._patterns:
+            self._patterns[key] = _patterns(*key)
+        return self._patterns[key]
 
     def _written(self, part: Part, terms: Sequence[Term]) -> View:
         """A view of the destination, in which no index may repeat."""
@@ -194,12 +221,14 @@ class _Planner:
             return
         self._seen.add(identity)
         begin = self.source.nbytes
+        spans = source[1].spans or destination[1].spans or ()
+        few_spans = all(it is None or len(it) <= _FEW_SPANS for it in spans)
         for side, selected in zip(self.sides, (source, destination), strict=True):
             parts, selection = _parts(side.name, selected), selected[1]
             if selection.spans:
                 self._add_spans(side, parts, selection.spans)
             else:
-                self._add_views(side, selection, parts, [b""] * len(parts))
+                self._add_views(side, selection, parts, [b""] * len(parts), few_spans)
         if self.source.nbytes != self.destination.nbytes:
             raise InvalidRequest(
                 f"source selects {self.source.nbytes - begin} bytes, "
@@ -212,23 +241,29 @@ class _Planner:
         selection: Selection,
         parts: Sequence[Part],
         orders: Sequence[bytes],
+        by_strides: bool = True,
     ) -> None:
         """An empty order of dimensions stands for row-major."""
         self._count_parts(len(parts))
         terms = selection.terms
         known: dict[tuple[ArraySpec, bytes], Pattern] = {}
-        for part, order in zip(parts, orders, strict=True):
-            if (pattern := known.get((part.spec, order))) is None:
+        alike = groupby(zip(parts, orders, strict=True), key=lambda it: (it[0].spec, it[1]))
+        for (spec, order), group in alike:
+            run = [part for part, _ in group]
+            if (pattern := known.get((spec, order))) is None:
                 side.check_size()
                 self._budget.spend(10_000)
-                writing = side is self.destination
+                part, writing = run[0], side is self.destination
                 view = self._written(part, terms) if writing else _view(side.name, part, terms)
                 axes = range(len(view.spec.shape))
                 if order and sorted(order) != list(axes):
                     raise InvalidRequest(f"{side.name} {part}: the offer misorders its dimensions")
-                pattern = known[part.spec, order] = Pattern(view, order or axes)
+                pattern = known[spec, order] = Pattern(view, order or axes)
             if pattern.nbytes:
-                side.add(part, pattern)
+                as_grid = side.suits_a_grid(pattern, len(run), by_strides)
+                add = side.add_to_grid if as_grid else side.add
+                for part in run:
+                    add(part, pattern)
 
     def _add_spans(self, side: SideBuilder, parts: Sequence[Part], spans: Spans) -> None:
         name, (offsets, lengths, chosen) = side.name, spans
@@ -268,14 +303,29 @@ class _Planner:
         if len(source.devices) + len(destination.devices) > 2 * self._limits.max_parts:
             raise LimitExceeded("the selections change device more often than max_parts allows")
         read, written = source.finish(), destination.finish()
-        check_overlap(read, written, destination.may_overlap_itself, self._budget)
+        check_overlap(source, destination, self._limits.max_pieces, self._budget)
         self._budget.spend(2000 * (len(source.devices) + len(destination.devices)))
         plan = Plan(
-            TransferSide(read.layout, source.devices, source.mappings),
-            TransferSide(written.layout, destination.devices, destination.mappings),
+            TransferSide(read, source.devices, source.mappings),
+            TransferSide(written, destination.devices, destination.mappings),
         )
         _ = plan.segments  # Worked out here, since there may be too many for the loop.
         return plan
+
+
+def _patterns(source: View, destination: View, uploading: bool) -> tuple[Pattern, Pattern]:
+    """Any order of dimensions pairs the same elements, so take one that gives long pieces."""
+
+    def in_order_of(view: View) -> tuple[Pattern, Pattern]:
+        strides = view.spec.strides
+        order = sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
+        return Pattern(source, order), Pattern(destination, order)
+
+    patterns = in_order_of(destination)
+    # A GPU transposes far faster than the host, so let the host's side have the long pieces.
+    if uploading and patterns[0].length < patterns[1].length and patterns[0].is_regular:
+        return max(patterns, in_order_of(source), key=lambda pair: pair[0].length)
+    return patterns
 
 
 def _index_cost(selection: Selection) -> int:
@@ -305,13 +355,27 @@ def _pair_parts(source: Selected, destination: Selected) -> list[tuple[Part, Par
     names = source[0].by_name, destination[0].by_name
     if all(names) and source[1].part is None and destination[1].part is None:
         if names[0].keys() != names[1].keys():
-            stray = min(names[0].keys() ^ names[1].keys())
-            lacking = "destination" if stray in names[0] else "source"
-            raise InvalidRequest(f"{lacking}: has no part named {stray!r}")
+            raise _other_names(*names)
         return [(part, names[1][part.name]) for part in ours]
     if len(ours) != len(theirs):
         raise InvalidRequest(f"source has {len(ours)} parts, but destination has {len(theirs)}")
     return list(zip(ours, theirs, strict=True))
+
+
+def _other_names(sources: Collection[str], destinations: Collection[str]) -> InvalidRequest:
+    """What each side lacks. Seen together, the examples often show a prefix that one side adds."""
+    sides = ("source", sources), ("destination", destinations)
+    faults, notes = [], []
+    for (side, names), (other, other_names) in sides, sides[::-1]:
+        if lacking := [name for name in other_names if name not in names]:
+            shown = [repr(name[:_EXAMPLE_LENGTH]) for name in lacking[:_EXAMPLES]]
+            faults.append(
+                f"{side}: has no part named {' or '.join(shown)} "
+                f"(it lacks {len(lacking)} of the {other}'s {len(other_names)} names)"
+            )
+        else:
+            notes.append(f"{side}: lacks none of the {other}'s {len(other_names)} names")
+    return InvalidRequest("; ".join(faults + notes))
 
 
 def footprint(selections: Sequence[Selection]) -> int:

@@ -1,18 +1,25 @@
-"""Collect what is selected on one side of a transfer, and refuse any overlap with a write."""
+"""Collect what is selected on one side of a transfer, and lay it out."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from gpuferry._shared.array_spec import MAX_BYTES
+from gpuferry._shared.grids import Axis, Grid
 from gpuferry.errors import InvalidRequest, LimitExceeded
 from gpuferryd.core.memory.device import Device, Mapping
 from gpuferryd.core.memory.regions import Part
-from gpuferryd.core.planning.plan import Int64, Integers, Layout, running_total
+from gpuferryd.core.planning.plan import NO_ROWS, Int64, Integers, Layout, running_total
+from gpuferryd.core.planning.strided import StridedLayout
 from gpuferryd.core.planning.views import Pattern
 from gpuferryd.runtime.checks import CheckBudget
 
 _ZERO = np.zeros(1, np.int64)
+# Pieces of up to this length are copied faster by their strides than from a table.
+_SHORT_PIECE = 256
+# Up to this many pieces are always listed, which keeps them on the paths for small transfers.
+_FEW_PIECES = 256
 
 
 class Extents:
@@ -33,12 +40,39 @@ class Extents:
         return Extents(old, self._aliases, lows, lows + np.diff(edges))
 
 
+_NO_EXTENTS = Extents(NO_ROWS, _ZERO[:0], _ZERO[:0], _ZERO[:0])
+
+
+class GridParts(NamedTuple):
+    """Parts on one device that have one pattern and follow each other, and so make one grid."""
+
+    #: In the side's sequence of bytes.
+    position: int
+    pattern: Pattern
+    parts: list[Part]
+
+    def grid(self) -> Grid:
+        offset, axes, length = self.pattern.grid()
+        first = self.parts[0].address
+        if len(self.parts) > 1:
+            offsets = np.array([part.address - first for part in self.parts])
+            axes = Axis(len(offsets), MAX_BYTES, offsets.tobytes()), *axes
+        return Grid(first + offset, axes, length)
+
+
 class SideBuilder:
     """Takes views and spans in the order in which their bytes move, until `finish`."""
 
+    #: Of all but the grids, once it is finished.
+    extents: Extents
+
     def __init__(self, name: str, max_pieces: int, budget: CheckBudget) -> None:
         self.name, self._max_pieces, self._budget = name, max_pieces, budget
+        #: A grid counts for as many pieces as it lists: its parts, and its indices.
         self.nbytes = self.pieces = 0
+        self.grids: list[GridParts] = []
+        #: Whose the ordinary bytes are: a part with its size, or the arguments of `add_spans`.
+        self._origins: list[tuple[Part, int] | tuple[Sequence[Part], Integers, Integers]] = []
         self.mappings: set[Mapping] = set()
         #: Each position in the sequence at which the device changes.
         self.devices: list[tuple[int, Device]] = []
@@ -55,9 +89,35 @@ class SideBuilder:
         #: The finished side, if all that it has so far is spans of one length; see `_add_even`.
         self._even: Extents | None = None
 
+    def suits_a_grid(self, pattern: Pattern, parts: int, by_strides: bool = True) -> bool:
+        """Whether so many parts with this pattern had better not have their pieces listed.
+
+        `by_strides` says that the other side would let a grid be copied by its strides.
+        """
+        pieces = pattern.pieces * parts
+        if pieces <= _FEW_PIECES:
+            return False
+        too_many = self.pieces + pieces > self._max_pieces
+        faster = by_strides and pattern.length <= _SHORT_PIECE
+        return (faster or too_many) and pattern.is_regular
+
+    def add_to_grid(self, part: Part, pattern: Pattern) -> None:
+        last = self.grids[-1] if self.grids else None
+        if not (
+            last
+            and last.pattern is pattern
+            and last.position + len(last.parts) * pattern.nbytes == self.nbytes
+            and part.device is self._device
+        ):
+            indices = len(pattern.view.positions.values) if pattern.view.positions else 0
+            self._budget.spend(30_000 + 4 * indices)
+            self.grids.append(last := GridParts(self.nbytes, pattern, []))
+            self.pieces += indices
+        last.parts.append(part)
+        self._note_view(part, pattern)
+        self.pieces += 1
+
     def add(self, part: Part, pattern: Pattern) -> None:
-        if self.journal is not None:
-            self.journal.append((part, pattern))
         if pattern.number < 0:
             pattern.number = len(self._patterns)
             self._patterns.append(pattern)
@@ -66,6 +126,13 @@ class SideBuilder:
             self._triples = []
             self._batches.append(self._triples)
         self._triples += (part.address, part.alias, pattern.number)
+        self._origins.append((part, pattern.nbytes))
+        self._note_view(part, pattern)
+        self.pieces += pattern.pieces
+
+    def _note_view(self, part: Part, pattern: Pattern) -> None:
+        if self.journal is not None:
+            self.journal.append((part, pattern))
         mapping = part.mapping
         assert mapping is not None
         self.mappings.add(mapping)
@@ -73,13 +140,13 @@ class SideBuilder:
             self._device = mapping.device
             self.devices.append((self.nbytes, mapping.device))
         self.nbytes += pattern.nbytes
-        self.pieces += pattern.pieces
 
     def add_spans(
         self, parts: Sequence[Part], which: Integers, offsets: Integers, lengths: Integers
     ) -> None:
         """`which` gives each span's position in `parts`. All three arrays are equally long."""
         self._budget.spend(500 * len(parts))
+        self._origins.append((parts, which, lengths))
         facts = np.array([(part.address, part.alias, part.spec.nbytes) for part in parts])
         if not (self._batches or lengths.strides[0]) and self._add_even(
             parts, facts, which, offsets, lengths.item(0)
@@ -137,7 +204,8 @@ class SideBuilder:
         self._even = Extents(layout, aliases, aliases + least, aliases + most + length)
         self._note_devices(parts, which[heads], counts * length)
         self._batches.append(_ZERO)
-        self.nbytes, self.pieces = layout.nbytes, len(which)
+        self.nbytes += layout.nbytes
+        self.pieces += len(which)
         return True
 
     def _spell_out(self) -> None:
@@ -171,7 +239,28 @@ class SideBuilder:
         if self.nbytes >= MAX_BYTES:
             raise LimitExceeded(f"{self.name}: {self.nbytes} bytes are more than any memory holds")
 
-    def finish(self) -> Extents:
+    def ordinary_part(self, position: int) -> Part:
+        """The part that holds a byte of the sequence, counted without the grids."""
+        for origin in self._origins:
+            if len(origin) == 2:
+                if position < origin[1]:
+                    return origin[0]
+                position -= origin[1]
+            else:
+                parts, which, lengths = origin
+                ends = lengths.cumsum(dtype=np.int64)
+                if position < ends[-1]:
+                    return parts[which.item(int(ends.searchsorted(position, "right")))]
+                position -= ends.item(-1)
+        raise IndexError(position)
+
+    def finish(self) -> Layout:
+        self.extents = self._ordinary() if self._batches else _NO_EXTENTS
+        if not self.grids:
+            return self.extents.layout
+        return StridedLayout(self.extents.layout, [(it.position, it.grid()) for it in self.grids])
+
+    def _ordinary(self) -> Extents:
         if self._even:
             return self._even
         expanded = [pattern.expand(self._budget) for pattern in self._patterns]
@@ -228,29 +317,3 @@ class SideBuilder:
         addresses, aliases, lengths = rows
         ones, zeros = np.ones_like(lengths), np.zeros_like(lengths)
         return [addresses, aliases, lengths, ones, zeros, aliases, aliases + lengths]
-
-
-def check_overlap(
-    source: Extents | None, destination: Extents, may_overlap_itself: bool, budget: CheckBudget
-) -> None:
-    """Refuse to write a byte twice, or to write one that is read. A remote source is None."""
-    # Whole views rarely interleave, and then no piece has to be looked at.
-    if not may_overlap_itself and not _clash(source, destination):
-        return
-    if clash := _clash(source and source.exact(budget), destination.exact(budget)):
-        raise InvalidRequest(f"destination: overlaps {clash}")
-
-
-def _clash(source: Extents | None, destination: Extents) -> str:
-    """What the destination's ranges overlap, or an empty string."""
-    if source and len(source.lows) == 1 == len(destination.lows):
-        apart = source.highs[0] <= destination.lows[0] or destination.highs[0] <= source.lows[0]
-        return "" if apart else "the source"
-    # Ranges are disjoint exactly when their beginnings and ends, sorted apart, alternate.
-    lows, highs = np.sort(destination.lows), np.sort(destination.highs)
-    if (lows[1:] < highs[:-1]).any():
-        return "itself, so some byte would be written twice"
-    if not source or source.highs.max() <= lows[0] or source.lows.min() >= highs[-1]:
-        return ""
-    begun, ended = lows.searchsorted(source.highs), highs.searchsorted(source.lows, "right")
-    return "the source" if (begun > ended).any() else ""

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from gpuferry._shared.array_spec import ArraySpec, spec_of
+from gpuferry._shared.grids import Axis, Grid
 from gpuferry.errors import InvalidRequest
 from gpuferryd.core.planning.plan import Int64, Integers
 from gpuferryd.runtime.checks import CheckBudget
@@ -140,6 +141,19 @@ class Pattern:
             lowest, highest = view.positions.least * stride, (view.positions.most - last) * stride
             self.low += lowest if stride > 0 else highest
             self.high += highest if stride > 0 else lowest
+
+    @property
+    def is_regular(self) -> bool:
+        """Whether strides, and not only an index array, set its pieces apart."""
+        return any(axis != self.view.axis for axis in self._axes)
+
+    def grid(self) -> Grid:
+        """Its pieces by their strides, with the start of its part as address 0."""
+        view, axes = self.view, []
+        for axis in self._axes:
+            offsets = self._offsets([axis]).tobytes() if axis == view.axis else b""
+            axes.append(Axis(view.spec.shape[axis], view.spec.strides[axis], offsets))
+        return Grid(view.offset, tuple(axes), self.length)
 
     def expand(self, budget: CheckBudget) -> tuple[Int64, Integers, int]:
         """Offsets of the rows, those of the pieces in a row, and the scale of the latter."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from gpuferry._shared.gpu import scatter
 from gpuferry._shared.gpu.driver import GpuInfo, Stream
+from gpuferry._shared.gpu.grid_launch import GridLaunch, GridWork, grid_work
 from gpuferry.errors import Error
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.memory.device import SMALL_COPY_BYTES, Done, Doubted, IndexedCopy, ResidentCopy
@@ -22,6 +23,7 @@ from gpuferryd.core.planning.plan import (
     TransferSide,
     paired,
 )
+from gpuferryd.core.planning.strided import grids_of
 from gpuferryd.core.transfers.transfer import COPY, KERNEL, Transfer
 from gpuferryd.devices.gpu.completion import INLINE_SECONDS, Context
 from gpuferryd.devices.gpu.early import piece_launch
@@ -169,6 +171,8 @@ class GpuFastPaths(GpuMemory):
             return self._launch(transfer, size, lambda _, stream: launch.queue(stream), done)
         if side.layout.words > TABLE_WORDS:
             return False
+        if side.layout.strided and not ((box := side.layout.box(0, size)) and box.nbytes == size):
+            return False
         lists = side.layout.scatter_list(0, size), ScatterList(at, size)
         queue = partial(self._queue_copy, lists[not outward], lists[outward], True)
         return self._launch(transfer, size, queue, done, tables=True)
@@ -220,21 +224,36 @@ class GpuFastPaths(GpuMemory):
     ) -> ResidentCopy | None:
         if source.pieces == 1 == destination.pieces:
             return self._resident_piece(destination.address, source.address, source.size)
+        if grids := grids_of(source, destination):
+            return await self._resident_grid(grid_work(*grids), source.size)
         words = np.empty(2 * TABLE_WORDS, np.int64)
         size, sides = write_tables(source, destination, words)
         if not (address := await self.tables.take(size)):
             return None
         launch, (reads, writes) = scatter.Launch(self._launcher.kernels), sides(address)
         launch.describe(reads, writes, source.size, max(source.pieces, destination.pieces))
-        copy = ResidentKernel(
-            partial(start_kernel, self._streams, launch),
-            partial(
-                self._recorder.record, self._launcher.kernels, launch.call(), source.size, KERNEL
-            ),
-            partial(self.tables.give, address, size),
-        )
+        return await self._resident_kernel(launch, source.size, address, words[: size // 8])
+
+    async def _resident_grid(self, work: GridWork, size: int) -> ResidentCopy | None:
+        address = await self.tables.take(len(work.tables)) if work.tables else 0
+        if work.tables and not address:
+            return None
+        launch = GridLaunch(self._launcher.kernels)
+        launch.describe(work, address)
+        tables = np.frombuffer(work.tables, np.int64)
+        return await self._resident_kernel(launch, size, address, tables)
+
+    async def _resident_kernel(
+        self, launch: scatter.Launch | GridLaunch, size: int, address: int, tables: Int64
+    ) -> ResidentCopy:
+        """The result owns the block at `address`, to which any `tables` are uploaded here."""
+        start = partial(start_kernel, self._streams, launch)
+        record = partial(self._recorder.record, self._launcher.kernels, launch.call(), size, KERNEL)
+        if not address:
+            return ResidentKernel(start, record)
+        copy = ResidentKernel(start, record, partial(self.tables.give, address, tables.nbytes))
         try:
-            await self._upload(address, words[: size // 8])
+            await self._upload(address, tables)
         except Error:
             copy.close()
             raise

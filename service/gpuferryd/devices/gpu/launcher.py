@@ -10,8 +10,10 @@ import numpy as np
 from gpuferry._shared.array_spec import MOST_INDICES
 from gpuferry._shared.gpu import scatter
 from gpuferry._shared.gpu.driver import Stream
+from gpuferry._shared.gpu.grid_launch import GridLaunch, grid_work
 from gpuferryd.core.planning.indexed import IndexedSide
 from gpuferryd.core.planning.plan import TABLE_WORDS, Int64, ScatterList
+from gpuferryd.core.planning.strided import grids_of
 from gpuferryd.devices.gpu.completion import Completions
 
 # A table for each side of a window.
@@ -75,6 +77,7 @@ class Launcher:
 
     def __init__(self, kernels: scatter.Kernels) -> None:
         self.kernels, self._driver, self._launch = kernels, kernels.driver, scatter.Launch(kernels)
+        self._grid_launch = GridLaunch(kernels)
         #: One for each check of indices.
         self.serials = itertools.count(1)
         self._empty = scatter.Launch(kernels)
@@ -92,10 +95,15 @@ class Launcher:
         across_pcie: bool = False,
     ) -> Callable[[], None]:
         """Queue the upload of the tables. The result queues the kernel."""
-        stream, (size, sides) = (
-            lent.completions.stream,
-            write_tables(source, destination, lent.tables),
-        )
+        stream = lent.completions.stream
+        if grids := grids_of(source, destination):
+            work = grid_work(*grids)
+            if size := len(work.tables):
+                lent.tables[: size // 8] = np.frombuffer(work.tables, np.int64)
+                self._driver.copy(lent.gpu_tables, lent.host_tables, size, stream)
+            self._grid_launch.describe(work, lent.gpu_tables, across_pcie)
+            return partial(self._grid_launch.queue, stream)
+        size, sides = write_tables(source, destination, lent.tables)
         self._driver.copy(lent.gpu_tables, lent.host_tables, size, stream)
         reads, writes = sides(lent.gpu_tables)
         pieces = max(source.pieces, destination.pieces)

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from gpuferry._shared.gpu import scatter
+from gpuferry._shared.gpu.grid_launch import GridLaunch
 from gpuferry._shared.pieces import MEMORY, address_of
 from gpuferry.errors import Error
 from gpuferryd.core.memory.device import Doubted, IndexedCopy, Replay, ResidentCopy
@@ -17,7 +18,7 @@ from gpuferryd.devices.gpu.streams import SMALL, Streams
 _PASSED = bytes(8)
 
 
-def start_kernel(streams: Streams, launch: scatter.Launch, transfer: Transfer) -> bool:
+def start_kernel(streams: Streams, launch: scatter.Launch | GridLaunch, transfer: Transfer) -> bool:
     """Start a transfer that is one launch, with no tables to upload."""
     size = transfer.nbytes
     if not (lent := streams.urgent if size <= SMALL else streams.take(transfer, size)):

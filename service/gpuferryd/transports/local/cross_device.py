@@ -40,6 +40,8 @@ class CrossDeviceCopy:
         far_side = plan.destination if self._outward else plan.source
         large = far_side.pieces <= max(_FEW_PIECES, far_side.nbytes // _LARGE_PIECE)
         self._scattered = self._far is self._host and not large
+        # Single elements cross PCIe slowly, and a cancel has to wait for the kernel's end.
+        self._kernel_window = STAGING_WINDOW if far_side.layout.strided else _KERNEL_WINDOW
         self._many_pieces = far_side.pieces > _MOST_CALLS
         #: Why staging is the only way, if it is.
         self._unreachable = ""
@@ -56,7 +58,7 @@ class CrossDeviceCopy:
     async def run(self, segment: Segment) -> None:
         transfer = self._transfer
         # With small pieces the path depends on whether the GPU is busy, so it is chosen often.
-        step = _KERNEL_WINDOW if self._scattered else segment.end - segment.begin
+        step = self._kernel_window if self._scattered else segment.end - segment.begin
         for begin in range(segment.begin, segment.end, step):
             end = min(begin + step, segment.end)
             windows = Windows(self._plan, segment._replace(begin=begin, end=end))

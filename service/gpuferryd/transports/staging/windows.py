@@ -61,7 +61,7 @@ class Staging:
     ) -> None:
         """Copy a window into a buffer, or unless `outward` out of it."""
         at = buffer.address
-        for device, pieces in side.scatter_lists(begin, end):
+        for device, pieces in side.scatter_lists(begin, end, packing=True):
             await device.pack(transfer, pieces, buffer, at, outward)
             at += pieces.size
 

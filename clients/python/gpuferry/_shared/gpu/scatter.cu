@@ -256,3 +256,119 @@ extern "C" __global__ void __launch_bounds__(256) check(const Check it) {
     *it.verdict = it.serial;
   }
 }
+
+// A copy between two strided views, whose pieces may be as small as one byte. Threads work out
+// their own addresses from the strides, and move one word at a time. `grid_launch.py` fills this in.
+
+#define MOST_AXES 30
+// A thread that does not turn has so many loads in flight.
+#define BATCH 4
+
+struct Axis {
+  unsigned size;
+  unsigned short shift;
+  unsigned short listed;     // bit 0 for the source, and bit 1 for the destination
+  unsigned long long magic;  // n / size is n * magic >> shift, for any n below 2^31
+  i64 read, write;           // each side's stride, or if it is listed its first entry in `tables`
+};
+
+struct CopyOfGrid {
+  Flag flag;
+  const i64* tables;
+  const char* from;
+  char* to;
+  i64 word;   // 1, 2, 4, 8 or 16 bytes, to which every address is aligned
+  i64 count;  // the product of the sizes of `axes`
+  i64 rank, tiles;
+  // For a transpose, the source's fastest axis is given here and not in `axes`. Otherwise 0.
+  i64 turn_size, turn_read, turn_write;
+  i64 lanes_log2;        // 2 to this power threads lie side by side in the destination
+  Axis axes[MOST_AXES];  // the destination's fastest first
+};
+
+struct Ends {
+  const char* from;
+  char* to;
+};
+
+__device__ __forceinline__ Ends ends_of(const CopyOfGrid& it, unsigned number) {
+  Ends ends = {it.from, it.to};
+#pragma unroll 1
+  for (int at = 0; at < (int)it.rank; ++at) {
+    const Axis& axis = it.axes[at];
+    unsigned rest = (unsigned)(number * axis.magic >> axis.shift), entry = number - rest * axis.size;
+    ends.from += axis.listed & 1 ? it.tables[axis.read + entry] : entry * axis.read;
+    ends.to += axis.listed & 2 ? it.tables[axis.write + entry] : entry * axis.write;
+    number = rest;
+  }
+  return ends;
+}
+
+// Neighbouring threads take neighbouring words of the destination.
+template <typename Word>
+__device__ __forceinline__ void straight_tile(const CopyOfGrid& it, unsigned tile) {
+  unsigned first = tile * BATCH * blockDim.x + threadIdx.x, count = (unsigned)it.count;
+  Word words[BATCH];
+  char* places[BATCH];
+#pragma unroll
+  for (int i = 0; i < BATCH; ++i) {
+    if (first + i * blockDim.x >= count) break;
+    Ends ends = ends_of(it, first + i * blockDim.x);
+    words[i] = *(const Word*)ends.from;
+    places[i] = ends.to;
+  }
+#pragma unroll
+  for (int i = 0; i < BATCH; ++i)
+    if (first + i * blockDim.x < count) *(Word*)places[i] = words[i];
+}
+
+// Each thread reads a run of RUN words that are neighbours in the source, and the threads of a warp
+// write neighbours in the destination. So both sides move in whole sectors, and the transpose
+// happens in registers, with no shared memory and no barrier.
+template <typename Word, int RUN>
+__device__ __forceinline__ void turned_tile(const CopyOfGrid& it, unsigned tile) {
+  unsigned log2 = (unsigned)it.lanes_log2, count = (unsigned)it.count;
+  unsigned across = ((count - 1) >> log2) + 1, down = tile / across;
+  unsigned number = ((tile - down * across) << log2) + (threadIdx.x & ((1u << log2) - 1));
+  i64 first = (i64)(down * (blockDim.x >> log2) + (threadIdx.x >> log2)) * RUN;
+  if (number >= count || first >= it.turn_size) return;
+  int left = (int)(it.turn_size - first);
+  Ends ends = ends_of(it, number);
+  const char* from = ends.from + first * it.turn_read;
+  char* to = ends.to + first * it.turn_write;
+  if (left >= RUN && it.turn_read == sizeof(Word) && (i64)from % 16 == 0) {
+    union {
+      uint4 wide[RUN * sizeof(Word) / 16];
+      Word words[RUN];
+    } run;
+#pragma unroll
+    for (int i = 0; i < (int)(RUN * sizeof(Word) / 16); ++i) run.wide[i] = ((const uint4*)from)[i];
+#pragma unroll
+    for (int i = 0; i < RUN; ++i) *(Word*)(to + i * it.turn_write) = run.words[i];
+    return;
+  }
+  Word words[RUN];
+#pragma unroll
+  for (int i = 0; i < RUN; ++i)
+    if (i < left) words[i] = *(const Word*)(from + i * it.turn_read);
+#pragma unroll
+  for (int i = 0; i < RUN; ++i)
+    if (i < left) *(Word*)(to + i * it.turn_write) = words[i];
+}
+
+template <typename Word, int RUN>
+__device__ __forceinline__ void copy_tiles(const CopyOfGrid& it) {
+  for (unsigned tile = blockIdx.x; tile < (unsigned)it.tiles; tile += gridDim.x) {
+    if (it.turn_size) turned_tile<Word, RUN>(it, tile);
+    else straight_tile<Word>(it, tile);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(256, 4) copy_grid(const CopyOfGrid it) {
+  if (it.word == 1) copy_tiles<unsigned char, 16>(it);
+  else if (it.word == 2) copy_tiles<unsigned short, 16>(it);
+  else if (it.word == 4) copy_tiles<unsigned, 8>(it);
+  else if (it.word == 8) copy_tiles<i64, 4>(it);
+  else copy_tiles<uint4, 4>(it);
+  if (it.flag.word) set_flag(it.flag);
+}

@@ -35,7 +35,7 @@ _LONG_PIECE_BLOCK_BYTES = _WORD_BYTES * THREADS
 # evicted before they are used.
 _PREFETCHED_SHARE = 1 / 32
 # Enough warps to fill the link to the host, and few enough to leave most multiprocessors free.
-_BLOCKS_ACROSS_PCIE = 16
+BLOCKS_ACROSS_PCIE = 16
 
 
 def contiguous(address: int) -> Side:
@@ -54,10 +54,10 @@ class Kernels:
         self.driver, self.warps = driver, 32 * gpu.multiprocessors
         blocks_ahead = int(gpu.l2_bytes * _PREFETCHED_SHARE) // _LONG_PIECE_BLOCK_BYTES
         self._words_ahead = blocks_ahead * THREADS
-        names = "scatter", "scatter_few", "check", "piece", "long_piece", "store_word"
+        names = "scatter", "scatter_few", "check", "piece", "long_piece", "store_word", "copy_grid"
         loaded = driver.load_kernels(source, ptx, names)
         self.scatter, self.scatter_few, self.check = loaded[:3]
-        self._piece, self._long_piece, self._store_word = loaded[3:]
+        self._piece, self._long_piece, self._store_word, self.copy_grid = loaded[3:]
         self._parameter = ctypes.create_string_buffer(_PIECE.size)
         self._launch_piece = driver.bind(self._piece, self._parameter)
         long_one = (ctypes.c_char * _LONG_PIECE.size).from_buffer(self._parameter)
@@ -157,7 +157,7 @@ class Launch:
         else:
             tile = 1024 if size >= 128 * pieces else 1 << (size // pieces).bit_length() << 2
         blocks = -(-size // (tile * _WARPS_PER_BLOCK)) or 1
-        self._blocks = min(blocks, _BLOCKS_ACROSS_PCIE) if across_pcie else blocks
+        self._blocks = min(blocks, BLOCKS_ACROSS_PCIE) if across_pcie else blocks
         _COPY.pack_into(self._bytes, 0, *source, *destination, size, tile, 0, 0)
         self._launch = self._without_indices
 
