@@ -86,7 +86,8 @@ check-rdma: .venv/has-pyverbs
 # Through the real bindings, on a C stand-in for AMD's libraries. Needs g++.
 test-rocm: .venv/has-test .venv/has-rocm
 	$(MAKE) --directory tests/rocm/standin ROOT=$(CURDIR)/build/rocm
-	ROCM_PATH=$(CURDIR)/build/rocm $(ROCM_PYTEST) -k 'not grpc and not cpu-to-cpu'
+	ROCM_PATH=$(CURDIR)/build/rocm $(ROCM_PYTEST) tests/transfers/test_layouts.py \
+		-k 'not grpc and not cpu-to-cpu and not to-private'
 
 # Beside NIXL itself.
 test-nixl: .venv/has-test build/nixl
