@@ -61,7 +61,7 @@ def test_health_and_reflection(channel):
         assert answer.status == answer.SERVING
     database = ProtoReflectionDescriptorDatabase(channel)
     assert SERVICE.full_name in database.get_services()
-    assert len(database.FindFileContainingSymbol(SERVICE.full_name).service[0].method) == 27
+    assert len(database.FindFileContainingSymbol(SERVICE.full_name).service[0].method) == 30
 
 
 def test_allocate_write_put_wait_receive_read(channel, device):
