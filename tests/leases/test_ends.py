@@ -201,3 +201,31 @@ def test_it_counts_against_its_clients_tokens():
             region.lease()
         first.cancel()
         assert not region.lease().done()
+
+
+@pytest.mark.parametrize(
+    ("index", "keywords", "cause"),
+    [
+        (np.s_[::-1], {}, "step must be positive"),
+        (np.s_[:], {"timeout": 0}, "timeout: must be positive"),
+        (np.s_[:], {"transport": "pigeon"}, "transport: 'pigeon'"),
+    ],
+)
+def test_it_hears_of_a_request_that_could_not_be_decoded(ferry, owner, index, keywords, cause):
+    lease = owner.allocate(8).lease(write=True)
+    with pytest.raises(gpuferry.InvalidRequest, match=cause):
+        ferry.put(ferry.allocate(8)[index], lease.token, **keywords).wait()
+    with pytest.raises(gpuferry.InvalidRequest, match=f"a transfer failed.*{cause}"):
+        lease.wait(2)
+
+
+def test_each_lease_of_a_prepared_transfer_hears_that_another_has_refused_it(ferry, owner):
+    mine = ferry.allocate(8)
+    dead, *others = leases = [owner.allocate(8).lease(write=True) for _ in range(30)]
+    prepared = ferry.prepare_put([mine] * len(leases), [lease.token for lease in leases])
+    dead.cancel()
+    with pytest.raises(gpuferry.AccessDenied, match="cancelled"):
+        prepared.start().wait()
+    for lease in others:
+        with pytest.raises(gpuferry.AccessDenied, match="a transfer failed"):
+            lease.wait(2)

@@ -205,3 +205,36 @@ def test_the_asyncio_client(daemon, far_daemon, carrier):
             assert await owned.read() == b"\0\0ok\0\0"
 
     asyncio.run(main())
+
+
+def test_parts_that_begin_alike_are_not_tied_if_the_index_reaches_other_rows(ferry, owner):
+    rows, ones = np.zeros((10, 4), "uint8"), np.ones((2, 4), "uint8")
+    lease = owner.register([rows, rows[:8]])[[-1, -5]].lease(write=True)
+    ferry.put(ferry.register([ones, ones]), lease.token).wait()
+    assert np.flatnonzero(rows.all(axis=1)).tolist() == [3, 5, 7, 9]
+
+
+def test_tied_parts_of_a_lease_move_once(ferry, owner):
+    rows, ones = np.zeros((10, 4), "uint8"), np.ones((2, 4), "uint8")
+    lease = owner.register([rows, rows])[[7, 2]].lease(write=True)
+    assert ferry.put(ferry.register([ones, ones]), lease.token).wait().nbytes == ones.nbytes
+    assert np.flatnonzero(rows.all(axis=1)).tolist() == [2, 7]
+
+
+@pytest.mark.parametrize("ours", [np.s_[:, [0, 3]], np.s_[:, :2]], ids=["array", "slice"])
+def test_a_lease_of_one_part_is_paired_by_its_name(ferry, owner, ours):
+    owned, layer = Cache(owner, "cpu", 2, named=True), memory("cpu", int(np.prod(SHAPE)))
+    before = owned.read()
+    wrong, right = (owned.region["b"][:, [4, 1]].lease(write=True) for _ in range(2))
+    with pytest.raises(gpuferry.InvalidRequest, match="source: has no part named 'b'"):
+        ferry.put(ferry.register({"a": layer.view(SHAPE)})[ours], wrong.token).wait()
+    assert np.array_equal(owned.read(), before)
+    ferry.put(ferry.register({"b": layer.view(SHAPE)})[ours], right.token).wait()
+
+
+def test_spans_of_another_size_are_refused_with_the_size_of_each_side(ferry, owner):
+    mine, owned = ferry.allocate(8), owner.allocate(8)
+    with pytest.raises(gpuferry.InvalidRequest, match=r"source selects 7 .* destination selects 8"):
+        ferry.put(mine.spans(0, 7), owned.lease(write=True).token).wait()
+    with pytest.raises(gpuferry.InvalidRequest, match=r"source selects 8 .* destination selects 7"):
+        ferry.get(owned.lease().token, mine.spans(0, 7)).wait()

@@ -258,3 +258,10 @@ def test_bad_names_and_labels(daemon, ferry):
     ferry.put(mine[0], mine[1], label="\ud800").wait()
     with pytest.raises(gpuferry.InvalidRequest, match="filters: "):
         ferry.transfers(lable="x")
+
+
+def test_one_state_may_be_given_without_a_list(ferry):
+    mine = ferry.allocate(8)
+    ferry.put(mine[:4], mine[4:], label="lone state").wait()
+    assert ferry.transfers(states="done", label="lone state").transfers
+    assert not ferry.transfers(states="failed", label="lone state").transfers

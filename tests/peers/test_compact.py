@@ -88,7 +88,7 @@ def test_the_owner_checks_a_compact_offer_for_itself(daemon, ferry, device):
             ("does not match its payload", piece(token, 8, kind=GET), 8),
             ("out of range", rows(token, 16, 0, 4), 16),
             ("repeats", rows(token, 16, 1, 1), 16),
-            ("selects 8 bytes, the other 16", rows(token, 8, 2, 0), 8),
+            ("source selects 8 bytes, but destination selects 16", rows(token, 8, 2, 0), 8),
             ("without write=True", rows(read_only, 16, 2, 0), 16),
         ):
             send(eager, frame, b"x" * size)

@@ -210,3 +210,14 @@ def test_no_message_shows_grpcs_own_words(tmp_path):
         owner.close()
         with pytest.raises(gpuferry.Unavailable, match=r"^peer [\d.:]+: nothing listens there$"):
             ferry.open(token)
+
+
+def test_an_asyncio_lease_that_ends_with_its_own_client_does_not_warn(daemon, recwarn):
+    async def main():
+        async with gpuferry.aio.connect(daemon.run_dir) as ferry:
+            lease = await (await ferry.allocate(8)).lease()
+        assert lease.done()
+
+    asyncio.run(main())
+    gc.collect()
+    assert not [it for it in recwarn if "never awaited" in str(it.message)]

@@ -14,6 +14,7 @@ from gpuferry._session.loop import LoopSession
 from gpuferry._session.session import Session, seconds
 from gpuferry._session.threads import start_thread
 from gpuferry._streams import ordering
+from gpuferry.errors import Cancelled, NotFound
 from gpuferry.leases import LeaseBase
 from gpuferry.prepared import PreparedBase
 from gpuferry.regions import OtherRegion, OwnRegion, dropping, listing, listing_transfers, opening
@@ -153,6 +154,11 @@ class Lease(LeaseBase, Awaitable[None]):
 
     def _success(self) -> None:
         self.unwrap()
+
+    def _is_failure_expected(self) -> bool:
+        if isinstance(self.error, NotFound):  # Closing its client ends it with its region.
+            return isinstance(self._session.connection.protocol.lost, Cancelled)
+        return super()._is_failure_expected()
 
     def cancel(self) -> "asyncio.Future[object]":
         """End it now, unless it has ended. Await the result to know that its memory is quiet."""

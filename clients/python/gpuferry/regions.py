@@ -182,6 +182,8 @@ class BareToken(RegionBase):
 def listing_transfers(session: Session, filters: dict[str, Any]) -> Request:
     if not session.welcome.leases:
         raise Unsupported(f"the daemon's release, {session.welcome.version}, lists no transfers")
+    if isinstance(state := filters.get("states"), str):  # It would be read as a list of letters.
+        filters = {**filters, "states": [state]}
     try:
         return Request(transfers=pb.TransfersRequest(**filters))
     except (TypeError, ValueError) as error:

@@ -29,6 +29,8 @@ _PACKINGS: dict[str, np.dtype[np.integer[Any]]] = {
     "packed64": np.dtype("<i8"),
 }
 _MOST_TERMS = 64
+# The loop looks for leases among so many selections of a refused request, which may have millions.
+_MOST_LEASES_TOLD = 1024
 
 #: A request's sources and its destinations.
 _Sides = tuple[list[Selection], list[Selection]]
@@ -71,9 +73,16 @@ class TransferCalls:
                 return self._start_selections(transfer, message, putting)
             self._transfers.start_piece(transfer, putting, _piece(message), message.piece.token)
         except Exception as error:
-            transfer.end(as_error(error))
+            self._end_refused(transfer, message, as_error(error))
             raise
         return None
+
+    def _end_refused(self, transfer: Transfer, message: pb.Transfer, error: Error) -> None:
+        """A request that cannot be decoded has not reached its leases, so they are told here."""
+        transfer.end(error)
+        theirs = message.destinations if transfer.about.putting else message.sources
+        tokens = message.piece.token, *(it.token for it in theirs[:_MOST_LEASES_TOLD])
+        self._transfers.holders.refused(transfer.client, tokens, error)
 
     @staticmethod
     def refuse(client: Client, number: int, error: Error) -> None:
@@ -141,19 +150,23 @@ class TransferCalls:
             sides = decode(CheckBudget())
         except TooLong:
             # The transfer must reach an end even if its caller hangs up.
-            work = self._decode_in_thread(transfer, putting, decode, message.ByteSize())
+            work = self._decode_in_thread(transfer, message, putting, decode)
             return asyncio.shield(self._poller.spawn(work))
         return self._transfers.start_selections(transfer, putting, *sides)
 
     async def _decode_in_thread(
-        self, transfer: Transfer, putting: bool, decode: Callable[[CheckBudget], _Sides], size: int
+        self,
+        transfer: Transfer,
+        message: pb.Transfer,
+        putting: bool,
+        decode: Callable[[CheckBudget], _Sides],
     ) -> None:
         try:
-            sides = await self._transfers.check_in_thread(transfer, decode, size)
+            sides = await self._transfers.check_in_thread(transfer, decode, message.ByteSize())
             transfer.raise_if_stopped()
             checking = self._transfers.start_selections(transfer, putting, *sides)
         except Exception as error:
-            transfer.end(refusal := as_error(error))
+            self._end_refused(transfer, message, refusal := as_error(error))
             raise again(refusal) from None
         if checking:
             await checking

@@ -78,9 +78,12 @@ class Awaitable(Pending, Generic[T]):
         self._session.connection.run(self.forget, relay, wake=False)
         return 1
 
+    def _is_failure_expected(self) -> bool:
+        """Whoever cancels it, or closes its client, expects it to fail."""
+        return isinstance(self.error, Cancelled)
+
     def __del__(self) -> None:
-        # Whoever cancels it, or closes its client, expects it to fail.
-        if self.error and not (self._observed or isinstance(self.error, Cancelled)):
+        if self.error and not (self._observed or self._is_failure_expected()):
             failure = f"{type(self.error).__name__}: {self.error}"
             message = f"a gpuferry {self._noun} failed, and was never awaited: {failure}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -6,6 +6,8 @@ The lease may be on this node or on another, and its owner may be on its way bac
 import enum
 import logging
 from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -13,7 +15,7 @@ from typing import NamedTuple
 from gpuferry.errors import Cancelled, Error, Unavailable, again
 from gpuferryd.core.clients.client import Client, Tenant
 from gpuferryd.core.leases.lease import Lease, dead_token, failure_of_transfer
-from gpuferryd.core.memory.tokens import OwnerAway, Tokens, is_for_one_transfer
+from gpuferryd.core.memory.tokens import OwnerAway, Tokens, is_for_one_transfer, is_lease
 from gpuferryd.core.transfers.owner_waits import OwnerWaits
 from gpuferryd.core.transfers.transfer import UNREPORTED, Outcome, Transfer
 from gpuferryd.core.transfers.transport import Network
@@ -85,16 +87,20 @@ class Holders:
             event = Event.HELD_ACROSS_RESTARTS if client.identity else Event.HELD
             self._tell(client, hold, LeaseNews(token, event, client.number))
 
-    def use(self, transfer: Transfer, token: str) -> None:
-        """The lease will hear if this transfer fails, even before it has reached the lease."""
-        hold = self._hold(client := transfer.client, token)
-        if hold.failure:
-            raise dead_token(hold.failure)
-        # An offer that leaves at once stands for its client, so it need not wait behind this news.
-        if transfer.preconditions or not (hold.address and transfer.number):
-            self._tell_held(client, token, hold)
-        if transfer.number:  # A call has no outcome.
-            transfer.on_end(partial(self._transfer_ended, client, token, hold))
+    def use(self, transfer: Transfer, tokens: Iterable[str]) -> None:
+        """Each lease will hear if this transfer fails, even before it has reached that lease."""
+        client, failure = transfer.client, None
+        for token in tokens:
+            if (hold := self._hold(client, token)).failure:
+                failure = hold.failure
+                continue
+            # An offer that leaves at once stands for its client, so it need not wait behind this.
+            if transfer.preconditions or not (hold.address and transfer.number):
+                self._tell_held(client, token, hold)
+            if transfer.number:  # A call has no outcome.
+                transfer.on_end(partial(self._transfer_ended, client, token, hold))
+        if failure:
+            raise dead_token(failure)
 
     def _transfer_ended(self, client: Client, token: str, hold: Hold, outcome: Outcome) -> None:
         if not (error := outcome.error):
@@ -103,8 +109,19 @@ class Holders:
                 self.forget(token)
             elif hold.address:
                 self._tell_held(client, token, hold)
-        elif not (error.not_started and client.identity):  # That client will start it again.
+        else:
+            self._transfer_failed(client, token, error)
+
+    def _transfer_failed(self, client: Client, token: str, error: Error) -> None:
+        if not (error.not_started and client.identity):  # That client will start it again.
             self.fail(client, token, error)
+
+    def refused(self, client: Client, tokens: Iterable[str], error: Error) -> None:
+        """A transfer has been refused, perhaps too early for `use`. Any tokens may be given."""
+        for token in set(filter(is_lease, tokens)):
+            with suppress(Error):  # The token is malformed, or the client has ended.
+                self._hold(client, token)
+                self._transfer_failed(client, token, error)
 
     def fail(self, client: Client, token: str, error: Error) -> None:
         """One of the client's transfers has failed."""

@@ -17,9 +17,9 @@ from gpuferry.errors import (
 from gpuferryd.core.memory.regions import Access, Part, Region, RegionShape
 from gpuferryd.core.planning.expected import Alike
 from gpuferryd.core.planning.plan import TransferSide
-from gpuferryd.core.planning.planner import Selected, selected_parts
+from gpuferryd.core.planning.planner import Selected, pair_parts, selected_parts
 from gpuferryd.core.planning.selection import Selection, Spans, Step
-from gpuferryd.core.planning.views import view_of
+from gpuferryd.core.planning.views import View, view_of
 from gpuferryd.core.transfers.transfer import Transfer
 
 _NO_PARTS = RegionShape([])
@@ -84,10 +84,14 @@ class Lease(Access):
         selection, parts = self.terms.selection, list[Part]()
         chosen = selected_parts("", (self._whole, selection))
         views = {spec: view_of(spec, selection.terms) for spec in {it.spec for it in chosen}}
-        for it in chosen:
-            offset, spec, *_ = views[it.spec]
-            mapping = it.mapping if spec.nbytes else None
-            parts.append(Part(len(parts), it.name, spec, mapping, 0, it.alias + offset, it.label))
+        firsts: dict[tuple[int, View], int] = {}
+        for at, it in enumerate(chosen):
+            view = views[it.spec]
+            # Holders use an alias only to find tied parts. A first byte and a spec would not do for
+            # that, since a negative index reaches other rows in a shorter part.
+            alias = firsts.setdefault((it.alias, view), at)
+            mapping = it.mapping if view.spec.nbytes else None
+            parts.append(Part(at, it.name, view.spec, mapping, 0, alias, it.label))
         return RegionShape(parts)
 
     def select(self, selection: Selection) -> Selected:
@@ -99,6 +103,14 @@ class Lease(Access):
                 raise _only_whole()
             terms, spans = own.terms, None
         return self._whole, Selection(0, token, self._position(part), terms, spans)
+
+    def check_names(self, other: Selected, selection: Selection, writing: bool) -> None:
+        """Holders see a lease of one part as a region, which is paired by name.
+
+        What `select` gives for it is a part, which the planner would pair with any other.
+        """
+        if self.terms.selection.part is not None and not (other[1].spans or selection.spans):
+            pair_parts(*(other, (self.shown, selection))[:: 1 if writing else -1])
 
     def _part_covered(self, part: int | None, spans: Spans) -> int:
         """A client may send a whole part as one span."""

@@ -249,7 +249,9 @@ class PeerTransfers:
     def _indexed_side(self, lease: Lease, expected: Expected, putting: bool) -> TransferSide | None:
         """For the usual hand-off: some blocks of a cache, whose two sides match part for part."""
         shape, selection = selected = lease.select(expected.theirs)
-        kinds, names = lease.terms.kinds, names_of(selected)
+        is_of_one_part = lease.terms.selection.part is not None
+        names = names_of((lease.shown, expected.theirs) if is_of_one_part else selected)
+        kinds = lease.terms.kinds
         if expected.theirs.part is not None and len(kinds) == 1:
             kinds = [kinds[0]._replace(parts=1)]
         elif expected.theirs.part is not None:
@@ -350,4 +352,5 @@ class PeerTransfers:
 def _check_size(transfer: Transfer, side: TransferSide) -> None:
     transfer.about.pieces = side.pieces
     if side.nbytes != transfer.nbytes:
-        raise InvalidRequest(f"one side selects {transfer.nbytes} bytes, the other {side.nbytes}")
+        read, written = (transfer.nbytes, side.nbytes)[:: 1 if transfer.about.putting else -1]
+        raise InvalidRequest(f"source selects {read} bytes, but destination selects {written}")

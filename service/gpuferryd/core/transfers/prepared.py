@@ -239,9 +239,9 @@ class PreparedTransfers:
             transfer.flag = 0  # Its client cannot be told in advance which route it will take.
             self._transfers.spawn(transfer, self._start_plainly(transfer, prepared))
             return
-        for token in prepared.leases:
-            self._transfers.holders.use(transfer, token)
-            if not prepared.address:
+        if prepared.leases:
+            self._transfers.holders.use(transfer, prepared.leases)
+            for token in () if prepared.address else prepared.leases:
                 self._tokens.allowing(token, prepared.putting, transfer)
         for access in prepared.accesses:
             if access.ended:

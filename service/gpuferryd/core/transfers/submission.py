@@ -10,6 +10,7 @@ from gpuferry.errors import Error, InvalidRequest, LimitExceeded, Unsupported, a
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.leases.holders import Holders
+from gpuferryd.core.leases.lease import Lease
 from gpuferryd.core.memory.regions import Access, RegionShape
 from gpuferryd.core.memory.tokens import OwnerAway, Tokens, is_lease
 from gpuferryd.core.planning.indexed import Indexed, IndexedPlans, IndexedSide
@@ -268,8 +269,8 @@ class Transfers:
         """From here on, revoking or closing what it names on this node stops the transfer."""
         client = transfer.client
         ours, theirs = (sources, destinations) if putting else (destinations, sources)
-        for token in {it.token for it in theirs if is_lease(it.token)}:
-            self.holders.use(transfer, token)
+        if leases := {it.token for it in theirs if is_lease(it.token)}:
+            self.holders.use(transfer, leases)
         if any(selection.token for selection in ours):
             side = "source of a put" if putting else "destination of a get"
             raise InvalidRequest(f"the {side} must be the caller's own region, not a token")
@@ -284,6 +285,10 @@ class Transfers:
         transfer.use(own + others)
         self._check_local(transfer, others)
         selected = [access.select(it) for access, it in zip(others, theirs, strict=True)]
+        if leases:
+            for access, it, mine in zip(others, theirs, _shaped(own, ours), strict=True):
+                if isinstance(access, Lease):
+                    access.check_names(mine, it, putting)
         shapes, theirs = [shape for shape, _ in selected], [it for _, it in selected]
         return Checked(putting, ours, theirs, own, others, "", shapes)
 
