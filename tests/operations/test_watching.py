@@ -62,7 +62,7 @@ def test_status_and_top(daemon, second_daemon, monkeypatch):
         ferry.get(ferry.open(token), ferry.allocate(5000)).wait()
         table = run("status", "--target", daemon.run_dir).stdout
         (row,) = (line for line in table.splitlines() if SPELT in line)
-        assert row.split()[-2:] == ["5.0", "kB"]
+        assert row.split()[-5:] == ["5.0", "kB", "0", "bytes", "-"]
         assert second_daemon.address in table
         assert token not in table
         status = json.loads(run("status", "--json", "--target", daemon.run_dir).stdout)
@@ -99,7 +99,7 @@ def test_doctor_checks_the_node_and_a_link(daemon, second_daemon):
     assert "rdma is not in --transports" in found["rails"]["detail"]
     if STANDIN:
         assert found["peer access"]["detail"] == "none between 0 and 2, 1 and 2"
-    for peer, cause in (free_address(), "connect"), ("nonsense", "not HOST:PORT"):
+    for peer, cause in (free_address(), "nothing listens"), ("nonsense", "not HOST:PORT"):
         link = findings(f"--target=grpc+unix://{daemon.run_dir}/grpc.sock", "--peer", peer)["link"]
         assert link["broken"]
         assert cause in link["detail"]

@@ -282,7 +282,8 @@ def test_an_owner_keeps_nothing_of_far_clients_that_have_gone():
         time.sleep(1)
         visit()
         after = census(world.there)
-        assert after["Outcome"] == 0
+        # Only the list of recent transfers, which is bounded, still has their outcomes.
+        assert after["Outcome"] == len(world.owner.transfers().transfers)
         assert after["Client"] == before["Client"] == 2  # The owner, and the last visitor.
 
 

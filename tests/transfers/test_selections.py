@@ -263,7 +263,7 @@ def test_an_index_array_may_be_changed_once_it_has_been_used(ferry):
 
 
 @pytest.mark.parametrize(
-    "index", [1.5, "a", None, True, [True, False], [[0]], [0, [1]], 2**70, slice("a", None)]
+    "index", [1.5, (0, "a"), None, True, [True, False], [[0]], [0, [1]], 2**70, slice("a", None)]
 )
 def test_what_is_no_index_is_refused(ferry, index):
     with pytest.raises(gpuferry.InvalidRequest, match="index"):

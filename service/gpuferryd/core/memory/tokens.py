@@ -259,9 +259,11 @@ class Tokens:
         for token in list(region.tokens):
             # One cause will do for all of its tokens, except for leases, which have other keys.
             self.end(token, error, remember=token in self.leases)
+        # A holder that comes later must learn which of its arguments is at fault.
+        cause = type(error)("token: " + str(error).removeprefix("token: "))
         while region.prefixes:
             del self._shared[prefix := region.prefixes.pop()]
-            self._remember(prefix, error)
+            self._remember(prefix, cause)
 
     def _remember(self, key: str, cause: Error) -> None:
         self._causes[key] = cause
