@@ -113,7 +113,7 @@ check-kernel: .venv/has-test
 	compute-sanitizer --error-exitcode 1 $(BIN)/python -m tests.support.kernel
 
 fuzz: .venv/has-fuzz
-	for target in scan envelope token selections offers grant hello window client peer; do \
+	for target in scan envelope token selections offers grant hello window checkpoint client peer; do \
 		$(BIN)/python -m tests.fuzz $$target -max_total_time=60 || exit; \
 	done
 

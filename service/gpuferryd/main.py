@@ -37,12 +37,14 @@ from gpuferryd.config.settings import (
 from gpuferryd.config.tls import Credentials
 from gpuferryd.core.clients.client import Tenant, configured
 from gpuferryd.core.clients.node import Node
+from gpuferryd.core.memory.mappings import Mappings
 from gpuferryd.core.memory.registry import Registry
 from gpuferryd.core.memory.tokens import NODE_DIGITS, Tokens
 from gpuferryd.core.transfers.owner_waits import OwnerWaits
 from gpuferryd.core.transfers.region_io import RegionIo
 from gpuferryd.core.transfers.remote_regions import RemoteRegions
 from gpuferryd.core.transfers.submission import Transfers
+from gpuferryd.devices.file.device import Files
 from gpuferryd.devices.gpu.device import GpuDevice
 from gpuferryd.devices.host import HostDevice
 from gpuferryd.devices.owner import Owners
@@ -134,7 +136,9 @@ async def _serve(settings: Settings, dropped_lines: Callable[[], int]) -> int:
         host = HostDevice(poller, host_threads(settings))
         gpus, no_gpu = _find_gpus(settings, poller, on_lost)
         tokens = Tokens(_advertised(settings, listener), _node_name(settings))
-        registry = Registry(settings, poller, tokens, host, gpus, no_gpu)
+        mappings = Mappings(poller)
+        files = Files(poller, host, mappings)
+        registry = Registry(settings, poller, tokens, host, gpus, no_gpu, mappings, files)
 
         # Transports.
         staging, rdma = Staging(settings, poller, host), RdmaFabric(settings, poller)

@@ -10,8 +10,10 @@ from unittest import mock
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from gpuferry._checkpoints import header
 from gpuferry._shared.array_spec import checked_spec
 from gpuferry._shared.framing import FrameSocket, framed
+from gpuferry.errors import Error
 from gpuferry.v1 import ferry_pb2, peer_pb2
 from gpuferry.v1.local_pb2 import Request
 from gpuferryd.api.offers import decode_steps
@@ -150,6 +152,22 @@ def window(data):
     assert not np.delete(memory, granted).any()
 
 
+def checkpoint(data):
+    """It takes a header's JSON and then the tensors' bytes, so that the length keeps step."""
+    text, _, rest = data.partition(b"\0")
+    for file in data, len(text).to_bytes(8, "little") + text + rest:
+        with suppress(Error):
+            found = header.read_header(lambda count, at: file[at : at + count], len(file))
+            end = 8 + int.from_bytes(file[:8], "little")
+            for tensor in found.tensors:
+                assert tensor.offset == end
+                end += tensor.spec.nbytes
+            assert end == len(file)
+
+
+_HEADER, _ = header.write_header(
+    {"a": checked_spec("float16", (2, 3)), "b": checked_spec("float4_e2m1fn_x2", (4,))}, {"k": "v"}
+)
 SIDES = [
     {
         "index": [
@@ -185,6 +203,7 @@ TARGETS = {
         [Request(put={"transfer": it}).SerializeToString() for it in _TRANSFERS],
     ),
     "grant": (grant, peer_pb2.Grant, [_GRANT.SerializeToString()]),
+    "checkpoint": (checkpoint, None, [_HEADER[8:] + bytes(17)]),
     "hello": (hello, None, [b"gpuferry" + bytes(69)]),
     "window": (window, None, [struct.pack("<Q", 7) + b"x" * 30]),
 }

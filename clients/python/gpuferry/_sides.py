@@ -127,6 +127,8 @@ class Sides:
     _serving_threads: frozenset[ServingThread] = frozenset()
     #: Signals for work that was already queued on its arrays when they were registered.
     _export_signals: tuple[signals.Signal, ...] = ()
+    #: A side is a checkpoint, so a terminal shows its progress.
+    _uses_files = False
 
     def _note_held(self, held: Held) -> None:
         """Check that a side's arrays have not moved, and note what the transfer must wait for."""
@@ -177,6 +179,8 @@ class Sides:
             if region.session is not self._session and not region.token:
                 raise InvalidRequest(f"{what}: it is another client's region; open a token for it")
             size += selection.encode(messages.add())
+            if region.is_files:
+                self._uses_files = True
             if not noted:
                 self._note(selection, what)
         return size

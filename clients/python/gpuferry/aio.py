@@ -3,10 +3,12 @@
 import asyncio
 import math
 import os
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator, Mapping
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
+from gpuferry._checkpoints.opening import open_checkpoint
+from gpuferry._checkpoints.saving import SaveBase
 from gpuferry._session import allocation, kept, registration
 from gpuferry._session.awaitable import Awaitable
 from gpuferry._session.connecting import new_session
@@ -14,7 +16,7 @@ from gpuferry._session.loop import LoopSession
 from gpuferry._session.session import Session, seconds
 from gpuferry._session.threads import start_thread
 from gpuferry._streams import ordering
-from gpuferry.errors import Cancelled, NotFound
+from gpuferry.errors import NotFound
 from gpuferry.leases import LeaseBase
 from gpuferry.prepared import PreparedBase
 from gpuferry.regions import OtherRegion, OwnRegion, dropping, listing, listing_transfers, opening
@@ -143,6 +145,12 @@ class Transfer(TransferBase, Awaitable[Receipt]):
         return self._receipt()
 
 
+class _Save(SaveBase, Transfer):
+    """What `save_checkpoint` returns."""
+
+    _session: LoopSession
+
+
 class Lease(LeaseBase, Awaitable[None]):
     """A token for one selection, and the wait for its transfers. See `gpuferry.Lease`.
 
@@ -157,7 +165,7 @@ class Lease(LeaseBase, Awaitable[None]):
 
     def _is_failure_expected(self) -> bool:
         if isinstance(self.error, NotFound):  # Closing its client ends it with its region.
-            return isinstance(self._session.connection.protocol.lost, Cancelled)
+            return self._session.connection.closed
         return super()._is_failure_expected()
 
     def cancel(self) -> "asyncio.Future[object]":
@@ -288,6 +296,10 @@ class Client:
     def __init__(self, session: LoopSession) -> None:
         self._session = session
 
+    @property
+    def target(self) -> str:
+        return self._session.target
+
     async def register(self, arrays: Any) -> Region:
         return await self._region(lambda: registration.register(self._session, arrays))
 
@@ -302,6 +314,17 @@ class Client:
 
     async def drop(self, name: str) -> None:
         await self._session.answer(dropping(self._session, name))
+
+    async def open_checkpoint(self, path: str | os.PathLike[str]) -> Region:
+        return await self._region(lambda: open_checkpoint(self._session, path))
+
+    def save_checkpoint(
+        self,
+        source: Region,
+        path: str | os.PathLike[str],
+        metadata: Mapping[str, str] | None = None,
+    ) -> Transfer:
+        return _Save(self._session, source, path, metadata)
 
     async def _region(self, make: Callable[[], registration.RegionState]) -> Region:
         session = self._session

@@ -1,8 +1,12 @@
 """The client whose calls block."""
 
 import os
+import threading
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
+from gpuferry._checkpoints.opening import open_checkpoint
+from gpuferry._checkpoints.saving import SaveBase
 from gpuferry._session import allocation, kept, registration
 from gpuferry._session.connecting import new_session
 from gpuferry._session.session import Session, seconds
@@ -53,6 +57,16 @@ class Transfer(TransferBase):
             limit = None if timeout is None else seconds(timeout, "timeout")
             if not self._session.connection.wait_for(self, limit):
                 raise TimeoutError(f"the transfer has not ended in {timeout:g} s")
+        return self._receipt()
+
+
+class _Save(SaveBase, Transfer):
+    """What `save_checkpoint` returns."""
+
+    def wait(self, timeout: float | None = None) -> Receipt:
+        self._thread.join(min(seconds(timeout, "timeout"), threading.TIMEOUT_MAX))
+        if not self.ended:
+            raise TimeoutError(f"the transfer has not ended in {timeout:g} s")
         return self._receipt()
 
 
@@ -194,6 +208,11 @@ class Client:
     def __init__(self, session: Session) -> None:
         self._session = session
 
+    @property
+    def target(self) -> str:
+        """What `connect` takes to reach the same daemon."""
+        return self._session.target
+
     def register(self, arrays: Any) -> Region:
         """A region over an array, a list of arrays or a dict of them, with no copy."""
         return Region(self._session, registration.register(self._session, arrays))
@@ -216,6 +235,19 @@ class Client:
     def drop(self, name: str) -> None:
         """End a name. Its memory goes with its last holder."""
         self._session.ask(dropping(self._session, name))
+
+    def open_checkpoint(self, path: str | os.PathLike[str]) -> Region:
+        """A read-only region over a safetensors file, or a folder of them."""
+        return Region(self._session, open_checkpoint(self._session, path))
+
+    def save_checkpoint(
+        self,
+        source: Region,
+        path: str | os.PathLike[str],
+        metadata: Mapping[str, str] | None = None,
+    ) -> Transfer:
+        """Start writing a region as a safetensors file, which appears whole or not at all."""
+        return _Save(self._session, source, path, metadata)
 
     def open(self, token: str) -> RemoteRegion:
         """The region behind a token."""
@@ -256,7 +288,10 @@ class Client:
                 running.pop()
             return not running
 
-        if not connection.wait_until(ended, seconds(timeout, "timeout")):
+        # A save outlasts its client for a moment, while its thread removes or names the file.
+        if not (
+            connection.wait_until(ended, seconds(timeout, "timeout")) or connection.protocol.lost
+        ):
             raise TimeoutError(f"some transfers have not ended in {timeout:g} s")
 
     def notifications(self) -> list[bytes]:

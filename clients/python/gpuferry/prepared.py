@@ -50,12 +50,9 @@ class PreparedBase(Sides):
             options["after"] = after
         self._request = request if session.welcome.prepares else None
         #: The arrays that each start must check.
-        self._held = [
-            held
-            for side, what in zip(self._sides, ("source", "destination"), strict=True)
-            for selection in side
-            if (held := Held.of(selection, what))
-        ]
+        named = zip(self._sides, ("source", "destination"), strict=True)
+        held = (Held.of(selection, what) for side, what in named for selection in side)
+        self._held = list(dict.fromkeys(filter(None, held)))
         #: Set while a compact frame can start it.
         self._template: Template | None = None
         self._description = b""

@@ -15,7 +15,7 @@ from gpuferry._session.allocation import ties_in
 from gpuferry._session.registration import RegionState
 from gpuferry._session.session import Session, seconds
 from gpuferry._shared import dtypes
-from gpuferry._shared.array_spec import spec_of
+from gpuferry._shared.array_spec import checked_spec, spec_of
 from gpuferry._streams import ordering
 from gpuferry.errors import InvalidRequest, Unsupported
 from gpuferry.selection import Part, Selectable
@@ -39,6 +39,8 @@ class RegionBase(Selectable):
     ) -> None:
         super().__init__(parts, ties)
         self.session = session
+        #: It is a checkpoint.
+        self.is_files = bool(parts) and parts[0].device == "file"
 
     def __repr__(self) -> str:
         sizes = (math.prod(part.shape) * dtypes.itemsize(part.dtype) for part in self.parts)
@@ -57,6 +59,8 @@ class OwnRegion(RegionBase):
         self._is_allocated = registered.views is not None or registered.export is None
         # An export refers to the caller's arrays, which a closed region must not keep alive.
         self._export = registered.export if self._is_allocated else None
+        #: For a checkpoint: the text in its headers.
+        self.metadata = dict(registered.metadata)
         self.number, self.origins = registered.inbox.region, registered.origins
         if registered.held and registered.held.affects_transfers:
             self.held = registered.held
@@ -84,6 +88,17 @@ class OwnRegion(RegionBase):
             made.append(convert(view) if tied_to is None else made[tied_to])
         names = [part.name for part in self.parts]
         return dict(zip(names, made, strict=True)) if any(names) else made
+
+    def view(self, offset: int, shape: Sequence[int], dtype: Any) -> PartView:
+        """A row-major array within an allocated region of one part, `offset` bytes from its start.
+
+        `numpy.asarray`, `torch.from_dlpack` and `Client.register` take the result.
+        """
+        whole, spec = self._only_view(), checked_spec(dtypes.name_of(dtype), shape)
+        self._range(0, offset, spec.nbytes)
+        if offset % spec.itemsize:
+            raise InvalidRequest(f"offset: {offset} is no multiple of the size of {spec.dtype}")
+        return PartView(whole.buffer, whole.offset + offset, spec)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         return self._only_view().__array__(dtype, copy)

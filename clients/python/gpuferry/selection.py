@@ -56,7 +56,7 @@ class Part:
     shape: tuple[int, ...]
     #: In bytes.
     strides: tuple[int, ...]
-    #: "cpu", or "cuda:N" as the region's owner counts.
+    #: "cpu", "file", or "cuda:N" as the region's owner counts.
     device: str
 
     @classmethod

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple, TypedDict
 
+from gpuferry._checkpoints import progress_bar
 from gpuferry._quick_send import quick_send
 from gpuferry._session.connection import Reentered
 from gpuferry._session.protocol import Pending
@@ -44,6 +45,8 @@ class Receipt(_ReceiptFields):
 
     #: The part of `seconds` before its first byte moved.
     waited: float = 0.0
+    #: The names that `missing="skip"` has left out: the source's, and then the destination's.
+    skipped: tuple[str, ...] = ()
 
 
 class Options(TypedDict, total=False):
@@ -57,6 +60,7 @@ class Options(TypedDict, total=False):
     transport: Literal["local", "rdma", "tcp"] | None
     direct: bool
     label: str | None
+    missing: Literal["refuse", "skip"]
 
 
 class TransferBase(Sides, Pending):
@@ -67,6 +71,8 @@ class TransferBase(Sides, Pending):
 
     #: The signals that it must wait for, once the caller's streams have been looked at.
     _awaited: Sequence[signals.Signal] | None = None
+    #: It is more than one request, and so has no number that the daemon knows.
+    is_a_save = False
 
     def __init__(
         self, session: Session, putting: bool, source: Side, destination: Side, options: Options
@@ -161,6 +167,8 @@ class TransferBase(Sides, Pending):
             for slot, value in ready:
                 message.ready.add(slot=slot, value=value)
         connection.run(self._submit, request, message, after, list(ready) if held else [])
+        if self._uses_files:
+            progress_bar.show_if_watched(session, self)
 
     def _submit(
         self,
@@ -201,7 +209,8 @@ class TransferBase(Sides, Pending):
             return
         # The daemon may end a transfer while a serving thread is still copying for it. In that case
         # only this process knows when the memory is quiet, so only it may give the signal.
-        daemon_too = connection.carrier.shares_signal_page and not self._serving_threads
+        only_we_know = self._serving_threads or self.is_a_save
+        daemon_too = connection.carrier.shares_signal_page and not only_we_know
         progress, signal = self._session.progress, signals.page().issue()
         progress.start()
         # Arrange for the signal before holding the stream. In the other order, an interruption in
@@ -215,6 +224,8 @@ class TransferBase(Sides, Pending):
         receipt = _new_tuple(Receipt, self.unwrap() if self.error else self.value)
         if self.waited:
             receipt.waited = self.waited
+        if self.skipped:
+            receipt.skipped = self.skipped
         return receipt
 
 
@@ -236,9 +247,16 @@ def write_options(
         message.transport = str(transport)
     if (label := options.get("label")) is not None:
         message.label = checked_text(label, "label")
+    if (missing := options.get("missing", "refuse")) != "refuse":
+        if missing != "skip":
+            raise InvalidRequest(f"missing: {missing!r} is not 'refuse' or 'skip'")
+        session.check_takes_files('missing="skip"')
+        message.skip_missing = True
     message.direct = bool(options.get("direct"))
     given = options.get("after") or ()
     after = list(given) if isinstance(given, Iterable) else [given]
     if not all(isinstance(t, TransferBase) and t._session is session for t in after):
         raise InvalidRequest("after: must be a list of this client's transfers")
+    if any(earlier.is_a_save for earlier in after):
+        raise InvalidRequest("after: cannot name a save_checkpoint; wait for that instead")
     return after

@@ -116,6 +116,7 @@ class Dispatch:
             restores=True,
             keeps=True,
             leases=True,
+            files=True,
             address=self._registry.tokens.address,
         )
         return pb.AttachResponse(welcome=welcome)
@@ -229,7 +230,10 @@ class Dispatch:
                 if request.lease:
                     response.outcome.CopyFrom(await self._leases.outcome(client, request.lease))
                 else:
-                    write_outcome(response.outcome, request.id, await client.ended(request.id))
+                    outcome = await client.ended(request.id)
+                    write_outcome(response.outcome, request.id, outcome, client.outbox)
+        if not request.lease and (running := client.transfers.get(request.id)):
+            response.moved, response.nbytes = min(running.moved, running.nbytes), running.nbytes
         return response
 
     async def _receive(self, client: Client, request: pb.ReceiveRequest) -> Result:

@@ -33,6 +33,7 @@ def list_transfers(node: Node, viewer: Tenant, wanted: pb.TransfersRequest) -> p
     for transfer, entry in heapq.nsmallest(limit, running, lambda it: it[0].began):
         _write(status := answer.transfers.add(), history, entry)
         status.waiting_for = transfer.waiting_for().text
+        status.moved = min(transfer.moved, transfer.nbytes)
     for entry in heapq.nlargest(limit - len(answer.transfers), ended, lambda it: it.ended):
         _write(answer.transfers.add(), history, entry)
     return answer

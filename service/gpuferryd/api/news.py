@@ -23,7 +23,7 @@ class News(Outbox):
 
     def tell_outcome(self, number: int, outcome: Outcome, alone: bool) -> None:
         if self.pushes:
-            write_outcome(self._news().outcomes.add(), number, outcome)
+            write_outcome(self._news().outcomes.add(), number, outcome, self)
 
     def tell_notification(self, region: int, payload: bytes) -> None:
         self._news().notifications.add(region=region, payload=payload)
@@ -60,7 +60,7 @@ class News(Outbox):
             self._send(message)
 
 
-def write_outcome(message: pb.Outcome, number: int, outcome: Outcome) -> None:
+def write_outcome(message: pb.Outcome, number: int, outcome: Outcome, outbox: Outbox) -> None:
     error, nbytes, seconds, route, waited = outcome
     message.id = number
     if error is not None:
@@ -68,5 +68,7 @@ def write_outcome(message: pb.Outcome, number: int, outcome: Outcome) -> None:
         return
     message.nbytes, message.seconds, message.waited = nbytes, seconds, waited
     message.transport, message.path = route.transport, route.path
+    if outbox.skipped:
+        message.skipped.extend(outbox.skipped.get(number, ()))
     if route.reason:
         message.staged, message.reason = route.staged, route.reason

@@ -9,7 +9,7 @@ from gpuferry.errors import InvalidRequest, LimitExceeded
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import memory_pb2
 from gpuferryd.config.settings import Settings
-from gpuferryd.core.memory.device import DmaBuf, Gpu, Handle
+from gpuferryd.core.memory.device import DmaBuf, FileFacts, Gpu, Handle
 from gpuferryd.core.memory.regions import Access, Part, RegionShape
 from gpuferryd.core.memory.registry import Placement, Unmapped, part_title
 from gpuferryd.runtime.checks import CheckBudget
@@ -39,6 +39,10 @@ def decode_handle(
         return descriptors[position]
 
     kind, chunks, exported = memory.WhichOneof("handle"), memory.cuda_vmm.chunks, memory.dma_buf
+    if kind == "file":
+        file = memory.file
+        facts = FileFacts(file.name[-_MAX_NAME:], file.size, file.modified, file.writable)
+        return Handle("file", "cpu", [deposited(file.descriptor)], file=facts)
     if kind is None or (kind == "memfd") != (memory.gpu in ("", "cpu")):
         raise InvalidRequest("memory: needs a memfd, or a GPU's UUID and a CUDA handle")
     budget.spend(1000 * len(chunks))

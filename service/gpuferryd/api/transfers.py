@@ -234,7 +234,8 @@ def _piece(message: pb.Transfer) -> PieceRequest:
 
 def decode_sides(message: pb.Transfer, limits: Settings, budget: CheckBudget) -> _Sides:
     many = len(message.sources) > 1
-    decoder, sources, destinations = SelectionDecoder(limits, budget, many), [], []
+    decoder = SelectionDecoder(limits, budget, many, message.skip_missing)
+    sources, destinations = [], []
     for number, (source, destination) in enumerate(
         zip(message.sources[:], message.destinations[:], strict=False)
     ):
@@ -249,7 +250,10 @@ def decode_sides(message: pb.Transfer, limits: Settings, budget: CheckBudget) ->
 class SelectionDecoder:
     """Decodes the selections of one request. If it has `many`, equal ones become one object."""
 
-    def __init__(self, limits: Settings, budget: CheckBudget, many: bool) -> None:
+    def __init__(
+        self, limits: Settings, budget: CheckBudget, many: bool, skips_missing: bool = False
+    ) -> None:
+        self._skips_missing = skips_missing
         self._max_pieces, self._budget, self._many = limits.max_pieces, budget, many
         self._selections: dict[bytes, Selection] = {}
         self._indices: dict[tuple[bytes, ...], Sequence[Term]] = {}
@@ -284,7 +288,7 @@ class SelectionDecoder:
                 self._integers(given.parts, f"{side} parts") if given.HasField("parts") else None,
             )
         part = message.part if message.HasField("part") else None
-        return Selection(message.region, message.token, part, index, spans)
+        return Selection(message.region, message.token, part, index, spans, self._skips_missing)
 
     def _index(self, messages: Iterable[memory_pb2.Index], side: str) -> list[Term]:
         terms: list[Term] = []

@@ -50,7 +50,7 @@ class OwnerDevice(Device):
     """One owner's memory on the host, or on one of its GPUs. It ends with its `Owner`."""
 
     name = "owner"
-    addressable = False
+    addressable, packs_on_gpus = False, True
     largest_window, most_pieces = serving_area.SLOT_BYTES, serving_area.MOST_PIECES
 
     def __init__(self, owner: "Owner", gpu: int | None, pinned_for: int | None) -> None:

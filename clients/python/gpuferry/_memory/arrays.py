@@ -126,6 +126,9 @@ def _describe(value: Any) -> Array:
         # A view from `Tensor.numpy()` dangles if that tensor's memory moves, so watch the tensor.
         from_torch = torch and isinstance(base, torch.Tensor)
         return array._replace(probes=_torch_probes(base)) if from_torch else array
+    if type(value).__module__ == "gpuferry._memory.views":  # That module imports this one.
+        described: Array = value.described()
+        return described
     if hasattr(value, "toarray"):
         raise Unsupported("it is sparse; pass toarray(), or its data and index arrays")
     if hasattr(value, "__dlpack__"):

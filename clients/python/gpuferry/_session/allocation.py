@@ -60,8 +60,8 @@ def allocate_like(session: Session, source: Any, device: Any) -> RegionState:
 def _parts_like(source: Any) -> list[Wanted[str]]:
     if isinstance(source, Selectable):
         return [
-            Wanted(part.name or "", checked_spec(part.dtype, part.shape), part.device, tied_to)
-            for part, tied_to in zip(source.parts, source.ties, strict=True)
+            Wanted(it.name or "", checked_spec(it.dtype, it.shape), _in_memory(it.device), tied_to)
+            for it, tied_to in zip(source.parts, source.ties, strict=True)
         ]
     if isinstance(source, Selection):
         raise InvalidRequest("source: must be arrays or a whole region, not a selection")
@@ -72,6 +72,10 @@ def _parts_like(source: Any) -> list[Wanted[str]]:
             names, arrays, ties([it.identity for it in arrays]), strict=True
         )
     ]
+
+
+def _in_memory(device: str) -> str:
+    return "cpu" if device == "file" else device
 
 
 def _allocate_here(

@@ -40,6 +40,8 @@ class Pending:
     error: Error | None = None
     #: For a transfer that has succeeded: the seconds before its first byte moved.
     waited = 0.0
+    #: And the names that it has left out.
+    skipped: tuple[str, ...] = ()
     #: A dict serves as an ordered set. It is made on first use, since most transfers need none.
     callbacks: dict[Callable[[], None], None] | None = None
 
@@ -129,6 +131,8 @@ class Protocol:
         self.transfers: dict[int, Pending] = {}
         #: The transfers that wait here because `max_in_flight` others are running, oldest first.
         self.queued: OrderedDict[int, Queued] = OrderedDict()
+        #: Checkpoints that are being saved. Each is ended by its own thread, even after `end_all`.
+        self.saves: set[Pending] = set()
         #: From the request for each until its end.
         self.leases: dict[int, Pending] = {}
         #: By the number that a compact frame gives each.
@@ -206,7 +210,7 @@ class Protocol:
         return True
 
     def running(self) -> list[Pending]:
-        return list(self.transfers.values())
+        return [*self.transfers.values(), *self.saves]
 
     def send_after(self, transfer: Pending, request: Request) -> None:
         """Send a request about a transfer, but never before it is sent or after it has ended."""
@@ -365,7 +369,7 @@ class Protocol:
         for it in news.outcomes[:]:
             if ended := self.transfers.get(it.id):
                 receipt = it.nbytes, it.seconds, it.transport, it.staged, it.reason, it.path
-                ended.waited = it.waited
+                ended.waited, ended.skipped = it.waited, tuple(it.skipped[:])
                 ended.end(receipt, errors.decode(it.error) if it.HasField("error") else None)
                 del self.transfers[it.id]
         for status in news.leases[:]:

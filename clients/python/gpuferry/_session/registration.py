@@ -4,6 +4,7 @@ It blocks, since mapping memory can take seconds. The asyncio client runs it on 
 """
 
 import logging
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -46,6 +47,8 @@ class RegionState(NamedTuple):
     ties: tuple[int | None, ...] = ()
     #: How its memory gets to a daemon. None if it is the daemon's own.
     export: Export | None = None
+    #: For a checkpoint: the text in its headers.
+    metadata: Mapping[str, str] = {}
 
 
 def register(session: Session, arrays: Any) -> RegionState:

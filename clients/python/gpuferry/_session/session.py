@@ -89,6 +89,7 @@ class Session:
             target = os.fspath(Path(target).absolute())
         self._name = _program() if name is None else checked_text(name, "name")
         self.timeout, self._identity, self._where = timeout, identity, (target, credentials)
+        self.target = target
         carrier = _carrier(target, patience := min(timeout, appears_within), credentials)
         self.connection = Connection(carrier, ReconnectingProtocol if identity else Protocol)
         protocol = self.connection.protocol
@@ -233,6 +234,10 @@ class Session:
     def check_keeps(self) -> None:
         if not self.welcome.keeps:
             raise Unsupported(f"the daemon's release, {self.welcome.version}, has no kept regions")
+
+    def check_takes_files(self, what: str) -> None:
+        if not self.welcome.files:
+            raise Unsupported(f"{what}: the daemon's release, {self.welcome.version}, lacks it")
 
     def new_bundle(self) -> int:
         """A new number under which the daemon collects descriptors until a request uses them."""

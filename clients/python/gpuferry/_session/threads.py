@@ -6,9 +6,9 @@ from collections.abc import Callable
 from gpuferry.errors import LimitExceeded
 
 
-def start_thread(name: str, run: Callable[[], object]) -> threading.Thread:
-    """Start a thread that does not keep the process alive. If this raises, `run` never runs."""
-    thread = threading.Thread(target=run, name=name, daemon=True)
+def start_thread(name: str, run: Callable[[], object], daemon: bool = True) -> threading.Thread:
+    """If this raises, `run` never runs. A `daemon` thread does not keep the process alive."""
+    thread = threading.Thread(target=run, name=name, daemon=daemon)
     try:
         thread.start()
     except RuntimeError as error:

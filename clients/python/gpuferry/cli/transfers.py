@@ -51,7 +51,8 @@ def _row(it: TransferStatus) -> tuple[object, ...]:
 
 def _note(it: TransferStatus) -> str:
     waiting = it.waiting_for and f"waiting for {it.waiting_for}"
-    return "; ".join(filter(None, (it.error.message, waiting, it.reason)))
+    moved = f"{decimal(it.moved)} have moved" if it.moved else ""
+    return "; ".join(filter(None, (it.error.message, moved, waiting, it.reason)))
 
 
 def _duration(seconds: float) -> str:

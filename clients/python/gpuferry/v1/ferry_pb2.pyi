@@ -118,6 +118,7 @@ class Transfer(google.protobuf.message.Message):
     PIECE_FIELD_NUMBER: builtins.int
     PREPARED_FIELD_NUMBER: builtins.int
     LABEL_FIELD_NUMBER: builtins.int
+    SKIP_MISSING_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Chosen by the client, and not 0. Repeating a request with a running or
     remembered id does nothing, so a retry is safe; only its timeout may differ.
@@ -142,6 +143,10 @@ class Transfer(google.protobuf.message.Message):
     """
     label: builtins.str
     """Up to 256 characters that listings and logs show, on both nodes."""
+    skip_missing: builtins.bool
+    """Leave out named parts that only one side has, and list them in the outcome. Otherwise they are
+    refused, except that one name is enough for tied parts.
+    """
     @property
     def sources(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpuferry.v1.memory_pb2.Selection]:
         """Where the bytes come from."""
@@ -179,9 +184,10 @@ class Transfer(google.protobuf.message.Message):
         piece: gpuferry.v1.memory_pb2.Piece | None = ...,
         prepared: builtins.int = ...,
         label: builtins.str = ...,
+        skip_missing: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_notify", b"_notify", "_timeout", b"_timeout", "notify", b"notify", "piece", b"piece", "timeout", b"timeout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_notify", b"_notify", "_timeout", b"_timeout", "after", b"after", "destinations", b"destinations", "direct", b"direct", "held", b"held", "id", b"id", "label", b"label", "notify", b"notify", "piece", b"piece", "prepared", b"prepared", "priority", b"priority", "ready", b"ready", "sources", b"sources", "timeout", b"timeout", "transport", b"transport"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_notify", b"_notify", "_timeout", b"_timeout", "after", b"after", "destinations", b"destinations", "direct", b"direct", "held", b"held", "id", b"id", "label", b"label", "notify", b"notify", "piece", b"piece", "prepared", b"prepared", "priority", b"priority", "ready", b"ready", "skip_missing", b"skip_missing", "sources", b"sources", "timeout", b"timeout", "transport", b"transport"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_notify", b"_notify"]) -> typing.Literal["notify"] | None: ...
     @typing.overload
@@ -204,6 +210,7 @@ class Outcome(google.protobuf.message.Message):
     STAGED_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
     WAITED_FIELD_NUMBER: builtins.int
+    SKIPPED_FIELD_NUMBER: builtins.int
     id: builtins.int
     """The transfer's id."""
     nbytes: builtins.int
@@ -224,6 +231,12 @@ class Outcome(google.protobuf.message.Message):
     def error(self) -> global___Error:
         """Set if it failed; the fields below are then empty."""
 
+    @property
+    def skipped(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The names that skip_missing has left out. Wait gives them for as long as the client's later
+        transfers have skipped fewer than 262,144 names.
+        """
+
     def __init__(
         self,
         *,
@@ -236,9 +249,10 @@ class Outcome(google.protobuf.message.Message):
         staged: builtins.bool = ...,
         reason: builtins.str = ...,
         waited: builtins.float = ...,
+        skipped: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["error", b"error", "id", b"id", "nbytes", b"nbytes", "path", b"path", "reason", b"reason", "seconds", b"seconds", "staged", b"staged", "transport", b"transport", "waited", b"waited"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "id", b"id", "nbytes", b"nbytes", "path", b"path", "reason", b"reason", "seconds", b"seconds", "skipped", b"skipped", "staged", b"staged", "transport", b"transport", "waited", b"waited"]) -> None: ...
 
 global___Outcome = Outcome
 
@@ -393,6 +407,7 @@ class Welcome(google.protobuf.message.Message):
     ADDRESS_FIELD_NUMBER: builtins.int
     KEEPS_FIELD_NUMBER: builtins.int
     LEASES_FIELD_NUMBER: builtins.int
+    FILES_FIELD_NUMBER: builtins.int
     client: builtins.str
     """The secret value for the "gpuferry-client" header."""
     version: builtins.str
@@ -421,6 +436,8 @@ class Welcome(google.protobuf.message.Message):
     """It has Keep, Kept, Drop and Regions, and allocates several parts."""
     leases: builtins.bool
     """It has Lease, Hold and Transfers."""
+    files: builtins.bool
+    """It takes a File and skip_missing, and says how far a transfer has come."""
     def __init__(
         self,
         *,
@@ -437,8 +454,9 @@ class Welcome(google.protobuf.message.Message):
         address: builtins.str = ...,
         keeps: builtins.bool = ...,
         leases: builtins.bool = ...,
+        files: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "allows_pings", b"allows_pings", "client", b"client", "gpudirect", b"gpudirect", "keeps", b"keeps", "leases", b"leases", "max_in_flight", b"max_in_flight", "max_message_bytes", b"max_message_bytes", "prepares", b"prepares", "restores", b"restores", "takes_gpu_slots", b"takes_gpu_slots", "takes_ring", b"takes_ring", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "allows_pings", b"allows_pings", "client", b"client", "files", b"files", "gpudirect", b"gpudirect", "keeps", b"keeps", "leases", b"leases", "max_in_flight", b"max_in_flight", "max_message_bytes", b"max_message_bytes", "prepares", b"prepares", "restores", b"restores", "takes_gpu_slots", b"takes_gpu_slots", "takes_ring", b"takes_ring", "version", b"version"]) -> None: ...
 
 global___Welcome = Welcome
 
@@ -1027,6 +1045,12 @@ class WaitResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     OUTCOME_FIELD_NUMBER: builtins.int
+    MOVED_FIELD_NUMBER: builtins.int
+    NBYTES_FIELD_NUMBER: builtins.int
+    moved: builtins.int
+    """If so: about how many of its bytes have moved."""
+    nbytes: builtins.int
+    """And how many it has in all, once that is known."""
     @property
     def outcome(self) -> global___Outcome:
         """Left out if the time ran out first; the transfer goes on."""
@@ -1035,9 +1059,11 @@ class WaitResponse(google.protobuf.message.Message):
         self,
         *,
         outcome: global___Outcome | None = ...,
+        moved: builtins.int = ...,
+        nbytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["outcome", b"outcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["outcome", b"outcome"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["moved", b"moved", "nbytes", b"nbytes", "outcome", b"outcome"]) -> None: ...
 
 global___WaitResponse = WaitResponse
 
@@ -2279,6 +2305,7 @@ class TransferStatus(google.protobuf.message.Message):
     AGE_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
     WAITING_FOR_FIELD_NUMBER: builtins.int
+    MOVED_FIELD_NUMBER: builtins.int
     id: builtins.str
     """From when it is offered to another node, the same on both nodes and in their logs."""
     state: builtins.str
@@ -2315,6 +2342,8 @@ class TransferStatus(google.protobuf.message.Message):
     """Seconds since it began."""
     waiting_for: builtins.str
     """While it runs: what it is waiting for."""
+    moved: builtins.int
+    """While it runs: about how many of its bytes have moved."""
     @property
     def error(self) -> global___Error:
         """Set if it has failed or was refused."""
@@ -2341,9 +2370,10 @@ class TransferStatus(google.protobuf.message.Message):
         age: builtins.float = ...,
         error: global___Error | None = ...,
         waiting_for: builtins.str = ...,
+        moved: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["age", b"age", "client", b"client", "direction", b"direction", "error", b"error", "id", b"id", "label", b"label", "moving", b"moving", "nbytes", b"nbytes", "path", b"path", "peer", b"peer", "pieces", b"pieces", "reason", b"reason", "served", b"served", "slow", b"slow", "state", b"state", "tenant", b"tenant", "transport", b"transport", "waited", b"waited", "waiting_for", b"waiting_for"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["age", b"age", "client", b"client", "direction", b"direction", "error", b"error", "id", b"id", "label", b"label", "moved", b"moved", "moving", b"moving", "nbytes", b"nbytes", "path", b"path", "peer", b"peer", "pieces", b"pieces", "reason", b"reason", "served", b"served", "slow", b"slow", "state", b"state", "tenant", b"tenant", "transport", b"transport", "waited", b"waited", "waiting_for", b"waiting_for"]) -> None: ...
 
 global___TransferStatus = TransferStatus
 

@@ -30,7 +30,7 @@ class Part(google.protobuf.message.Message):
     dtype: builtins.str
     """The element type as NumPy or PyTorch spells it, such as "uint8" or "bfloat16"."""
     device: builtins.str
-    """"cpu", or a GPU as the part's owner counts them, such as "cuda:0". Only a label."""
+    """"cpu", "file", or a GPU as the part's owner counts them, such as "cuda:0". Only a label."""
     gpu: builtins.str
     """The UUID of its GPU as nvidia-smi prints it, or empty. Set by the daemon."""
     tied_to: builtins.int
@@ -143,9 +143,10 @@ class Memory(google.protobuf.message.Message):
     CUDA_IPC_FIELD_NUMBER: builtins.int
     CUDA_VMM_FIELD_NUMBER: builtins.int
     MEMFD_FIELD_NUMBER: builtins.int
+    FILE_FIELD_NUMBER: builtins.int
     DMA_BUF_FIELD_NUMBER: builtins.int
     gpu: builtins.str
-    """The UUID of the GPU that holds it. Empty for a memfd."""
+    """The UUID of the GPU that holds it. Empty for a memfd or a file."""
     cuda_ipc: builtins.bytes
     """The 64 bytes from cuIpcGetMemHandle. They name a whole allocation. On ROCm, HIP's."""
     memfd: builtins.int
@@ -153,6 +154,10 @@ class Memory(google.protobuf.message.Message):
     @property
     def cuda_vmm(self) -> global___Chunks:
         """Neighbouring chunks from cuMemCreate. Local socket only."""
+
+    @property
+    def file(self) -> global___File:
+        """A regular file. If one memory of a region is a file, all must be. Local socket only."""
 
     @property
     def dma_buf(self) -> global___DmaBuf:
@@ -165,13 +170,48 @@ class Memory(google.protobuf.message.Message):
         cuda_ipc: builtins.bytes = ...,
         cuda_vmm: global___Chunks | None = ...,
         memfd: builtins.int = ...,
+        file: global___File | None = ...,
         dma_buf: global___DmaBuf | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["cuda_ipc", b"cuda_ipc", "cuda_vmm", b"cuda_vmm", "dma_buf", b"dma_buf", "handle", b"handle", "memfd", b"memfd"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cuda_ipc", b"cuda_ipc", "cuda_vmm", b"cuda_vmm", "dma_buf", b"dma_buf", "gpu", b"gpu", "handle", b"handle", "memfd", b"memfd"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["handle", b"handle"]) -> typing.Literal["cuda_ipc", "cuda_vmm", "memfd"] | None: ...
+    def HasField(self, field_name: typing.Literal["cuda_ipc", b"cuda_ipc", "cuda_vmm", b"cuda_vmm", "dma_buf", b"dma_buf", "file", b"file", "handle", b"handle", "memfd", b"memfd"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cuda_ipc", b"cuda_ipc", "cuda_vmm", b"cuda_vmm", "dma_buf", b"dma_buf", "file", b"file", "gpu", b"gpu", "handle", b"handle", "memfd", b"memfd"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["handle", b"handle"]) -> typing.Literal["cuda_ipc", "cuda_vmm", "memfd", "file"] | None: ...
 
 global___Memory = Memory
+
+@typing.final
+class File(google.protobuf.message.Message):
+    """A file that the client has opened. A transfer fails if it finds that the file has changed."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DESCRIPTOR_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    MODIFIED_FIELD_NUMBER: builtins.int
+    WRITABLE_FIELD_NUMBER: builtins.int
+    descriptor: builtins.int
+    """The position of its descriptor in the bundle."""
+    name: builtins.str
+    """What errors call it. The daemon never opens it."""
+    size: builtins.int
+    """Its size in bytes."""
+    modified: builtins.int
+    """When it was last modified, in nanoseconds since 1970. Not read if it is writable."""
+    writable: builtins.bool
+    """The descriptor is O_RDWR, and transfers may write to it. Otherwise it must be O_RDONLY."""
+    def __init__(
+        self,
+        *,
+        descriptor: builtins.int = ...,
+        name: builtins.str = ...,
+        size: builtins.int = ...,
+        modified: builtins.int = ...,
+        writable: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["descriptor", b"descriptor", "modified", b"modified", "name", b"name", "size", b"size", "writable", b"writable"]) -> None: ...
+
+global___File = File
 
 @typing.final
 class DmaBuf(google.protobuf.message.Message):

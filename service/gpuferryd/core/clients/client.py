@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 from collections import OrderedDict, deque
-from collections.abc import Callable, Collection, Container, Iterator
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from time import perf_counter
 from typing import TYPE_CHECKING
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 # A client with an identity gets random numbers for its regions and prepared transfers. It keeps
 # them across restarts, and no daemon gives it one of them again, even long after it was closed.
 _LASTING_NUMBERS = range(1 << 59, 1 << 60)
+_MOST_SKIPPED_NAMES = 1 << 18
 
 
 class Tenant(FairShare):
@@ -69,6 +70,18 @@ class Outbox:
 
     #: The client wants outcomes and notifications as they come, instead of asking for each.
     pushes = False
+    #: By the numbers of its latest transfers that have left parts out: those parts' names.
+    skipped: OrderedDict[int, Sequence[str]] | None = None
+    _skipped_names = 0
+
+    def note_skipped(self, number: int, names: Sequence[str]) -> None:
+        """Before that transfer's outcome. They are no part of it, since those are kept longer."""
+        kept = self.skipped = self.skipped or OrderedDict()
+        self._skipped_names -= len(kept.pop(number, ()))
+        while kept and (self.pushes or self._skipped_names >= _MOST_SKIPPED_NAMES):
+            self._skipped_names -= len(kept.popitem(last=False)[1])
+        kept[number] = names
+        self._skipped_names += len(names)
 
     def tell_outcome(self, number: int, outcome: Outcome, alone: bool) -> None:
         """With `alone`, the client has no other transfer whose outcome could share a message."""

@@ -16,8 +16,8 @@ from gpuferry.errors import (
 )
 from gpuferryd.core.memory.regions import Access, Part, Region, RegionShape
 from gpuferryd.core.planning.expected import Alike
+from gpuferryd.core.planning.pairing import Selected, pair_parts, selected_parts
 from gpuferryd.core.planning.plan import TransferSide
-from gpuferryd.core.planning.planner import Selected, pair_parts, selected_parts
 from gpuferryd.core.planning.selection import Selection, Spans, Step
 from gpuferryd.core.planning.views import View, view_of
 from gpuferryd.core.transfers.transfer import Transfer
@@ -95,7 +95,7 @@ class Lease(Access):
         return RegionShape(parts)
 
     def select(self, selection: Selection) -> Selected:
-        own, (_, token, part, terms, spans) = self.terms.selection, selection
+        own, (_, token, part, terms, spans, _) = self.terms.selection, selection
         if own.terms:
             if spans:
                 part = self._part_covered(part, spans)

@@ -10,7 +10,8 @@ from gpuferryd.core.memory.regions import RegionShape
 from gpuferryd.core.memory.tokens import Tokens
 from gpuferryd.core.planning.expected import kinds_of, kinds_of_indexed
 from gpuferryd.core.planning.indexed import FEW_INDICES, Indexed
-from gpuferryd.core.planning.planner import footprint, selected_parts
+from gpuferryd.core.planning.pairing import selected_parts
+from gpuferryd.core.planning.planner import footprint
 from gpuferryd.core.planning.views import Positions, view_of
 from gpuferryd.core.transfers.submission import Transfers
 from gpuferryd.runtime.checks import CheckBudget
@@ -122,7 +123,7 @@ def _same(one: LeaseTerms, other: LeaseTerms) -> bool:
     """Whether the second is a retry of the first, which may well have less time left."""
 
     def essence(terms: LeaseTerms) -> object:
-        region, _, part, index, _ = terms.selection
+        region, _, part, index, _, _ = terms.selection
         plain = [it.values.tolist() if isinstance(it, Positions) else it for it in index]
         return region, part, plain, terms.write, terms.transfers
 

@@ -10,6 +10,7 @@ from gpuferry._shared.array_spec import MAX_BYTES
 from gpuferry.errors import Error
 from gpuferryd.core.transfers.pools import Pool, StallTracker
 from gpuferryd.core.transfers.transfer import Route, Transfer
+from gpuferryd.runtime.budgets import Budgets
 
 if TYPE_CHECKING:
     from gpuferryd.core.planning.indexed import IndexedSide
@@ -43,13 +44,23 @@ class DmaBuf(NamedTuple):
     offset: int
 
 
+class FileFacts(NamedTuple):
+    """What a client says of a file that it has opened."""
+
+    name: str
+    size: int
+    #: In nanoseconds since 1970.
+    modified: int
+    writable: bool
+
+
 class Handle(NamedTuple):
     """How a client names memory that the daemon is to map. Its descriptors stay the caller's."""
 
-    kind: Literal["memfd", "cuda_ipc", "cuda_vmm"]
+    kind: Literal["memfd", "cuda_ipc", "cuda_vmm", "file"]
     #: "cpu", or a GPU's UUID.
     device: str
-    #: The memfd, or one for each chunk.
+    #: The memfd or the file, or one for each chunk.
     descriptors: Sequence[int]
     ipc: bytes = b""
     #: Each VMM chunk's id and size, and the first one's address in the client.
@@ -59,6 +70,7 @@ class Handle(NamedTuple):
     dma_buf: DmaBuf | str = ""
     #: For a chunk that may be kept: a secret that all its holders know it by.
     identity: bytes = b""
+    file: FileFacts | None = None
 
 
 class Mapping:
@@ -205,6 +217,8 @@ class Device(ABC):
     addressable = True
     #: For a device that is not addressable: its bytes are in a GPU's memory.
     on_a_gpu = False
+    #: For such a device: it may have `gpu_staging`, and a receipt says so if it has none.
+    packs_on_gpus = False
     #: Set if `pack` waits for another process, and so may stall. Nothing shared is held meanwhile.
     stalls: StallTracker | None = None
     #: The most bytes, and the most pieces, that `pack` takes at once. A device with buffers of its
@@ -249,6 +263,16 @@ class Device(ABC):
     def staged_route(self, transport: str) -> Route:
         """What a receipt says about a device that is not addressable."""
         raise NotImplementedError
+
+
+class Storage(ABC):
+    """Makes the device for a region of files."""
+
+    @abstractmethod
+    async def open(
+        self, handles: Sequence[Handle], budgets: Budgets, held: ExitStack
+    ) -> list[Mapping]:
+        """One for each file, whose addresses are its aliases too. They last until `held` closes."""
 
 
 class MappingDevice(Device):

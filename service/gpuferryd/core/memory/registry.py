@@ -14,7 +14,7 @@ from gpuferry.errors import Error, InvalidRequest, NotFound
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.clients.signals import MAX_PAGE_BYTES, Signals
-from gpuferryd.core.memory.device import DmaBuf, Gpu, Handle, Host, Mapping, MappingDevice
+from gpuferryd.core.memory.device import DmaBuf, Gpu, Handle, Host, Mapping, MappingDevice, Storage
 from gpuferryd.core.memory.mappings import Mappings
 from gpuferryd.core.memory.notifications import Mailbox
 from gpuferryd.core.memory.regions import Part, Region, quiet
@@ -57,10 +57,12 @@ class Registry:
         host: Host,
         gpus: Sequence[Gpu],
         no_gpu: str,
+        mappings: Mappings,
+        storage: Storage,
     ) -> None:
         self._settings, self._poller = settings, poller
         self.host, self.gpus, self.no_gpu = host, gpus, no_gpu
-        self.mappings = Mappings(poller)
+        self.mappings, self._storage = mappings, storage
         self.tokens = tokens
         self._numbers = itertools.count(1)
 
@@ -93,7 +95,7 @@ class Registry:
         async with self._holding() as held:
             held.enter_context(client.budgets.parts.held(len(placements)))
             held.enter_context(client.budgets.mappings.held(len(handles)))
-            mapped = [await self._map(client, handle, held) for handle in handles]
+            mapped = await self._map_all(client, handles, held)
             parts = []
             for position, placement in enumerate(placements):
                 parts.append(_place(client, position, placement, mapped))
@@ -101,6 +103,15 @@ class Registry:
                     await asyncio.sleep(0)
             _check_names([part.name for part in parts])
             return self.open(client, parts, held, old_number)
+
+    async def _map_all(
+        self, client: Client, handles: Sequence[Handle], held: ExitStack
+    ) -> list[tuple[Mapping, int]]:
+        if not any(handle.file for handle in handles):
+            return [await self._map(client, handle, held) for handle in handles]
+        if not all(handle.file for handle in handles):
+            raise InvalidRequest("memories: if one is a file, all must be")
+        return [(it, it.address) for it in await self._storage.open(handles, client.budgets, held)]
 
     async def _map(self, client: Client, handle: Handle, held: ExitStack) -> tuple[Mapping, int]:
         """A handle's mapping, and the alias of its first byte."""

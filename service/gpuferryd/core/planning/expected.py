@@ -11,7 +11,8 @@ from gpuferry._shared.array_spec import checked_spec
 from gpuferry.errors import InvalidRequest
 from gpuferryd.core.memory.regions import Part, RegionShape
 from gpuferryd.core.planning.indexed import IndexedSide
-from gpuferryd.core.planning.planner import Selected, pair_parts, selected_parts, view_in
+from gpuferryd.core.planning.pairing import Selected, pair_parts, selected_parts
+from gpuferryd.core.planning.planner import view_in
 from gpuferryd.core.planning.selection import Selection, Step
 from gpuferryd.runtime.checks import CheckBudget
 
@@ -84,7 +85,8 @@ def paired_step(shape: RegionShape, expected: Expected, putting: bool, budget: C
         raise InvalidRequest("the offer's names do not fit its parts")
     theirs = RegionShape(list(map(Part, range(len(specs)), names, specs))), Selection(0, "")
     positions = [0] * len(specs)
-    for source, destination in pair_parts(*((theirs, ours) if putting else (ours, theirs))):
+    pairs, _ = pair_parts(*((theirs, ours) if putting else (ours, theirs)))
+    for source, destination in pairs:
         for what in "dtype", "shape":
             if (a := getattr(source.spec, what)) != (b := getattr(destination.spec, what)):
                 raise InvalidRequest(

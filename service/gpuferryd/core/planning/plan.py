@@ -424,13 +424,15 @@ class Plan:
 
     #: For a prepared transfer within one GPU: its launch, with the tables already there.
     resident: ResidentCopy | None = None
+    #: The names of the parts that only one side has, and that it leaves out.
+    skipped: Sequence[str] = ()
 
     def __init__(self, source: TransferSide, destination: TransferSide) -> None:
         self.source, self.destination = source, destination
 
     @property
     def footprint(self) -> int:
-        return self.source.footprint + self.destination.footprint
+        return self.source.footprint + self.destination.footprint + 8 * len(self.skipped)
 
     @cached_property
     def segments(self) -> list[Segment]:
@@ -463,6 +465,8 @@ class RemotePlan(NamedTuple):
     number: int = 0
     #: The rest of the tokens in its steps.
     other_tokens: tuple[str, ...] = ()
+    #: As in `Plan`.
+    skipped: Sequence[str] = ()
 
     @property
     def where(self) -> int | bytes:
@@ -472,7 +476,7 @@ class RemotePlan(NamedTuple):
     @property
     def footprint(self) -> int:
         # The steps are held once here, and once more in the offer.
-        return self.ours.footprint + 2 * len(self.steps)
+        return self.ours.footprint + 2 * len(self.steps) + 8 * len(self.skipped)
 
 
 class Windows:

@@ -4,9 +4,8 @@ Planning may run on any thread. It reads only what never changes, and all that i
 shape's `last_plan`, in one assignment.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from itertools import groupby
-from typing import TypeAlias
 
 import numpy as np
 
@@ -15,19 +14,19 @@ from gpuferry.errors import InvalidRequest, LimitExceeded
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.memory.regions import Part, RegionShape
 from gpuferryd.core.planning.overlap import check_overlap
+from gpuferryd.core.planning.pairing import Selected as Selected
+from gpuferryd.core.planning.pairing import pair_parts, selected_parts
 from gpuferryd.core.planning.plan import Plan, TransferSide
 from gpuferryd.core.planning.selection import Selection, Spans, Step
 from gpuferryd.core.planning.sides import SideBuilder
 from gpuferryd.core.planning.views import Pattern, Positions, Term, View, view_of
 from gpuferryd.runtime.checks import CheckBudget
 
-#: A selection, with the shape that its caller's rights show.
-Selected: TypeAlias = tuple[RegionShape, Selection]
-
 # Opposite more spans than this, a view's pieces are better listed: each span would be a launch.
 _FEW_SPANS = 4
-# A message shows so many of the names that one side lacks, and so much of each.
-_EXAMPLES, _EXAMPLE_LENGTH = 3, 200
+# By a part's label: how much slower than on a GPU its short pieces are. The slower side of a
+# transposition gets the long ones.
+_SLOWNESS = {"cpu": 1, "file": 2}
 
 
 def plan_local(
@@ -46,7 +45,8 @@ def plan_local(
     for number, (source, destination) in enumerate(zip(sources, destinations, strict=True)):
         planner.add(number, source, destination)
     plan = planner.finish()
-    if whole and plan.footprint < 1024 * len(sources[0][0].parts):
+    plan.skipped = list(planner.skipped)
+    if whole and not plan.skipped and plan.footprint < 1024 * len(sources[0][0].parts):
         sources[0][0].last_plan = destinations[0][0].number, plan
     return plan
 
@@ -61,8 +61,8 @@ def plan_initiator(
     putting: bool,
     limits: Settings,
     budget: CheckBudget,
-) -> tuple[TransferSide, list[Step]]:
-    """Our side of a transfer with another node, and the steps by which that node lays out its."""
+) -> tuple[TransferSide, list[Step], list[str]]:
+    """Our side of a transfer with another node, that node's steps, and the names left out."""
     planner, steps = _Planner(limits, budget, len(ours)), []
     our_side, their_side = planner.sides if putting else planner.sides[::-1]
     for number, pair in enumerate(zip(ours, theirs, strict=True)):
@@ -75,7 +75,7 @@ def plan_initiator(
             steps.append(
                 Step(selection, parts, [pattern.order for _, pattern in their_side.journal])
             )
-    return planner.finish_side(our_side), steps
+    return planner.finish_side(our_side), steps, list(planner.skipped)
 
 
 def plan_target(
@@ -105,6 +105,8 @@ class _Planner:
         #: The pairs that have been added, so that a repeat is skipped.
         self._seen: set[object] = set()
         self._parts = 0
+        #: The names that only one side has. A dict serves as an ordered set.
+        self.skipped: dict[str, None] = {}
 
     def add(self, number: int, source: Selected, destination: Selected) -> None:
         self._budget.spend(20_000 + _index_cost(source[1]) + _index_cost(destination[1]))
@@ -143,8 +145,9 @@ class _Planner:
         return TransferSide(layout, side.devices, side.mappings)
 
     def _add_arrays(self, source: Selected, destination: Selected) -> None:
-        pairs = pair_parts(source, destination)
-        self._count_parts(len(pairs))
+        pairs, skipped = pair_parts(source, destination)
+        self._count_parts(len(pairs) + len(skipped))
+        self.skipped.update(dict.fromkeys(skipped))
         terms = source[1].terms, destination[1].terms
         known: dict[tuple[ArraySpec, ArraySpec], tuple[Pattern, Pattern]] = {}
         # Parts that may become grids move last, with like ones together, so that each kind of
@@ -201,7 +204,7 @@ class _Planner:
                 raise InvalidRequest(
                     f"source {source} has {what} {a}, but destination {destination} has {b}"
                 )
-        key = *views, source.label == "cpu" != destination.label
+        key = *views, _SLOWNESS.get(source.label, 0) > _SLOWNESS.get(destination.label, 0)
         if key not in self._patterns:
             self._patterns[key] = _patterns(*key)
         return self._patterns[key]
@@ -313,7 +316,7 @@ class _Planner:
         return plan
 
 
-def _patterns(source: View, destination: View, uploading: bool) -> tuple[Pattern, Pattern]:
+def _patterns(source: View, destination: View, slower_source: bool) -> tuple[Pattern, Pattern]:
     """Any order of dimensions pairs the same elements, so take one that gives long pieces."""
 
     def in_order_of(view: View) -> tuple[Pattern, Pattern]:
@@ -322,8 +325,7 @@ def _patterns(source: View, destination: View, uploading: bool) -> tuple[Pattern
         return Pattern(source, order), Pattern(destination, order)
 
     patterns = in_order_of(destination)
-    # A GPU transposes far faster than the host, so let the host's side have the long pieces.
-    if uploading and patterns[0].length < patterns[1].length and patterns[0].is_regular:
+    if slower_source and patterns[0].length < patterns[1].length and patterns[0].is_regular:
         return max(patterns, in_order_of(source), key=lambda pair: pair[0].length)
     return patterns
 
@@ -338,44 +340,6 @@ def view_in(name: str, part: Part, terms: Sequence[Term]) -> View:
         return view_of(part.spec, terms)
     except InvalidRequest as error:
         raise InvalidRequest(f"{name} {part}, {error}") from None
-
-
-def selected_parts(name: str, selected: Selected) -> Sequence[Part]:
-    region, selection = selected
-    if selection.part is None:
-        return region.parts
-    if selection.part >= len(region.parts):
-        raise InvalidRequest(f"{name}: no part {selection.part} among {len(region.parts)}")
-    return [region.parts[selection.part]]
-
-
-def pair_parts(source: Selected, destination: Selected) -> list[tuple[Part, Part]]:
-    """By name if both sides are whole regions with names, and otherwise by position."""
-    ours, theirs = selected_parts("source", source), selected_parts("destination", destination)
-    names = source[0].by_name, destination[0].by_name
-    if all(names) and source[1].part is None and destination[1].part is None:
-        if names[0].keys() != names[1].keys():
-            raise _other_names(*names)
-        return [(part, names[1][part.name]) for part in ours]
-    if len(ours) != len(theirs):
-        raise InvalidRequest(f"source has {len(ours)} parts, but destination has {len(theirs)}")
-    return list(zip(ours, theirs, strict=True))
-
-
-def _other_names(sources: Collection[str], destinations: Collection[str]) -> InvalidRequest:
-    """What each side lacks. Seen together, the examples often show a prefix that one side adds."""
-    sides = ("source", sources), ("destination", destinations)
-    faults, notes = [], []
-    for (side, names), (other, other_names) in sides, sides[::-1]:
-        if lacking := [name for name in other_names if name not in names]:
-            shown = [repr(name[:_EXAMPLE_LENGTH]) for name in lacking[:_EXAMPLES]]
-            faults.append(
-                f"{side}: has no part named {' or '.join(shown)} "
-                f"(it lacks {len(lacking)} of the {other}'s {len(other_names)} names)"
-            )
-        else:
-            notes.append(f"{side}: lacks none of the {other}'s {len(other_names)} names")
-    return InvalidRequest("; ".join(faults + notes))
 
 
 def footprint(selections: Sequence[Selection]) -> int:

@@ -34,6 +34,8 @@ class Selection(NamedTuple):
     #: Of its index.
     terms: Sequence[Term] = ()
     spans: Spans | None = None
+    #: Named parts that only one side of its pair has are left out.
+    skips_missing: bool = False
 
 
 def one_span(region: int, token: str, part: int, offset: int, length: int) -> Selection:

@@ -9,7 +9,7 @@ LONGEST_LABEL = 256
 
 #: They label a metric, so the list is fixed. If a transfer waits for several, the first is named.
 WaitKind: TypeAlias = Literal[
-    "earlier", "start", "stream", "restart", "check", "owner", "peer", "turn", "copy"
+    "earlier", "start", "stream", "restart", "check", "owner", "disk", "peer", "turn", "copy"
 ]
 WAIT_KINDS: tuple[WaitKind, ...] = get_args(WaitKind)
 

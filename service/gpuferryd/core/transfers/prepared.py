@@ -54,7 +54,7 @@ class Prepared:
         #: Frees all that is kept for it, once it has been released and no transfer runs it.
         self.held = held
         self.address, self.others = checked.address, checked.others
-        self.nbytes, self.about = planning.nbytes, planning.about
+        self.nbytes, self.about, self.skipped = planning.nbytes, planning.about, planning.skipped
         self.accesses: Sequence[Access] = list({*checked.own, *checked.others})
         #: Tokens with a time to live. The timer that ends one may be late, so each start looks.
         pairs = zip(checked.theirs, checked.others, strict=False)
@@ -249,6 +249,7 @@ class PreparedTransfers:
         for token in prepared.expiring:
             self._tokens.find(token)
         prepared.run_by(transfer)
+        transfer.skipped = prepared.skipped
         if prepared.address:
             self._transfers.check_remote(transfer, prepared.accesses, prepared.address)
         elif transfer.notification is not None:

@@ -35,7 +35,13 @@ class RemoteRegions:
         base = next(self._numbers) << 32
         parts = [
             Part(
-                at, it.name, it.spec, self._nowhere if it.spec.nbytes else None, 0, base | it.alias
+                at,
+                it.name,
+                it.spec,
+                self._nowhere if it.spec.nbytes else None,
+                0,
+                base | it.alias,
+                it.label,
             )
             for at, it in enumerate(described)
         ]

@@ -387,9 +387,10 @@ class Transfers:
         theirs = await self.remote_regions.selected(transfer, address, checked.theirs)
 
         def planning(budget: CheckBudget) -> RemotePlan:
-            side, steps = plan_initiator(ours, theirs, putting, self._settings, budget)
+            side, steps, skipped = plan_initiator(ours, theirs, putting, self._settings, budget)
             encoded = self.network.encode_steps(steps, budget)
-            return RemotePlan(address, putting, side, token, steps=encoded, other_tokens=others)
+            plan = RemotePlan(address, putting, side, token, steps=encoded)
+            return plan._replace(other_tokens=others, skipped=skipped)
 
         return await self.run_check(transfer, planning)
 
@@ -461,6 +462,8 @@ async def _see_to_the_end(transfer: Transfer, work: Awaitable[Ran]) -> None:
 
 
 def note_size(transfer: Transfer, plan: Plan | RemotePlan) -> None:
+    if plan.skipped:
+        transfer.skipped = plan.skipped
     if isinstance(plan, Plan):
         transfer.nbytes = plan.source.nbytes
         transfer.about.pieces = max(plan.source.pieces, plan.destination.pieces)

@@ -115,6 +115,10 @@ class Transfer:
     forms: object = None
     #: Seconds from arrival until its first byte could move. 0 until then, or if it never waited.
     queued = 0.0
+    #: The bytes of the windows that have ended, or at a sender that have been sent.
+    moved = 0
+    #: The names of the parts that only one side has, and that it leaves out.
+    skipped: Sequence[str] = ()
     #: Why it has been stopped.
     failure: Error | None = None
     #: Called by `stop`. Code on the fast path sets it while it waits for something that it can give
@@ -348,6 +352,8 @@ class Transfer:
         for lease in self.leases:
             lease.settle(self, error)
         if error is None:
+            if self.skipped:
+                self.client.outbox.note_skipped(self.number, self.skipped)
             seconds, route = perf_counter() - self.began, self.route or _NOTHING_MOVED
             outcome = self.client.succeeded(
                 self.number, self.nbytes, seconds, route, self.queued, self.about, self.offer

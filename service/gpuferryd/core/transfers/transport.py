@@ -91,6 +91,8 @@ class RemotePart(NamedTuple):
     spec: ArraySpec
     #: The position of the region's first part at the same address, which shows tied weights.
     alias: int
+    #: "file" if it lies in one. Planning then keeps its pieces long.
+    label: str = ""
 
 
 class Network(Transport[RemotePlan]):

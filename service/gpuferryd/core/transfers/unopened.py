@@ -35,11 +35,12 @@ class UnopenedPlans:
 
     @staticmethod
     def suits(client: Client, checked: "Checked") -> bool:
-        """Tied parts move once only if they are tied on both sides, which takes both shapes."""
+        """It takes both shapes to move tied parts once, and to skip those that one side lacks."""
         if len(checked.theirs) != 1:
             return False
         (ours,), (theirs,) = checked.ours, checked.theirs
-        if theirs.terms or theirs.spans or (ours.part is None and checked.own[0].shape.has_ties):
+        needs_both = ours.part is None and (ours.skips_missing or checked.own[0].shape.has_ties)
+        if theirs.terms or theirs.spans or needs_both:
             return False
         return is_lease(theirs.token) or not RemoteRegions.known(client, theirs.token)
 

@@ -125,7 +125,12 @@ class Dialer(Network):
             raise LimitExceeded("the region has more parts than this node's max_parts")
         try:
             return [
-                RemotePart(part.name, checked_spec(part.dtype, part.shape, part.strides), alias)
+                RemotePart(
+                    part.name,
+                    checked_spec(part.dtype, part.shape, part.strides),
+                    alias,
+                    "file" if part.device == "file" else "",
+                )
                 for part, alias in zip(answer.region.parts, answer.aliases, strict=True)
             ]
         except InvalidRequest as error:

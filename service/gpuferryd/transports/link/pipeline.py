@@ -246,13 +246,14 @@ class Pipeline:
             if not route.staged:
                 self.pushed += end - begin
                 await channel.send(transfer, grant, begin, keys, self._where(begin, end))
+                transfer.moved = self.pushed
                 return
             step = even_size(end - begin, 1, BUFFER_BYTES)
             while begin < end:
                 stop = min(end, begin + step)
                 once = partial(self._push_staged, fabric, channel, grant, begin, stop)
                 sent = await self._stalls.attempt(transfer, once)
-                begin = end if sent is None else sent
+                begin, transfer.moved = end if sent is None else sent, self.pushed
         except Exception as error:
             transfer.stop(as_error(error))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
-from functools import partial
+from functools import partial, reduce
 
 from gpuferry.errors import Unsupported
 from gpuferryd.config.settings import MIB
@@ -27,7 +27,8 @@ class IndirectCopy:
         """Raises `Unsupported` if the transfer must be direct."""
         self._host, self._transfer, self._plan = host, transfer, plan
         self._sender, self._receiver = sender, receiver
-        self._route = (receiver if sender.addressable else sender).staged_route("local")
+        routes = (it.staged_route("local") for it in (sender, receiver) if not it.addressable)
+        self._route = reduce(Route.joined, routes)
         if transfer.direct:
             raise Unsupported(
                 f"direct: the bytes would bounce through a buffer: {self._route.reason}"
@@ -54,9 +55,10 @@ class IndirectCopy:
         return Windows(self._plan, segment, pieces)
 
     def _concerns_a_gpu(self) -> bool:
-        """Whether one side is on a GPU, and the other is not the daemon's to copy on the host."""
+        """Whether one side is on a GPU, and neither has to be copied on the host."""
         ends = self._sender, self._receiver
-        return self._host not in ends and any(isinstance(it, Gpu) or it.on_a_gpu for it in ends)
+        able = all(isinstance(it, Gpu) or it.packs_on_gpus for it in ends)
+        return able and any(isinstance(it, Gpu) or it.on_a_gpu for it in ends)
 
     async def _admit_gpu_buffers(self) -> str:
         """Open the buffers to the GPU that the daemon will copy with. Returns why not, or ""."""

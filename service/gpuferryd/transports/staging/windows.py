@@ -93,7 +93,10 @@ async def run_windows(
         try:
             while windows.left:
                 transfer.raise_if_stopped()
-                await move(*windows.take(size, expanded))
+                before, window = windows.left, windows.take(size, expanded)
+                taken = before - windows.left
+                await move(*window)
+                transfer.moved += taken
         except Exception as error:
             unfinished = True
             transfer.stop(as_error(error))

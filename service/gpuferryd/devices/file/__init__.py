@@ -1,0 +1,1 @@
+"""Files as a kind of memory. Clients open them, and the daemon only ever sees descriptors."""
