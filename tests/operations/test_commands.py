@@ -88,8 +88,7 @@ def test_a_second_worker_takes_the_kept_model_and_generates_the_same_tokens():
 def test_weight_sync_gives_the_replicas_the_trainers_logits():
     output = python(EXAMPLES / "weight_sync.py", *MODEL)
     assert "logits of all 2 replicas equal" in output
-    moved, named = (int(n.replace(",", "")) for n in re.findall(r"[\d,]{9,}", output)[:2])
-    assert named - moved == 50_257 * 768 * 4  # The tied embedding.
+    assert sorted(re.findall(r"has version (\d)", output)) == list("0011")
 
 
 def test_kv_offload_brings_back_the_blocks_while_the_model_runs():

@@ -1,0 +1,45 @@
+"""Offer a publisher's manifest under a token, and read those behind a subscriber's tokens."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gpuferry import Client, Error, InvalidRequest, Unsupported
+from gpuferry.v1.weights_pb2 import Manifest
+from gpuferry.weights._buffers import LABEL
+
+# The name of the region's one part. Whatever changes how peers work together must change it too.
+_PART = "gpuferry.v1.Manifest"
+
+
+def share_manifest(ferry: Client, manifest: Manifest) -> str:
+    data = manifest.SerializeToString()
+    region = ferry.allocate_like({_PART: np.frombuffer(data, np.uint8)})
+    region.write(data)
+    return region.share()
+
+
+def read_manifests(ferry: Client, tokens: Sequence[str], node: str) -> dict[str, Manifest]:
+    """By what errors call each. All subscribers get the same order, however they order `tokens`."""
+    if not tokens:
+        raise InvalidRequest("tokens: needs those of all the publishers, but is empty")
+    found: dict[str, tuple[str, Manifest]] = {}
+    for position, token in enumerate(tokens):
+        title = f"tokens[{position}]"
+        try:
+            manifest = _read(ferry, token)
+        except Error as error:
+            raise type(error)(f"{title}: {error}") from None
+        if manifest.node and not node:
+            raise Unsupported(f"{title}: cannot answer, since this node's daemon has no --listen")
+        found[manifest.publisher] = title, manifest
+    return dict(found[publisher] for publisher in sorted(found))
+
+
+def _read(ferry: Client, token: str) -> Manifest:
+    theirs = ferry.open(token)
+    if [part.name for part in theirs.parts] != [_PART]:
+        raise InvalidRequest("is not the token of a Publisher")
+    with ferry.allocate_like(theirs, "cpu") as mine:
+        ferry.get(theirs, mine, label=LABEL).wait()
+        return Manifest.FromString(mine.read())

@@ -1,0 +1,144 @@
+"""`Publisher` and `Subscriber` for asyncio. Each does its blocking work on a thread."""
+
+import asyncio
+import math
+import sys
+from collections.abc import AsyncIterator, Callable, Generator, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any, Generic, Self, TypeVar
+
+import numpy as np
+
+from gpuferry.aio import Client
+from gpuferry.weights import publisher, subscriber
+
+__all__ = ["Publisher", "Subscriber"]
+
+T = TypeVar("T")
+Blocking = TypeVar("Blocking", publisher.Publisher, subscriber.Subscriber)
+
+# A wait that is cancelled goes on for up to this long on its thread.
+_SLICE_SECONDS = 0.25
+
+
+def _on_a_thread(work: Callable[[], T]) -> "asyncio.Future[T]":
+    """The current stream belongs to a thread, so the work is given that of the caller."""
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    streams = [cupy.cuda.get_current_stream()] if cupy else []
+    if torch and torch.cuda.is_initialized():
+        streams.append(torch.cuda.stream(torch.cuda.current_stream()))
+
+    def run() -> T:
+        with ExitStack() as stack:
+            for stream in streams:
+                stack.enter_context(stream)
+            return work()
+
+    return asyncio.get_running_loop().run_in_executor(None, run)
+
+
+async def _to_the_end(work: Callable[[], T]) -> T:
+    """If the caller is cancelled, it still waits, so that its arrays are quiet when it goes on."""
+    future = _on_a_thread(work)
+    try:
+        return await asyncio.shield(future)
+    except asyncio.CancelledError:
+        await asyncio.wait([future])
+        raise
+
+
+class _Opened(Generic[Blocking]):
+    """Await one to open it, or use it in `async with`, which closes it too."""
+
+    _blocking: Blocking
+
+    def __init__(self, make: Callable[[], Blocking]) -> None:
+        self._make: Callable[[], Blocking] = make
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> Self:
+        if not hasattr(self, "_blocking"):
+            try:
+                await _to_the_end(lambda: setattr(self, "_blocking", self._make()))
+            except asyncio.CancelledError:
+                await self.close()
+                raise
+        return self
+
+    async def close(self) -> None:
+        if hasattr(self, "_blocking"):
+            await _to_the_end(self._blocking.close)
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+class Publisher(_Opened[publisher.Publisher]):
+    """See `gpuferry.weights.Publisher`."""
+
+    def __init__(
+        self,
+        ferry: Client,
+        tensors: Mapping[str, Any],
+        dtype: Any = None,
+        device: Any = "cpu",
+        deltas: bool = True,
+    ) -> None:
+        super().__init__(partial(publisher.Publisher, ferry, tensors, dtype, device, deltas))
+
+    @property
+    def token(self) -> str:
+        return self._blocking.token
+
+    async def publish(self, version: int) -> None:
+        await _to_the_end(partial(self._blocking.publish, version))
+
+
+class Subscriber(_Opened[subscriber.Subscriber]):
+    """See `gpuferry.weights.Subscriber`."""
+
+    def __init__(
+        self,
+        ferry: Client,
+        tokens: str | Sequence[str],
+        tensors: Mapping[str, Any] | None = None,
+        device: Any = None,
+    ) -> None:
+        super().__init__(partial(subscriber.Subscriber, ferry, tokens, tensors, device))
+        #: The blocking wait whose caller was cancelled. It may have found a version since.
+        self._unfinished: asyncio.Future[int] | None = None
+
+    async def wait(self, timeout: float | None = None, version: int | None = None) -> int:
+        if earlier := self._unfinished:
+            await asyncio.wait([earlier])
+            self._unfinished = None
+            if not earlier.exception() and version is None:
+                return earlier.result()
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + (math.inf if timeout is None else timeout)
+        while True:
+            left = min(max(0, deadline - clock()), _SLICE_SECONDS)
+            self._unfinished = waiting = _on_a_thread(partial(self._blocking.wait, left, version))
+            await asyncio.wait([waiting])
+            self._unfinished = None
+            if not isinstance(waiting.exception(), TimeoutError) or clock() >= deadline:
+                return waiting.result()
+
+    async def apply(self) -> int:
+        return await _to_the_end(self._blocking.apply)
+
+    async def tensors(
+        self, convert: Callable[[Any], Any] = np.asarray, device: Any = None
+    ) -> AsyncIterator[tuple[str, Any]]:
+        pairs = self._blocking.tensors(convert, device)
+        while pair := await _to_the_end(lambda: next(pairs, None)):
+            yield pair
+
+    async def close(self) -> None:
+        await super().close()
+        if self._unfinished:
+            with suppress(Exception):
+                await self._unfinished
