@@ -81,7 +81,9 @@ def test_a_terminal_shows_a_long_load(daemon, files):
 def test_a_log_gets_no_progress_bar(daemon, files, tmp_path):
     with child(load, daemon.run_dir, str(files[0]), str(tmp_path / "log")) as process:
         with daemon.connect() as ferry:
-            eventually(lambda: any(it.waited > 2 for it in ferry.transfers().transfers), 30)
+            eventually(
+                lambda: any(it.waited + it.moving > 2 for it in ferry.transfers().transfers), 30
+            )
         files[2].unlink()
         process.wait()
     assert (tmp_path / "log").read_text() == "loaded\n"

@@ -71,7 +71,7 @@ def test_status_and_top(daemon, second_daemon, monkeypatch):
         ] == "5000"
         live = run("top", "--target", daemon.run_dir, "--interval=0.1", "--count=2").stdout
         (row,) = (line for line in live.splitlines() if SPELT in line)
-        assert row.split()[-2:] == ["0", "bytes/s"]
+        assert row.split()[-5:-3] == ["0", "bytes/s"]
         owned.close()
 
 

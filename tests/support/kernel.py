@@ -10,8 +10,10 @@ import numpy as np
 
 from gpuferry._shared.gpu import driver as drivers
 from gpuferry._shared.gpu import scatter
+from gpuferry._shared.grids import Axis, Grid
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.planning.plan import Layout, ScatterList
+from gpuferryd.core.planning.strided import Box
 from gpuferryd.core.transfers.pools import FairShare, Flow
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.devices.gpu.device import GpuDevice
@@ -81,6 +83,23 @@ def check_indices(driver):
     return len(cases)
 
 
+async def copy_grids(gpu, transfer):
+    """Returns the number of launches. Each view fills its allocation."""
+    shapes = (1, 33, 65), (3, 64, 128), (70, 31, 3), (2, 3, 700)
+    cases = list(itertools.product(shapes, (1, 2, 4, 8, 16), itertools.permutations(range(3))))
+    for shape, length, order in cases:
+        size = int(np.prod(shape)) * length
+        source, spread, packed = (Memory(size, "cuda:0", seed) for seed in (1, None, None))
+        view = source.read().view(f"V{length}").reshape(shape).transpose(order)
+        axes = tuple(Axis(*it) for it in zip(view.shape, view.strides, strict=True) if it[0] > 1)
+        reads, writes = (Box(Grid(it.address, axes, length)) for it in (source, spread))
+        await gpu.copy(transfer, reads, ScatterList(packed.address, size))
+        await gpu.copy(transfer, ScatterList(packed.address, size), writes)
+        assert packed.read().tobytes() == view.tobytes(), (shape, length, order)
+        assert np.array_equal(spread.read(), source.read()), (shape, length, order)
+    return 2 * len(cases)
+
+
 async def main():
     driver, random = drivers.load(), np.random.default_rng(0)
     gpu = GpuDevice(driver, driver.gpus[0], Settings(), Poller(0), print)
@@ -97,6 +116,7 @@ async def main():
         assert np.array_equal(destination.read(), expected), (length, gap, width)
         assert np.array_equal(packed.read(), expected[written]), (length, gap, width)
     launches = 2 * len(cases) + copy_pieces(driver) + check_indices(driver)
+    launches += await copy_grids(gpu, transfer)
     print(f"{launches} launches on {driver.gpus[0].name}: every byte is right")
 
 

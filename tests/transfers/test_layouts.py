@@ -166,3 +166,25 @@ def test_a_mismatch_of_names_gives_counts_and_examples_from_both_sides(ferry):
         "destination: has no part named 'module.1' or 'module.2' or 'module.3' "
         "(it lacks 5 of the source's 6 names)"
     )
+
+
+def test_a_repeated_one_is_prepared_and_ends_as_any_other_does(ferry, owner):
+    source, destination = Memory(6000, "cuda:0"), Memory(6000, "cuda:0")
+    mine = ferry.register(source.view((60, 100)))
+    owned = owner.register(destination.view((60, 100), strides=(1, 60)))
+    theirs = ferry.open(token := owned.share(write=True))
+    expected = np.zeros((60, 100), "uint8")
+    for seed in range(12):
+        source.write(values := noise(6000, seed).reshape(60, 100))
+        index = np.s_[:, seed % 2 :: 3]
+        transfer, expected[index] = ferry.put(mine[index], theirs[index]), values[index]
+        assert transfer.wait().nbytes == values[index].nbytes
+        assert np.array_equal(destination.read().reshape(100, 60).T, expected)
+        ferry.open(token)
+    assert transfer.frame  # It went as a compact frame.
+    owned.revoke(token)
+    with pytest.raises(gpuferry.AccessDenied, match="revoked"):
+        ferry.put(mine[index], theirs[index]).wait()
+    mine.close()
+    with pytest.raises(gpuferry.Error, match=r"region|revoked"):
+        ferry.put(mine[index], theirs[index]).wait()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from gpuferry._checkpoints.opening import open_checkpoint
 from gpuferry._checkpoints.saving import SaveBase
+from gpuferry._repeats import Repeats
 from gpuferry._session import allocation, kept, registration
 from gpuferry._session.awaitable import Awaitable
 from gpuferry._session.connecting import new_session
@@ -294,7 +295,7 @@ class Client:
     """
 
     def __init__(self, session: LoopSession) -> None:
-        self._session = session
+        self._session, session.repeats = session, Repeats(session)
 
     @property
     def target(self) -> str:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from gpuferry._checkpoints.opening import open_checkpoint
 from gpuferry._checkpoints.saving import SaveBase
+from gpuferry._repeats import Repeats
 from gpuferry._session import allocation, kept, registration
 from gpuferry._session.connecting import new_session
 from gpuferry._session.session import Session, seconds
@@ -206,7 +207,7 @@ class Client:
     """
 
     def __init__(self, session: Session) -> None:
-        self._session = session
+        self._session, session.repeats = session, Repeats(session)
 
     @property
     def target(self) -> str:

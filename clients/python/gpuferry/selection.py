@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, ClassVar, TypeAlias, overload
@@ -132,6 +133,13 @@ class Selection:
         if self._part is None and isinstance(which, int) and 0 <= which < len(self.region.parts):
             return which
         return self._part
+
+    def strided_form(self) -> Hashable:
+        """Equal for selections of the same bytes. None if it has spans or an index array."""
+        if self._spans or any(type(it) is tuple for it in self._index):
+            return None
+        terms = ((it.start, it.stop, it.step) if type(it) is slice else it for it in self._index)
+        return self.region.serial, self._part, *terms
 
     def encode(self, message: pb.Selection) -> int:
         """Fill in `message`, and return an upper bound on its serialized size."""

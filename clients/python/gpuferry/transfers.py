@@ -100,6 +100,8 @@ class TransferBase(Sides, Pending):
                         return
                     noted = True
 
+        if not (options or noted) and session.repeats.start(self, putting, source, destination):
+            return
         request, size = Request(), 0
         message = request.put.transfer if putting else request.get.transfer
         if pieces_match(extent, other_extent) and is_plain(session, ours, theirs):

@@ -43,6 +43,8 @@ from gpuferry.v1.local_pb2 import (
 if TYPE_CHECKING:
     import grpc
 
+    from gpuferry._repeats import Repeats
+
 T = TypeVar("T")
 
 #: The shortest wait for a new region, whatever the client's timeout. To map memory, the daemon may
@@ -68,6 +70,8 @@ class Session:
 
     #: Its threads look for answers in the ring. Otherwise all answers must come on the socket.
     polls_ring = True
+    #: Its client sets this.
+    repeats: "Repeats"
 
     def __init__(
         self,

@@ -54,8 +54,8 @@ class _Batch(NamedTuple):
 class SnapshotWriter:
     """Owns the scratch memory for casts, and the prepared transfers into each snapshot.
 
-    The daemon copies what needs no cast. The array's own framework does the rest: straight into the
-    snapshot if that is on the same device, and otherwise into scratch memory beside the array.
+    An array's own framework copies it into a snapshot on the same device, which is quickest. The
+    daemon copies it to another device, after the framework has done any cast into scratch memory.
     """
 
     def __init__(
@@ -67,11 +67,9 @@ class SnapshotWriter:
         through_scratch: dict[str, list[int]] = {}
         for at, box in enumerate(boxes):
             is_cast, is_beside = box.part.dtype != layout.boxes[at].dtype, box.part.device == device
-            # The daemon cannot map ordinary host memory, so it would take two copies for that.
-            is_quicker = device == "cpu" and _can_view(box)
             if not all(box.part.shape):
                 continue
-            if is_beside and (is_cast or is_quicker):
+            if is_beside and (is_cast or _can_view(box)):
                 self._by_framework.append(at)
             elif is_cast:
                 through_scratch.setdefault(box.part.device, []).append(at)
@@ -79,6 +77,14 @@ class SnapshotWriter:
                 self._by_daemon.append(at)
         self._batches = [
             batch for on, some in through_scratch.items() for batch in self._batches_for(on, some)
+        ]
+        byte = ferry.allocate((), device=device)
+        nothing = arrays.spans([], [], []), byte.spans([], [])
+        self._check_arrays = ferry.prepare_put(*nothing, label=LABEL)
+        #: Reading one of these makes its framework wait for the work on its current stream.
+        self._sync_bytes = [
+            array_like(box.array, byte, box.names[0])
+            for box in {type(boxes[at].array): boxes[at] for at in self._by_framework}.values()
         ]
         self._prepared: dict[Buffer, tuple[Prepared | None, list[Any], list[Prepared]]] = {}
 
@@ -144,7 +150,7 @@ class SnapshotWriter:
         try:
             if views or puts:
                 # This raises if an array's memory has been freed, which its framework would read.
-                self._put_nothing(snapshot)
+                self._check_arrays.start(stream=False)
             if direct:
                 started.append(direct.start())
             for at, view in zip(self._by_framework, views, strict=True):
@@ -157,18 +163,13 @@ class SnapshotWriter:
                     view[...] = detached(self._boxes[rows.box].array)[rows.index]
                 started.append(put.start())
                 using[batch.scratch] = started[-1]
-            if views and snapshot.device != "cpu":
-                started.append(self._put_nothing(snapshot))
+            for byte in self._sync_bytes:
+                byte.item()
             for transfer in started:
                 transfer.wait()
         except BaseException:
             stop(started)
             raise
-
-    def _put_nothing(self, snapshot: Buffer) -> Transfer:
-        """Like any transfer, it checks the arrays and follows the work on the current streams."""
-        nothing = self._arrays.spans([], [], []), snapshot.region.spans([], [])
-        return self._ferry.put(*nothing, timeout=None, label=LABEL)
 
 
 def _can_view(box: LocalBox) -> bool:
