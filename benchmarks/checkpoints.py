@@ -24,7 +24,7 @@ from llama_weights import Tensors, checksum, new_model, randomize, synchronize
 
 import gpuferry
 
-SHARDS, THREADS, BUFFER_BYTES = 4, 12, 16 << 20
+SHARDS, THREADS, BUFFER_BYTES = 4, 12, 8 << 20
 
 
 def by_gpuferry(ferry: gpuferry.Client, files: list[Path], region: gpuferry.Region) -> None:

@@ -9,6 +9,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import numpy as np
@@ -16,7 +17,7 @@ import torch
 
 import gpuferry
 
-SHAPE, BLOCKS, ROUNDS, REPEATS = (4096, 16 << 10), 8, 15, 40
+SHAPE, BLOCKS, ROUNDS, REPEATS = (4096, 16 << 10), 8, 10, 20
 
 
 def medians(steps: dict[str, Callable[[], object]]) -> dict[str, float]:
@@ -59,8 +60,8 @@ def measure(ferry: gpuferry.Client, owner: gpuferry.Client, device: str) -> bool
     live: list[gpuferry.Lease] = []
     for count in 10, 10_000:
         live += [owned[next(turns)].lease(timeout=None) for _ in range(count - len(live))]
-        for lease in live:
-            ferry.open(lease.token)
+        with ThreadPoolExecutor(16) as pool:
+            list(pool.map(ferry.open, [lease.token for lease in live]))
         steps: dict[str, Callable[[], object]] = {"plain put": plain, "by lease": by_lease}
         steps |= {"by a token of its own": by_token, "one local call": owned.share}
         figures = ", ".join(f"{name} {us:.0f} us" for name, us in medians(steps).items())

@@ -65,11 +65,13 @@ def show(title: str, seconds: list[float]) -> None:
 
 
 def bare_copy(model: dict[str, Any], device: str, rounds: int) -> None:
-    # Pinning the whole model takes long, and copying into one tensor's room again is as quick.
-    largest = max(it.numel() for it in model.values())
-    room = torch.empty(largest, dtype=torch.bfloat16, device=device)
-    room = room.pin_memory() if device == "cpu" and torch.cuda.is_initialized() else room
-    pairs = [(room[: it.numel()].view_as(it), it) for it in model.values()]
+    if device == "cpu" and torch.cuda.is_initialized():
+        # Pinning a whole model takes long, and PCIe is as quick into the same memory each time.
+        largest = max(it.numel() for it in model.values())
+        room = torch.empty(largest, dtype=torch.bfloat16, pin_memory=True)
+        pairs = [(room[: it.numel()].view_as(it), it) for it in model.values()]
+    else:
+        pairs = [(torch.empty_like(it), it) for it in model.values()]
 
     def copy() -> None:
         for into, tensor in pairs:

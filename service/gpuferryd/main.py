@@ -137,7 +137,7 @@ async def _serve(settings: Settings, dropped_lines: Callable[[], int]) -> int:
         gpus, no_gpu = _find_gpus(settings, poller, on_lost)
         tokens = Tokens(_advertised(settings, listener), _node_name(settings))
         mappings = Mappings(poller)
-        files = Files(poller, host, mappings)
+        files = Files(poller, host, mappings, settings.host_threads)
         registry = Registry(settings, poller, tokens, host, gpus, no_gpu, mappings, files)
 
         # Transports.

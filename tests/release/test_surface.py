@@ -6,14 +6,14 @@ from pathlib import Path
 import typer
 
 import gpuferry
-from gpuferry import nixl
+from gpuferry import nixl, weights
 from gpuferry.cli.main import app
 from gpuferry.transfers import Options
 from gpuferryd.config.settings import Settings, TenantSettings
 
 RECORD = Path(__file__).with_name("public_surface.txt")
 # The rest of these classes' attributes are for the package's own use.
-OWN_USE = {"end", "on_end", "forget", "unwrap", "encode", "decode", "only_part"}
+OWN_USE = {"end", "on_end", "forget", "unwrap", "encode", "decode", "only_part", "strided_form"}
 
 
 def parameters(path, function):
@@ -46,11 +46,15 @@ def surface():
     for module, names in (
         (gpuferry, gpuferry.__all__),
         (gpuferry.aio, in_both),
+        (weights, ("Publisher", "Shard", "Subscriber")),
+        (weights.aio, weights.aio.__all__),
         (nixl, [name for name in nixl.__all__ if not name.endswith("handle")]),
     ):
         for name in names:
             yield from members(f"{module.__name__}.{name}", getattr(module, name))
     yield from parameters("gpuferry.nixl.nixl_agent", nixl.nixl_agent.__init__)
+    for kind in weights.Publisher, weights.Subscriber:
+        yield from parameters(f"gpuferry.weights.{kind.__name__}", kind.__init__)
     yield from (f"put and get: {name}" for name in Options.__annotations__)
     yield from (f"setting {name}" for name in Settings.model_fields)
     yield from (f"setting tenants.NAME.{name}" for name in TenantSettings.model_fields)

@@ -223,7 +223,9 @@ class Settings(BaseSettings):
         description="With over three cores, it polls through pauses in traffic of up to this long.",
     )
     host_threads: int = _count(
-        0, "Threads that copy host memory. 0: one per core, at most 12.", least=0
+        0,
+        "Threads that copy host memory, or read one checkpoint. 0: by the cores, up to 12 or 16.",
+        least=0,
     )
     staging_bytes: Size = _count(
         256 * MIB, "Pinned host memory for staging, half for each direction.", least=32 * MIB

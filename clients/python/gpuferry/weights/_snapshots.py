@@ -79,8 +79,12 @@ class SnapshotWriter:
             batch for on, some in through_scratch.items() for batch in self._batches_for(on, some)
         ]
         byte = ferry.allocate((), device=device)
-        nothing = arrays.spans([], [], []), byte.spans([], [])
-        self._check_arrays = ferry.prepare_put(*nothing, label=LABEL)
+        # A transfer of nothing raises if an array's memory has been freed, which its framework
+        # would read all the same. The largest is checked alone, and the rest while it is copied.
+        self._by_framework.sort(key=lambda at: -math.prod(boxes[at].part.shape))
+        largest = [boxes[at].position for at in self._by_framework[:1]]
+        checked = *(arrays.spans([], [], it) for it in largest), arrays.spans([], [], [])
+        self._checks = [ferry.prepare_put(it, byte.spans([], []), label=LABEL) for it in checked]
         #: Reading one of these makes its framework wait for the work on its current stream.
         self._sync_bytes = [
             array_like(box.array, byte, box.names[0])
@@ -148,13 +152,13 @@ class SnapshotWriter:
         """However this ends, nothing reads the arrays or writes the snapshot afterwards."""
         (direct, views, puts), started = self._prepared[snapshot], list[Transfer]()
         try:
-            if views or puts:
-                # This raises if an array's memory has been freed, which its framework would read.
-                self._check_arrays.start(stream=False)
-            if direct:
-                started.append(direct.start())
+            self._checks[0].start(stream=False)
             for at, view in zip(self._by_framework, views, strict=True):
                 view[...] = detached(self._boxes[at].array)
+                if at == self._by_framework[0]:
+                    self._checks[1].start(stream=False)
+            if direct:
+                started.append(direct.start())
             using: dict[Region, Transfer] = {}
             for batch, put in zip(self._batches, puts, strict=True):
                 if earlier := using.get(batch.scratch):

@@ -28,6 +28,7 @@ LONGEST_GAP = 16 << 10
 _LARGE_PIECE = 64 << 10
 # Smaller ones are picked out of a read of about this size, which stays in the CPU's cache.
 _BLOCK = 2 << 20
+_FEW_PIECES = 8
 _FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
@@ -107,8 +108,12 @@ def write(files: Sequence[OpenFile], pieces: ScatterList, at: int) -> None:
 
 def read(files: Sequence[OpenFile], pieces: ScatterList, at: int) -> None:
     """Read pieces of the files, end to end, to address `at`."""
-    reader = _Reader(files)
-    for addresses, lengths, targets in _listed(pieces, at):
+    reader, is_few = _Reader(files), pieces.pieces <= _FEW_PIECES
+    # The usual window skips NumPy, since the loop needs the GIL for most of a fast load.
+    for address, length in pieces.runs() if is_few else ():
+        reader.read(address, length, at)
+        at += length
+    for addresses, lengths, targets in () if is_few else _listed(pieces, at):
         large = lengths >= _LARGE_PIECE
         for piece in np.flatnonzero(large).tolist():
             reader.read(addresses.item(piece), lengths.item(piece), targets.item(piece))

@@ -13,7 +13,6 @@ from functools import partial
 from gpuferry._shared.array_spec import MAX_BYTES
 from gpuferry._shared.framing import close_all
 from gpuferry.errors import LimitExceeded
-from gpuferryd.config.settings import MIB
 from gpuferryd.core.memory.device import Buffer, Device, Handle, Host, Mapping, Storage
 from gpuferryd.core.memory.mappings import Mappings
 from gpuferryd.core.planning.plan import ScatterList
@@ -22,14 +21,14 @@ from gpuferryd.core.transfers.pools import Pool, StallTracker
 from gpuferryd.core.transfers.transfer import Route, Transfer
 from gpuferryd.devices.file import access
 from gpuferryd.devices.file.access import OpenFile
+from gpuferryd.devices.file.spares import BUFFER_BYTES, SpareBuffers
 from gpuferryd.runtime.budgets import Budget, Budgets
 from gpuferryd.runtime.poller import Poller, Workers
 
-_BUFFER_BYTES = 16 * MIB
 # A disk needs several requests at once, even on a machine with few cores.
-_FEWEST_THREADS = 4
+_FEWEST_THREADS, _MOST_THREADS = 4, 16
 # These are on their way to a GPU or a peer while every thread fills another.
-_SPARE_BUFFERS = 4
+_EXTRA_BUFFERS = 4
 # After this long without a transfer, the threads and the buffers go.
 _IDLE_SECONDS = 1
 # Files get aliases above those of every client's process.
@@ -38,10 +37,14 @@ _REASON = "a file's bytes pass through the daemon's buffers"
 
 
 class Files(Storage):
-    """Makes a `FileDevice` for each region of files. It owns nothing."""
+    """Makes a `FileDevice` for each region of files. It owns the spare buffers."""
 
-    def __init__(self, poller: Poller, host: Host, mappings: Mappings) -> None:
-        self._poller, self._host, self._mappings = poller, host, mappings
+    def __init__(self, poller: Poller, host: Host, mappings: Mappings, threads: int) -> None:
+        """Each region gets so many `threads`. With 0, one for each core that the loop leaves."""
+        cores = len(os.sched_getaffinity(0))
+        self._threads = threads or min(max(cores - 1, _FEWEST_THREADS), _MOST_THREADS)
+        self._poller, self._host = poller, host
+        self._spares = SpareBuffers(poller, host, mappings, self._threads + _EXTRA_BUFFERS)
         self._next_alias = _ALIASES.start
 
     async def open(
@@ -55,7 +58,9 @@ class Files(Storage):
         if self._next_alias + sum(sizes) not in _ALIASES:
             self._next_alias = _ALIASES.start
         held.enter_context(budgets.descriptors.held(len(described)))
-        device = FileDevice(self._poller, self._host, self._mappings, budgets.allocated_bytes)
+        device = FileDevice(
+            self._poller, self._host, self._spares, self._threads, budgets.allocated_bytes
+        )
         held.callback(device.close)
         mappings = []
         for (descriptor, facts), size in zip(described, sizes, strict=True):
@@ -81,29 +86,31 @@ class FileDevice(Device):
 
     name = "file"
     addressable, takes_grids = False, True
-    largest_window, most_pieces = _BUFFER_BYTES, access.MOST_PIECES
+    largest_window, most_pieces = BUFFER_BYTES, access.MOST_PIECES
     stalls: StallTracker
 
-    def __init__(self, poller: Poller, host: Host, mappings: Mappings, budget: Budget) -> None:
+    def __init__(
+        self, poller: Poller, host: Host, spares: SpareBuffers, threads: int, budget: Budget
+    ) -> None:
         """Its buffers are charged to the `budget`."""
-        self._poller, self._host, self._mappings, self._budget = poller, host, mappings, budget
+        self._poller, self._host, self._spares, self._budget = poller, host, spares, budget
         #: In the order of their addresses.
         self.files: list[OpenFile] = []
         self.stalls = StallTracker(Wait("disk", "a disk on this node"))
-        self._thread_count = max(host.threads, _FEWEST_THREADS)
+        self._thread_count = threads
         self._threads: Workers | None = None
         #: For writing and for reading. A copy within one file holds a buffer of each.
         self._pools: list[_Buffers] = []
         #: By buffer: the call that a thread is making on it.
         self.calls: dict[Mapping | None, asyncio.Future[None]] = {}
-        #: Frees the buffers.
+        #: Gives the buffers back.
         self._held = ExitStack()
         self._timer: asyncio.TimerHandle | None = None
         self._closed = False
 
     def staging(self, outward: bool) -> Pool[Buffer]:
         if not self._pools:
-            count = self._thread_count + _SPARE_BUFFERS
+            count = self._thread_count + _EXTRA_BUFFERS
             self._pools = [_Buffers(self, self._host, count) for _ in range(2)]
         return self._pools[outward]
 
@@ -125,9 +132,8 @@ class FileDevice(Device):
 
     async def new_buffer(self) -> Mapping:
         with ExitStack() as held:
-            held.enter_context(self._budget.held(_BUFFER_BYTES))
-            allocate = partial(self._host.allocate, _BUFFER_BYTES)
-            mapping = await self._mappings.acquire_unlisted(allocate, held)
+            held.enter_context(self._budget.held(BUFFER_BYTES))
+            mapping = await self._spares.lend(held)
             self._held.push(held.pop_all())
         return mapping
 
@@ -154,7 +160,6 @@ class FileDevice(Device):
             for buffer in pool.buffers:
                 buffer.made = None
         self._held.close()
-        self._poller.spawn(self._mappings.sweep())
         if self._closed:
             descriptors, self.files, self._pools = [it.descriptor for it in self.files], [], []
             try:
@@ -167,7 +172,7 @@ class _Buffer(Buffer):
     """One that its device allocates, and frees again when it is idle."""
 
     def __init__(self, device: FileDevice, host: Host) -> None:
-        super().__init__(host, _BUFFER_BYTES)
+        super().__init__(host, BUFFER_BYTES)
         self._owner = device
 
     async def mapping(self) -> Mapping:
