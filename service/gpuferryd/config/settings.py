@@ -244,7 +244,7 @@ class Settings(BaseSettings):
         16_384,
     )
 
-    max_pieces: int = _count(2_097_152, "Pieces on either side of one transfer.")
+    max_pieces: int = _count(2_097_152, "Listed pieces on either side of one transfer.")
     max_parts: int = _count(65_536, "Parts in one region.")
     max_message_bytes: Size = _count(128 * MIB, "The size of one request.", 4 * MIB, GIB)
     inbound_bytes: Size = _count(
