@@ -4,7 +4,7 @@ TOOLS := .venv-tools/bin
 GUEST := GUEST_MEM=3072 GUEST_TIMEOUT=2400 tests/rdma/guest/run-in-guest env TMPDIR=/dev/shm
 GUEST_PYTEST := $(GUEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -q -p pytest_timeout --timeout 600
 BETWEEN_NODES := tests/leases/test_reach.py::test_one_that_moves_in_windows \
-	tests/transfers/test_conformance.py tests/rdma/test_gpudirect.py \
+	tests/transfers/test_conformance.py tests/rdma/test_gpudirect.py tests/checkpoints/test_fabrics.py \
 	tests/python_client/test_served.py::test_mixed_with_other_parts_in_one_region
 ACROSS := (two or directly)
 ROCM_PYTEST := GPUFERRY_GPU_DRIVER=rocm $(BIN)/pytest -q tests/rocm tests/transfers/test_conformance.py

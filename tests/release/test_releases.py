@@ -217,3 +217,22 @@ def test_a_downgrade_ends_a_reconnecting_client_and_says_why():
             node.restart()
         with pytest.raises(gpuferry.Unavailable, match=r"release.*lacks it"):
             ferry.status()
+
+
+def test_a_released_daemon_cannot_open_a_checkpoint_but_can_read_one(daemons, tmp_path):
+    path = tmp_path / "model.safetensors"
+    with daemons["today", "far"].connect() as owner, daemons["released", "near"].connect() as ferry:
+        owner.save_checkpoint(owner.register({"w": (values := noise(20 << 20, 1))}), path).wait()
+        mine, token = (
+            ferry.register({"w": (found := values * 0)}),
+            owner.open_checkpoint(path).share(),
+        )
+        ferry.get(ferry.open(token), mine).wait()
+        assert np.array_equal(found, values)
+        for call in (
+            lambda: ferry.open_checkpoint(path),
+            lambda: ferry.save_checkpoint(mine, path),
+            lambda: ferry.get(token, mine, missing="skip"),
+        ):
+            with pytest.raises(gpuferry.Unsupported, match=r"release.*lacks it"):
+                call()
