@@ -79,6 +79,15 @@ def test_waiting_for_exactly_one(publish_from, subscribe):
     assert (subscriber.wait(30, version=5), subscriber.apply(), values(served)) == (5, 5, {5})
 
 
+def test_giving_up_on_a_version_before_any_has_been_published(publish_from, subscribe):
+    publisher = publish_from(trained := model())
+    subscriber = subscribe(publisher.token, model())
+    with pytest.raises(TimeoutError):
+        subscriber.wait(0, version=9)
+    threading.Timer(0.3, step, (publisher, trained, 1)).start()
+    assert subscriber.wait(10) == 1
+
+
 def test_polling_makes_progress(publish_from, subscribe):
     def poll():
         try:

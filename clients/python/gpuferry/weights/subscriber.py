@@ -176,9 +176,9 @@ class Subscriber:
         while True:
             common = set.intersection(*({*it.reply.versions} for it in subscriptions))
             newer = sorted(it for it in common - refused if it > self._latest)
-            if self._wanted is None or not self._latest < self._wanted <= max(
-                common, default=math.inf
-            ):
+            # An earlier call may have left a request. We go on with it if its version exists.
+            reached = min(max(it.reply.versions, default=-math.inf) for it in subscriptions)
+            if self._wanted is None or not self._latest < self._wanted <= reached:
                 if not newer:
                     self._pause(deadline, "no newer version has been published")
                     continue
