@@ -5,13 +5,14 @@ import gc
 import os
 import signal
 import threading
+import time
 
 import numpy as np
 import pytest
 import torch
 
 import gpuferry
-from gpuferry.weights import Publisher, Subscriber, _tracker, aio
+from gpuferry.weights import Publisher, Subscriber, _subscription, _tracker, aio
 from tests.conftest import checked_daemon
 from tests.support.nodes import Restartable
 from tests.support.processes import child, eventually
@@ -270,6 +271,18 @@ def test_a_daemon_that_is_gone_for_good_cannot_leave_a_mix(monkeypatch, caplog, 
     assert "applying weights without the daemon" in caplog.text
     with pytest.raises(gpuferry.Unavailable, match="lost the daemon"):
         subscriber.wait(30)
+
+
+def test_a_publisher_that_was_asked_nothing_is_not_silent(publish_from, subscribe, monkeypatch):
+    """So it is when a replica's process has been suspended for a while."""
+    publisher = publish_from(model())
+    subscriber = subscribe(publisher.token, model())
+    publisher.publish(1)
+    monkeypatch.setattr(_subscription, "RECONNECT_SECONDS", 2)
+    time.sleep(2.5)
+    assert subscriber.wait(30) == 1
+    with publisher._lock, pytest.raises(gpuferry.Unavailable, match="has not answered for"):
+        subscriber.wait(30, version=2)
 
 
 def test_a_node_that_does_not_listen(publish_from):

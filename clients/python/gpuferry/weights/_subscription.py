@@ -46,7 +46,9 @@ class Subscription:
         self._serial = self._request = 0
         self._version: int | None = None
         self.reply = pb.Reply()
-        self._sent_at = self._heard_at = time.monotonic()
+        self._sent_at = time.monotonic()
+        #: The later of the tracker's latest reply, and our first report that it has not answered.
+        self._silent_since = self._sent_at
         self._buffers: dict[int, Buffer] = {}
         #: The buffers with the version that the subscriber holds. They stay, whatever we hear.
         self.held: dict[int, Buffer] = {}
@@ -91,7 +93,7 @@ class Subscription:
 
     def failure(self) -> Error | None:
         """Why there is no use in waiting."""
-        cause, silence = self._last_failure, time.monotonic() - self._heard_at
+        cause, silence = self._last_failure, time.monotonic() - self._silent_since
         if self._ended:
             return type(self._ended)(f"{self.title}: {self._ended}")
         if cause and self._failures >= _MOST_FAILURES:
@@ -107,6 +109,8 @@ class Subscription:
         if self._ended:
             return
         around, self._sent_at = self._around, time.monotonic()
+        if self.is_answered:
+            self._silent_since = self._sent_at
         self._serial += 1
         report = pb.Report(
             inbox=around.mailbox.token,
@@ -144,7 +148,7 @@ class Subscription:
     def hear(self, reply: pb.Reply) -> None:
         if reply.serial <= self.reply.serial:
             return
-        self.reply, self._heard_at = reply, time.monotonic()
+        self.reply, self._silent_since = reply, time.monotonic()
         if reply.closed:
             self.end(Unavailable("its publisher has closed"))
         if self._ended:
