@@ -285,6 +285,24 @@ def test_a_publisher_that_was_asked_nothing_is_not_silent(publish_from, subscrib
         subscriber.wait(30, version=2)
 
 
+def test_ctrl_c_during_apply_leaves_no_mix(publish_from, subscribe, monkeypatch):
+    def interrupted(transfer, timeout=None):
+        if threading.current_thread() is threading.main_thread() and presses:
+            raise presses.pop()
+        return wait(transfer, timeout)
+
+    publisher = publish_from(trained := model(size=8 << 20))
+    subscriber = subscribe(publisher.token, served := model(size=8 << 20))
+    step(publisher, trained, 1)
+    subscriber.wait(30)
+    wait, presses = gpuferry.Transfer.wait, [KeyboardInterrupt]
+    monkeypatch.setattr(gpuferry.Transfer, "wait", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        subscriber.apply()
+    assert all((it == 1).all() for it in served.values())
+    assert (subscriber.apply(), values(served)) == (1, {1})
+
+
 def test_a_node_that_does_not_listen(publish_from):
     token = publish_from(model()).token
     with checked_daemon(listen="") as node, node.connect() as ferry:

@@ -4,6 +4,7 @@ import logging
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -11,7 +12,7 @@ from gpuferry import Client, Error, InvalidRequest, Prepared, Region, Selection,
 from gpuferry._shared.dtypes import itemsize
 from gpuferry.weights._buffers import LABEL, Buffer
 from gpuferry.weights._resharding import Piece, Source, Tensor, pieces_of
-from gpuferry.weights._snapshots import array_like, detached, stop
+from gpuferry.weights._snapshots import array_like, detached
 from gpuferry.weights.shards import LocalBox
 
 log = logging.getLogger("gpuferry.weights")
@@ -41,7 +42,9 @@ def _run(start: Callable[[], Any]) -> None:
             if is_last:
                 raise
         except BaseException:
-            stop([transfer])
+            # After Ctrl-C the copy goes on, since to cancel it would leave a mix of two versions.
+            with suppress(Error):
+                transfer.wait()
             raise
 
 

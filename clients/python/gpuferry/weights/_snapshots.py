@@ -172,7 +172,7 @@ class SnapshotWriter:
             for transfer in started:
                 transfer.wait()
         except BaseException:
-            stop(started)
+            _stop(started)
             raise
 
 
@@ -182,7 +182,7 @@ def _can_view(box: LocalBox) -> bool:
     return is_numpy or hasattr(box.array, "detach")
 
 
-def stop(transfers: Sequence[Transfer]) -> None:
+def _stop(transfers: Sequence[Transfer]) -> None:
     """Return once they are all quiet."""
     for transfer in transfers:
         transfer.cancel()
