@@ -303,6 +303,36 @@ def test_ctrl_c_during_apply_leaves_no_mix(publish_from, subscribe, monkeypatch)
     assert (subscriber.apply(), values(served)) == (1, {1})
 
 
+def test_asyncio_waits_in_silence_and_loses_nothing_when_cancelled(daemon, publish_from):
+    async def main():
+        async with (
+            gpuferry.aio.connect(daemon.run_dir) as ferry,
+            aio.Subscriber(ferry, publisher.token, model()) as subscriber,
+        ):
+            (member,) = publisher._tracker.members.values()
+            before = member.heard
+            with pytest.raises(TimeoutError):
+                async with asyncio.timeout(2):
+                    await subscriber.wait()
+            assert member.heard - before <= 2
+            with pytest.raises(gpuferry.InvalidRequest, match="timeout: -1 is not"):
+                await subscriber.wait(-1)
+            publisher.publish(1)
+            waiting = asyncio.create_task(subscriber.wait())
+            await asyncio.sleep(0)
+            time.sleep(0.5)  # Its thread finds the version, but the task has yet to hear of that.
+            waiting.cancel()
+            await asyncio.wait([waiting])
+            assert (await subscriber.wait(10), await subscriber.apply()) == (1, 1)
+            waiting = asyncio.create_task(subscriber.wait())
+            await asyncio.sleep(0.1)
+        with pytest.raises(gpuferry.Unavailable, match="has been closed"):
+            await waiting
+
+    publisher = publish_from(model())
+    asyncio.run(main())
+
+
 def test_a_node_that_does_not_listen(publish_from):
     token = publish_from(model()).token
     with checked_daemon(listen="") as node, node.connect() as ferry:

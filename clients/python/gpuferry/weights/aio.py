@@ -1,7 +1,6 @@
 """`Publisher` and `Subscriber` for asyncio. Each does its blocking work on a thread."""
 
 import asyncio
-import math
 import sys
 from collections.abc import AsyncIterator, Callable, Generator, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -17,9 +16,6 @@ __all__ = ["Publisher", "Subscriber"]
 
 T = TypeVar("T")
 Blocking = TypeVar("Blocking", publisher.Publisher, subscriber.Subscriber)
-
-# A wait that is cancelled goes on for up to this long on its thread.
-_SLICE_SECONDS = 0.25
 
 
 def _on_a_thread(work: Callable[[], T]) -> "asyncio.Future[T]":
@@ -108,24 +104,21 @@ class Subscriber(_Opened[subscriber.Subscriber]):
         device: Any = None,
     ) -> None:
         super().__init__(partial(subscriber.Subscriber, ferry, tokens, tensors, device))
-        #: The blocking wait whose caller was cancelled. It may have found a version since.
-        self._unfinished: asyncio.Future[int] | None = None
 
     async def wait(self, timeout: float | None = None, version: int | None = None) -> int:
-        if earlier := self._unfinished:
-            await asyncio.wait([earlier])
-            self._unfinished = None
-            if not earlier.exception() and version is None:
-                return earlier.result()
-        clock = asyncio.get_running_loop().time
-        deadline = clock() + (math.inf if timeout is None else timeout)
-        while True:
-            left = min(max(0, deadline - clock()), _SLICE_SECONDS)
-            self._unfinished = waiting = _on_a_thread(partial(self._blocking.wait, left, version))
-            await asyncio.wait([waiting])
-            self._unfinished = None
-            if not isinstance(waiting.exception(), TimeoutError) or clock() >= deadline:
-                return waiting.result()
+        blocking = self._blocking
+        latest, waiting = blocking._latest, _on_a_thread(partial(blocking.wait, timeout, version))
+        try:
+            return await asyncio.shield(waiting)
+        except asyncio.CancelledError:
+            blocking._interrupt(True)
+            while not waiting.done():
+                with suppress(asyncio.CancelledError):
+                    await asyncio.wait([waiting])
+            blocking._interrupt(False)
+            if not waiting.exception():  # It found a version, which the next wait must return.
+                blocking._latest = latest
+            raise
 
     async def apply(self) -> int:
         return await _to_the_end(self._blocking.apply)
@@ -136,9 +129,3 @@ class Subscriber(_Opened[subscriber.Subscriber]):
         pairs = self._blocking.tensors(convert, device)
         while pair := await _to_the_end(lambda: next(pairs, None)):
             yield pair
-
-    async def close(self) -> None:
-        await super().close()
-        if self._unfinished:
-            with suppress(Exception):
-                await self._unfinished

@@ -53,7 +53,7 @@ class Subscriber:
         """
         self._ferry, self._lock = own_client(ferry.target, "subscriber"), threading.Condition()
         self._subscriptions: list[Subscription] = []
-        self._closed = False
+        self._closed = self._is_interrupted = False
         #: The version that the trackers have been asked for, and whether `wait` has returned it.
         self._wanted: int | None = None
         self._is_held = False
@@ -208,9 +208,15 @@ class Subscriber:
 
     def _pause(self, deadline: float, why: str) -> None:
         self._raise_any_failure()
-        if (left := deadline - time.monotonic()) <= 0:
+        if (left := deadline - time.monotonic()) <= 0 or self._is_interrupted:
             raise TimeoutError(f"{why} yet")
         self._lock.wait(min(left, 60))
+
+    def _interrupt(self, is_interrupted: bool) -> None:
+        """While this is set, `wait` times out at once. That is how asyncio cancels it."""
+        with self._lock:
+            self._is_interrupted = is_interrupted
+            self._lock.notify_all()
 
     def _held(self) -> Held:
         with self._lock:
