@@ -15,7 +15,7 @@ import gpuferry
 from gpuferry.weights import Publisher, Subscriber, _subscription, _tracker, aio
 from tests.conftest import checked_daemon
 from tests.support.nodes import Restartable
-from tests.support.processes import child, eventually
+from tests.support.processes import child, eventually, run_child
 
 
 def model(names="ab", size=1 << 18):
@@ -331,6 +331,25 @@ def test_asyncio_waits_in_silence_and_loses_nothing_when_cancelled(daemon, publi
 
     publisher = publish_from(model())
     asyncio.run(main())
+
+
+def careless_replica(run_dir, token):
+    import threading
+
+    from gpuferry.weights import Subscriber
+
+    def serve():
+        threading.main_thread().join()
+        print(subscriber.wait(10))
+
+    subscriber = Subscriber(gpuferry.connect(run_dir), token)
+    threading.Thread(target=serve).start()
+
+
+def test_a_subscriber_works_after_the_main_thread_has_ended(far_daemon, publish_from):
+    """Nor does it keep the process from exiting, although nobody closes it."""
+    (publisher := publish_from(model())).publish(1)
+    assert run_child(careless_replica, far_daemon.run_dir, publisher.token) == "1"
 
 
 def test_a_node_that_does_not_listen(publish_from):

@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +14,7 @@ from gpuferry.weights._buffers import Buffer, kept_name
 from gpuferry.weights._fetching import Fetcher
 from gpuferry.weights._layout import Layout, packed, unpacked
 from gpuferry.weights._mailbox import RECONNECT_SECONDS, Mailbox
+from gpuferry.weights._workers import Workers
 
 # The seconds between reports, when the tracker has something of ours to look after and when not.
 _BUSY_PERIOD, _IDLE_PERIOD = 1, 10
@@ -31,7 +31,7 @@ class Surroundings:
     #: Guards every subscription, and is notified when one has changed.
     lock: threading.Condition
     mailbox: "Mailbox[Subscription]"
-    pool: Executor
+    pool: Workers
     fetcher: Fetcher
     node: str
     device: str

@@ -4,7 +4,6 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Self
@@ -21,6 +20,7 @@ from gpuferry.weights._mailbox import Mailbox, own_client
 from gpuferry.weights._manifests import read_manifests
 from gpuferry.weights._resharding import Catalog
 from gpuferry.weights._subscription import Subscription, Surroundings
+from gpuferry.weights._workers import Workers
 from gpuferry.weights.shards import register_boxes
 
 if TYPE_CHECKING:
@@ -78,8 +78,8 @@ class Subscriber:
             needed = catalog.tensors_for(boxes)
             self._applier = Applier(ferry, arrays, boxes, needed)
         self._device = "" if device is None else ferry.allocate(0, device=device).parts[0].device
-        pool = ThreadPoolExecutor(
-            min(_THREADS_PER_PUBLISHER * len(manifests), _MOST_THREADS), "gpuferry-fetch"
+        pool = Workers(
+            "gpuferry-fetch", min(_THREADS_PER_PUBLISHER * len(manifests), _MOST_THREADS)
         )
         self._around = Surroundings(
             ferry, self._lock, Mailbox(ferry), pool, Fetcher(ferry), node, self._device
@@ -274,7 +274,7 @@ class Subscriber:
             self._lock.notify_all()
         if self._subscriptions:
             self._around.fetcher.stop()
-            self._around.pool.shutdown(cancel_futures=True)
+            self._around.pool.stop()
             with self._lock:
                 self._tell_all(lambda it: it.report(leaving=True))
                 for subscription in self._subscriptions:
