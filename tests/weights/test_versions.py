@@ -352,6 +352,15 @@ def test_a_subscriber_works_after_the_main_thread_has_ended(far_daemon, publish_
     assert run_child(careless_replica, far_daemon.run_dir, publisher.token) == "1"
 
 
+@pytest.mark.parametrize("dtype", [None, "float16"])
+def test_a_publisher_that_was_made_in_inference_mode(publish_from, subscribe, dtype, device):
+    with torch.inference_mode():
+        publisher = publish_from({"a": torch.ones(3)}, dtype, device)
+    publisher.publish(1)
+    (subscriber := subscribe(publisher.token)).wait(30)
+    assert [it.tolist() for _, it in subscriber.tensors(device="cpu")] == [[1, 1, 1]]
+
+
 def test_a_node_that_does_not_listen(publish_from):
     token = publish_from(model()).token
     with checked_daemon(listen="") as node, node.connect() as ferry:

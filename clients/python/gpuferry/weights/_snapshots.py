@@ -4,7 +4,7 @@ import math
 import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
 from gpuferry import Client, Error, Prepared, Region, Transfer, Unsupported
@@ -21,7 +21,10 @@ def array_like(model: Any, view: Any, name: str) -> Any:
     """A view of our memory, as an array of the same framework as `model`."""
     package = "torch" if hasattr(model, "detach") else type(model).__module__.partition(".")[0]
     try:
-        return sys.modules[package].from_dlpack(view)
+        framework = sys.modules[package]
+        # PyTorch lets a tensor that is made in inference mode be written only in that mode.
+        with framework.inference_mode(False) if package == "torch" else nullcontext():
+            return framework.from_dlpack(view)
     except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
         raise Unsupported(f"tensor {name!r}: {package} cannot view its copy: {error}") from None
 
