@@ -361,6 +361,20 @@ def test_a_publisher_that_was_made_in_inference_mode(publish_from, subscribe, dt
     assert [it.tolist() for _, it in subscriber.tensors(device="cpu")] == [[1, 1, 1]]
 
 
+def test_arguments_of_the_wrong_kind(ferry, daemon, publish_from):
+    publisher = publish_from(model())
+    for call, cause in (
+        (lambda: Publisher(model(), ferry), "ferry: must be a Client, not dict"),
+        (lambda: Subscriber(daemon.run_dir, publisher.token), "ferry: must be a Client, not str"),
+        (lambda: Subscriber(ferry, None), "tokens: must be .* not NoneType"),
+        (lambda: Subscriber(ferry, publisher), "tokens: must be .* not Publisher"),
+        (lambda: Subscriber(ferry, publisher.token.encode()), "tokens: must be .* not bytes"),
+        (lambda: Subscriber(ferry, model()), "tokens: must be .* not dict"),
+    ):
+        with pytest.raises(gpuferry.InvalidRequest, match=cause):
+            call()
+
+
 def test_a_node_that_does_not_listen(publish_from):
     token = publish_from(model()).token
     with checked_daemon(listen="") as node, node.connect() as ferry:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Generic, TypeVar
 
 import gpuferry
-from gpuferry import Client, Error, Transfer, Unsupported
+from gpuferry import Client, Error, InvalidRequest, Transfer, Unsupported
 from gpuferry.weights._buffers import LABEL
 
 Key = TypeVar("Key", bound=Hashable)
@@ -15,8 +15,10 @@ RECONNECT_SECONDS = 60
 _SEND_SECONDS = 10
 
 
-def own_client(target: str, role: str) -> Client:
+def own_client(ferry: object, role: str) -> Client:
     """With a client of its own, this layer takes none of its caller's notifications."""
+    if not isinstance(target := getattr(ferry, "target", None), str):
+        raise InvalidRequest(f"ferry: must be a Client, not {type(ferry).__name__}")
     if "://" in target:
         raise Unsupported(
             "weights lie in memory that is shared by descriptor, which gRPC cannot carry; "

@@ -1,6 +1,6 @@
 """Offer a publisher's manifest under a token, and read those behind a subscriber's tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -19,9 +19,12 @@ def share_manifest(ferry: Client, manifest: Manifest) -> str:
     return region.share()
 
 
-def read_manifests(ferry: Client, tokens: Sequence[str], node: str) -> dict[str, Manifest]:
+def read_manifests(ferry: Client, tokens: str | Sequence[str], node: str) -> dict[str, Manifest]:
     """By what errors call each. All subscribers get the same order, however they order `tokens`."""
-    if not tokens:
+    if isinstance(tokens, bytes | Mapping) or not isinstance(tokens, Iterable):
+        kind = type(tokens).__name__
+        raise InvalidRequest(f"tokens: must be a Publisher's token or a list of them, not {kind}")
+    if not (tokens := [tokens] if isinstance(tokens, str) else list(tokens)):
         raise InvalidRequest("tokens: needs those of all the publishers, but is empty")
     found: dict[str, tuple[str, Manifest]] = {}
     for position, token in enumerate(tokens):

@@ -59,7 +59,7 @@ class Publisher:
         Floating-point tensors of 16 bits or more are cast to `dtype`, which may also be a dict by
         name. Snapshots lie on `device`. With `deltas`, nodes fetch only what has changed.
         """
-        self._ferry = own_client(ferry.target, "publisher")
+        self._ferry = own_client(ferry, "publisher")
         self._lock, self._publishing = threading.Condition(), threading.Lock()
         self._closed, self._threads = False, list[threading.Thread]()
         try:

@@ -51,7 +51,7 @@ class Subscriber:
         fetched, for the method `tensors`. Versions wait on `device`, or by default on the host. On
         a publisher's own node they are read from its snapshots, unless `device` is another.
         """
-        self._ferry, self._lock = own_client(ferry.target, "subscriber"), threading.Condition()
+        self._ferry, self._lock = own_client(ferry, "subscriber"), threading.Condition()
         self._subscriptions: list[Subscription] = []
         self._closed = self._is_interrupted = False
         #: The version that the trackers have been asked for, and whether `wait` has returned it.
@@ -60,12 +60,14 @@ class Subscriber:
         #: What `wait` returned last.
         self._latest = -math.inf
         try:
-            self._open([tokens] if isinstance(tokens, str) else list(tokens), tensors, device)
+            self._open(tokens, tensors, device)
         except BaseException:
             self.close()
             raise
 
-    def _open(self, tokens: list[str], tensors: Mapping[str, Any] | None, device: Any) -> None:
+    def _open(
+        self, tokens: str | Sequence[str], tensors: Mapping[str, Any] | None, device: Any
+    ) -> None:
         ferry, node = self._ferry, self._ferry.status().address
         manifests = read_manifests(ferry, tokens, node)
         catalog = Catalog(list(manifests.values()))
