@@ -160,3 +160,16 @@ def test_a_saver_that_is_killed_leaves_what_was_there(daemon, path):
 def test_a_saver_that_just_exits_finishes_first(daemon, path):
     run_child(save_and_leave, str(daemon.run_dir), str(path), "exits")
     assert load_file(path)["w"].sum() == 4 << 20
+
+
+def test_a_path_that_ends_in_a_slash_is_no_file(ferry, tmp_path):
+    with pytest.raises(gpuferry.InvalidRequest, match="step-1/' is a folder; name a file"):
+        ferry.save_checkpoint(ferry.register({"a": np.ones(3)}), f"{tmp_path}/step-1/")
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o444])
+def test_a_file_that_is_replaced_keeps_its_permissions(ferry, tmp_path, mode):
+    (path := tmp_path / "model.safetensors").touch(mode)
+    ferry.save_checkpoint(ferry.register({"a": np.ones(3)}), path).wait()
+    assert path.stat().st_mode & 0o777 == mode

@@ -29,6 +29,8 @@ def new_file(path: Path, beginning: bytes, size: int) -> Iterator[File]:
             descriptor, has_name = _create(hidden, folder)
             file = File(path, descriptor, writable=True)
             stack.callback(file.close)
+            with suppress(OSError):  # A private file stays private when it is replaced.
+                os.fchmod(descriptor, path.stat().st_mode & 0o777)
             with open(descriptor, "wb", closefd=False) as stream:
                 stream.write(beginning)
             os.ftruncate(descriptor, size)

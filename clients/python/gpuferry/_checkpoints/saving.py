@@ -28,6 +28,8 @@ class SaveBase(TransferBase):
     _cancelled = False
 
     def __init__(self, session: Session, source: Any, path: Any, metadata: Any) -> None:
+        if isinstance(path, str) and path.endswith("/"):
+            raise InvalidRequest(f"path: {path!r} is a folder; name a file")
         self._session, path = session, checked_path(session, path, "save_checkpoint")
         if not isinstance(source, OwnRegion) or source.session is not session:
             raise InvalidRequest("source: must be a whole region of this client's own")
