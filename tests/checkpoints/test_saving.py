@@ -173,3 +173,9 @@ def test_a_file_that_is_replaced_keeps_its_permissions(ferry, tmp_path, mode):
     (path := tmp_path / "model.safetensors").touch(mode)
     ferry.save_checkpoint(ferry.register({"a": np.ones(3)}), path).wait()
     assert path.stat().st_mode & 0o777 == mode
+
+
+def test_a_checkpoint_says_why_it_has_no_arrays(ferry, tmp_path):
+    ferry.save_checkpoint(ferry.register({"a": np.ones(3)}), tmp_path / "a").wait()
+    with pytest.raises(gpuferry.Unsupported, match="a checkpoint lies in files"):
+        ferry.open_checkpoint(tmp_path / "a").arrays()

@@ -66,6 +66,8 @@ class OwnRegion(RegionBase):
             self.held = registered.held
 
     def _all_views(self) -> tuple[PartView, ...]:
+        if self.is_files:
+            raise Unsupported("a checkpoint lies in files; use allocate_like, put, and view that")
         if self._views is None:
             raise Unsupported(
                 "only an open region that this process allocated can be viewed; over gRPC the "
