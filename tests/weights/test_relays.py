@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from gpuferry.weights import Publisher, Subscriber
+from gpuferry.weights._buffers import HostAccess
 from tests.conftest import checked_daemon
 from tests.support.hardware import noise
 
@@ -71,6 +72,22 @@ def test_some_tensors_change_wholly_and_others_hardly(ferry, stack, nodes):
     trainer.weights["large"][[0, 32766, 32767, 32768, 1 << 20, -1]] += 1
     trainer.step(0)
     assert 0.11 < trainer.copies_sent_to(replicas) < 0.3
+
+
+def test_small_tensors_travel_whole(ferry, stack, nodes, monkeypatch):
+    """To compare and patch each one would take far longer than to send it."""
+    sizes = {f"bias{it}": 8 for it in range(300)} | {"large": 5 << 20}
+    monkeypatch.setattr(f"{__name__}.SIZES", sizes)
+    trainer = Trainer(ferry, stack)
+    replicas = [trainer.add_replica(node, sizes) for node in nodes[:2]]
+    trainer.step(1)
+    trainer.copies_sent_to(replicas)
+    read, spans = HostAccess.read, set()
+    monkeypatch.setattr(HostAccess, "read", lambda *them: spans.add(them[2]) or read(*them))
+    for _ in range(2):
+        trainer.step(0.02)
+        assert trainer.copies_sent_to(replicas) < 0.11
+    assert min(spans) == 300
 
 
 def test_without_deltas(ferry, stack, nodes):

@@ -18,6 +18,8 @@ _SHRINKAGE = 8
 # One word in so many always gets a record, so that every distance fits 16 bits.
 _LONGEST_GAP = 1 << 15
 _SAMPLE = 1 << 14
+# A span of fewer bytes is sent sooner than it is compared and patched.
+_SHORTEST_SPAN = 4 << 10
 
 
 def buffer_bytes(layout: Layout, boxes: int) -> int:
@@ -46,10 +48,16 @@ def _records(deltas: Buffer, span: int, nbytes: int) -> NDArray[np.uint16]:
     return np.asarray(deltas.region)[start : start + nbytes].view("<u2").reshape(2, -1)
 
 
+def begin_encoding(deltas: Buffer, spans: Int64) -> list[int]:
+    """Mark the spans to travel whole, and return those that are worth giving to `encode`."""
+    sizes_in(deltas)[spans] = TOO_LARGE
+    worthwhile: list[int] = spans[deltas.layout.span_lengths[spans] >= _SHORTEST_SPAN].tolist()
+    return worthwhile
+
+
 def encode(access: HostAccess, base: Buffer, target: Buffer, deltas: Buffer, span: int) -> None:
     old, new = access.read(base, span, 0), access.read(target, span, 1)
     sizes, room = sizes_in(deltas), new.nbytes // _SHRINKAGE
-    sizes[span] = TOO_LARGE
     # After full fine-tuning nearly every word differs, and a sample shows that at little cost.
     if np.count_nonzero(old[:_SAMPLE] != new[:_SAMPLE]) > _SAMPLE // 2:
         return

@@ -182,7 +182,9 @@ class Publisher:
                     deltas = deltas or self._new_buffer(nbytes, "cpu")[1]
                     encode = partial(_deltas.encode, access, base, target, deltas)
                     for chunk in range(len(layout.chunk_boxes)):
-                        spans = layout.spans_in(chunk, layout.all_boxes).tolist()
+                        spans = _deltas.begin_encoding(
+                            deltas, layout.spans_in(chunk, layout.all_boxes)
+                        )
                         jobs = [pool.submit(encode, span) for span in spans]
                         wait(jobs)  # If one fails, none may still be writing when we go on.
                         for it in jobs:
