@@ -5,16 +5,17 @@ import gc
 import os
 import signal
 import threading
+import time
 
 import numpy as np
 import pytest
 import torch
 
 import gpuferry
-from gpuferry.weights import Publisher, Subscriber, _tracker, aio
+from gpuferry.weights import Publisher, Subscriber, _subscription, _tracker, aio
 from tests.conftest import checked_daemon
 from tests.support.nodes import Restartable
-from tests.support.processes import child, eventually
+from tests.support.processes import child, eventually, run_child
 
 
 def model(names="ab", size=1 << 18):
@@ -77,6 +78,15 @@ def test_waiting_for_exactly_one(publish_from, subscribe):
     assert (subscriber.wait(30), subscriber.apply()) == (4, 4)
     threading.Timer(0.2, step, (publisher, trained, 5)).start()
     assert (subscriber.wait(30, version=5), subscriber.apply(), values(served)) == (5, 5, {5})
+
+
+def test_giving_up_on_a_version_before_any_has_been_published(publish_from, subscribe):
+    publisher = publish_from(trained := model())
+    subscriber = subscribe(publisher.token, model())
+    with pytest.raises(TimeoutError):
+        subscriber.wait(0, version=9)
+    threading.Timer(0.3, step, (publisher, trained, 1)).start()
+    assert subscriber.wait(10) == 1
 
 
 def test_polling_makes_progress(publish_from, subscribe):
@@ -261,6 +271,108 @@ def test_a_daemon_that_is_gone_for_good_cannot_leave_a_mix(monkeypatch, caplog, 
     assert "applying weights without the daemon" in caplog.text
     with pytest.raises(gpuferry.Unavailable, match="lost the daemon"):
         subscriber.wait(30)
+
+
+def test_a_publisher_that_was_asked_nothing_is_not_silent(publish_from, subscribe, monkeypatch):
+    """So it is when a replica's process has been suspended for a while."""
+    publisher = publish_from(model())
+    subscriber = subscribe(publisher.token, model())
+    publisher.publish(1)
+    monkeypatch.setattr(_subscription, "RECONNECT_SECONDS", 2)
+    time.sleep(2.5)
+    assert subscriber.wait(30) == 1
+    with publisher._lock, pytest.raises(gpuferry.Unavailable, match="has not answered for"):
+        subscriber.wait(30, version=2)
+
+
+def test_ctrl_c_during_apply_leaves_no_mix(publish_from, subscribe, monkeypatch):
+    def interrupted(transfer, timeout=None):
+        if threading.current_thread() is threading.main_thread() and presses:
+            raise presses.pop()
+        return wait(transfer, timeout)
+
+    publisher = publish_from(trained := model(size=8 << 20))
+    subscriber = subscribe(publisher.token, served := model(size=8 << 20))
+    step(publisher, trained, 1)
+    subscriber.wait(30)
+    wait, presses = gpuferry.Transfer.wait, [KeyboardInterrupt]
+    monkeypatch.setattr(gpuferry.Transfer, "wait", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        subscriber.apply()
+    assert all((it == 1).all() for it in served.values())
+    assert (subscriber.apply(), values(served)) == (1, {1})
+
+
+def test_asyncio_waits_in_silence_and_loses_nothing_when_cancelled(daemon, publish_from):
+    async def main():
+        async with (
+            gpuferry.aio.connect(daemon.run_dir) as ferry,
+            aio.Subscriber(ferry, publisher.token, model()) as subscriber,
+        ):
+            (member,) = publisher._tracker.members.values()
+            before = member.heard
+            with pytest.raises(TimeoutError):
+                async with asyncio.timeout(2):
+                    await subscriber.wait()
+            assert member.heard - before <= 2
+            with pytest.raises(gpuferry.InvalidRequest, match="timeout: -1 is not"):
+                await subscriber.wait(-1)
+            publisher.publish(1)
+            waiting = asyncio.create_task(subscriber.wait())
+            await asyncio.sleep(0)
+            time.sleep(0.5)  # Its thread finds the version, but the task has yet to hear of that.
+            waiting.cancel()
+            await asyncio.wait([waiting])
+            assert (await subscriber.wait(10), await subscriber.apply()) == (1, 1)
+            waiting = asyncio.create_task(subscriber.wait())
+            await asyncio.sleep(0.1)
+        with pytest.raises(gpuferry.Unavailable, match="has been closed"):
+            await waiting
+
+    publisher = publish_from(model())
+    asyncio.run(main())
+
+
+def careless_replica(run_dir, token):
+    import threading
+
+    from gpuferry.weights import Subscriber
+
+    def serve():
+        threading.main_thread().join()
+        print(subscriber.wait(10))
+
+    subscriber = Subscriber(gpuferry.connect(run_dir), token)
+    threading.Thread(target=serve).start()
+
+
+def test_a_subscriber_works_after_the_main_thread_has_ended(far_daemon, publish_from):
+    """Nor does it keep the process from exiting, although nobody closes it."""
+    (publisher := publish_from(model())).publish(1)
+    assert run_child(careless_replica, far_daemon.run_dir, publisher.token) == "1"
+
+
+@pytest.mark.parametrize("dtype", [None, "float16"])
+def test_a_publisher_that_was_made_in_inference_mode(publish_from, subscribe, dtype, device):
+    with torch.inference_mode():
+        publisher = publish_from({"a": torch.ones(3)}, dtype, device)
+    publisher.publish(1)
+    (subscriber := subscribe(publisher.token)).wait(30)
+    assert [it.tolist() for _, it in subscriber.tensors(device="cpu")] == [[1, 1, 1]]
+
+
+def test_arguments_of_the_wrong_kind(ferry, daemon, publish_from):
+    publisher = publish_from(model())
+    for call, cause in (
+        (lambda: Publisher(model(), ferry), "ferry: must be a Client, not dict"),
+        (lambda: Subscriber(daemon.run_dir, publisher.token), "ferry: must be a Client, not str"),
+        (lambda: Subscriber(ferry, None), "tokens: must be .* not NoneType"),
+        (lambda: Subscriber(ferry, publisher), "tokens: must be .* not Publisher"),
+        (lambda: Subscriber(ferry, publisher.token.encode()), "tokens: must be .* not bytes"),
+        (lambda: Subscriber(ferry, model()), "tokens: must be .* not dict"),
+    ):
+        with pytest.raises(gpuferry.InvalidRequest, match=cause):
+            call()
 
 
 def test_a_node_that_does_not_listen(publish_from):

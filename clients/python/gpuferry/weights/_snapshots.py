@@ -4,7 +4,7 @@ import math
 import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
 from gpuferry import Client, Error, Prepared, Region, Transfer, Unsupported
@@ -21,7 +21,10 @@ def array_like(model: Any, view: Any, name: str) -> Any:
     """A view of our memory, as an array of the same framework as `model`."""
     package = "torch" if hasattr(model, "detach") else type(model).__module__.partition(".")[0]
     try:
-        return sys.modules[package].from_dlpack(view)
+        framework = sys.modules[package]
+        # PyTorch lets a tensor that is made in inference mode be written only in that mode.
+        with framework.inference_mode(False) if package == "torch" else nullcontext():
+            return framework.from_dlpack(view)
     except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
         raise Unsupported(f"tensor {name!r}: {package} cannot view its copy: {error}") from None
 
@@ -172,7 +175,7 @@ class SnapshotWriter:
             for transfer in started:
                 transfer.wait()
         except BaseException:
-            stop(started)
+            _stop(started)
             raise
 
 
@@ -182,7 +185,7 @@ def _can_view(box: LocalBox) -> bool:
     return is_numpy or hasattr(box.array, "detach")
 
 
-def stop(transfers: Sequence[Transfer]) -> None:
+def _stop(transfers: Sequence[Transfer]) -> None:
     """Return once they are all quiet."""
     for transfer in transfers:
         transfer.cancel()

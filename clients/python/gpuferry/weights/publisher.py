@@ -59,7 +59,7 @@ class Publisher:
         Floating-point tensors of 16 bits or more are cast to `dtype`, which may also be a dict by
         name. Snapshots lie on `device`. With `deltas`, nodes fetch only what has changed.
         """
-        self._ferry = own_client(ferry.target, "publisher")
+        self._ferry = own_client(ferry, "publisher")
         self._lock, self._publishing = threading.Condition(), threading.Lock()
         self._closed, self._threads = False, list[threading.Thread]()
         try:
@@ -182,7 +182,9 @@ class Publisher:
                     deltas = deltas or self._new_buffer(nbytes, "cpu")[1]
                     encode = partial(_deltas.encode, access, base, target, deltas)
                     for chunk in range(len(layout.chunk_boxes)):
-                        spans = layout.spans_in(chunk, layout.all_boxes).tolist()
+                        spans = _deltas.begin_encoding(
+                            deltas, layout.spans_in(chunk, layout.all_boxes)
+                        )
                         jobs = [pool.submit(encode, span) for span in spans]
                         wait(jobs)  # If one fails, none may still be writing when we go on.
                         for it in jobs:

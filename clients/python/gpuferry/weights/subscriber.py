@@ -4,7 +4,6 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Self
@@ -21,6 +20,7 @@ from gpuferry.weights._mailbox import Mailbox, own_client
 from gpuferry.weights._manifests import read_manifests
 from gpuferry.weights._resharding import Catalog
 from gpuferry.weights._subscription import Subscription, Surroundings
+from gpuferry.weights._workers import Workers
 from gpuferry.weights.shards import register_boxes
 
 if TYPE_CHECKING:
@@ -51,21 +51,23 @@ class Subscriber:
         fetched, for the method `tensors`. Versions wait on `device`, or by default on the host. On
         a publisher's own node they are read from its snapshots, unless `device` is another.
         """
-        self._ferry, self._lock = own_client(ferry.target, "subscriber"), threading.Condition()
+        self._ferry, self._lock = own_client(ferry, "subscriber"), threading.Condition()
         self._subscriptions: list[Subscription] = []
-        self._closed = False
+        self._closed = self._is_interrupted = False
         #: The version that the trackers have been asked for, and whether `wait` has returned it.
         self._wanted: int | None = None
         self._is_held = False
         #: What `wait` returned last.
         self._latest = -math.inf
         try:
-            self._open([tokens] if isinstance(tokens, str) else list(tokens), tensors, device)
+            self._open(tokens, tensors, device)
         except BaseException:
             self.close()
             raise
 
-    def _open(self, tokens: list[str], tensors: Mapping[str, Any] | None, device: Any) -> None:
+    def _open(
+        self, tokens: str | Sequence[str], tensors: Mapping[str, Any] | None, device: Any
+    ) -> None:
         ferry, node = self._ferry, self._ferry.status().address
         manifests = read_manifests(ferry, tokens, node)
         catalog = Catalog(list(manifests.values()))
@@ -78,8 +80,8 @@ class Subscriber:
             needed = catalog.tensors_for(boxes)
             self._applier = Applier(ferry, arrays, boxes, needed)
         self._device = "" if device is None else ferry.allocate(0, device=device).parts[0].device
-        pool = ThreadPoolExecutor(
-            min(_THREADS_PER_PUBLISHER * len(manifests), _MOST_THREADS), "gpuferry-fetch"
+        pool = Workers(
+            "gpuferry-fetch", min(_THREADS_PER_PUBLISHER * len(manifests), _MOST_THREADS)
         )
         self._around = Surroundings(
             ferry, self._lock, Mailbox(ferry), pool, Fetcher(ferry), node, self._device
@@ -176,9 +178,9 @@ class Subscriber:
         while True:
             common = set.intersection(*({*it.reply.versions} for it in subscriptions))
             newer = sorted(it for it in common - refused if it > self._latest)
-            if self._wanted is None or not self._latest < self._wanted <= max(
-                common, default=math.inf
-            ):
+            # An earlier call may have left a request. We go on with it if its version exists.
+            reached = min(max(it.reply.versions, default=-math.inf) for it in subscriptions)
+            if self._wanted is None or not self._latest < self._wanted <= reached:
                 if not newer:
                     self._pause(deadline, "no newer version has been published")
                     continue
@@ -208,9 +210,15 @@ class Subscriber:
 
     def _pause(self, deadline: float, why: str) -> None:
         self._raise_any_failure()
-        if (left := deadline - time.monotonic()) <= 0:
+        if (left := deadline - time.monotonic()) <= 0 or self._is_interrupted:
             raise TimeoutError(f"{why} yet")
         self._lock.wait(min(left, 60))
+
+    def _interrupt(self, is_interrupted: bool) -> None:
+        """While this is set, `wait` times out at once. That is how asyncio cancels it."""
+        with self._lock:
+            self._is_interrupted = is_interrupted
+            self._lock.notify_all()
 
     def _held(self) -> Held:
         with self._lock:
@@ -268,7 +276,7 @@ class Subscriber:
             self._lock.notify_all()
         if self._subscriptions:
             self._around.fetcher.stop()
-            self._around.pool.shutdown(cancel_futures=True)
+            self._around.pool.stop()
             with self._lock:
                 self._tell_all(lambda it: it.report(leaving=True))
                 for subscription in self._subscriptions:
