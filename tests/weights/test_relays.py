@@ -131,3 +131,16 @@ def test_a_dead_or_frozen_relay_is_passed_over(ferry, stack, nodes, how, monkeyp
         assert 1 <= trainer.copies_sent_to([trainer.add_replica(it) for it in nodes]) < 2
     finally:
         os.kill(relay.pid, signal.SIGCONT)
+
+
+def test_a_replica_that_finds_both_buffers_held_is_told_why_it_waits(ferry, stack, nodes):
+    trainer = Trainer(ferry, stack)
+    *slow, last = (trainer.add_replica(nodes[0]) for _ in range(3))
+    for subscriber, _ in slow:
+        trainer.step(1)
+        subscriber.wait(60)
+    trainer.step(1)
+    with pytest.raises(TimeoutError, match="have not applied their versions yet"):
+        last[0].wait(2)
+    assert slow[0][0].apply() == 1
+    trainer.copies_sent_to([last])

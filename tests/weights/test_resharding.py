@@ -147,6 +147,13 @@ def test_tied_tensors_are_held_once_and_one_name_is_enough(ferry, publish_from, 
     assert untied.all()
 
 
+def test_a_tie_that_the_publisher_lacks_is_logged(publish_from, subscribe, caplog):
+    publisher, tied = publish_from({"embed": np.ones(2), "head": np.zeros(2)}), np.zeros(2)
+    update([publisher], [subscribe(publisher.token, {"embed": tied, "head": tied})])
+    assert tied.all()
+    assert "'head' is tied to 'embed' here, but not in the publishers" in caplog.text
+
+
 def rows(first, end, dtype="float32"):
     return Shard(np.zeros((end - first, 4), dtype), (first, 0))
 
@@ -160,6 +167,7 @@ def rows(first, end, dtype="float32"):
         ([np.zeros((2, 4)), np.zeros((3, 4))], rows(0, 2), "disagree on its shape"),
         ([rows(0, 2).array, rows(2, 4)], rows(0, 2), r"\[2:4, 0:4\] is outside \(2, 4\)"),
         ([rows(0, 2)], rows(0, 2, "float16"), "published as float32, but is float16 here"),
+        ([Shard(rows(0, 2).array, (0, 0), (3, 4))], rows(0, 2), "there is a gap"),
         ([rows(0, 2)], rows(1, 3), r"so it has no \[1:3, 0:4\]"),
         ([rows(0, 4)], rows(0, 2).array, r"shape \(4, 4\), but has \(2, 4\) here"),
         ([rows(0, 2)], Shard(np.zeros(2), (0, 0)), "must be 1 integers"),

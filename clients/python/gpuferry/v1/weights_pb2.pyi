@@ -195,6 +195,7 @@ class Reply(google.protobuf.message.Message):
     PINNED_FIELD_NUMBER: builtins.int
     GONE_FIELD_NUMBER: builtins.int
     CLOSED_FIELD_NUMBER: builtins.int
+    BLOCKED_FIELD_NUMBER: builtins.int
     publisher: builtins.str
     """As in the Manifest."""
     serial: builtins.int
@@ -209,6 +210,8 @@ class Reply(google.protobuf.message.Message):
     """The version can no longer be had."""
     closed: builtins.bool
     """The publisher has closed."""
+    blocked: builtins.bool
+    """The version cannot be fetched yet, since other subscribers have both buffers pinned."""
     @property
     def versions(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The versions that the subscriber can have."""
@@ -239,8 +242,9 @@ class Reply(google.protobuf.message.Message):
         pinned: collections.abc.Iterable[builtins.int] | None = ...,
         gone: builtins.bool = ...,
         closed: builtins.bool = ...,
+        blocked: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["buffers", b"buffers", "closed", b"closed", "gone", b"gone", "heard", b"heard", "orders", b"orders", "pinned", b"pinned", "publisher", b"publisher", "ready", b"ready", "request", b"request", "serial", b"serial", "versions", b"versions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blocked", b"blocked", "buffers", b"buffers", "closed", b"closed", "gone", b"gone", "heard", b"heard", "orders", b"orders", "pinned", b"pinned", "publisher", b"publisher", "ready", b"ready", "request", b"request", "serial", b"serial", "versions", b"versions"]) -> None: ...
 
 global___Reply = Reply
 

@@ -1,5 +1,6 @@
 """Work out which pieces of which published boxes make up the boxes that a subscriber wants."""
 
+import logging
 import math
 import zlib
 from collections.abc import Sequence
@@ -10,6 +11,8 @@ import numpy as np
 from gpuferry import InvalidRequest
 from gpuferry.v1.weights_pb2 import Manifest
 from gpuferry.weights.shards import LocalBox
+
+log = logging.getLogger("gpuferry.weights")
 
 _Ints: TypeAlias = tuple[int, ...]
 _EXAMPLES = 3
@@ -93,6 +96,9 @@ class Catalog:
         tensors = [self.tensor(str(name)) for name in names]
         for name, box, tensor in zip(names, wanted, tensors, strict=True):
             _check_fits(str(name), box, tensor)
+            for other in box.names:
+                if self._boxes.get(other) not in (None, self._boxes[str(name)]):
+                    log.warning("%r is tied to %r here, but not in the publishers", other, name)
         return tensors
 
 

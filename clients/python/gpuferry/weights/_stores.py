@@ -84,6 +84,10 @@ class Store:
     def all_slots(self) -> list[Slot]:
         return [*self.slots, self.deltas] if self.deltas else self.slots.copy()
 
+    @property
+    def is_full(self) -> bool:
+        return all(it.pins for it in self.slots)
+
     def whole(self, version: int | None) -> Slot | None:
         return next((it for it in self.slots if it.version == version and it.is_whole), None)
 

@@ -262,7 +262,7 @@ class Tracker:
             pass
         elif store is self.origin or version not in self._swarms:
             self._refuse(member)
-        elif all(it.pins for it in store.slots) and not self.origin.whole(version):
+        elif store.is_full and not self.origin.whole(version):
             self._refuse(member)  # It may have pins elsewhere, for which the others are waiting.
         elif not store.fill and all(member in it.tokens for it in store.all_slots):
             self._start_fill(store, member, version)
@@ -356,6 +356,7 @@ class Tracker:
                 and member.version < self.published[-1]
             )
         for store in member.stores:
+            reply.blocked |= member.waits_at(store) and store.is_full and store is not self.origin
             pinned = [member.pins[store]] if store in member.pins else []
             for slot in {*(store.slots if store is self.origin else store.all_slots), *pinned}:
                 if slot.tokens or slot.maker is member:

@@ -8,8 +8,6 @@ import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 
-from gpuferry._session.threads import start_thread
-
 
 class Workers:
     """Starts up to `most` threads as they are needed, and owns them until `stop`."""
@@ -23,7 +21,8 @@ class Workers:
     def submit(self, work: Callable[[], None]) -> None:
         """Call it from one thread at a time. The work must not raise."""
         if not self._idle.acquire(blocking=False) and len(self._threads) < self._most:
-            self._threads.append(start_thread(self._name, self._run))
+            (thread := threading.Thread(None, self._run, self._name, daemon=True)).start()
+            self._threads.append(thread)
         self._queue.put(work)
 
     def _run(self) -> None:

@@ -11,10 +11,14 @@ from gpuferry import Client, InvalidRequest, Part, Region, Unsupported
 
 @dataclass(frozen=True, eq=False)
 class Shard:
-    """An array that is a box of a larger tensor. `offset` is where its first element lies there."""
+    """An array that is a box of a larger tensor. `offset` is where its first element lies there.
+
+    With the tensor's `shape`, a gap at its far end is noticed too, as when a token is forgotten.
+    """
 
     array: Any
     offset: Sequence[int]
+    shape: Sequence[int] | None = None
 
 
 class LocalBox(NamedTuple):
@@ -33,7 +37,7 @@ class LocalBox(NamedTuple):
 class _Placed(NamedTuple):
     array: Any
     offset: Any
-    whole_shape: tuple[int, ...] | None
+    whole_shape: Any
 
 
 def register_boxes(
@@ -54,22 +58,24 @@ def register_boxes(
         part, tied_to = region.parts[position], region.ties[position]
         if offset is None:
             offset, whole_shape = (0,) * len(part.shape), part.shape
-        offset = _checked_offset(name, offset, len(part.shape))
+        offset = _checked(name, "offset", offset, len(part.shape))
+        if whole_shape is not None:
+            whole_shape = _checked(name, "shape", whole_shape, len(part.shape))
         box = LocalBox([], array, position, part, offset, whole_shape)
         key = position if tied_to is None else tied_to, offset, whole_shape
         boxes.setdefault(key, box).names.append(name)
     return region, list(boxes.values())
 
 
-def _checked_offset(name: str, offset: Any, dimensions: int) -> tuple[int, ...]:
+def _checked(name: str, what: str, given: Any, dimensions: int) -> tuple[int, ...]:
     try:
-        found = tuple(map(operator.index, offset))
+        found = tuple(map(operator.index, given))
         if len(found) == dimensions and all(0 <= it < 1 << 50 for it in found):
             return found
     except TypeError:
         pass
     raise InvalidRequest(
-        f"tensor {name!r}: offset {offset!r} must be {dimensions} integers, none of them negative"
+        f"tensor {name!r}: {what} {given!r} must be {dimensions} integers, none of them negative"
     )
 
 
@@ -86,7 +92,7 @@ def _is_elsewhere(dtensor: Any, skip_replicas: bool) -> bool:
 
 def _place(name: str, value: Any) -> _Placed:
     if isinstance(value, Shard):
-        return _Placed(value.array, () if value.offset is None else value.offset, None)
+        return _Placed(value.array, () if value.offset is None else value.offset, value.shape)
     if not _is_dtensor(value):
         return _Placed(value, None, None)
     placements, sizes = value.placements, value.device_mesh.shape

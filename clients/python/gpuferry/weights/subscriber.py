@@ -201,6 +201,8 @@ class Subscriber:
             late = next(it for it in self._subscriptions if not it.is_ready)
             is_listed = self._wanted in late.reply.versions
             state = "not whole on this node" if is_listed else "not published"
+            if late.reply.blocked:
+                state = "held up by subscribers on this node that have not applied their versions"
             self._pause(deadline, f"{late.title}: version {self._wanted} is {state}")
         if not self._is_held:
             for subscription in self._subscriptions:
