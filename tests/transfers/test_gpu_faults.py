@@ -257,4 +257,4 @@ print(memory.read().any(), garbage)
 @standin_only
 def test_the_script_for_the_sanitizer_runs():
     said = subprocess.check_output([sys.executable, "-m", "tests.support.kernel"], text=True)
-    assert said.startswith("201 launches")
+    assert said.startswith("441 launches")

@@ -21,10 +21,11 @@ class Repeats:
     """Owns a client's hidden prepared transfers. Each lasts at least as long as its region."""
 
     def __init__(self, session: Session) -> None:
-        self._session = session
         self._seen: set[Hashable] = set()
         #: Each with the number of the caller's own region.
         self._prepared: dict[Hashable, tuple[PreparedBase, int]] = {}
+        # They refer to the session, which refers to us.
+        session.connection.run(session.connection.protocol.farewell.on_end, self._prepared.clear)
 
     def start(self, transfer: TransferBase, putting: bool, source: Any, destination: Any) -> bool:
         """For a transfer with no keywords. Returns whether this has started it."""
@@ -33,14 +34,16 @@ class Repeats:
         if None in (key := (source.strided_form(), destination.strided_form(), putting)):
             return False
         if not (known := self._prepared.get(key)):
-            self._note(key, putting, source, destination)
+            self._note(transfer._session, key, putting, source, destination)
         elif known[0]._template:
             known[0]._start(type(transfer), None, None, transfer)
             return True
         return False
 
-    def _note(self, key: Hashable, putting: bool, source: Any, destination: Any) -> None:
-        session, (ours, theirs) = self._session, (source, destination)[:: 1 if putting else -1]
+    def _note(
+        self, session: Session, key: Hashable, putting: bool, source: Any, destination: Any
+    ) -> None:
+        ours, theirs = (source, destination)[:: 1 if putting else -1]
         mine, other = ours.region, theirs.region
         if not (mine.origins and session.welcome.prepares and session.sends_compact_frames):
             return
@@ -50,19 +53,19 @@ class Repeats:
             if len(self._seen) >= _MOST_SEEN:
                 self._seen.clear()
             self._seen.add(key)
-        elif is_plain(session, ours, theirs) and self._has_room():
+        elif is_plain(session, ours, theirs) and self._has_room(session):
             prepared = PreparedBase(session, putting, source, destination, {})
             prepared._sides = []  # They would keep a region's memory alive after its client ends.
-            self._prepared[key] = prepared, mine.number
             if call := prepared._send_call():
+                self._prepared[key] = prepared, mine.number
                 session.connection.run(
                     call.on_end, lambda: None if call.error else prepared._accept(call.value)
                 )
 
-    def _has_room(self) -> bool:
+    def _has_room(self, session: Session) -> bool:
         """Only those of closed regions are given up, so no thread can be starting one."""
         for key, (prepared, region) in list(self._prepared.items()):
-            if prepared._template and region not in self._session.connection.protocol.inboxes:
+            if prepared._template and region not in session.connection.protocol.inboxes:
                 self._prepared.pop(key, None)
                 prepared._close()
         return len(self._prepared) < _MOST_PREPARED
