@@ -13,7 +13,7 @@ import gpuferry
 from gpuferry import nixl
 from tests.support.hardware import Memory, fault, standin_only
 from tests.support.nodes import Restartable
-from tests.support.processes import child, eventually
+from tests.support.processes import child, eventually, run_child
 
 BLOCK, BLOCKS = 4096, 96
 
@@ -259,3 +259,40 @@ def test_run_reaches_children_and_passes_arguments_and_status_on():
     assert (
         "cannot run 'nope'" in subprocess.run([*run, "nope"], capture_output=True, text=True).stderr
     )
+
+
+@pytest.mark.parametrize("dropped", [0, 1])
+def test_dropping_one_list_leaves_another_that_shares_a_tensor(agents, dropped):
+    (near, far), sink = agents, Memory(BLOCK, "cpu")
+    *own, shared = (Memory(BLOCK, "cpu", seed) for seed in range(3))
+    lists = [register(far, [shared, it])[0] for it in own]
+    register(near, [sink])
+    near.add_remote_agent(far.get_agent_metadata())
+    far.deregister_memory(lists[dropped])
+    sides = (
+        near.get_xfer_descs([(it.address, BLOCK, 0)], "DRAM") for it in (sink, own[1 - dropped])
+    )
+    assert finish(near, near.initialize_xfer("READ", *sides, "far")) == "DONE"
+    assert np.array_equal(sink.read(), own[1 - dropped].read())
+    far.deregister_memory(lists[1 - dropped])
+    with pytest.raises(nixl.nixlNotFoundError, match="is not registered"):
+        far.deregister_memory(lists[dropped])
+
+
+def notify_and_exit(metadata, removes):
+    from gpuferry import nixl
+
+    agent = nixl.nixl_agent("leaving")
+    peer = agent.add_remote_agent(metadata)
+    for number in range(50):
+        agent.send_notif(peer, b"%d" % number)
+    if removes:
+        agent.remove_remote_agent(peer)
+
+
+@pytest.mark.parametrize("removes", [False, True])
+def test_the_last_notifications_arrive_although_their_sender_exits(daemon, agents, removes):
+    far, heard, env = agents[1], [], {"GPUFERRY_RUN_DIR": daemon.run_dir}
+    run_child(notify_and_exit, far.get_agent_metadata(), removes, env=env)
+    eventually(lambda: heard.extend(far.get_new_notifs().get("leaving", [])) or len(heard) >= 50, 3)
+    assert heard == [b"%d" % number for number in range(50)]

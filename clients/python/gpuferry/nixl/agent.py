@@ -3,6 +3,7 @@
 import enum
 import logging
 import threading
+import time
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,6 +18,7 @@ from gpuferry.nixl.descriptors import DescriptorList, Table, nixl_mem_t, nixlReg
 from gpuferry.nixl.errors import nixlInvalidParamError, nixlNotFoundError, translated
 from gpuferry.nixl.memory import (
     Memory,
+    OwnMemory,
     Registration,
     Span,
     Spans,
@@ -30,6 +32,7 @@ log = logging.getLogger(__name__)
 
 # Long enough for Kubernetes to replace a pod whose image it has.
 _RECONNECT_SECONDS = 60
+_LAST_NOTES_SECONDS = 5
 #: NIXL's back ends for networks. Whichever a caller asks for, the daemon moves the bytes.
 _PLUGINS = "LIBFABRIC", "UCX"
 
@@ -83,10 +86,12 @@ class nixl_agent:
                 self.create_backend(backend)
             else:
                 log.warning("gpuferry's NIXL adapter has no back end %r", backend)
-        self._memory, self._lock = Memory(agent_name), threading.RLock()
+        self._memory, self._lock = OwnMemory(agent_name), threading.RLock()
+        #: By mailbox, the latest notification, which follows the others. It outlives its peer.
+        self._last_notes: dict[str, gpuferry.Transfer] = {}
         with translated():
             self._client = _connect()
-            weakref.finalize(self, _close, self._client)
+            weakref.finalize(self, _close, self._client, self._last_notes)
             # A notification is always addressed to a region, so peers send theirs to this empty
             # one.
             self._mailbox, self._inbox = self._client.allocate(0), peers.Inbox(self._client)
@@ -138,7 +143,7 @@ class nixl_agent:
                     raise nixlInvalidParamError(f"descriptor {number}: it is not a GPU's memory")
             made = Registration(region, region.share(write=True), kind, table)
         with self._lock:
-            self._memory.registrations += (made,)
+            self._memory.add(made)
 
     def deregister_memory(self, dereg_list: nixlRegDList, backends: Sequence[str] = ()) -> None:
         """Deregister descriptors. On return, nobody reaches their memory.
@@ -148,31 +153,14 @@ class nixl_agent:
         """
         descs = nixlRegDList.of(dereg_list, None)
         with self._lock:
-            for registration, kept in self._without(descs).items():
+            for registration, kept in self._memory.without(descs.kind, descs.table).items():
                 registration.closed = True
-                alive = (it for it in self._memory.registrations if not it.closed)
-                self._memory.registrations = tuple(alive)
+                self._memory.remove(registration)
                 assert isinstance(registration.region, gpuferry.Region)
                 with translated():
                     registration.region.close()
                 if kept.any():
                     self._register(descs.kind, registration.table[kept])
-
-    def _without(self, descs: nixlRegDList) -> dict[Registration, Any]:
-        """Each registration that holds any of these descriptors, with a mask of those that stay."""
-        places: dict[tuple[int, ...], list[tuple[Registration, int]]] = {}
-        for it in self._memory.registrations:
-            for number, row in enumerate(it.table.tolist() if it.kind == descs.kind else ()):
-                places.setdefault(tuple(row), []).append((it, number))
-        masks: dict[Registration, Any] = {}
-        for row in map(tuple, descs.table.tolist()):
-            if not places.get(row):
-                raise nixlNotFoundError(f"({row[0]:#x}, {row[1]}, {row[2]}) is not registered")
-            it, number = places[row].pop()
-            if it not in masks:
-                masks[it] = np.ones(len(it.table), bool)
-            masks[it][number] = False
-        return masks
 
     # Peers.
 
@@ -202,7 +190,7 @@ class nixl_agent:
         return name.encode()
 
     def _new_peer(self, memory: Memory, token: str) -> Peer:
-        return Peer(self._client, self.name, self._mailbox, memory, token)
+        return Peer(self._client, self.name, self._mailbox, memory, token, self._last_notes)
 
     def _peer(self, name: str | bytes) -> Peer:
         if (peer := self._peers.get(_text(name))) is None:
@@ -218,6 +206,8 @@ class nixl_agent:
             if peer.memory is not self._memory and not peer.memory.removed:
                 peer.memory.removed = True
                 del self._peers[peer.memory.name]
+                if (last := self._last_notes.get(peer.token)) and last.done():
+                    del self._last_notes[peer.token]
 
     def check_remote_metadata(self, agent: str | bytes, descs: nixlXferDList | None = None) -> bool:
         with suppress(nixlNotFoundError):
@@ -357,6 +347,11 @@ def _connect() -> gpuferry.Client:
         return gpuferry.connect()
 
 
-def _close(client: gpuferry.Client) -> None:
+def _close(client: gpuferry.Client, last_notes: dict[str, gpuferry.Transfer]) -> None:
+    """Closing cancels transfers, so the notifications get a moment to arrive first."""
+    deadline = time.monotonic() + _LAST_NOTES_SECONDS
+    for transfer in list(last_notes.values()):
+        with suppress(gpuferry.Error, TimeoutError):
+            transfer.wait(max(0, deadline - time.monotonic()))
     with suppress(gpuferry.Error, TimeoutError):
         client.close()

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+from collections import Counter
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -121,8 +122,24 @@ class Memory:
 
     def __init__(self, name: str) -> None:
         self.name, self.removed = name, False
-        self.registrations: tuple[Registration, ...] = ()
+        #: A dict serves as an ordered set.
+        self._registrations: dict[Registration, None] = {}
+        #: The number of changes so far, and the registrations as they were after some number.
+        self._changes = 0
+        self._listed: tuple[int, tuple[Registration, ...]] = 0, ()
         self._indexed: tuple[object, dict[nixl_mem_t, Table]] = (), {}
+
+    @property
+    def registrations(self) -> tuple[Registration, ...]:
+        """The same object until a change. It needs no lock."""
+        if (listed := self._listed)[0] != (changes := self._changes):
+            listed = self._listed = changes, tuple(self._registrations)
+        return listed[1]
+
+    @registrations.setter
+    def registrations(self, registrations: tuple[Registration, ...]) -> None:
+        self._registrations = dict.fromkeys(registrations)
+        self._changes += 1
 
     def _index(self, registrations: tuple[Registration, ...], kind: nixl_mem_t) -> Table:
         """A table for finding the registered descriptor around an address, cached until a change.
@@ -174,6 +191,53 @@ class Memory:
             )
         columns = _single(which[at]), _single(parts[at]), wanted - starts[at], _single(lengths)
         return Spans(registrations, *columns)
+
+
+class OwnMemory(Memory):
+    """Our own agent's, which changes by one registration at a time, and under its lock."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        #: By kind, address, length and device: each registration that has it, and in which rows.
+        self._places: dict[tuple[int, ...], dict[Registration, list[int]]] = {}
+
+    def add(self, registration: Registration) -> None:
+        for number, row in enumerate(registration.table.tolist()):
+            holders = self._places.setdefault((registration.kind, *row), {})
+            holders.setdefault(registration, []).append(number)
+        self._registrations[registration] = None
+        self._changes += 1
+
+    def remove(self, registration: Registration) -> None:
+        for key in {(registration.kind, *row) for row in registration.table.tolist()}:
+            del self._places[key][registration]
+            if not self._places[key]:
+                del self._places[key]
+        del self._registrations[registration]
+        self._changes += 1
+
+    def without(self, kind: nixl_mem_t, table: Table) -> dict[Registration, Any]:
+        """The registrations to take these descriptors from, each with a mask of those that stay."""
+        keys, masks = [(kind, *row) for row in table.tolist()], dict[Registration, Any]()
+        # A descriptor may be registered twice. It is taken from the registration that this list
+        # covers best, which is the one that the list made, if there is one.
+        covered = Counter(it for key in keys for it in self._places.get(key, ()))
+        for key in keys:
+            places = [
+                (it, number)
+                for it, numbers in self._places.get(key, {}).items()
+                for number in numbers
+                if it not in masks or masks[it][number]
+            ]
+            if not places:
+                raise nixlNotFoundError(f"({key[1]:#x}, {key[2]}, {key[3]}) is not registered")
+            it, number = max(
+                reversed(places), key=lambda at: (covered[at[0]] / len(at[0].table), covered[at[0]])
+            )
+            if it not in masks:
+                masks[it] = np.ones(len(it.table), bool)
+            masks[it][number] = False
+        return masks
 
 
 class nixl_prepped_dlist_handle:

@@ -75,8 +75,16 @@ class Peer:
     """
 
     def __init__(
-        self, client: gpuferry.Client, us: str, outbox: gpuferry.Region, memory: Memory, token: str
+        self,
+        client: gpuferry.Client,
+        us: str,
+        outbox: gpuferry.Region,
+        memory: Memory,
+        token: str,
+        last_notes: dict[str, gpuferry.Transfer],
     ) -> None:
+        """It keeps its latest notification in `last_notes`, under its token."""
+        self._last_notes = last_notes
         self._client, self._signature, self._outbox = client, us.encode() + b"\0", outbox
         self.memory, self.token, self._mailbox = memory, token, client.open(token)
         self._last: gpuferry.Transfer | None = None
@@ -123,6 +131,7 @@ class Peer:
         with translated(with_peer=True):
             for payload in self._fragments(self.addressed(note)):
                 self._last = self._send([self._last] if self._last else [], payload)
+                self._last_notes[self.token] = self._last
             # Raise the earlier note's failure only after sending this one. Callers do not retry, so
             # raising first would lose this note too.
             if ended:
