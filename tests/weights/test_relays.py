@@ -8,6 +8,7 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
+import gpuferry
 from gpuferry.weights import Publisher, Subscriber
 from gpuferry.weights._buffers import HostAccess
 from tests.conftest import checked_daemon
@@ -144,3 +145,17 @@ def test_a_replica_that_finds_both_buffers_held_is_told_why_it_waits(ferry, stac
         last[0].wait(2)
     assert slow[0][0].apply() == 1
     trainer.copies_sent_to([last])
+
+
+def test_versions_travel_whole_if_there_is_no_memory_for_deltas(ferry, stack, nodes, caplog):
+    def refuse(*_):
+        raise gpuferry.LimitExceeded("no room")
+
+    trainer = Trainer(ferry, stack)
+    trainer.publisher._new_buffer, replica = refuse, trainer.add_replica(nodes[0])
+    for _ in range(3):
+        trainer.step(0.01)
+        assert replica[0].wait(10) == trainer.version
+        replica[0].apply()
+        assert np.array_equal(replica[1]["large"], trainer.weights["large"])
+    assert caplog.text.count("travels whole, not as deltas: no room") == 2

@@ -7,9 +7,9 @@ import threading
 import time
 import zlib
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Executor, ThreadPoolExecutor, wait
 from contextlib import suppress
-from functools import partial
+from functools import cached_property
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self
 
@@ -172,35 +172,41 @@ class Publisher:
 
     def _encode(self) -> None:
         """Work out deltas when a node can use them, so that `publish` need not wait for that."""
-        layout, tracker, access, deltas = self._layout, self._tracker, HostAccess(self._ferry), None
         threads = min(_MOST_ENCODERS, len(os.sched_getaffinity(0)))
+        access = HostAccess(self._ferry)
         with ThreadPoolExecutor(threads, "gpuferry-encoder") as pool:
             while job := self._next_encoding():
-                encoding, base, target = job
+                encoding = job[0]
                 try:
-                    nbytes = _deltas.buffer_bytes(layout, layout.all_boxes)
-                    deltas = deltas or self._new_buffer(nbytes, "cpu")[1]
-                    encode = partial(_deltas.encode, access, base, target, deltas)
-                    for chunk in range(len(layout.chunk_boxes)):
-                        spans = _deltas.begin_encoding(
-                            deltas, layout.spans_in(chunk, layout.all_boxes)
-                        )
-                        jobs = [pool.submit(encode, span) for span in spans]
-                        wait(jobs)  # If one fails, none may still be writing when we go on.
-                        for it in jobs:
-                            it.result()
-                        with self._lock:
-                            if tracker.encoding is not encoding or self._closed:
-                                break
-                            tracker.encoded(encoding, chunk, deltas.token)
-                        self._mailbox.wake()
+                    self._encode_version(pool, access, *job)
                 except (Error, RuntimeError) as error:
-                    if tracker.encoding is encoding and not self._closed:
+                    if self._tracker.encoding is encoding and not self._closed:
                         log.warning("this version travels whole, not as deltas: %s", str(error))
                 with self._lock:
-                    tracker.end_encoding(encoding)
+                    self._tracker.end_encoding(encoding)
                 self._mailbox.wake()
-                del job, base, target, encode
+
+    @cached_property
+    def _delta_buffer(self) -> Buffer:
+        """A publisher whose subscribers are all on its own node never needs it."""
+        nbytes = _deltas.buffer_bytes(self._layout, self._layout.all_boxes)
+        return self._new_buffer(nbytes, "cpu")[1]
+
+    def _encode_version(
+        self, pool: Executor, access: HostAccess, encoding: Encoding, base: Buffer, target: Buffer
+    ) -> None:
+        layout, deltas = self._layout, self._delta_buffer
+        for chunk in range(len(layout.chunk_boxes)):
+            spans = _deltas.begin_encoding(deltas, layout.spans_in(chunk, layout.all_boxes))
+            jobs = [pool.submit(_deltas.encode, access, base, target, deltas, it) for it in spans]
+            wait(jobs)  # If one fails, none may still be writing when we go on.
+            for it in jobs:
+                it.result()
+            with self._lock:
+                if self._tracker.encoding is not encoding or self._closed:
+                    return
+                self._tracker.encoded(encoding, chunk, deltas.token)
+            self._mailbox.wake()
 
     def _next_encoding(self) -> tuple[Encoding, Buffer, Buffer] | None:
         with self._lock:
@@ -230,6 +236,7 @@ class Publisher:
                 self._writer.forget(snapshot)
             self._snapshots.clear()
             del self._writer
+            self.__dict__.pop("_delta_buffer", None)
 
     def __enter__(self) -> Self:
         return self
