@@ -92,7 +92,7 @@ class Session:
         if "://" not in target:  # The working directory may have changed by the next restart.
             target = os.fspath(Path(target).absolute())
         self._name = _program() if name is None else checked_text(name, "name")
-        self.timeout, self._identity, self._where = timeout, identity, (target, credentials)
+        self.timeout, self._identity, self._credentials = timeout, identity, credentials
         self.target = target
         carrier = _carrier(target, patience := min(timeout, appears_within), credentials)
         self.connection = Connection(carrier, ReconnectingProtocol if identity else Protocol)
@@ -301,7 +301,7 @@ class Session:
 
     def successor(self, seconds: float) -> Self:
         """A new session with our identity, at a daemon that appears within so many seconds."""
-        (target, credentials), identity = self._where, self._identity
+        target, credentials, identity = self.target, self._credentials, self._identity
         assert identity is not None
         identity.returning, former = True, identity.former_addresses
         if self.welcome.address and self.welcome.address not in former:

@@ -129,9 +129,12 @@ class Subscriber:
                     subscription.end(Unavailable(f"cannot be reached: {error}"))
                 self._lock.notify_all()
 
-    def _raise_any_failure(self) -> None:
+    def _check_open(self) -> None:
         if self._closed:
             raise Unavailable("the subscriber has been closed")
+
+    def _raise_any_failure(self) -> None:
+        self._check_open()
         if failure := next(filter(None, (it.failure() for it in self._subscriptions)), None):
             if not self._is_held:
                 self._want(None)
@@ -154,8 +157,7 @@ class Subscriber:
             raise InvalidRequest(f"version: {version!r} is not a 64-bit integer")
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         with self._lock:
-            if self._closed:
-                raise Unavailable("the subscriber has been closed")
+            self._check_open()
             if version is None:
                 version = self._await_newer(deadline)
             elif not (self._is_held and self._wanted == version):
@@ -224,8 +226,7 @@ class Subscriber:
 
     def _held(self) -> Held:
         with self._lock:
-            if self._closed:
-                raise Unavailable("the subscriber has been closed")
+            self._check_open()
             if not self._is_held:
                 raise InvalidRequest("no version is ready; call wait first")
             return tuple(tuple(it.held.values()) for it in self._subscriptions)

@@ -23,7 +23,7 @@ from gpuferryd.core.planning.views import View, view_of
 from gpuferryd.core.transfers.transfer import Transfer
 
 _NO_PARTS = RegionShape([])
-_LONGEST_CAUSE = 1000
+LONGEST_CAUSE = 1000
 
 
 class LeaseTerms(NamedTuple):
@@ -187,7 +187,7 @@ class Lease(Access):
 
     def finish(self, error: Error | None) -> None:
         if not self._finished:
-            self._finished, self.error = True, error and again(error, _LONGEST_CAUSE)
+            self._finished, self.error = True, error and again(error, LONGEST_CAUSE)
             self._end_token(self.token, dead_token(self.error))
 
     def stop(self, error: Error) -> None:
@@ -210,7 +210,7 @@ class Lease(Access):
 
 def failure_of_transfer(error: Error) -> Error:
     """What a lease fails with if one of its transfers fails with this."""
-    return type(error)(f"lease: a transfer failed: {str(error)[:_LONGEST_CAUSE]}")
+    return type(error)(f"lease: a transfer failed: {str(error)[:LONGEST_CAUSE]}")
 
 
 def dead_token(error: Error | None) -> AccessDenied:

@@ -14,8 +14,7 @@ from gpuferry.errors import InvalidRequest, LimitExceeded
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.memory.regions import Part, RegionShape
 from gpuferryd.core.planning.overlap import check_overlap
-from gpuferryd.core.planning.pairing import Selected as Selected
-from gpuferryd.core.planning.pairing import pair_parts, selected_parts
+from gpuferryd.core.planning.pairing import Selected, pair_parts, selected_parts
 from gpuferryd.core.planning.plan import Plan, TransferSide
 from gpuferryd.core.planning.selection import Selection, Spans, Step
 from gpuferryd.core.planning.sides import SideBuilder

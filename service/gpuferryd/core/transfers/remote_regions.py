@@ -8,7 +8,7 @@ from gpuferryd.core.clients.client import Client
 from gpuferryd.core.memory.device import Host, Mapping
 from gpuferryd.core.memory.regions import Part, RegionShape
 from gpuferryd.core.memory.tokens import region_key
-from gpuferryd.core.planning.planner import Selected
+from gpuferryd.core.planning.pairing import Selected
 from gpuferryd.core.planning.selection import Selection
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.core.transfers.transport import Network, RemotePart

@@ -14,9 +14,9 @@ from gpuferryd.core.leases.lease import Lease
 from gpuferryd.core.memory.regions import Access, RegionShape
 from gpuferryd.core.memory.tokens import OwnerAway, Tokens, is_lease
 from gpuferryd.core.planning.indexed import Indexed, IndexedPlans, IndexedSide
+from gpuferryd.core.planning.pairing import Selected
 from gpuferryd.core.planning.plan import Plan, RemotePlan, checked_piece
 from gpuferryd.core.planning.planner import (
-    Selected,
     footprint,
     plan_initiator,
     plan_local,

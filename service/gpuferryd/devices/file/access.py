@@ -108,18 +108,15 @@ def write(files: Sequence[OpenFile], pieces: ScatterList, at: int) -> None:
 
 def read(files: Sequence[OpenFile], pieces: ScatterList, at: int) -> None:
     """Read pieces of the files, end to end, to address `at`."""
-    reader, is_few = _Reader(files), pieces.pieces <= _FEW_PIECES
-    # The usual window skips NumPy, since the loop needs the GIL for most of a fast load.
-    for address, length in pieces.runs() if is_few else ():
-        reader.read(address, length, at)
-        at += length
-    for addresses, lengths, targets in () if is_few else _listed(pieces, at):
-        large = lengths >= _LARGE_PIECE
-        for piece in np.flatnonzero(large).tolist():
-            reader.read(addresses.item(piece), lengths.item(piece), targets.item(piece))
-        if len(small := np.flatnonzero(~large)):
-            small = small[addresses[small].argsort(kind="stable")]
-            reader.read_small(addresses[small], lengths[small], targets[small])
+    reader = _Reader(files)
+    if pieces.pieces <= _FEW_PIECES:
+        # The usual window skips NumPy, since the loop needs the GIL for most of a fast load.
+        for address, length in pieces.runs():
+            reader.read(address, length, at)
+            at += length
+    else:
+        for batch in _listed(pieces, at):
+            reader.read_many(*batch)
     # A write sets the file's time before it changes a byte, so looking afterwards misses none.
     for file in reader.used:
         with _naming(file):
@@ -143,7 +140,15 @@ class _Reader:
                     raise NotFound(f"{file}: was cut short while it was being read")
                 offset, target = offset + count, target + count
 
-    def read_small(self, addresses: Int64, lengths: Int64, targets: Int64) -> None:
+    def read_many(self, addresses: Int64, lengths: Int64, targets: Int64) -> None:
+        large = lengths >= _LARGE_PIECE
+        for piece in np.flatnonzero(large).tolist():
+            self.read(addresses.item(piece), lengths.item(piece), targets.item(piece))
+        if len(small := np.flatnonzero(~large)):
+            small = small[addresses[small].argsort(kind="stable")]
+            self._read_small(addresses[small], lengths[small], targets[small])
+
+    def _read_small(self, addresses: Int64, lengths: Int64, targets: Int64) -> None:
         """For pieces in the order of their addresses. Those that lie close share a call."""
         reached = np.maximum.accumulate(addresses + lengths)
         apart = (addresses[1:] - reached[:-1] > LONGEST_GAP) | (np.diff(addresses // _BLOCK) > 0)

@@ -3,8 +3,7 @@
 from gpuferry import errors
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.core.leases.holders import Event, LeaseNews
-
-_LONGEST_CAUSE = 1000
+from gpuferryd.core.leases.lease import LONGEST_CAUSE
 
 
 def encode(news: LeaseNews) -> pb.PeerMessage:
@@ -22,5 +21,5 @@ def decode(message: pb.LeaseNews) -> LeaseNews | None:
     if not min(Event) <= message.event <= max(Event):
         return None
     error = errors.decode(message.error) if message.HasField("error") else None
-    cause = error and errors.again(error, _LONGEST_CAUSE)
+    cause = error and errors.again(error, LONGEST_CAUSE)
     return LeaseNews(message.token, Event(message.event), message.client, cause)
