@@ -41,6 +41,7 @@ BAD = {
     f"the limit is {MAX_HEADER_BYTES}": (MAX_HEADER_BYTES + 1).to_bytes(8, "little") + b"{}",
     "a pickle": pickle.dumps({"w": list(range(100))}),
     "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12\n",
+    "a GGUF file": b"GGUF\3\0\0\0" + bytes(16),
     "a web page": b"<!DOCTYPE html><title>404</title>",
     "is not a safetensors file": b"Entry not found",
 }

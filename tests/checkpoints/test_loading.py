@@ -184,3 +184,20 @@ def test_grpc_cannot_open_a_file_but_can_read_one_by_token(daemon, ferry, path):
         mine = far.allocate_like(theirs := far.open(ferry.open_checkpoint(path).share()))
         far.get(theirs, mine).wait()
         assert mine.read("w") == bytes(range(4))
+
+
+def test_both_names_of_a_tie_are_refused_unless_one_is_skipped(ferry, path):
+    save_arrays({"embed": np.ones(4, "uint8"), "head": np.ones(4, "uint8")}, path)
+    checkpoint, tied = ferry.open_checkpoint(path), np.zeros(4, "uint8")
+    with pytest.raises(gpuferry.InvalidRequest, match=r"'embed' and .*'head' share memory"):
+        ferry.put(checkpoint, ferry.register({"embed": tied, "head": tied})).wait()
+    receipt = ferry.put(checkpoint, ferry.register({"embed": tied}), missing="skip").wait()
+    assert (receipt.skipped, tied.all()) == (("head",), True)
+
+
+def test_a_load_cannot_be_direct_and_nothing_can_follow_a_save(ferry, path):
+    (saving := ferry.save_checkpoint(mine := ferry.allocate_like({"w": np.ones(4)}), path)).wait()
+    with pytest.raises(gpuferry.Unsupported, match="direct: "):
+        ferry.put(ferry.open_checkpoint(path), mine, direct=True).wait()
+    with pytest.raises(gpuferry.InvalidRequest, match="after: cannot name a save_checkpoint"):
+        ferry.put(mine, ferry.allocate_like(mine), after=[saving])

@@ -80,6 +80,21 @@ def test_every_kind_of_tensor_whole_and_one_by_one(publish_from, subscribe, snap
     assert len(addresses - {None}) == 1
 
 
+def test_one_by_one_on_a_gpu_takes_the_memory_of_the_largest(owner, publish_from, subscribe):
+    tensors = {str(n): noise(n << 18, n) for n in (1, 3, 2)}
+    loader = subscribe((publisher := publish_from(tensors)).token)
+    publisher.publish(1)
+    loader.wait(30)
+    found, buffers = {}, set()
+    for name, view in loader.tensors(lambda view: view, "cuda:0"):
+        with owner.register(view) as region:
+            assert region.parts[0].device == "cuda:0"
+            found[name] = region.read()
+        buffers.add(view.buffer)
+    assert found == {name: it.tobytes() for name, it in tensors.items()}
+    assert [it.size <= 2 << 20 for it in buffers] == [True]  # A GPU rounds it up to that.
+
+
 def test_arrays_on_a_gpu(publish_from, subscribe, device):
     trained, served = Memory(3 << 20, "cuda:0", seed=1), Memory(3 << 20, "cuda:0")
     publisher = publish_from({"w": trained.view((1024, 3072))}, device=device)
