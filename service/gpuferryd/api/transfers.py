@@ -18,7 +18,7 @@ from gpuferryd.core.planning.plan import Integers
 from gpuferryd.core.planning.selection import Selection, Spans
 from gpuferryd.core.planning.views import Positions, Term
 from gpuferryd.core.transfers.about import About, checked_label
-from gpuferryd.core.transfers.request import WEIGHTS, Options, PieceRequest
+from gpuferryd.core.transfers.request import DEFAULT_TIMEOUT, WEIGHTS, Options, PieceRequest
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.checks import CheckBudget, TooLong
 from gpuferryd.runtime.failures import as_error
@@ -192,7 +192,7 @@ def fingerprint_of(request: pb.PutRequest | pb.GetRequest) -> int:
 
 
 def _options(message: pb.Transfer) -> Options:
-    timeout = message.timeout if message.HasField("timeout") else Transfer.timeout
+    timeout = message.timeout if message.HasField("timeout") else DEFAULT_TIMEOUT
     if not timeout > 0:
         raise InvalidRequest(f"timeout: must be positive seconds, not {timeout}")
     if (transport := message.transport) and transport not in TRANSPORTS:

@@ -37,7 +37,7 @@ class ClientRecord:
         return f"client {self.number} ({self.name!r})"
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class About:
     """Filled in as a transfer is checked. All transfers of one template share one."""
 

@@ -17,7 +17,7 @@ from gpuferryd.core.planning.indexed import FEW_INDICES, IndexedSide
 from gpuferryd.core.planning.plan import Piece, Plan, RemotePlan
 from gpuferryd.core.planning.selection import Selection
 from gpuferryd.core.transfers.about import About
-from gpuferryd.core.transfers.request import Options
+from gpuferryd.core.transfers.request import DEFAULT_TIMEOUT, Options
 from gpuferryd.core.transfers.shortcuts import Template
 from gpuferryd.core.transfers.submission import Checked, Ran, Transfers, note_size
 from gpuferryd.core.transfers.transfer import Transfer
@@ -181,7 +181,7 @@ class PreparedTransfers:
         transfers, client = self._transfers, planning.client
         planning.about = About(putting, options.label)
         # The timeout is for each start. Preparing may well take longer than one of those.
-        transfers.apply(planning, options._replace(timeout=Transfer.timeout))
+        transfers.apply(planning, options._replace(timeout=DEFAULT_TIMEOUT))
         sides = await transfers.run_check(planning, decode)
         check = partial(transfers.check_rights, planning, putting, *sides)
         checked = await transfers.owner_waits.retry(planning, check)

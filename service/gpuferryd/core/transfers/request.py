@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 NORMAL, HIGH, LOW = 0, 1, 2
 #: Each priority's share of a busy resource.
 WEIGHTS = {NORMAL: 4, HIGH: 16, LOW: 1}
+DEFAULT_TIMEOUT = 60.0
 
 #: One contiguous piece: its length, then a region, a part and an offset for the caller's own side,
 #: and the same three for the other side. A plain sequence, since it is on the hottest path.
@@ -16,7 +17,7 @@ PieceRequest: TypeAlias = Sequence[int]
 class Options(NamedTuple):
     """The keywords of a put or a get. `Transfer` says what the first five mean."""
 
-    timeout: float = 60.0
+    timeout: float = DEFAULT_TIMEOUT
     priority: int = NORMAL
     direct: bool = False
     transport: str = ""

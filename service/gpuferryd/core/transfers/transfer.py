@@ -4,13 +4,14 @@ import asyncio
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from time import perf_counter
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
 
 from gpuferry._shared.pieces import MEMORY
 from gpuferry.errors import DeadlineExceeded, Error, InvalidRequest, again
 from gpuferryd.core.transfers.about import WAIT_KINDS, About, Wait
-from gpuferryd.core.transfers.request import NORMAL
+from gpuferryd.core.transfers.request import DEFAULT_TIMEOUT, NORMAL
 
 if TYPE_CHECKING:
     from gpuferryd.core.clients.client import Client
@@ -77,7 +78,11 @@ _NOTHING_MOVED = Route("local", "none")
 #: For `Transfer.release`, if nobody learns the outcome.
 UNREPORTED = Outcome(None, 0, 0.0, _NOTHING_MOVED)
 
+_NO_CLIENT, _NOT_DESCRIBED = cast("Client", None), About()
 
+
+# Without slots, Python would give each instance a dict, which makes a small transfer 10% slower.
+@dataclass(slots=True, eq=False, repr=False)
 class Transfer:
     """The state that everything working on one transfer shares.
 
@@ -91,32 +96,42 @@ class Transfer:
     transfer's task is never cancelled.
     """
 
-    # Defaults are on the class, so that making a transfer sets only a few fields. Those that every
-    # transfer uses are in `__init__` instead, since Python reaches them sooner that way.
-    priority = NORMAL
+    #: Its client's, by priority.
+    _flows: "dict[int, Flow]"
+    #: With one, it becomes one of that client's running transfers, and must be ended. Without,
+    #: nobody learns its outcome, and it only needs `release`.
+    client: "Client" = _NO_CLIENT
+    number: int = 0
+    nbytes: int = 0
+    began: float = 0.0
+    route: Route | None = None
+    #: The address of a word of pinned memory that its client polls, or 0. Its number is stored
+    #: there once it has succeeded: by the GPU if one launch is all that it takes, or by `set_flag`.
+    flag: int = 0
+    priority: int = NORMAL
     #: Refuse rather than bounce through the daemon's host memory.
-    direct = False
+    direct: bool = False
     #: The only transport that it may use, or "" for any.
-    transport = ""
-    timeout = 60.0
+    transport: str = ""
+    timeout: float = DEFAULT_TIMEOUT
     #: The most seconds that it waits for a token's owner, if that is less than its timeout.
-    longest_owner_wait = math.inf
+    longest_owner_wait: float = math.inf
     #: For the owner of its other side, once the bytes have arrived.
     notification: bytes | None = None
     #: What must happen before it may move a byte. None once nothing is left to wait for.
     preconditions: "Preconditions | None" = None
     #: Its index arrays lie in pinned memory, where its client may still change them.
-    indices_are_pinned = False
+    indices_are_pinned: bool = False
     #: Set by a GPU that reads them there. They must then stay until its end.
-    reads_pinned_indices = False
+    reads_pinned_indices: bool = False
     #: The prepared transfer whose plan it runs. That pays for the plan's memory.
     prepared: "Prepared | None" = None
     #: The forms whose rows its kernel reads. Those stay on the GPU only while the forms live.
     forms: object = None
     #: Seconds from arrival until its first byte could move. 0 until then, or if it never waited.
-    queued = 0.0
+    queued: float = 0.0
     #: The bytes of the windows that have ended, or at a sender that have been sent.
-    moved = 0
+    moved: int = 0
     #: The names of the parts that only one side has, and that it leaves out.
     skipped: Sequence[str] = ()
     #: Why it has been stopped.
@@ -127,16 +142,17 @@ class Transfer:
     #: Set on an attempt at one window; see `pools.Attempt`.
     waits_for: "StallTracker | None" = None
     #: Whoever accepts it gives it one of its own, or its template's.
-    about = About()
+    about: About = _NOT_DESCRIBED
     #: The number of its offer, if it is between nodes and has been offered.
-    offer = 0
+    offer: int = 0
     #: What the other node's end was waiting for when it was told to stop, if that has answered.
     peer_waited_for: str | None = None
     #: The leases on this node that count it.
     leases: "tuple[Lease, ...]" = ()
     #: Another node has taken its offer back, and tells its leases itself if that was a failure.
-    may_come_again = False
-    _expired = False
+    may_come_again: bool = False
+    _accesses: "Sequence[Access]" = ()
+    _expired: bool = False
     #: What it is waiting for, the oldest first.
     _reasons: list[Wait] | None = None
     _notifies: "Access | None" = None
@@ -146,24 +162,9 @@ class Transfer:
     _callbacks: dict[Callable[[Outcome], None], None] | None = None
     _waits: "set[asyncio.Future[object]] | None" = None
 
-    def __init__(
-        self, flows: "dict[int, Flow]", client: "Client | None" = None, number: int = 0
-    ) -> None:
-        """`flows` are its client's, by priority.
-
-        With a `client`, it becomes one of that client's running transfers, and must be ended.
-        Without, nobody learns its outcome, and it only needs `release`.
-        """
-        self._flows, self.nbytes, self.began, self.number = flows, 0, 0.0, 0
-        self.route: Route | None = None
-        #: The address of a word of pinned memory that its client polls, or 0. Its number is stored
-        #: there once it has succeeded: by the GPU if one launch is all that it takes, or by
-        #: `set_flag`.
-        self.flag = 0
-        self._accesses: Sequence[Access] = ()
-        if client:
-            self.client, self.number, self.began = client, number, perf_counter()
-            client.transfers[number] = self
+    def __post_init__(self) -> None:
+        if self.client:
+            self.began, self.client.transfers[self.number] = perf_counter(), self
 
     def use(self, accesses: "Sequence[Access]") -> None:
         """Revoking or closing any of these now stops the transfer, and waits for its end."""
