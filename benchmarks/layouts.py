@@ -2,17 +2,25 @@
 
 A put is timed until `wait` returns, and `copy_` until `synchronize` does. After each way the
 destination is compared with the source, having been wiped before it.
+
+"First" is the first put between two regions that have just been registered. "Least" is what any
+put of a layout that is new must do: work out its launch, with no check and no daemon, and run it.
 """
 
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import cache
 from typing import Annotated, Any
 
 import torch
 import typer
 
 import gpuferry
+from gpuferry._shared.gpu import driver as drivers
+from gpuferry._shared.gpu import grid_launch, scatter
+from gpuferry._shared.grids import Axis, Grid
 
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 SHAPES = (256, 256), (1024, 1024), (7168, 2048), (16384, 8192)
@@ -66,6 +74,42 @@ def synchronize() -> None:
         torch.cuda.synchronize()
 
 
+@cache
+def launch_on_first_gpu() -> grid_launch.GridLaunch:
+    return grid_launch.GridLaunch(scatter.Kernels(driver := drivers.load(), driver.gpus[0]))
+
+
+def least(source: Any, destination: Any) -> float:
+    def grid_of(tensor: Any) -> Grid:
+        sizes = zip(tensor.shape, tensor.stride(), strict=True)
+        axes = tuple(Axis(size, stride * tensor.itemsize) for size, stride in sizes)
+        return Grid(tensor.data_ptr(), axes, tensor.itemsize)
+
+    def copy() -> None:
+        launch.describe(grid_launch._work(*grids), 0)
+        launch.queue(0)
+        synchronize()
+
+    launch, grids = launch_on_first_gpu(), (grid_of(source), grid_of(destination))
+    return microseconds(copy, source, destination)
+
+
+def first_put(
+    ferry: gpuferry.Client, owner: gpuferry.Client, source: Any, destination: Any
+) -> float:
+    with ExitStack() as stack:
+        pairs, times = [], []
+        for _ in range(9):
+            mine = stack.enter_context(ferry.register(source))
+            owned = stack.enter_context(owner.register(destination))
+            pairs.append((mine, ferry.open(owned.share(write=True))))
+        for pair in pairs:
+            began = time.perf_counter()
+            ferry.put(*pair).wait()
+            times.append(time.perf_counter() - began)
+    return statistics.median(times) * 1e6
+
+
 def row(ferry: gpuferry.Client, owner: gpuferry.Client, source: Any, destination: Any) -> str:
     def by_torch() -> None:
         destination.copy_(source)
@@ -75,9 +119,13 @@ def row(ferry: gpuferry.Client, owner: gpuferry.Client, source: Any, destination
     with ferry.register(source) as mine, owner.register(destination) as owned:
         theirs = ferry.open(owned.share(write=True))
         put = microseconds(lambda: ferry.put(mine, theirs).wait(), source, destination)
-        with ferry.prepare_put(mine, theirs) as prepared:
-            again = microseconds(lambda: prepared.start().wait(), source, destination)
-    return f"{bare:,.0f} | {put:,.0f} | {put / bare:.2f} | {again:,.0f} | {again / bare:.2f}"
+        labelled = microseconds(
+            lambda: ferry.put(mine, theirs, label="w", timeout=9).wait(), source, destination
+        )
+    times = [put, labelled, first_put(ferry, owner, source, destination)]
+    if source.is_cuda and destination.is_cuda:
+        times.append(least(source, destination))
+    return " | ".join([f"{bare:,.0f}", *(f"{it:,.0f} ({it / bare:.2f})" for it in times)])
 
 
 def main(
@@ -86,7 +134,7 @@ def main(
     only: Annotated[str, typer.Option(help="Text that a case's name must have.")] = "",
 ) -> None:
     shapes = SHAPES[:-1] if "cpu" in (source, destination) else SHAPES
-    print("| Layout, element | `copy_`, us | Put, us | Ratio | Prepared, us | Ratio |")
+    print("| Layout, element | `copy_`, us | Put, us (ratio) | With keywords | First | Least |")
     print("|---|--:|--:|--:|--:|--:|")
     with gpuferry.embedded() as daemon, daemon.connect() as ferry, daemon.connect() as owner:
         for name, *tensors in cases((source, destination), shapes):

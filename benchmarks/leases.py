@@ -45,6 +45,10 @@ def measure(ferry: gpuferry.Client, owner: gpuferry.Client, device: str) -> bool
         ferry.put(mine[blocks := next(turns)], theirs[blocks], notify=b"17").wait()
         owned.receive(5)
 
+    def unannounced() -> None:
+        """The owner learns nothing of it."""
+        ferry.put(mine[blocks := next(turns)], theirs[blocks]).wait()
+
     def by_token() -> None:
         """The same safety without a lease, but for the reach of the token."""
         opened = ferry.open(own := owned.share(write=True, ttl=60))
@@ -64,6 +68,7 @@ def measure(ferry: gpuferry.Client, owner: gpuferry.Client, device: str) -> bool
             list(pool.map(ferry.open, [lease.token for lease in live]))
         steps: dict[str, Callable[[], object]] = {"plain put": plain, "by lease": by_lease}
         steps |= {"by a token of its own": by_token, "one local call": owned.share}
+        steps["a put with no notify"] = unannounced
         figures = ", ".join(f"{name} {us:.0f} us" for name, us in medians(steps).items())
         print(f"  {count} live leases: {figures}")
     moved = np.unique(ids)

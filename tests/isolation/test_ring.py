@@ -202,17 +202,19 @@ def test_a_ring_must_be_sealed_and_of_its_size_and_there_is_only_one(daemon):
                 raw.call(share_ring={"bundle": 2})
 
 
-def seeds(regions, prepared):
+def seeds(regions, prepared, token):
     form, indices = compact.pack_form([-1]), np.array([3, 1], "<i8").tobytes()
     put, get = (
         compact.INDEXED_FIELDS.pack(compact.INDEXED + putting, *regions, 4, 8, 4, 8) + 2 * form
         for putting in (True, False)
     )
+    to_lease = compact.UNOPENED_FIELDS.pack(compact.UNOPENED + 1, regions[0], 4, 8, len(token))
     return [
         put_piece(1, *regions),
         described(2, compact.PREPARED_FIELDS.pack(compact.PREPARED, prepared)),
         described(3, put, 2 * indices),
         described(4, get, 2 * indices),
+        described(5, to_lease + form, indices + token.encode()),
         Request(cancel={"id": 3}).SerializeToString(),
     ]
 
@@ -227,7 +229,10 @@ def test_scribbling_and_dying_harm_nobody_else(daemon, ferry, device):
             regions = [pb.AllocateResponse.FromString(it).region for it in answers]
             sides = {"sources": [{"region": regions[0]}], "destinations": [{"region": regions[1]}]}
             prepared = pb.PrepareResponse.FromString(raw.call(prepare={"transfer": sides})).prepared
-            for number, frame in enumerate(seeds(regions, prepared) * 3):
+            rows = {"region": regions[1], "index": [{"array": {"values": [5, 2]}}]}
+            lease = raw.call(lease={"id": 1, "selection": rows, "write": True, "transfers": 3})
+            token = pb.LeaseResponse.FromString(lease).token
+            for number, frame in enumerate(seeds(regions, prepared, token) * 3):
                 changed = bytearray(frame)
                 if not frame[0]:
                     changed[2] = number + 1

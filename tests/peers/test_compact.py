@@ -17,7 +17,7 @@ from tests.support.hardware import fault, noise, standin_only
 from tests.support.nodes import nodes
 from tests.support.processes import child
 
-GET, PUT, KEPT_GET, KEPT_PUT, INDEXED_PUT, SUCCEEDED = 0, 1, 2, 3, 5, 8
+GET, PUT, KEPT_GET, KEPT_PUT, INDEXED_PUT, UNOPENED_PUT, SUCCEEDED = 0, 1, 2, 3, 5, 7, 8
 
 
 @contextmanager
@@ -59,6 +59,24 @@ def rows(token, size, *indices, width=8):
     array = np.array(indices, "<i8").tobytes()
     head = struct.pack("<xBQQQIQB", INDEXED_PUT, 1, 1, size, 4, len(array), width)
     return head + bytes(4) + array + token.encode() + b"\0"
+
+
+def unopened(token, size, shape, named=None):
+    parts = [{"count": 1, "dtype": "uint8", "shape": shape}]
+    offer = pb.Offer(expected={"token": token, "parts": parts}).SerializeToString()
+    head = struct.pack("<xBQQQIQ", UNOPENED_PUT, 1, 1, size, 0, len(offer))
+    return head + offer + (named or token).encode() + b"\0"
+
+
+def test_an_offer_to_a_lease_must_match_its_selection(daemon, ferry):
+    region = ferry.allocate((4, 8))
+    with raw_link(daemon) as (messages, eager):
+        for size, shape, cause in (24, (3, 8), "shape"), (24, (2, 8), "24 bytes"):
+            send(eager, unopened(region[[3, 1]].lease(write=True).token, size, shape), b"x" * size)
+            assert cause in pb.PeerMessage.FromString(receive(messages)[0]).verdict.error.message
+        send(eager, unopened(region[[3, 1]].lease(write=True).token, 16, (2, 8)), b"y" * 16)
+        assert receive(eager)[0] == struct.pack("<xBQ", SUCCEEDED, 1)
+    assert region.read() == 2 * (bytes(8) + b"y" * 8)
 
 
 def test_the_owner_checks_a_compact_offer_for_itself(daemon, ferry, device):
@@ -164,6 +182,8 @@ def test_a_malformed_compact_frame_ends_only_its_link(daemon, ferry):
         piece(token, 8, kind=SUCCEEDED),
         rows(token, 8, 1, width=3),
         rows(token, 8, 1)[:45],
+        unopened(token, 8, (4, 8))[:50],
+        unopened(token, 8, (4, 8), named=region.share()),
     ):
         with raw_link(daemon) as (messages, eager):
             send(eager, frame, b"x" * 8)

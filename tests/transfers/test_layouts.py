@@ -168,7 +168,8 @@ def test_a_mismatch_of_names_gives_counts_and_examples_from_both_sides(ferry):
     )
 
 
-def test_a_repeated_one_is_prepared_and_ends_as_any_other_does(ferry, owner):
+@pytest.mark.parametrize("keywords", [{}, {"label": "step", "timeout": 9, "stream": False}])
+def test_a_repeated_one_is_prepared_and_ends_as_any_other_does(ferry, owner, keywords):
     source, destination = Memory(6000, "cuda:0"), Memory(6000, "cuda:0")
     mine = ferry.register(source.view((60, 100)))
     owned = owner.register(destination.view((60, 100), strides=(1, 60)))
@@ -177,11 +178,17 @@ def test_a_repeated_one_is_prepared_and_ends_as_any_other_does(ferry, owner):
     for seed in range(12):
         source.write(values := noise(6000, seed).reshape(60, 100))
         index = np.s_[:, seed % 2 :: 3]
-        transfer, expected[index] = ferry.put(mine[index], theirs[index]), values[index]
+        transfer, expected[index] = ferry.put(mine[index], theirs[index], **keywords), values[index]
         assert transfer.wait().nbytes == values[index].nbytes
         assert np.array_equal(destination.read().reshape(100, 60).T, expected)
         ferry.open(token)
     assert transfer.frame  # It went as a compact frame.
+    assert ferry.transfers(limit=1).transfers[0].label == keywords.get("label", "")
+    ferry.put(mine[index], theirs[index], label="other").wait()
+    assert ferry.transfers(limit=1).transfers[0].label == "other"
+    for _ in range(4):
+        ferry.put(mine[index], theirs[index], notify=b"done").wait()
+        assert owned.receive(5) == b"done"
     owned.revoke(token)
     with pytest.raises(gpuferry.AccessDenied, match="revoked"):
         ferry.put(mine[index], theirs[index]).wait()

@@ -10,7 +10,7 @@ from typing import Any
 from gpuferry._session.session import Session
 from gpuferry._shared.tokens import is_lease
 from gpuferry._sides import is_plain
-from gpuferry.prepared import PreparedBase
+from gpuferry.prepared import KEPT_KEYWORDS, PreparedBase
 from gpuferry.selection import Selection
 from gpuferry.transfers import TransferBase
 
@@ -27,23 +27,26 @@ class Repeats:
         # They refer to the session, which refers to us.
         session.connection.run(session.connection.protocol.farewell.on_end, self._prepared.clear)
 
-    def start(self, transfer: TransferBase, putting: bool, source: Any, destination: Any) -> bool:
-        """For a transfer with no keywords. Returns whether this has started it."""
+    def start(
+        self, transfer: TransferBase, putting: bool, source: Any, destination: Any, options: Any
+    ) -> bool:
+        """Returns whether this has started the transfer."""
         if not (isinstance(source, Selection) and isinstance(destination, Selection)):
             return False
-        if None in (key := (source.strided_form(), destination.strided_form(), putting)):
+        forms = source.strided_form(), destination.strided_form()
+        if None in forms or (keywords := _keywords_to_keep(options) if options else ()) is None:
             return False
-        if not (known := self._prepared.get(key)):
-            self._note(transfer._session, key, putting, source, destination)
+        if not (known := self._prepared.get(key := (forms, putting, keywords))):
+            self._note(transfer._session, key, putting, (source, destination), dict(keywords))
         elif known[0]._template:
-            known[0]._start(type(transfer), None, None, transfer)
+            known[0]._start(type(transfer), None, options.get("stream"), transfer)
             return True
         return False
 
     def _note(
-        self, session: Session, key: Hashable, putting: bool, source: Any, destination: Any
+        self, session: Session, key: Hashable, putting: bool, sides: tuple[Any, Any], options: Any
     ) -> None:
-        ours, theirs = (source, destination)[:: 1 if putting else -1]
+        ours, theirs = sides[:: 1 if putting else -1]
         mine, other = ours.region, theirs.region
         if not (mine.origins and session.welcome.prepares and session.sends_compact_frames):
             return
@@ -54,7 +57,7 @@ class Repeats:
                 self._seen.clear()
             self._seen.add(key)
         elif is_plain(session, ours, theirs) and self._has_room(session):
-            prepared = PreparedBase(session, putting, source, destination, {})
+            prepared = PreparedBase(session, putting, *sides, options)
             prepared._sides = []  # They would keep a region's memory alive after its client ends.
             if call := prepared._send_call():
                 self._prepared[key] = prepared, mine.number
@@ -69,3 +72,12 @@ class Repeats:
                 self._prepared.pop(key, None)
                 prepared._close()
         return len(self._prepared) < _MOST_PREPARED
+
+
+def _keywords_to_keep(options: dict[str, Any]) -> tuple[tuple[str, Any], ...] | None:
+    """All but `stream`, which each start takes. None if a prepared transfer cannot keep them."""
+    kept = tuple(it for it in options.items() if it[0] != "stream")
+    fits = all(
+        name in KEPT_KEYWORDS and isinstance(it, str | int | float | None) for name, it in kept
+    )
+    return kept if fits else None

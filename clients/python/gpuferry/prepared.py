@@ -17,8 +17,8 @@ from gpuferry.v1.local_pb2 import Request
 T = TypeVar("T", bound=TransferBase)
 
 _new = object.__new__
-# Keywords that the daemon keeps with the plan, and so need not come with each start.
-_KEPT = frozenset({"timeout", "priority", "transport", "direct", "label"})
+#: Keywords that the daemon keeps with the plan, and so need not come with each start.
+KEPT_KEYWORDS = frozenset({"timeout", "priority", "transport", "direct", "label"})
 
 
 class PreparedBase(Sides):
@@ -78,7 +78,9 @@ class PreparedBase(Sides):
 
     def _accept(self, answer: bytes) -> None:
         self._number = pb.PrepareResponse.FromString(answer).prepared
-        if self._session.sends_compact_frames and self._options.keys() <= _KEPT | {"stream"}:
+        if self._session.sends_compact_frames and self._options.keys() <= KEPT_KEYWORDS | {
+            "stream"
+        }:
             self._description = compact.prepared_description(self._number)
             self._template = prepared_template(self._session, self._origins, self._held)
 

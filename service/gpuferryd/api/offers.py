@@ -119,6 +119,8 @@ class Offers:
             putting, values = kind & 1 == 1, second
             if nbytes > INLINE_BYTES or len(data) != nbytes * putting or number in link.exchanges:
                 return False
+            if kind >= compact.UNOPENED:
+                return False
             key: object
             if kind < compact.PREPARED:
                 key = kind, first, frame[_FIELDS_END:]
@@ -156,6 +158,7 @@ class Offers:
         if len(frame) > _LONGEST_OFFER:
             return None
         putting, _, _, nbytes, where, token, tenant = _decode_compact(frame)
+        assert not isinstance(where, pb.Expected)
         if not (template := self._transfers.template(token, putting, where, nbytes)):
             return None
         # Those of dead tokens go now, since each keeps the shape of its region in memory.
@@ -178,7 +181,10 @@ class Offers:
         target = EagerTarget(link, self._staging, transfer, putting, payload, True)
         try:
             self._check_room(transfer)
-            if isinstance(where, Indexed):
+            if isinstance(where, pb.Expected):
+                decode, size = partial(_decode_expected, where, self._settings), len(frame)
+                transfers.start_expected(transfer, target, putting, token, decode, size + len(data))
+            elif isinstance(where, Indexed):
                 size = len(where.indices) + len(data)
                 transfers.start_indexed(transfer, target, putting, where, size)
             elif isinstance(where, int):
@@ -194,13 +200,18 @@ class Offers:
             raise LimitExceeded("too many eager payloads of this link are waiting")
 
 
-def _decode_compact(frame: bytes) -> tuple[bool, int, int, int, Where, str, str]:
+def _decode_compact(frame: bytes) -> tuple[bool, int, int, int, Where | pb.Expected, str, str]:
     """Whether an offer is a put, then its number, client, size, side, token and tenant."""
     kind, number, client, nbytes, first, second = OFFER.unpack_from(frame)
-    where: Where
+    where: Where | pb.Expected
     if kind < compact.INDEXED:
         token, tenant = _decode_names(frame[_FIELDS_END:])
         where = (first, second) if kind < compact.PREPARED else second
+    elif kind & ~1 == compact.UNOPENED:
+        token, tenant = _decode_names(frame[(names_at := _FIELDS_END + second) :])
+        where = pb.Offer.FromString(frame[_FIELDS_END:names_at]).expected
+        if not token or where.token != token:
+            raise struct.error("it names two tokens")
     else:
         indices_at = _FIELDS_END + 1 + first
         if kind & ~1 != compact.INDEXED or (names_at := indices_at + second) > len(frame):

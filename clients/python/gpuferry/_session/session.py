@@ -138,6 +138,10 @@ class Session:
         self.sends_compact_frames = (
             welcome.takes_ring and self.connection.carrier.takes_compact_frames
         )
+        #: A client that may reconnect learns which leases it holds from its protobuf requests.
+        self.sends_lease_frames = (
+            self.sends_compact_frames and welcome.leases and not self._identity
+        )
         #: The most bytes of indices in one such frame.
         longest = min(ring.LONGEST_FRAME, welcome.max_message_bytes)
         self.most_compact_bytes = longest - 2 * LONGEST_DESCRIPTION

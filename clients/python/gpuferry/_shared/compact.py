@@ -16,8 +16,9 @@ Bytes = bytes | memoryview
 #: A receipt's transport, path, staged and reason.
 Route = tuple[str, str, bool, str]
 
-#: What a description or an offer is of. For a piece and for indices, 1 is added if it is a put.
-PIECE, PREPARED, INDEXED = 0, 2, 4
+#: What a description or an offer is of. Except to PREPARED, 1 is added if it is a put.
+#: UNOPENED is for all that a token reaches, whose shape the sender does not know.
+PIECE, PREPARED, INDEXED, UNOPENED = 0, 2, 4, 6
 #: A request's second byte, unless it is a piece from a client of release 0.1.
 DESCRIBED = 2
 #: A whole frame, which only wakes its reader.
@@ -39,6 +40,9 @@ PIECE_FIELDS = struct.Struct("<BQIQI")
 PREPARED_FIELDS = struct.Struct("<BQ")
 #: Both regions, and for each side its form's size and an index's. The two forms follow.
 INDEXED_FIELDS = struct.Struct("<BQQHBHB")
+#: The caller's region, its form's size and an index's, and the token's size. The form follows.
+#: The values are the caller's indices and then the token, which is a new one each time.
+UNOPENED_FIELDS = struct.Struct("<BQHBH")
 #: One side's values for a piece are its offset and its size. For indices they are the array.
 PIECE_VALUES = struct.Struct("<QQ")
 BOTH_PIECES = struct.Struct("<4Q")
@@ -125,6 +129,15 @@ def read_indexed(description: bytes) -> tuple[IndexedDescription, IndexedDescrip
         IndexedDescription(region, "", forms[0], width),
         IndexedDescription(other, _token(description, token_at), forms[1], other_width),
     )
+
+
+def read_unopened(description: bytes) -> tuple[IndexedDescription, int]:
+    """The caller's side, and the size of the token. Raises `struct.error` if it is garbage."""
+    _, region, size, width, token_size = UNOPENED_FIELDS.unpack_from(description)
+    if width not in WIDTHS or not token_size:
+        raise struct.error("an index or a token has no such size")
+    form = unpack_form(description[UNOPENED_FIELDS.size : UNOPENED_FIELDS.size + size])
+    return IndexedDescription(region, "", form, width), token_size
 
 
 def write_piece(message: pb.Piece, piece: Sequence[int], token: str) -> None:

@@ -23,6 +23,9 @@ says what it is. Each but the last is a transfer with no options:
     or 8, as in Integers); then the two forms. A form is i32 part, or -1 for all, and an i32 for
     each term before the array: a position, or -1 for ":". A side's values are its array. Both
     have the same number of indices, at most 65,536;
+  - 6 for a Get or 7 for a Put between an index array of the caller's and all that a token
+    reaches, if the Welcome has leases: u64 region, u16 size of its form, u8 bytes in an index,
+    u16 size of the token; then the form. The values are the array and then the token;
 - 255, with nothing after it: a doorbell; see ShareRingRequest.
 From the daemon, it is a doorbell, or stands for the Outcome of such a transfer if
 that is a success by the path "copy" (0), "memcpy" (1), "eager" (2) or, except for a

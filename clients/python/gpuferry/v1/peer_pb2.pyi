@@ -36,11 +36,12 @@ every transfer on the link that results. All of it goes to one port:
    + u64 (count / 65,536)). With encrypt_payloads and sealed_records, a window is
    records of at most 3 MiB, each after its associated data: u64 serial, u32 size.
 8. A compact frame stands in for a PeerMessage, and begins with a zero byte, u8 kind and u64 id.
-   Kinds 0, 2 and 4 are an eager Offer of a get, and 1, 3 and 5 of a put. They go on with u64
+   Kinds 0, 2, 4 and 6 are an eager Offer of a get, and 1, 3, 5 and 7 of a put. They go on with u64
    client and u64 nbytes. Then 0 and 1 have u32 part and u64 offset. 2 and 3 have u32 0 and u64
    plan, which the owner keeps. 4 and 5 have an Indexed: u32 size of its form, u64 size of its
-   indices, u8 width, the form and the indices. All end with a token, a zero byte, the tenant
-   and any number of zero bytes. Kind 8 is an empty Verdict, and answers only those offers.
+   indices, u8 width, the form and the indices. 6 and 7, for an end that takes leases, have
+   u32 0, the u64 size of an Offer that has only `expected`, and that Offer.
+   All end with a token, a zero byte, the tenant and any number of zero bytes. Kind 8 is an empty Verdict, and answers only those offers.
    CUE_ABORT follows an offer on the socket that the offer took.
 
 Integers are little-endian.

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from gpuferry._shared import compact
 from gpuferry._shared.array_spec import MOST_INDICES
-from gpuferry._shared.compact import BOTH_PIECES, DESCRIBED, INDEXED, PREPARED, Bytes
+from gpuferry._shared.compact import BOTH_PIECES, DESCRIBED, INDEXED, PREPARED, UNOPENED, Bytes
 from gpuferry.errors import InvalidRequest, LimitExceeded, again
 from gpuferry.v1 import local_pb2 as pb
 from gpuferryd.api.local.connection import Connection
@@ -17,6 +17,7 @@ from gpuferryd.api.local.news import LocalNews
 from gpuferryd.api.local.replays import Replays
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.clients.node import Node
+from gpuferryd.core.leases.handoffs import Handoffs
 from gpuferryd.core.memory.device import INLINE_PIECES
 from gpuferryd.core.planning.indexed import FEW_INDICES, Indexed
 from gpuferryd.core.transfers.about import About
@@ -55,6 +56,7 @@ class CompactFrames:
         """`serve_request` takes a frame that needs the general way, as protobuf."""
         self._transfers, self._prepared = node.transfers, node.prepared
         self._shortcuts, self._serve_request = node.shortcuts, serve_request
+        self._handoffs = node.handoffs
         self._client, self._news, self._connection = client, news, connection
         self._early = EarlyLaunches(node.transfers, client, news)
         self._replays = Replays(node.poller, client, connection, self._early)
@@ -132,6 +134,11 @@ class CompactFrames:
             unpack, values, sides = _decode_indexed(description, frame, at)
             make = partial(shortcuts.indexed, transfer, what != INDEXED, *sides)
             general = partial(transfers.start_indexed, transfer, what != INDEXED, *sides)
+        elif what & ~1 == UNOPENED:
+            unpack, hand_off = _decode_unopened(description, length - at, self._handoffs)
+            self._remember(key, unpack, hand_off, transfer.about)
+            hand_off(transfer, unpack(frame, at))
+            return
         elif what == PREPARED and length == at:
             number = compact.PREPARED_FIELDS.unpack_from(description)[1]
             start = self._replays.recording(number, self._prepared.template(number))
@@ -209,6 +216,23 @@ def _decode_indexed(
         Indexed(theirs.region, theirs.token, theirs.form, bytes(far), other_width),
     )
     return unpack, values, sides
+
+
+def _decode_unopened(description: bytes, size: int, handoffs: Handoffs) -> tuple[_Unpack, Template]:
+    """For frames whose values, an index array and then a token, have `size` bytes."""
+    (region, _, form, width), token_size = compact.read_unopened(description)
+    count, extra = divmod(size - token_size, width)
+    if extra or not 0 <= count <= MOST_INDICES:
+        raise struct.error("its index array does not fit")
+    putting = description[0] != UNOPENED
+
+    def start(transfer: Transfer, values: Sequence[bytes]) -> bool:
+        transfer.about = About(putting)  # Each lease may be on another node.
+        ours = Indexed(region, "", form, values[0], width)
+        handoffs.start(transfer, putting, ours, values[1].decode())
+        return True
+
+    return struct.Struct(f"{count * width}s{token_size}s").unpack_from, start
 
 
 def _two_views(first_size: int, frame: Bytes, at: int) -> tuple[memoryview, memoryview]:

@@ -20,6 +20,7 @@ from gpuferry.errors import (
 )
 from gpuferryd.config.settings import DEFAULT_TENANT, Settings
 from gpuferryd.core.clients.client import Client, Outbox, Tenant
+from gpuferryd.core.leases.handoffs import Handoffs
 from gpuferryd.core.leases.owners import LeaseOwners
 from gpuferryd.core.memory.identities import Identity
 from gpuferryd.core.memory.kept import KeptRegions
@@ -79,6 +80,7 @@ class Node:
         self.history = History(settings, registry.tokens.boot, tenants)
         self.prepared = PreparedTransfers(poller, registry.tokens, transfers)
         self.shortcuts = Shortcuts(settings, registry.tokens, transfers)
+        self.handoffs = Handoffs(registry.tokens, transfers, "local" in settings.transports)
         #: By secret.
         self.clients: dict[str, Client] = {}
         #: Each holds the transfers and budgets of a client on another node.

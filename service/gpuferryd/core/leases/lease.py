@@ -16,8 +16,8 @@ from gpuferry.errors import (
 )
 from gpuferryd.core.memory.regions import Access, Part, Region, RegionShape
 from gpuferryd.core.planning.expected import Alike
+from gpuferryd.core.planning.indexed import IndexedSide
 from gpuferryd.core.planning.pairing import Selected, pair_parts, selected_parts
-from gpuferryd.core.planning.plan import TransferSide
 from gpuferryd.core.planning.selection import Selection, Spans, Step
 from gpuferryd.core.planning.views import View, view_of
 from gpuferryd.core.transfers.transfer import Transfer
@@ -36,7 +36,7 @@ class LeaseTerms(NamedTuple):
     #: Set once the selection has been checked.
     kinds: Sequence[Alike] = ()
     #: All of the selection, laid out already, if it has a few indices.
-    side: TransferSide | None = None
+    side: IndexedSide | None = None
 
 
 class Lease(Access):

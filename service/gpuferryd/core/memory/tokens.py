@@ -113,6 +113,8 @@ class Tokens:
 
         `former` are those that the caller knows earlier daemons of this node to have had.
         """
+        if token in self.leases:  # Each is new, and so would have to be parsed.
+            return ""
         boot, address, region = _parse(token)
         if boot == self.boot or address == self.address:
             return ""

@@ -467,6 +467,8 @@ class RemotePlan(NamedTuple):
     other_tokens: tuple[str, ...] = ()
     #: As in `Plan`.
     skipped: Sequence[str] = ()
+    #: Its `steps` describe our own side instead; see `expected.py`.
+    is_unopened: bool = False
 
     @property
     def where(self) -> int | bytes:

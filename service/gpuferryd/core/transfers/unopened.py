@@ -65,4 +65,5 @@ class UnopenedPlans:
     ) -> RemotePlan:
         names, theirs = names_of((checked.own[0].shape, checked.ours[0])), checked.theirs[0]
         encoded = self._network.encode_expected(Expected(theirs, kinds, names))
-        return RemotePlan(checked.address, checked.putting, side, theirs.token, steps=encoded)
+        where = checked.address, checked.putting, side, theirs.token
+        return RemotePlan(*where, steps=encoded, is_unopened=True)

@@ -6,7 +6,15 @@ Protobuf would take longer than a small transfer's copies. `peer.proto` gives th
 import struct
 from typing import Any
 
-from gpuferry._shared.compact import EAGER_ROUTE, HEAD, INDEXED, PIECE, PREPARED, pack_form
+from gpuferry._shared.compact import (
+    EAGER_ROUTE,
+    HEAD,
+    INDEXED,
+    PIECE,
+    PREPARED,
+    UNOPENED,
+    pack_form,
+)
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.planning.plan import RemotePlan
@@ -21,8 +29,8 @@ SUCCESS = pb.PeerMessage(verdict=pb.Verdict())
 
 #: The `HEAD` of a client's frames, which is the whole of a success, then the client and the
 #: transfer's size. The last two fields are a piece's part and offset, or 0 and a kept plan's
-#: number, or the sizes of an index's form and array. An index goes on with its width, its form and
-#: its array.
+#: number, or the sizes of an index's form and array, or 0 and the size of what is expected. An
+#: index goes on with its width, its form and its array.
 OFFER = struct.Struct("<xBQQQIQ")
 _pack_with_header = struct.Struct(HEADER.format + OFFER.format[1:]).pack
 _pack_success = struct.Struct(HEADER.format + HEAD.format[1:]).pack
@@ -35,20 +43,22 @@ class OfferLayout:
 
     def __init__(self, like: RemotePlan, client: Client) -> None:
         self._putting, self._client, self._form = like.putting, client.number, b""
-        indices = 0
+        indices, expected = 0, b""
         if indexed := like.indexed:
             self._form = indexed.width.to_bytes() + pack_form(indexed.form)
             indices = len(indexed.indices)
             self._fields = INDEXED + like.putting, len(self._form) - 1, indices
+        elif like.is_unopened:
+            self._fields, expected = (UNOPENED + like.putting, 0, len(like.steps)), like.steps
         elif like.steps:
             self._fields = PREPARED + like.putting, 0, like.number
         else:
             self._fields = PIECE + like.putting, like.part, 0
         self._is_piece = not (indexed or like.steps)
         names = f"{like.token}\0{client.tenant.remote_name}".encode()
-        size = OFFER.size + len(self._form) + indices + len(names)
+        size = OFFER.size + len(self._form) + indices + len(expected) + len(names)
         padding = -(HEADER.size + size) % _PAYLOAD_ALIGNMENT
-        self._end, self._size = names + bytes(padding), size + padding
+        self._end, self._size = expected + names + bytes(padding), size + padding
 
     def with_header(self, number: int, nbytes: int, where: Any) -> bytes:
         """An offer, after the eager socket's header. `where` is a piece's offset, or indices."""

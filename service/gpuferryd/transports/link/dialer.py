@@ -283,7 +283,12 @@ def _suits_compact(link: Link, transfer: Transfer, plan: RemotePlan) -> bool:
     """Whether it can go eagerly, and a compact frame can say all that its offer must."""
     if transfer.priority or transfer.direct or transfer.transport or transfer.about.label:
         return False
-    if transfer.notification is not None or (plan.steps and not link.plans.get(plan.number)):
+    if transfer.notification is not None:
+        return False
+    if plan.is_unopened:
+        if not link.takes_leases or len(plan.steps) > _SHORT:
+            return False
+    elif plan.steps and not link.plans.get(plan.number):
         return False
     if plan.indexed and len(plan.indexed.indices) > _SHORT:
         return False

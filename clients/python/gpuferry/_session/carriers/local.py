@@ -68,11 +68,13 @@ class LocalCarrier:
 
     def send(self, request: Request, descriptors: Sequence[int]) -> None:
         frame = request.SerializeToString()
-        if request.id or descriptors or len(frame) > LARGE_FRAME:
+        # Of the calls, only a lease is made for each hand-off, and so is worth a place in the ring.
+        by_socket = request.id and not request.HasField("lease")
+        if by_socket or descriptors or len(frame) > LARGE_FRAME:
             self._sent += 1
             self._write(frame, descriptors)
         else:
-            self.send_compact(frame)  # Whatever gets no answer of its own can go the same way.
+            self.send_compact(frame)
 
     def send_compact(self, frame: bytes, rest: Sequence[Bytes] = ()) -> bool:
         if self.ring and self.ring.send(frame, rest):

@@ -1,0 +1,79 @@
+"""Start the usual hand-off in few steps: some blocks of a cache, to or from all of a lease.
+
+Whatever is unusual or wrong takes the general way, which runs it or words its refusal.
+"""
+
+from gpuferryd.core.leases.lease import Lease
+from gpuferryd.core.memory.regions import Access
+from gpuferryd.core.memory.tokens import Tokens, is_lease
+from gpuferryd.core.planning.expected import Expected, kinds_of_indexed
+from gpuferryd.core.planning.indexed import Indexed, IndexedSide
+from gpuferryd.core.planning.plan import Plan, RemotePlan
+from gpuferryd.core.planning.selection import Selection
+from gpuferryd.core.transfers.submission import Transfers, note_size
+from gpuferryd.core.transfers.transfer import Transfer
+from gpuferryd.core.transfers.unopened import LARGEST_INDEXED
+
+
+class Handoffs:
+    """It owns nothing."""
+
+    def __init__(self, tokens: Tokens, transfers: Transfers, local_allowed: bool) -> None:
+        self._tokens, self._transfers, self._local_allowed = tokens, transfers, local_allowed
+
+    def start(self, transfer: Transfer, putting: bool, ours: Indexed, token: str) -> None:
+        """For a transfer with no keywords. Like the `start_` methods of `Transfers`."""
+        transfer.flag = 0  # A lease's owner must be told of its end before the sender is.
+        if not self._start_quickly(transfer, putting, ours, token):
+            sides = [ours.selection()], [Selection(0, token)]
+            self._transfers.start_unawaited(transfer, putting, *sides[:: 1 if putting else -1])
+
+    def _start_quickly(self, transfer: Transfer, putting: bool, ours: Indexed, token: str) -> bool:
+        if not (region := transfer.client.regions.get(ours.region)):
+            return False
+        own = region.own
+        if not (side := self._transfers.indexed.for_target(own.shape, ours, not putting)):
+            return False
+        if isinstance(lease := self._tokens.leases.get(token), Lease):
+            return self._start_within(transfer, putting, own, side, lease)
+        is_whole = ours.form[0] < 0
+        if (
+            not is_lease(token)
+            or side.nbytes > LARGEST_INDEXED
+            or (is_whole and own.shape.has_ties)
+        ):
+            return False
+        names = list(own.shape.by_name) if is_whole else []
+        expected = Expected(Selection(0, token), kinds_of_indexed(side), names)
+        return self._start_remote(transfer, putting, own, side, expected)
+
+    def _start_within(
+        self, transfer: Transfer, putting: bool, own: Access, side: IndexedSide, lease: Lease
+    ) -> bool:
+        transfers, leased = self._transfers, lease.terms.side
+        # A lease of one part is paired by a name that its side does not carry.
+        if not (leased and self._local_allowed) or lease.terms.selection.part is not None:
+            return False
+        source, destination = (side, leased) if putting else (leased, side)
+        if not transfers.indexed.match(source, destination):
+            return False
+        transfers.holders.use(transfer, (lease.token,))
+        transfer.use((own, self._tokens.allowing(lease.token, putting, transfer)))
+        note_size(transfer, plan := Plan(source, destination))
+        transfers.run(transfer, transfers.local, plan)
+        return True
+
+    def _start_remote(
+        self, transfer: Transfer, putting: bool, own: Access, side: IndexedSide, expected: Expected
+    ) -> bool:
+        transfers, network, token = self._transfers, self._transfers.network, expected.theirs.token
+        address = transfers.remote_address(transfer.client, token)
+        if not (address and network.takes_expected(address)):
+            return False
+        transfers.holders.use(transfer, (token,))
+        transfers.check_remote(transfer, (own,), address)
+        steps = network.encode_expected(expected)
+        plan = RemotePlan(address, putting, side, token, steps=steps, is_unopened=True)
+        note_size(transfer, plan)
+        transfers.run(transfer, network, plan)
+        return True
