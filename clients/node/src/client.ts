@@ -45,8 +45,6 @@ export interface TransferOptions {
   direct?: boolean;
   /** Short text that listings and logs show. */
   label?: string;
-  /** What to do with named parts that only one side has. Default: "refuse". */
-  missing?: "refuse" | "skip";
 }
 
 export type TransferFilters = Partial<Omit<pb.TransfersRequest, "$typeName" | "$unknown">>;
@@ -142,10 +140,6 @@ export class Client {
     options: TransferOptions,
   ): Promise<Transfer> {
     const { notify, timeout, after = [], priority = "normal", transport, direct, label } = options;
-    const { missing = "refuse" } = options;
-    if (missing !== "refuse" && missing !== "skip") {
-      throw new FerryError("INVALID_ARGUMENT", `missing: ${missing} is not refuse or skip`);
-    }
     const connection = this.#connection;
     if (connection.ended) throw new FerryError("UNAVAILABLE", connection.ended.message);
     if (!Object.hasOwn(PRIORITIES, priority)) {
@@ -163,7 +157,6 @@ export class Client {
       transport,
       direct,
       label,
-      skipMissing: missing === "skip",
     };
     const transfer = new Transfer(connection, fields.id);
     try {

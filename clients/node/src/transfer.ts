@@ -6,7 +6,7 @@ import type { Outcome } from "./generated/gpuferry/v1/ferry_pb.js";
 
 export type Receipt = Pick<
   Outcome,
-  "nbytes" | "seconds" | "waited" | "transport" | "path" | "staged" | "reason" | "skipped"
+  "nbytes" | "seconds" | "waited" | "transport" | "path" | "staged" | "reason"
 >;
 
 export class Transfer {
@@ -32,9 +32,9 @@ export class Transfer {
     const outcome = this.#outcome ?? (await this.#ask(timeout));
     if (!outcome) throw new TimeoutError(`the transfer did not end within ${timeout} s`);
     this.#outcome = outcome;
-    const { error, nbytes, seconds, waited, transport, path, staged, reason, skipped } = outcome;
+    const { error, nbytes, seconds, waited, transport, path, staged, reason } = outcome;
     if (error) throw decodeError(error.code, error.message, error.outcomeUnknown);
-    return { nbytes, seconds, waited, transport, path, staged, reason, skipped };
+    return { nbytes, seconds, waited, transport, path, staged, reason };
   }
 
   /** Only asks. `wait` marks the end, and may still succeed. */
