@@ -99,6 +99,22 @@ def test_without_deltas(ferry, stack, nodes):
         assert 1 <= trainer.copies_sent_to(replicas) < 1.01
 
 
+def test_deltas_take_a_buffer_of_a_fixed_size(ferry, stack, nodes):
+    trainer = Trainer(ferry, stack, delta_bytes=300_000)
+    replicas = [trainer.add_replica(node) for node in nodes[:2]]
+    for changed, least, most in (1, 1, 1.3), (0.008, 0.01, 0.03), (0.02, 1, 1.3):
+        trainer.step(changed)
+        assert least <= trainer.copies_sent_to(replicas) < most
+    with nodes[0].connect() as replica:
+        for node in ferry, replica:
+            kept = (it for it in node.regions().regions if trainer.publisher._id in it.name)
+            deltas, *versions = sorted(it.nbytes for it in kept)
+            assert 250_000 < deltas < 301_000
+            assert versions == [pytest.approx(NBYTES, abs=1000)] * 2
+    with pytest.raises(gpuferry.InvalidRequest, match="delta_bytes: must be at least 1"):
+        Publisher(ferry, trainer.weights, delta_bytes=0)
+
+
 def test_a_late_joiner_and_one_that_has_missed_a_version_get_it_from_a_relay(ferry, stack, nodes):
     trainer = Trainer(ferry, stack)
     first, lazy = (trainer.add_replica(node) for node in nodes[:2])

@@ -1,5 +1,6 @@
 """Any boxes that cover a tensor become any others, and anything else is refused by name."""
 
+import asyncio
 import os
 from itertools import pairwise, product
 from random import Random
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 import gpuferry
-from gpuferry.weights import Publisher, Shard, Subscriber, _snapshots
+from gpuferry.weights import Publisher, Shard, Subscriber, _snapshots, aio
 from tests.conftest import target
 from tests.support.checkpoints import every_kind, raw
 from tests.support.hardware import Memory, noise, real_gpu_only
@@ -143,6 +144,49 @@ def test_it_follows_the_current_streams(publish_from, subscribe, device, dtype):
             subscriber.apply()
         torch.cuda.synchronize()
         assert (served == version).all()
+
+
+@real_gpu_only
+def test_asyncio_follows_the_current_streams(daemon, far_daemon, device):
+    trained, served = (torch.zeros(1000, 1024, device="cuda") for _ in range(2))
+
+    async def main():
+        async with (
+            gpuferry.aio.connect(daemon.run_dir) as ferry,
+            gpuferry.aio.connect(far_daemon.run_dir) as far,
+            aio.Publisher(ferry, {"w": trained}, device=device) as publisher,
+            aio.Subscriber(far, publisher.token, {"w": served}, device) as subscriber,
+        ):
+            for version in 1, 2, 3:
+                with torch.cuda.stream(torch.cuda.Stream()):
+                    torch.cuda._sleep(100_000_000)
+                    trained.fill_(version)
+                    await publisher.publish(version)
+                await subscriber.wait(30)
+                with torch.cuda.stream(torch.cuda.Stream()):
+                    torch.cuda._sleep(100_000_000)
+                    served.fill_(-2)
+                    await subscriber.apply()
+                torch.cuda.synchronize()
+                assert (served == version).all()
+
+    asyncio.run(main())
+
+
+@real_gpu_only
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_cupy_arrays(publish_from, subscribe, device, dtype):
+    cupy = pytest.importorskip("cupy")
+    values = noise((300, 512), 1).astype("float32")
+    trained, served = cupy.asarray(values), cupy.zeros((300, 256), dtype)
+    publisher = publish_from({"w": trained}, dtype, device)
+    subscriber = subscribe(publisher.token, {"w": Shard(served, (0, 256))}, device)
+    cupy.cuda.Device().synchronize()
+    for version in 1, 2, 3:
+        with cupy.cuda.Stream(non_blocking=True):
+            trained += 1
+            update([publisher], [subscriber], version)
+            assert np.array_equal(served.get(), values[:, 256:] + version)
 
 
 def test_tied_tensors_are_held_once_and_one_name_is_enough(ferry, publish_from, subscribe):

@@ -22,12 +22,15 @@ class Manifest(google.protobuf.message.Message):
     INBOX_FIELD_NUMBER: builtins.int
     NODE_FIELD_NUMBER: builtins.int
     BOXES_FIELD_NUMBER: builtins.int
+    DELTA_BYTES_FIELD_NUMBER: builtins.int
     publisher: builtins.str
     """No other publisher has the same."""
     inbox: builtins.str
     """The token to which subscribers send each Report, as a notification."""
     node: builtins.str
     """The address of the publisher's daemon."""
+    delta_bytes: builtins.int
+    """The most room that its deltas take on a node."""
     @property
     def boxes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PublishedBox]:
         """What it publishes. A set of these travels as a little-endian bit mask, compressed by zlib."""
@@ -39,8 +42,9 @@ class Manifest(google.protobuf.message.Message):
         inbox: builtins.str = ...,
         node: builtins.str = ...,
         boxes: collections.abc.Iterable[global___PublishedBox] | None = ...,
+        delta_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["boxes", b"boxes", "inbox", b"inbox", "node", b"node", "publisher", b"publisher"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["boxes", b"boxes", "delta_bytes", b"delta_bytes", "inbox", b"inbox", "node", b"node", "publisher", b"publisher"]) -> None: ...
 
 global___Manifest = Manifest
 

@@ -13,8 +13,9 @@ from gpuferry.weights._layout import Int64, Layout, aligned
 
 TOO_LARGE = 0xFFFFFFFF
 SIZE_BYTES = 4
-# A delta has room for one changed word in 16. Beyond that, patching costs more than it saves.
-_SHRINKAGE = 8
+# A delta has room for at most one changed word in 16. Beyond that, patching costs more than it
+# saves.
+_LEAST_SHRINKAGE = 8
 # One word in so many always gets a record, so that every distance fits 16 bits.
 _LONGEST_GAP = 1 << 15
 _SAMPLE = 1 << 14
@@ -23,11 +24,15 @@ _SHORTEST_SPAN = 4 << 10
 
 
 def buffer_bytes(layout: Layout, boxes: int) -> int:
-    return _table_bytes(layout) + layout.placement(boxes).nbytes // _SHRINKAGE
+    return _table_bytes(layout) + int(room_for(layout, layout.placement(boxes).nbytes))
 
 
-def room_for(span_lengths: Int64) -> Int64:
-    return span_lengths // _SHRINKAGE
+def room_for(layout: Layout, nbytes: Int64 | int) -> Int64:
+    """For the deltas of so many bytes of values. All spans get the same share, in whole records."""
+    whole = layout.placement(layout.all_boxes).nbytes
+    shrinkage = max(_LEAST_SHRINKAGE, -(-whole // max(1, layout.delta_bytes)))
+    records: Int64 = np.asarray(nbytes) // (4 * shrinkage)
+    return 4 * records
 
 
 def _table_bytes(layout: Layout) -> int:
@@ -36,7 +41,7 @@ def _table_bytes(layout: Layout) -> int:
 
 def offsets_of(layout: Layout, boxes: int, spans: Int64 | int) -> Int64:
     """Where the deltas of these spans lie in a buffer for these boxes."""
-    return _table_bytes(layout) + layout.placement(boxes).span_offsets[spans] // _SHRINKAGE
+    return _table_bytes(layout) + room_for(layout, layout.placement(boxes).span_offsets[spans])
 
 
 def sizes_in(deltas: Buffer) -> NDArray[np.uint32]:
@@ -57,7 +62,7 @@ def begin_encoding(deltas: Buffer, spans: Int64) -> list[int]:
 
 def encode(access: HostAccess, base: Buffer, target: Buffer, deltas: Buffer, span: int) -> None:
     old, new = access.read(base, span, 0), access.read(target, span, 1)
-    sizes, room = sizes_in(deltas), new.nbytes // _SHRINKAGE
+    sizes, room = sizes_in(deltas), room_for(deltas.layout, new.nbytes)
     # After full fine-tuning nearly every word differs, and a sample shows that at little cost.
     if np.count_nonzero(old[:_SAMPLE] != new[:_SAMPLE]) > _SAMPLE // 2:
         return

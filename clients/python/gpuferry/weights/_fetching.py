@@ -56,7 +56,7 @@ class Fetcher:
         self._get(order, order.source_deltas, entries, deltas, entries, entry_sizes)
         sizes = _deltas.sizes_in(deltas)[spans].astype(np.int64)
         # A size that is being overwritten may be anything, and must not reach another span's room.
-        fits = sizes <= _deltas.room_for(layout.span_lengths[spans])
+        fits = sizes <= _deltas.room_for(layout, layout.span_lengths[spans])
         there, here = (_deltas.offsets_of(layout, it, spans[fits]) for it in (theirs, deltas.boxes))
         self._get(order, order.source_deltas, there, deltas, here, sizes[fits])
         try:

@@ -22,6 +22,8 @@ Int64: TypeAlias = NDArray[np.int64]
 
 ALIGNMENT = 256
 LONGEST_SPAN = 4 << 20
+#: The most room for one publisher's deltas on a node, unless it asks for another.
+DELTA_BYTES = 1 << 30
 _SHORTEST_CUT = 64 << 10
 # With more chunks, relays start sooner, but the publisher has more messages to answer.
 _CHUNKS = 32
@@ -40,7 +42,8 @@ class Placement(NamedTuple):
 class Layout:
     """Publishers and subscribers each work this out from the manifest, and so must agree on it."""
 
-    def __init__(self, boxes: Sequence[PublishedBox]) -> None:
+    def __init__(self, boxes: Sequence[PublishedBox], delta_bytes: int = DELTA_BYTES) -> None:
+        self.delta_bytes = delta_bytes
         self.boxes, self.all_boxes = list(boxes), (1 << len(boxes)) - 1
         sizes = [aligned(math.prod(it.shape) * itemsize(it.dtype)) for it in self.boxes]
         self._sizes, total = np.array(sizes, np.int64), sum(sizes)

@@ -1,6 +1,7 @@
 """Offer a publisher's manifest under a token, and read those behind a subscriber's tokens."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
 
 import numpy as np
 
@@ -46,3 +47,12 @@ def _read(ferry: Client, token: str) -> Manifest:
     with ferry.allocate_like(theirs, "cpu") as mine:
         ferry.get(theirs, mine, label=LABEL).wait()
         return Manifest.FromString(mine.read())
+
+
+def checked_integer(value: object, name: str, least: int = 1 - (1 << 63)) -> int:
+    """An argument that is to travel in a message."""
+    if not (isinstance(value, Integral) and abs(number := int(value)) < 1 << 63):
+        raise InvalidRequest(f"{name}: {value!r} is not a 64-bit integer")
+    if number < least:
+        raise InvalidRequest(f"{name}: must be at least {least}, not {number}")
+    return number

@@ -42,7 +42,7 @@ class Subscription:
 
     def __init__(self, around: Surroundings, title: str, manifest: pb.Manifest, boxes: int) -> None:
         self._around, self.title, self.manifest, self._boxes = around, title, manifest, boxes
-        self._layout = Layout(manifest.boxes)
+        self._layout = Layout(manifest.boxes, manifest.delta_bytes)
         self._serial = self._request = 0
         self._version: int | None = None
         self.reply = pb.Reply()

@@ -11,6 +11,7 @@ import numpy as np
 
 from gpuferry.aio import Client
 from gpuferry.weights import publisher, subscriber
+from gpuferry.weights._layout import DELTA_BYTES
 
 __all__ = ["Publisher", "Subscriber"]
 
@@ -82,8 +83,10 @@ class Publisher(_Opened[publisher.Publisher]):
         dtype: Any = None,
         device: Any = "cpu",
         deltas: bool = True,
+        delta_bytes: int = DELTA_BYTES,
     ) -> None:
-        super().__init__(partial(publisher.Publisher, ferry, tensors, dtype, device, deltas))
+        arguments = ferry, tensors, dtype, device, deltas, delta_bytes
+        super().__init__(partial(publisher.Publisher, *arguments))
 
     @property
     def token(self) -> str:

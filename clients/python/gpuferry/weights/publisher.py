@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cached_property
-from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self
 
 from google.protobuf.message import DecodeError
@@ -20,9 +19,9 @@ from gpuferry._shared.dtypes import name_of
 from gpuferry.v1 import weights_pb2 as pb
 from gpuferry.weights import _deltas
 from gpuferry.weights._buffers import Buffer, HostAccess, kept_name
-from gpuferry.weights._layout import Layout
+from gpuferry.weights._layout import DELTA_BYTES, Layout
 from gpuferry.weights._mailbox import Mailbox, own_client
-from gpuferry.weights._manifests import share_manifest
+from gpuferry.weights._manifests import checked_integer, share_manifest
 from gpuferry.weights._snapshots import SnapshotWriter
 from gpuferry.weights._stores import Member, Slot
 from gpuferry.weights._tracker import IDLE_SILENCE, Encoding, Tracker
@@ -53,12 +52,15 @@ class Publisher:
         dtype: Any = None,
         device: Any = "cpu",
         deltas: bool = True,
+        delta_bytes: int = DELTA_BYTES,
     ) -> None:
         """Each value of `tensors` is an array, a DTensor or a `Shard`, and must stay where it is.
 
         Floating-point tensors of 16 bits or more are cast to `dtype`, which may also be a dict by
-        name. Snapshots lie on `device`. With `deltas`, nodes fetch only what has changed.
+        name. Snapshots lie on `device`. With `deltas`, nodes fetch only what has changed, through
+        a buffer of at most `delta_bytes` on each.
         """
+        self._delta_bytes = checked_integer(delta_bytes, "delta_bytes", 1)
         self._ferry = own_client(ferry, "publisher")
         self._lock, self._publishing = threading.Condition(), threading.Lock()
         self._closed, self._threads = False, list[threading.Thread]()
@@ -78,7 +80,8 @@ class Publisher:
         self._mailbox, node = Mailbox[Member](ferry), ferry.status().address
         manifest = pb.Manifest(publisher=self._id, inbox=self._mailbox.token, node=node)
         manifest.boxes.extend(_described(box, dtype) for box in boxes)
-        self._layout = Layout(manifest.boxes)
+        manifest.delta_bytes = self._delta_bytes
+        self._layout = Layout(manifest.boxes, self._delta_bytes)
         self._tracker = Tracker(self._id, self._layout, (node, self._device), deltas)
         self._writer = SnapshotWriter(ferry, arrays, boxes, self._layout, self._device)
         self._snapshots: dict[Slot, Buffer] = {}
@@ -131,8 +134,7 @@ class Publisher:
     def _check(self, version: int) -> None:
         if self._closed:
             raise Unavailable("the publisher has been closed")
-        if not isinstance(version, Integral) or abs(int(version)) >= 1 << 63:
-            raise InvalidRequest(f"version: {version!r} is not a 64-bit integer")
+        checked_integer(version, "version")
         if (published := self._tracker.published) and version <= published[-1]:
             raise InvalidRequest(f"version: {version} is not greater than {published[-1]}")
 

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from numbers import Integral, Real
+from numbers import Real
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -17,7 +17,7 @@ from gpuferry.weights._applying import Applier, Held, one_by_one
 from gpuferry.weights._fetching import Fetcher
 from gpuferry.weights._layout import mask_of
 from gpuferry.weights._mailbox import Mailbox, own_client
-from gpuferry.weights._manifests import read_manifests
+from gpuferry.weights._manifests import checked_integer, read_manifests
 from gpuferry.weights._resharding import Catalog
 from gpuferry.weights._subscription import Subscription, Surroundings
 from gpuferry.weights._workers import Workers
@@ -153,8 +153,7 @@ class Subscriber:
         """
         if timeout is not None and not (isinstance(timeout, Real) and timeout >= 0):
             raise InvalidRequest(f"timeout: {timeout!r} is not a number of seconds")
-        if version is not None and not (isinstance(version, Integral) and abs(version) < 1 << 63):
-            raise InvalidRequest(f"version: {version!r} is not a 64-bit integer")
+        version = None if version is None else checked_integer(version, "version")
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         with self._lock:
             self._check_open()
