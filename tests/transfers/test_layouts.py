@@ -82,6 +82,41 @@ def test_the_kernel_transposes_every_size_of_element_and_tile(ferry, other, dtyp
         check(ferry, other, ("cuda:0", "cuda:0"), *transposed(*shape, dtype))
 
 
+def test_tensors_of_one_layout_keep_their_own_addresses_and_alignments(ferry, other):
+    for read, written in (0, 0), (16, 48), (1, 0), (17, 32), (4, 8), (20, 40), (0, 2):
+        for strides in (1, 40), (96, 1), (-96, 1):
+            first = 96 * 39 if strides[0] < 0 else 0
+            source = Strided((40, 32), "uint8", read + first, strides, 4096)
+            dense = Strided((40, 32), "uint8", written, (32, 1), 4096)
+            check(ferry, other, ("cuda:0", "cuda:0"), [source], [dense])
+
+
+def test_two_whole_views_are_checked_like_any_others(ferry):
+    space = Memory(4096, "cuda:0", seed=1)
+    before = space.read()
+
+    def region(offset, strides, shape=(40, 32), dtype="uint8", name="w"):
+        return ferry.register({name: space.view(shape, dtype, offset=offset, strides=strides)})
+
+    turned = region(1280, (1, 40))
+    for cause, destination in (
+        ("overlaps", region(1, (32, 1))),
+        ("overlaps", region(2559, (32, 1))),
+        ("overlaps", region(2560, (16, 1))),
+        ("no part named", region(0, (32, 1), name="b")),
+        ("dtype", region(0, (32, 1), dtype="int8")),
+        ("shape", region(0, (40, 1), (32, 40))),
+    ):
+        with pytest.raises(gpuferry.InvalidRequest, match=cause):
+            ferry.put(turned, destination).wait()
+    assert np.array_equal(space.read(), before)
+    for offset in 0, 2560:
+        ferry.put(turned, region(offset, (32, 1))).wait()
+        assert np.array_equal(
+            space.read()[offset:][:1280], before[1280:2560].reshape(32, 40).T.ravel()
+        )
+
+
 def test_a_long_index_array_beside_a_transpose(ferry, owner, device):
     rows = np.random.default_rng(0).permutation(70_000)
     check(ferry, owner, (device, device), *transposed(70_000, 5), indices=(rows, rows[::-1]))

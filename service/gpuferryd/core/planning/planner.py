@@ -205,7 +205,7 @@ class _Planner:
                 )
         key = *views, _SLOWNESS.get(source.label, 0) > _SLOWNESS.get(destination.label, 0)
         if key not in self._patterns:
-            self._patterns[key] = _patterns(*key)
+            self._patterns[key] = paired_patterns(*key)
         return self._patterns[key]
 
     def _written(self, part: Part, terms: Sequence[Term]) -> View:
@@ -315,7 +315,7 @@ class _Planner:
         return plan
 
 
-def _patterns(source: View, destination: View, slower_source: bool) -> tuple[Pattern, Pattern]:
+def paired_patterns(source: View, destination: View, slower_source: bool) -> tuple[Pattern, Pattern]:
     """Any order of dimensions pairs the same elements, so take one that gives long pieces."""
 
     def in_order_of(view: View) -> tuple[Pattern, Pattern]:

@@ -317,3 +317,8 @@ class SideBuilder:
         addresses, aliases, lengths = rows
         ones, zeros = np.ones_like(lengths), np.zeros_like(lengths)
         return [addresses, aliases, lengths, ones, zeros, aliases, aliases + lengths]
+
+
+def has_short_pieces(pattern: Pattern) -> bool:
+    """Whether even one part with this pattern is copied sooner as a grid."""
+    return pattern.pieces > _FEW_PIECES and pattern.length <= _SHORT_PIECE and pattern.is_regular

@@ -22,6 +22,7 @@ from gpuferryd.core.planning.planner import (
     plan_local,
 )
 from gpuferryd.core.planning.selection import Selection, one_span
+from gpuferryd.core.planning.whole_views import plan_whole_views
 from gpuferryd.core.transfers.about import About, Wait
 from gpuferryd.core.transfers.owner_waits import OwnerWaits
 from gpuferryd.core.transfers.preconditions import Preconditions
@@ -301,9 +302,13 @@ class Transfers:
         return plan_local(sources, destinations, self._settings, budget)
 
     def quick_local_plan(self, checked: Checked) -> Plan | None:
-        """From the forms of the two indices, if there is one array on each side."""
-        if not (pair := checked.indexed()):
+        """Without the planner, if each side has one index array, or is all of a strided part."""
+        if len(checked.ours) != 1:
             return None
+        if not (pair := checked.indexed()):
+            near = checked.own[0].shape, checked.ours[0]
+            far = checked.shapes[0], checked.theirs[0]
+            return plan_whole_views(*(near, far)[:: 1 if checked.putting else -1])
         ours, theirs = (checked.own[0].shape, pair[0]), (checked.shapes[0], pair[1])
         source, destination = (ours, theirs) if checked.putting else (theirs, ours)
         sides = self.indexed.unchecked(*source, *destination)

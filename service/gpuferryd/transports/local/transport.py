@@ -27,6 +27,7 @@ from gpuferryd.core.planning.plan import (
     Windows,
     paired,
 )
+from gpuferryd.core.planning.whole_views import GridSide
 from gpuferryd.core.transfers.transfer import COPY, KERNEL, MEMCPY, Route, Transfer
 from gpuferryd.core.transfers.transport import Transport
 from gpuferryd.transports.local.cross_device import CrossDeviceCopy
@@ -55,6 +56,9 @@ class LocalTransport(Transport[Plan]):
         elif type(source) is IndexedSide and type(destination) is IndexedSide:
             started = self._start_indexed(transfer, source, destination)
             started = started or self._start_within_a_gpu(transfer, plan)
+        elif type(source) is GridSide and type(destination) is GridSide:
+            transfer.route, boxes = KERNEL, (source.box, destination.box)
+            started = source.device.start_copy(transfer, *boxes, transfer.end, whole=True)
         else:
             started = self._start_within_a_gpu(transfer, plan)
         if not started:

@@ -16,12 +16,14 @@ from gpuferry._shared.grids import Axis, Grid, GridCopy
 _MOST_BYTES, _MOST_AXES = 1 << 30, 30
 # `CopyOfGrid` in scatter.cu is a flag, the address of its tables, a head, and the axes.
 _FLAG, _HEAD, _AXIS = struct.Struct("<3Q"), struct.Struct("<10q"), struct.Struct("<IHHQqq")
+#: The head begins with these.
+_ADDRESSES = struct.Struct("<2q")
 _TABLES_AT, _HEAD_AT = _FLAG.size, _FLAG.size + 8
 _PARAMETER_BYTES = _HEAD_AT + _HEAD.size + _MOST_AXES * _AXIS.size
 
 #: `RUN` in scatter.cu, for each size of a word, and `BATCH`.
 _RUNS, _BATCH = {1: 16, 2: 16, 4: 8, 8: 4, 16: 4}, 4
-_SECTOR_BYTES = 32
+_SECTOR_BYTES, _WIDEST = 32, 16
 # With fewer words than this side by side in the destination, turning would scatter the writes.
 _NARROWEST_TURN = 16
 
@@ -37,8 +39,14 @@ class GridWork(NamedTuple):
 
 def grid_work(source: Grid, destination: Grid) -> GridWork:
     """The grids must be as `GridCopy.between` needs them."""
-    listed = any(axis.offsets for axis in source.axes + destination.axes)
-    return (_work if listed else _kept_work)(source, destination)
+    if any(axis.offsets for axis in source.axes + destination.axes):
+        return _work(source, destination)
+    # Only an address's alignment affects the work, so all tensors of one layout can share it.
+    read, write = source.address, destination.address
+    work = _kept_work(Grid(read % _WIDEST, *source[1:]), Grid(write % _WIDEST, *destination[1:]))
+    first, second = _ADDRESSES.unpack_from(work.parameter)
+    moved = _ADDRESSES.pack(first + (read & -_WIDEST), second + (write & -_WIDEST))
+    return GridWork(moved + work.parameter[_ADDRESSES.size :], work.tiles, b"")
 
 
 def _work(source: Grid, destination: Grid) -> GridWork:
@@ -76,13 +84,13 @@ def _work(source: Grid, destination: Grid) -> GridWork:
     return GridWork(b"".join(packed), tiles, tables)
 
 
-# The same weights are moved again and again, and a small copy takes less time than `_work` does.
+# A model has few layouts, and a small copy takes less time than `_work` does.
 _kept_work = lru_cache(maxsize=1024)(_work)
 
 
 def _word(copy: GridCopy) -> int:
-    """The widest load, up to 16 bytes, for which every piece is aligned on both sides."""
-    bits = 16 | copy.read | copy.write | copy.length
+    """The widest load for which every piece is aligned on both sides."""
+    bits = _WIDEST | copy.read | copy.write | copy.length
     for pair in copy.axes:
         for axis in pair:
             bits |= int(np.bitwise_or.reduce(axis.steps())) if axis.offsets else axis.stride
