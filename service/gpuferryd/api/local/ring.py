@@ -45,6 +45,10 @@ class Reader(NamedTuple):
 class Ring(RingStarters):
     """Reads requests and writes answers, until `close`. Its client owns the mapping."""
 
+    __slots__ = (
+        "_kept", "_longest", "_reader", "_serve_compact", "_serving", "_spin",
+    )  # fmt: skip
+
     def __init__(
         self,
         mapping: Mapping,

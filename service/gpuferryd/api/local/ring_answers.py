@@ -32,6 +32,12 @@ _pack_answer = ring.ANSWER.pack_into
 class RingAnswers:
     """The part of `Ring` that writes to the client. That client owns the mapping."""
 
+    # A whole `Ring` has over thirty fields, and without slots Python is then slower to reach them.
+    __slots__ = (
+        "_answered", "_answers", "_fence", "_gpus", "_mapping", "_memory", "_paths", "_pinning",
+        "_poller", "_ring_doorbell", "_routes", "_socket_writes", "_woken", "flag", "words",
+    )  # fmt: skip
+
     def __init__(
         self,
         mapping: Mapping,

@@ -51,6 +51,11 @@ class Starter(ABC):
 class RingStarters(RingAnswers):
     """The part of `Ring` that makes early launches. It holds their starters until `close`."""
 
+    __slots__ = (
+        "_closed", "_last", "_preview", "_previewed", "_read", "_replays", "_report", "_requests",
+        "_seen", "_sleeps", "_starters", "_time_to_spare", "socket_frames",
+    )  # fmt: skip
+
     def __init__(
         self,
         mapping: Mapping,

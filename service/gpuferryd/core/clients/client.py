@@ -113,6 +113,17 @@ class Client:
     A client of another node that uses our tokens has one too, numbered 0, with transfers only.
     """
 
+    # Without slots, Python is slower to reach the fields of an object that has over thirty.
+    __slots__ = (
+        "__weakref__", "_bundles", "_history", "_list_ordinary", "_max_in_flight",
+        "_most_remembered", "_remembered", "_slow_seconds", "_waiting_for_room", "alias", "budgets",
+        "call_timeout", "calls", "check_turn", "closing", "counters", "ending", "farewell",
+        "fingerprints", "flows", "former_addresses", "heard", "held", "holds", "identity",
+        "lease_ends", "leases", "moved", "name", "number", "on_this_machine", "outbox", "outcomes",
+        "prepared", "record", "regions", "remote_parts", "remote_shapes", "secret", "served_device",
+        "signals", "tenant", "transfers", "unplanned",
+    )  # fmt: skip
+
     def __init__(
         self,
         record: ClientRecord,

@@ -315,7 +315,9 @@ class _Planner:
         return plan
 
 
-def paired_patterns(source: View, destination: View, slower_source: bool) -> tuple[Pattern, Pattern]:
+def paired_patterns(
+    source: View, destination: View, slower_source: bool
+) -> tuple[Pattern, Pattern]:
     """Any order of dimensions pairs the same elements, so take one that gives long pieces."""
 
     def in_order_of(view: View) -> tuple[Pattern, Pattern]:

@@ -41,13 +41,18 @@ class Counters:
         self.errors: Counter[tuple[str, int]] = Counter()
         #: By cause.
         self.fallbacks: Counter[str] = Counter()
+        #: Most transfers go the way of the one before, which saves looking their counters up.
+        self._last_route: Route | None = None
+        self._last = RouteCounters()
 
     @property
     def nbytes(self) -> int:
         return sum(route.nbytes for route in self.routes.values())
 
     def count(self, route: Route, nbytes: int, seconds: float, queued: float) -> None:
-        counters = self.routes[route.transport, route.staged]
+        if route is not self._last_route:
+            self._last_route, self._last = route, self.routes[route.transport, route.staged]
+        counters = self._last
         counters.nbytes += nbytes
         counters.seconds += seconds
         counters.buckets[bisect_left(SECONDS_BUCKETS, seconds)] += 1
