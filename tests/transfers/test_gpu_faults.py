@@ -258,3 +258,22 @@ print(memory.read().any(), garbage)
 def test_the_script_for_the_sanitizer_runs():
     said = subprocess.check_output([sys.executable, "-m", "tests.support.kernel"], text=True)
     assert said.startswith("441 launches")
+
+
+@standin_only
+def test_a_repeated_strided_put_is_still_refused_during_a_capture(ferry):
+    stream, memories = on_gpu("create_stream", False), [Memory(6000, "cuda:0") for _ in range(2)]
+    views = memories[0].view((60, 100)), memories[1].view((60, 100), strides=(1, 60))
+    for view in views:
+        view.__cuda_array_interface__["stream"] = int(stream)
+    sides = [*map(ferry.register, views)]
+    for _ in range(4):
+        (transfer := ferry.put(*sides, stream=False)).wait()
+        ferry.status()
+    assert transfer.frame
+    cuda("cuStreamBeginCapture", stream, 0)
+    try:
+        with pytest.raises(gpuferry.InvalidRequest, match="capturing"):
+            ferry.put(*sides, stream=False)
+    finally:
+        cuda("cuStreamEndCapture", stream)

@@ -230,3 +230,15 @@ def test_a_repeated_one_is_prepared_and_ends_as_any_other_does(ferry, owner, key
     mine.close()
     with pytest.raises(gpuferry.Error, match=r"region|revoked"):
         ferry.put(mine[index], theirs[index]).wait()
+
+
+def test_labels_that_change_leave_room_to_prepare_a_repeated_one(ferry):
+    source, destination = Memory(600, "cuda:0"), Memory(600, "cuda:0")
+    mine = ferry.register(source.view((6, 100)))
+    theirs = ferry.register(destination.view((6, 100), strides=(1, 6)))
+    for step in range(520):
+        ferry.put(mine, theirs, label=f"step {step // 2}").wait()
+    for _ in range(4):
+        (transfer := ferry.put(mine, theirs)).wait()
+        ferry.status()
+    assert transfer.frame

@@ -84,13 +84,8 @@ class PreparedBase(Sides):
             self._description = compact.prepared_description(self._number)
             self._template = prepared_template(self._session, self._origins, self._held)
 
-    def _start(self, kind: type[T], notify: bytes | None, stream: Any, blank: T | None = None) -> T:
-        """Start a new transfer of this kind, or a `blank` one that the caller has made."""
-        transfer, connection, body = (
-            blank or _new(kind),
-            self._session.connection,
-            self._description,
-        )
+    def _start(self, kind: type[T], notify: bytes | None, stream: Any) -> T:
+        transfer, connection, body = _new(kind), self._session.connection, self._description
         if stream is None:
             stream = self._stream
         if (template := self._template) and notify is None and (stream is None or stream is False):

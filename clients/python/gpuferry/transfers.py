@@ -108,8 +108,12 @@ class TransferBase(Sides, Pending):
                         return
                     noted = True
 
-        if not noted and session.repeats.start(self, putting, source, destination, options):
-            return
+        if not noted and (
+            template := session.repeats.template(session, putting, source, destination, options)
+        ):
+            if self._start_compactly(template, b"", b"", options.get("stream")):
+                return
+            noted = True
         request, size = Request(), 0
         message = request.put.transfer if putting else request.get.transfer
         if pieces_match(extent, other_extent) and is_plain(session, ours, theirs):
