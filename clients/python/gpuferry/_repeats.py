@@ -94,8 +94,10 @@ def _has_room(session: Session, table: dict[Hashable, _Hidden]) -> bool:
 
 def _keywords_to_keep(options: dict[str, Any]) -> tuple[tuple[str, Any], ...] | None:
     """All but `stream=False`, which is for each start. None if they cannot all be kept."""
-    kept = tuple((name, it) for name, it in options.items() if name != "stream" or it is not False)
-    fits = all(
-        name in KEPT_KEYWORDS and isinstance(it, str | int | float | None) for name, it in kept
-    )
-    return kept if fits else None
+    kept = []
+    for name, value in options.items():
+        if name in KEPT_KEYWORDS and isinstance(value, str | int | float | None):
+            kept.append((name, value))
+        elif name != "stream" or value is not False:
+            return None
+    return tuple(kept)
