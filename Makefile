@@ -16,7 +16,7 @@ IMAGE_FLAGS ?= $(if $(filter podman,$(ENGINE)),--format docker)
 
 .PHONY: soak check-kernel fuzz record-surface
 .PHONY: guest-conformance guest-faults test-nixl test-monitoring image test-image test-deploy test-clients
-.PHONY: test-vllm test-sglang test-containers test-releases
+.PHONY: test-vllm test-sglang test-ray test-containers test-releases
 .PHONY: demo test test-rdma check-rdma test-rocm check-rocm bench bench-sweep bench-no-gpu bench-rdma lint generate wheel-check
 
 demo: .venv/has-base
@@ -91,11 +91,11 @@ test-rocm: .venv/has-test .venv/has-rocm
 
 # Beside NIXL itself.
 test-nixl: .venv/has-test build/nixl
-	MUST_RUN=1 $(BIN)/pytest -q tests/adapter/test_differential.py
+	MUST_RUN=1 $(BIN)/pytest -q tests/adapter/test_differential*.py
 
-# vLLM's engine and SGLang's transport over the adapter, with no GPU.
-test-vllm test-sglang: test-%: .venv/has-test build/%/ready
-	MUST_RUN=1 $(BIN)/pytest -q tests/adapter/test_$*.py
+# The real engines, with no GPU.
+test-vllm test-sglang test-ray: test-%: .venv/has-test build/%/ready
+	MUST_RUN=1 $(BIN)/pytest -q tests/adapter/test_$**.py
 
 build/%/ready: tests/adapter/%.txt | .venv/has-base
 	rm -rf $(@D)
