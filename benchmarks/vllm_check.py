@@ -78,7 +78,7 @@ class Check:
         shared = f"""--enforce-eager --no-enable-prefix-caching --max-num-seqs 16
             --max-model-len {max(options.lengths) + 32} --disable-uvicorn-access-log""".split()
         if name == "exportable":  # Such a cache takes what is left of its share of the GPU.
-            shared += ["--gpu-memory-utilization", "0.4"]
+            shared += ["--gpu-memory-utilization", str(options.exportable_share)]
         else:
             shared += ["--gpu-memory-utilization", "0.15", "--kv-cache-memory-bytes", "512M"]
         model, given = options.model, options.flags
@@ -286,6 +286,7 @@ def main() -> None:
     parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS)
     parser.add_argument("--lengths", nargs="+", type=int, default=[7, 2000], help="of prompts")
     parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--exportable-share", type=float, default=0.4, help="of the GPU's memory")
     parser.add_argument("--start-seconds", type=float, default=300)
     parser.add_argument("--step-seconds", type=float, default=120)
     parser.add_argument("--logs", type=Path, default=Path("build/vllm-logs"))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import signal
 import socket
@@ -81,7 +82,8 @@ class Server:
             if time.monotonic() > self.started + seconds:
                 raise TimeoutError(f"{self.name} does not serve; see {self.log}")
             time.sleep(0.1)
-        errors = [it for it in self.lines("Error") if "torchcodec" not in it]
+        # vLLM always reports these two, and they do no harm.
+        errors = [it for it in self.lines("Error: ") if not re.search("torchcodec|ulimit", it)]
         raise RuntimeError(f"{self.name} has ended: {errors[:3]}; see {self.log}")
 
     def lines(self, word: str) -> list[str]:
