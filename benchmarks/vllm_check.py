@@ -264,7 +264,7 @@ class Check:
         return dict(passed)
 
     def run(self) -> bool:
-        options, passed = self.options, {}
+        options, passed = self.options, dict[str, bool]()
         self.start_all()
         warming: dict[str, Callable[[], object]]
         warming = {name: functools.partial(self.warm, name) for name in self.servers}

@@ -73,7 +73,7 @@ def serve(prefill, decode, prompts, path):
 @pytest.mark.parametrize(
     ("connector", "far_daemon"),
     [
-        ("NixlConnector", "one node"),
+        ("gpuferry.integrations.vllm.connector.NixlConnector", "one node"),
         ("NixlConnector", "two nodes"),
         ("NixlPushConnector", "two nodes"),
     ],
@@ -82,7 +82,7 @@ def serve(prefill, decode, prompts, path):
 def test_prefill_then_decode(start, daemon, far_daemon, connector, tmp_path):
     prefill = start(far_daemon, connector, "kv_producer")
     decode = start(daemon, connector, "kv_consumer")
-    pulling, path = connector == "NixlConnector", tmp_path / "cache.npy"
+    pulling, path = "Push" not in connector, tmp_path / "cache.npy"
     moved = serve(prefill, decode, {"a": 1000, "b": 33, "c": 320}, path)
     moved += serve(prefill, decode, {"d": 7, "e": 1500}, path)
 

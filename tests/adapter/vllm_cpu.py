@@ -22,6 +22,7 @@ class Platform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config):
+        vllm_config.compilation_config.custom_ops = ["none"]  # Each has a form in PyTorch too.
         parallel = vllm_config.parallel_config
         executor = parallel.distributed_executor_backend
         parallel.worker_cls = "tests.adapter.vllm_kernels.Worker"

@@ -97,6 +97,7 @@ class Engine:
             "num_attention_heads": HEADS,
             "hidden_size": HEADS * HEAD_SIZE,
         }
+        module, _, connector = connector.rpartition(".")
         # Both ends must give the model the same name.
         Path("model").mkdir(exist_ok=True)
         Path("model/config.json").write_text(json.dumps(shape))
@@ -110,7 +111,10 @@ class Engine:
             max_model_len=2048,
             worker_cls=f"{__name__}.Worker",
             kv_transfer_config=KVTransferConfig(
-                kv_connector=connector, kv_role=role, kv_buffer_device="cpu"
+                kv_connector=connector,
+                kv_connector_module_path=module or None,
+                kv_role=role,
+                kv_buffer_device="cpu",
             ),
         )
         # The CPU platform asks for Triton, for kernels that never run here.

@@ -23,6 +23,9 @@ def kernel(function):
 
 
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
+torch.ops._C.static_scaled_fp8_quant = lambda out, values, scale, *_: out.copy_(
+    (values.float() / scale).clamp(-448, 448)
+)
 _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
 
 

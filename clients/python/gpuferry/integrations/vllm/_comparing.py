@@ -21,7 +21,7 @@ def _attributes(model: nn.Module) -> dict[str, Any]:
 
 
 def _hidden_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
-    found = {}
+    found: dict[str, torch.Tensor] = {}
     for path, value in _attributes(model).items():
         if isinstance(value, list | tuple | dict):
             items = value.items() if isinstance(value, dict) else enumerate(value)

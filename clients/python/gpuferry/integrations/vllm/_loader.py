@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import time
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -42,7 +43,7 @@ class Options(pydantic.BaseModel, extra="forbid", strict=True, title="gpuferry's
 class Loader(DefaultModelLoader):
     """Finds a checkpoint as vLLM's own loader does, and has the daemon read it.
 
-    The client that holds kept weights lasts as long as the process.
+    The client that holds kept weights lasts as long as the model.
     """
 
     def __init__(self, load_config: LoadConfig) -> None:
@@ -72,10 +73,9 @@ class Loader(DefaultModelLoader):
         if self.load_config.safetensors_load_strategy == "torchao":
             raise Unsupported(f"{source.model_or_path}: gpuferry cannot load torchao's tensors")
         files = self._files(source)
+        if not self._files_read:  # vLLM logs how long the load has taken since then.
+            self.counter_before_loading_weights = time.perf_counter()
         self._files_read.update(files)
-        self.counter_before_loading_weights = (
-            self.counter_before_loading_weights or time.perf_counter()
-        )
 
         def is_wanted(name: str) -> bool:
             return not should_skip_weight(name, self.local_expert_ids)
@@ -126,6 +126,7 @@ class Loader(DefaultModelLoader):
                 model = _kept.build(region, vllm_config, prefix, self._device)
                 log.info("Took the kept weights %s", name)
             on_failure.pop_all()
+        weakref.finalize(model, ferry.close).atexit = False
         gc.collect()
         torch.accelerator.empty_cache()
         bind_model_loader(model, self)
@@ -138,7 +139,8 @@ class Loader(DefaultModelLoader):
         with _leaving_no_layers(config):
             plain = super().load_model(config, config.model_config, prefix)
         remove_bytecode_hooks(plain)
-        before: BeforeLoading = vars(self).pop("_before")
+        before = self._before
+        del self._before  # It refers to the plain model.
         refusal = f"the weights of {config.model_config.model} cannot be kept"
         if others := self._files_read.difference(files):
             raise Unsupported(f"{refusal}: it also loads {min(others)}")

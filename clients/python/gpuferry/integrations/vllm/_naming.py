@@ -26,7 +26,7 @@ def kept_name(config: VllmConfig, files: Sequence[str], device: str) -> str:
         "class": [model.model_impl, model.runner_type, model.convert_type],
         # Rotary tables depend on the length, and padding on LoRA.
         "length": model.max_model_len,
-        "lora": config.lora_config and config.lora_config.compute_hash(),
+        "lora": config.lora_config and config.lora_config.compile_factors(),
         "attention": config.attention_config.backend,
         # Many of vLLM's variables choose kernels. Replicas on one machine must differ in ports.
         "variables": {k: v for k, v in envs.compile_factors().items() if not k.endswith("_PORT")},

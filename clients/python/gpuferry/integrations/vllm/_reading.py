@@ -31,7 +31,8 @@ def read_tensors(
 def _finished(region: Region, reading: Transfer) -> Tensors:
     with region:
         reading.wait()
-        return iter(region.arrays(torch.from_dlpack).items())
+        tensors: dict[str, torch.Tensor] = region.arrays(torch.from_dlpack)
+    return iter(tensors.items())
 
 
 def _batches(

@@ -12,9 +12,11 @@ from vllm.distributed.weight_transfer.base import (
 from vllm.model_executor.layers.linear import StackedColumnParallelLinear
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
+from vllm.model_executor.model_loader.reload.direct import reloads_directly
 
 import gpuferry
-from gpuferry import InvalidRequest
+from gpuferry import InvalidRequest, Unavailable
+from gpuferry.integrations.vllm._reading import Tensors
 from gpuferry.weights import Subscriber
 
 
@@ -35,7 +37,9 @@ class Receiver(WeightTransferEngine):
     """Owns a subscriber, from `init_transfer_engine` until `shutdown`."""
 
     init_info_cls, update_info_cls = InitInfo, UpdateInfo
+    supports_draft_weight_update = False
     _subscriber: Subscriber | None = None
+    _is_damaged = False
 
     def init_transfer_engine(self, init_info: InitInfo) -> None:
         with gpuferry.connect() as ferry:
@@ -49,24 +53,47 @@ class Receiver(WeightTransferEngine):
     def receive_weights(self, update_info: UpdateInfo) -> None:
         if not self._subscriber:
             raise InvalidRequest("there is no trainer; call init_weight_transfer_engine first")
+        if self._is_damaged:
+            raise Unavailable("a failed update has left the model in pieces; restart the server")
         version = self._subscriber.wait(update_info.timeout, update_info.version)
-        model, tensors = self.model, self._subscriber.tensors(torch.from_dlpack, self.device)
-        tied = {name for name, _ in model.named_parameters(remove_duplicate=False)}
-        tied -= {name for name, _ in model.named_parameters()}
-        _take_missing_shards(model)
-        start_reload(model)
-        try:
-            expected = _checkpoint_parameters(model) - tied
-            # vLLM holds a tensor until the rest of its layer comes, but ours share their memory.
-            loaded = model.load_weights((name, tensor.clone()) for name, tensor in tensors)
-        finally:
-            finish_reload(model, self.model_config, self.device)
-        missing = _take_missing_shards(model) | (expected - loaded if loaded is not None else set())
-        if missing:
+        tensors = self._subscriber.tensors(torch.from_dlpack, self.device)
+        reload = self._reload_directly if reloads_directly(self.model) else self._reload_by_layer
+        _take_missing_shards(self.model)
+        # vLLM may hold a tensor until the rest of its layer comes, but ours share their memory.
+        missing = reload((name, tensor.clone()) for name, tensor in tensors)
+        if missing := missing | _take_missing_shards(self.model):
             raise InvalidRequest(
                 f"version {version} has nothing for {', '.join(sorted(missing)[:5])}; "
                 "the model is wrong until a whole version is sent"
             )
+
+    def _reload_directly(self, tensors: Tensors) -> set[str]:
+        """vLLM itself refuses a missing parameter, and a whole version repairs any failure."""
+        start_reload(self.model)
+        self.model.load_weights(tensors)
+        finish_reload(self.model, self.model_config, self.device)
+        return set()
+
+    def _reload_by_layer(self, tensors: Tensors) -> set[str]:
+        """Returns the parameters that have got nothing, which vLLM only logs."""
+        model = self.model
+        before = dict(model.named_parameters(remove_duplicate=False))
+        tied = before.keys() - dict(model.named_parameters()).keys()
+        self._is_damaged = True
+        start_reload(model)
+        try:
+            loaded = model.load_weights(tensors)
+            # LoRA wraps layers, and a model does not have to say what it has loaded.
+            waiting = {name.replace(".base_layer.", ".") for name in _waiting(model) - tied}
+        except Exception:
+            finish_reload(model, self.model_config, self.device)
+            # CUDA graphs would go on using a parameter that has not been put back.
+            after = dict(model.named_parameters(remove_duplicate=False))
+            self._is_damaged = any(after.get(name) is not it for name, it in before.items())
+            raise
+        finish_reload(model, self.model_config, self.device)
+        self._is_damaged = False
+        return set() if loaded is None else waiting - loaded
 
     def finish_weight_update(self) -> None:
         """`receive_weights` has left nothing to do."""
@@ -77,15 +104,15 @@ class Receiver(WeightTransferEngine):
             self._subscriber = None
 
 
-def _checkpoint_parameters(model: nn.Module) -> set[str]:
-    """Those that a checkpoint must fill, in a model whose reload has begun."""
+def _waiting(model: nn.Module) -> set[str]:
+    """The parameters of the layers that a reload has not yet had all of. They have no memory."""
     return {
         name
         for path, module in model.named_modules()
         # The scales of a quantised KV cache have defaults.
         if not isinstance(getattr(module, "quant_method", None), BaseKVCacheMethod)
         for name, parameter in module.named_parameters(path, recurse=False)
-        if parameter.numel()
+        if parameter.is_meta and parameter.numel()
     }
 
 
