@@ -1,6 +1,7 @@
 """What the adapter promises beyond NIXL's own behaviour, on GPUs and between nodes too."""
 
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -11,36 +12,13 @@ import pytest
 
 import gpuferry
 from gpuferry import nixl
+from tests.adapter import agents as pair
+from tests.adapter.agents import BLOCK, BLOCKS, finish, register
 from tests.support.hardware import Memory, fault, standin_only
 from tests.support.nodes import Restartable
 from tests.support.processes import child, eventually, run_child
 
-BLOCK, BLOCKS = 4096, 96
-
-
-@pytest.fixture
-def agents(daemon, far_daemon, monkeypatch):
-    made = []
-    for name, node in ("near", daemon), ("far", far_daemon):
-        monkeypatch.setenv("GPUFERRY_RUN_DIR", node.run_dir)
-        made.append(nixl.nixl_agent(name, nixl.nixl_agent_config(capture_telemetry=True)))
-    yield made
-    for agent in made:
-        agent._client.close()
-
-
-def register(agent, layers):
-    kind = "DRAM" if layers[0].gpu is None else "VRAM"
-    descs = agent.register_memory([(it.address, it.size, it.gpu or 0, "") for it in layers], kind)
-    rows = [(it.address, BLOCK, it.gpu or 0, BLOCK, it.size // BLOCK) for it in layers]
-    return descs, (np.array(rows, np.uint64), kind)
-
-
-def finish(agent, handle):
-    state = agent.transfer(handle)
-    while state == "PROC":
-        state = agent.check_xfer_state(handle)
-    return state
+agents = pair.agents
 
 
 @pytest.mark.parametrize("operation", ["READ", "WRITE"])
@@ -135,7 +113,6 @@ def test_deregistered_memory_is_out_of_a_peers_reach(agents):
     far.deregister_memory(far.get_reg_descs([(layers[0].address, BLOCK, 0, "")], "DRAM"))
     with pytest.raises(nixl.nixlRemoteDisconnectError):
         write(layers[0])
-    near.add_remote_agent(far.get_agent_metadata())
     assert write(layers[1]) == "DONE"
     assert not layers[0].read().any()
     assert np.array_equal(layers[1].read(), source.read())
@@ -156,19 +133,17 @@ def test_a_refused_notification_does_not_lose_the_next(monkeypatch):
         monkeypatch.setenv("GPUFERRY_RUN_DIR", daemon.run_dir)
         agent = nixl.nixl_agent("a")
         agent.send_notif("a", bytes(200))
-        eventually(agent._peer("a")._last.done)
+        eventually(lambda: agent.agent._network.outbox.failures)
         with pytest.raises(nixl.nixlBackendError, match="max_notification_bytes"):
             agent.send_notif("a", b"next")
         assert eventually(agent.get_new_notifs) == {"a": [b"next"]}
 
 
-def test_a_peer_removed_during_a_handshake_can_be_added_again(agents, monkeypatch):
+def test_a_peer_removed_during_a_handshake_is_added_all_the_same(agents, monkeypatch):
     near, far = agents
     near.add_remote_agent(metadata := far.get_agent_metadata())
-    monkeypatch.setattr(near._peer("far"), "load", lambda _: near.remove_remote_agent("far"))
-    with pytest.raises(nixl.nixlRemoteDisconnectError):
-        near.add_remote_agent(metadata)
-    assert not near.check_remote_metadata("far")
+    peer = near.agent._network.peers.named("far")
+    monkeypatch.setattr(peer, "load", lambda _: near.remove_remote_agent("far"))
     near.send_notif(near.add_remote_agent(metadata), b"again")
     assert eventually(far.get_new_notifs) == {"near": [b"again"]}
 
@@ -197,8 +172,10 @@ def test_a_dead_peer_is_a_disconnect_and_is_forgotten(agents, far_daemon):
         finish(near, handle)
     near.release_xfer_handle(handle)
     assert not near.check_remote_metadata("doomed")
+    near.add_remote_agent(bytes.fromhex(metadata))
     with pytest.raises(nixl.nixlRemoteDisconnectError):
-        near.add_remote_agent(bytes.fromhex(metadata))
+        finish(near, near.initialize_xfer("READ", ours, theirs, "doomed"))
+    assert not near.check_remote_metadata("doomed")
 
 
 def test_agents_ride_through_a_restart(monkeypatch):
@@ -222,8 +199,9 @@ def test_agents_ride_through_a_restart(monkeypatch):
 def test_what_it_lacks_and_bad_memory_are_named(agents):
     agent, host = agents[0], np.zeros(9)
     for error, cause, attempt in (
-        (nixl.nixlNotSupportedError, "query_memory", lambda: agent.query_memory),
-        (nixl.nixlNotSupportedError, "nixlAgentConfig", lambda: nixl.nixlBind.nixlAgentConfig),
+        (nixl.nixlNotSupportedError, "GPU device API", lambda: agent.prep_mem_view(None)),
+        (nixl.nixlInvalidParamError, "etcd", agent.send_local_metadata),
+        (nixl.nixlNotFoundError, "OBJ", lambda: agent.create_backend("OBJ")),
         (
             nixl.nixlNotSupportedError,
             "FILE",
@@ -239,11 +217,14 @@ def test_what_it_lacks_and_bad_memory_are_named(agents):
             "not a GPU's",
             lambda: agent.register_memory([(host.ctypes.data, 9, 0, "")], "VRAM"),
         ),
-        (nixl.nixlMismatchError, "serialized", lambda: agent.deserialize_descs(b"\x80\x04K\x01.")),
+        (
+            nixl.nixlMismatchError,
+            "getpid",
+            lambda: agent.deserialize_descs(pickle.dumps(os.getpid)),
+        ),
     ):
         with pytest.raises(error, match=cause):
             attempt()
-    assert not hasattr(agent, "prep_mem_view")
 
 
 def test_run_reaches_children_and_passes_arguments_and_status_on():

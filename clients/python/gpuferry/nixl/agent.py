@@ -1,73 +1,65 @@
-"""Offer NIXL's agent, as one client of this node's daemon."""
+"""Offer the agent that most programs use, which gives names and objects to the low-level one's."""
 
-import enum
 import logging
 import threading
-import time
-import weakref
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import numpy as np
 
 import gpuferry
-from gpuferry.nixl import descriptors, errors, peers
-from gpuferry.nixl.descriptors import DescriptorList, Table, nixl_mem_t, nixlRegDList, nixlXferDList
-from gpuferry.nixl.errors import nixlInvalidParamError, nixlNotFoundError, translated
-from gpuferry.nixl.memory import (
-    Memory,
-    OwnMemory,
-    Registration,
-    Span,
-    Spans,
-    arrays_at,
-    nixl_prepped_dlist_handle,
+from gpuferry.nixl import descriptors, errors
+from gpuferry.nixl.bindings import nixlAgent, nixlAgentConfig
+from gpuferry.nixl.constants import (
+    DEFAULT_COMM_PORT,
+    DRAM_SEG,
+    NIXL_INIT_AGENT,
+    NIXL_READ,
+    NIXL_SUCCESS,
+    NIXL_WRITE,
+    nixl_xfer_op_t,
 )
-from gpuferry.nixl.peers import Peer
-from gpuferry.nixl.transfers import nixl_xfer_handle, nixlXferTelemetry
+from gpuferry.nixl.constants import nixl_thread_sync_t as nixl_thread_sync_t
+from gpuferry.nixl.descriptors import DescriptorList, nixlRegDList, nixlRemoteDList, nixlXferDList
+from gpuferry.nixl.handles import nixl_prepped_dlist_handle, nixl_xfer_handle
+from gpuferry.nixl.requests import nixlXferTelemetry
 
 log = logging.getLogger(__name__)
 
-# Long enough for Kubernetes to replace a pod whose image it has.
-_RECONNECT_SECONDS = 60
-_LAST_NOTES_SECONDS = 5
-#: NIXL's back ends for networks. Whichever a caller asks for, the daemon moves the bytes.
-_PLUGINS = "LIBFABRIC", "UCX"
+List = TypeVar("List", bound=DescriptorList)
+#: What each back end calls the parameter that `num_threads` sets.
+_THREADS = {"UCX": "num_threads", "LIBFABRIC": "num_threads", "GDS_MT": "thread_count"}
 
 
-class nixl_thread_sync_t(enum.Enum):
-    """NIXL's locking modes. They are accepted and have no effect."""
-
-    NIXL_THREAD_SYNC_NONE = NIXL_THREAD_SYNC_DEFAULT = 0
-    NIXL_THREAD_SYNC_STRICT = 1
-    NIXL_THREAD_SYNC_RW = 2
+def _alias(name: str) -> Any:
+    return property(lambda self: getattr(self, name), lambda self, to: setattr(self, name, to))
 
 
 @dataclass
 class nixl_agent_config:
-    """NIXL's settings for an agent. Only `backends` and `capture_telemetry` have an effect.
-
-    An agent is always thread-safe.
-    """
+    """NIXL's settings for an agent, which here always has a progress thread and is thread-safe."""
 
     enable_prog_thread: bool = True
     enable_listen_thread: bool = False
-    listen_port: int = 8888
+    listen_port: int = DEFAULT_COMM_PORT
     capture_telemetry: bool = False
     num_threads: int = 0
-    backends: Sequence[str] = ("UCX",)
+    backends: Sequence[str] = field(default_factory=lambda: ["UCX"])
     sync_mode: nixl_thread_sync_t | None = None
+
+    # NIXL keeps three of the arguments under other names.
+    enable_pthread = _alias("enable_prog_thread")
+    enable_listen = _alias("enable_listen_thread")
+    port = _alias("listen_port")
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.sync_mode, nixl_thread_sync_t | None):
+            raise TypeError(f"sync_mode: must be a nixl_thread_sync_t, not {self.sync_mode!r}")
 
 
 class nixl_agent:
-    """NIXL's agent, with NIXL's methods. Arguments that choose among back ends are ignored.
-
-    It owns a gpuferry client, and through that a region for each call of `register_memory`. NIXL
-    has no call that closes an agent, so the client is closed when the agent is collected or the
-    process exits.
-    """
+    """NIXL's agent. Its state is in `agent`, the low-level one, which SGLang replaces."""
 
     def __init__(
         self,
@@ -75,92 +67,112 @@ class nixl_agent:
         nixl_conf: nixl_agent_config | None = None,
         instantiate_all: bool = False,
     ) -> None:
-        if not agent_name or "\0" in agent_name:
-            raise nixlInvalidParamError("agent_name: must not be empty, or hold a null")
-        self.name, self._config = agent_name, nixl_conf or nixl_agent_config()
-        self.backends: dict[str, int] = {}
-        #: By sender, the notifications that `check_remote_xfer_done` has taken and not yet matched.
+        config = nixl_conf or nixl_agent_config()
+        settings = nixlAgentConfig(config.enable_pthread, config.enable_listen, config.port)
+        settings.captureTelemetry = config.capture_telemetry
+        self.name, self.agent = agent_name, nixlAgent(agent_name, settings)
+        #: By sender, the notifications that `update_notifs` has taken and nobody has matched.
         self.notifs: dict[str, list[bytes]] = {}
-        for backend in self._config.backends:
-            if backend in _PLUGINS:
-                self.create_backend(backend)
+        self._notifs_lock = threading.RLock()
+        self.nixl_mems = dict(descriptors.KINDS)
+        self.nixl_ops = {"WRITE": NIXL_WRITE, "READ": NIXL_READ}
+        self.plugin_list = self.agent.getAvailPlugins()
+        #: These five are by a back end's name. Those of plug-ins fill as they are asked for.
+        self.backends: dict[str, int] = {}
+        self.backend_mems: dict[str, list[str]] = {}
+        self.backend_options: dict[str, dict[str, str]] = {}
+        self.plugin_mem_types: dict[str, list[str]] = {}
+        self.plugin_b_options: dict[str, dict[str, str]] = {}
+        for name in self.plugin_list if instantiate_all and not nixl_conf else config.backends:
+            if name not in self.plugin_list:
+                log.warning("gpuferry's NIXL adapter has no back end %r", name)
+            elif config.num_threads > 0 and name in _THREADS:
+                self.create_backend(name, {_THREADS[name]: str(config.num_threads)})
             else:
-                log.warning("gpuferry's NIXL adapter has no back end %r", backend)
-        self._memory, self._lock = OwnMemory(agent_name), threading.RLock()
-        #: By mailbox, the latest notification, which follows the others. It outlives its peer.
-        self._last_notes: dict[str, gpuferry.Transfer] = {}
-        with translated():
-            self._client = _connect()
-            weakref.finalize(self, _close, self._client, self._last_notes)
-            # A notification is always addressed to a region, so peers send theirs to this empty
-            # one.
-            self._mailbox, self._inbox = self._client.allocate(0), peers.Inbox(self._client)
-            self._token = self._mailbox.share(write=True)
-            self._peers = {agent_name: self._new_peer(self._memory, self._token)}
+                self.create_backend(name)
 
     def __getattr__(self, name: str) -> Any:
         raise errors.Missing(f"nixl_agent.{name}")
 
+    @property
+    def _client(self) -> gpuferry.Client:
+        return self.agent._network.client
+
+    # Back ends.
+
+    def _numbers(self, backends: Sequence[str]) -> Sequence[int]:
+        return [self.backends[name] for name in backends] if backends else ()
+
+    def _plugin(self, name: str) -> tuple[dict[str, str], list[str]]:
+        if name not in self.plugin_list:
+            return {}, []
+        parameters, kinds = self.agent.getPluginParams(name)
+        self.plugin_b_options[name], self.plugin_mem_types[name] = parameters, kinds
+        return parameters, kinds
+
     def get_plugin_list(self) -> list[str]:
-        return list(_PLUGINS)
+        return self.plugin_list
+
+    def get_plugin_mem_types(self, backend: str) -> list[str]:
+        return self._plugin(backend)[1]
+
+    def get_plugin_params(self, backend: str) -> dict[str, str]:
+        return self._plugin(backend)[0]
+
+    def get_backend_mem_types(self, backend: str) -> list[str]:
+        return self.backend_mems.get(backend, [])
+
+    def get_backend_params(self, backend: str) -> dict[str, str]:
+        return self.backend_options.get(backend, {})
 
     def create_backend(self, backend: str, initParams: dict[str, str] | None = None) -> None:
-        if backend not in _PLUGINS:
-            raise nixlNotFoundError(f"gpuferry's NIXL adapter has no back end {backend!r}")
-        if backend in self.backends:
-            raise nixlInvalidParamError(f"the back end {backend} has already been created")
-        self.backends[backend] = len(self.backends) + 1
+        number = self.backends[backend] = self.agent.createBackend(backend, initParams or {})
+        parameters, kinds = self.agent.getBackendParams(number)
+        self.backend_options[backend], self.backend_mems[backend] = parameters, kinds
 
-    # Memory.
+    # Descriptors and memory.
 
-    def get_reg_descs(self, descs: Any, mem_type: str | None = None) -> nixlRegDList:
-        return nixlRegDList.of(descs, mem_type)
+    def get_reg_descs(self, descs: Any, mem_type: str | None = None) -> Any:
+        """A `nixlRegDList`. As in NIXL, most mistakes are logged and give None."""
+        return _listed_or_none(nixlRegDList, descs, mem_type)
 
-    def get_xfer_descs(self, descs: Any, mem_type: str | None = None) -> nixlXferDList:
-        return nixlXferDList.of(descs, mem_type)
+    def get_xfer_descs(self, descs: Any, mem_type: str | None = None) -> Any:
+        """The same for a `nixlXferDList`."""
+        return _listed_or_none(nixlXferDList, descs, mem_type)
 
-    def get_serialized_descs(self, descs: DescriptorList) -> bytes:
+    def get_remote_descs(self, descs: Any, mem_type: str | None = None) -> Any:
+        """The same for a `nixlRemoteDList`."""
+        return _listed_or_none(nixlRemoteDList, descs, mem_type)
+
+    def get_serialized_descs(self, descs: Any) -> bytes:
         return descriptors.serialize(descs)
 
-    def deserialize_descs(self, serialized_descs: bytes) -> DescriptorList:
+    def deserialize_descs(self, serialized_descs: bytes) -> Any:
         return descriptors.deserialize(serialized_descs)
 
     def register_memory(
         self, reg_list: Any, mem_type: str | None = None, backends: Sequence[str] = ()
     ) -> nixlRegDList:
-        descs = nixlRegDList.of(reg_list, mem_type)
-        # Register the tensors themselves if we were given any. Unlike bare addresses, they let the
-        # client notice when their memory has been freed or moved.
-        self._register(descs.kind, descs.table, descriptors.tensors_in(reg_list))
+        descs = _listed(nixlRegDList, reg_list, mem_type)
+        self.agent._register(descs, self._numbers(backends), descriptors.tensors_in(reg_list))
         return descs
 
-    def _register(self, kind: nixl_mem_t, table: Table, tensors: Sequence[Any] = ()) -> None:
-        with translated():
-            region = self._client.register(list(tensors) or arrays_at(kind, table))
-            for number, part in enumerate(region.parts):
-                if kind == nixl_mem_t.VRAM_SEG and part.device == "cpu" and part.shape[0]:
-                    region.close()
-                    raise nixlInvalidParamError(f"descriptor {number}: it is not a GPU's memory")
-            made = Registration(region, region.share(write=True), kind, table)
-        with self._lock:
-            self._memory.add(made)
-
     def deregister_memory(self, dereg_list: nixlRegDList, backends: Sequence[str] = ()) -> None:
-        """Deregister descriptors. On return, nobody reaches their memory.
+        self.agent.deregisterMem(_listed(nixlRegDList, dereg_list), self._numbers(backends))
 
-        A region can only be closed whole. So other descriptors from the same `register_memory` call
-        are registered again, under a new token.
-        """
-        descs = nixlRegDList.of(dereg_list, None)
-        with self._lock:
-            for registration, kept in self._memory.without(descs.kind, descs.table).items():
-                registration.closed = True
-                self._memory.remove(registration)
-                assert isinstance(registration.region, gpuferry.Region)
-                with translated():
-                    registration.region.close()
-                if kept.any():
-                    self._register(descs.kind, registration.table[kept])
+    def query_memory(
+        self, reg_list: Any, backend: str, mem_type: str | None = None
+    ) -> list[dict[str, str] | None]:
+        if backend not in self.backends:
+            raise ValueError(f"backend: {backend!r} is not among {list(self.backends)}")
+        descs = _listed(nixlRegDList, reg_list, mem_type)
+        return self.agent.queryMem(descs, self.backends[backend])
+
+    def prep_mem_view(self, dlist: Any, *, backends: Sequence[str] | None = None) -> int:
+        return self.agent.prepMemView(dlist, self._numbers(backends or ()))
+
+    def release_mem_view(self, mvh: int) -> None:
+        self.agent.releaseMemView(mvh)
 
     # Peers.
 
@@ -169,53 +181,54 @@ class nixl_agent:
 
         It holds tokens, so whoever has it can read and write all that is registered.
         """
-        return peers.describe(self._memory, self._token)
+        return self.agent.getLocalMD()
+
+    def get_partial_agent_metadata(
+        self, descs: nixlRegDList, inc_conn_info: bool = False, backends: Sequence[str] = ()
+    ) -> bytes:
+        return self.agent.getLocalPartialMD(descs, inc_conn_info, self._numbers(backends))
 
     def add_remote_agent(self, metadata: bytes) -> bytes:
-        name, token, regions = peers.read_metadata(metadata)
-        if name == self.name:
-            raise nixlInvalidParamError("an agent cannot add itself")
-        with translated(with_peer=True):
-            peer = self._peers.get(name)
-            if peer is None or peer.token != token:
-                peer = self._new_peer(Memory(name), token)
-            peer.load(regions)
-        with self._lock:
-            # While the peer was loading, another thread's failed transfer may have removed it.
-            if peer.memory.removed:
-                raise errors.nixlRemoteDisconnectError(f"agent {name!r} was removed meanwhile")
-            if self._peers.get(name) is not peer:
-                self.remove_remote_agent(name)
-                self._peers[name] = peer
-        return name.encode()
-
-    def _new_peer(self, memory: Memory, token: str) -> Peer:
-        return Peer(self._client, self.name, self._mailbox, memory, token, self._last_notes)
-
-    def _peer(self, name: str | bytes) -> Peer:
-        if (peer := self._peers.get(_text(name))) is None:
-            raise nixlNotFoundError(f"no agent {_text(name)!r} has been added")
-        return peer
+        return self.agent.loadRemoteMD(metadata)
 
     def remove_remote_agent(self, agent: str | bytes) -> None:
-        if peer := self._peers.get(_text(agent)):
-            self._forget(peer)
-
-    def _forget(self, peer: Peer) -> None:
-        with self._lock:
-            if peer.memory is not self._memory and not peer.memory.removed:
-                peer.memory.removed = True
-                del self._peers[peer.memory.name]
-                if (last := self._last_notes.get(peer.token)) and last.done():
-                    del self._last_notes[peer.token]
+        self.agent.invalidateRemoteMD(agent)
 
     def check_remote_metadata(self, agent: str | bytes, descs: nixlXferDList | None = None) -> bool:
-        with suppress(nixlNotFoundError):
-            memory = self._peer(agent).memory
-            return descs is None or descs.isEmpty() or bool(memory.locate(descs.kind, descs.table))
-        return False
+        return self.agent.checkRemoteMD(agent, descs or nixlXferDList(DRAM_SEG)) is NIXL_SUCCESS
+
+    def make_connection(self, remote_agent: str | bytes, backends: Sequence[str] = ()) -> None:
+        self.agent.makeConnection(remote_agent, self._numbers(backends))
+
+    def send_local_metadata(self, ip_addr: str = "", port: int = DEFAULT_COMM_PORT) -> None:
+        self.agent.sendLocalMD(ip_addr, port)
+
+    def send_partial_agent_metadata(
+        self,
+        descs: nixlRegDList,
+        inc_conn_info: bool = False,
+        backends: Sequence[str] = (),
+        ip_addr: str = "",
+        port: int = DEFAULT_COMM_PORT,
+        label: str = "",
+    ) -> None:
+        numbers = self._numbers(backends)
+        self.agent.sendLocalPartialMD(descs, inc_conn_info, numbers, ip_addr, port, label)
+
+    def fetch_remote_metadata(
+        self, remote_agent: str, ip_addr: str = "", port: int = DEFAULT_COMM_PORT, label: str = ""
+    ) -> None:
+        self.agent.fetchRemoteMD(remote_agent, ip_addr, port, label)
+
+    def invalidate_local_metadata(self, ip_addr: str = "", port: int = DEFAULT_COMM_PORT) -> None:
+        self.agent.invalidateLocalMD(ip_addr, port)
 
     # Transfers.
+
+    def _operation(self, name: str) -> nixl_xfer_op_t:
+        if name not in self.nixl_ops:
+            raise errors.both(KeyError)(f"operation: {name!r} is not 'READ' or 'WRITE'")
+        return self.nixl_ops[name]
 
     def prep_xfer_dlist(
         self,
@@ -224,14 +237,14 @@ class nixl_agent:
         mem_type: str | None = None,
         backends: Sequence[str] = (),
     ) -> nixl_prepped_dlist_handle:
-        local = _text(agent_name) in ("NIXL_INIT_AGENT", "")
-        memory = self._memory if local else self._peer(agent_name).memory
+        name = NIXL_INIT_AGENT if agent_name == "NIXL_INIT_AGENT" else agent_name
+        descs: tuple[Any, ...]
         if isinstance(xfer_list, np.ndarray) and xfer_list.shape[1:] == (5,):
-            kind, table = descriptors.kind_named(mem_type), descriptors.table_of(xfer_list, 5)
+            descs = descriptors.kind_named(mem_type), xfer_list
         else:
-            descs = nixlXferDList.of(xfer_list, mem_type)
-            kind, table = descs.kind, descs.table
-        return nixl_prepped_dlist_handle(memory, local, kind, table)
+            descs = (_listed(nixlXferDList, xfer_list, mem_type),)
+        number = self.agent.prepXferDlist(name, *descs, self._numbers(backends))
+        return nixl_prepped_dlist_handle(self.agent, number)
 
     def make_prepped_xfer(
         self,
@@ -244,12 +257,17 @@ class nixl_agent:
         backends: Sequence[str] = (),
         skip_desc_merge: bool = False,
     ) -> nixl_xfer_handle:
-        if not local_xfer_side.local or remote_xfer_side.local:
-            raise nixlInvalidParamError("the first list must be NIXL_INIT_AGENT's, and only that")
-        if (far := remote_xfer_side.memory).removed:
-            raise nixlNotFoundError(f"agent {far.name!r} has been removed")
-        sides = local_xfer_side.pick(local_indices), remote_xfer_side.pick(remote_indices)
-        return self._handle(operation, *sides, self._peer(far.name), notif_msg)
+        number = self.agent.makeXferReq(
+            self._operation(operation),
+            local_xfer_side._handle,
+            local_indices,
+            remote_xfer_side._handle,
+            remote_indices,
+            notif_msg,
+            self._numbers(backends),
+            skip_desc_merge,
+        )
+        return nixl_xfer_handle(self.agent, number)
 
     def initialize_xfer(
         self,
@@ -260,40 +278,30 @@ class nixl_agent:
         notif_msg: bytes | str = b"",
         backends: Sequence[str] = (),
     ) -> nixl_xfer_handle:
-        peer = self._peer(remote_agent)
-        ours, theirs = (nixlXferDList.of(descs, None) for descs in (local_descs, remote_descs))
-        near = self._memory.locate(ours.kind, ours.table)
-        far = peer.memory.locate(theirs.kind, theirs.table)
-        if ours.descCount() == theirs.descCount() == 1:
-            return self._handle(operation, near.one(0), far.one(0), peer, notif_msg)
-        return self._handle(operation, near, far, peer, notif_msg)
-
-    def _handle(
-        self,
-        operation: str,
-        ours: Spans | Span,
-        theirs: Spans | Span,
-        peer: Peer,
-        note: bytes | str,
-    ) -> nixl_xfer_handle:
-        if operation not in ("READ", "WRITE"):
-            raise nixlInvalidParamError(f"operation: {operation!r} is not 'READ' or 'WRITE'")
-        writing = operation == "WRITE"
-        return nixl_xfer_handle(
-            self._client, writing, ours, theirs, peer, _bytes(note), self._forget
+        direction = self._operation(operation)
+        ours, theirs = _listed(nixlXferDList, local_descs), _listed(nixlXferDList, remote_descs)
+        number = self.agent.createXferReq(
+            direction, ours, theirs, remote_agent, notif_msg, self._numbers(backends)
         )
+        return nixl_xfer_handle(self.agent, number)
 
     def transfer(self, handle: nixl_xfer_handle, notif_msg: bytes | str = b"") -> str:
-        handle.note = _bytes(notif_msg) or handle.note
-        return handle.post()
+        self.agent.postXferReq(handle._handle, notif_msg)
+        return "PROC"
 
     def check_xfer_state(self, handle: nixl_xfer_handle) -> str:
-        return handle.state()
+        return "DONE" if self.agent.getXferStatus(handle._handle) is NIXL_SUCCESS else "PROC"
 
     def get_xfer_telemetry(self, handle: nixl_xfer_handle) -> nixlXferTelemetry:
-        if not self._config.capture_telemetry:
-            raise errors.nixlNoTelemetryError("the agent was made without capture_telemetry")
-        return handle.telemetry()
+        return self.agent.getXferTelemetry(handle._handle)
+
+    def estimate_xfer_cost(self, req_handle: nixl_xfer_handle) -> tuple[int, int, str]:
+        duration, margin, _ = self.agent.estimateXferCost(req_handle._handle)
+        return duration, margin, "UNKNOWN"
+
+    def query_xfer_backend(self, handle: nixl_xfer_handle) -> str:
+        names = {number: name for name, number in self.backends.items()}
+        return names[self.agent.queryXferBackend(handle._handle)]
 
     def release_xfer_handle(self, handle: nixl_xfer_handle) -> None:
         handle.release()
@@ -306,11 +314,17 @@ class nixl_agent:
     def send_notif(
         self, remote_agent_name: str | bytes, notif_msg: bytes | str, backend: str | None = None
     ) -> None:
-        with self._lock:
-            self._peer(remote_agent_name).notify(_bytes(notif_msg))
+        self.agent.genNotif(
+            remote_agent_name, notif_msg, [self.backends[backend]] if backend else ()
+        )
 
     def get_new_notifs(self, backends: Sequence[str] = ()) -> dict[str, list[bytes]]:
-        return self._inbox.take()
+        return self.agent.getNotifs({}, self._numbers(backends))
+
+    def update_notifs(self, backends: Sequence[str] = ()) -> dict[str, list[bytes]]:
+        with self._notifs_lock:
+            self.notifs = self.agent.getNotifs(self.notifs, self._numbers(backends))
+            return self.notifs
 
     def check_remote_xfer_done(
         self,
@@ -319,10 +333,9 @@ class nixl_agent:
         backends: Sequence[str] = (),
         tag_is_prefix: bool = True,
     ) -> bool:
-        with self._lock:
-            for sender, notes in self.get_new_notifs().items():
-                self.notifs.setdefault(sender, []).extend(notes)
-            notes = self.notifs.get(_text(remote_agent_name), [])
+        name = descriptors.as_bytes(remote_agent_name, "remote_agent_name").decode()
+        with self._notifs_lock:
+            notes = self.update_notifs(backends).get(name, [])
             for position, note in enumerate(notes):
                 if note.startswith(lookup_tag) if tag_is_prefix else lookup_tag in note:
                     del notes[position]
@@ -330,28 +343,42 @@ class nixl_agent:
         return False
 
 
-def _text(name: str | bytes) -> str:
-    return name.decode() if isinstance(name, bytes) else name
-
-
-def _bytes(note: bytes | str) -> bytes:
-    return note.encode() if isinstance(note, str) else bytes(note)
-
-
-def _connect() -> gpuferry.Client:
-    """NIXL has no daemon that could restart, so a program written for it must not notice ours."""
+def _convert(kind: type[List], descs: Any, mem_type: str | None) -> List | str:
+    """A list from tensors, tuples or an array, or else what is wrong with them."""
+    if isinstance(descs, kind):
+        return descs
+    if isinstance(descs, DescriptorList):
+        return f"need a {kind.__name__}, not a {type(descs).__name__}"
+    if kind is not nixlRemoteDList and (tensors := descriptors.tensors_in(descs)):
+        if len({it.device for it in tensors}) > 1 or not all(it.is_contiguous() for it in tensors):
+            return "tensors: must be contiguous, and on one device"
+        rows = [(it.data_ptr(), it.nbytes, it.device.index or 0) for it in tensors]
+        memory = "DRAM" if tensors[0].device.type == "cpu" else "VRAM"
+        return kind(descriptors.kind_named(memory), np.array(rows))
     try:
-        return gpuferry.connect(reconnect=_RECONNECT_SECONDS)
-    except gpuferry.Unsupported as error:
-        log.warning("a restart of the daemon will end this agent: %s", str(error))
-        return gpuferry.connect()
+        first = descs[0]
+    except (TypeError, IndexError) as error:
+        wrong = errors.both(TypeError) if isinstance(error, TypeError) else errors.both(IndexError)
+        raise wrong(f"descriptors: need at least one: {error}") from None
+    if isinstance(descs, np.ndarray):
+        fits = descs.shape[1:] == (3,) and kind is not nixlRemoteDList
+    else:
+        fits = isinstance(first, tuple) and len(first) == kind._WIDTH
+    if not fits:
+        return f"descriptors: need tensors, tuples of {kind._WIDTH} or an array of N x 3"
+    if mem_type is None:
+        return "mem_type: needed, unless the descriptors are tensors"
+    return kind(descriptors.kind_named(mem_type), descs)
 
 
-def _close(client: gpuferry.Client, last_notes: dict[str, gpuferry.Transfer]) -> None:
-    """Closing cancels transfers, so the notifications get a moment to arrive first."""
-    deadline = time.monotonic() + _LAST_NOTES_SECONDS
-    for transfer in list(last_notes.values()):
-        with suppress(gpuferry.Error, TimeoutError):
-            transfer.wait(max(0, deadline - time.monotonic()))
-    with suppress(gpuferry.Error, TimeoutError):
-        client.close()
+def _listed(kind: type[List], descs: Any, mem_type: str | None = None) -> List:
+    if isinstance(made := _convert(kind, descs, mem_type), str):
+        raise errors.both(TypeError)(made)
+    return made
+
+
+def _listed_or_none(kind: type[List], descs: Any, mem_type: str | None) -> List | None:
+    if isinstance(made := _convert(kind, descs, mem_type), str):
+        log.error("%s", made)
+        return None
+    return made

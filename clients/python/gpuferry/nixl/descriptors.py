@@ -1,6 +1,8 @@
-"""Convert whatever NIXL accepts as descriptors into tables of (address, length, device)."""
+"""Offer NIXL's descriptor lists, as tables of (address, length, device)."""
 
-import enum
+import io
+import operator
+import pickle
 import sys
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self, TypeAlias
@@ -8,48 +10,51 @@ from typing import Any, ClassVar, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuferry.nixl.errors import Missing, nixlInvalidParamError, nixlMismatchError
+from gpuferry.nixl.constants import nixl_mem_t as nixl_mem_t
+from gpuferry.nixl.errors import Missing, both, nixlMismatchError, nixlNotFoundError
 
 #: Integers, usually with one row or one entry for each descriptor.
 Table: TypeAlias = NDArray[np.int64]
 
-
-class nixl_mem_t(enum.IntEnum):
-    """The kinds of memory that the adapter offers: the host's and a GPU's."""
-
-    DRAM_SEG = 0
-    VRAM_SEG = 1
-
-
-_KINDS = {
-    **dict.fromkeys(("DRAM", "cpu"), nixl_mem_t.DRAM_SEG),
-    **dict.fromkeys(("VRAM", "cuda"), nixl_mem_t.VRAM_SEG),
+KINDS = {
+    "DRAM": nixl_mem_t.DRAM_SEG,
+    "VRAM": nixl_mem_t.VRAM_SEG,
+    "FILE": nixl_mem_t.FILE_SEG,
+    "BLOCK": nixl_mem_t.BLK_SEG,
+    "OBJ": nixl_mem_t.OBJ_SEG,
+    "cpu": nixl_mem_t.DRAM_SEG,
+    "cuda": nixl_mem_t.VRAM_SEG,
 }
 
 
 def kind_named(name: str | None) -> nixl_mem_t:
     if name is None:
-        raise nixlInvalidParamError("mem_type: needed, unless the descriptors are tensors")
-    if name not in _KINDS:
-        raise Missing(f"the memory type {name!r}, only DRAM and VRAM")
-    return _KINDS[name]
+        raise both(ValueError)("mem_type: needed, unless the descriptors are tensors")
+    if name not in KINDS:
+        raise both(KeyError, Missing)(f"the memory type {name!r}")
+    return KINDS[name]
 
 
 def table_of(rows: Any, width: int) -> Table:
-    """Copy rows of `width` integers into a table.
+    """Copy rows of `width` unsigned integers into a table.
 
     A number that needs all 64 bits turns negative, and is later refused as lying outside any
     memory.
     """
-    try:
-        table = np.array(rows) if len(rows) else np.zeros((0, width), np.int64)
-    except ValueError as error:
-        raise nixlInvalidParamError(f"descriptors: {error}") from None
-    if table.ndim != 2 or table.shape[1] != width or table.dtype.kind not in "iu":
-        raise nixlInvalidParamError(
-            f"descriptors: need N x {width} integers, not {table.shape} of {table.dtype}"
+    if not isinstance(rows, np.ndarray):
+        try:
+            numbers = [operator.index(number) for row in rows for number in row]
+            if min(numbers, default=0) < 0:
+                raise OverflowError("one is negative")
+            rows = np.array(numbers, np.uint64).reshape(len(rows), width)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise both(RuntimeError)(f"descriptors: need unsigned integers: {error}") from None
+    elif rows.shape[1:] != (width,) or rows.dtype.kind not in "iu" or rows.itemsize != 8:
+        raise both(ValueError)(
+            f"descriptors: need N x {width} of uint64 or int64, not {rows.shape} of {rows.dtype}"
         )
-    return table.astype(np.int64, copy=False)
+    table: Table = rows.astype(np.int64)
+    return table
 
 
 def tensors_in(descs: Any) -> list[Any]:
@@ -64,64 +69,135 @@ def tensors_in(descs: Any) -> list[Any]:
     )
 
 
-class DescriptorList:
-    """Descriptors of one kind of memory, as a table of its own.
+def as_bytes(text: Any, what: str) -> bytes:
+    """Wherever NIXL takes a string, it takes bytes too."""
+    if isinstance(text, str):
+        return text.encode()
+    if not isinstance(text, bytes | bytearray | memoryview):
+        raise TypeError(f"{what}: must be bytes or a str, not {type(text).__name__}")
+    return bytes(text)
 
-    Like NIXL's lists, it has no `len` and is true even when empty.
+
+class DescriptorList:
+    """Descriptors of one kind of memory.
+
+    Like NIXL's lists, it has no `len` and is true even when empty. A `table` that has been
+    taken never changes, so whoever keeps it need not copy it.
     """
 
     #: The length of one descriptor's tuple in NIXL's API.
     _WIDTH: ClassVar[int]
+    #: Somebody may hold the table, so it must be copied before it is changed.
+    _taken = True
 
-    def __init__(self, kind: nixl_mem_t, descs: Sequence[Any] | NDArray[Any] = ()) -> None:
+    def __init__(self, type: nixl_mem_t, descs: Any = 0, *, init_size: int = 0) -> None:
+        """`descs` is a list of tuples, an array, or a number of empty descriptors."""
+        self.kind = nixl_mem_t(type)
+        if isinstance(descs, int | np.integer):
+            descs = np.zeros((descs or init_size, 3), np.int64)
+        #: For tuples of four, each descriptor's last field.
+        self.texts: list[bytes] = [b""] * len(descs) if self._WIDTH == 4 else []
         if not isinstance(descs, np.ndarray):
-            if any(not isinstance(row, tuple) or len(row) != self._WIDTH for row in descs):
-                raise nixlInvalidParamError(f"descriptors: need tuples of {self._WIDTH}")
-            descs = [row[:3] for row in descs]
-        self.kind, self.table = nixl_mem_t(kind), table_of(descs, 3)
+            for row in descs:
+                if not isinstance(row, tuple) or len(row) != self._WIDTH:
+                    wrong = ValueError if isinstance(row, tuple) else TypeError
+                    raise both(wrong)(f"descriptors: need tuples of {self._WIDTH}, not {row!r}")
+            if self._WIDTH == 4:
+                if not all(isinstance(row[3], str | bytes | bytearray) for row in descs):
+                    raise RuntimeError("descriptors: the fourth field must be a str or bytes")
+                self.texts = [as_bytes(row[3], "descriptors") for row in descs]
+                descs = [row[:3] for row in descs]
+        self._table = table_of(descs, 3)
+        #: Rows that follow the table's. Joining them one at a time would take quadratic time.
+        self._appended: list[Table] = []
 
-    @classmethod
-    def of(cls, descs: Any, mem_type: str | None) -> Self:
-        """Convert tensors, tuples or an array. A list of this class is returned as it is."""
-        if isinstance(descs, cls):
-            return descs
-        if not hasattr(descs, "__len__"):
-            raise nixlInvalidParamError(f"a {type(descs).__name__} is no {cls.__name__}")
-        if not (tensors := tensors_in(descs)):
-            return cls(kind_named(mem_type), descs)
-        descs = tensors
-        if len({it.device for it in descs}) > 1 or not all(it.is_contiguous() for it in descs):
-            raise nixlInvalidParamError("tensors: must be contiguous, and on one device")
-        rows = [(it.data_ptr(), it.nbytes, it.device.index or 0) for it in descs]
-        return cls(kind_named(descs[0].device.type), np.array(rows))
+    @property
+    def table(self) -> Table:
+        self._taken = True
+        return self._joined()
+
+    def _joined(self) -> Table:
+        if self._appended:
+            self._table, self._appended = np.concatenate([self._table, *self._appended]), []
+        return self._table
 
     def descCount(self) -> int:
-        return len(self.table)
+        return len(self._table) + len(self._appended)
 
     def isEmpty(self) -> bool:
-        return not len(self.table)
+        return not self.descCount()
 
     def getType(self) -> nixl_mem_t:
         return self.kind
 
+    def _one(self, desc: tuple[Any, ...]) -> Self:
+        if not isinstance(desc, tuple):
+            raise TypeError(f"a descriptor is a tuple, not a {type(desc).__name__}")
+        return type(self)(self.kind, [tuple(desc[field] for field in range(self._WIDTH))])
+
+    def append(self, desc: tuple[Any, ...]) -> None:
+        one = self._one(desc)
+        self._appended.append(one.table)
+        self.texts += one.texts
+
+    addDesc = append
+
+    def remDesc(self, position: int) -> None:
+        if not 0 <= position < self.descCount():
+            raise IndexError(f"there is no descriptor {position} among {self.descCount()}")
+        self._table = np.delete(self.table, position, axis=0)
+        del self.texts[position : position + 1]
+
+    def clear(self) -> None:
+        self._table, self._appended, self.texts = self._table[:0], [], []
+
+    def print(self) -> None:
+        print(f"DescList of mem type {int(self.kind)}")
+        for position in range(self.descCount()):
+            print("   ", self[position])
+
     def __getitem__(self, position: int) -> tuple[Any, ...]:
-        return (*self.table[position].tolist(), b"")[: self._WIDTH]
+        numbers = self._joined()[position].astype(np.uint64).tolist()
+        return (*numbers, self.texts[position]) if self.texts else tuple(numbers)
+
+    def __setitem__(self, position: int, desc: tuple[Any, ...]) -> None:
+        one, table = self._one(desc), self._joined()
+        if self._taken:
+            self._table, self._taken = table.copy(), False
+        self._table[position] = one.table[0]
+        if self.texts:
+            self.texts[position] = one.texts[0]
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, DescriptorList) and serialize(self) == serialize(other)
+        return type(other) is type(self) and self.__getstate__() == other.__getstate__()
 
     def __getattr__(self, name: str) -> Any:
         raise Missing(f"{type(self).__name__}.{name}")
 
+    def __getstate__(self) -> tuple[int, bytes, list[bytes]]:
+        return int(self.kind), self.table.astype("<i8").tobytes(), list(self.texts)
 
-class nixlXferDList(DescriptorList):
+    def __setstate__(self, state: tuple[int, bytes, list[bytes]]) -> None:
+        self.kind, self.texts, self._appended = nixl_mem_t(state[0]), state[2], []
+        self._table = np.frombuffer(state[1], "<i8").reshape(-1, 3)
+
+
+class _Searchable(DescriptorList):
+    def index(self, desc: tuple[Any, ...]) -> int:
+        """The position of the first descriptor with this address, length and device."""
+        if not (same := (self.table == self._one(desc).table).all(axis=1)).any():
+            raise nixlNotFoundError(f"the list has no descriptor {desc!r}")
+        return int(same.argmax())
+
+
+class nixlXferDList(_Searchable):
     """Descriptors of memory to transfer."""
 
     _WIDTH = 3
 
 
-class nixlRegDList(DescriptorList):
-    """Descriptors of memory to register. NIXL's fourth field is for storage, and is dropped."""
+class nixlRegDList(_Searchable):
+    """Descriptors of memory to register. The fourth field may name a file."""
 
     _WIDTH = 4
 
@@ -129,22 +205,35 @@ class nixlRegDList(DescriptorList):
         return nixlXferDList(self.kind, self.table)
 
 
-_HEADERS = {
-    b"gfdesc%c%c" % (letter, kind): (kind_of_list, kind)
-    for letter, kind_of_list in zip(b"xr", (nixlXferDList, nixlRegDList), strict=True)
-    for kind in nixl_mem_t
-}
+class nixlRemoteDList(DescriptorList):
+    """Descriptors whose fourth field names an agent. Only NIXL's GPU device API takes them."""
+
+    _WIDTH = 4
+
+    def __getitem__(self, position: int) -> tuple[Any, ...]:
+        *numbers, agent = super().__getitem__(position)
+        return *numbers, agent.decode()
+
+
+class _ListUnpickler(pickle.Unpickler):
+    """Serialized descriptors come from peers, so they may make lists but call nothing else."""
+
+    def find_class(self, module: str, name: str) -> type:
+        for kind in nixlXferDList, nixlRegDList, nixlRemoteDList:
+            if (module, name) == (kind.__module__, kind.__name__):
+                return kind
+        raise pickle.UnpicklingError(f"{module}.{name} is none of its descriptor lists")
 
 
 def serialize(descs: DescriptorList) -> bytes:
-    for header, meaning in _HEADERS.items():
-        if meaning == (type(descs), getattr(descs, "kind", None)):
-            return header + descs.table.astype("<i8").tobytes()
-    raise nixlInvalidParamError(f"a {type(descs).__name__} is no descriptor list")
+    return pickle.dumps(descs)
 
 
-def deserialize(data: bytes) -> DescriptorList:
-    if (header := bytes(data[:8])) not in _HEADERS or (len(data) - 8) % 24:
-        raise nixlMismatchError("these bytes are not from this adapter's get_serialized_descs")
-    kind_of_list, kind = _HEADERS[header]
-    return kind_of_list(kind, np.frombuffer(data, "<i8", offset=8).reshape(-1, 3))
+def deserialize(data: bytes) -> Any:
+    try:
+        return _ListUnpickler(io.BytesIO(data)).load()
+    except (pickle.UnpicklingError, EOFError, ValueError) as error:
+        kind = EOFError if isinstance(error, EOFError) else pickle.UnpicklingError
+        raise both(kind, nixlMismatchError)(
+            f"these bytes are not from this adapter's get_serialized_descs: {error}"
+        ) from None

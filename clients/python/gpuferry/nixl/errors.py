@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import gpuferry
 
@@ -67,6 +68,18 @@ class Missing(nixlNotSupportedError, AttributeError):
 
     def __init__(self, name: str) -> None:
         super().__init__(f"gpuferry's NIXL adapter does not offer {name}")
+
+
+@cache
+def both(
+    kind: type[Exception], released: type[Exception] = nixlInvalidParamError
+) -> type[Exception]:
+    """NIXL's class of exception, for a case in which release 0.1 raised another.
+
+    It has the name of NIXL's, and can be caught as either.
+    """
+    members = {"__module__": kind.__module__, "__reduce__": lambda error: (kind, error.args)}
+    return type(kind.__name__, (kind, released), members)
 
 
 _KINDS: dict[type[Exception], type[NixlError]] = {

@@ -2,21 +2,30 @@
 
 import ctypes
 import mmap
-from collections import Counter
+from bisect import bisect_left, insort
 from collections.abc import Sequence
-from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 import gpuferry
 from gpuferry.nixl.descriptors import Table, nixl_mem_t
 from gpuferry.nixl.errors import nixlInvalidParamError, nixlNotFoundError
+from gpuferry.nixl.handles import nixl_prepped_dlist_handle as nixl_prepped_dlist_handle
 
-# An address, with its device's number above it, makes one sortable key.
-_ADDRESS_BITS, _DEVICES = 54, 256
+# An address, with its device's number above it, makes one sortable number.
+ADDRESS_BITS, _DEVICES = 50, 4096
 _MS_ASYNC = 1
 _msync = ctypes.CDLL(None).msync
+# Up to this many descriptors are looked up one by one, which needs no index to be built.
+_FEW = 16
+
+#: A registered descriptor: its kind, device, address and length.
+Key: TypeAlias = tuple[int, int, int, int]
+
+
+def keys_of(kind: int, table: Table) -> list[Key]:
+    return [(kind, device, address, length) for address, length, device in table.tolist()]
 
 
 class _OnGpu:
@@ -35,12 +44,14 @@ def arrays_at(kind: nixl_mem_t, table: Table) -> list[Any]:
     """What `Client.register` takes for these descriptors."""
     arrays: list[Any] = []
     for number, (address, size, device) in enumerate(table.tolist()):
-        if not (0 <= address <= address + size < 1 << _ADDRESS_BITS and 0 <= device < _DEVICES):
+        if not (0 <= address <= address + size < 1 << ADDRESS_BITS and 0 <= device < _DEVICES):
             raise nixlInvalidParamError(f"descriptor {number}: it lies outside any memory")
         # For host memory, `msync` serves only as a test: it fails if any of the range is unmapped.
         skip = address % mmap.PAGESIZE
         if kind == nixl_mem_t.VRAM_SEG:
             arrays.append(_OnGpu(address, size))
+        elif not size:
+            arrays.append(np.zeros(0, np.uint8))
         elif _msync(ctypes.c_void_p(address - skip), ctypes.c_size_t(skip + size), _MS_ASYNC):
             raise nixlInvalidParamError(f"descriptor {number}: no memory is mapped at {address:#x}")
         else:
@@ -49,21 +60,38 @@ def arrays_at(kind: nixl_mem_t, table: Table) -> list[Any]:
 
 
 class Registration:
-    """One call of `register_memory`, here or at a peer: a region with a part for each descriptor.
+    """Descriptors that were registered together, here or at a peer: a region with a part for each.
 
-    The agent that registered the memory closes the region when it deregisters, and sets `closed`.
+    A peer's has no `region` until its token has been opened. `closed` is set once the region is
+    known to have ended.
     """
 
     def __init__(
         self,
-        region: gpuferry.Region | gpuferry.RemoteRegion,
+        region: gpuferry.Region | gpuferry.RemoteRegion | None,
         token: str,
-        kind: nixl_mem_t,
-        table: Table,
+        keys: Sequence[Key] = (),
     ) -> None:
-        self.region, self.token, self.kind, self.table = region, token, kind, table
-        self.closed = False
-        self.part = cache(region.part)
+        self.region, self.token, self.closed = region, token, False
+        #: By position, the descriptor of each part. Partial metadata names only some.
+        self.keys = dict(enumerate(keys))
+        #: For our own: the tensors that were given as descriptors, if any were.
+        self.tensors: Sequence[Any] = ()
+        #: For our own: its entry in metadata, once that has been asked for.
+        self.entry = b""
+        #: For a peer's: the version of the newest metadata that has listed it.
+        self.version = 0
+        self._parts: dict[int, Any] = {}
+
+    def part(self, position: int) -> Any:
+        if (part := self._parts.get(position)) is None:
+            assert self.region
+            part = self._parts[position] = self.region.part(position)
+        return part
+
+
+#: Where a registered descriptor is: a registration, and the position of a part.
+Place: TypeAlias = tuple[Registration, int]
 
 
 class Spans(NamedTuple):
@@ -92,8 +120,16 @@ class Spans(NamedTuple):
             lengths if isinstance(lengths, int) else lengths.item(row),
         )
 
+    def used(self) -> list[Registration]:
+        """The registrations that the descriptors lie in."""
+        if isinstance(self.which, int):
+            return [self.registrations[self.which]]
+        return [self.registrations[it] for it in np.flatnonzero(np.bincount(self.which)).tolist()]
+
     def selection(self, which: int) -> gpuferry.Selection:
-        return self.registrations[which].region.spans(self.offsets, self.lengths, self.parts)
+        region = self.registrations[which].region
+        assert region
+        return region.spans(self.offsets, self.lengths, self.parts)
 
 
 class Span(NamedTuple):
@@ -104,11 +140,16 @@ class Span(NamedTuple):
     offset: int
     length: int
 
+    def used(self) -> list[Registration]:
+        return [self.registration]
+
     def selection(self) -> gpuferry.Selection:
-        return self.registration.part(self.part).spans(self.offset, self.length)
+        part = self.registration.part(self.part)
+        selection: gpuferry.Selection = part.spans(self.offset, self.length)
+        return selection
 
 
-def _single(column: Table) -> Table | int:
+def single(column: Table) -> Table | int:
     """The column's one value if all are equal, and otherwise the column."""
     return column.item(0) if (column == column[0]).all() else column
 
@@ -116,57 +157,70 @@ def _single(column: Table) -> Table | int:
 class Memory:
     """All that one agent has registered, searchable by address.
 
-    `removed` is set once that agent is no longer a peer, which makes lists and handles over it
-    fail.
+    Its owner makes one change at a time. Searching needs no lock, and so is safe even if a
+    finalizer deregisters something in the middle of it.
     """
 
     def __init__(self, name: str) -> None:
-        self.name, self.removed = name, False
-        #: A dict serves as an ordered set.
-        self._registrations: dict[Registration, None] = {}
-        #: The number of changes so far, and the registrations as they were after some number.
+        self.name = name
+        self.places: dict[Key, Place] = {}
+        self._sorted: list[Key] = []
         self._changes = 0
-        self._listed: tuple[int, tuple[Registration, ...]] = 0, ()
-        self._indexed: tuple[object, dict[nixl_mem_t, Table]] = (), {}
+        #: By kind: the number of changes at which an index was built, its registrations, and it.
+        self._indexes: dict[int, tuple[int, list[Registration], Table]] = {}
 
-    @property
-    def registrations(self) -> tuple[Registration, ...]:
-        """The same object until a change. It needs no lock."""
-        if (listed := self._listed)[0] != (changes := self._changes):
-            listed = self._listed = changes, tuple(self._registrations)
-        return listed[1]
+    def put(self, key: Key, place: Place) -> None:
+        if key not in self.places:
+            insort(self._sorted, key)
+        self.places[key] = place
+        self._changed()
 
-    @registrations.setter
-    def registrations(self, registrations: tuple[Registration, ...]) -> None:
-        self._registrations = dict.fromkeys(registrations)
+    def remove(self, key: Key) -> None:
+        del self._sorted[bisect_left(self._sorted, key)], self.places[key]
+        self._changed()
+
+    def _changed(self) -> None:
         self._changes += 1
+        self._indexes.clear()
 
-    def _index(self, registrations: tuple[Registration, ...], kind: nixl_mem_t) -> Table:
+    def has(self, kind: int) -> bool:
+        at = bisect_left(self._sorted, (kind,))
+        return any(key[0] == kind for key in self._sorted[at : at + 1])
+
+    def _index(self, kind: int) -> tuple[list[Registration], Table]:
         """A table for finding the registered descriptor around an address, cached until a change.
 
-        Its five rows are keys, starts, ends, positions in `registrations`, and parts. The keys are
-        the descriptors' starts, sorted. Descriptors may overlap, so the other rows do not describe
-        a key's own descriptor, but whichever ends last among those that start at or before that
-        key. The first column is a sentinel that contains nothing.
+        Its five rows are keys, starts, ends, positions among the registrations, and parts. The keys
+        are the descriptors' starts, sorted. Descriptors may overlap, so the other rows do not
+        describe a key's own descriptor, but whichever ends last among those that start at or before
+        that key. The first column is a sentinel that contains nothing.
         """
-        if (indexed := self._indexed)[0] is not registrations:
-            indexed = self._indexed = registrations, {}
-        if kind not in indexed[1]:
-            rows = [np.array([[-1, -1, -1, 0, 0]])]
-            for which, it in enumerate(registrations):
-                if it.kind == kind:
-                    starts, parts = (
-                        it.table[:, 2] << _ADDRESS_BITS | it.table[:, 0],
-                        np.arange(len(it.table)),
-                    )
-                    columns = starts, starts, starts + it.table[:, 1], parts * 0 + which, parts
-                    rows.append(np.stack(columns, axis=1))
-            index = np.concatenate(rows)
-            index = index[index[:, 0].argsort()]
+        changes = self._changes
+        if not (built := self._indexes.get(kind)) or built[0] != changes:
+            positions, rows = dict[Registration, int](), [(-1, -1, -1, 0, 0)]
+            for (its_kind, device, address, length), (it, part) in self.places.copy().items():
+                if its_kind == kind:
+                    start, which = device << ADDRESS_BITS | address, len(positions)
+                    which = positions.setdefault(it, which)
+                    rows.append((start, start, start + length, which, part))
+            index = np.array(sorted(rows))
             farthest = index[:, 2] == np.maximum.accumulate(index[:, 2])
             index[:, 1:] = index[np.maximum.accumulate(farthest * np.arange(len(index))), 1:]
-            indexed[1][kind] = index.T.copy()
-        return indexed[1][kind]
+            built = self._indexes[kind] = changes, list(positions), index.T.copy()
+        return built[1:]
+
+    def _nearest(self, kind: int, address: int, length: int, device: int) -> Span | None:
+        """Where a descriptor lies, if that is in the registered one that starts last before it."""
+        at = bisect_left(self._sorted, (kind, device, address + 1))
+        for key in self._sorted[max(at - 1, 0) : at]:
+            fits = key[:2] == (kind, device) and 0 <= length <= key[2] + key[3] - address
+            if fits and key[2] <= address and (place := self.places.get(key)):
+                return Span(*place, address - key[2], length)
+        return None
+
+    def locate_one(self, kind: nixl_mem_t, table: Table) -> Span:
+        """`locate` for a table of one row."""
+        return self._nearest(kind, *table[0].tolist()) or self.locate(kind, table).one(0)
 
     def locate(self, kind: nixl_mem_t, table: Table, extents: Table | None = None) -> Spans:
         """Find the registration, part and offset of each descriptor, or raise.
@@ -177,116 +231,25 @@ class Memory:
         """
         if not len(table):
             raise nixlNotFoundError("the descriptor list is empty")
-        registrations, (addresses, lengths, devices) = self.registrations, table.T[:3]
+        if len(table) <= _FEW and extents is None and kind not in self._indexes:
+            found = [span for row in table.tolist() if (span := self._nearest(kind, *row))]
+            if len(found) == len(table):
+                used = list(dict.fromkeys(it.registration for it in found))
+                which, parts, offsets, lengths = np.array(
+                    [(used.index(it.registration), *it[1:]) for it in found]
+                ).T
+                return Spans(used, single(which), single(parts), offsets, single(lengths))
+        addresses, lengths, devices = table.T[:3]
         extents = lengths if extents is None else extents
-        keys, starts, ends, which, parts = self._index(registrations, kind)
-        wanted = devices << _ADDRESS_BITS | addresses
+        registrations, (keys, starts, ends, which, parts) = self._index(kind)
+        wanted = devices << ADDRESS_BITS | addresses
         at = keys.searchsorted(wanted, "right") - 1
-        wild = ((addresses | extents) >> _ADDRESS_BITS != 0) | (devices // _DEVICES != 0)
+        wild = ((addresses | extents) >> ADDRESS_BITS != 0) | (devices // _DEVICES != 0)
         if (outside := wild | (wanted + extents > ends[at])).any():
             bad = int(outside.argmax())
             raise nixlNotFoundError(
                 f"descriptor {bad} ({addresses[bad]:#x}, {extents[bad]} bytes, device "
                 f"{devices[bad]}) lies in no {kind.name[:4]} that {self.name!r} has registered"
             )
-        columns = _single(which[at]), _single(parts[at]), wanted - starts[at], _single(lengths)
+        columns = single(which[at]), single(parts[at]), wanted - starts[at], single(lengths)
         return Spans(registrations, *columns)
-
-
-class OwnMemory(Memory):
-    """Our own agent's, which changes by one registration at a time, and under its lock."""
-
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
-        #: By kind, address, length and device: each registration that has it, and in which rows.
-        self._places: dict[tuple[int, ...], dict[Registration, list[int]]] = {}
-
-    def add(self, registration: Registration) -> None:
-        for number, row in enumerate(registration.table.tolist()):
-            holders = self._places.setdefault((registration.kind, *row), {})
-            holders.setdefault(registration, []).append(number)
-        self._registrations[registration] = None
-        self._changes += 1
-
-    def remove(self, registration: Registration) -> None:
-        for key in {(registration.kind, *row) for row in registration.table.tolist()}:
-            del self._places[key][registration]
-            if not self._places[key]:
-                del self._places[key]
-        del self._registrations[registration]
-        self._changes += 1
-
-    def without(self, kind: nixl_mem_t, table: Table) -> dict[Registration, Any]:
-        """The registrations to take these descriptors from, each with a mask of those that stay."""
-        keys, masks = [(kind, *row) for row in table.tolist()], dict[Registration, Any]()
-        # A descriptor may be registered twice. It is taken from the registration that this list
-        # covers best, which is the one that the list made, if there is one.
-        covered = Counter(it for key in keys for it in self._places.get(key, ()))
-        for key in keys:
-            places = [
-                (it, number)
-                for it, numbers in self._places.get(key, {}).items()
-                for number in numbers
-                if it not in masks or masks[it][number]
-            ]
-            if not places:
-                raise nixlNotFoundError(f"({key[1]:#x}, {key[2]}, {key[3]}) is not registered")
-            it, number = max(
-                reversed(places), key=lambda at: (covered[at[0]] / len(at[0].table), covered[at[0]])
-            )
-            if it not in masks:
-                masks[it] = np.ones(len(it.table), bool)
-            masks[it][number] = False
-        return masks
-
-
-class nixl_prepped_dlist_handle:
-    """A descriptor list that has been located once, so that transfers can pick from it by index.
-
-    A strided descriptor (address, length, device, stride, count) stands for `count` blocks. It is
-    not expanded, since there may be millions. The handle owns only its tables, which `release`
-    drops.
-    """
-
-    def __init__(self, memory: Memory, local: bool, kind: nixl_mem_t, table: Table) -> None:
-        self.memory, self.local, self._strides = memory, local, None
-        extents, self._count = None, len(table)
-        if table.shape[1] == 5:
-            _, lengths, _, self._strides, counts = table.T.copy()
-            unfit = (counts < 1) | (self._strides < lengths) | (lengths < 0)
-            if (unfit | (counts * self._strides.astype(float) >= 1 << _ADDRESS_BITS)).any():
-                raise nixlNotFoundError("a strided descriptor has no blocks, or ones that overlap")
-            extents = (counts - 1) * self._strides + lengths
-            # `_firsts` has the index of each descriptor's first block, and `_each` its count.
-            self._firsts, self._count = counts.cumsum() - counts, int(counts.sum())
-            self._each = _single(counts) if len(counts) else 0
-        self._spans: Spans | None = memory.locate(kind, table, extents)
-
-    def pick(self, indices: Any) -> Spans | Span:
-        """Where the descriptors, or for a strided list the blocks, with these indices lie."""
-        rows = np.asarray(indices)
-        if self._spans is None:
-            raise nixlInvalidParamError("this descriptor list has been released")
-        if rows.ndim != 1 or rows.dtype.kind not in "iu" or not len(rows):
-            raise nixlInvalidParamError("indices: need a list of integers that is not empty")
-        if len(rows) == 1 and 0 <= (row := rows.item()) < self._count:
-            if self._strides is None:
-                return self._spans.one(row)
-            run = int(self._firsts.searchsorted(row, "right")) - 1
-            return self._spans.one(run, (row - self._firsts.item(run)) * self._strides.item(run))
-        rows = rows.astype(np.int64, copy=False)
-        # Seen as unsigned, a negative index is huge, so one pass checks both bounds.
-        if int(rows.view(np.uint64).max()) >= self._count:
-            raise nixlInvalidParamError(
-                f"indices: some are not among the {self._count} descriptors"
-            )
-        if self._strides is None:
-            return self._spans.picked(rows)
-        even = isinstance(self._each, int)
-        runs = rows // self._each if even else self._firsts.searchsorted(rows, "right") - 1
-        spans = self._spans.picked(runs)
-        within = (rows - self._firsts[runs]) * self._strides[runs]
-        return spans._replace(offsets=spans.offsets + within)
-
-    def release(self) -> None:
-        self._spans = None

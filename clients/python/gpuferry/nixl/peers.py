@@ -1,70 +1,21 @@
-"""Exchange metadata and notifications with other agents."""
+"""Keep what other agents' metadata has said, and open their tokens when they are first needed."""
 
-import json
-import os
-import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable
+from contextlib import suppress
+from weakref import WeakValueDictionary
 
 import gpuferry
-from gpuferry.nixl.descriptors import nixl_mem_t, table_of
-from gpuferry.nixl.errors import nixlMismatchError, translated
-from gpuferry.nixl.memory import Memory, Registration
+from gpuferry.nixl.directory import read_directory
+from gpuferry.nixl.errors import nixlInvalidParamError, nixlNotFoundError
+from gpuferry.nixl.memory import Key, Memory, Registration
+from gpuferry.nixl.metadata import Metadata
+from gpuferry.nixl.metadata import describe as describe
+from gpuferry.nixl.metadata import read_metadata as read_metadata
+from gpuferry.nixl.notifications import Inbox as Inbox
 
-_MAGIC = b"gpuferry-nixl-1\n"
-#: The daemon's default max_notification_bytes. vLLM's heartbeats and block lists can be longer, and
-#: are then sent in fragments.
-_LONGEST = 65_536
-#: A fragment's header: a null byte, the sender's nonce, whether it is the first, and whether the
-#: last. A whole notification begins with its sender's name, and so never with a null.
-_FRAGMENT = struct.Struct("x8s??")
-
-
-def describe(memory: Memory, token: str) -> bytes:
-    """An agent's metadata, which `read_metadata` parses. `token` is that of its mailbox."""
-    regions = [(it.token, it.kind, it.table.tolist()) for it in memory.registrations]
-    return _MAGIC + json.dumps([memory.name, token, regions]).encode()
-
-
-def read_metadata(metadata: bytes) -> tuple[str, str, list[tuple[str, nixl_mem_t, object]]]:
-    """An agent's name, its mailbox's token, and its registrations."""
-    try:
-        if metadata[: len(_MAGIC)] != _MAGIC:
-            raise ValueError("it does not begin as ours does")
-        name, token, regions = json.loads(metadata[len(_MAGIC) :])
-        return str(name), token, [(key, nixl_mem_t(kind), rows) for key, kind, rows in regions]
-    except (ValueError, TypeError) as error:
-        raise nixlMismatchError(
-            f"this is not the metadata of an agent on gpuferry ({error}); "
-            "both sides must use the adapter"
-        ) from None
-
-
-class Inbox:
-    """Takes an agent's notifications from its client, and holds fragments until each is whole."""
-
-    def __init__(self, client: gpuferry.Client) -> None:
-        self._client, self._lock = client, threading.Lock()
-        self._begun: dict[bytes, list[bytes]] = {}
-
-    def take(self) -> dict[str, list[bytes]]:
-        """The notifications that have arrived whole since the last call, by their sender's name."""
-        news: dict[str, list[bytes]] = {}
-        with self._lock, translated():
-            for payload in filter(None, map(self._whole, self._client.notifications())):
-                name, _, note = payload.partition(b"\0")
-                news.setdefault(name.decode(errors="replace"), []).append(note)
-        return news
-
-    def _whole(self, payload: bytes) -> bytes | None:
-        """The notification that this payload is or completes, or None if fragments are missing."""
-        if len(payload) < _FRAGMENT.size or payload[0]:
-            return payload
-        nonce, first, last = _FRAGMENT.unpack_from(payload)
-        if first:
-            self._begun[nonce] = []
-        self._begun.get(nonce, []).append(payload[_FRAGMENT.size :])
-        return b"".join(self._begun.pop(nonce, [])) if last else None
+#: Half of the daemon's default max_pieces, which also keeps a request within max_message_bytes.
+_MOST_DESCRIPTORS = 1 << 20
 
 
 class Peer:
@@ -75,64 +26,127 @@ class Peer:
     """
 
     def __init__(
-        self,
-        client: gpuferry.Client,
-        us: str,
-        outbox: gpuferry.Region,
-        memory: Memory,
-        token: str,
-        last_notes: dict[str, gpuferry.Transfer],
+        self, client: gpuferry.Client, memory: Memory, mailbox: str, directory: str
     ) -> None:
-        """It keeps its latest notification in `last_notes`, under its token."""
-        self._last_notes = last_notes
-        self._client, self._signature, self._outbox = client, us.encode() + b"\0", outbox
-        self.memory, self.token, self._mailbox = memory, token, client.open(token)
-        self._last: gpuferry.Transfer | None = None
-        self._nonce = os.urandom(8)
+        self._client, self.memory, self.name = client, memory, memory.name
+        self.mailbox, self._directory = mailbox, directory
+        #: Set once it is no longer a peer, which makes lists and handles over it fail.
+        self.removed = False
+        #: The most descriptors to send in one transfer. It falls if a daemon refuses that many.
+        self.most_descriptors = _MOST_DESCRIPTORS
+        self._by_token: WeakValueDictionary[str, Registration] = WeakValueDictionary()
+        self._lock = threading.RLock()
 
-    def load(self, regions: Sequence[tuple[str, nixl_mem_t, object]]) -> None:
-        """Replace the peer's registrations with those in its metadata, opening any new tokens."""
-        known, loaded = {it.token: it for it in self.memory.registrations}, []
-        for token, kind, rows in regions:
+    def load(self, metadata: Metadata) -> None:
+        """Add the descriptors in some metadata. As in NIXL, those known already stay known."""
+        with self._lock:
+            for entry in metadata.entries:
+                registration = self._registration(entry.token)
+                registration.version = max(registration.version, metadata.version)
+                if entry.parts or len(registration.keys) < len(entry.rows):
+                    for part, key in entry.keys().items():
+                        known = self.memory.places.get(key)
+                        if not known or known[0].version <= registration.version:
+                            self._put(key, registration, part)
+
+    def _registration(self, token: str) -> Registration:
+        return self._by_token.get(token) or self._by_token.setdefault(
+            token, Registration(None, token)
+        )
+
+    def _put(self, key: Key, registration: Registration, part: int) -> None:
+        registration.keys[part] = key
+        self.memory.put(key, (registration, part))
+
+    def open(self, registrations: Iterable[Registration]) -> None:
+        """Open any of these that has not been opened. This may wait for the peer's node."""
+        for registration in registrations:
+            if not registration.region:
+                registration.region = self._client.open(registration.token)
+
+    def open_soon(self, registrations: Iterable[Registration]) -> None:
+        """Start opening them, so that their first transfer need not. That reports any failure."""
+
+        def open_them() -> None:
+            with suppress(gpuferry.Error, TimeoutError):
+                self.open(unopened)
+
+        if unopened := [it for it in registrations if not it.region]:
+            threading.Thread(target=open_them, name="gpuferry-nixl-open", daemon=True).start()
+
+    def follow_moves(self, registrations: Iterable[Registration]) -> bool:
+        """Find which of these have ended, and where their descriptors have gone, if anywhere.
+
+        Returns whether any had ended. It waits for the peer's node, and raises if the peer is gone.
+        """
+        ended = []
+        for registration in registrations:
             try:
-                region = known[token].region if token in known else self._client.open(token)
+                self._client.open(registration.token)
             except gpuferry.NotFound:
-                continue  # The peer has deregistered it since it made the metadata.
-            loaded.append(Registration(region, token, kind, table_of(rows, 3)))
-        self.memory.registrations = tuple(loaded)
+                ended.append(registration)
+        if not self._directory:
+            raise gpuferry.NotFound("the agent has ended, or has deregistered this memory")
+        tokens = {it.token for it in ended}
+        moved = {
+            key: (entry.token, part)
+            for entry in read_directory(self._client, self._directory)
+            if entry.token not in tokens
+            for part, key in entry.keys().items()
+        }
+        with self._lock:
+            for old in ended:
+                for key in old.keys.values():
+                    if self.memory.places.get(key, (None,))[0] is not old:
+                        continue
+                    if key in moved:
+                        new = self._registration(moved[key][0])
+                        new.version = max(new.version, old.version + 1)
+                        self._put(key, new, moved[key][1])
+                    else:
+                        self.memory.remove(key)
+                old.closed = True
+                self._by_token.pop(old.token, None)
+        return bool(ended)
 
-    def addressed(self, note: bytes) -> bytes:
-        """A note with our agent's name in front, which tells the receiver who sent it."""
-        return self._signature + note
 
-    def notify_after(self, earlier: Sequence[gpuferry.Transfer], note: bytes) -> gpuferry.Transfer:
-        """Send a note once the `earlier` transfers have all succeeded."""
-        return self._send(earlier, self.addressed(note))
+class Peers:
+    """The agents that ours has added, by name. Adding one asks nobody, and so never waits."""
 
-    def _send(self, earlier: Sequence[gpuferry.Transfer], payload: bytes) -> gpuferry.Transfer:
-        # Both regions are empty, so this put carries only the notification. Unlike `notify`, a put
-        # does not wait, and can be ordered after other transfers.
-        return self._client.put(self._outbox, self._mailbox, notify=payload, after=earlier)
+    def __init__(self, client: gpuferry.Client, own: Peer) -> None:
+        self._client, self.own, self._lock = client, own, threading.RLock()
+        self._by_name = {own.name: own}
 
-    def _fragments(self, payload: bytes) -> list[bytes]:
-        if len(payload) <= _LONGEST:
-            return [payload]
-        starts = range(0, len(payload), _LONGEST - _FRAGMENT.size)
-        return [
-            _FRAGMENT.pack(self._nonce, at == 0, at == starts[-1]) + payload[at : at + starts.step]
-            for at in starts
-        ]
+    def find(self, name: str) -> Peer | None:
+        return self._by_name.get(name)
 
-    def notify(self, note: bytes) -> None:
-        """Send a note after all earlier ones, without waiting. The next call raises any failure."""
-        ended = None
-        if self._last and self._last.done():
-            ended, self._last = self._last, None
-        with translated(with_peer=True):
-            for payload in self._fragments(self.addressed(note)):
-                self._last = self._send([self._last] if self._last else [], payload)
-                self._last_notes[self.token] = self._last
-            # Raise the earlier note's failure only after sending this one. Callers do not retry, so
-            # raising first would lose this note too.
-            if ended:
-                ended.wait()
+    def named(self, name: str) -> Peer:
+        if (peer := self._by_name.get(name)) is None:
+            raise nixlNotFoundError(f"no agent {name!r} has been added")
+        return peer
+
+    def add(self, data: bytes) -> str:
+        """Load an agent's metadata, and return its name."""
+        metadata = read_metadata(data)
+        if (name := metadata.name) == self.own.name:
+            raise nixlInvalidParamError("an agent cannot add itself")
+        with self._lock:
+            known = peer = self._by_name.get(name)
+            # With another mailbox, it is a new run of that agent.
+            if peer is None or peer.mailbox != metadata.mailbox:
+                if not metadata.connects:
+                    raise nixlNotFoundError(f"agent {name!r}: add its connection info first")
+                peer = Peer(self._client, Memory(name), metadata.mailbox, metadata.directory)
+            peer.load(metadata)
+            if peer.removed:  # By a finalizer, just now.
+                return self.add(data)
+            if known and known is not peer:
+                self.remove(known)
+            self._by_name[name] = peer
+        return name
+
+    def remove(self, peer: Peer) -> None:
+        with self._lock:
+            if peer is not self.own and not peer.removed:
+                peer.removed = True
+                self._by_name.pop(peer.name, None)

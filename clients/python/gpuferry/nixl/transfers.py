@@ -1,187 +1,317 @@
-"""Run NIXL's transfer handles as gpuferry transfers."""
+"""Run NIXL's transfers between agents as gpuferry transfers.
 
+Usually a post starts one gpuferry transfer, and a poll sees it end. All else would make the caller
+wait, and is left to a thread: opening tokens, following memory that has moved to another region,
+sending many descriptors in batches, and waiting for a receiver to make room for a notification.
+"""
+
+import threading
 import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from operator import attrgetter
-from typing import Any, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 import gpuferry
-from gpuferry.nixl import errors
+from gpuferry.nixl import errors, notifications
+from gpuferry.nixl.handles import nixl_xfer_handle as nixl_xfer_handle
 from gpuferry.nixl.memory import Span, Spans
 from gpuferry.nixl.peers import Peer
+from gpuferry.nixl.requests import Request
+from gpuferry.nixl.requests import nixlXferTelemetry as nixlXferTelemetry
 
-_CLOSED = attrgetter("closed")
+if TYPE_CHECKING:
+    from gpuferry.nixl.network import Network
+
+#: Our own side of a transfer, and the peer's.
+Sides: TypeAlias = tuple[Spans | Span, Spans | Span]
+
 # NIXL's transfers do not wait for the caller's streams, so ours must not either.
 _UNORDERED: dict[str, Any] = {"stream": False}
+#: The daemon's limits that fewer descriptors at a time would stay within.
+_SIZE_LIMITS = "max_pieces", "max_message_bytes", "client_queued_bytes"
 
 
-class nixlXferTelemetry(NamedTuple):
-    """The figures of one finished transfer. Times are in microseconds."""
+class NetworkRequest(Request):
+    """A transfer to or from an agent. It owns the gpuferry transfers of its latest post."""
 
-    startTime: int
-    postDuration: int
-    xferDuration: int
-    totalBytes: int
-    descCount: int
-
-
-class nixl_xfer_handle:
-    """A transfer whose two sides are worked out once, and which can be posted again and again.
-
-    It owns the gpuferry transfers of its latest post. `release` cancels any that are still running.
-    """
+    _selections: tuple[Any, Any] | None = None
+    _prepared: gpuferry.Prepared | None = None
+    #: Its latest post succeeded as one transfer, so that preparing it is worth a try.
+    _went_plainly = False
 
     def __init__(
-        self,
-        client: gpuferry.Client,
-        writing: bool,
-        ours: Spans | Span,
-        theirs: Spans | Span,
-        peer: Peer,
-        note: bytes,
-        on_disconnect: Callable[[Peer], None],
+        self, network: "Network", writing: bool, peer: Peer, locate: Callable[[], Sides]
     ) -> None:
-        self._client, self._writing, self._peer = client, writing, peer
-        self.note, self._on_disconnect = note, on_disconnect
-        self._running: list[gpuferry.Transfer] = []
-        self._released = False
-        self._prepared: gpuferry.Prepared | None = None
-        self._succeeded = False
-        self._lists: tuple[Spans, Spans] | None = None
-        self._sides: tuple[Any, Any]
-        if isinstance(ours, Span) and isinstance(theirs, Span) and ours.length == theirs.length:
-            self._registrations, self._one_region = [ours.registration], True
-            self._sides = ours.selection(), theirs.selection()
-        elif isinstance(ours, Spans) and isinstance(theirs, Spans) and _alike(ours, theirs):
-            self._select(ours, theirs)
+        """`locate` finds both sides, and is called again if their regions are replaced."""
+        self._network, self.writing, self.peer, self._locate = network, writing, peer, locate
+        self._lock = threading.RLock()
+        #: The transfers that a poll must look at, and the one that our thread waits for.
+        self._polled: list[gpuferry.Transfer] = []
+        self._awaited: gpuferry.Transfer | None = None
+        self._take(locate())
+
+    def _take(self, sides: Sides) -> None:
+        ours, theirs = self._sides = sides
+        if isinstance(ours, Span) and isinstance(theirs, Span):
+            self._count, alike = 1, ours.length == theirs.length
+        elif isinstance(ours, Spans) and isinstance(theirs, Spans):
+            self._count, alike = len(ours.offsets), _alike(ours, theirs)
         else:
+            alike = False
+        if not alike:
             raise errors.nixlInvalidParamError(
                 "the two sides' descriptors differ in number or length"
             )
+        self._near, self._far = ours.used(), theirs.used()
 
-    def _select(self, ours: Spans, theirs: Spans) -> None:
-        """Set the transfer's sides, with one pair of selections for each pair of regions."""
-        self._lists = ours, theirs
-        if isinstance(ours.which, int) and isinstance(theirs.which, int):
-            groups = [(ours.which, theirs.which, ours, theirs)]
+    def _any_closed(self) -> bool:
+        for registration in self._near + self._far:  # noqa: SIM110 (A generator is slower.)
+            if registration.closed:
+                return True
+        return False
+
+    def _locate_again(self) -> None:
+        """Raises if some of the memory has been deregistered."""
+        if self._prepared:
+            self._free()
+        self._selections = self._prepared = None
+        try:
+            self._take(self._locate())
+        except errors.nixlNotFoundError as error:
+            if any(it.closed for it in self._near):
+                raise
+            raise errors.nixlRemoteDisconnectError(f"it has been deregistered: {error}") from None
+        if self._any_closed():
+            raise errors.nixlNotFoundError("some of its memory has been freed")
+
+    def set_note(self, note: bytes) -> None:
+        self.note = note
+
+    def _count_descriptors(self) -> int:
+        if self._count == 1 or not self.merges:
+            return self._count
+        follows: Any = True
+        for _, which, parts, offsets, lengths in self._sides:  # type: ignore[misc]
+            follows &= (offsets + lengths)[:-1] == offsets[1:]
+            for column in which, parts:
+                if not isinstance(column, int):
+                    follows &= column[:-1] == column[1:]
+        return self._count - int(np.count_nonzero(follows))
+
+    def post(self) -> None:
+        if self.peer.removed:
+            raise errors.nixlNotFoundError(f"agent {self.peer.name!r} has been removed")
+        self._began = time.monotonic()
+        if self._any_closed():
+            self._locate_again()
+        payload = self.note and self._network.outbox.signature + self.note
+        plain = self._count <= self.peer.most_descriptors and len(payload) <= notifications.LONGEST
+        if plain and (self._selections or all(it.region for it in self._far)):
+            try:
+                started = self._start_plainly(payload)
+            except gpuferry.LimitExceeded:
+                started = []
+            except gpuferry.Error as error:
+                raise errors.translate(error) from error
         else:
-            pairs, groups = ours.which * len(theirs.registrations) + theirs.which, []
-            for pair in np.flatnonzero(np.bincount(pairs)).tolist():
-                near, far = divmod(pair, len(theirs.registrations))
-                groups.append((near, far, ours.picked(pairs == pair), theirs.picked(pairs == pair)))
-        self._registrations = [ours.registrations[near] for near, *_ in groups]
-        self._one_region = len({far for _, far, *_ in groups}) == 1
-        here = [spans.selection(near) for near, _, spans, _ in groups]
-        there = [spans.selection(far) for _, far, _, spans in groups]
-        self._sides = here, there
+            started = []
+        self._posting = time.monotonic() - self._began
+        self._posted, self.ended, self._thread = True, False, None
+        self._network.running.add(self)
+        self._polled = started
+        if not started:
+            self._in_thread(partial(self._run, payload))
 
-    def post(self) -> str:
-        if self._released:
-            raise errors.nixlInvalidParamError("this transfer handle has been released")
-        if self._running and not self._running[-1].done():
-            raise errors.nixlRepostActiveError("this handle's transfer has not ended")
-        if self._peer.memory.removed:
-            raise errors.nixlNotFoundError(f"agent {self._peer.memory.name!r} has been removed")
-        if self._closed_here():
-            raise errors.nixlNotFoundError("some of its local memory has been deregistered")
+    def _start_plainly(self, payload: bytes) -> list[gpuferry.Transfer]:
+        client = self._network.client
+        sides = self._selections = self._selections or self._select(*self._sides)
         # A transfer can carry the note only if its far side is one region. Otherwise the note
         # follows as a transfer of its own.
-        notify = self._peer.addressed(self.note) if self.note and self._one_region else None
-        self._began = time.monotonic()
-        try:
-            self._running = [self._start(notify)]
-            if self.note and not self._one_region:
-                self._running.append(self._peer.notify_after(self._running, self.note))
-        except gpuferry.Error as error:
-            raise errors.translate(error) from error
-        self._posting = time.monotonic() - self._began
-        return "PROC"
-
-    def _start(self, notify: bytes | None) -> gpuferry.Transfer:
-        client, sides = self._client, self._sides if self._writing else self._sides[::-1]
+        notify = payload if payload and len(self._far) == 1 else None
         # Preparing waits for the daemon, and most handles are posted once. So it is left until a
         # handle that has worked is posted again. One piece is as quick without.
-        if self._succeeded and self._lists and not self._prepared:
-            self._succeeded = False
+        if self._went_plainly and self._count > 1 and not self._prepared:
             with suppress(gpuferry.Error, TimeoutError):  # A plain transfer reports any refusal.
-                prepare = client.prepare_put if self._writing else client.prepare_get
+                prepare = client.prepare_put if self.writing else client.prepare_get
                 self._prepared = prepare(*sides, **_UNORDERED)
                 self._free = weakref.finalize(self, self._prepared.close)
                 self._free.atexit = False
-        if self._prepared:
-            return self._prepared.start(notify)
-        options = _UNORDERED if notify is None else {**_UNORDERED, "notify": notify}
-        return (client.put if self._writing else client.get)(*sides, **options)
+        self._went_plainly, self._payload = False, payload
+        started = [self._prepared.start(notify) if self._prepared else self._start(sides, notify)]
+        if payload and not notify:
+            started.append(self._network.outbox.start(self.peer.mailbox, payload, started))
+        return started
 
-    def _closed_here(self) -> bool:
-        return any(map(_CLOSED, self._registrations))
+    def _select(self, ours: Any, theirs: Any) -> tuple[Any, Any]:
+        """The source and the destination, with one pair of selections for each pair of regions."""
+        here: Any
+        if type(ours) is Span:
+            here, there = ours.selection(), theirs.selection()
+        elif type(ours.which) is int and type(theirs.which) is int:
+            here, there = ours.selection(ours.which), theirs.selection(theirs.which)
+        else:
+            pairs, here, there = ours.which * len(theirs.registrations) + theirs.which, [], []
+            order = pairs.argsort(kind="stable")
+            for rows in np.split(order, np.flatnonzero(np.diff(pairs[order])) + 1):
+                near, far = divmod(pairs.item(rows[0]), len(theirs.registrations))
+                here.append(ours.picked(rows).selection(near))
+                there.append(theirs.picked(rows).selection(far))
+        return (here, there) if self.writing else (there, here)
 
-    def state(self) -> str:
-        """Return "PROC" while the transfer runs and "DONE" once it has succeeded, or raise."""
-        if not self._running:
-            raise errors.nixlNotPostedError("this handle has not been posted")
-        if not self._running[-1].done():
-            return "PROC"
+    def _start(self, sides: tuple[Any, Any], notify: bytes | None) -> gpuferry.Transfer:
+        client = self._network.client
+        options = _UNORDERED if notify is None else {"stream": False, "notify": notify}
+        return (client.put if self.writing else client.get)(*sides, **options)
+
+    def poll(self) -> bool:
+        if not (polled := self._polled):
+            return super().poll()
+        if polled[-1].done():
+            with self._lock:  # The progress thread polls too.
+                if polled is self._polled:
+                    self._polled = []
+                    self._conclude(polled)
+        return self.ended
+
+    def _conclude(self, ended: list[gpuferry.Transfer]) -> None:
+        receipt = None
         try:
-            for transfer in self._running:
-                transfer.wait()
+            receipt = ended[0].wait()
+            if len(ended) > 1:
+                ended[1].wait()
         except gpuferry.Error as error:
-            if isinstance(error, gpuferry.InvalidRequest) and self._drop_repeats():
-                return self.post()
-            raise self._failed(error) from error
-        self._succeeded = True
-        return "DONE"
+            if receipt:
+                self._note_receipt(receipt)
+            cause = type(error)(str(error))
+            self._in_thread(partial(self._run, self._payload, cause, moved=bool(receipt)))
+        else:
+            self._went_plainly = True
+            self._note_receipt(receipt)
+            self._end()
 
-    def _failed(self, error: gpuferry.Error) -> errors.NixlError:
-        """Forget the peer if the error says that it has gone, and return NIXL's exception.
+    def _note_receipt(self, receipt: gpuferry.Receipt) -> None:
+        self._nbytes, self._moving = receipt.nbytes, receipt.seconds
+        if receipt.reason:
+            self._network.check_path(receipt, self._near[0], self._far[0])
 
-        A variable of `state` must not hold that, since its traceback holds that frame in turn.
-        """
-        failure = errors.translate(error, with_peer=not self._closed_here())
-        if isinstance(failure, errors.nixlRemoteDisconnectError):
-            self._on_disconnect(self._peer)
-        return failure
+    def _end(self, failure: tuple[type[Exception], str] | None = None) -> None:
+        self._network.running.discard(self)
+        super()._end(failure)
 
-    def _drop_repeats(self) -> bool:
-        """Remove repeated pairs of descriptors, and return whether there were any.
+    # The rest runs on the request's own thread.
 
-        NIXL allows a pair to appear twice, which the daemon refuses as an overlap. That is rare, so
-        it is looked for only after a refusal.
-        """
-        if self._lists is None:
-            return False
-        ours, theirs = self._lists
-        columns = np.stack(np.broadcast_arrays(*ours[1:], *theirs[1:]), axis=1)
-        firsts = np.sort(np.unique(columns, axis=0, return_index=True)[1])
-        if len(firsts) == len(columns):
-            return False
-        self._select(ours.picked(firsts), theirs.picked(firsts))
-        return True
+    def _run(
+        self, payload: bytes, cause: gpuferry.Error | None = None, moved: bool = False
+    ) -> None:
+        """Do the transfer, after a plain attempt if that has failed with `cause`."""
+        try:
+            try:
+                if cause and not _may_be_overcome(cause):
+                    raise type(cause)(str(cause))
+                if not moved:
+                    payload = self._move_wherever_it_is(payload)
+                for fragment in notifications.fragments(payload) if payload else ():
+                    self._wait_for(partial(self._network.outbox.start, self.peer.mailbox, fragment))
+            except TimeoutError as error:
+                raise gpuferry.Unavailable(str(error)) from None
+        except (gpuferry.Unavailable, gpuferry.NotFound) as error:
+            self._network.peers.remove(self.peer)
+            raise errors.nixlRemoteDisconnectError(str(error)) from None
+        self._moving = time.monotonic() - self._began - self._posting
 
-    def telemetry(self) -> nixlXferTelemetry:
-        if self.state() != "DONE":
-            raise errors.nixlNoTelemetryError("this handle's transfer has not ended")
-        receipt = self._running[0].wait()
-        times = self._began, self._posting, self._posting + receipt.seconds
-        began, posting, whole = (round(1e6 * seconds) for seconds in times)
-        count = len(self._lists[0].offsets) if self._lists else 1
-        return nixlXferTelemetry(began, posting, whole, receipt.nbytes, count)
+    def _move_wherever_it_is(self, payload: bytes) -> bytes:
+        """Returns the notification if that has yet to be sent."""
+        while True:
+            try:
+                self.peer.open(self._far)
+                return self._move(payload)
+            except gpuferry.NotFound as error:
+                own = self.peer is self._network.peers.own
+                if not (self._any_closed() or (not own and self.peer.follow_moves(self._far))):
+                    raise errors.nixlRemoteDisconnectError(str(error)) from None
+            self._locate_again()
+
+    def _move(self, payload: bytes) -> bytes:
+        """Move the descriptors in order, in batches that the daemons accept."""
+        ours: Any
+        theirs: Any
+        ours, theirs = self._sides
+        carried = len(self._far) == 1 and len(payload) <= notifications.LONGEST
+        batches = [np.arange(self._count)]
+        while batches:
+            rows = batches.pop()
+            try:
+                if len(rows) <= self.peer.most_descriptors:
+                    whole = len(rows) == self._count
+                    sides = (ours, theirs) if whole else (ours.picked(rows), theirs.picked(rows))
+                    notify = payload if payload and carried and not batches else None
+                    receipt = self._wait_for(partial(self._start, self._select(*sides), notify))
+                    self._note_receipt(receipt)
+                    continue
+            except (gpuferry.LimitExceeded, gpuferry.InvalidRequest) as error:
+                if len(rows) == 1 or not (_is_too_large(error) or _overlaps(error)):
+                    raise
+                if _is_too_large(error):
+                    self.peer.most_descriptors = len(rows) // 2
+                elif len(unique := _without_repeats(ours, theirs, rows)) < len(rows):
+                    batches.append(unique)
+                    continue
+            batches += rows[len(rows) // 2 :], rows[: len(rows) // 2]
+        if self._count > 1:
+            self._nbytes = int(np.broadcast_to(ours.lengths, self._count).sum())
+        return b"" if carried else payload
+
+    def _wait_for(self, start: Callable[[], gpuferry.Transfer]) -> gpuferry.Receipt:
+        def start_unless_released() -> gpuferry.Transfer:
+            with self._lock:
+                if self._released:
+                    raise gpuferry.Cancelled("this transfer handle has been released")
+                self._awaited = start()
+                return self._awaited
+
+        return notifications.once_there_is_room(start_unless_released)
 
     def release(self) -> None:
-        """End the handle, cancelling any running transfer. On return, its memory is quiet."""
-        self._released = True
+        with self._lock:
+            self._released = True
+            running = [*self._polled, self._awaited]
         if self._prepared:
             self._free()
-        for transfer in self._running:
-            if not transfer.done():
+        for transfer in running:
+            if transfer and not transfer.done():
                 transfer.cancel()
                 with suppress(gpuferry.Error):
                     transfer.wait()
 
 
 def _alike(ours: Spans, theirs: Spans) -> bool:
-    return len(ours.offsets) == len(theirs.offsets) and bool(np.all(ours.lengths == theirs.lengths))
+    if len(ours.offsets) != len(theirs.offsets):
+        return False
+    same = ours.lengths == theirs.lengths
+    return same if isinstance(same, bool) else bool(same.all())
+
+
+def _is_too_large(error: Exception) -> bool:
+    too_much = isinstance(error, gpuferry.LimitExceeded)
+    return too_much and any(limit in str(error) for limit in _SIZE_LIMITS)
+
+
+def _overlaps(error: Exception) -> bool:
+    """NIXL lets descriptors overlap, and the last one wins. The daemon refuses such a transfer."""
+    return isinstance(error, gpuferry.InvalidRequest) and "overlaps" in str(error)
+
+
+def _may_be_overcome(error: Exception) -> bool:
+    """Whether the transfer's notification has surely not arrived, and another try may succeed."""
+    refused = _is_too_large(error) or _overlaps(error) or notifications.is_full(error)
+    return refused or isinstance(error, gpuferry.NotFound)
+
+
+def _without_repeats(ours: Spans, theirs: Spans, rows: Any) -> Any:
+    """Those of the rows whose pair of descriptors does not come again in a later one."""
+    columns = np.stack(np.broadcast_arrays(*ours[1:], *theirs[1:]), axis=1)[rows[::-1]]
+    return np.sort(rows[::-1][np.unique(columns, axis=0, return_index=True)[1]])

@@ -4,7 +4,7 @@ import sys
 
 import gpuferry.nixl
 
-for _inner in "_api", "_bindings":
-    sys.modules[f"{__name__}.{_inner}"] = gpuferry.nixl
-    setattr(gpuferry.nixl, _inner, gpuferry.nixl)
-sys.modules[__name__] = gpuferry.nixl
+for _package in "nixl", "nixl_cu12", "nixl_cu13":
+    sys.modules[_package] = gpuferry.nixl
+    for _inner in "_api", "_bindings", "_utils", "logging":
+        sys.modules[f"{_package}.{_inner}"] = getattr(gpuferry.nixl, _inner)

@@ -3,5 +3,5 @@
 import importlib
 import sys
 
-for _inner in "", "._api", "._bindings":
-    sys.modules[__name__ + _inner] = importlib.import_module("nixl")
+for _inner in "", "._api", "._bindings", "._utils", ".logging":
+    sys.modules[__name__ + _inner] = importlib.import_module("nixl" + _inner)
