@@ -55,7 +55,8 @@ def test_a_descriptor_that_is_registered_twice_is_in_reach_until_both_have_ended
 
 
 @standin_only
-def test_a_running_transfer_outlives_the_deregistering_of_other_memory(agents, far_daemon):
+@pytest.mark.parametrize("attempt", range(4))
+def test_a_running_transfer_outlives_the_deregistering_of_other_memory(agents, far_daemon, attempt):
     near, far = agents
     sink, source, other = (Memory(1 << 20, "cuda:0", seed) for seed in range(3))
     register(near, [sink]), register(far, [source, other])

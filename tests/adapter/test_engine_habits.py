@@ -231,3 +231,52 @@ for package in "nixl", "nixl_cu12", "nixl_rocm":
     env = {**os.environ, "PYTHONPATH": f"{tmp_path}:{os.environ['PYTHONPATH']}"}
     done = subprocess.run(run, env=env, capture_output=True, text=True)
     assert done.stdout.split() == ["1.5.2"] * 3, done.stderr
+
+
+@pytest.mark.parametrize("operation", ["READ", "WRITE"])
+def test_blocks_of_a_large_cache_travel_as_an_index_if_they_are_whole_rows(
+    agents, monkeypatch, operation
+):
+    (near, far), random, sent = agents, np.random.default_rng(1), []
+    caches, size = [Memory(64 << 20, "cuda:0") for _ in agents], 3 << 20
+    register(near, caches[:1]), register(far, caches[1:])
+    near.add_remote_agent(far.get_agent_metadata())
+    opening = (descs(near, it, size=8) for it in caches)
+    assert finish(near, near.initialize_xfer("READ", *opening, "far")) == "DONE"
+    name = "put" if operation == "WRITE" else "get"
+    start = getattr(near._client, name)
+    monkeypatch.setattr(
+        near._client, name, lambda *it, **more: sent.append(it[0]) or start(*it, **more)
+    )
+    source, target = (0, 1) if operation == "WRITE" else (1, 0)
+    for length, stride, skip, shape in (
+        (32768, 32768, 0, (5, 32768)),
+        (9 << 13, 9 << 13, 0, (45, 8192)),
+        (16384, 32768, 16384, (5, 16384)),
+        (32768, 32768, 512, (5 * 32768,)),
+    ):
+        count, expected = size // stride - 1, []
+        for cache in caches:
+            cache.write(data := random.integers(256, size=size, dtype=np.uint8), cache.size - size)
+            expected.append(data)
+        lists = [
+            near.prep_xfer_dlist(
+                owner,
+                np.array([[it.address + it.size - size + skip, length, 0, stride, count]]),
+                "VRAM",
+            )
+            for owner, it in zip(("", "far"), caches, strict=True)
+        ]
+        ids = [np.array([1, *(2 + random.permutation(count - 2)[:4])]) for _ in caches]
+        for here, there in zip(
+            skip + stride * ids[target], skip + stride * ids[source], strict=True
+        ):
+            expected[target][here : here + length] = expected[source][there : there + length]
+        handle = near.make_prepped_xfer(operation, lists[0], ids[0], lists[1], ids[1], b"note")
+        assert finish(near, handle) == "DONE"
+        assert eventually(far.get_new_notifs) == {"near": [b"note"]}
+        assert sent.pop().shape == shape
+        assert np.array_equal([it.read(it.size - size) for it in caches], expected)
+    # The daemon refuses an index that repeats, which NIXL allows.
+    rows = [near.get_xfer_descs([(it.address, 4096, 0)] * 2, "VRAM") for it in caches]
+    assert finish(near, near.initialize_xfer(operation, *rows, "far")) == "DONE"

@@ -70,6 +70,10 @@ class Missing(nixlNotSupportedError, AttributeError):
         super().__init__(f"gpuferry's NIXL adapter does not offer {name}")
 
 
+#: What a token gives once its owner has deregistered the memory, died or restarted.
+TOKEN_ENDED = gpuferry.NotFound, gpuferry.AccessDenied
+
+
 @cache
 def both(
     kind: type[Exception], released: type[Exception] = nixlInvalidParamError

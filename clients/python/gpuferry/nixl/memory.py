@@ -28,14 +28,14 @@ def keys_of(kind: int, table: Table) -> list[Key]:
     return [(kind, device, address, length) for address, length, device in table.tolist()]
 
 
-class _OnGpu:
+class OnGpu:
     """Presents a range of GPU addresses as an array that can be registered. It owns no memory."""
 
-    def __init__(self, address: int, size: int) -> None:
+    def __init__(self, address: int, shape: tuple[int, ...]) -> None:
         self.__cuda_array_interface__ = {
             "version": 3,
             "typestr": "|u1",
-            "shape": (size,),
+            "shape": shape,
             "data": (address, False),
         }
 
@@ -49,7 +49,7 @@ def arrays_at(kind: nixl_mem_t, table: Table) -> list[Any]:
         # For host memory, `msync` serves only as a test: it fails if any of the range is unmapped.
         skip = address % mmap.PAGESIZE
         if kind == nixl_mem_t.VRAM_SEG:
-            arrays.append(_OnGpu(address, size))
+            arrays.append(OnGpu(address, (size,)))
         elif not size:
             arrays.append(np.zeros(0, np.uint8))
         elif _msync(ctypes.c_void_p(address - skip), ctypes.c_size_t(skip + size), _MS_ASYNC):
@@ -81,12 +81,12 @@ class Registration:
         self.entry = b""
         #: For a peer's: the version of the newest metadata that has listed it.
         self.version = 0
-        self._parts: dict[int, Any] = {}
+        self._parts: dict[int | str, Any] = {}
 
-    def part(self, position: int) -> Any:
-        if (part := self._parts.get(position)) is None:
+    def part(self, key: int | str) -> Any:
+        if (part := self._parts.get(key)) is None:
             assert self.region
-            part = self._parts[position] = self.region.part(position)
+            part = self._parts[key] = self.region.part(key)
         return part
 
 
@@ -165,29 +165,31 @@ class Memory:
         self.name = name
         self.places: dict[Key, Place] = {}
         self._sorted: list[Key] = []
-        self._changes = 0
-        #: By kind: the number of changes at which an index was built, its registrations, and it.
-        self._indexes: dict[int, tuple[int, list[Registration], Table]] = {}
+        self.changes = 0
+        #: By kind, and whether closed regions count: the number of changes at which an index was
+        #: built, its registrations, and the index.
+        self._indexes: dict[tuple[int, bool], tuple[int, list[Registration], Table]] = {}
 
     def put(self, key: Key, place: Place) -> None:
         if key not in self.places:
             insort(self._sorted, key)
         self.places[key] = place
-        self._changed()
+        self.changed()
 
     def remove(self, key: Key) -> None:
         del self._sorted[bisect_left(self._sorted, key)], self.places[key]
-        self._changed()
+        self.changed()
 
-    def _changed(self) -> None:
-        self._changes += 1
+    def changed(self) -> None:
+        """Call this too once a registration has closed and its descriptors stay known."""
+        self.changes += 1
         self._indexes.clear()
 
     def has(self, kind: int) -> bool:
         at = bisect_left(self._sorted, (kind,))
         return any(key[0] == kind for key in self._sorted[at : at + 1])
 
-    def _index(self, kind: int) -> tuple[list[Registration], Table]:
+    def _index(self, kind: int, closed_too: bool) -> tuple[list[Registration], Table]:
         """A table for finding the registered descriptor around an address, cached until a change.
 
         Its five rows are keys, starts, ends, positions among the registrations, and parts. The keys
@@ -195,18 +197,18 @@ class Memory:
         describe a key's own descriptor, but whichever ends last among those that start at or before
         that key. The first column is a sentinel that contains nothing.
         """
-        changes = self._changes
-        if not (built := self._indexes.get(kind)) or built[0] != changes:
+        changes = self.changes
+        if not (built := self._indexes.get((kind, closed_too))) or built[0] != changes:
             positions, rows = dict[Registration, int](), [(-1, -1, -1, 0, 0)]
             for (its_kind, device, address, length), (it, part) in self.places.copy().items():
-                if its_kind == kind:
+                if its_kind == kind and (closed_too or not it.closed):
                     start, which = device << ADDRESS_BITS | address, len(positions)
                     which = positions.setdefault(it, which)
                     rows.append((start, start, start + length, which, part))
             index = np.array(sorted(rows))
             farthest = index[:, 2] == np.maximum.accumulate(index[:, 2])
             index[:, 1:] = index[np.maximum.accumulate(farthest * np.arange(len(index))), 1:]
-            built = self._indexes[kind] = changes, list(positions), index.T.copy()
+            built = self._indexes[kind, closed_too] = changes, list(positions), index.T.copy()
         return built[1:]
 
     def _nearest(self, kind: int, address: int, length: int, device: int) -> Span | None:
@@ -214,7 +216,12 @@ class Memory:
         at = bisect_left(self._sorted, (kind, device, address + 1))
         for key in self._sorted[max(at - 1, 0) : at]:
             fits = key[:2] == (kind, device) and 0 <= length <= key[2] + key[3] - address
-            if fits and key[2] <= address and (place := self.places.get(key)):
+            if (
+                fits
+                and key[2] <= address
+                and (place := self.places.get(key))
+                and not place[0].closed
+            ):
                 return Span(*place, address - key[2], length)
         return None
 
@@ -231,7 +238,7 @@ class Memory:
         """
         if not len(table):
             raise nixlNotFoundError("the descriptor list is empty")
-        if len(table) <= _FEW and extents is None and kind not in self._indexes:
+        if len(table) <= _FEW and extents is None and (kind, False) not in self._indexes:
             found = [span for row in table.tolist() if (span := self._nearest(kind, *row))]
             if len(found) == len(table):
                 used = list(dict.fromkeys(it.registration for it in found))
@@ -239,9 +246,18 @@ class Memory:
                     [(used.index(it.registration), *it[1:]) for it in found]
                 ).T
                 return Spans(used, single(which), single(parts), offsets, single(lengths))
+        try:
+            return self._search(kind, table, extents, closed_too=False)
+        except nixlNotFoundError:
+            # As in NIXL, what a peer has deregistered stays known. Only its transfers fail.
+            return self._search(kind, table, extents, closed_too=True)
+
+    def _search(
+        self, kind: nixl_mem_t, table: Table, extents: Table | None, closed_too: bool
+    ) -> Spans:
         addresses, lengths, devices = table.T[:3]
         extents = lengths if extents is None else extents
-        registrations, (keys, starts, ends, which, parts) = self._index(kind)
+        registrations, (keys, starts, ends, which, parts) = self._index(kind, closed_too)
         wanted = devices << ADDRESS_BITS | addresses
         at = keys.searchsorted(wanted, "right") - 1
         wild = ((addresses | extents) >> ADDRESS_BITS != 0) | (devices // _DEVICES != 0)

@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 
 import gpuferry
 from gpuferry.nixl.directory import read_directory
-from gpuferry.nixl.errors import nixlInvalidParamError, nixlNotFoundError
+from gpuferry.nixl.errors import TOKEN_ENDED, nixlInvalidParamError, nixlNotFoundError
 from gpuferry.nixl.memory import Key, Memory, Registration
 from gpuferry.nixl.metadata import Metadata
 from gpuferry.nixl.metadata import describe as describe
@@ -46,7 +46,7 @@ class Peer:
                 if entry.parts or len(registration.keys) < len(entry.rows):
                     for part, key in entry.keys().items():
                         known = self.memory.places.get(key)
-                        if not known or known[0].version <= registration.version:
+                        if not known or known[0].closed or known[0].version <= registration.version:
                             self._put(key, registration, part)
 
     def _registration(self, token: str) -> Registration:
@@ -83,10 +83,11 @@ class Peer:
         for registration in registrations:
             try:
                 self._client.open(registration.token)
-            except gpuferry.NotFound:
+            except TOKEN_ENDED:
                 ended.append(registration)
         if not self._directory:
             raise gpuferry.NotFound("the agent has ended, or has deregistered this memory")
+        # If its node is one that ours may not dial, this is refused too, and that error is raised.
         tokens = {it.token for it in ended}
         moved = {
             key: (entry.token, part)
@@ -97,16 +98,13 @@ class Peer:
         with self._lock:
             for old in ended:
                 for key in old.keys.values():
-                    if self.memory.places.get(key, (None,))[0] is not old:
-                        continue
-                    if key in moved:
+                    if key in moved and self.memory.places[key][0] is old:
                         new = self._registration(moved[key][0])
                         new.version = max(new.version, old.version + 1)
                         self._put(key, new, moved[key][1])
-                    else:
-                        self.memory.remove(key)
                 old.closed = True
                 self._by_token.pop(old.token, None)
+            self.memory.changed()
         return bool(ended)
 
 
@@ -135,6 +133,8 @@ class Peers:
             # With another mailbox, it is a new run of that agent.
             if peer is None or peer.mailbox != metadata.mailbox:
                 if not metadata.connects:
+                    if not metadata.entries:
+                        return name
                     raise nixlNotFoundError(f"agent {name!r}: add its connection info first")
                 peer = Peer(self._client, Memory(name), metadata.mailbox, metadata.directory)
             peer.load(metadata)

@@ -73,7 +73,7 @@ class LocatedBlocks:
     """Blocks of one agent's memory. They are located again if their regions have been replaced."""
 
     def __init__(self, blocks: Blocks, memory: Memory) -> None:
-        self.blocks, self._memory = blocks, memory
+        self.blocks, self._memory, self._tried_at = blocks, memory, -1
         self._locate()
 
     def _locate(self) -> None:
@@ -111,6 +111,8 @@ class LocatedBlocks:
         # Blocks that have been deregistered must not keep the others from being used.
         kind, table = self.blocks.kind, self.blocks.descriptors(rows)
         picked = (self._memory.locate_one if len(rows) == 1 else self._memory.locate)(kind, table)
-        with suppress(nixlNotFoundError):
-            self._locate()
+        if self._tried_at != (changes := self._memory.changes):
+            self._tried_at = changes
+            with suppress(nixlNotFoundError):
+                self._locate()
         return picked

@@ -4,7 +4,7 @@ import logging
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from gpuferry.nixl.descriptors import Table, nixl_mem_t
 from gpuferry.nixl.directory import Directory
 from gpuferry.nixl.memory import Key, Memory, Place, Registration, arrays_at, keys_of
 from gpuferry.nixl.metadata import entry_of
+from gpuferry.nixl.rows import with_rows
 
 log = logging.getLogger(__name__)
 
@@ -105,7 +106,9 @@ class Registry:
         made = Registration(None, "", keys)
         made.tensors = tensors
         if self._directory or kind == VRAM_SEG:
-            made.region = region = self._client.register(arrays)
+            made.region = region = self._client.register(
+                with_rows(arrays, keys) if kind == VRAM_SEG and self._directory else arrays
+            )
             for number, part in enumerate(region.parts):
                 if kind == VRAM_SEG and part.device == "cpu" and part.shape[0]:
                     region.close()
@@ -166,6 +169,7 @@ class Registry:
                 self._move(old, staying, may_put_off)
             if any(key in self._places for key in old.keys.values()):
                 self._publish(may_put_off)
+                self._revoke(old)
         with self._change():
             self._registrations.pop(old, None)
             self._moved_to.pop(old, None)
@@ -212,6 +216,12 @@ class Registry:
             pass  # The client has ended, and so there is nobody to tell.
         finally:
             self._publishing.release()
+
+    def _revoke(self, registration: Registration) -> None:
+        """A transfer that succeeds just as its region closes loses its notification. Not so here."""
+        if registration.token and isinstance(registration.region, gpuferry.Region):
+            with suppress(gpuferry.Error):  # Closing it comes next, and reports any trouble.
+                registration.region.revoke(registration.token)
 
     def _close(self, registration: Registration) -> None:
         region, registration.closed, registration.tensors = registration.region, True, ()

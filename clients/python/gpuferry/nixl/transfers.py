@@ -22,6 +22,7 @@ from gpuferry.nixl.memory import Span, Spans
 from gpuferry.nixl.peers import Peer
 from gpuferry.nixl.requests import Request
 from gpuferry.nixl.requests import nixlXferTelemetry as nixlXferTelemetry
+from gpuferry.nixl.rows import as_rows
 
 if TYPE_CHECKING:
     from gpuferry.nixl.network import Network
@@ -79,14 +80,13 @@ class NetworkRequest(Request):
         if self._prepared:
             self._free()
         self._selections = self._prepared = None
-        try:
-            self._take(self._locate())
-        except errors.nixlNotFoundError as error:
-            if any(it.closed for it in self._near):
-                raise
-            raise errors.nixlRemoteDisconnectError(f"it has been deregistered: {error}") from None
+        self._take(self._locate())
+        if any(it.closed for it in self._near):
+            raise errors.nixlNotFoundError("some of its local memory has been freed")
         if self._any_closed():
-            raise errors.nixlNotFoundError("some of its memory has been freed")
+            raise errors.nixlRemoteDisconnectError(
+                f"agent {self.peer.name!r} has deregistered some of its memory"
+            )
 
     def set_note(self, note: bytes) -> None:
         self.note = note
@@ -128,7 +128,7 @@ class NetworkRequest(Request):
 
     def _start_plainly(self, payload: bytes) -> list[gpuferry.Transfer]:
         client = self._network.client
-        sides = self._selections = self._selections or self._select(*self._sides)
+        sides = self._selections = self._selections or self._select(*self._sides, True)
         # A transfer can carry the note only if its far side is one region. Otherwise the note
         # follows as a transfer of its own.
         notify = payload if payload and len(self._far) == 1 else None
@@ -146,20 +146,21 @@ class NetworkRequest(Request):
             started.append(self._network.outbox.start(self.peer.mailbox, payload, started))
         return started
 
-    def _select(self, ours: Any, theirs: Any) -> tuple[Any, Any]:
+    def _select(self, ours: Any, theirs: Any, try_rows: bool = False) -> tuple[Any, Any]:
         """The source and the destination, with one pair of selections for each pair of regions."""
         here: Any
         if type(ours) is Span:
             here, there = ours.selection(), theirs.selection()
         elif type(ours.which) is int and type(theirs.which) is int:
-            here, there = ours.selection(ours.which), theirs.selection(theirs.which)
+            rows = try_rows and as_rows(ours, theirs)
+            here, there = rows or (ours.selection(ours.which), theirs.selection(theirs.which))
         else:
             pairs, here, there = ours.which * len(theirs.registrations) + theirs.which, [], []
             order = pairs.argsort(kind="stable")
-            for rows in np.split(order, np.flatnonzero(np.diff(pairs[order])) + 1):
-                near, far = divmod(pairs.item(rows[0]), len(theirs.registrations))
-                here.append(ours.picked(rows).selection(near))
-                there.append(theirs.picked(rows).selection(far))
+            for some in np.split(order, np.flatnonzero(np.diff(pairs[order])) + 1):
+                near, far = divmod(pairs.item(some[0]), len(theirs.registrations))
+                here.append(ours.picked(some).selection(near))
+                there.append(theirs.picked(some).selection(far))
         return (here, there) if self.writing else (there, here)
 
     def _start(self, sides: tuple[Any, Any], notify: bytes | None) -> gpuferry.Transfer:
@@ -229,7 +230,7 @@ class NetworkRequest(Request):
             try:
                 self.peer.open(self._far)
                 return self._move(payload)
-            except gpuferry.NotFound as error:
+            except errors.TOKEN_ENDED as error:
                 own = self.peer is self._network.peers.own
                 if not (self._any_closed() or (not own and self.peer.follow_moves(self._far))):
                     raise errors.nixlRemoteDisconnectError(str(error)) from None
@@ -307,8 +308,8 @@ def _overlaps(error: Exception) -> bool:
 
 def _may_be_overcome(error: Exception) -> bool:
     """Whether the transfer's notification has surely not arrived, and another try may succeed."""
-    refused = _is_too_large(error) or _overlaps(error) or notifications.is_full(error)
-    return refused or isinstance(error, gpuferry.NotFound)
+    too_much = _is_too_large(error) or notifications.is_full(error)
+    return too_much or isinstance(error, (*errors.TOKEN_ENDED, gpuferry.InvalidRequest))
 
 
 def _without_repeats(ours: Spans, theirs: Spans, rows: Any) -> Any:
