@@ -220,7 +220,7 @@ def test_a_source_that_dies_during_its_fetches(actors, daemon, second_daemon):
     eventually(lambda: fetching(daemon, second_daemon) == 2)
     os.kill(pid, signal.SIGKILL)
     for task in tasks:
-        with pytest.raises(RayDirectTransportError, match="NotFound|Unavailable"):
+        with pytest.raises(RayDirectTransportError, match=r"NotFound|Unavailable"):
             ray.get(task, timeout=30)
     eventually(lambda: f"ray (pid {pid})" not in clients_of(daemon))
 
