@@ -40,6 +40,11 @@ class Actor:
         return self.handle.call.options(tensor_transport=transport).remote(function, *arguments)
 
 
+def made(reference):
+    assert ray.wait([reference], timeout=50)[0]
+    return reference
+
+
 @pytest.fixture(scope="session")
 def cluster(shared_daemon):
     with tempfile.TemporaryDirectory(prefix="ray-") as home:

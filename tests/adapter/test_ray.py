@@ -15,9 +15,12 @@ from tests.support.hardware import real_gpu_only
 
 pytestmark = pytest.mark.timeout(600)
 HERE = Path(__file__).parent
+on_each_device = pytest.mark.parametrize(
+    "selection", ["not cuda", pytest.param("cuda", marks=real_gpu_only)], ids=["host", "gpu"]
+)
 
 
-def run_cases(file, *selection, prefix=()):
+def run_cases(file, selection, prefix=()):
     needs("ray", "test-ray")
     command = [*prefix, sys.executable, "-m", "pytest", "-v", "-p", "tests.adapter.ray_cluster"]
     env = {
@@ -26,20 +29,19 @@ def run_cases(file, *selection, prefix=()):
         # Compiling Ray's modules would take most of each actor's start.
         "PYTHONDONTWRITEBYTECODE": "",
     }
-    assert subprocess.run([*command, HERE / file, *selection], env=env).returncode == 0
+    assert subprocess.run([*command, HERE / file, "-k", selection], env=env).returncode == 0
 
 
-def test_the_transport_with_host_tensors():
-    run_cases("ray_transport_cases.py", "-k", "not cuda")
+@on_each_device
+def test_gpuferrys_transport(selection):
+    run_cases("ray_transport_cases.py", selection)
 
 
-@real_gpu_only
-def test_the_transport_with_cuda_tensors():
-    run_cases("ray_transport_cases.py", "-k", "cuda")
-
-
-def test_rays_own_nixl_transport_over_the_adapter():
-    run_cases("ray_nixl_cases.py", prefix=[sys.executable, "-m", "gpuferry", "run", "--nixl", "--"])
+@on_each_device
+def test_rays_own_nixl_transport_over_the_adapter(selection):
+    run_cases(
+        "ray_nixl_cases.py", selection, [sys.executable, "-m", "gpuferry", "run", "--nixl", "--"]
+    )
 
 
 def test_a_ray_that_is_too_old_is_named(tmp_path):
