@@ -54,7 +54,7 @@ def cluster(shared_daemon):
         os.environ |= {"HOME": home, "GPUFERRY_RUN_DIR": shared_daemon.run_dir}
         ray.init(
             address="local",
-            num_cpus=0,
+            num_cpus=1,
             num_gpus=min(1, torch.cuda.device_count()),
             include_dashboard=False,
             object_store_memory=100 << 20,

@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -310,8 +311,27 @@ def test_a_restarted_actor_registers_for_itself(actors, daemon):
     pid = actor(os.getpid)
     ray.kill(actor.handle, no_restart=False)
     eventually(lambda: actor(os.getpid) != pid, 50)
+    with pytest.raises(RayTaskError, match="Unsupported tensor transport"):
+        ray.get(actor.offer(noise, 5), timeout=50)
     actor(plugin.register)
     assert actors.near(described, actor.offer(noise, 5)) == described(noise(5))
+
+
+def test_a_plain_task_registers_for_itself(source):
+    @ray.remote
+    def task(inside):
+        plugin.register()
+        return described(ray.get(inside[0]))
+
+    metadata_of(reference := source.offer(noise, 5))
+    assert ray.get(task.remote([reference]), timeout=50) == described(noise(5))
+
+
+def test_the_example_in_the_manual():
+    page = (Path(__file__).parents[2] / "docs/ray.md").read_text()
+    exec(page.split("```python")[1].split("```")[0], names := {"__name__": "__main__"})
+    assert names["total"] == 1 << 20
+    names.clear()
 
 
 def test_a_ray_that_needs_more_is_named():
