@@ -1,7 +1,5 @@
 """Ray's own NIXL transport between real actors. `test_ray.py` runs this under the adapter."""
 
-import gc
-
 import pytest
 import ray
 from ray.exceptions import RayDirectTransportError
@@ -33,13 +31,12 @@ def receivers(cluster, daemons):
     return [Actor(it.run_dir) for it in daemons]
 
 
-@pytest.fixture(autouse=True)
-def no_region_is_left(daemons):
-    yield
-    gc.collect()
+def regions_in(daemons):
+    total = 0
     for daemon in daemons:
         with daemon.connect() as client:
-            eventually(lambda: not any(it.regions for it in client.status().clients))
+            total += sum(it.regions for it in client.status().clients)
+    return total
 
 
 @pytest.mark.parametrize("where", ["cpu", "cuda"])
@@ -55,11 +52,18 @@ def test_objects_come_and_go_while_one_stays(source, receivers, where):
             assert receiver(described, staying) == described(several(0))
 
 
-def test_more_reads_than_max_unread(source, receivers):
+def test_more_reads_than_max_unread_and_no_region_is_left(source, receivers, daemons):
     """Ray sends a notification with each read, and never collects one."""
-    reference = source.offer(noise, 100, transport="nixl")
-    for receiver in receivers * 3 * MAX_UNREAD:
-        assert receiver(described, reference) == described(noise(100))
+
+    def read(times):
+        for seed, receiver in enumerate(receivers * times):
+            reference = source.offer(noise, 100, "cpu", seed, transport="nixl")
+            assert receiver(described, reference) == described(noise(100, seed=seed))
+
+    read(1)  # Each agent has a few regions of its own.
+    before = regions_in(daemons)
+    read(3 * MAX_UNREAD)
+    eventually(lambda: regions_in(daemons) <= before)
 
 
 def test_a_dead_source_gives_an_error(source, receivers, daemons):

@@ -6,6 +6,7 @@ There is no scheduler and no model: the caches hold noise, and all ranks share t
 import importlib.util
 import os
 import sys
+import threading
 from unittest import mock
 
 import numpy as np
@@ -105,6 +106,15 @@ class Server:
     def stop(self):
         for rank in self.ranks:
             rank.manager.transport.close()
+
+    def delay_new_peers(self):
+        """Until `admit_new_peers`, as a busy bootstrap thread would."""
+        manager, self.admitting = self.ranks[0].manager, threading.Event()
+        add = manager._add_remote_peer
+        manager._add_remote_peer = lambda peer: self.admitting.wait() and add(peer)
+
+    def admit_new_peers(self):
+        self.admitting.set()
 
     def dump(self, path):
         caches = [rank.cache.read().reshape(rank.shape) for rank in self.ranks]

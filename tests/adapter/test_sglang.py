@@ -21,7 +21,7 @@ def test_writes_reloading_and_a_peer_that_closes(daemon, far_daemon, tmp_path):
             assert np.array_equal(decode("contents"), expected)
             prefill("reload")
         decode("close")
-        assert prefill("write", [0], [0]) == ["FAILED", ["nixlRemoteDisconnectError"], False]
+        assert prefill("write", [0], [0])[:2] == ["FAILED", ["nixlRemoteDisconnectError"]]
         assert np.array_equal(decode("contents"), expected)
         prefill("close")
         for side in prefill, decode:

@@ -67,11 +67,12 @@ class Pair:
         with np.load(self.path) as dumped:
             return np.concatenate(dumped["caches"], axis=3), dumped["aux"]
 
-    def announce(self, pages, aux_row=0):
+    def announce(self, pages, aux_row=0, meanwhile=lambda: None):
         """Returns a new request's room, once the prefill knows where its pages go."""
         eventually(lambda: self.decode("find_prefill", self.port))
         self.prefill("expect", room := next(rooms))
         self.decode("receive", room, pages, aux_row)
+        meanwhile()
         await_state(self.prefill, room, "WaitingForInput")
         return room
 
@@ -132,6 +133,22 @@ def test_more_slices_of_heads_than_max_pieces(servers, nodes, tmp_path):
         daemons = [stack.enter_context(checked_daemon(max_pieces=100)) for _ in range(nodes)]
         with Pair(servers, (daemons[0], daemons[-1]), (2, 1), tmp_path) as pair:
             pair.hand_over(40, chunks=1)
+
+
+def test_a_decode_whose_memory_is_gone_before_it_is_added(servers, daemon, far_daemon, tmp_path):
+    """The prefill adds peers on its bootstrap thread, which one exception would end for good."""
+
+    def vanish():
+        pair.decode("stop")
+        pair.prefill("admit_new_peers")
+
+    with Pair(servers, (daemon, far_daemon), (1, 1), tmp_path) as pair:
+        pair.prefill("delay_new_peers")
+        room = pair.announce([1], meanwhile=vanish)
+        pair.prefill("send", room, [[2]], 0)
+        await_state(pair.prefill, room, "Failed")
+        pair.start_decode()
+        pair.hand_over(5)
 
 
 def kill(server):
