@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -301,6 +302,25 @@ def test_ctrl_c_during_apply_leaves_no_mix(publish_from, subscribe, monkeypatch)
         subscriber.apply()
     assert all((it == 1).all() for it in served.values())
     assert (subscriber.apply(), values(served)) == (1, {1})
+
+
+def test_waiting_and_closing_do_not_wait_for_a_daemon_that_is_away(stack):
+    node = stack.enter_context(Restartable())
+    ferry, threads = stack.enter_context(node.connect(reconnect=0)), set(threading.enumerate())
+    publisher = Publisher(ferry, model())
+    subscriber = Subscriber(ferry, publisher.token, model())
+    node.stop(signal.SIGKILL)
+
+    def give_up():
+        for version in range(10):
+            with pytest.raises(TimeoutError):
+                subscriber.wait(0.01, version)
+        subscriber.close()
+        publisher.close()
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(give_up).result(30)  # Half of what they would wait for a successor.
+    eventually(lambda: set(threading.enumerate()) <= threads)
 
 
 def test_asyncio_waits_in_silence_and_loses_nothing_when_cancelled(daemon, publish_from):

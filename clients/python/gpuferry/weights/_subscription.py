@@ -124,10 +124,7 @@ class Subscription:
             results={number: it for number, it in self._results.items() if it is not None},
             leaving=leaving,
         )
-        try:
-            around.mailbox.send(self, self.manifest.inbox, report.SerializeToString())
-        except Error as error:
-            self.end(error)
+        around.mailbox.send(self, self.manifest.inbox, report.SerializeToString())
 
     def end(self, reason: Error) -> None:
         self._ended = self._ended or reason

@@ -1,4 +1,4 @@
-"""Run a subscriber's blocking work on threads that do not hold up the process's exit.
+"""Run blocking work on threads that do not hold up the process's exit.
 
 The standard library's pool takes no work once the main thread has ended, and at exit it waits for
 every fetch, even one from a node that does not answer.
@@ -20,6 +20,8 @@ class Workers:
 
     def submit(self, work: Callable[[], None]) -> None:
         """Call it from one thread at a time. The work must not raise."""
+        if self._stopped:
+            return
         if not self._idle.acquire(blocking=False) and len(self._threads) < self._most:
             (thread := threading.Thread(None, self._run, self._name, daemon=True)).start()
             self._threads.append(thread)
@@ -30,11 +32,14 @@ class Workers:
             self._queue.get()()
             self._idle.release()
 
-    def stop(self) -> None:
-        """Return once no work is running. Work that is still queued may never run."""
+    def stop(self, seconds: float | None = None) -> bool:
+        """Wait until no work is running, and say if so. Work that is still queued may never run."""
         self._stopped = True
         for _ in self._threads:
             self._queue.put(lambda: None)
         for thread in self._threads:
-            thread.join()
+            thread.join(seconds)
+            if thread.is_alive():
+                return False
         self._queue = SimpleQueue()
+        return True

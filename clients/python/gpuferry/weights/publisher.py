@@ -160,7 +160,7 @@ class Publisher:
                     idle_wait = IDLE_SILENCE if tracker.members else None
                 for member, reply in replies:
                     mailbox.send(member, member.inbox, reply.SerializeToString())
-                pause = _TICK_SECONDS if is_busy or mailbox.sending else idle_wait
+                pause = _TICK_SECONDS if is_busy or mailbox.is_sending else idle_wait
 
     def _tick(self, now: float) -> None:
         tracker = self._tracker
@@ -228,12 +228,13 @@ class Publisher:
             self._mailbox.wake()
             for thread in self._threads:
                 thread.join(_FAREWELL_SECONDS)
-            with self._lock, suppress(Error):
+            with self._lock:
                 for member in self._tracker.members.values():
                     (reply := self._tracker.reply_to(member)).closed = True
                     self._mailbox.send(member, member.inbox, reply.SerializeToString())
             self._mailbox.finish_sending(_FAREWELL_SECONDS)
             self._ferry.close()
+            self._mailbox.close()
             for snapshot in self._snapshots.values():
                 self._writer.forget(snapshot)
             self._snapshots.clear()

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 _TICK_SECONDS = 0.25
 # How long `wait` waits to hear of the very latest versions, and `close` for its farewells to go.
+_LEAVING_SECONDS = 3
 _BRIEF_SECONDS = 1
 _THREADS_PER_PUBLISHER, _MOST_THREADS = 4, 128
 
@@ -121,7 +122,7 @@ class Subscriber:
                         subscription.sending_failed(error)
                     now = time.monotonic()
                     wait = min(it.keep_alive(now) for it in self._subscriptions)
-                    wait = max(0, min(wait, _TICK_SECONDS) if mailbox.sending else wait)
+                    wait = max(0, min(wait, _TICK_SECONDS) if mailbox.is_sending else wait)
                     self._lock.notify_all()
         except Error as error:  # The client has ended.
             with self._lock:
@@ -277,15 +278,22 @@ class Subscriber:
             self._closed = True
             self._lock.notify_all()
         if self._subscriptions:
-            self._around.fetcher.stop()
+            self._leave()
+        self._ferry.close()
+        if self._subscriptions:
             self._around.pool.stop()
+            self._around.mailbox.close()
+            for subscription in self._subscriptions:
+                subscription.forget_buffers()
+        self._applier = None
+
+    def _leave(self) -> None:
+        """Tell the publishers, unless a fetch is stuck. They then notice the silence."""
+        self._around.fetcher.stop()
+        if self._around.pool.stop(_LEAVING_SECONDS):
             with self._lock:
                 self._tell_all(lambda it: it.report(leaving=True))
-                for subscription in self._subscriptions:
-                    subscription.forget_buffers()
             self._around.mailbox.finish_sending(_BRIEF_SECONDS)
-        self._ferry.close()
-        self._applier = None
 
     def __enter__(self) -> Self:
         return self
