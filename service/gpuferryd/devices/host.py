@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 
+from gpuferry._shared import linux
 from gpuferry._shared.host_grids import copy_grids
 from gpuferry._shared.pages import map_pages, unmap_pages
 from gpuferry._shared.pieces import MEMORY, copy_pieces
@@ -46,10 +47,10 @@ class HostDevice(Host):
         # Checked for every registration: a cached mapping must not lend its rights to another.
         descriptor = handle.descriptors[0]
         try:
-            seals = fcntl.fcntl(descriptor, fcntl.F_GET_SEALS)
+            seals = linux.seals_of(descriptor)
         except OSError:
             raise InvalidRequest("memory: the descriptor is not a memfd") from None
-        if not seals & fcntl.F_SEAL_SHRINK:
+        if not seals & linux.SEAL_SHRINK:
             raise InvalidRequest("memory: the memfd must be sealed with F_SEAL_SHRINK")
         if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDWR:
             raise InvalidRequest("memory: the memfd must be open for reading and writing")

@@ -1,6 +1,5 @@
 """Allocate memory that can be shared with the daemon, but that belongs to this process."""
 
-import fcntl
 import os
 import re
 import secrets
@@ -12,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuferry._shared import dlpack, dtypes
+from gpuferry._shared import dlpack, dtypes, linux
 from gpuferry._shared.array_spec import ArraySpec
 from gpuferry._shared.gpu import driver as drivers
 from gpuferry._shared.pages import HUGE_PAGE, fill_file, map_pages, unmap_pages
@@ -106,13 +105,12 @@ class ShareableBuffer:
         if self.size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
             raise LimitExceeded(f"shape: {self.size} bytes are more than this machine's memory")
         try:
-            self.descriptor = os.memfd_create("gpuferry", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            self.descriptor = linux.memfd_create("gpuferry")
             weakref.finalize(self, os.close, self.descriptor).atexit = False
             fill_file(self.descriptor, self.size)
             # The daemon maps only a file that cannot shrink, since touching a page beyond the end
             # of a file would kill it.
-            seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-            fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, seals)
+            linux.add_seals(self.descriptor, linux.SEAL_SHRINK | linux.SEAL_GROW | linux.SEAL_SEAL)
             self._map_on_host()
         except OSError as error:
             raise LimitExceeded(f"cannot allocate {self.size} bytes: {error.strerror}") from None

@@ -5,9 +5,10 @@ the GPU alike. Unlike with `mmap.mmap`, a mapping made here keeps no descriptor 
 """
 
 import ctypes
-import fcntl
 import mmap
 import os
+
+from gpuferry._shared import linux
 
 HUGE_PAGE = 2 << 20
 _MAP_FIXED, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 0x10, 23, 25
@@ -55,11 +56,11 @@ def map_pages(size: int, descriptor: int = -1, populate: bool = True) -> int:
 
 def new_sealed_file(name: str, size: int) -> int:
     """A memfd whose size cannot change, for the caller to close. Raises OSError."""
-    descriptor = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    descriptor = linux.memfd_create(name)
     try:
         # Its pages are made now, so that they are charged to this process and to no other.
         os.posix_fallocate(descriptor, 0, size)
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        linux.add_seals(descriptor, linux.SEAL_SHRINK | linux.SEAL_GROW)
     except OSError:
         os.close(descriptor)
         raise

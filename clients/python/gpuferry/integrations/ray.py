@@ -55,7 +55,7 @@ def register() -> None:
 
 
 @dataclass
-class _ObjectMetadata(TensorTransportMetadata):  # type: ignore[misc]
+class _ObjectMetadata(TensorTransportMetadata):
     """What a receiver needs to fetch one object. Ray carries it with the object's reference."""
 
     #: "cpu" or "cuda" for each tensor. Ray's own field has room for only one.
@@ -65,13 +65,13 @@ class _ObjectMetadata(TensorTransportMetadata):  # type: ignore[misc]
 
 
 @dataclass
-class _FetchMetadata(CommunicatorMetadata):  # type: ignore[misc]
+class _FetchMetadata(CommunicatorMetadata):
     """Names one fetch for an abort, since an actor may fetch the same object many times."""
 
     fetch_id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
-class _Fetch(FetchRequest):  # type: ignore[misc]
+class _Fetch(FetchRequest):
     """A get, and the region over the tensors that it fills. Closing or dropping it ends both."""
 
     def __init__(
@@ -94,7 +94,7 @@ class _Fetch(FetchRequest):  # type: ignore[misc]
             raise
 
 
-class GpuferryTransport(TensorTransportManager):  # type: ignore[misc]
+class GpuferryTransport(TensorTransportManager):
     """Ray makes one in each process, and calls it from several threads.
 
     It connects to the node's daemon when it first has tensors to offer or to fetch.

@@ -10,7 +10,7 @@ from functools import partial
 from google.protobuf.message import DecodeError, Message
 
 from gpuferry import errors
-from gpuferry._shared import ring
+from gpuferry._shared import linux, ring
 from gpuferry._shared.framing import framed
 from gpuferry.errors import Error, InvalidRequest, LimitExceeded, Unavailable, Unsupported
 from gpuferry.v1 import ferry_pb2
@@ -176,7 +176,7 @@ class Session:
             # fires only after that, so the client waits for the pidfd.
             descriptors = []
             with suppress(OSError):
-                descriptors.append(os.pidfd_open(os.getpid()))
+                descriptors.append(linux.pidfd_open(os.getpid()))
                 stack.callback(os.close, descriptors[0])
             if self._client.identity:
                 descriptors.append(news.new_pipe())
