@@ -4,6 +4,7 @@ import copy
 import ctypes
 import os
 import pickle
+from unittest import mock
 
 import nixl
 import numpy as np
@@ -196,7 +197,12 @@ a.deregister_memory(ours, ["POSIX"])
 [with_telemetry(it, False) for it in ("y", "Enable", "1", "TRUE", "on", "yes")]
 with_telemetry("n", True)
 with_telemetry("junk", True)
-"""
+exported("all", 8)
+exported("some", 2, ENABLED_METRICS="agent_rx_*,agent_nothing")
+exported("few", 5, BUFFER_SIZE="8")
+exported("odd", 1, BUFFER_SIZE="10")
+exported("unknown", 1, EXPORTER="junk")
+"""  # noqa: E501
 
 SIZE = 4096
 x, y = (np.random.default_rng(seed).integers(256, size=SIZE, dtype=np.uint8) for seed in (1, 2))
@@ -248,6 +254,22 @@ def with_telemetry(variable, configured):
     it.register_memory(ours)
     finish(it, handle := it.initialize_xfer("READ", descs((X, 1)), descs((X + 1, 1)), "measured"))
     return it.get_xfer_telemetry(handle).totalBytes
+
+
+def exported(name, count, **variables):
+    """The ring's header, and its first events with no times."""
+    variables = {"ENABLE": "y", "DIR": os.getcwd(), **variables}
+    with mock.patch.dict(
+        os.environ, {f"NIXL_TELEMETRY_{key}": it for key, it in variables.items()}
+    ):
+        it = agent(name)
+    it.register_memory(ours)
+    for operation in "READ", "WRITE":
+        finish(it, it.initialize_xfer(operation, descs((X, 7)), descs((X + 9, 7)), name))
+    soon(lambda: np.fromfile(name, np.uint64)[0] >= count)
+    words = np.fromfile(name, np.uint64).tolist()
+    events = [(words[5 + 2 * n] % 2**32, words[6 + 2 * n]) for n in range(count)]
+    return len(words), words[1:5], [event[:1] if event[0] in (6, 7) else event for event in events]
 
 
 a, b, here, there = agent("a", capture_telemetry=True), agent("b"), None, None

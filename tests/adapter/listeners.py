@@ -1,14 +1,16 @@
-"""Exchange metadata through listeners. Run it in a network namespace of its own.
+"""Exchange metadata through listeners and a store. Run it in a network namespace of its own.
 
 NIXL listens on every address, and there the only one is loopback.
 """
 
 import fcntl
+import os
 import socket
 import struct
 
 import nixl
 import numpy as np
+import torch.distributed
 from outcomes import finish, report, see, soon
 
 SET_FLAGS, UP, HOST = 0x8914, 1, "127.0.0.1"
@@ -48,4 +50,22 @@ see("send a part", b.send_partial_agent_metadata, second, True, [], HOST, 7001)
 see("a part", lambda: (soon(lambda: knows(second)), knows(first), read(second)))
 see("send another", b.send_partial_agent_metadata, first, False, [], HOST, 7001)
 see("both parts", lambda: (soon(lambda: knows(first)), knows(second), read(first)))
+
+store = torch.distributed.TCPStore(HOST, 7003, is_master=True, wait_for_workers=False)
+os.environ["NIXL_TCPSTORE_ENDPOINT"] = HOST
+see("no port", nixl.nixl_agent, "c")
+os.environ["NIXL_TCPSTORE_ENDPOINT"] = f"{HOST}:7003"
+listened = a, b
+a, b = nixl.nixl_agent("a"), nixl.nixl_agent("b")
+a.register_memory(ours), b.register_memory(first)
+see("fetch early", a.fetch_remote_metadata, "b")
+see("publish", b.send_local_metadata)
+see("published", lambda: (soon(lambda: knows(first)), read(first), store.list_keys()))
+b.register_memory(second)
+see("no label", b.send_partial_agent_metadata, second)
+see("publish a part", lambda: b.send_partial_agent_metadata(second, label="more"))
+see("fetch a part", lambda: a.fetch_remote_metadata("b", label="more"))
+see("a stored part", lambda: (soon(lambda: knows(second)), read(second), sorted(store.list_keys())))
+see("withdraw", b.invalidate_local_metadata)
+see("withdrawn", lambda: (soon(lambda: not store.list_keys()), knows(first)))
 report()

@@ -4,6 +4,7 @@ A program's choices follow from its seed and the outcomes so far. It keeps clear
 leaves undefined, which is a transfer over memory that has been deregistered since it was located.
 """
 
+import os
 import random
 import sys
 import zlib
@@ -20,7 +21,10 @@ class Program:
     def __init__(self, seed):
         self.seed, self.random = seed, random.Random(seed)
         config = nixl.nixl_agent_config(capture_telemetry=True)
-        self.agents = {name: nixl.nixl_agent(name, config) for name in NAMES}
+        self.agents = {name: nixl.nixl_agent(name, config) for name in "ab"}
+        if "RUN_DIR_OF_C" in os.environ:  # It is on another node.
+            os.environ["GPUFERRY_RUN_DIR"] = os.environ["RUN_DIR_OF_C"]
+        self.agents["c"] = nixl.nixl_agent("c", config)
         shape = len(NAMES), BUFFERS, SIZE
         self.bytes = np.random.default_rng(seed).integers(256, size=shape, dtype=np.uint8)
         #: How often each (owner, buffer) is registered, and how often that has fallen.

@@ -113,6 +113,7 @@ def test_deregistered_memory_is_out_of_a_peers_reach(agents):
     far.deregister_memory(far.get_reg_descs([(layers[0].address, BLOCK, 0, "")], "DRAM"))
     with pytest.raises(nixl.nixlRemoteDisconnectError):
         write(layers[0])
+    near.add_remote_agent(far.get_agent_metadata())
     assert write(layers[1]) == "DONE"
     assert not layers[0].read().any()
     assert np.array_equal(layers[1].read(), source.read())

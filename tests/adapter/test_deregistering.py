@@ -1,6 +1,8 @@
 """Deregistering some descriptors must leave all others as they were, for peers too."""
 
+import itertools
 import mmap
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -51,7 +53,6 @@ def test_a_descriptor_that_is_registered_twice_is_in_reach_until_both_have_ended
     far.deregister_memory(lists[1 - dropped])
     with pytest.raises(nixl.nixlRemoteDisconnectError):
         read(near, sink, shared)
-    assert near.check_remote_metadata("far")
 
 
 @standin_only
@@ -101,3 +102,30 @@ def test_memory_that_was_freed_first_can_still_be_deregistered(agents):
     for row in rows:
         far.deregister_memory(far.get_reg_descs([row], "DRAM"))
         read(near, sink, kept)
+
+
+def test_threads_read_and_deregister_parts_of_one_list_at_once(agents):
+    (near, far), heard = agents, []
+    layers = [Memory(64, "cpu", seed) for seed in range(50)]
+    sinks = [Memory(64, "cpu") for _ in range(42)]
+    register(near, sinks), register(far, layers)
+    near.add_remote_agent(far.get_agent_metadata())
+
+    def drop(agent, some):
+        for it in some:
+            deregister(agent, it)
+
+    def keep_reading(which):
+        for count in itertools.count(1):
+            read(near, sinks[which], layers[which], note=b"read")
+            if all(it.done() for it in dropping):
+                return count
+
+    with ThreadPoolExecutor(5) as pool:
+        shares = (far, layers[2::2]), (far, layers[3::2]), (near, sinks[2:])
+        dropping = [pool.submit(drop, *it) for it in shares]
+        reads = sum(pool.map(keep_reading, (0, 1)))
+    assert [it.result() for it in dropping] == [None] * 3
+    eventually(lambda: heard.extend(far.get_new_notifs().get("near", [])) or len(heard) >= reads)
+    assert len(heard) == reads
+    assert len(far.agent._network.registry.entries()) == 1

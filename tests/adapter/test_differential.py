@@ -28,13 +28,13 @@ def observed(command, **env):
     return json.loads(done.stdout.partition("RESULT")[2])
 
 
-def ours_and_theirs(daemon, script, *arguments, prefix=()):
+def ours_and_theirs(daemon, script, *arguments, prefix=(), **env):
     command = [*prefix, sys.executable, Path(__file__).with_name(script), *map(str, arguments)]
     module, theirs = observed(command, UCX_NET_DEVICES="lo", NIXL_LOG_LEVEL="FATAL")
     assert module.startswith("nixl_cu")  # Installing gpuferry shadows nothing.
     run = sys.executable, "-m", "gpuferry", "run", "--nixl", "--"
     module, ours = observed(
-        [*run, *command], GPUFERRY_RUN_DIR=daemon.run_dir, NIXL_LOG_LEVEL="FATAL"
+        [*run, *command], GPUFERRY_RUN_DIR=daemon.run_dir, NIXL_LOG_LEVEL="FATAL", **env
     )
     assert module.startswith("gpuferry")
     return ours, theirs
@@ -77,17 +77,18 @@ def test_corner_cases_of_every_call_agree(daemon):
     assert not {"NameError", "SyntaxError", "AttributeError"} & {*theirs.values()}
 
 
-def test_listeners_agree(daemon):
+def test_listeners_and_stores_agree(daemon):
     namespace = "unshare", "--map-root-user", "--net"
     if subprocess.run([*namespace, "true"]).returncode and "MUST_RUN" not in os.environ:
         pytest.skip("needs a network namespace")
     ours, theirs = ours_and_theirs(daemon, "listeners.py", prefix=namespace)
     assert differences(ours, theirs) == []
-    assert sum("'DONE'" in outcome for outcome in ours.values()) == 3
+    assert sum("'DONE'" in outcome for outcome in ours.values()) == 5
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_random_programs_agree(daemon, seed):
-    ours, theirs = ours_and_theirs(daemon, "random_program.py", seed)
+def test_random_programs_agree(daemon, second_daemon, seed):
+    env = {"RUN_DIR_OF_C": second_daemon.run_dir} if seed % 2 else {}
+    ours, theirs = ours_and_theirs(daemon, "random_program.py", seed, **env)
     assert differences(ours, theirs)[:3] == []
     assert sum("'DONE'" in outcome for outcome in ours.values()) > 20

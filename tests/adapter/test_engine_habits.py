@@ -182,8 +182,7 @@ def test_a_finalizer_that_interrupts_the_client_leaves_the_rest_of_a_list_in_rea
             return True
 
     eventually(is_out_of_reach)
-    read(near, sink, kept)
-    assert far.get_agent_metadata() != before
+    read(near, sink, kept, near.add_remote_agent(before))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Offer NIXL's low-level agent, which knows back ends, lists and transfers by number."""
 
 import itertools
+import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -32,6 +33,7 @@ from gpuferry.nixl.network import Network
 from gpuferry.nixl.peers import Peer
 from gpuferry.nixl.prepped import Blocks, LocatedBlocks
 from gpuferry.nixl.requests import Request, nixlXferTelemetry
+from gpuferry.nixl.store import Store
 from gpuferry.nixl.transfers import NetworkRequest, Sides
 
 # No two agents share a number, so one's handle is never mistaken for another's.
@@ -76,6 +78,7 @@ class nixlAgent:
         if not (name := _text(name)) or "\0" in name:
             raise errors.both(ValueError)("agent_name: must not be empty, or hold a null")
         self._has_telemetry = telemetry.is_enabled(config.captureTelemetry)
+        self._events = telemetry.exporter(name) if self._has_telemetry else None
         self._backends: dict[int, Backend] = {}
         self._has_network = False
         self._has_registered = False
@@ -85,6 +88,10 @@ class nixlAgent:
         self._caller = listener.Caller(network)
         closers = [self._caller.close, network.close]
         weakref.finalize(self, _call_all, closers)
+        self._store = None
+        if endpoint := os.environ.get("NIXL_TCPSTORE_ENDPOINT"):
+            self._store = Store(network, endpoint)
+            closers.insert(0, self._store.close)
         if config.useListenThread:
             closers.insert(0, listener.Listener(network, config.listenPort).close)
 
@@ -152,6 +159,8 @@ class nixlAgent:
                 backend.deregister(descs)
             raise
         self._has_registered = True
+        if self._events:
+            self._events.record(agent_memory_registered=int(descs.table[:, 1].sum()))
         return NIXL_SUCCESS
 
     def deregisterMem(self, descs: nixlRegDList, backends: Sequence[int] = ()) -> nixl_status_t:
@@ -166,6 +175,8 @@ class nixlAgent:
                 missing = str(error)
         if missing:
             raise nixlNotFoundError(missing)
+        if self._events:
+            self._events.record(agent_memory_deregistered=int(descs.table[:, 1].sum()))
         return NIXL_SUCCESS
 
     def queryMem(self, descs: nixlRegDList, backend: int) -> list[dict[str, str] | None]:
@@ -229,7 +240,10 @@ class nixlAgent:
         return NIXL_SUCCESS
 
     def sendLocalMD(self, ip_addr: str = "", port: int = 0) -> None:
-        self._caller.send(ip_addr, port, listener.LOAD, self.getLocalMD())
+        if ip_addr:
+            self._caller.send(ip_addr, port, listener.LOAD, self.getLocalMD())
+        else:
+            self._need_store().publish("", self.getLocalMD())
 
     def sendLocalPartialMD(
         self,
@@ -241,15 +255,33 @@ class nixlAgent:
         label: str = "",
     ) -> None:
         metadata = self.getLocalPartialMD(descs, inc_conn_info, backends)
-        self._caller.send(ip_addr, port, listener.LOAD, metadata)
+        if ip_addr:
+            self._caller.send(ip_addr, port, listener.LOAD, metadata)
+        elif label:
+            self._need_store().publish(label, metadata)
+        else:
+            raise nixlInvalidParamError("partial metadata needs an ip_addr or a label")
 
     def fetchRemoteMD(
         self, remote_agent: str, ip_addr: str = "", port: int = 0, label: str = ""
     ) -> None:
-        self._caller.send(ip_addr, port, listener.FETCH)
+        if ip_addr:
+            self._caller.send(ip_addr, port, listener.FETCH)
+        else:
+            self._need_store().fetch(_text(remote_agent), label)
 
     def invalidateLocalMD(self, ip_addr: str = "", port: int = 0) -> None:
-        self._caller.send(ip_addr, port, listener.INVALIDATE, self._network.name.encode())
+        if ip_addr:
+            self._caller.send(ip_addr, port, listener.INVALIDATE, self._network.name.encode())
+        else:
+            self._need_store().invalidate()
+
+    def _need_store(self) -> Store:
+        if not self._store:
+            raise errors.both(nixlInvalidParamError, errors.nixlNotSupportedError)(
+                "need an ip_addr or NIXL_TCPSTORE_ENDPOINT, since the adapter cannot use etcd"
+            )
+        return self._store
 
     # Transfers.
 
@@ -391,6 +423,8 @@ class nixlAgent:
 
     def _add(self, request: Request, backend: Backend, note: bytes | str) -> int:
         request.backend = backend.number
+        if self._events:
+            request.on_end = self._events.record_end
         if note:
             request.set_note(note if type(note) is bytes else as_bytes(note, "notif_msg"))
         self._handles[number := next(_numbers)] = request

@@ -11,7 +11,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from gpuferry.nixl.errors import NixlError, nixlInvalidParamError
+from gpuferry.nixl.errors import NixlError
 from gpuferry.nixl.network import Network
 
 log = logging.getLogger(__name__)
@@ -89,8 +89,6 @@ class Caller:
         self._threads: dict[tuple[str, int], ThreadPoolExecutor] = {}
 
     def send(self, host: str, port: int, letter: bytes, body: bytes = b"") -> None:
-        if not host:
-            raise nixlInvalidParamError("ip_addr: needed, since the adapter cannot use etcd")
         thread = self._threads.setdefault((host, port), ThreadPoolExecutor(1, "gpuferry-nixl-call"))
         try:
             thread.submit(self._call, host, port, letter, body)

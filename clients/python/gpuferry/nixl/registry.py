@@ -218,7 +218,7 @@ class Registry:
             self._publishing.release()
 
     def _revoke(self, registration: Registration) -> None:
-        """A transfer that succeeds just as its region closes loses its notification. Not so here."""
+        """End its transfers. One that succeeded while the region closed would lose its note."""
         if registration.token and isinstance(registration.region, gpuferry.Region):
             with suppress(gpuferry.Error):  # Closing it comes next, and reports any trouble.
                 registration.region.revoke(registration.token)

@@ -84,9 +84,12 @@ class NetworkRequest(Request):
         if any(it.closed for it in self._near):
             raise errors.nixlNotFoundError("some of its local memory has been freed")
         if self._any_closed():
-            raise errors.nixlRemoteDisconnectError(
-                f"agent {self.peer.name!r} has deregistered some of its memory"
-            )
+            raise self._disconnected(f"agent {self.peer.name!r} has deregistered this memory")
+
+    def _disconnected(self, cause: str) -> errors.NixlError:
+        """NIXL removes a peer whenever it reports a disconnect, and engines count on that."""
+        self._network.peers.remove(self.peer)
+        return errors.nixlRemoteDisconnectError(cause)
 
     def set_note(self, note: bytes) -> None:
         self.note = note
@@ -220,8 +223,7 @@ class NetworkRequest(Request):
             except TimeoutError as error:
                 raise gpuferry.Unavailable(str(error)) from None
         except (gpuferry.Unavailable, gpuferry.NotFound) as error:
-            self._network.peers.remove(self.peer)
-            raise errors.nixlRemoteDisconnectError(str(error)) from None
+            raise self._disconnected(str(error)) from None
         self._moving = time.monotonic() - self._began - self._posting
 
     def _move_wherever_it_is(self, payload: bytes) -> bytes:
@@ -233,7 +235,7 @@ class NetworkRequest(Request):
             except errors.TOKEN_ENDED as error:
                 own = self.peer is self._network.peers.own
                 if not (self._any_closed() or (not own and self.peer.follow_moves(self._far))):
-                    raise errors.nixlRemoteDisconnectError(str(error)) from None
+                    raise self._disconnected(str(error)) from None
             self._locate_again()
 
     def _move(self, payload: bytes) -> bytes:

@@ -1,0 +1,76 @@
+"""What cannot be compared with NIXL here: files to and from a GPU, and a listener's address."""
+
+import gc
+import os
+import socket
+
+import numpy as np
+import psutil
+import pytest
+
+from gpuferry import nixl
+from gpuferry.nixl import files
+from tests.adapter.agents import descs, finish, register
+from tests.support.hardware import Memory
+from tests.support.processes import eventually
+
+
+@pytest.fixture(autouse=True)
+def _on_the_daemon(daemon, monkeypatch):
+    monkeypatch.setenv("GPUFERRY_RUN_DIR", daemon.run_dir)
+    monkeypatch.setenv("GPUFERRY_NIXL_HOST", "127.0.0.1")
+
+
+@pytest.mark.parametrize("backend", ["GDS", "GDS_MT"])
+def test_memory_goes_to_a_file_and_back(tmp_path, monkeypatch, device, backend):
+    monkeypatch.setattr(files, "_STEP_BYTES", 4096)
+    agent, path = nixl.nixl_agent("a", nixl.nixl_agent_config(backends=[backend])), tmp_path / "kv"
+    sources, sinks = ([Memory(n, device, seed) for n in (10_000, 77)] for seed in (1, None))
+    register(agent, sources + sinks)
+    registered = agent.register_memory([(0, 0, 5, f"rw,create:{path}")], "FILE")
+    in_file = agent.get_xfer_descs([(100, 10_000, 5), (0, 77, 5)], "FILE")
+    for operation, layers in ("WRITE", sources), ("READ", sinks):
+        handle = agent.initialize_xfer(operation, descs(agent, *layers), in_file, "a")
+        assert (finish(agent, handle), agent.query_xfer_backend(handle)) == ("DONE", backend)
+    long, short = (it.read().tobytes() for it in sources)
+    assert path.read_bytes() == short + bytes(23) + long
+    assert [it.read().tobytes() for it in sinks] == [long, short]
+    agent.deregister_memory(registered)
+    eventually(lambda: str(path) not in [it.path for it in psutil.Process().open_files()])
+
+
+def listening_sockets():
+    return {it.laddr for it in psutil.Process().net_connections() if it.status == "LISTEN"}
+
+
+def test_a_listener_binds_the_given_address_outlasts_junk_and_ends_with_its_agent(caplog):
+    before = listening_sockets()
+    listening = nixl.nixl_agent("listening", nixl.nixl_agent_config(True, True, 0))
+    ((host, port),) = listening_sockets() - before
+    assert host == "127.0.0.1"
+    with socket.create_connection((host, port)), socket.create_connection((host, port)) as junk:
+        junk.sendall(b"NIXLCOMM:SEND")
+        eventually(lambda: "both must use the adapter" in caplog.text)
+        caller = nixl.nixl_agent("caller")
+        caller.fetch_remote_metadata("listening", host, port)
+        eventually(lambda: caller.check_remote_metadata("listening"))
+    del listening
+    gc.collect()
+    eventually(lambda: listening_sockets() == before)
+
+
+def test_an_agent_that_is_dropped_leaves_no_thread_or_descriptor():
+    def held():
+        return psutil.Process().num_threads(), len(os.listdir("/proc/self/fd"))
+
+    def use_one():
+        agent, data = nixl.nixl_agent("a"), np.ones(2, np.uint8)
+        agent.register_memory([(data.ctypes.data, 2, 0, "")], "DRAM")
+        sides = (agent.get_xfer_descs([(data.ctypes.data + it, 1, 0)], "DRAM") for it in (0, 1))
+        assert finish(agent, agent.initialize_xfer("READ", *sides, "a", b"note")) == "DONE"
+
+    use_one()
+    threads, descriptors = held()
+    for _ in range(5):
+        use_one()
+    eventually(lambda: held()[0] <= threads and held()[1] <= descriptors)
