@@ -129,3 +129,16 @@ def test_threads_read_and_deregister_parts_of_one_list_at_once(agents):
     eventually(lambda: heard.extend(far.get_new_notifs().get("near", [])) or len(heard) >= reads)
     assert len(heard) == reads
     assert len(far.agent._network.registry.entries()) == 1
+
+
+def test_memory_that_has_moved_twice_and_then_gone_is_a_disconnect(agents):
+    (near, far), sink = agents, Memory(BLOCK, "cpu")
+    layers = [Memory(BLOCK, "cpu", seed) for seed in range(3)]
+    register(near, [sink]), register(far, layers)
+    near.add_remote_agent(far.get_agent_metadata())
+    for layer in layers:
+        deregister(far, layer)
+    handle = near.initialize_xfer("READ", descs(near, sink), descs(near, layers[2]), "far")
+    near.transfer(handle)
+    with pytest.raises(nixl.nixlRemoteDisconnectError):
+        eventually(lambda: near.check_xfer_state(handle) != "PROC")

@@ -74,10 +74,11 @@ class Peer:
         if unopened := [it for it in registrations if not it.region]:
             threading.Thread(target=open_them, name="gpuferry-nixl-open", daemon=True).start()
 
-    def follow_moves(self, registrations: Iterable[Registration]) -> bool:
+    def follow_moves(self, registrations: Iterable[Registration], dead: set[str]) -> bool:
         """Find which of these have ended, and where their descriptors have gone, if anywhere.
 
         Returns whether any had ended. It waits for the peer's node, and raises if the peer is gone.
+        Their tokens are added to `dead`, which keeps a caller from following any of them twice.
         """
         ended = []
         for registration in registrations:
@@ -87,12 +88,11 @@ class Peer:
                 ended.append(registration)
         if not self._directory:
             raise gpuferry.NotFound("the agent has ended, or has deregistered this memory")
-        # If its node is one that ours may not dial, this is refused too, and that error is raised.
-        tokens = {it.token for it in ended}
+        dead.update(it.token for it in ended)
         moved = {
             key: (entry.token, part)
             for entry in read_directory(self._client, self._directory)
-            if entry.token not in tokens
+            if entry.token not in dead
             for part, key in entry.keys().items()
         }
         with self._lock:

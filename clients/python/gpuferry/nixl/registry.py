@@ -167,6 +167,7 @@ class Registry:
         if old.region and not old.closed:
             if staying := self._staying(old):
                 self._move(old, staying, may_put_off)
+            self._moved_to.pop(old, None)
             if any(key in self._places for key in old.keys.values()):
                 self._publish(may_put_off)
                 self._revoke(old)

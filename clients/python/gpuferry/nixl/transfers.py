@@ -80,11 +80,14 @@ class NetworkRequest(Request):
         if self._prepared:
             self._free()
         self._selections = self._prepared = None
-        self._take(self._locate())
-        if any(it.closed for it in self._near):
-            raise errors.nixlNotFoundError("some of its local memory has been freed")
-        if self._any_closed():
-            raise self._disconnected(f"agent {self.peer.name!r} has deregistered this memory")
+        # Another thread may close a region just after it has been found, so only a closed one that
+        # is found again means that the memory has gone.
+        while closed := {it for it in self._near + self._far if it.closed}:
+            self._take(self._locate())
+            if closed.intersection(self._near):
+                raise errors.nixlNotFoundError("some of its local memory has been freed")
+            if closed.intersection(self._far):
+                raise self._disconnected(f"agent {self.peer.name!r} has deregistered this memory")
 
     def _disconnected(self, cause: str) -> errors.NixlError:
         """NIXL removes a peer whenever it reports a disconnect, and engines count on that."""
@@ -116,7 +119,7 @@ class NetworkRequest(Request):
         if plain and (self._selections or all(it.region for it in self._far)):
             try:
                 started = self._start_plainly(payload)
-            except gpuferry.LimitExceeded:
+            except (gpuferry.LimitExceeded, gpuferry.NotFound):
                 started = []
             except gpuferry.Error as error:
                 raise errors.translate(error) from error
@@ -228,13 +231,16 @@ class NetworkRequest(Request):
 
     def _move_wherever_it_is(self, payload: bytes) -> bytes:
         """Returns the notification if that has yet to be sent."""
+        dead: set[str] = set()
         while True:
             try:
                 self.peer.open(self._far)
                 return self._move(payload)
             except errors.TOKEN_ENDED as error:
                 own = self.peer is self._network.peers.own
-                if not (self._any_closed() or (not own and self.peer.follow_moves(self._far))):
+                if not (
+                    self._any_closed() or (not own and self.peer.follow_moves(self._far, dead))
+                ):
                     raise self._disconnected(str(error)) from None
             self._locate_again()
 
