@@ -157,6 +157,8 @@ isinstance(m := low.prepXferDlist("b", nixl.DRAM_SEG, np.array([[Y, 8, 0, 16, 4]
 low.getXferStatus(n := low.makeXferReq(nixl.NIXL_WRITE, l, [0], m, [3], notif_msg="made"))
 low.getXferTelemetry(n)
 low.releaseXferReq(n), low.releasedDlistH(l), low.getNotifs({"old": [b"kept"]}), low.deregisterMem(ours)
+setattr(swapped := agent("swapped", backends=[]), "agent", nixl.nixlAgent("swapped", nixl.nixlAgentConfig()))
+swapped.create_backend("POSIX"), swapped.agent.getBackendParams(swapped.backends["POSIX"])
 # Files.
 a.create_backend("POSIX", {"x": "y"}), a.get_backend_params("POSIX"), a.get_backend_mem_types("POSIX")
 a.register_memory(regs((0, 100, F, "file"), kind="FILE")).descCount()

@@ -232,12 +232,17 @@ for package in "nixl", "nixl_cu12", "nixl_rocm":
     assert done.stdout.split() == ["1.5.2"] * 3, done.stderr
 
 
-@pytest.mark.parametrize("operation", ["READ", "WRITE"])
+@pytest.mark.parametrize(
+    ("operation", "served"), [("READ", False), ("WRITE", False), ("READ", True)]
+)
 def test_blocks_of_a_large_cache_travel_as_an_index_if_they_are_whole_rows(
-    agents, monkeypatch, operation
+    agents, monkeypatch, operation, served
 ):
     (near, far), random, sent = agents, np.random.default_rng(1), []
-    caches, size = [Memory(64 << 20, "cuda:0") for _ in agents], 3 << 20
+    caches, size = (
+        [memory(it, 64 << 20) for it in ("cuda:0", "private" if served else "cuda:0")],
+        3 << 20,
+    )
     register(near, caches[:1]), register(far, caches[1:])
     near.add_remote_agent(far.get_agent_metadata())
     opening = (descs(near, it, size=8) for it in caches)
