@@ -167,6 +167,7 @@ class Registry:
         if old.region and not old.closed:
             if staying := self._staying(old):
                 self._move(old, staying, may_put_off)
+            self._moved_to.pop(old, None)
             if any(key in self._places for key in old.keys.values()):
                 self._publish(may_put_off)
                 self._revoke(old)
@@ -218,7 +219,7 @@ class Registry:
             self._publishing.release()
 
     def _revoke(self, registration: Registration) -> None:
-        """A transfer that succeeds just as its region closes loses its notification. Not so here."""
+        """End its transfers. One that succeeded while the region closed would lose its note."""
         if registration.token and isinstance(registration.region, gpuferry.Region):
             with suppress(gpuferry.Error):  # Closing it comes next, and reports any trouble.
                 registration.region.revoke(registration.token)
