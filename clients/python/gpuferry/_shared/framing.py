@@ -61,6 +61,7 @@ class FrameSocket:
         self.descriptors: list[int] = []
         #: Set when the kernel drops some, because this process has too many open files.
         self.dropped_descriptors = False
+        self._ran_dry = False
         #: Bytes that the socket has not accepted yet.
         self.unsent = 0
         #: Clear this once no more descriptors are expected, which makes reading quicker.
@@ -69,6 +70,13 @@ class FrameSocket:
         self._filled = 0
         self._large: LargeFrame | None = None
         self._outbox: deque[tuple[bytes | memoryview, list[int]]] = deque()
+
+    def read_on(self) -> list[Any]:
+        """`read` again for as long as that takes in bytes but completes no frame."""
+        self._ran_dry = False
+        while not ((frames := self.read()) or self._ran_dry):
+            pass
+        return frames
 
     def read(self) -> list[Any]:
         """Read the socket once, and return the body of each frame that is now complete."""
@@ -80,6 +88,7 @@ class FrameSocket:
             else:
                 count, ancillary, flags = self.sock.recv_into(room), _NOTHING, 0
         except BlockingIOError:
+            self._ran_dry = True
             return []
         if flags & _TRUNCATED:
             self.dropped_descriptors = True

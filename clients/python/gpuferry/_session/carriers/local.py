@@ -98,7 +98,7 @@ class LocalCarrier:
                 return self._drain()
             if ring:
                 ring.socket_writes = ring.words[SOCKET_WRITES]
-            if arrived := frames.read():
+            if arrived := frames.read_on():
                 # Only the answer to Attach brings descriptors; see `local.proto`.
                 frames.takes_descriptors = False
             elif frames.unsent:
