@@ -56,8 +56,12 @@ def measure(ferry: gpuferry.Client, owner: gpuferry.Client, device: str) -> bool
         owned.receive(5)
         owned.revoke(own)
 
+    calls: list[float] = []
+
     def by_lease() -> None:
+        began = time.perf_counter()
         lease = owned[blocks := next(turns)].lease(write=True)
+        calls.append(time.perf_counter() - began)
         ferry.put(mine[blocks], lease.token).wait()
         lease.wait(5)
 
@@ -69,7 +73,9 @@ def measure(ferry: gpuferry.Client, owner: gpuferry.Client, device: str) -> bool
         steps: dict[str, Callable[[], object]] = {"plain put": plain, "by lease": by_lease}
         steps |= {"by a token of its own": by_token, "one local call": owned.share}
         steps["a put with no notify"] = unannounced
-        figures = ", ".join(f"{name} {us:.0f} us" for name, us in medians(steps).items())
+        found = medians(steps) | {"the call that leases": 1e6 * statistics.median(calls)}
+        figures = ", ".join(f"{name} {us:.0f} us" for name, us in found.items())
+        calls.clear()
         print(f"  {count} live leases: {figures}")
     moved = np.unique(ids)
     arrived = owned.arrays(torch.from_dlpack)

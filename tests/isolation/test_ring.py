@@ -214,6 +214,7 @@ def seeds(regions, prepared, token):
         described(2, compact.PREPARED_FIELDS.pack(compact.PREPARED, prepared)),
         described(3, put, 2 * indices),
         described(4, get, 2 * indices),
+        described(6, bytes([compact.NOTIFYING + 1]) + put[1:], 2 * indices + b"note\4\0"),
         described(5, to_lease + form, indices + token.encode()),
         Request(cancel={"id": 3}).SerializeToString(),
     ]

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import gpuferry
+from gpuferry._session.reconnect import frames
 from gpuferry._shared import ring
 from tests.conftest import checked_daemon
 from tests.isolation.test_stalls import frozen
@@ -263,3 +264,51 @@ def test_a_piece_that_its_client_waits_for_moves_at_any_alignment(ferry, size):
         expected[write : write + size] = data[read : read + size]
         assert receipt.nbytes == size
         assert np.array_equal(ends[1].read(), expected)
+
+
+@pytest.mark.parametrize("count", [1, 8, 65, 600])
+def test_a_notification_travels_in_the_frame_and_follows_the_bytes(ferry, owner, device, count):
+    random = np.random.default_rng(count)
+    mine, other = Cache(ferry, device, 1), Cache(owner, device, 2)
+    theirs = ferry.open(other.region.share(write=True))
+    for turn, note in enumerate([b"", b"req-17", b"\0\0", bytes(4096), b"x" * 4097, b"last"]):
+        near, far = (random.permutation(SHAPE[1])[:count] for _ in range(2))
+        keywords = {"notify": note} | ({"stream": False} if turn % 3 else {})
+        if turn % 2:
+            transfer = ferry.put(mine.region[:, near], theirs[:, far], **keywords)
+            other.model[:, :, far] = mine.model[:, :, near]
+        else:
+            transfer = ferry.get(theirs[:, far], mine.region[:, near], **keywords)
+            mine.model[:, :, near] = other.model[:, :, far]
+        transfer.wait()
+        assert bool(transfer.frame) == (len(note) <= 4096)
+        assert owner.notifications() == [note]
+        assert mine.is_right()
+        assert other.is_right()
+
+
+def test_a_frame_that_is_refused_delivers_no_notification(ferry, owner, device):
+    mine, other, good = Cache(ferry, device, 1), Cache(owner, device, 2), np.array([5, 1])
+    theirs, read_only = (ferry.open(other.region.share(write=it)) for it in (True, False))
+    revoked = ferry.open(token := other.region.share(write=True))
+    other.region.revoke(token)
+    for cause, destination in (
+        ("out of range", theirs[:, np.array([5, 700])]),
+        ("repeats", theirs[:, np.array([5, 5])]),
+        ("write=True", read_only[:, good]),
+        ("revoked", revoked[:, good]),
+    ):
+        with pytest.raises(gpuferry.Error, match=cause):
+            ferry.put(mine.region[:, good], destination, notify=b"no").wait()
+    assert owner.notifications() == []
+    assert other.is_right()
+
+
+def test_a_frame_with_a_notification_becomes_the_same_request_after_a_restart(ferry):
+    region, ids = ferry.allocate((4, 8)), np.array([3, 1])
+    theirs = ferry.open(ferry.allocate((4, 8)).share(write=True))
+    transfer = ferry.get(theirs[ids], region[ids[::-1]], notify=b"req-17")
+    request, message = frames.request_for(transfer.frame, None)
+    assert (request.WhichOneof("call"), message.notify) == ("get", b"req-17")
+    assert message.sources[0].index[0].array.packed64 == ids.tobytes()
+    assert message.destinations[0].index[0].array.packed64 == ids[::-1].tobytes()

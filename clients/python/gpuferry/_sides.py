@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
-from gpuferry._memory.held import HeldArrays, held_arrays_for
+from gpuferry._memory.held import HeldArrays
 from gpuferry._memory.serving import ServingThread
 from gpuferry._session.session import Session
 from gpuferry._shared import compact
-from gpuferry._shared.tokens import is_lease
 from gpuferry._streams import ordering, signals
 from gpuferry.errors import InvalidRequest
 from gpuferry.regions import BareToken, RegionBase
@@ -70,31 +69,11 @@ def new_template(session: Session, putting: bool, ours: Any, theirs: Any) -> Tem
     origins = tuple({*region.origins, *other.origins})
     description = compact.description(fields, other.token_bytes)
     template = Template(description, origins, ordering.idle_tests(origins), [*filter(None, held)])
-    return _kept(session, (ours.compact[0], theirs.compact[0], putting), template)
+    return kept(session, (ours.compact[0], theirs.compact[0], putting), template)
 
 
-def lease_template(session: Session, putting: bool, ours: Any, token: str) -> Template | None:
-    """For an index array and a lease's token that has not been opened, if a frame can pair them."""
-    if not (is_lease(token) and token.isascii() and token == token.strip()):
-        return None
-    if held_arrays_for(token):  # They are this process's own, and so must be checked too.
-        return None
-    if known := session.templates.get(key := (ours.compact[0], len(token), putting)):
-        return cast(Template, known)
-    region, (_, *indexed) = ours.region, ours.compact[0]
-    is_own = region.session is session and not region.token
-    if not (session.sends_lease_frames and is_own and len(indexed) == 2):
-        return None
-    if len(token) > compact.LONGEST_DESCRIPTION:
-        return None
-    (form, width), kind = indexed, compact.UNOPENED + putting
-    fields = compact.UNOPENED_FIELDS.pack(kind, region.number, len(form), width, len(token))
-    description, origins = compact.description(fields + form), region.origins
-    held = [*filter(None, [Held.of(ours, "source" if putting else "destination")])]
-    return _kept(session, key, Template(description, origins, ordering.idle_tests(origins), held))
-
-
-def _kept(session: Session, key: object, template: Template) -> Template:
+def kept(session: Session, key: object, template: Template) -> Template:
+    """The same template, which the session now has under this key."""
     if len(session.templates) >= _MOST_TEMPLATES:
         session.templates.clear()
     session.templates[key] = template

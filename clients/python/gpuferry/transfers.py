@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from gpuferry._checkpoints import progress_bar
+from gpuferry._other_frames import other_frame
 from gpuferry._quick_send import quick_send
 from gpuferry._session.connection import Reentered
 from gpuferry._session.protocol import Pending
@@ -11,11 +12,10 @@ from gpuferry._session.session import Session, checked_text, seconds
 from gpuferry._shared import compact
 from gpuferry._shared.compact import Bytes
 from gpuferry._sides import Side as Side
-from gpuferry._sides import Sides, Template, is_plain, lease_template, new_template, pieces_match
+from gpuferry._sides import Sides, Template, is_plain, new_template, pieces_match
 from gpuferry._streams import ordering, signals
 from gpuferry.errors import InvalidRequest
 from gpuferry.regions import as_bytes
-from gpuferry.selection import Selection
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Request
 
@@ -80,9 +80,9 @@ class TransferBase(Sides, Pending):
     ) -> None:
         """Start the transfer.
 
-        One piece, or an index array with another or with a lease's token, goes as a compact frame
-        if it has no options and no stream to wait for. That is the path of a small put, on which
-        every call and allocation shows in the latency. Anything else goes as a protobuf request.
+        One piece, or one index array on each side, goes as a compact frame if it has no options and
+        no stream to wait for. That is the path of a small put, on which every call and allocation
+        shows in the latency. So do a few other kinds. Anything else goes as a protobuf request.
         """
         self._session, noted = session, False
         ours: Any = source if putting else destination
@@ -92,13 +92,6 @@ class TransferBase(Sides, Pending):
             other_common, other_extent, others = theirs.compact
         except (AttributeError, TypeError):  # Any other selection, a list, or a mistake.
             extent = other_extent = None
-            if type(theirs) is str and isinstance(ours, Selection) and ours.compact:
-                simple = not options or (len(options) == 1 and options.get("stream") is False)
-                if simple and (template := lease_template(session, putting, ours, theirs)):
-                    values, stream = ours.compact[2], False if options else None
-                    if self._start_compactly(template, values, theirs.encode(), stream):
-                        return
-                    noted = True
         else:
             simple = not options or (len(options) == 1 and options.get("stream") is False)
             if simple and (extent == other_extent or pieces_match(extent, other_extent)):
@@ -108,10 +101,8 @@ class TransferBase(Sides, Pending):
                         return
                     noted = True
 
-        if not noted and (
-            template := session.repeats.template(session, putting, source, destination, options)
-        ):
-            if self._start_compactly(template, b"", b"", options.get("stream")):
+        if not noted and (frame := other_frame(session, putting, ours, theirs, options)):
+            if self._start_compactly(*frame, options.get("stream")):
                 return
             noted = True
         request, size = Request(), 0

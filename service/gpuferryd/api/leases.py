@@ -3,8 +3,10 @@
 from collections.abc import Awaitable
 
 from gpuferry import errors
+from gpuferry._shared.compact import MOST_TERMS
 from gpuferry.errors import InvalidRequest
 from gpuferry.v1 import ferry_pb2 as pb
+from gpuferry.v1 import memory_pb2
 from gpuferryd.api.durations import seconds_in
 from gpuferryd.api.transfers import SelectionDecoder
 from gpuferryd.core.clients.client import Client
@@ -12,7 +14,11 @@ from gpuferryd.core.clients.node import Node
 from gpuferryd.core.leases.lease import LeaseTerms
 from gpuferryd.core.leases.owners import checked
 from gpuferryd.core.memory.tokens import is_lease
+from gpuferryd.core.planning.indexed import FEW_INDICES, Indexed
 from gpuferryd.runtime.checks import CheckBudget, TooLong
+
+_WIDTHS = {"packed16": 2, "packed32": 4, "packed64": 8}
+_ALL = memory_pb2.Index(slice=memory_pb2.Slice(start=0))
 
 
 class LeaseCalls:
@@ -49,21 +55,16 @@ class LeaseCalls:
         self._leases.grant(client, it.lease.id, terms, it.lease.nonce, it.token)
 
     def _terms(self, client: Client, request: pb.LeaseRequest, budget: CheckBudget) -> LeaseTerms:
-        terms = self._decode(request, budget)
-        shape = client.region(terms.selection.region).own.shape
-        return self._leases.checked_quickly(shape, terms) or checked(shape, terms, budget)
+        limits, message = _limits_in(request), request.selection
+        shape = client.region(message.region).own.shape
+        blocks = _few_blocks_in(message)
+        if terms := blocks and self._leases.checked_quickly(shape, blocks, *limits):
+            return terms
+        return checked(shape, self._decode(request, budget), budget)
 
     def _decode(self, request: pb.LeaseRequest, budget: CheckBudget) -> LeaseTerms:
-        if not request.id:
-            raise InvalidRequest("id: must not be 0")
-        if request.selection.token:
-            raise InvalidRequest("selection: must be of the caller's own region, not of a token")
-        count = request.transfers if request.HasField("transfers") else 1
-        if not count or not (timeout := seconds_in(request, "timeout", 60)):
-            raise InvalidRequest(f"{'timeout' if count else 'transfers'}: must not be 0")
         decoder = SelectionDecoder(self._node.settings, budget, False)
-        selection = decoder.decode(request.selection, "selection")
-        return LeaseTerms(selection, request.write, count, timeout)
+        return LeaseTerms(decoder.decode(request.selection, "selection"), *_limits_in(request))
 
     def hold(self, client: Client, request: pb.HoldRequest) -> None:
         if not is_lease(token := request.token):
@@ -84,3 +85,36 @@ class LeaseCalls:
 
         ending = self._leases.cancel(client, number)
         return once_quiet(ending) if ending else None
+
+
+def _limits_in(request: pb.LeaseRequest) -> tuple[bool, int, float]:
+    """Whether it is to write, for how many transfers, and for how long."""
+    if not request.id:
+        raise InvalidRequest("id: must not be 0")
+    if request.selection.token:
+        raise InvalidRequest("selection: must be of the caller's own region, not of a token")
+    count = request.transfers if request.HasField("transfers") else 1
+    if not count or not (timeout := seconds_in(request, "timeout", 60)):
+        raise InvalidRequest(f"{'timeout' if count else 'transfers'}: must not be 0")
+    return request.write, count, timeout
+
+
+def _few_blocks_in(message: memory_pb2.Selection) -> Indexed | None:
+    """The usual selection, decoded in a third of the time. None for any other."""
+    if message.HasField("spans") or not 0 < len(message.index) <= MOST_TERMS + 1:
+        return None
+    *terms, last = message.index[:]
+    form = [message.part if message.HasField("part") else -1]
+    for term in terms:
+        if term.HasField("at") and term.at >= 0:
+            form.append(term.at)
+        elif term == _ALL:
+            form.append(-1)
+        else:
+            return None
+    if len(fields := last.array.ListFields()) != 1:
+        return None
+    width, indices = _WIDTHS.get(fields[0][0].name), fields[0][1]
+    if not width or len(indices) % width or len(indices) > FEW_INDICES * width:
+        return None
+    return Indexed(message.region, "", tuple(form), indices, width)

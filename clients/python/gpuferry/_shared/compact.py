@@ -18,7 +18,8 @@ Route = tuple[str, str, bool, str]
 
 #: What a description or an offer is of. Except to PREPARED, 1 is added if it is a put.
 #: UNOPENED is for all that a token reaches, whose shape the sender does not know.
-PIECE, PREPARED, INDEXED, UNOPENED = 0, 2, 4, 6
+#: NOTIFYING is INDEXED with a notification.
+PIECE, PREPARED, INDEXED, UNOPENED, NOTIFYING = 0, 2, 4, 6, 8
 #: A request's second byte, unless it is a piece from a client of release 0.1.
 DESCRIBED = 2
 #: A whole frame, which only wakes its reader.
@@ -43,6 +44,8 @@ INDEXED_FIELDS = struct.Struct("<BQQHBHB")
 #: The caller's region, its form's size and an index's, and the token's size. The form follows.
 #: The values are the caller's indices and then the token, which is a new one each time.
 UNOPENED_FIELDS = struct.Struct("<BQHBH")
+#: A notification follows both index arrays, and this, its size, follows it.
+NOTE_SIZE, LONGEST_NOTE = struct.Struct("<H"), 4096
 #: One side's values for a piece are its offset and its size. For indices they are the array.
 PIECE_VALUES = struct.Struct("<QQ")
 BOTH_PIECES = struct.Struct("<4Q")
@@ -117,6 +120,7 @@ class IndexedDescription(NamedTuple):
     width: int
 
 
+@lru_cache(maxsize=1024)
 def read_indexed(description: bytes) -> tuple[IndexedDescription, IndexedDescription]:
     """The caller's side and the other. Raises `struct.error` or `UnicodeError` if it is garbage."""
     _, region, other, size, width, other_size, other_width = INDEXED_FIELDS.unpack_from(description)
@@ -129,6 +133,15 @@ def read_indexed(description: bytes) -> tuple[IndexedDescription, IndexedDescrip
         IndexedDescription(region, "", forms[0], width),
         IndexedDescription(other, _token(description, token_at), forms[1], other_width),
     )
+
+
+def split_note(values: Bytes) -> tuple[Bytes, bytes]:
+    """The index arrays and the notification. Raises `struct.error` if they are garbage."""
+    end = len(values) - NOTE_SIZE.size
+    (size,) = NOTE_SIZE.unpack(values[max(0, end) :])
+    if size > min(end, LONGEST_NOTE):
+        raise struct.error("its notification does not fit")
+    return values[: end - size], bytes(values[end - size : end])
 
 
 def read_unopened(description: bytes) -> tuple[IndexedDescription, int]:

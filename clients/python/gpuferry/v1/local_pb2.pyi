@@ -7,7 +7,7 @@ the first is attach.
 
 A frame whose first byte is 0, which no protobuf message has, is a compact
 frame, in little-endian fields with no padding. To the daemon, its second byte
-says what it is. Each but the last is a transfer with no options:
+says what it is. Each but the last is a transfer with no other options:
 - 0 for a Get or 1 for a Put of a Piece: u64 id, u64 length, u64 region,
   u32 part, u64 offset, u64 other_region, u32 other_part, u64 other_offset,
   then the token, if any;
@@ -26,6 +26,8 @@ says what it is. Each but the last is a transfer with no options:
   - 6 for a Get or 7 for a Put between an index array of the caller's and all that a token
     reaches, if the Welcome has leases: u64 region, u16 size of its form, u8 bytes in an index,
     u16 size of the token; then the form. The values are the array and then the token;
+  - 8 or 9, likewise only with leases: as 4 and 5, but the values go on with a notification of
+    at most 4,096 bytes and then its u16 size;
 - 255, with nothing after it: a doorbell; see ShareRingRequest.
 From the daemon, it is a doorbell, or stands for the Outcome of such a transfer if
 that is a success by the path "copy" (0), "memcpy" (1), "eager" (2) or, except for a

@@ -8,7 +8,15 @@ from typing import Any, TypeAlias
 
 from gpuferry._shared import compact
 from gpuferry._shared.array_spec import MOST_INDICES
-from gpuferry._shared.compact import BOTH_PIECES, DESCRIBED, INDEXED, PREPARED, UNOPENED, Bytes
+from gpuferry._shared.compact import (
+    BOTH_PIECES,
+    DESCRIBED,
+    INDEXED,
+    NOTIFYING,
+    PREPARED,
+    UNOPENED,
+    Bytes,
+)
 from gpuferry.errors import InvalidRequest, LimitExceeded, again
 from gpuferry.v1 import local_pb2 as pb
 from gpuferryd.api.local.connection import Connection
@@ -134,6 +142,13 @@ class CompactFrames:
             unpack, values, sides = _decode_indexed(description, frame, at)
             make = partial(shortcuts.indexed, transfer, what != INDEXED, *sides)
             general = partial(transfers.start_indexed, transfer, what != INDEXED, *sides)
+        elif what & ~1 == NOTIFYING:
+            # Engines send ever new numbers of blocks, so a template would seldom be used again.
+            arrays, transfer.notification = compact.split_note(bytes(frame[at:]))
+            transfer.flag = 0  # The notification must arrive before the sender learns of success.
+            _, _, sides = _decode_indexed(description, arrays, 0)
+            transfers.start_indexed(transfer, what != NOTIFYING, *sides)
+            return
         elif what & ~1 == UNOPENED:
             unpack, hand_off = _decode_unopened(description, length - at, self._handoffs)
             self._remember(key, unpack, hand_off, transfer.about)

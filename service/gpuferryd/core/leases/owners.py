@@ -9,7 +9,7 @@ from gpuferryd.core.leases.lease import Lease, LeaseTerms
 from gpuferryd.core.memory.regions import RegionShape
 from gpuferryd.core.memory.tokens import Tokens
 from gpuferryd.core.planning.expected import kinds_of, kinds_of_indexed
-from gpuferryd.core.planning.indexed import FEW_INDICES, Indexed
+from gpuferryd.core.planning.indexed import Indexed
 from gpuferryd.core.planning.pairing import selected_parts
 from gpuferryd.core.planning.planner import footprint
 from gpuferryd.core.planning.views import Positions, view_of
@@ -43,13 +43,15 @@ class LeaseOwners:
     def __init__(self, tokens: Tokens, transfers: Transfers) -> None:
         self._tokens, self._transfers = tokens, transfers
 
-    def checked_quickly(self, shape: RegionShape, terms: LeaseTerms) -> LeaseTerms | None:
+    def checked_quickly(
+        self, shape: RegionShape, blocks: Indexed, write: bool, transfers: int, timeout: float
+    ) -> LeaseTerms | None:
         """`checked` for a few blocks of a cache. It gives None for anything unusual or wrong."""
-        indexed = Indexed.of(terms.selection)
-        if not indexed or len(indexed.indices) > FEW_INDICES * indexed.width:
+        if not (side := self._transfers.indexed.for_target(shape, blocks, write)):
             return None
-        side = self._transfers.indexed.for_target(shape, indexed, terms.write)
-        return LeaseTerms(*terms[:4], kinds_of_indexed(side), side) if side else None
+        return LeaseTerms(
+            blocks.selection(), write, transfers, timeout, kinds_of_indexed(side), side
+        )
 
     def grant(
         self, client: Client, number: int, terms: LeaseTerms, nonce: bytes, old_token: str = ""
@@ -60,7 +62,8 @@ class LeaseOwners:
             if known and _same(known.terms, terms):
                 return known.token
             raise InvalidRequest(f"id: {number} already names another lease; use a new one")
-        cost, budget = footprint([terms.selection]) + _OVERHEAD, client.budgets.queued_bytes
+        index_bytes = len(terms.side.indices) if terms.side else footprint([terms.selection])
+        cost, budget = index_bytes + _OVERHEAD, client.budgets.queued_bytes
         progress = partial(_tell_progress, client, number)
         lease = Lease(region, terms, self._tokens.end, progress, self._is_draining)
         budget.take(cost)

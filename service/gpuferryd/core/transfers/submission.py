@@ -206,10 +206,33 @@ class Transfers:
                     note_size(transfer, plan)
                     self.run(transfer, self.network, plan)
                     return
+            elif self._start_indexed_within(transfer, putting, ours, theirs):
+                return
             sides = [ours.selection()], [theirs.selection()]
             self.start_unawaited(transfer, putting, *sides[:: 1 if putting else -1])
         except Exception as error:
             transfer.end(as_error(error))
+
+    def _start_indexed_within(
+        self, transfer: Transfer, putting: bool, ours: Indexed, theirs: Indexed
+    ) -> bool:
+        """Needs no NumPy for a few indices. If anything is unusual or wrong it does nothing."""
+        region, other = (
+            transfer.client.regions.get(ours.region),
+            self._tokens.live.get(theirs.token),
+        )
+        if not (region and other and (other.write if putting else other.read)) or other.expires:
+            return False
+        near, far = (region.own.shape, ours), (other.shape, theirs)
+        source, destination = (near, far) if putting else (far, near)
+        sides = self.indexed.unchecked(*source, *destination)
+        if not (plan := self.indexed.checked(*sides) if sides else None):
+            return False
+        transfer.use((region.own, other))
+        self._check_local(transfer, (other,))
+        note_size(transfer, plan)
+        self.run(transfer, self.local, plan)
+        return True
 
     def start_unawaited(
         self,

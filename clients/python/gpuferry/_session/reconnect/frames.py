@@ -27,6 +27,9 @@ def request_for(frame: bytes, record: Record) -> tuple[Request, pb.Transfer]:
         piece = compact.read_piece(description, compact.BOTH_PIECES.unpack(values))
         compact.write_piece(message.piece, *piece)
     else:
+        if description[0] >= compact.NOTIFYING:
+            arrays, message.notify = compact.split_note(values)
+            values = bytes(arrays)
         ours, theirs = compact.read_indexed(description)
         split = len(values) // (ours.width + theirs.width) * ours.width
         sides = _selection(ours, values[:split]), _selection(theirs, values[split:])
