@@ -167,7 +167,7 @@ def _share_a_byte(one: Grid, other: Grid) -> bool | None:
     base = min(one.address, other.address) - 1
     a, b = (array_at(grid.address - base, "|u1", *_hull(grid)) for grid in (one, other))
     try:
-        shared = np.shares_memory(a, b, _MOST_STEPS)  # type: ignore[arg-type]
+        shared = np.shares_memory(a, b, _MOST_STEPS)  # type: ignore[arg-type, unused-ignore]
     except (np.exceptions.TooHardError, OverflowError):
         return None
     return None if shared and any(axis.offsets for axis in one.axes + other.axes) else shared
