@@ -171,12 +171,86 @@ def test_weights_are_right_when_loaded_updated_and_kept(server, node, tmp_path, 
     assert bytes_read(node) == read
 
 
+def test_experts_are_loaded_and_kept_but_not_updated_on_a_cpu(spawn, tmp_path):
+    import transformers
+
+    sizes = transformers.AutoConfig.from_pretrained(model := save_tiny(tmp_path, 0)).to_diff_dict()
+    sizes = {name: it for name, it in sizes.items() if name not in ("model_type", "architectures")}
+    config = transformers.MixtralConfig(**sizes, num_local_experts=4)
+    transformers.MixtralForCausalLM(config).save_pretrained(model)
+    server = spawn()  # A process that has run a dense model makes no group for experts.
+    options = {"dtype": "bfloat16"}
+    assert len(plain := server("start", model, options)) == 8
+    for more in KEEP, KEEP, UPDATE:
+        assert server("start", model, options | more) == plain
+    assert "does not repack" in server("send", model)["error"]
+    assert server("generate") == plain
+    server.process.kill()
+
+
 def test_kept_weights_are_not_taken_for_other_values_or_settings(server, tmp_path):
     model = save_tiny(tmp_path, 0)
     stale = server("start", model, KEEP)
+    before = (file := tmp_path / "model.safetensors").stat()
     save_tiny(tmp_path, 1)  # The files' headers and sizes stay the same.
+    os.utime(
+        file, ns=(before.st_atime_ns, before.st_mtime_ns)
+    )  # As from an archive of fixed times.
     for options in {}, {"dtype": "bfloat16"}, {"hf_overrides": {"num_hidden_layers": 1}}:
         assert server("start", model, options | KEEP) == server("start", model, options) != stale
+
+
+def test_kept_weights_are_counted_only_by_servers_that_would_take_them(server, tmp_path):
+    model = save_tiny(tmp_path, 0)
+    assert server("kept_bytes", model, KEEP) == 0
+    server("start", model, KEEP)
+    size = (tmp_path / "model.safetensors").stat().st_size
+    for options in {}, {"seed": 5, "served_model_name": "b", "gpu_memory_utilization": 0.3}:
+        assert server("kept_bytes", model, KEEP | options) > size
+    assert server("kept_bytes", model, LOAD) == 0
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"max_num_batched_tokens": 1024}, {"max_num_seqs": 16}],
+    ids=str,
+)
+def test_flags_that_size_a_models_buffers_have_other_kept_weights(server, tmp_path, options):
+    server("start", model := save_tiny(tmp_path, 0), KEEP)
+    assert server("kept_bytes", model, KEEP | options) == 0
+
+
+@pytest.mark.parametrize("file", ["hf_quant_config.json", "2_Dense/model.safetensors"])
+def test_the_other_files_that_vllm_reads_have_other_kept_weights(server, tmp_path, file):
+    (tmp_path / "2_Dense").mkdir()
+    (tmp_path / "modules.json").write_text("[]")
+    (tmp_path / file).write_text("{}")
+    server("start", model := save_tiny(tmp_path, 0), KEEP)
+    assert server("kept_bytes", model, KEEP) > 0
+    (tmp_path / file).write_text("{ }")
+    assert server("kept_bytes", model, KEEP) == 0
+
+
+def test_replicas_that_start_at_once_or_later_do_not_share_buffers(spawn, server, node, tmp_path):
+    model, other = save_tiny(tmp_path, 0, "Caches"), spawn()
+    plain, before = other("start", model, {}), kept(node).keys()
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(lambda it: it("start", model, KEEP), (server, other))) == [plain] * 2
+    assert len(kept(node).keys() - before) == 1
+    read = bytes_read(node)
+    for _ in range(2):
+        assert other("start", model, KEEP) == plain
+    assert server("generate") == plain
+    assert bytes_read(node) == read
+    other.process.kill()
+
+
+def test_a_draft_model_is_not_kept(server, node, tmp_path):
+    server("start", save_tiny(tmp_path / "target", 0), KEEP)
+    before, read = kept(node).keys(), bytes_read(node)
+    assert server("load_draft", save_tiny(tmp_path / "draft", 1)) is None
+    assert bytes_read(node) > read
+    assert kept(node).keys() == before
 
 
 @pytest.mark.parametrize(
@@ -185,8 +259,9 @@ def test_kept_weights_are_not_taken_for_other_values_or_settings(server, tmp_pat
         ("Hides", "cannot be kept: vLLM does not rebuild bias"),
         ("Rescales", "cannot be kept: vLLM does not rebuild model.norm.weight"),
         ("Repacks", "model.layers.1.mlp.down_proj: Repacking does not support"),
+        ("Overwritten", "cannot be kept: its files changed"),
     ],
-    ids=["hidden", "processed twice", "repacked"],
+    ids=["hidden", "processed twice", "repacked", "overwritten"],
 )
 def test_what_a_successor_would_get_wrong_is_refused(server, node, tmp_path, architecture, cause):
     model, before = save_tiny(tmp_path, 0, architecture), kept(node).keys()
@@ -248,6 +323,12 @@ def test_a_model_that_an_update_has_left_in_pieces_takes_no_other(server, tmp_pa
     assert "restart the server" in server("send", model)["error"]
 
 
+def test_a_trainer_whose_parameters_move_keeps_its_own_weights(server, tmp_path):
+    own, other = (save_tiny(tmp_path / str(seed), seed) for seed in (0, 1))
+    plain_own, plain_other = server("start", own, {}), server("start", other, UPDATE)
+    assert server("send_swapped", own, other) == [plain_own, plain_other, plain_own]
+
+
 def test_a_sharded_trainer_on_another_node(spawn, server, second_daemon, tmp_path):
     old, new = (save_tiny(tmp_path / str(seed), seed, tied=True) for seed in (0, 1))
 
@@ -274,6 +355,13 @@ def test_a_sharded_trainer_on_another_node(spawn, server, second_daemon, tmp_pat
         for factor, is_same in (1, True), (2, False), (0.5, True):
             assert send(factor) == [None, None]
             assert (server("generate") == plain) == is_same
+        for error in pool.map(lambda rank: rank("send_after_forward"), ranks):
+            assert "model.embed_tokens.weight: its shape was" in error
+        list(pool.map(lambda rank: rank("move"), ranks))
+        assert send(2) == [None, None]
+        assert server("generate") != plain
+        assert send(0.5) == [None, None]
+        assert server("generate") == plain
         server("worker", "shutdown_weight_transfer_engine")
         first, second = send(1)
         assert "500" in first

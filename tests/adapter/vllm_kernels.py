@@ -108,3 +108,19 @@ def cpu_attention_with_kv_cache(
         output[start:end] = torch.nn.functional.scaled_dot_product_attention(
             *inputs, at <= at[start - end :, None], scale=scale, enable_gqa=True
         ).transpose(0, 1)
+
+
+def prepack_moe_weight(weight, packed, isa):
+    """Any layout but the checkpoint's shows whether an update has repacked."""
+    packed.copy_(weight.flip(1))
+
+
+def cpu_fused_moe(out, values, w13, w2, _bias13, _bias2, weights, experts, *_):
+    gate, up = torch.einsum("th,tkih->tki", values, w13.flip(1)[experts]).chunk(2, -1)
+    outputs = torch.einsum(
+        "tki,tkhi->tkh", torch.nn.functional.silu(gate) * up, w2.flip(1)[experts]
+    )
+    out.copy_((outputs * weights[..., None]).sum(1))
+
+
+torch.ops._C.prepack_moe_weight, torch.ops._C.cpu_fused_moe = prepack_moe_weight, cpu_fused_moe

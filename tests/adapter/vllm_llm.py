@@ -4,14 +4,27 @@ import functools
 import gc
 import traceback
 
-from vllm import LLM, ModelRegistry, SamplingParams
-from vllm.config import KVTransferConfig
+from transformers import AutoModelForCausalLM
+from vllm import LLM, EngineArgs, ModelRegistry, SamplingParams
+from vllm.config import KVTransferConfig, replace, set_current_vllm_config
+from vllm.distributed.weight_transfer.base import ModuleSource
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.model_loader import get_model, get_model_loader
 
 from tests.adapter import vllm_models, vllm_trainer
 
 # "The capital of France is", and one that fills more than a block.
 PROMPTS = [[504, 3575, 282, 4649, 314], list(range(3, 150))]
+SMALL = {
+    "max_model_len": 256,
+    "max_num_batched_tokens": 512,
+    "max_num_seqs": 8,
+    "kv_cache_memory_bytes": 32 << 20,
+    "enforce_eager": True,
+    "dtype": "float32",
+    "skip_tokenizer_init": True,
+    "enable_prefix_caching": False,
+}
 
 
 def reporting(command):
@@ -31,7 +44,7 @@ def reporting(command):
 class Server:
     def __init__(self):
         self.llm = self.trainer = None
-        for name in "Derives", "Fails", "Hides", "Repacks", "Rescales":
+        for name in "Caches", "Derives", "Fails", "Hides", "Overwritten", "Repacks", "Rescales":
             ModelRegistry.register_model(name, getattr(vllm_models, name))
 
     @reporting
@@ -40,9 +53,7 @@ class Server:
             self.llm.llm_engine.engine_core.shutdown()
             self.llm = None
         gc.freeze()  # vLLM collects garbage many times in a start.
-        small = {"max_model_len": 256, "kv_cache_memory_bytes": 32 << 20, "enforce_eager": True}
-        defaults = {"dtype": "float32", "skip_tokenizer_init": True, "enable_prefix_caching": False}
-        self.llm = LLM(model, **small | defaults | options)
+        self.llm = LLM(model, **SMALL | options)
         return self.generate()
 
     def generate(self):
@@ -52,6 +63,23 @@ class Server:
         outputs = self.llm.generate(prompts, greedy, use_tqdm=False)
         steps = (step for it in outputs for step in it.outputs[0].logprobs)
         return [[token, it.logprob] for step in steps for token, it in step.items()]
+
+    def _config(self, model, options):
+        return EngineArgs(model, **SMALL | options).create_engine_config()
+
+    @reporting
+    def kept_bytes(self, model, options):
+        """What a GPU's worker with these options would count against its share of the memory."""
+        config = self._config(model, options)
+        return get_model_loader(config.load_config).get_external_weight_memory(config)
+
+    @reporting
+    def load_draft(self, model):
+        """As vLLM's speculator does for the method `draft_model`."""
+        config = self.llm.llm_engine.vllm_config
+        config = replace(config, model_config=self._config(model, {}).model_config)
+        with set_current_vllm_config(config):
+            get_model(vllm_config=config, prefix="draft_model")
 
     def cache_access(self, config):
         try:
@@ -80,3 +108,16 @@ class Server:
         finally:
             trainer.shutdown()
         return self.generate()
+
+    @reporting
+    def send_swapped(self, own, other):
+        """Send a model, then other weights that are swapped in as an average is, then its own."""
+        model, other = map(AutoModelForCausalLM.from_pretrained, (own, other))
+        trainer, answers = vllm_trainer.connect(self.llm, ModuleSource(model)), []
+        for _ in range(3):
+            trainer.send_weights()
+            answers.append(self.generate())
+            for one, two in zip(model.parameters(), other.parameters(), strict=True):
+                one.data, two.data = two.data, one.data
+        trainer.shutdown()
+        return answers

@@ -1,5 +1,7 @@
 """Models whose outputs depend on more than their parameters."""
 
+from pathlib import Path
+
 import torch
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.models.llama import LlamaForCausalLM
@@ -73,3 +75,27 @@ class Fails(LlamaForCausalLM):
     def __init__(self, *, vllm_config, prefix=""):
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         self.model.layers[1].mlp.down_proj.quant_method = FailingOnce()
+
+
+class Caches(LlamaForCausalLM):
+    """It fills a buffer when it first runs, as vLLM's cache of position embeddings does."""
+
+    def __init__(self, *, vllm_config, prefix=""):
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        self.register_buffer("cache", torch.zeros(len(self.lm_head.weight)), persistent=False)
+        self.is_cached = False
+
+    def compute_logits(self, hidden_states):
+        if not self.is_cached:
+            self.cache += self.lm_head.weight.sum(1)
+            self.is_cached = True
+        logits = super().compute_logits(hidden_states)
+        return logits + self.cache[: logits.shape[1]]
+
+
+class Overwritten(LlamaForCausalLM):
+    """Its checkpoint is written to after the server has looked at it."""
+
+    def __init__(self, *, vllm_config, prefix=""):
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        Path(vllm_config.model_config.model, "model.safetensors").touch()

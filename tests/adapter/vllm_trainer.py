@@ -68,3 +68,15 @@ class Rank:
             self.trainer.send_weights()
         except Exception as error:
             return str(error)
+
+    def send_after_forward(self):
+        """With no backward pass, FSDP leaves the root's parameters gathered."""
+        with torch.no_grad():
+            self.model(torch.tensor([[1, 2]]))
+        failure = self.send(1)
+        self.model.reshard()
+        return failure
+
+    def move(self):
+        """To new memory, as offloading and coming back does."""
+        self.model._apply(torch.clone)

@@ -45,14 +45,19 @@ def store(ferry: Client, model: nn.Module, scalars: dict[str, Any]) -> Region:
 
 
 def build(region: Region, config: VllmConfig, prefix: str, device: str) -> nn.Module:
-    """A model whose parameters and buffers are views of the region."""
+    """A model whose parameters are views of the region.
+
+    Its buffers are copies, since some models use theirs as caches or scratch space as they run.
+    """
     parts = region.arrays(torch.from_dlpack)
     manifest = json.loads(parts.pop("manifest").numpy().tobytes())
+    shared = {it["storage"] for it in manifest["layout"]["tensors"].values() if it["is_param"]}
+    storages = [it if int(number) in shared else it.clone() for number, it in parts.items()]
     model = build_model_from_processed_weights(
         config,
         config.model_config,
         prefix,
-        rebuild_tensors(manifest["layout"], list(parts.values())),
+        rebuild_tensors(manifest["layout"], storages),
         manifest["layout"],
         manifest["aliases"],
         attrs={},

@@ -24,7 +24,7 @@ import gpuferry
 from gpuferry import Client, NotFound, Unsupported
 from gpuferry.integrations.vllm import _kept
 from gpuferry.integrations.vllm._comparing import BeforeLoading
-from gpuferry.integrations.vllm._naming import kept_name
+from gpuferry.integrations.vllm._naming import identities, kept_name
 from gpuferry.integrations.vllm._reading import Tensors, read_tensors
 
 # vLLM shows only the loggers below its own.
@@ -109,8 +109,9 @@ class Loader(DefaultModelLoader):
     def load_model(
         self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
     ) -> nn.Module:
-        # A draft model has a configuration of its own, and is not kept.
-        self._is_keeping = self._options.keep and model_config is vllm_config.model_config
+        # A draft model has a prefix or a configuration of its own, and is not kept.
+        is_draft = prefix or model_config is not vllm_config.model_config
+        self._is_keeping = self._options.keep and not is_draft
         if not self._is_keeping:
             return super().load_model(vllm_config, model_config, prefix)
         name, files = self._name_and_files(vllm_config)
@@ -136,6 +137,7 @@ class Loader(DefaultModelLoader):
         self, ferry: Client, name: str, files: list[str], config: VllmConfig, prefix: str
     ) -> nn.Module:
         """Return the model that a successor would build, once it proves equal to a plain one."""
+        named = identities(files)
         with _leaving_no_layers(config):
             plain = super().load_model(config, config.model_config, prefix)
         remove_bytecode_hooks(plain)
@@ -144,6 +146,8 @@ class Loader(DefaultModelLoader):
         refusal = f"the weights of {config.model_config.model} cannot be kept"
         if others := self._files_read.difference(files):
             raise Unsupported(f"{refusal}: it also loads {min(others)}")
+        if identities(files) != named:
+            raise Unsupported(f"{refusal}: its files changed while they were being loaded")
         region = _kept.store(ferry, plain, before.changed_scalars())
         model = _kept.build(region, config, prefix, self._device)
         if wrong := list(before.wrong_in(model)):

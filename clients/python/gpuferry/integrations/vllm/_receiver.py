@@ -15,7 +15,7 @@ from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 from vllm.model_executor.model_loader.reload.direct import reloads_directly
 
 import gpuferry
-from gpuferry import InvalidRequest, Unavailable
+from gpuferry import InvalidRequest, Unavailable, Unsupported
 from gpuferry.integrations.vllm._reading import Tensors
 from gpuferry.weights import Subscriber
 
@@ -42,6 +42,7 @@ class Receiver(WeightTransferEngine):
     _is_damaged = False
 
     def init_transfer_engine(self, init_info: InitInfo) -> None:
+        _refuse_cpu_experts(self.model)
         with gpuferry.connect() as ferry:
             subscriber = Subscriber(ferry, init_info.tokens)
         self.shutdown()
@@ -102,6 +103,14 @@ class Receiver(WeightTransferEngine):
         if self._subscriber:
             self._subscriber.close()
             self._subscriber = None
+
+
+def _refuse_cpu_experts(model: nn.Module) -> None:
+    """vLLM packs these only at its first load, and would read an update as if it were packed."""
+    for path, module in model.named_modules():
+        backend = getattr(getattr(module, "quant_method", None), "unquantized_backend", None)
+        if getattr(backend, "name", None) == "CPU":
+            raise Unsupported(f"{path}: on a CPU, vLLM does not repack experts after an update")
 
 
 def _waiting(model: nn.Module) -> set[str]:

@@ -43,6 +43,10 @@ class Trainer(base.TrainerWeightTransferEngine):
         self._info = info
         self._publisher: Publisher | None = None
         self._arrays: dict[str, torch.Tensor] = {}
+        # A publisher's arrays must stay where they are. A module's parameters usually do, but
+        # another source may make each tensor on the way, or put all of them in one buffer.
+        self._uses_copies = type(source) is not base.ModuleSource
+        self._is_connected = False
         #: How many versions have been published.
         self.version = 0
 
@@ -58,12 +62,16 @@ class Trainer(base.TrainerWeightTransferEngine):
             raise InvalidRequest("source: gpuferry needs a WeightSource, such as ModuleSource")
         self = cls(init_info, client, source)
         try:
-            tokens = [token for token in _on_all_ranks(self._open) if token]
-            _on_all_ranks(partial(self._introduce, tokens))
+            self._connect()
         except BaseException:
             self.shutdown()
             raise
         return self
+
+    def _connect(self) -> None:
+        tokens = [token for token in _on_all_ranks(self._open) if token]
+        _on_all_ranks(partial(self._introduce, tokens))
+        self._is_connected = True
 
     def _tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         source = self.source
@@ -71,14 +79,12 @@ class Trainer(base.TrainerWeightTransferEngine):
         return ((name, tensor.detach()) for name, tensor in pairs)
 
     def _open(self) -> str | None:
+        self.shutdown()
         metadata, shards = {it.name: it for it in self.source.metadata}, {}
-        # A publisher's arrays must stay where they are. A module's parameters do, but another
-        # source may make each tensor on the way, or put all of them in one buffer.
-        is_stable = type(self.source) is base.ModuleSource
         for name, tensor in self._tensors():
             offset = _offset(metadata[name], self.rank, self.source.implements_iter_local())
             if offset is not None and tensor.numel():
-                self._arrays[name] = tensor if is_stable else tensor.to("cpu", copy=True)
+                self._arrays[name] = tensor.to("cpu", copy=True) if self._uses_copies else tensor
                 shards[name] = Shard(self._arrays[name], offset, metadata[name].shape)
         if not shards:
             return None
@@ -92,15 +98,33 @@ class Trainer(base.TrainerWeightTransferEngine):
 
     def send_weights(self) -> None:
         """Publish the weights as they are now, and return once the servers have loaded them."""
+        if not all(_on_all_ranks(self._refresh)):
+            # The old memory is the trainer's to reuse or free, so we may neither fill nor hold it.
+            self._uses_copies, self._is_connected = True, False
+        if not self._is_connected:
+            self._connect()
         self.version += 1
         _on_all_ranks(self._publish)
         _on_all_ranks(self._update_servers)
 
-    def _publish(self) -> None:
+    def _refresh(self) -> bool:
+        """Bring the arrays up to date. Returns False if they are parameters, and one has moved."""
+        is_in_place = True
         for name, tensor in self._tensors():
-            array = self._arrays.get(name)
-            if array is not None and array.data_ptr() != tensor.data_ptr():
+            if (array := self._arrays.get(name)) is None:
+                continue
+            if array.shape != tensor.shape:
+                raise InvalidRequest(
+                    f"{name}: its shape was {list(array.shape)} and is {list(tensor.shape)}; "
+                    "if FSDP has gathered it for a forward pass, call reshard() first"
+                )
+            if self._uses_copies:
                 array.copy_(tensor)
+            elif array.data_ptr() != tensor.data_ptr():
+                is_in_place = False
+        return is_in_place
+
+    def _publish(self) -> None:
         if self._publisher:
             self._publisher.publish(self.version)
 
