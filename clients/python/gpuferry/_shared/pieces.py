@@ -59,10 +59,10 @@ def _copy_ragged(reads: Int64, writes: Int64, lengths: Int64) -> None:
     # Split each remaining piece into the powers of two that add up to its length. That leaves at
     # most sixteen different lengths, and all pieces of one length are copied together.
     for bit in range(_LARGE.bit_length() - 1):
-        chosen = np.flatnonzero(lengths & (1 << bit))
-        if len(chosen):
-            done = lengths[chosen] >> (bit + 1) << (bit + 1)
-            _copy_equal(reads[chosen] + done, writes[chosen] + done, 1 << bit)
+        having = np.flatnonzero(lengths & (1 << bit))
+        if len(having):
+            done = lengths[having] >> (bit + 1) << (bit + 1)
+            _copy_equal(reads[having] + done, writes[having] + done, 1 << bit)
 
 
 def _copy_equal(
