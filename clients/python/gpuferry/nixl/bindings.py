@@ -75,6 +75,8 @@ class nixlAgent:
     """
 
     def __init__(self, name: str | bytes, config: nixlAgentConfig) -> None:
+        if not isinstance(name, str | bytes):
+            raise errors.both(TypeError)(f"agent_name: must be a str, not {name!r}")
         if not (name := _text(name)) or "\0" in name:
             raise errors.both(ValueError)("agent_name: must not be empty, or hold a null")
         self._has_telemetry = telemetry.is_enabled(config.captureTelemetry)
@@ -144,8 +146,8 @@ class nixlAgent:
         if not (able := [it for it in self._chosen(backends) if descs.kind in it.kinds]):
             kind = nixlBackendError if backends else nixlNotFoundError
             how = "chosen" if backends else "created"
-            raise errors.both(kind, errors.nixlNotSupportedError)(
-                f"no back end that has been {how} takes {descs.kind.name}"
+            raise errors.both(kind, errors.Missing)(
+                f"{descs.kind.name} with the back ends that have been {how}"
             )
         if descs.isEmpty():
             raise errors.both(nixlBackendError)("the descriptor list is empty")
@@ -210,7 +212,10 @@ class nixlAgent:
         return self._network.describe(entries, inc_conn_info or descs.isEmpty())
 
     def loadRemoteMD(self, metadata: bytes) -> bytes:
-        data = as_bytes(metadata, "metadata")
+        try:
+            data = as_bytes(metadata, "metadata")
+        except TypeError as error:
+            raise errors.both(TypeError, errors.nixlMismatchError)(str(error)) from None
         self._need_network()
         return self._network.peers.add(data).encode()
 
@@ -498,7 +503,12 @@ class nixlAgent:
 
 
 def _text(name: str | bytes) -> str:
-    return name if type(name) is str else as_bytes(name, "an agent's name").decode()
+    if type(name) is str:
+        return name
+    try:
+        return as_bytes(name, "an agent's name").decode()
+    except TypeError as error:
+        raise errors.both(TypeError, nixlNotFoundError)(str(error)) from None
 
 
 def _check_type(descs: object, kind: type) -> None:

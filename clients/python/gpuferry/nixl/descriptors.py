@@ -90,9 +90,16 @@ class DescriptorList:
     #: Somebody may hold the table, so it must be copied before it is changed.
     _taken = True
 
-    def __init__(self, type: nixl_mem_t, descs: Any = 0, *, init_size: int = 0) -> None:
-        """`descs` is a list of tuples, an array, or a number of empty descriptors."""
-        self.kind = nixl_mem_t(type)
+    def __init__(
+        self, type: Any = None, descs: Any = 0, *, init_size: int = 0, kind: Any = None
+    ) -> None:
+        """`descs` is a list of tuples, an array, or a number of empty descriptors.
+
+        `kind` is release 0.1's name for `type`.
+        """
+        if type is None and kind is None:
+            raise TypeError("type: a descriptor list needs a type of memory")
+        self.kind = nixl_mem_t(kind if type is None else type)
         if isinstance(descs, int | np.integer):
             descs = np.zeros((descs or init_size, 3), np.int64)
         #: For tuples of four, each descriptor's last field.
@@ -169,17 +176,22 @@ class DescriptorList:
             self.texts[position] = one.texts[0]
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and self.__getstate__() == other.__getstate__()
+        return type(other) is type(self) and self._contents() == other._contents()
 
     def __getattr__(self, name: str) -> Any:
         raise Missing(f"{type(self).__name__}.{name}")
 
-    def __getstate__(self) -> tuple[int, bytes, list[bytes]]:
-        return int(self.kind), self.table.astype("<i8").tobytes(), list(self.texts)
+    def _contents(self) -> tuple[int, bytes, list[bytes]]:
+        return self.kind, self._joined().tobytes(), self.texts
 
-    def __setstate__(self, state: tuple[int, bytes, list[bytes]]) -> None:
-        self.kind, self.texts, self._appended = nixl_mem_t(state[0]), state[2], []
-        self._table = np.frombuffer(state[1], "<i8").reshape(-1, 3)
+    def __reduce__(self) -> tuple[type, tuple[int, list[tuple[Any, ...]]]]:
+        """A pickle holds only the constructor's arguments, so release 0.1 can load it too."""
+        columns = self._joined().T.astype(np.uint64).tolist() + [self.texts] * (self._WIDTH - 3)
+        return type(self), (int(self.kind), list(zip(*columns, strict=True)))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Only the pickles of release 0.1 have a state."""
+        DescriptorList.__init__(self, state["kind"], state["table"])
 
 
 class _Searchable(DescriptorList):
@@ -225,14 +237,28 @@ class _ListUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"{module}.{name} is none of its descriptor lists")
 
 
+#: Release 0.1 reads and writes only such a header and then the table. Other lists are pickled.
+_HEADERS: dict[tuple[type[DescriptorList], nixl_mem_t], bytes] = {
+    (kind_of_list, kind): b"gfdesc%c%c" % (letter, kind)
+    for letter, kind_of_list in zip(b"xr", (nixlXferDList, nixlRegDList), strict=True)
+    for kind in (nixl_mem_t.DRAM_SEG, nixl_mem_t.VRAM_SEG)
+}
+
+
 def serialize(descs: DescriptorList) -> bytes:
+    is_plain = isinstance(descs, _Searchable) and not any(descs.texts)
+    if is_plain and (header := _HEADERS.get((type(descs), descs.kind))):
+        return header + descs.table.astype("<i8").tobytes()
     return pickle.dumps(descs)
 
 
 def deserialize(data: bytes) -> Any:
+    for (kind_of_list, memory), header in _HEADERS.items():
+        if data[: len(header)] == header and not (len(data) - len(header)) % 24:
+            return kind_of_list(memory, np.frombuffer(data[len(header) :], "<i8").reshape(-1, 3))
     try:
         return _ListUnpickler(io.BytesIO(data)).load()
-    except (pickle.UnpicklingError, EOFError, ValueError) as error:
+    except Exception as error:  # Loading bytes that are no pickle may raise anything.
         kind = EOFError if isinstance(error, EOFError) else pickle.UnpicklingError
         raise both(kind, nixlMismatchError)(
             f"these bytes are not from this adapter's get_serialized_descs: {error}"

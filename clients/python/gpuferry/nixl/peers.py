@@ -86,12 +86,12 @@ class Peer:
                 self._client.open(registration.token)
             except TOKEN_ENDED:
                 ended.append(registration)
-        if not self._directory:
-            raise gpuferry.NotFound("the agent has ended, or has deregistered this memory")
+        # Release 0.1 has no directory, but its newer metadata may have covered the same bytes.
+        directory = read_directory(self._client, self._directory) if self._directory else []
         dead.update(it.token for it in ended)
         moved = {
             key: (entry.token, part)
-            for entry in read_directory(self._client, self._directory)
+            for entry in directory
             if entry.token not in dead
             for part, key in entry.keys().items()
         }
