@@ -10,7 +10,7 @@ import pytest
 
 from gpuferry import nixl
 from gpuferry.nixl import files
-from tests.adapter.agents import descs, finish, register
+from tests.adapter.agents import deregister, descs, finish, register
 from tests.support.hardware import Memory
 from tests.support.processes import eventually
 
@@ -74,3 +74,31 @@ def test_an_agent_that_is_dropped_leaves_no_thread_or_descriptor():
     for _ in range(5):
         use_one()
     eventually(lambda: held()[0] <= threads and held()[1] <= descriptors)
+
+
+@pytest.mark.parametrize("dropped", ["its own", "a neighbour"])
+def test_a_file_transfer_sees_memory_deregistered_under_it(tmp_path, monkeypatch, device, dropped):
+    agent, path = nixl.nixl_agent("a", nixl.nixl_agent_config(backends=["GDS"])), tmp_path / "kv"
+    sink, neighbour = Memory(8192, device), Memory(8, device)
+    sink.write(np.zeros(8192, np.uint8))
+    path.write_bytes(b"\1" * 8192)
+    register(agent, [sink, neighbour])
+    in_file = agent.register_memory([(0, 8192, 5, f"ro:{path}")], "FILE").trim()
+    to_drop, preadv = [sink if dropped == "its own" else neighbour], os.preadv
+
+    def read_and_deregister(*arguments):
+        count = preadv(*arguments)
+        if to_drop:
+            deregister(agent, to_drop.pop())
+        return count
+
+    monkeypatch.setattr(files, "_STEP_BYTES", 4096)
+    monkeypatch.setattr(os, "preadv", read_and_deregister)
+    handle = agent.initialize_xfer("READ", descs(agent, sink), in_file, "a")
+    if dropped == "its own":
+        with pytest.raises(nixl.nixlNotFoundError):
+            finish(agent, handle)
+        assert not sink.read(4096).any()
+    else:
+        assert finish(agent, handle) == "DONE"
+        assert sink.read().all()

@@ -154,7 +154,10 @@ class nixl_agent:
         self, reg_list: Any, mem_type: str | None = None, backends: Sequence[str] = ()
     ) -> nixlRegDList:
         descs = _listed(nixlRegDList, reg_list, mem_type)
-        self.agent._register(descs, self._numbers(backends), descriptors.tensors_in(reg_list))
+        # A detached tensor follows the storage, but does not keep the caller's own object alive,
+        # whose finalizer may be what deregisters it.
+        tensors = [it.detach() for it in descriptors.tensors_in(reg_list)]
+        self.agent._register(descs, self._numbers(backends), tensors)
         return descs
 
     def deregister_memory(self, dereg_list: nixlRegDList, backends: Sequence[str] = ()) -> None:

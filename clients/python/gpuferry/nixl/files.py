@@ -144,7 +144,7 @@ class FileRequest(Request):
         self._locate()
 
     def _locate(self) -> list[_File]:
-        self._spans = self._memory.locate(self._kind, self._ours)
+        self._memory.locate(self._kind, self._ours)
         return self._files.locate(self._theirs)
 
     def set_note(self, note: bytes) -> None:
@@ -166,27 +166,45 @@ class FileRequest(Request):
         size = min(_STEP_BYTES, int(self._ours[:, 1].max()))
         rows = zip(self._ours.tolist(), self._theirs[:, 0].tolist(), files, strict=True)
         with self._client.allocate(size) if self._kind == VRAM_SEG else nullcontext() as buffer:
-            for row, ((address, length, _), offset, file) in enumerate(rows):
+            for (address, length, device), offset, file in rows:
                 for at in range(0, length, _STEP_BYTES):
                     if self._released:
                         raise errors.nixlCancelledError("this transfer handle has been released")
                     step = min(_STEP_BYTES, length - at)
+                    piece = np.array([[address + at, step, device]])
                     if buffer:
-                        on_gpu = self._spans.one(row, at)._replace(length=step).selection()
-                        self._through(buffer, on_gpu, step, file, offset + at)
+                        self._through(buffer, piece, file, offset + at)
                     else:
-                        memory = (ctypes.c_uint8 * step).from_address(address + at)
-                        self._access(memoryview(memory), file, offset + at)
+                        self._directly(piece, file, offset + at)
         self._moving = time.monotonic() - self._began - self._posting
 
-    def _through(
-        self, buffer: gpuferry.Region, on_gpu: gpuferry.Selection, size: int, file: _File, at: int
-    ) -> None:
+    def _directly(self, piece: Table, file: _File, at: int) -> None:
+        """Host memory has no region, so only this notices that it has gone."""
+        registration, part, _, size = self._memory.locate_one(self._kind, piece)
+        tensors = registration.tensors
+        if tensors and tensors[part].data_ptr() != registration.keys[part][2]:
+            raise errors.nixlInvalidParamError("a tensor has been freed or moved")
+        self._access(memoryview((ctypes.c_uint8 * size).from_address(piece.item(0))), file, at)
+
+    def _through(self, buffer: gpuferry.Region, piece: Table, file: _File, at: int) -> None:
         if self.writing:
-            self._client.put(on_gpu, buffer.spans(0, size), stream=False).wait()
-        self._access(np.asarray(buffer)[:size].data, file, at)
+            self._copy(buffer, piece)
+        self._access(np.asarray(buffer)[: piece.item(1)].data, file, at)
         if not self.writing:
-            self._client.put(buffer.spans(0, size), on_gpu, stream=False).wait()
+            self._copy(buffer, piece)
+
+    def _copy(self, buffer: gpuferry.Region, piece: Table) -> None:
+        """Copy between the buffer and GPU memory, in whichever region that is by now."""
+        while True:
+            span = self._memory.locate_one(self._kind, piece)
+            was_closed = span.registration.closed
+            try:
+                sides = span.selection(), buffer.spans(0, span.length)
+                self._client.put(*(sides if self.writing else sides[::-1]), stream=False).wait()
+                return
+            except gpuferry.NotFound:
+                if was_closed or not span.registration.closed:
+                    raise
 
     def _access(self, memory: memoryview, file: _File, offset: int) -> None:
         move = os.pwritev if self.writing else os.preadv

@@ -106,9 +106,16 @@ class Registry:
         made = Registration(None, "", keys)
         made.tensors = tensors
         if self._directory or kind == VRAM_SEG:
-            made.region = region = self._client.register(
-                with_rows(arrays, keys) if kind == VRAM_SEG and self._directory else arrays
-            )
+            # Rows are bare addresses, so a transfer over them would not notice that a tensor moved.
+            has_rows = kind == VRAM_SEG and self._directory and not tensors
+            try:
+                region = self._client.register(with_rows(arrays, keys) if has_rows else arrays)
+            except (gpuferry.InvalidRequest, gpuferry.Unsupported):
+                if not tensors:
+                    raise
+                # NIXL takes any tensor's bytes, and the client only the dtypes that it knows.
+                return self._new(keys, ())
+            made.region = region
             for number, part in enumerate(region.parts):
                 if kind == VRAM_SEG and part.device == "cpu" and part.shape[0]:
                     region.close()
