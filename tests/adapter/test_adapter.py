@@ -179,15 +179,21 @@ def test_a_dead_peer_is_a_disconnect_and_is_forgotten(agents, far_daemon):
     assert not near.check_remote_metadata("doomed")
 
 
-def test_agents_ride_through_a_restart(monkeypatch):
+@pytest.mark.parametrize("pieces", [1, 2], ids=["plain", "prepared"])
+def test_agents_ride_through_a_restart(monkeypatch, pieces):
     with Restartable() as node:
         monkeypatch.setenv("GPUFERRY_RUN_DIR", node.run_dir)
         near, far = nixl.nixl_agent("near"), nixl.nixl_agent("far")
         ours, theirs = Memory(BLOCK, "cuda:0"), Memory(BLOCK, "cuda:0")
-        sides = [register(*pair)[0].trim() for pair in ((near, [ours]), (far, [theirs]))]
+        register(near, [ours]), register(far, [theirs])
+        each = BLOCK // pieces
+        sides = [
+            near.get_xfer_descs([(it.address + each * n, each, 0) for n in range(pieces)], "VRAM")
+            for it in (ours, theirs)
+        ]
         peer = near.add_remote_agent(far.get_agent_metadata())
         handle = near.initialize_xfer("WRITE", *sides, peer, b"sent")
-        for how in signal.SIGTERM, signal.SIGKILL:
+        for how in [signal.SIGTERM, signal.SIGKILL] * pieces:
             node.restart(how)
             ours.write(np.full(BLOCK, how, np.uint8))
             assert finish(near, handle) == "DONE"

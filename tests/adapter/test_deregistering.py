@@ -142,3 +142,14 @@ def test_memory_that_has_moved_twice_and_then_gone_is_a_disconnect(agents):
     near.transfer(handle)
     with pytest.raises(nixl.nixlRemoteDisconnectError):
         eventually(lambda: near.check_xfer_state(handle) != "PROC")
+
+
+def test_a_notification_outlasts_the_memory_that_it_is_about(agents, device):
+    (near, far), sink, source = agents, Memory(BLOCK, device), Memory(BLOCK, device, 1)
+    register(near, [sink])
+    for number in range(30):
+        register(far, [source])
+        read(near, sink, source, near.add_remote_agent(far.get_agent_metadata()), b"%d" % number)
+        deregister(far, source)
+    eventually(lambda: len(far.update_notifs().get("near", [])) >= 30)
+    assert far.notifs == {"near": [b"%d" % number for number in range(30)]}

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from gpuferry import nixl
+from gpuferry.nixl import peers
 from tests.adapter import agents as pair
 from tests.adapter.agents import BLOCK, deregister, descs, finish, read, register
 from tests.conftest import checked_daemon
@@ -284,3 +285,65 @@ def test_blocks_of_a_large_cache_travel_as_an_index_if_they_are_whole_rows(
     # The daemon refuses an index that repeats, which NIXL allows.
     rows = [near.get_xfer_descs([(it.address, 4096, 0)] * 2, "VRAM") for it in caches]
     assert finish(near, near.initialize_xfer(operation, *rows, "far")) == "DONE"
+
+
+def test_rows_of_different_buffers_pair_up_and_are_prepared(agents):
+    (near, far), random = agents, np.random.default_rng(1)
+    small, ours, theirs = (Memory(size, "cuda:0") for size in (BLOCK, 64 << 20, 64 << 20))
+    register(near, [ours]), register(far, [small, theirs])
+    near.add_remote_agent(far.get_agent_metadata())
+    sides = [
+        near.get_xfer_descs([(it.address + BLOCK * n, BLOCK, 0) for n in blocks], "VRAM")
+        for it, blocks in ((ours, [0, 1, 2]), (theirs, [2, 0, 1]))
+    ]
+    handle = near.initialize_xfer("READ", *sides, "far")
+    for turn in range(6):
+        if turn == 4:
+            deregister(far, small)
+        theirs.write(data := random.integers(256, size=(3, BLOCK), dtype=np.uint8))
+        assert finish(near, handle) == "DONE"
+        assert np.array_equal(ours.read(0, 3 * BLOCK), data[[2, 0, 1]].ravel())
+
+
+@pytest.mark.parametrize("room", [8, 1000])
+def test_a_transfers_notification_follows_those_that_were_sent_before(monkeypatch, room):
+    with on_own_nodes(monkeypatch, {}, {"max_unread": room}) as (near, far, _):
+        sink, source = Memory(BLOCK, "cpu"), Memory(BLOCK, "cpu", 1)
+        register(near, [sink]), register(far, [source])
+        read(near, sink, source, near.add_remote_agent(far.get_agent_metadata()))
+        notes = [b"%d" % number for number in range(50)]
+        for note in notes:
+            near.send_notif("far", note)
+        read(near, sink, source, note=b"last")
+        eventually(lambda: len(far.update_notifs().get("near", [])) > 50)
+        assert far.notifs == {"near": [*notes, b"last"]}
+
+
+def test_a_list_is_located_after_a_change_without_indexing_every_registration(agents, monkeypatch):
+    agent, whole = agents[0], Memory(64 * 301, "cpu")
+    for at in range(whole.address, whole.address + whole.size, 64):
+        agent.register_memory([(at, 64, 0, "")], "DRAM")
+    blocks = [(whole.address + 2 * n, 2, 0) for n in range(64)]
+    memory, indexed = agent.agent._network.registry.memory, []
+    monkeypatch.setattr(
+        memory, "_index", lambda *it, index=memory._index: indexed.append(1) or index(*it)
+    )
+    agent.prep_xfer_dlist("", blocks, "DRAM")
+    agent.prep_xfer_dlist("", np.array([[whole.address, 2, 0, 4, 16]]), "DRAM")
+    assert not indexed
+    with pytest.raises(nixl.nixlNotFoundError):
+        agent.prep_xfer_dlist("", np.array([[whole.address, 2, 0, 4, 17]]), "DRAM")
+
+
+def test_memory_that_is_registered_in_new_sizes_is_not_sought_in_the_old(agents, monkeypatch):
+    (near, far), sink, source = agents, Memory(BLOCK, "cpu"), Memory(BLOCK, "cpu", 1)
+    register(near, [sink])
+    monkeypatch.delattr(peers, "read_directory")  # It is read only after a transfer has failed.
+    for size in 4096, 2048, 1024:
+        registered = far.register_memory([(source.address, size, 0, "")], "DRAM")
+        near.add_remote_agent(far.get_agent_metadata())
+        handle = near.initialize_xfer(
+            "READ", descs(near, sink, size=size), registered.trim(), "far"
+        )
+        assert finish(near, handle) == "DONE"
+        far.deregister_memory(registered)

@@ -17,8 +17,6 @@ from gpuferry.nixl.handles import nixl_prepped_dlist_handle as nixl_prepped_dlis
 ADDRESS_BITS, _DEVICES = 50, 4096
 _MS_ASYNC = 1
 _msync = ctypes.CDLL(None).msync
-# Up to this many descriptors are looked up one by one, which needs no index to be built.
-_FEW = 16
 
 #: A registered descriptor: its kind, device, address and length.
 Key: TypeAlias = tuple[int, int, int, int]
@@ -166,6 +164,8 @@ class Memory:
         self.places: dict[Key, Place] = {}
         self._sorted: list[Key] = []
         self.changes = 0
+        #: The number of descriptors that `locate` has been asked for since the last change.
+        self._asked = 0
         #: By kind, and whether closed regions count: the number of changes at which an index was
         #: built, its registrations, and the index.
         self._indexes: dict[tuple[int, bool], tuple[int, list[Registration], Table]] = {}
@@ -182,7 +182,7 @@ class Memory:
 
     def changed(self) -> None:
         """Call this too once a registration has closed and its descriptors stay known."""
-        self.changes += 1
+        self.changes, self._asked = self.changes + 1, 0
         self._indexes.clear()
 
     def has(self, kind: int) -> bool:
@@ -212,7 +212,10 @@ class Memory:
         return built[1:]
 
     def _nearest(self, kind: int, address: int, length: int, device: int) -> Span | None:
-        """Where a descriptor lies, if that is in the registered one that starts last before it."""
+        """Where a descriptor lies, if it is a registered one or in the last to start before it."""
+        # A peer's old descriptors stay known, and one of them may lie around this very one.
+        if (place := self.places.get((kind, device, address, length))) and not place[0].closed:
+            return Span(*place, 0, length)
         at = bisect_left(self._sorted, (kind, device, address + 1))
         for key in self._sorted[max(at - 1, 0) : at]:
             fits = key[:2] == (kind, device) and 0 <= length <= key[2] + key[3] - address
@@ -238,19 +241,28 @@ class Memory:
         """
         if not len(table):
             raise nixlNotFoundError("the descriptor list is empty")
-        if len(table) <= _FEW and extents is None and (kind, False) not in self._indexes:
-            found = [span for row in table.tolist() if (span := self._nearest(kind, *row))]
-            if len(found) == len(table):
-                used = list(dict.fromkeys(it.registration for it in found))
-                which, parts, offsets, lengths = np.array(
-                    [(used.index(it.registration), *it[1:]) for it in found]
-                ).T
-                return Spans(used, single(which), single(parts), offsets, single(lengths))
+        # Building the index visits every registered descriptor. So after a change, descriptors are
+        # looked up one by one until that has taken about as long.
+        self._asked += len(table)
+        if self._asked <= len(self.places) and (spans := self._one_by_one(kind, table, extents)):
+            return spans
         try:
             return self._search(kind, table, extents, closed_too=False)
         except nixlNotFoundError:
             # As in NIXL, what a peer has deregistered stays known. Only its transfers fail.
             return self._search(kind, table, extents, closed_too=True)
+
+    def _one_by_one(self, kind: nixl_mem_t, table: Table, extents: Table | None) -> Spans | None:
+        addresses, lengths, devices = table.T[:3]
+        sizes = lengths if extents is None else extents
+        positions, rows = dict[Registration, int](), []
+        for row in zip(addresses.tolist(), sizes.tolist(), devices.tolist(), strict=True):
+            if not (span := self._nearest(kind, *row)):
+                return None
+            which = positions.setdefault(span.registration, len(positions))
+            rows.append((which, span.part, span.offset))
+        whiches, parts, offsets = np.array(rows).T.copy()
+        return Spans(list(positions), single(whiches), single(parts), offsets, single(lengths))
 
     def _search(
         self, kind: nixl_mem_t, table: Table, extents: Table | None, closed_too: bool

@@ -6,6 +6,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 
 import gpuferry
 from gpuferry.nixl.errors import translate, translated
@@ -90,6 +92,8 @@ class _Queue:
 
     def __init__(self) -> None:
         self.payloads: deque[bytes] = deque()
+        #: The number of payloads that have ever been added.
+        self.added = 0
         #: One for each payload, each to start after the one before. None are left once one fails.
         self.transfers: deque[gpuferry.Transfer] = deque()
         #: After a failure, this sends the payloads one at a time.
@@ -124,10 +128,36 @@ class Outbox:
                     last = [queue.transfers[-1]] if queue.transfers else []
                     queue.transfers.append(self.start(token, payload, last))
                 queue.payloads.append(payload)
+                queue.added += 1
         # Raise an earlier note's failure only after sending this one. Callers do not retry, so
         # raising first would lose this note too.
         if failure := self.failures.pop(token, None):
             raise translate(failure, with_peer=True)
+
+    def backlog(self, token: str) -> Callable[[], bool] | None:
+        """None unless notes to this mailbox are under way.
+
+        Otherwise a function that waits for a moment, and says whether any of those still is.
+        """
+        if token not in self._queues:
+            return None
+        with self._lock:
+            self._advance(token)
+            queue = self._queues.get(token)
+            return partial(self._is_sending, token, queue, queue.added) if queue else None
+
+    def _is_sending(self, token: str, queue: _Queue, count: int) -> bool:
+        with self._lock:
+            self._advance(token)
+            if queue.added - len(queue.payloads) >= count:
+                return False
+            oldest = queue.transfers[0] if queue.transfers else None
+        if oldest:
+            with suppress(gpuferry.Error, TimeoutError):
+                oldest.wait(_PAUSE_SECONDS)
+        else:
+            time.sleep(_PAUSE_SECONDS)
+        return True
 
     def advance(self) -> bool:
         """Note what has arrived, and resend what has failed. Returns whether any is under way."""

@@ -2,7 +2,7 @@
 
 Usually a post starts one gpuferry transfer, and a poll sees it end. All else would make the caller
 wait, and is left to a thread: opening tokens, following memory that has moved to another region,
-sending many descriptors in batches, and waiting for a receiver to make room for a notification.
+sending many descriptors in batches, and waiting until a notification has its turn, and room.
 """
 
 import threading
@@ -116,7 +116,9 @@ class NetworkRequest(Request):
             self._locate_again()
         payload = self.note and self._network.outbox.signature + self.note
         plain = self._count <= self.peer.most_descriptors and len(payload) <= notifications.LONGEST
-        if plain and (self._selections or all(it.region for it in self._far)):
+        # As in NIXL, its notification must not overtake those that have been sent already.
+        backlog = self._network.outbox.backlog(self.peer.mailbox) if payload else None
+        if plain and not backlog and (self._selections or all(it.region for it in self._far)):
             try:
                 started = self._start_plainly(payload)
             except (gpuferry.LimitExceeded, gpuferry.NotFound):
@@ -130,7 +132,7 @@ class NetworkRequest(Request):
         self._network.running.add(self)
         self._polled = started
         if not started:
-            self._in_thread(partial(self._run, payload))
+            self._in_thread(partial(self._run_after, backlog, payload))
 
     def _start_plainly(self, payload: bytes) -> list[gpuferry.Transfer]:
         client = self._network.client
@@ -210,6 +212,11 @@ class NetworkRequest(Request):
         super()._end(failure)
 
     # The rest runs on the request's own thread.
+
+    def _run_after(self, backlog: Callable[[], bool] | None, payload: bytes) -> None:
+        while backlog and backlog() and not self._released:
+            pass
+        self._run(payload)
 
     def _run(
         self, payload: bytes, cause: gpuferry.Error | None = None, moved: bool = False
