@@ -347,3 +347,29 @@ def test_memory_that_is_registered_in_new_sizes_is_not_sought_in_the_old(agents,
         )
         assert finish(near, handle) == "DONE"
         far.deregister_memory(registered)
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("with_its_agent", [False, True])
+def test_a_finalizer_may_release_a_handle_that_is_collected_with_it(
+    daemon, monkeypatch, with_its_agent
+):
+    class Owner:
+        def __del__(self):
+            self.agent.release_xfer_handle(self.handle)
+            deregister(self.agent, sink)
+            deregister(self.agent, source)
+            cleaned.append(True)
+
+    monkeypatch.setenv("GPUFERRY_RUN_DIR", daemon.run_dir)
+    agent, sink, source, cleaned = nixl.nixl_agent("a"), Memory(8, "cpu"), Memory(8, "cpu"), []
+    register(agent, [sink, source])
+    gc.collect()
+    handle = agent.initialize_xfer("READ", descs(agent, sink), descs(agent, source), "a")
+    owner = Owner()  # It is the younger, and so is finalized after the handle.
+    owner.agent, owner.handle, owner.cycle = agent, handle, owner
+    assert finish(agent, handle) == "DONE"
+    del handle, owner
+    if with_its_agent:
+        del agent
+    eventually(lambda: (gc.collect(), cleaned)[1], 3)

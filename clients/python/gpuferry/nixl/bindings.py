@@ -440,8 +440,8 @@ class nixlAgent:
             raise nixlInvalidParamError("this transfer handle has been released, or is not ours")
         return request
 
-    def _forget(self, number: int) -> None:
-        self._handles.pop(number, None)
+    def _forget(self, number: int) -> Any:
+        return self._handles.pop(number, None)
 
     def postXferReq(self, reqh: int, notif_msg: bytes | str = "") -> nixl_status_t:
         request = self._request(reqh)
