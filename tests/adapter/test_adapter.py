@@ -284,3 +284,23 @@ def test_the_last_notifications_arrive_although_their_sender_exits(daemon, agent
     run_child(notify_and_exit, far.get_agent_metadata(), removes, env=env)
     eventually(lambda: heard.extend(far.get_new_notifs().get("leaving", [])) or len(heard) >= 50, 3)
     assert heard == [b"%d" % number for number in range(50)]
+
+
+def write_and_exit(metadata, address):
+    from gpuferry import nixl
+
+    global agent, data
+    agent, data = nixl.nixl_agent("leaving"), np.ones(8, np.uint8)
+    ours = agent.register_memory([(data.ctypes.data, 8, 0, "")], "DRAM").trim()
+    theirs, peer = agent.get_xfer_descs([(address, 8, 0)], "DRAM"), agent.add_remote_agent(metadata)
+    for _ in range(50):
+        agent.send_notif(peer, b"early")
+    agent.transfer(agent.initialize_xfer("WRITE", ours, theirs, peer, b"written"))
+
+
+def test_a_last_transfer_from_plain_memory_notifies_although_its_sender_exits(daemon, agents):
+    far, sink, env = agents[1], Memory(8, "cpu"), {"GPUFERRY_RUN_DIR": daemon.run_dir}
+    register(far, [sink])
+    run_child(write_and_exit, far.get_agent_metadata(), sink.address, env=env)
+    eventually(lambda: far.check_remote_xfer_done("leaving", b"written"), 3)
+    assert sink.read().all()

@@ -83,7 +83,6 @@ class nixlAgent:
         self._events = telemetry.exporter(name) if self._has_telemetry else None
         self._backends: dict[int, Backend] = {}
         self._has_network = False
-        self._has_registered = False
         #: Prepared lists and requests.
         self._handles: dict[int, Any] = {}
         self._network = network = Network(name)
@@ -160,7 +159,7 @@ class nixlAgent:
             for backend in done:
                 backend.deregister(descs)
             raise
-        self._has_registered = True
+        self._network.note_registered(descs.kind)
         if self._events:
             self._events.record(agent_memory_registered=int(descs.table[:, 1].sum()))
         return NIXL_SUCCESS
@@ -230,7 +229,7 @@ class nixlAgent:
             peer = self._network.peers.named(_text(remote_agent))
             if peer is self._network.peers.own:
                 # NIXL knows itself once it has registered memory, but never finds descriptors so.
-                known = self._has_registered and descs.isEmpty()
+                known = bool(self._network.kinds_registered) and descs.isEmpty()
             else:
                 known = descs.isEmpty() or bool(peer.memory.locate(descs.kind, descs.table))
             if known:

@@ -1,5 +1,6 @@
 """Offer NIXL's back ends for networks, as one client of this node's daemon."""
 
+import atexit
 import logging
 import queue
 import threading
@@ -39,6 +40,9 @@ class Network:
         self.put_off = self._work.put
         #: The requests that have been posted, and are not yet known to have ended.
         self.running: set[Request] = set()
+        self.kinds_registered: set[int] = set()
+        #: When to stop waiting for the last notifications, or 0 if that wait has not begun.
+        self._deadline = 0.0
         with errors.translated():
             self.client = client = _connect()
             try:
@@ -99,12 +103,28 @@ class Network:
         """Returns whether any that is still running has a notification to deliver."""
         return bool([it for it in self.running.copy() if not it.poll() and it.note])
 
-    def close(self) -> None:
-        """Closing cancels transfers, so the notifications get a moment to arrive first."""
-        deadline = time.monotonic() + _LAST_NOTES_SECONDS
+    def note_registered(self, kind: int) -> None:
+        """At exit, wait for notifications while their transfers' memory is still served.
+
+        The first registration of a kind may have started the client's thread for that. An exit
+        handler stops it, and the handler that was added last runs first.
+        """
+        if kind not in self.kinds_registered:
+            self.kinds_registered.add(kind)
+            atexit.register(self._await_notifications)
+
+    def _await_notifications(self) -> None:
+        deadline = self._deadline = self._deadline or time.monotonic() + _LAST_NOTES_SECONDS
         with suppress(gpuferry.Error, RuntimeError):
             while self.outbox.advance() | self._poll_running() and time.monotonic() < deadline:
                 time.sleep(0.001)
+            if time.monotonic() < deadline:  # Those that are sent later get their own time.
+                self._deadline = 0.0
+
+    def close(self) -> None:
+        """Closing cancels transfers, so the notifications get a moment to arrive first."""
+        atexit.unregister(self._await_notifications)
+        self._await_notifications()
         self.put_off(None)
         with suppress(gpuferry.Error, TimeoutError):
             self.client.close()
