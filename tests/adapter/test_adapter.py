@@ -179,15 +179,21 @@ def test_a_dead_peer_is_a_disconnect_and_is_forgotten(agents, far_daemon):
     assert not near.check_remote_metadata("doomed")
 
 
-def test_agents_ride_through_a_restart(monkeypatch):
+@pytest.mark.parametrize("pieces", [1, 2], ids=["plain", "prepared"])
+def test_agents_ride_through_a_restart(monkeypatch, pieces):
     with Restartable() as node:
         monkeypatch.setenv("GPUFERRY_RUN_DIR", node.run_dir)
         near, far = nixl.nixl_agent("near"), nixl.nixl_agent("far")
         ours, theirs = Memory(BLOCK, "cuda:0"), Memory(BLOCK, "cuda:0")
-        sides = [register(*pair)[0].trim() for pair in ((near, [ours]), (far, [theirs]))]
+        register(near, [ours]), register(far, [theirs])
+        each = BLOCK // pieces
+        sides = [
+            near.get_xfer_descs([(it.address + each * n, each, 0) for n in range(pieces)], "VRAM")
+            for it in (ours, theirs)
+        ]
         peer = near.add_remote_agent(far.get_agent_metadata())
         handle = near.initialize_xfer("WRITE", *sides, peer, b"sent")
-        for how in signal.SIGTERM, signal.SIGKILL:
+        for how in [signal.SIGTERM, signal.SIGKILL] * pieces:
             node.restart(how)
             ours.write(np.full(BLOCK, how, np.uint8))
             assert finish(near, handle) == "DONE"
@@ -278,3 +284,23 @@ def test_the_last_notifications_arrive_although_their_sender_exits(daemon, agent
     run_child(notify_and_exit, far.get_agent_metadata(), removes, env=env)
     eventually(lambda: heard.extend(far.get_new_notifs().get("leaving", [])) or len(heard) >= 50, 3)
     assert heard == [b"%d" % number for number in range(50)]
+
+
+def write_and_exit(metadata, address):
+    from gpuferry import nixl
+
+    global agent, data
+    agent, data = nixl.nixl_agent("leaving"), np.ones(8, np.uint8)
+    ours = agent.register_memory([(data.ctypes.data, 8, 0, "")], "DRAM").trim()
+    theirs, peer = agent.get_xfer_descs([(address, 8, 0)], "DRAM"), agent.add_remote_agent(metadata)
+    for _ in range(50):
+        agent.send_notif(peer, b"early")
+    agent.transfer(agent.initialize_xfer("WRITE", ours, theirs, peer, b"written"))
+
+
+def test_a_last_transfer_from_plain_memory_notifies_although_its_sender_exits(daemon, agents):
+    far, sink, env = agents[1], Memory(8, "cpu"), {"GPUFERRY_RUN_DIR": daemon.run_dir}
+    register(far, [sink])
+    run_child(write_and_exit, far.get_agent_metadata(), sink.address, env=env)
+    eventually(lambda: far.check_remote_xfer_done("leaving", b"written"), 3)
+    assert sink.read().all()

@@ -75,13 +75,14 @@ class nixlAgent:
     """
 
     def __init__(self, name: str | bytes, config: nixlAgentConfig) -> None:
+        if not isinstance(name, str | bytes):
+            raise errors.both(TypeError)(f"agent_name: must be a str, not {name!r}")
         if not (name := _text(name)) or "\0" in name:
             raise errors.both(ValueError)("agent_name: must not be empty, or hold a null")
         self._has_telemetry = telemetry.is_enabled(config.captureTelemetry)
         self._events = telemetry.exporter(name) if self._has_telemetry else None
         self._backends: dict[int, Backend] = {}
         self._has_network = False
-        self._has_registered = False
         #: Prepared lists and requests.
         self._handles: dict[int, Any] = {}
         self._network = network = Network(name)
@@ -144,8 +145,8 @@ class nixlAgent:
         if not (able := [it for it in self._chosen(backends) if descs.kind in it.kinds]):
             kind = nixlBackendError if backends else nixlNotFoundError
             how = "chosen" if backends else "created"
-            raise errors.both(kind, errors.nixlNotSupportedError)(
-                f"no back end that has been {how} takes {descs.kind.name}"
+            raise errors.both(kind, errors.Missing)(
+                f"{descs.kind.name} with the back ends that have been {how}"
             )
         if descs.isEmpty():
             raise errors.both(nixlBackendError)("the descriptor list is empty")
@@ -158,7 +159,7 @@ class nixlAgent:
             for backend in done:
                 backend.deregister(descs)
             raise
-        self._has_registered = True
+        self._network.note_registered(descs.kind)
         if self._events:
             self._events.record(agent_memory_registered=int(descs.table[:, 1].sum()))
         return NIXL_SUCCESS
@@ -210,7 +211,10 @@ class nixlAgent:
         return self._network.describe(entries, inc_conn_info or descs.isEmpty())
 
     def loadRemoteMD(self, metadata: bytes) -> bytes:
-        data = as_bytes(metadata, "metadata")
+        try:
+            data = as_bytes(metadata, "metadata")
+        except TypeError as error:
+            raise errors.both(TypeError, errors.nixlMismatchError)(str(error)) from None
         self._need_network()
         return self._network.peers.add(data).encode()
 
@@ -225,7 +229,7 @@ class nixlAgent:
             peer = self._network.peers.named(_text(remote_agent))
             if peer is self._network.peers.own:
                 # NIXL knows itself once it has registered memory, but never finds descriptors so.
-                known = self._has_registered and descs.isEmpty()
+                known = bool(self._network.kinds_registered) and descs.isEmpty()
             else:
                 known = descs.isEmpty() or bool(peer.memory.locate(descs.kind, descs.table))
             if known:
@@ -435,8 +439,8 @@ class nixlAgent:
             raise nixlInvalidParamError("this transfer handle has been released, or is not ours")
         return request
 
-    def _forget(self, number: int) -> None:
-        self._handles.pop(number, None)
+    def _forget(self, number: int) -> Any:
+        return self._handles.pop(number, None)
 
     def postXferReq(self, reqh: int, notif_msg: bytes | str = "") -> nixl_status_t:
         request = self._request(reqh)
@@ -498,7 +502,12 @@ class nixlAgent:
 
 
 def _text(name: str | bytes) -> str:
-    return name if type(name) is str else as_bytes(name, "an agent's name").decode()
+    if type(name) is str:
+        return name
+    try:
+        return as_bytes(name, "an agent's name").decode()
+    except TypeError as error:
+        raise errors.both(TypeError, nixlNotFoundError)(str(error)) from None
 
 
 def _check_type(descs: object, kind: type) -> None:
