@@ -43,7 +43,8 @@ test-containers: .venv/has-test
 
 # Each mix of today's client and daemons with the last release's.
 test-releases: .venv/has-test build/release-$(RELEASE)
-	RELEASE_PATH=$(CURDIR)/build/release-$(RELEASE) $(BIN)/pytest -q tests/release/test_releases.py
+	RELEASE_PATH=$(CURDIR)/build/release-$(RELEASE) $(BIN)/pytest -q tests/release/test_releases.py \
+		tests/adapter/test_released_agents.py
 
 build/release-%: | .venv/has-base
 	set -e; source=$$(mktemp -d); trap 'rm -r "$$source"' EXIT; \

@@ -51,5 +51,6 @@ class OwnerServedWarning:
             "daemon can map. Its own process copies it instead, which is several times slower and "
             "needs that process's GIL. To avoid that, take it from cudaMalloc, PyTorch's own "
             "allocator or gpuferry's Client.allocate, and not from cudaMallocAsync, managed "
-            "memory, or cuMemCreate without a file descriptor handle (as in vLLM's sleep mode)."
+            "memory, or cuMemCreate without a file descriptor handle (as in vLLM's sleep mode). In "
+            "vLLM, set kv_connector_module_path to gpuferry.integrations.vllm.connector."
         )
