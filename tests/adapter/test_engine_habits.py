@@ -17,6 +17,7 @@ from gpuferry.nixl import peers
 from tests.adapter import agents as pair
 from tests.adapter.agents import BLOCK, deregister, descs, finish, read, register
 from tests.conftest import checked_daemon
+from tests.isolation.test_stalls import frozen
 from tests.support.hardware import Memory, memory
 from tests.support.processes import eventually
 
@@ -317,6 +318,24 @@ def test_a_transfers_notification_follows_those_that_were_sent_before(monkeypatc
         read(near, sink, source, note=b"last")
         eventually(lambda: len(far.update_notifs().get("near", [])) > 50)
         assert far.notifs == {"near": [*notes, b"last"]}
+
+
+def test_a_transfer_does_not_wait_behind_a_heartbeat(monkeypatch):
+    with on_own_nodes(monkeypatch, {}, {}) as (near, far, far_node):
+        sink, source = Memory(BLOCK, "cpu"), Memory(BLOCK, "cpu", 1)
+        register(near, [sink]), register(far, [source])
+        read(near, sink, source, near.add_remote_agent(far.get_agent_metadata()))
+        handle = near.initialize_xfer(
+            "READ", descs(near, sink), descs(near, source), "far", b"read"
+        )
+        with frozen(far_node.pid):
+            near.send_notif("far", b"heartbeat")
+            near.transfer(handle)
+            running = near._client.transfers(states="running").transfers
+        assert sorted(it.direction for it in running) == ["get", "put"]
+        eventually(lambda: near.check_xfer_state(handle) == "DONE")
+        eventually(lambda: len(far.update_notifs().get("near", [])) == 2)
+        assert far.notifs == {"near": [b"heartbeat", b"read"]}
 
 
 def test_a_list_is_located_after_a_change_without_indexing_every_registration(agents, monkeypatch):

@@ -116,7 +116,7 @@ class Network:
     def _await_notifications(self) -> None:
         deadline = self._deadline = self._deadline or time.monotonic() + _LAST_NOTES_SECONDS
         with suppress(gpuferry.Error, RuntimeError):
-            while self.outbox.advance() | self._poll_running() and time.monotonic() < deadline:
+            while self._poll_running() | self.outbox.advance() and time.monotonic() < deadline:
                 time.sleep(0.001)
             if time.monotonic() < deadline:  # Those that are sent later get their own time.
                 self._deadline = 0.0

@@ -6,8 +6,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import partial
 
 import gpuferry
 from gpuferry.nixl.errors import translate, translated
@@ -92,8 +90,6 @@ class _Queue:
 
     def __init__(self) -> None:
         self.payloads: deque[bytes] = deque()
-        #: The number of payloads that have ever been added.
-        self.added = 0
         #: One for each payload, each to start after the one before. None are left once one fails.
         self.transfers: deque[gpuferry.Transfer] = deque()
         #: After a failure, this sends the payloads one at a time.
@@ -119,8 +115,16 @@ class Outbox:
         return self._client.put(self._mailbox, token, notify=payload, after=after)
 
     def send(self, token: str, note: bytes) -> None:
-        """Send a note after all earlier ones, without waiting. A later call raises any failure."""
-        with self._lock, translated(with_peer=True):
+        """`enqueue`, which also raises the failure of an earlier note."""
+        with translated(with_peer=True):
+            self.enqueue(token, note)
+        # Callers do not retry, so raising first would lose this note too.
+        if failure := self.failures.pop(token, None):
+            raise translate(failure, with_peer=True)
+
+    def enqueue(self, token: str, note: bytes) -> None:
+        """Send a note after all earlier ones, without waiting."""
+        with self._lock:
             self._advance(token)
             queue = self._queues.setdefault(token, _Queue())
             for payload in fragments(self.signature + note):
@@ -128,36 +132,13 @@ class Outbox:
                     last = [queue.transfers[-1]] if queue.transfers else []
                     queue.transfers.append(self.start(token, payload, last))
                 queue.payloads.append(payload)
-                queue.added += 1
-        # Raise an earlier note's failure only after sending this one. Callers do not retry, so
-        # raising first would lose this note too.
-        if failure := self.failures.pop(token, None):
-            raise translate(failure, with_peer=True)
 
-    def backlog(self, token: str) -> Callable[[], bool] | None:
-        """None unless notes to this mailbox are under way.
-
-        Otherwise a function that waits for a moment, and says whether any of those still is.
-        """
-        if token not in self._queues:
-            return None
-        with self._lock:
-            self._advance(token)
-            queue = self._queues.get(token)
-            return partial(self._is_sending, token, queue, queue.added) if queue else None
-
-    def _is_sending(self, token: str, queue: _Queue, count: int) -> bool:
-        with self._lock:
-            self._advance(token)
-            if queue.added - len(queue.payloads) >= count:
-                return False
-            oldest = queue.transfers[0] if queue.transfers else None
-        if oldest:
-            with suppress(gpuferry.Error, TimeoutError):
-                oldest.wait(_PAUSE_SECONDS)
-        else:
-            time.sleep(_PAUSE_SECONDS)
-        return True
+    def is_sending_to(self, token: str) -> bool:
+        """Whether an earlier note may have yet to arrive there."""
+        if token in self._queues:
+            with self._lock:
+                self._advance(token)
+        return token in self._queues
 
     def advance(self) -> bool:
         """Note what has arrived, and resend what has failed. Returns whether any is under way."""

@@ -2,7 +2,7 @@
 
 Usually a post starts one gpuferry transfer, and a poll sees it end. All else would make the caller
 wait, and is left to a thread: opening tokens, following memory that has moved to another region,
-sending many descriptors in batches, and waiting until a notification has its turn, and room.
+sending many descriptors in batches, and waiting for a receiver to make room for a notification.
 """
 
 import threading
@@ -43,6 +43,8 @@ class NetworkRequest(Request):
     _prepared: gpuferry.Prepared | None = None
     #: Its latest post succeeded as one transfer, so that preparing it is worth a try.
     _went_plainly = False
+    #: The notification of its latest post, if that is to follow earlier ones through the outbox.
+    _queued_note = b""
 
     def __init__(
         self, network: "Network", writing: bool, peer: Peer, locate: Callable[[], Sides]
@@ -114,11 +116,13 @@ class NetworkRequest(Request):
         self._began = time.monotonic()
         if self._any_closed():
             self._locate_again()
-        payload = self.note and self._network.outbox.signature + self.note
+        # A notification must not overtake earlier ones, and the bytes need not wait for those. So
+        # it then joins their queue once the bytes have moved, which is when NIXL sends it too.
+        outbox = self._network.outbox
+        self._queued_note = self.note if outbox.is_sending_to(self.peer.mailbox) else b""
+        payload = outbox.signature + self.note if self.note and not self._queued_note else b""
         plain = self._count <= self.peer.most_descriptors and len(payload) <= notifications.LONGEST
-        # As in NIXL, its notification must not overtake those that have been sent already.
-        backlog = self._network.outbox.backlog(self.peer.mailbox) if payload else None
-        if plain and not backlog and (self._selections or all(it.region for it in self._far)):
+        if plain and (self._selections or all(it.region for it in self._far)):
             try:
                 started = self._start_plainly(payload)
             except (gpuferry.LimitExceeded, gpuferry.NotFound):
@@ -132,7 +136,7 @@ class NetworkRequest(Request):
         self._network.running.add(self)
         self._polled = started
         if not started:
-            self._in_thread(partial(self._run_after, backlog, payload))
+            self._in_thread(partial(self._run, payload))
 
     def _start_plainly(self, payload: bytes) -> list[gpuferry.Transfer]:
         client = self._network.client
@@ -208,15 +212,15 @@ class NetworkRequest(Request):
             self._network.check_path(receipt, self._near[0], self._far[0])
 
     def _end(self, failure: tuple[type[Exception], str] | None = None) -> None:
+        if self._queued_note and not failure:
+            try:
+                self._network.outbox.enqueue(self.peer.mailbox, self._queued_note)
+            except gpuferry.Error as error:
+                failure = type(errors.translate(error, with_peer=True)), str(error)
         self._network.running.discard(self)
         super()._end(failure)
 
     # The rest runs on the request's own thread.
-
-    def _run_after(self, backlog: Callable[[], bool] | None, payload: bytes) -> None:
-        while backlog and backlog() and not self._released:
-            pass
-        self._run(payload)
 
     def _run(
         self, payload: bytes, cause: gpuferry.Error | None = None, moved: bool = False
