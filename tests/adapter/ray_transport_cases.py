@@ -308,6 +308,8 @@ def test_restarts_of_the_daemon(transport, monkeypatch):
 
 def test_a_restarted_actor_registers_for_itself(actors, daemon):
     actor = Actor(daemon.run_dir, max_restarts=1, max_task_retries=-1)
+    # Ray would repeat its own registration on the successor, if that call were still under way.
+    assert actors.near(described, actor.offer(noise, 5)) == described(noise(5))
     pid = actor(os.getpid)
     ray.kill(actor.handle, no_restart=False)
     eventually(lambda: actor(os.getpid) != pid, 50)
