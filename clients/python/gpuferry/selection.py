@@ -21,7 +21,7 @@ _ndarray, _INT64, _ALL = np.ndarray, np.dtype(np.int64), slice(0, None, 1)
 _FEW_INDICES = 2048
 _new, _largest = object.__new__, np.maximum.reduce
 _UNSIGNED = {_INT64: np.dtype(np.uint64), np.dtype(np.int32): np.dtype(np.uint32)}
-_WIDTHS = {"packed16": 2, "packed32": 4, "packed64": 8}
+_WIDTHS = compact.PACKED_WIDTHS
 _pack_piece, _serials = compact.PIECE_VALUES.pack, itertools.count(1)
 
 # The ways to pack an index array, narrowest first: the field of `pb.Integers`, its dtype, and the

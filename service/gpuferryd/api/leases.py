@@ -3,7 +3,7 @@
 from collections.abc import Awaitable
 
 from gpuferry import errors
-from gpuferry._shared.compact import MOST_TERMS
+from gpuferry._shared.compact import MOST_TERMS, PACKED_WIDTHS
 from gpuferry.errors import InvalidRequest
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import memory_pb2
@@ -17,7 +17,6 @@ from gpuferryd.core.memory.tokens import is_lease
 from gpuferryd.core.planning.indexed import FEW_INDICES, Indexed
 from gpuferryd.runtime.checks import CheckBudget, TooLong
 
-_WIDTHS = {"packed16": 2, "packed32": 4, "packed64": 8}
 _ALL = memory_pb2.Index(slice=memory_pb2.Slice(start=0))
 
 
@@ -100,7 +99,7 @@ def _limits_in(request: pb.LeaseRequest) -> tuple[bool, int, float]:
 
 
 def _few_blocks_in(message: memory_pb2.Selection) -> Indexed | None:
-    """The usual selection, decoded in a third of the time. None for any other."""
+    """The usual selection, decoded without NumPy. None for any other."""
     if message.HasField("spans") or not 0 < len(message.index) <= MOST_TERMS + 1:
         return None
     *terms, last = message.index[:]
@@ -114,7 +113,7 @@ def _few_blocks_in(message: memory_pb2.Selection) -> Indexed | None:
             return None
     if len(fields := last.array.ListFields()) != 1:
         return None
-    width, indices = _WIDTHS.get(fields[0][0].name), fields[0][1]
+    width, indices = PACKED_WIDTHS.get(fields[0][0].name), fields[0][1]
     if not width or len(indices) % width or len(indices) > FEW_INDICES * width:
         return None
     return Indexed(message.region, "", tuple(form), indices, width)

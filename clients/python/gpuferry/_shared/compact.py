@@ -49,8 +49,9 @@ NOTE_SIZE, LONGEST_NOTE = struct.Struct("<H"), 4096
 #: One side's values for a piece are its offset and its size. For indices they are the array.
 PIECE_VALUES = struct.Struct("<QQ")
 BOTH_PIECES = struct.Struct("<4Q")
-#: The sizes that an index may have.
-WIDTHS = frozenset({2, 4, 8})
+#: The sizes that an index may have, by the field of `pb.Integers` that holds such an array.
+PACKED_WIDTHS = {"packed16": 2, "packed32": 4, "packed64": 8}
+WIDTHS = frozenset(PACKED_WIDTHS.values())
 
 #: Length, a zero byte, position in `ROUTES`, id, nbytes, seconds.
 SUCCESS = struct.Struct("<IxBQQd")

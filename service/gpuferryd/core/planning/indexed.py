@@ -221,7 +221,7 @@ class IndexedPlans:
         self._made.append((weakref.ref(shape), key))
         return form
 
-    def side(self, shape: RegionShape, selection: Indexed) -> IndexedSide | None:
+    def _side(self, shape: RegionShape, selection: Indexed) -> IndexedSide | None:
         """Its indices have not been checked."""
         _, _, key, indices, width = selection
         if not (indices and (form := shape.forms.get(key) or self._find(shape, key))):
@@ -233,7 +233,7 @@ class IndexedPlans:
         self, read: RegionShape, source: Indexed, written: RegionShape, destination: Indexed
     ) -> tuple[IndexedSide, IndexedSide] | None:
         """Both sides on this node, which match and do not overlap if their indices are good."""
-        reads, writes = self.side(read, source), self.side(written, destination)
+        reads, writes = self._side(read, source), self._side(written, destination)
         return (reads, writes) if reads and writes and self.match(reads, writes) else None
 
     @staticmethod
@@ -257,7 +257,7 @@ class IndexedPlans:
         self, own: RegionShape, ours: Indexed, other: RegionShape, theirs: Indexed
     ) -> tuple[IndexedSide, IndexedSide] | None:
         """Our side and that on another node, which match if their indices are good."""
-        near, far = self.side(own, ours), self.side(other, theirs)
+        near, far = self._side(own, ours), self._side(other, theirs)
         if not (near and far and near.count == far.count and near.nbytes <= _LARGEST):
             return None
         # Tied parts move only once, which the planner sees to.
@@ -265,7 +265,7 @@ class IndexedPlans:
 
     def for_target(self, shape: RegionShape, ours: Indexed, putting: bool) -> IndexedSide | None:
         """`putting` is as the other node sees it."""
-        side = self.side(shape, ours)
+        side = self._side(shape, ours)
         return side if side and side.form.disjoint and side.is_valid(putting) else None
 
 
