@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import gpuferry
+from tests.isolation.test_stalls import frozen
 from tests.support.hardware import noise
 
 
@@ -100,3 +101,17 @@ def test_each_is_listed_with_its_own_peer(ferry, other, second_daemon):
         for owner in far, other, far, other:
             ferry.put(mine[ids], owner.allocate((6, 16))[ids].lease(write=True).token).wait()
     assert [bool(it.peer) for it in ferry.transfers(limit=4).transfers] == [False, True] * 2
+
+
+@pytest.mark.parametrize("keywords", [{}, {"label": "req-17"}], ids=["compact", "protobuf"])
+def test_its_offer_leaves_with_no_word_from_the_owners_node(ferry, second_daemon, keywords):
+    mine, ids = ferry.allocate((6, 16)), np.array([4, 1])
+    with second_daemon.connect() as owner:
+        first, lease = (owner.allocate((6, 16))[ids].lease(write=True) for _ in range(2))
+        ferry.put(mine[ids], first.token).wait()  # This opens the link.
+        with frozen(second_daemon.pid):
+            transfer = ferry.put(mine[ids], lease.token, **keywords)
+            (running,) = ferry.transfers(states="running").transfers
+        transfer.wait()
+        # A transfer's id is known to both nodes only once it has been offered.
+        assert [it.state for it in owner.transfers(id=running.id).transfers] == ["done"]
