@@ -1,30 +1,39 @@
 """The driver's C library, for the few calls that are made through ctypes and not the bindings."""
 
 import ctypes
+from ctypes import c_int, c_uint64
 from types import SimpleNamespace
 
 from cuda.bindings import driver as cu
 
 
-def _store(out, status, value):
+def _address(pointer):
+    return ctypes.cast(pointer, ctypes.c_void_p).value or 0
+
+
+def _at(pointer, kind):
+    return kind.from_address(_address(pointer))
+
+
+def _store(out, kind, status, value):
     if not status:
-        out[0] = int(value)
+        _at(out, kind).value = int(value)
     return int(status)
 
 
-def _handle(stream):
-    return 0 if stream is None else stream.value
-
-
 _FUNCTIONS = SimpleNamespace(
-    cuCtxGetCurrent=lambda out: _store(out, *cu.cuCtxGetCurrent()),
-    cuPointerGetAttribute=lambda out, attribute, address: _store(
-        out, *cu.cuPointerGetAttribute(cu.CUpointer_attribute(attribute), address.value)
+    cuCtxGetCurrent=lambda out: _store(out, c_uint64, *cu.cuCtxGetCurrent()),
+    cuPointerGetAttribute=lambda out, which, pointer: _store(
+        out, c_uint64, *cu.cuPointerGetAttribute(cu.CUpointer_attribute(which), _address(pointer))
     ),
-    cuStreamIsCapturing=lambda stream, out: _store(out, *cu.cuStreamIsCapturing(_handle(stream))),
-    cuStreamQuery=lambda stream: int(cu.cuStreamQuery(_handle(stream))[0]),
+    cuStreamIsCapturing=lambda stream, out: _store(
+        out, c_int, *cu.cuStreamIsCapturing(_address(stream))
+    ),
+    cuStreamQuery=lambda stream: int(cu.cuStreamQuery(_address(stream))[0]),
     cuThreadExchangeStreamCaptureMode=lambda mode: _store(
-        mode, *cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode(mode[0]))
+        mode,
+        c_int,
+        *cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode(_at(mode, c_int).value)),
     ),
 )
 

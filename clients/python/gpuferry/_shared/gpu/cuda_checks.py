@@ -6,12 +6,21 @@ microsecond to a whole one to each of these calls, which every small transfer ma
 
 import ctypes
 from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
 
 _LIBRARY = "libcuda.so.1"
 # CU_POINTER_ATTRIBUTE_BUFFER_ID and CU_STREAM_CAPTURE_MODE_RELAXED.
 _BUFFER_ID, _RELAXED = 7, 2
-# Room for one result. Each check makes its own, since any thread may be in the middle of another.
-_Int, _Word = ctypes.c_int * 1, ctypes.c_uint64 * 1
+#: Room for one result: a pointer to pass, and a view to read it by.
+_Room: TypeAlias = tuple[Any, memoryview]
+# Making one takes a third as long as a call. A check takes its own out of this list, since any
+# thread may be in the middle of another check, and even this one if a signal handler runs.
+_spare_rooms: list[_Room] = []
+
+
+def _new_room() -> _Room:
+    word = ctypes.c_uint64()
+    return ctypes.byref(word), memoryview(word).cast("B").cast("Q")
 
 
 class Checks:
@@ -25,10 +34,17 @@ class Checks:
         self._may_block, self._never_blocks = ctypes.CDLL(_LIBRARY), ctypes.PyDLL(_LIBRARY)
 
     def buffer_probe(self, address: int) -> Callable[[], int]:
-        get_attribute, pointer = self._may_block.cuPointerGetAttribute, ctypes.c_uint64(address)
+        get_attribute = self._may_block.cuPointerGetAttribute
+        pointer = ctypes.c_void_p.from_param(address)  # Or ctypes would convert it for each call.
 
         def buffer_id() -> int:
-            return 0 if get_attribute(number := _Word(), _BUFFER_ID, pointer) else number[0]
+            try:
+                out, result = room = _spare_rooms.pop()
+            except IndexError:
+                out, result = room = _new_room()
+            number = 0 if get_attribute(out, _BUFFER_ID, pointer) else result[0]
+            _spare_rooms.append(room)
+            return number
 
         return buffer_id
 
@@ -38,20 +54,28 @@ class Checks:
         is_capturing, query = self._may_block.cuStreamIsCapturing, self._may_block.cuStreamQuery
 
         def is_idle(handle: int, or_busy: bool) -> bool:
-            if get_context(context := _Word()) or context[0] != contexts.get(ordinal):
-                return False
-            stream = ctypes.c_void_p(handle) if handle else None
-            if is_capturing(stream, result := _Int()) or result[0]:
-                return False
-            if or_busy:
-                return True
-            # In any other mode, the query would spoil a graph that some thread is capturing.
-            result[0] = _RELAXED
-            if exchange_mode(result):
-                return False
             try:
-                return not query(stream)
+                out, result = room = _spare_rooms.pop()
+            except IndexError:
+                out, result = room = _new_room()
+            try:
+                if get_context(out) or result[0] != contexts.get(ordinal):
+                    return False
+                # The other results are 32 bits wide, and leave the rest of the word as it is.
+                stream, result[0] = ctypes.c_void_p(handle) if handle else None, 0
+                if is_capturing(stream, out) or result[0]:
+                    return False
+                if or_busy:
+                    return True
+                # In any other mode, the query would spoil a graph that some thread is capturing.
+                result[0] = _RELAXED
+                if exchange_mode(out):
+                    return False
+                try:
+                    return not query(stream)
+                finally:
+                    exchange_mode(out)
             finally:
-                exchange_mode(result)
+                _spare_rooms.append(room)
 
         return is_idle
