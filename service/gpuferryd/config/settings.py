@@ -146,6 +146,12 @@ class Settings(BaseSettings):
     transports: Annotated[
         list[Annotated[TransportName, AnyCase]], NoDecode, BeforeValidator(_listed)
     ] = Field(list(TRANSPORTS), description="Those that it may use.")
+    require_gpus: bool = Field(False, description="Do not start if there is no usable GPU.")
+    require_rdma: bool = Field(
+        False,
+        description="Do not start if there is no RDMA port, "
+        "unless `transports` or `encrypt_payloads` rules RDMA out.",
+    )
     api_listen: Address = Field("", description="HOST:PORT for gRPC clients over TCP.")
     tls_cert: File | None = Field(None, description="This daemon's certificate chain (PEM).")
     tls_key: File | None = Field(None, description="Its private key (PEM).")
@@ -324,6 +330,10 @@ class Settings(BaseSettings):
                     f"the run_dir of tenant {inner} lies within that of {outer}, "
                     "whose clients could then pass for its own"
                 )
+
+    @property
+    def allows_rdma(self) -> bool:
+        return "rdma" in self.transports and not self.encrypt_payloads
 
     @property
     def payload_sockets(self) -> int:
