@@ -33,6 +33,17 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Transfers on {{ $labels.instance }} take a slow path ({{ $labels.reason }}). Run gpuferry doctor."
+      - alert: GpuferryAllOnTcp
+        # Small transfers, and those that ask for TCP, are no fallbacks. A node that was never
+        # meant to use RDMA is left alone.
+        expr: |
+          sum by (instance) (rate(gpuferry_fallbacks_total{reason=~"no_rdma|no_rail"}[5m])) > 0
+            and on (instance) gpuferry_rdma_expected == 1
+            unless on (instance) rate(gpuferry_rdma_sent_bytes_total[5m]) + rate(gpuferry_rdma_received_bytes_total[5m]) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "All traffic of {{ $labels.instance }} has fallen from RDMA to TCP. Run gpuferry doctor --peer."
       - alert: GpuferryRailDown
         expr: gpuferry_rdma_rails_down > 0
         for: 10m

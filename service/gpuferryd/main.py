@@ -142,6 +142,8 @@ async def _serve(settings: Settings, dropped_lines: Callable[[], int]) -> int:
 
         # Transports.
         staging, rdma = Staging(settings, poller, host), RdmaFabric(settings, poller)
+        if settings.require_rdma and settings.allows_rdma and rdma.absent:
+            raise Unsupported(f"require_rdma is set: {rdma.absent}")
         fabrics = rdma, TcpFabric(settings, poller, tls)  # The fastest first.
         names, room_for = (tokens.boot, tokens.address), staging.eager.room_for
         links = LinkContext(settings, poller, large_messages, tls, *names, fabrics, room_for)
@@ -232,6 +234,9 @@ def _find_gpus(
     try:
         driver = drivers.load()
     except Unsupported as error:
+        # GPUs are looked for only once, so it takes a new process to find a driver that is late.
+        if settings.require_gpus:
+            raise Unsupported(f"require_gpus is set: {error}") from None
         log.info("serving host memory only: %s", error)
         return [], str(error)
     for gpu in driver.gpus:

@@ -18,7 +18,7 @@ import pytest
 import gpuferry
 from tests.conftest import checked_daemon
 from tests.support.nodes import free_address
-from tests.support.processes import eventually
+from tests.support.processes import eventually, metric
 
 ROOT = Path(__file__).parents[2]
 RULES, NULL_NIC = ROOT / "deploy/monitoring/rules.yaml", ROOT / "build/null_nic.so"
@@ -59,6 +59,57 @@ def test_the_rules_are_valid_and_fire_for_faults_but_not_for_aborts(tmp_path):
     ]
     (tmp_path / "cases").write_text(json.dumps({"rule_files": [str(RULES)], "tests": cases}))
     subprocess.run(["promtool", "test", "rules", tmp_path / "cases"], check=True)
+
+
+def test_an_alert_fires_when_all_traffic_has_fallen_to_tcp(tmp_path):
+    rising, stopped = "0+100x30", "0+100x5 500x25"
+
+    def case(reason, *, expected, nics, fires):
+        series = {
+            "gpuferry_rdma_expected{}": f"{expected}x30",
+            f'gpuferry_fallbacks_total{{reason="{reason}"}}': rising,
+        }
+        for nic, (sent, received) in enumerate(nics):
+            series[f'gpuferry_rdma_sent_bytes_total{{nic="{nic}"}}'] = sent
+            series[f'gpuferry_rdma_received_bytes_total{{nic="{nic}"}}'] = received
+        series = {name.replace("{", '{instance="n",'): it for name, it in series.items()}
+        series['gpuferry_rdma_sent_bytes_total{instance="healthy"}'] = rising
+        series['gpuferry_rdma_received_bytes_total{instance="healthy"}'] = rising
+        firing = 'count(ALERTS{alertname="GpuferryAllOnTcp", alertstate="firing"}) by (instance)'
+        samples = [{"labels": '{instance="n"}', "value": 1}] if fires else []
+        return {
+            "interval": "1m",
+            "input_series": [{"series": name, "values": it} for name, it in series.items()],
+            "promql_expr_test": [{"expr": firing, "eval_time": "30m", "exp_samples": samples}],
+        }
+
+    dead = stopped, stopped
+    cases = [
+        case("no_rail", expected=1, nics=[dead, dead], fires=True),
+        case("no_rdma", expected=1, nics=[dead], fires=True),  # Its peers have none.
+        case("no_rdma", expected=1, nics=[], fires=True),  # Those that it names are missing.
+        case("no_rdma", expected=0, nics=[], fires=False),
+        case("no_rail", expected=1, nics=[dead, (rising, stopped)], fires=False),
+        case("no_rail", expected=1, nics=[dead, (stopped, rising)], fires=False),
+        case("gpu_busy", expected=1, nics=[dead], fires=False),  # Nothing leaves the node.
+    ]
+    (tmp_path / "cases").write_text(json.dumps({"rule_files": [str(RULES)], "tests": cases}))
+    subprocess.run(["promtool", "test", "rules", tmp_path / "cases"], check=True)
+
+
+def test_a_node_with_a_nic_meets_that_alert_s_terms_beside_a_peer_with_none(tmp_path, monkeypatch):
+    monkeypatch.setenv("LD_PRELOAD", str(NULL_NIC))
+    monkeypatch.setenv("NULL_NIC", str(tmp_path))
+    with (
+        checked_daemon(require_rdma=True) as here,
+        checked_daemon(transports="tcp") as there,
+        here.connect() as ferry,
+        there.connect() as owner,
+    ):
+        ferry.put(ferry.allocate(1 << 20), owner.allocate(1 << 20).share(write=True)).wait()
+        assert [metric(it, "gpuferry_rdma_expected") for it in (here, there)] == [1, 0]
+        assert metric(here, "gpuferry_fallbacks_total", reason="no_rdma") == 1
+        assert metric(here, "gpuferry_rdma_sent_bytes_total") == 0
 
 
 def test_every_query_of_the_dashboard_gets_data(tmp_path, monkeypatch):

@@ -217,8 +217,11 @@ class NodeCollector(Collector):
         yield _counter("log_lines_dropped", meaning, (), {(): self._dropped_lines()})
         yield _histogram("loop_lag_seconds", "How late the loop's timer was.", (), {(): self._lag})
 
-    @staticmethod
-    def _network(status: StatusResponse) -> Iterator[Metric]:
+    def _network(self, status: StatusResponse) -> Iterator[Metric]:
+        settings = self._node.settings
+        expected = settings.allows_rdma and bool(status.nics or settings.rdma_devices)
+        meaning = "1 if the node may use RDMA, and has a port or names one in rdma_devices."
+        yield _gauge("rdma_expected", meaning, (), {(): expected})
         links: Samples = {
             (name,): sum(link.dialled == dialled for link in status.links)
             for name, dialled in (("dialled", True), ("accepted", False))
