@@ -1,8 +1,10 @@
 # A client with no privileges: it sends bytes to its GPU and back through the node's daemon.
+# It runs in the namespace of example-tenant.yaml.
 apiVersion: v1
 kind: Pod
 metadata:
   name: gpuferry-example
+  namespace: inference
 spec:
   restartPolicy: Never
   runtimeClassName: nvidia
@@ -54,7 +56,6 @@ spec:
           readOnly: true
   volumes:
     - name: gpuferry
-      hostPath:
-        # This chooses the tenant. With no tenants, it is /run/gpuferry.
-        path: /run/gpuferry-tenants/inference
-        type: Directory
+      persistentVolumeClaim:
+        claimName: gpuferry
+        readOnly: true

@@ -13,8 +13,12 @@ def documents(text):
     return [document for document in module("yaml").safe_load_all(text) if document]
 
 
+def examples(name):
+    return documents((DEPLOY / f"helm/example-{name}.yaml").read_text())
+
+
 def example(name):
-    return documents((DEPLOY / f"helm/example-{name}.yaml").read_text())[0]
+    return examples(name)[0]
 
 
 def template(values):

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tomllib
 from unittest import mock
 
 import pytest
@@ -27,6 +28,17 @@ VARIANTS = {
         "maxUnavailable": "10%",
     },
     "privileged": {"network": OPEN, "rdma": {"enabled": True}, "privileged": True},
+    "Multus and CDI": {
+        "network": {**OPEN, "hostNetwork": False},
+        "gpus": {"runtimeClassName": ""},
+        "rdma": {"enabled": True},
+        "podAnnotations": {
+            "k8s.v1.cni.cncf.io/networks": '[{"name": "rail-0"}, {"name": "rail-1"}]',
+            "nvidia.cdi.k8s.io/container.gpuferryd": "management.nvidia.com/gpu=all",
+        },
+        "extraVolumes": [{"name": "models", "persistentVolumeClaim": {"claimName": "models"}}],
+        "extraVolumeMounts": [{"name": "models", "mountPath": "/models"}],
+    },
     "odd tenants": {"tenants": {"a_b": {}, "7": {"clients": 0}, "default": {"weight": 0.5}}},
 }
 
@@ -91,6 +103,50 @@ def test_values_reach_the_daemon(tmp_path):
     assert pod["containers"][0]["resources"]["limits"] == {"rdma/hca_shared_devices_a": 1}
 
 
+def test_annotations_reach_the_pod_beside_the_chart_s_own():
+    values = VARIANTS["Multus and CDI"]
+    template = chart.find(chart.render(values), "DaemonSet")["spec"]["template"]
+    annotations = template["metadata"]["annotations"]
+    assert annotations.items() > values["podAnnotations"].items()
+    assert "checksum/config" in annotations
+
+
+@pytest.mark.parametrize(
+    ("values", "required"),
+    [
+        ({}, {"require_gpus"}),
+        ({"gpus": {"enabled": False}}, set()),
+        ({"gpus": {"required": False}}, set()),
+        (VARIANTS["privileged"], {"require_gpus", "require_rdma"}),
+        (
+            {**VARIANTS["privileged"], "rdma": {"enabled": True, "required": False}},
+            {"require_gpus"},
+        ),
+    ],
+)
+def test_what_is_enabled_is_required_and_nothing_else_is_named(values, required):
+    settings = tomllib.loads(chart.find(chart.render(values), "ConfigMap")["data"]["gpuferry.toml"])
+    named = {name: value for name, value in settings.items() if name.startswith("require_")}
+    assert named == dict.fromkeys(required, True)
+
+
+def test_the_gpu_operator_s_label_joins_the_user_s_own_placement():
+    pool = {"key": "pool", "operator": "Exists"}
+    name = {"key": "metadata.name", "operator": "In", "values": ["a"]}
+    required = "requiredDuringSchedulingIgnoredDuringExecution"
+    terms = [{"matchExpressions": [pool]}, {"matchFields": [name]}]
+    affinity = {"nodeAffinity": {required: {"nodeSelectorTerms": terms}}, "podAffinity": {}}
+    values = {"affinity": affinity, "nodeSelector": {"zone": "a"}}
+    hosts = chart.pod(chart.render({**values, "gpus": {"enabled": False, "operator": True}}))
+    assert hosts.items() > values.items()
+
+    pod = chart.pod(chart.render({**values, "gpus": {"operator": True}}))
+    assert pod["nodeSelector"] == {"zone": "a", "nvidia.com/gpu.deploy.client": "true"}
+    rule = {"key": "nvidia.com/gpu.deploy.client", "operator": "NotIn", "values": mock.ANY}
+    terms[:] = {"matchExpressions": [pool, rule]}, {**terms[1], "matchExpressions": [rule]}
+    assert pod["affinity"] == affinity
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [
@@ -100,6 +156,9 @@ def test_values_reach_the_daemon(tmp_path):
         ({"network": OPEN, "rdma": {"enabled": True}}, "rdma.resources"),
         ({"rdma": {"enabled": True}, "privileged": True}, "network.peers"),
         ({"settings": {"drain_timeout": 60}}, "drainSeconds"),
+        ({"settings": {"require_gpus": False}}, "gpus.required"),
+        ({"podAnnotations": {"a": 1}}, "podAnnotations"),
+        ({"extraVolumeMounts": [{"name": "a"}]}, "mountPath"),
         ({"tenants": {"../up": {}}}, "../up"),
         ({"tenants": {"a": {"run_dir": "/a"}}}, "tenantsDir"),
     ],
@@ -126,7 +185,8 @@ def test_a_packaged_chart_carries_the_dashboard_and_the_rules(tmp_path):
 
 def test_the_example_workload_is_valid_and_its_program_works(daemon):
     workload = chart.example("workload")
-    validate(workload)
+    for document in workload, *chart.examples("tenant"):
+        validate(document)
     container = workload["spec"]["containers"][0]
     program = "from tests.support import standin; standin.install()\n" + container["command"][-1]
     printed = subprocess.check_output(

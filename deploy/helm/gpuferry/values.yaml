@@ -36,12 +36,19 @@ network:
 gpus:
   # The daemon sees all NVIDIA GPUs and reserves none. Off, it serves host memory only.
   enabled: true
-  # Empty if NVIDIA's runtime is the nodes' default.
+  # A daemon that finds no GPU exits, and looks again when it is restarted.
+  required: true
+  # Empty if NVIDIA's runtime is the nodes' default, or if the GPUs come by CDI.
   runtimeClassName: nvidia
+  # With NVIDIA's GPU Operator 26.7 or later: run only on its GPU nodes, and have it wait for the
+  # daemon to stop before it changes the driver or MIG.
+  operator: false
 
 rdma:
-  # Grants IPC_LOCK, and needs either resources or privileged.
+  # Grants IPC_LOCK. The NICs come by resources, resourceClaims, podAnnotations or privileged.
   enabled: false
+  # A daemon that finds no RDMA port exits, and looks again when it is restarted.
+  required: true
   # From a device plugin that shares NICs, such as {rdma/hca_shared_devices_a: 1}.
   resources: {}
 
@@ -65,10 +72,18 @@ resources:
     cpu: "1"
     memory: 1Gi
 env: []
+# For Multus or CDI, for example.
+podAnnotations: {}
+# Volumes for the pod, and their mounts in the daemon's container.
+extraVolumes: []
+extraVolumeMounts: []
+# The pod's claims, which all go to the daemon, such as [{name: nics, resourceClaimTemplateName: all-nics}].
+resourceClaims: []
 nodeSelector: {}
 affinity: {}
 tolerations:
   - key: nvidia.com/gpu
     operator: Exists
+# Evicting the daemon stops every client on its node, so consider system-node-critical.
 priorityClassName: ""
 maxUnavailable: 1

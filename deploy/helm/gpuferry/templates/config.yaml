@@ -1,5 +1,5 @@
 {{- $network := .Values.network }}
-{{- $owned := dict "run_dir" "runDir" "tenants" "tenants" "drain_timeout" "drainSeconds" "metrics" "monitoring.port" "listen" "network.listenHost" "advertise" "network.advertiseHost" "peers" "network.peers" "insecure" "network.insecure" "tls_cert" "network.tlsSecret" "tls_key" "network.tlsSecret" "tls_ca" "network.tlsSecret" }}
+{{- $owned := dict "run_dir" "runDir" "tenants" "tenants" "drain_timeout" "drainSeconds" "metrics" "monitoring.port" "listen" "network.listenHost" "advertise" "network.advertiseHost" "peers" "network.peers" "insecure" "network.insecure" "tls_cert" "network.tlsSecret" "tls_key" "network.tlsSecret" "tls_ca" "network.tlsSecret" "require_gpus" "gpus.required" "require_rdma" "rdma.required" }}
 {{- range $setting, $value := $owned }}
   {{- if hasKey $.Values.settings $setting }}
     {{- fail (printf "settings.%s is the chart's to set: use %s" $setting $value) }}
@@ -12,6 +12,12 @@
 {{- $config := dict "run_dir" .Values.runDir "drain_timeout" .Values.drainSeconds "peers" $network.peers "insecure" $network.insecure }}
 {{- if $network.tlsSecret }}
   {{- $config = merge $config (dict "tls_cert" "/etc/gpuferry-tls/tls.crt" "tls_key" "/etc/gpuferry-tls/tls.key" "tls_ca" "/etc/gpuferry-tls/ca.crt") }}
+{{- end }}
+{{- /* Left out when false, since an older image refuses a setting that it does not know. */}}
+{{- range $setting, $devices := dict "require_gpus" .Values.gpus "require_rdma" .Values.rdma }}
+  {{- if and $devices.enabled $devices.required }}
+    {{- $_ := set $config $setting true }}
+  {{- end }}
 {{- end }}
 {{- $tenants := dict }}
 {{- range $name, $tenant := .Values.tenants }}

@@ -1,7 +1,7 @@
 {{- $network := .Values.network }}
 {{- $rdma := .Values.rdma }}
-{{- if and $rdma.enabled (not (or $rdma.resources .Values.privileged)) }}
-  {{- fail "rdma.enabled needs rdma.resources, or privileged: a mounted /dev/infiniband cannot be opened" }}
+{{- if and $rdma.enabled (not (or $rdma.resources .Values.resourceClaims .Values.podAnnotations .Values.privileged)) }}
+  {{- fail "rdma.enabled needs rdma.resources, resourceClaims, podAnnotations or privileged: a mounted /dev/infiniband cannot be opened" }}
 {{- end }}
 {{- if and $rdma.enabled (not $network.peers) }}
   {{- fail "rdma.enabled needs network.peers" }}
@@ -32,8 +32,9 @@ spec:
       labels:
         {{- include "gpuferry.labels" . | nindent 8 }}
       annotations:
-        kubectl.kubernetes.io/default-container: gpuferryd
-        checksum/config: {{ include (print .Template.BasePath "/config.yaml") . | sha256sum | quote }}
+        {{- $checksum := include (print .Template.BasePath "/config.yaml") . | sha256sum }}
+        {{- $annotations := dict "checksum/config" $checksum "kubectl.kubernetes.io/default-container" "gpuferryd" }}
+        {{- merge $annotations (.Values.podAnnotations | default dict) | toYaml | nindent 8 }}
     spec:
       automountServiceAccountToken: false
       # A Service named gpuferry would add variables such as GPUFERRY_PORT, which are no settings.
@@ -53,7 +54,13 @@ spec:
         - name: {{ quote . }}
         {{- end }}
       {{- end }}
-      {{- range $key := list "nodeSelector" "affinity" "tolerations" "priorityClassName" }}
+      {{- with include "gpuferry.nodeSelector" . | fromYaml }}
+      {{- dict "nodeSelector" . | toYaml | nindent 6 }}
+      {{- end }}
+      {{- with include "gpuferry.affinity" . | fromYaml }}
+      {{- dict "affinity" . | toYaml | nindent 6 }}
+      {{- end }}
+      {{- range $key := list "tolerations" "priorityClassName" "resourceClaims" }}
       {{- with get $.Values $key }}
       {{- dict $key . | toYaml | nindent 6 }}
       {{- end }}
@@ -156,6 +163,9 @@ spec:
           {{- if and $rdma.enabled $rdma.resources }}
           {{- $resources = merge $resources (dict "limits" $rdma.resources) }}
           {{- end }}
+          {{- range .Values.resourceClaims }}
+          {{- $_ := set $resources "claims" (append ($resources.claims | default list) (dict "name" .name)) }}
+          {{- end }}
           resources:
             {{- toYaml $resources | nindent 12 }}
           volumeMounts:
@@ -174,6 +184,9 @@ spec:
             {{- end }}
             - name: tmp
               mountPath: /tmp
+            {{- with .Values.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
       volumes:
         {{- range $index, $path := $directories }}
         - name: sockets-{{ $index }}
@@ -192,3 +205,6 @@ spec:
         {{- end }}
         - name: tmp
           emptyDir: {}
+        {{- with .Values.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
