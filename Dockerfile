@@ -1,4 +1,4 @@
-ARG BASE=debian:bookworm-slim
+ARG BASE=debian:trixie-slim
 
 FROM ${BASE} AS runtime
 # pyverbs must match the system's libibverbs, so it is Debian's, and so is Python.
@@ -14,7 +14,7 @@ RUN python3 -m venv --system-site-packages /opt/gpuferry
 COPY pyproject.toml README.md /source/
 COPY clients/python /source/clients/python
 COPY service /source/service
-# Further requirements for pip, such as "cuda-bindings<13".
+# Further requirements for pip. NVIDIA's drivers before 580 need "cuda-bindings<13".
 ARG REQUIREMENTS=""
 RUN /opt/gpuferry/bin/pip install --no-cache-dir /source ${REQUIREMENTS}
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.deploy import chart
-from tests.deploy.programs import attempt, lacking, output
+from tests.deploy.programs import DEPLOY, attempt, lacking, output
 from tests.support.certificates import Authority
 from tests.support.processes import eventually
 
@@ -111,6 +111,29 @@ def test_the_demo_runs_and_pyverbs_loads():
     assert once(IMAGE, "python", "-c", program).stdout.startswith("/usr/lib/python3/")
 
 
+def test_its_pyverbs_drives_a_nic():
+    program = """
+import gpuferry
+with gpuferry.embedded(require_rdma=True) as here, gpuferry.embedded() as there:
+    with here.connect() as ferry, there.connect() as owner:
+        token = owner.allocate(1 << 20).share(write=True)
+        print(ferry.put(ferry.allocate(1 << 20), token).wait().transport)
+"""
+    nic = DEPLOY.parent / "build/null_nic.so"
+    preloaded = f"--volume={nic}:/nic.so:ro", "--env=LD_PRELOAD=/nic.so", "--env=NULL_NIC=/tmp"
+    done = once(*preloaded, IMAGE, "python", "-c", program)
+    assert done.stdout == "rdma\n", done.stderr
+
+
+def test_the_manual_names_the_nics_for_which_it_registers_dma_bufs():
+    search = "grep -l ibv_cmd_reg_dmabuf_mr /usr/lib/*/libibverbs/*.so"
+    providers = re.findall(r"lib(\w+)-rdmav", once(IMAGE, "sh", "-c", search).stdout)
+    manual = (DEPLOY.parent / "docs/deploying.md").read_text()
+    assert sorted(providers) == sorted(re.findall(r"(?m)^\| `(\w+)` \|", manual))
+    version = once(IMAGE, "dpkg-query", "--show", "--showformat=${Version}", "ibverbs-providers")
+    assert f"rdma-core {version.stdout.partition('.')[0]}" in manual
+
+
 def test_it_is_not_root_and_its_health_check_follows_the_daemon(start):
     name = start("--read-only", "--volume=/run/gpuferry", "--cap-drop=ALL", IMAGE)
     assert "Uid:\t7470" in output("podman", "exec", name, "cat", "/proc/1/status")
@@ -130,7 +153,8 @@ def test_with_ipc_lock_lifts_the_memlock_limit_or_says_why_not():
 @pytest.mark.parametrize("rdma", [False, True], ids=["tcp", "rdma"])
 def test_the_chart_s_pod_serves_the_example_workload(start, tmp_path, rdma):
     values = chart.example("values")
-    values["rdma"]["enabled"] = rdma
+    values["rdma"] |= {"enabled": rdma, "required": False}
+    values["gpus"]["required"] = False
     values["network"]["peers"] = ["127.0.0.0/8"]
     objects = chart.render(values)
     pod, volumes = chart.pod(objects), make_volumes(objects, tmp_path)
@@ -151,7 +175,8 @@ def test_the_chart_s_pod_serves_the_example_workload(start, tmp_path, rdma):
 
     workload = chart.example("workload")["spec"]
     client = {**workload["containers"][0], "args": ["cpu"]}
-    sockets = {it["name"]: f"{tmp_path}{it['hostPath']['path']}" for it in workload["volumes"]}
+    volume = chart.find(chart.examples("tenant"), "PersistentVolume", "gpuferry-inference")
+    sockets = {"gpuferry": f"{tmp_path}{volume['spec']['hostPath']['path']}"}
     done = once(*as_in_pod(workload, client, sockets))
     assert done.stdout.endswith("every byte is right\n"), done.stderr
     del workload["securityContext"]["supplementalGroups"]
