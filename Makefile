@@ -10,7 +10,7 @@ ACROSS := (two or directly)
 ROCM_PYTEST := GPUFERRY_GPU_DRIVER=rocm $(BIN)/pytest -q tests/rocm tests/transfers/test_conformance.py
 RELEASE := 28aacab
 ENGINE ?= podman
-BASE ?= debian:bookworm-slim
+BASE ?= debian:trixie-slim
 # Podman's own format has no health check.
 IMAGE_FLAGS ?= $(if $(filter podman,$(ENGINE)),--format docker)
 
@@ -59,14 +59,26 @@ test-clients: .venv/has-test .venv-tools/ready
 
 # Needs helm, docker-compose, promtool and systemd-analyze.
 test-deploy: .venv/has-schemas
-	NO_SKIPS=1 $(BIN)/pytest -q tests/deploy --ignore tests/deploy/test_image.py
+	NO_SKIPS=1 $(BIN)/pytest -q tests/deploy --ignore tests/deploy/test_image.py \
+		--ignore tests/deploy/cluster
 
 image:
 	$(ENGINE) build $(IMAGE_FLAGS) --build-arg BASE=$(BASE) --tag gpuferry .
 
 # Needs helm, and podman as root.
-test-image: .venv/has-schemas image
+test-image: .venv/has-schemas image build/null_nic.so
 	NO_SKIPS=1 TEST_IMAGE=localhost/gpuferry $(BIN)/pytest -q tests/deploy/test_image.py
+
+# Needs root, podman, containerd, etcd, helm, and Kubernetes 1.34's servers, kubelet and kubectl.
+.PHONY: test-cluster
+test-cluster: .venv/has-schemas image
+	set -e; files=$$(mktemp -d); trap 'rm -r "$$files"' EXIT; \
+	git archive $(RELEASE) deploy | tar -x -C "$$files"; \
+	podman build --quiet --format docker --tag pause tests/deploy/cluster/pause; \
+	podman save --quiet --multi-image-archive --output "$$files/images" localhost/gpuferry localhost/pause; \
+	NO_SKIPS=1 TEST_IMAGE=localhost/gpuferry TEST_IMAGES="$$files/images" \
+		RELEASE_CHART="$$files/deploy/helm/gpuferry" \
+		tests/deploy/cluster/confined $(BIN)/pytest -q -p no:cacheprovider tests/deploy/cluster
 
 # In a virtual machine with Soft-RoCE. `.ci/run` lists the Debian packages that it needs.
 test-rdma: .venv/has-pyverbs build/dma_buf.so
