@@ -78,7 +78,7 @@ def ready_daemon():
     """Wait until the latest revision has rolled out. Returns its pod."""
     asking = "-n", NAMESPACE, "rollout", "status", f"daemonset/{NAME}", "--watch=false"
     until(lambda: "successfully rolled out" in kubectl(*asking))
-    (pod,) = pods()
+    (pod,) = (it for it in pods() if "deletionTimestamp" not in it["metadata"])
     return pod
 
 

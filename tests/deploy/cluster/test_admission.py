@@ -24,7 +24,8 @@ def as_pod(spec):
 @pytest.mark.parametrize("name", VARIANTS)
 def test_the_daemon_is_admitted_at_privileged_and_no_lower(name):
     pod = as_pod(chart.pod(chart.render(VARIANTS[name])))
-    assert admit(pod).stderr == ""
+    # Admission learns of a namespace's label a moment after it is set.
+    until(lambda: admit(pod).stderr == "")
     release.enforce("baseline")
     until(lambda: 'violates PodSecurity "baseline:latest"' in admit(pod).stderr)
 
