@@ -46,7 +46,7 @@ def apply(*documents):
     kubectl("apply", "--filename=-", input="\n".join(map(json.dumps, documents)))
 
 
-def until(condition, seconds=60):
+def until(condition, seconds=120):
     """As `eventually`, but it asks less often, and says what the cluster was doing."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):

@@ -82,8 +82,9 @@ def test_a_daemon_with_no_gpu_is_restarted_until_the_driver_is_there(tmp_path):
 def test_it_leaves_a_node_when_the_gpu_operator_asks():
     def follow(label, *, runs):
         release.label_node(label)
-        wanted = ["Running"] if runs else []
-        until(lambda: [pod["status"]["phase"] for pod in release.pods()] == wanted)
+        until(lambda: bool(release.pods()) == runs)
+        if runs:
+            until(lambda: get("-n", NAMESPACE, "daemonset", NAME)["status"]["numberReady"])
 
     release.helm("install", release.example_values(gpus={"required": False}))
     follow(None, runs=True)
