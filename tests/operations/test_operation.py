@@ -2,6 +2,8 @@
 
 import os
 import stat
+import subprocess
+import sys
 import urllib.request
 
 import pytest
@@ -143,3 +145,17 @@ def test_the_debug_log_shows_driver_calls_and_no_secret():
         for call in "cuIpcOpenMemHandle(...", "cuLaunchKernel(", "cuEventQuery(":
             await_log(daemon, call)
         assert token not in daemon.log()
+
+
+def test_sigterm_ends_a_start_that_hangs_even_in_a_containers_first_process(tmp_path):
+    (tmp_path / "uvloop.py").write_text("import time; print(flush=True); time.sleep(60)")
+    environment = {**os.environ, "PYTHONPATH": f"{tmp_path}:{os.environ['PYTHONPATH']}"}
+    # Like process 1, it ignores the signal until it has a handler.
+    command = ["sh", "-c", 'trap "" TERM; exec "$0" -m gpuferryd', sys.executable]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as daemon:
+        try:
+            daemon.stdout.readline()
+            daemon.terminate()
+            assert daemon.wait(10) == 143
+        finally:
+            daemon.kill()
