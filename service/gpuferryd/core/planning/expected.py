@@ -11,7 +11,7 @@ from gpuferry._shared.array_spec import checked_spec
 from gpuferry.errors import InvalidRequest
 from gpuferryd.core.memory.regions import Part, RegionShape
 from gpuferryd.core.planning.indexed import IndexedSide
-from gpuferryd.core.planning.pairing import Selected, pair_parts, selected_parts
+from gpuferryd.core.planning.pairing import Selected, check_alike, pair_parts, selected_parts
 from gpuferryd.core.planning.planner import view_in
 from gpuferryd.core.planning.selection import Selection, Step
 from gpuferryd.runtime.checks import CheckBudget
@@ -87,11 +87,7 @@ def paired_step(shape: RegionShape, expected: Expected, putting: bool, budget: C
     positions = [0] * len(specs)
     pairs, _ = pair_parts(*((theirs, ours) if putting else (ours, theirs)))
     for source, destination in pairs:
-        for what in "dtype", "shape":
-            if (a := getattr(source.spec, what)) != (b := getattr(destination.spec, what)):
-                raise InvalidRequest(
-                    f"source {source} has {what} {a}, but destination {destination} has {b}"
-                )
+        check_alike(source, source.spec, destination, destination.spec)
         far, near = (source, destination) if putting else (destination, source)
         positions[far.position] = near.position
     return Step(expected.theirs, positions, orders)

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import TypeAlias
 
+from gpuferry._shared.array_spec import ArraySpec
 from gpuferry.errors import InvalidRequest
 from gpuferryd.core.memory.regions import Part, RegionShape
 from gpuferryd.core.planning.selection import Selection
@@ -44,6 +45,15 @@ def pair_parts(
         lacks = ("source", unwritten, len(theirs)), ("destination", unread, len(ours))
         raise _other_names(*lacks)
     return pairs, unread + unwritten
+
+
+def check_alike(source: Part, read: ArraySpec, destination: Part, written: ArraySpec) -> None:
+    """Raise unless what is selected from two paired parts has one dtype and one shape."""
+    for what, a, b in ("dtype", read.dtype, written.dtype), ("shape", read.shape, written.shape):
+        if a != b:
+            raise InvalidRequest(
+                f"source {source} has {what} {a}, but destination {destination} has {b}"
+            )
 
 
 def _unpaired(shape: RegionShape, others: Collection[str]) -> list[str]:

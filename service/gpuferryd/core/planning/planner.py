@@ -14,7 +14,7 @@ from gpuferry.errors import InvalidRequest, LimitExceeded
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.memory.regions import Part, RegionShape
 from gpuferryd.core.planning.overlap import check_overlap
-from gpuferryd.core.planning.pairing import Selected, pair_parts, selected_parts
+from gpuferryd.core.planning.pairing import Selected, check_alike, pair_parts, selected_parts
 from gpuferryd.core.planning.plan import Plan, TransferSide
 from gpuferryd.core.planning.selection import Selection, Spans, Step
 from gpuferryd.core.planning.sides import SideBuilder
@@ -197,12 +197,7 @@ class _Planner:
     ) -> tuple[Pattern, Pattern]:
         self._budget.spend(20_000)
         views = view_in("source", source, source_terms), self._written(destination, terms)
-        ours, theirs = views[0].spec, views[1].spec
-        for what, a, b in ("dtype", ours.dtype, theirs.dtype), ("shape", ours.shape, theirs.shape):
-            if a != b:
-                raise InvalidRequest(
-                    f"source {source} has {what} {a}, but destination {destination} has {b}"
-                )
+        check_alike(source, views[0].spec, destination, views[1].spec)
         key = *views, _SLOWNESS.get(source.label, 0) > _SLOWNESS.get(destination.label, 0)
         if key not in self._patterns:
             self._patterns[key] = paired_patterns(*key)
