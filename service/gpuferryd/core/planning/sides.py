@@ -97,9 +97,9 @@ class SideBuilder:
         pieces = pattern.pieces * parts
         if pieces <= _FEW_PIECES:
             return False
-        too_many = self.pieces + pieces > self._max_pieces
-        faster = by_strides and pattern.length <= _SHORT_PIECE
-        return (faster or too_many) and pattern.is_regular
+        if by_strides and is_faster_as_grid(pattern, parts):
+            return True
+        return self.pieces + pieces > self._max_pieces and pattern.is_regular
 
     def add_to_grid(self, part: Part, pattern: Pattern) -> None:
         last = self.grids[-1] if self.grids else None
@@ -319,6 +319,7 @@ class SideBuilder:
         return [addresses, aliases, lengths, ones, zeros, aliases, aliases + lengths]
 
 
-def has_short_pieces(pattern: Pattern) -> bool:
-    """Whether even one part with this pattern is copied sooner as a grid."""
-    return pattern.pieces > _FEW_PIECES and pattern.length <= _SHORT_PIECE and pattern.is_regular
+def is_faster_as_grid(pattern: Pattern, parts: int = 1) -> bool:
+    """Whether so many parts with this pattern are copied sooner by strides than from a table."""
+    many = pattern.pieces * parts > _FEW_PIECES
+    return many and pattern.length <= _SHORT_PIECE and pattern.is_regular

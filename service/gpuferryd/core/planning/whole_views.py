@@ -13,7 +13,7 @@ from gpuferryd.core.memory.regions import Part
 from gpuferryd.core.planning.pairing import Selected
 from gpuferryd.core.planning.plan import NO_ROWS, Layout, Plan, TransferSide
 from gpuferryd.core.planning.planner import paired_patterns
-from gpuferryd.core.planning.sides import has_short_pieces
+from gpuferryd.core.planning.sides import is_faster_as_grid
 from gpuferryd.core.planning.strided import Box, StridedLayout
 from gpuferryd.core.planning.views import View
 
@@ -67,7 +67,7 @@ def _grids(source: ArraySpec, destination: ArraySpec) -> tuple[Grid, Grid] | Non
     if destination.may_alias or not 0 < source.nbytes <= GPU_WINDOW:
         return None
     patterns = paired_patterns(View(0, source), View(0, destination), False)
-    if not any(map(has_short_pieces, patterns)):
+    if not any(map(is_faster_as_grid, patterns)):
         return None
     grids = patterns[0].grid(), patterns[1].grid()
     return grids if common_bytes(*grids) == source.nbytes else None
