@@ -230,10 +230,11 @@ class IndexedPlans:
         return side if side.pieces <= self._max_pieces else None
 
     def unchecked(
-        self, read: RegionShape, source: Indexed, written: RegionShape, destination: Indexed
+        self, putting: bool, own: RegionShape, ours: Indexed, other: RegionShape, theirs: Indexed
     ) -> tuple[IndexedSide, IndexedSide] | None:
-        """Both sides on this node, which match and do not overlap if their indices are good."""
-        reads, writes = self._side(read, source), self._side(written, destination)
+        """A source and a destination on this node, which will do if their indices are good."""
+        near, far = self._side(own, ours), self._side(other, theirs)
+        reads, writes = (near, far) if putting else (far, near)
         return (reads, writes) if reads and writes and self.match(reads, writes) else None
 
     @staticmethod
@@ -248,9 +249,13 @@ class IndexedPlans:
             return False
         return reads.form.can_copy_to(writes.form)
 
-    @staticmethod
-    def checked(reads: IndexedSide, writes: IndexedSide) -> Plan | None:
-        """Takes what `unchecked` has given."""
+    def plan(
+        self, putting: bool, own: RegionShape, ours: Indexed, other: RegionShape, theirs: Indexed
+    ) -> Plan | None:
+        """`unchecked`, and then the check of the indices."""
+        if not (sides := self.unchecked(putting, own, ours, other, theirs)):
+            return None
+        reads, writes = sides
         return Plan(reads, writes) if reads.is_valid(False) and writes.is_valid(True) else None
 
     def unchecked_remote(

@@ -246,9 +246,7 @@ class Shortcuts:
         )
         if not (other and (other.write if putting else other.read)):
             return None
-        near, far = (own.shape, ours), (other.shape, theirs)
-        source, destination = (near, far) if putting else (far, near)
-        sides = self._transfers.indexed.unchecked(*source, *destination)
+        sides = self._transfers.indexed.unchecked(putting, own.shape, ours, other.shape, theirs)
         if not sides or sides[0].device is not sides[1].device:
             return None
         transfer.about.pieces = sides[0].pieces

@@ -217,16 +217,11 @@ class Transfers:
         self, transfer: Transfer, putting: bool, ours: Indexed, theirs: Indexed
     ) -> bool:
         """Needs no NumPy for a few indices. If anything is unusual or wrong it does nothing."""
-        region, other = (
-            transfer.client.regions.get(ours.region),
-            self._tokens.live.get(theirs.token),
-        )
+        region = transfer.client.regions.get(ours.region)
+        other = self._tokens.live.get(theirs.token)
         if not (region and other and (other.write if putting else other.read)) or other.expires:
             return False
-        near, far = (region.own.shape, ours), (other.shape, theirs)
-        source, destination = (near, far) if putting else (far, near)
-        sides = self.indexed.unchecked(*source, *destination)
-        if not (plan := self.indexed.checked(*sides) if sides else None):
+        if not (plan := self.indexed.plan(putting, region.own.shape, ours, other.shape, theirs)):
             return False
         transfer.use((region.own, other))
         self._check_local(transfer, (other,))
@@ -328,14 +323,11 @@ class Transfers:
         """Without the planner, if each side has one index array, or is all of a strided part."""
         if len(checked.ours) != 1:
             return None
-        if not (pair := checked.indexed()):
-            near = checked.own[0].shape, checked.ours[0]
-            far = checked.shapes[0], checked.theirs[0]
-            return plan_whole_views(*(near, far)[:: 1 if checked.putting else -1])
-        ours, theirs = (checked.own[0].shape, pair[0]), (checked.shapes[0], pair[1])
-        source, destination = (ours, theirs) if checked.putting else (theirs, ours)
-        sides = self.indexed.unchecked(*source, *destination)
-        return self.indexed.checked(*sides) if sides else None
+        own, other = checked.own[0].shape, checked.shapes[0]
+        if pair := checked.indexed():
+            return self.indexed.plan(checked.putting, own, pair[0], other, pair[1])
+        near, far = (own, checked.ours[0]), (other, checked.theirs[0])
+        return plan_whole_views(near, far) if checked.putting else plan_whole_views(far, near)
 
     def quick_remote_plan(self, transfer: Transfer, checked: Checked) -> RemotePlan | None:
         """The same between nodes."""
