@@ -79,8 +79,8 @@ class Node:
         self.leases = LeaseOwners(registry.tokens, transfers)
         self.history = History(settings, registry.tokens.boot, tenants)
         self.prepared = PreparedTransfers(poller, registry.tokens, transfers)
-        self.shortcuts = Shortcuts(settings, registry.tokens, transfers)
-        self.handoffs = Handoffs(registry.tokens, transfers, "local" in settings.transports)
+        self.shortcuts = Shortcuts(registry.tokens, transfers)
+        self.handoffs = Handoffs(registry.tokens, transfers)
         #: By secret.
         self.clients: dict[str, Client] = {}
         #: Each holds the transfers and budgets of a client on another node.

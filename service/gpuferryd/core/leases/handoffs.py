@@ -18,8 +18,8 @@ from gpuferryd.core.transfers.unopened import LARGEST_INDEXED
 class Handoffs:
     """It owns nothing."""
 
-    def __init__(self, tokens: Tokens, transfers: Transfers, local_allowed: bool) -> None:
-        self._tokens, self._transfers, self._local_allowed = tokens, transfers, local_allowed
+    def __init__(self, tokens: Tokens, transfers: Transfers) -> None:
+        self._tokens, self._transfers = tokens, transfers
 
     def start(self, transfer: Transfer, putting: bool, ours: Indexed, token: str) -> None:
         """For a transfer with no keywords. Like the `start_` methods of `Transfers`."""
@@ -52,7 +52,7 @@ class Handoffs:
     ) -> bool:
         transfers, leased = self._transfers, lease.terms.side
         # A lease of one part is paired by a name that its side does not carry.
-        if not (leased and self._local_allowed) or lease.terms.selection.part is not None:
+        if not (leased and transfers.local_allowed) or lease.terms.selection.part is not None:
             return False
         source, destination = (side, leased) if putting else (leased, side)
         if not transfers.indexed.match(source, destination):

@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
-from gpuferryd.config.settings import Settings
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.memory.device import (
     INLINE_PAYLOAD_PIECES,
@@ -198,10 +197,10 @@ class _IndexedToAnotherNode(IndexedCopy):
 class Shortcuts:
     """It owns nothing. Whoever asks for a template keeps it, and that keeps no rights alive."""
 
-    def __init__(self, settings: Settings, tokens: Tokens, transfers: Transfers) -> None:
+    def __init__(self, tokens: Tokens, transfers: Transfers) -> None:
         self._tokens, self._transfers = tokens.live, transfers
         self._address_of = transfers.remote_address
-        self._allowed = "local" in settings.transports
+        self._local_allowed = transfers.local_allowed
 
     def piece(
         self, transfer: Transfer, putting: bool, piece: Sequence[int], token: str
@@ -224,7 +223,7 @@ class Shortcuts:
             transfer.about.peer = address
             like = RemotePlan(address, putting, Piece(mapping, ours.address, 0), token, other_part)
             return _PieceToAnotherNode(self._transfers.network, transfer.client, own, ours, like)
-        allowed = self._allowed and (other.write if putting else other.read)
+        allowed = self._local_allowed and (other.write if putting else other.read)
         if not (allowed and mapping.device is theirs.device):
             return _piece_by_the_general_way(self._transfers, putting, piece, token)
         return _PieceWithin(mapping.device, (own, other), ours, theirs, putting)
@@ -238,7 +237,7 @@ class Shortcuts:
             return None
         if address := self._address_of(transfer.client, theirs.token):
             return self._remote_template(transfer, address, putting, region.own, ours, theirs)
-        if not self._allowed:
+        if not self._local_allowed:
             return None
         other_region, own = regions.get(theirs.region), region.own
         other = (

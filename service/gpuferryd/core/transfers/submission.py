@@ -94,7 +94,8 @@ class Transfers:
         self.indexed = IndexedPlans(settings.max_pieces)
         self._unopened = UnopenedPlans(settings, network, self.indexed)
         self.holders = Holders(poller, tokens, network, owner_waits)
-        self._local_allowed = "local" in settings.transports
+        #: Whether a transfer may have both sides on this node.
+        self.local_allowed = "local" in settings.transports
         #: Why no new transfer is accepted. Set while the daemon drains.
         self.refusal: Error | None = None
         #: Why all transfers have been stopped. Set once it has drained.
@@ -182,7 +183,7 @@ class Transfers:
             source, destination = pair if putting else pair[::-1]
             raise InvalidRequest(f"destination: {destination} overlaps the source's {source}")
         transfer.use((own, other))
-        if transfer.transport or transfer.notification is not None or not self._local_allowed:
+        if transfer.transport or transfer.notification is not None or not self.local_allowed:
             self._check_local(transfer, (other,))
         self.run(transfer, self.local, Plan(ours, theirs) if putting else Plan(theirs, ours))
 
@@ -366,7 +367,7 @@ class Transfers:
         return self.indexed.unchecked_remote(own.shape, ours, shape, theirs)
 
     def _check_local(self, transfer: Transfer, others: Sequence[Access]) -> None:
-        if not self._local_allowed:
+        if not self.local_allowed:
             raise Unsupported("both sides are on this node, and local is not in --transports")
         if transfer.transport:
             _check_transport(transfer.transport, ("local",))
