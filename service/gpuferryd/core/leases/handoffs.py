@@ -6,17 +6,15 @@ Whatever is unusual or wrong takes the general way, which runs it or words its r
 from gpuferryd.core.leases.lease import Lease
 from gpuferryd.core.memory.regions import Access
 from gpuferryd.core.memory.tokens import Tokens, is_lease
-from gpuferryd.core.planning.expected import Expected, kinds_of_indexed
-from gpuferryd.core.planning.indexed import Indexed, IndexedSide
-from gpuferryd.core.planning.plan import Plan, RemotePlan
+from gpuferryd.core.planning.indexed import Indexed
+from gpuferryd.core.planning.plan import Plan
 from gpuferryd.core.planning.selection import Selection
 from gpuferryd.core.transfers.submission import Transfers, note_size
 from gpuferryd.core.transfers.transfer import Transfer
-from gpuferryd.core.transfers.unopened import LARGEST_INDEXED
 
 
 class Handoffs:
-    """It owns nothing."""
+    """Starts the transfers of compact frames that end in a lease's token. It owns nothing."""
 
     def __init__(self, tokens: Tokens, transfers: Transfers) -> None:
         self._tokens, self._transfers = tokens, transfers
@@ -31,28 +29,18 @@ class Handoffs:
     def _start_quickly(self, transfer: Transfer, putting: bool, ours: Indexed, token: str) -> bool:
         if not (region := transfer.client.regions.get(ours.region)):
             return False
-        own = region.own
-        if not (side := self._transfers.indexed.for_target(own.shape, ours, not putting)):
-            return False
         if isinstance(lease := self._tokens.leases.get(token), Lease):
-            return self._start_within(transfer, putting, own, side, lease)
-        is_whole = ours.form[0] < 0
-        if (
-            not is_lease(token)
-            or side.nbytes > LARGEST_INDEXED
-            or (is_whole and own.shape.has_ties)
-        ):
-            return False
-        names = list(own.shape.by_name) if is_whole else []
-        expected = Expected(Selection(0, token), kinds_of_indexed(side), names)
-        return self._start_remote(transfer, putting, own, side, expected)
+            return self._start_within(transfer, putting, region.own, ours, lease)
+        return is_lease(token) and self._start_remote(transfer, putting, region.own, ours, token)
 
     def _start_within(
-        self, transfer: Transfer, putting: bool, own: Access, side: IndexedSide, lease: Lease
+        self, transfer: Transfer, putting: bool, own: Access, ours: Indexed, lease: Lease
     ) -> bool:
         transfers, leased = self._transfers, lease.terms.side
         # A lease of one part is paired by a name that its side does not carry.
         if not (leased and transfers.local_allowed) or lease.terms.selection.part is not None:
+            return False
+        if not (side := transfers.indexed.for_target(own.shape, ours, not putting)):
             return False
         source, destination = (side, leased) if putting else (leased, side)
         if not transfers.indexed.match(source, destination):
@@ -64,16 +52,15 @@ class Handoffs:
         return True
 
     def _start_remote(
-        self, transfer: Transfer, putting: bool, own: Access, side: IndexedSide, expected: Expected
+        self, transfer: Transfer, putting: bool, own: Access, ours: Indexed, token: str
     ) -> bool:
-        transfers, network, token = self._transfers, self._transfers.network, expected.theirs.token
-        address = transfers.remote_address(transfer.client, token)
-        if not (address and network.takes_expected(address)):
+        transfers, theirs = self._transfers, Selection(0, token)
+        if not (address := transfers.remote_address(transfer.client, token)):
+            return False
+        if not (plan := transfers.unopened.indexed_plan(address, putting, own.shape, ours, theirs)):
             return False
         transfers.holders.use(transfer, (token,))
         transfers.check_remote(transfer, (own,), address)
-        steps = network.encode_expected(expected)
-        plan = RemotePlan(address, putting, side, token, steps=steps, is_unopened=True)
         note_size(transfer, plan)
-        transfers.run(transfer, network, plan)
+        transfers.run(transfer, transfers.network, plan)
         return True

@@ -30,9 +30,9 @@ from gpuferryd.core.planning.views import Positions, Term, view_of
 #: Up to this many indices, Python checks them sooner than NumPy would.
 FEW_INDICES = 64
 _MOST_ROWS, _MOST_FORMS, _MOST_PARTNERS = 2048, 4096, 64
-# Past this size it pays to let the planner merge neighbouring pieces for a copy engine or a NIC.
-# Within a GPU one kernel moves any pieces at full speed, so there the size does not matter.
-_LARGEST = 4 << 20
+#: Past this size it pays to let the planner merge neighbouring pieces for a copy engine or a NIC.
+#: Within a GPU one kernel moves any pieces at full speed, so there the size does not matter.
+LARGEST_INDEXED = 4 << 20
 
 _DTYPES: dict[int, np.dtype[np.integer[Any]]] = {
     2: np.dtype("<u2"),
@@ -243,9 +243,9 @@ class IndexedPlans:
         if reads.count != writes.count:
             return False
         if reads.device is not writes.device:
-            if reads.nbytes > _LARGEST or reads.may_be_a_slice() or writes.may_be_a_slice():
+            if reads.nbytes > LARGEST_INDEXED or reads.may_be_a_slice() or writes.may_be_a_slice():
                 return False
-        elif reads.nbytes > _LARGEST and not isinstance(reads.device, Gpu):
+        elif reads.nbytes > LARGEST_INDEXED and not isinstance(reads.device, Gpu):
             return False
         return reads.form.can_copy_to(writes.form)
 
@@ -263,7 +263,7 @@ class IndexedPlans:
     ) -> tuple[IndexedSide, IndexedSide] | None:
         """Our side and that on another node, which match if their indices are good."""
         near, far = self._side(own, ours), self._side(other, theirs)
-        if not (near and far and near.count == far.count and near.nbytes <= _LARGEST):
+        if not (near and far and near.count == far.count and near.nbytes <= LARGEST_INDEXED):
             return None
         # Tied parts move only once, which the planner sees to.
         return (near, far) if near.form.disjoint and near.form.pairs_with(far.form) else None

@@ -15,7 +15,7 @@ from gpuferryd.core.memory.device import INLINE_PAYLOAD_PIECES, Device
 from gpuferryd.core.memory.regions import Access
 from gpuferryd.core.memory.tokens import is_lease
 from gpuferryd.core.planning.expected import Expected, names_of, paired_step
-from gpuferryd.core.planning.indexed import Indexed
+from gpuferryd.core.planning.indexed import LARGEST_INDEXED, Indexed
 from gpuferryd.core.planning.plan import Runs, TransferSide, checked_piece
 from gpuferryd.core.planning.planner import plan_target
 from gpuferryd.core.planning.selection import Step, one_span
@@ -23,7 +23,6 @@ from gpuferryd.core.transfers.about import About
 from gpuferryd.core.transfers.submission import Ran
 from gpuferryd.core.transfers.transfer import Outcome, Route, Transfer
 from gpuferryd.core.transfers.transport import Transport
-from gpuferryd.core.transfers.unopened import LARGEST_INDEXED
 from gpuferryd.runtime.budgets import Budget
 from gpuferryd.runtime.checks import CheckBudget, TooLong
 

@@ -92,7 +92,7 @@ class Transfers:
         self._settings, self._poller, self._checks, self._tokens = settings, poller, checks, tokens
         self.local, self.network, self.remote_regions = local, network, remote_regions
         self.indexed = IndexedPlans(settings.max_pieces)
-        self._unopened = UnopenedPlans(settings, network, self.indexed)
+        self.unopened = UnopenedPlans(settings, network, self.indexed)
         self.holders = Holders(poller, tokens, network, owner_waits)
         #: Whether a transfer may have both sides on this node.
         self.local_allowed = "local" in settings.transports
@@ -338,9 +338,10 @@ class Transfers:
         return self._plan_indexed_remote(*where, *pair)
 
     def _quick_unopened_plan(self, client: Client, checked: Checked) -> RemotePlan | None:
-        if self._unopened.suits(client, checked) and self.network.takes_expected(checked.address):
-            return self._unopened.quick_plan(checked)
-        return None
+        if not (self.unopened.suits(client, checked) and (ours := Indexed.of(checked.ours[0]))):
+            return None
+        shape, theirs = checked.own[0].shape, checked.theirs[0]
+        return self.unopened.indexed_plan(checked.address, checked.putting, shape, ours, theirs)
 
     def _plan_indexed_remote(
         self,
@@ -416,10 +417,10 @@ class Transfers:
         return await self.run_check(transfer, planning)
 
     async def _plan_and_run_remote(self, transfer: Transfer, checked: Checked) -> Ran:
-        if unopened := self._unopened.suits(transfer.client, checked):
+        if unopened := self.unopened.suits(transfer.client, checked):
             await self.network.link(transfer, checked.address, checked.theirs[0].token)
         if unopened and self.network.takes_expected(checked.address):
-            plan = await self.run_check(transfer, partial(self._unopened.plan, checked))
+            plan = await self.run_check(transfer, partial(self.unopened.plan, checked))
         else:
             plan = await self.plan_remote(transfer, checked)
         note_size(transfer, plan)

@@ -2,29 +2,27 @@
 
 from typing import TYPE_CHECKING
 
-from gpuferryd.config.settings import MIB, Settings
+from gpuferryd.config.settings import Settings
 from gpuferryd.core.clients.client import Client
+from gpuferryd.core.memory.regions import RegionShape
 from gpuferryd.core.memory.tokens import is_lease
 from gpuferryd.core.planning.expected import (
-    Alike,
     Expected,
     kinds_of,
     kinds_of_indexed,
     names_of,
     step_in_order,
 )
-from gpuferryd.core.planning.indexed import Indexed, IndexedPlans
+from gpuferryd.core.planning.indexed import LARGEST_INDEXED, Indexed, IndexedPlans
 from gpuferryd.core.planning.plan import RemotePlan, TransferSide
 from gpuferryd.core.planning.planner import plan_target
+from gpuferryd.core.planning.selection import Selection
 from gpuferryd.core.transfers.remote_regions import RemoteRegions
 from gpuferryd.core.transfers.transport import Network
 from gpuferryd.runtime.checks import CheckBudget
 
 if TYPE_CHECKING:
     from gpuferryd.core.transfers.submission import Checked
-
-#: Past this size it pays to let the planner merge neighbouring pieces.
-LARGEST_INDEXED = 4 * MIB
 
 
 class UnopenedPlans:
@@ -44,13 +42,20 @@ class UnopenedPlans:
             return False
         return is_lease(theirs.token) or not RemoteRegions.known(client, theirs.token)
 
-    def quick_plan(self, checked: "Checked") -> RemotePlan | None:
-        """If our side is small and ends in an index array. It must run on the loop."""
-        shape, indexed = checked.own[0].shape, Indexed.of(checked.ours[0])
-        side = indexed and self._indexed.for_target(shape, indexed, not checked.putting)
+    def indexed_plan(
+        self, address: str, putting: bool, shape: RegionShape, ours: Indexed, theirs: Selection
+    ) -> RemotePlan | None:
+        """Without the planner, if our side is small and has no ties. It must run on the loop."""
+        is_whole = ours.form[0] < 0
+        if not self._network.takes_expected(address) or (is_whole and shape.has_ties):
+            return None
+        side = self._indexed.for_target(shape, ours, not putting)
         if not side or side.nbytes > LARGEST_INDEXED:
             return None
-        return self._plan_of(checked, side, kinds_of_indexed(side))
+        names = list(shape.by_name) if is_whole else ()
+        return self._plan_of(
+            address, putting, side, Expected(theirs, kinds_of_indexed(side), names)
+        )
 
     def plan(self, checked: "Checked", budget: CheckBudget) -> RemotePlan:
         shape, selection = selected = checked.own[0].shape, checked.ours[0]
@@ -58,12 +63,11 @@ class UnopenedPlans:
         kinds = None if selection.spans else kinds_of(name, selected, budget, ordered=True)
         step = step_in_order(selected, kinds)
         side = plan_target([shape], [step], not checked.putting, self._settings, budget)
-        return self._plan_of(checked, side, kinds)
+        expected = Expected(checked.theirs[0], kinds, names_of(selected))
+        return self._plan_of(checked.address, checked.putting, side, expected)
 
     def _plan_of(
-        self, checked: "Checked", side: TransferSide, kinds: list[Alike] | None
+        self, address: str, putting: bool, side: TransferSide, expected: Expected
     ) -> RemotePlan:
-        names, theirs = names_of((checked.own[0].shape, checked.ours[0])), checked.theirs[0]
-        encoded = self._network.encode_expected(Expected(theirs, kinds, names))
-        where = checked.address, checked.putting, side, theirs.token
-        return RemotePlan(*where, steps=encoded, is_unopened=True)
+        steps, token = self._network.encode_expected(expected), expected.theirs.token
+        return RemotePlan(address, putting, side, token, steps=steps, is_unopened=True)
