@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,7 +31,7 @@ _MOST_TERMS = 64
 # The loop looks for leases among so many selections of a refused request, which may have millions.
 _MOST_LEASES_TOLD = 1024
 
-#: A request's sources and its destinations.
+#: The selections of a request's two sides.
 _Sides = tuple[list[Selection], list[Selection]]
 
 
@@ -102,7 +101,7 @@ class TransferCalls:
         """Too small a budget ends the client, whose starts would otherwise fail with no cause."""
         number, message = request.prepared, request.transfer
         try:
-            what = request.put, _options_to_keep(message), self._decoding(message)
+            what = request.put, _options_to_keep(message), self._decoding(message, request.put)
             self._prepared.restore(client, number, *what, request.ByteSize())
         except LimitExceeded as error:
             reason = LimitExceeded(f"its prepared transfers cannot be brought back: {error}")
@@ -114,7 +113,7 @@ class TransferCalls:
         options = _options_to_keep(message := request.transfer)
         with client.budgets.queued_bytes.held(request.ByteSize()):
             number = await self._prepared.prepare(
-                client, request.put, options, self._decoding(message)
+                client, request.put, options, self._decoding(message, request.put)
             )
         return pb.PrepareResponse(prepared=number)
 
@@ -134,18 +133,24 @@ class TransferCalls:
         self._transfers.apply(transfer, options)
         self._prepared.start(transfer, prepared)
 
-    def _decoding(self, message: pb.Transfer) -> Callable[[CheckBudget], _Sides]:
+    def _decoding(self, message: pb.Transfer, putting: bool) -> Callable[[CheckBudget], _Sides]:
+        """What decodes the caller's own side and the other, on any thread."""
         count, limit = len(message.sources), self._settings.max_parts
         if count != len(message.destinations):
             raise InvalidRequest(f"{count} sources, but {len(message.destinations)} destinations")
         if count > limit:
             raise LimitExceeded(f"{count} selections exceed max_parts ({limit})")
-        return partial(decode_sides, message, self._settings)
+
+        def decode(budget: CheckBudget) -> _Sides:
+            sources, destinations = decode_sides(message, self._settings, budget)
+            return (sources, destinations) if putting else (destinations, sources)
+
+        return decode
 
     def _start_selections(
         self, transfer: Transfer, message: pb.Transfer, putting: bool
     ) -> Awaitable[None] | None:
-        decode = self._decoding(message)
+        decode = self._decoding(message, putting)
         try:
             sides = decode(CheckBudget())
         except TooLong:

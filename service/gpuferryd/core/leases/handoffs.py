@@ -23,8 +23,9 @@ class Handoffs:
         """For a transfer with no keywords. Like the `start_` methods of `Transfers`."""
         transfer.flag = 0  # A lease's owner must be told of its end before the sender is.
         if not self._start_quickly(transfer, putting, ours, token):
-            sides = [ours.selection()], [Selection(0, token)]
-            self._transfers.start_unawaited(transfer, putting, *sides[:: 1 if putting else -1])
+            self._transfers.start_unawaited(
+                transfer, putting, [ours.selection()], [Selection(0, token)]
+            )
 
     def _start_quickly(self, transfer: Transfer, putting: bool, ours: Indexed, token: str) -> bool:
         if not (region := transfer.client.regions.get(ours.region)):

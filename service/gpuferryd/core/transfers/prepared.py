@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 # What one costs its client's budget beside its plan, so that small ones count too.
 _OVERHEAD = 4 << 10
 
+#: Gives the caller's own selections, and then those of the other side.
 _Decode = Callable[[CheckBudget], tuple[Sequence[Selection], Sequence[Selection]]]
 
 

@@ -160,7 +160,7 @@ class Transfers:
         if is_lease(token):
             near = one_span(region, "", part, offset, size)
             far = one_span(0, token, other_part, other_offset, size)
-            self.start_unawaited(transfer, putting, *([near], [far])[:: 1 if putting else -1])
+            self.start_unawaited(transfer, putting, [near], [far])
             return
         client, transfer.about.pieces = transfer.client, 1
         own = (client.regions.get(region) or client.region(region)).own
@@ -209,8 +209,7 @@ class Transfers:
                     return
             elif self._start_indexed_within(transfer, putting, ours, theirs):
                 return
-            sides = [ours.selection()], [theirs.selection()]
-            self.start_unawaited(transfer, putting, *sides[:: 1 if putting else -1])
+            self.start_unawaited(transfer, putting, [ours.selection()], [theirs.selection()])
         except Exception as error:
             transfer.end(as_error(error))
 
@@ -234,29 +233,29 @@ class Transfers:
         self,
         transfer: Transfer,
         putting: bool,
-        sources: Sequence[Selection],
-        destinations: Sequence[Selection],
+        ours: Sequence[Selection],
+        theirs: Sequence[Selection],
     ) -> None:
         """`start_selections`, for a caller to whom a later refusal comes as the outcome."""
-        if planned := self.start_selections(transfer, putting, sources, destinations):
+        if planned := self.start_selections(transfer, putting, ours, theirs):
             planned.cancel()
 
     def start_selections(
         self,
         transfer: Transfer,
         putting: bool,
-        sources: Sequence[Selection],
-        destinations: Sequence[Selection],
+        ours: Sequence[Selection],
+        theirs: Sequence[Selection],
     ) -> "asyncio.Future[None] | None":
-        """Pairs of selections.
+        """Pairs of selections. `ours` are the sources of a put, or the destinations of a get.
 
         If planning goes on in a thread, the result raises the refusal that it may yet end in.
         """
         try:
-            checked = self.check_rights(transfer, putting, sources, destinations)
+            checked = self.check_rights(transfer, putting, ours, theirs)
         except OwnerAway as away:
-            start = partial(self.start_unawaited, transfer, putting, sources, destinations)
-            self._start_once_back(transfer, away.token, footprint([*sources, *destinations]), start)
+            start = partial(self.start_unawaited, transfer, putting, ours, theirs)
+            self._start_once_back(transfer, away.token, footprint([*ours, *theirs]), start)
             return None
         if checked.address:
             remote = self._quick_unopened_plan(transfer.client, checked)
@@ -264,7 +263,7 @@ class Transfers:
                 note_size(transfer, remote)
                 self.run(transfer, self.network, remote)
             else:
-                transfer.charge(footprint([*sources, *destinations]))
+                transfer.charge(footprint([*ours, *theirs]))
                 self.spawn(transfer, self._plan_and_run_remote(transfer, checked))
             return None
         planning = partial(self.plan_local, checked)
@@ -272,7 +271,7 @@ class Transfers:
             plan = self.quick_local_plan(checked) or planning(CheckBudget())
         except TooLong:
             planned: asyncio.Future[None] = self._poller.loop.create_future()
-            size = footprint([*sources, *destinations])
+            size = footprint([*ours, *theirs])
             self.spawn(transfer, self._plan_in_thread(transfer, planning, size, planned))
             return planned
         note_size(transfer, plan)
@@ -283,12 +282,11 @@ class Transfers:
         self,
         transfer: Transfer,
         putting: bool,
-        sources: Sequence[Selection],
-        destinations: Sequence[Selection],
+        ours: Sequence[Selection],
+        theirs: Sequence[Selection],
     ) -> Checked:
         """From here on, revoking or closing what it names on this node stops the transfer."""
         client = transfer.client
-        ours, theirs = (sources, destinations) if putting else (destinations, sources)
         if leases := {it.token for it in theirs if is_lease(it.token)}:
             self.holders.use(transfer, leases)
         if any(selection.token for selection in ours):
