@@ -11,7 +11,7 @@ import numpy as np
 
 from gpuferry._memory.index_shape import indexed_shape, shown_term, unpacked
 from gpuferry._shared import compact
-from gpuferry._shared.array_spec import MOST_INDICES, spec_of
+from gpuferry._shared.array_spec import MOST_INDICES, MOST_TERMS, spec_of
 from gpuferry.errors import InvalidRequest
 from gpuferry.v1 import memory_pb2 as pb
 
@@ -26,10 +26,9 @@ _pack_piece, _serials = compact.PIECE_VALUES.pack, itertools.count(1)
 
 # The ways to pack an index array, narrowest first: the field of `pb.Integers`, its dtype, and the
 # range of values that it holds.
-_PACKINGS = (
-    ("packed16", np.dtype("<u2"), 0, 1 << 16),
-    ("packed32", np.dtype("<i4"), -(1 << 31), 1 << 31),
-    ("packed64", np.dtype("<i8"), -(1 << 63), 1 << 63),
+_PACKINGS = tuple(
+    (field, dtype, np.iinfo(dtype).min, np.iinfo(dtype).max + 1)
+    for field, dtype in compact.PACKED_DTYPES.items()
 )
 
 # A field of `pb.Integers`, and its bytes.
@@ -256,7 +255,7 @@ class Indexable(Selection):
         plain: list[Any] = [
             -1 if it is _ALL else it for it in terms if it is _ALL or _is_position(it)
         ]
-        fits = len(plain) == len(terms) <= compact.MOST_TERMS
+        fits = len(plain) == len(terms) <= MOST_TERMS
         return _form(self._part, tuple(plain)) if fits else b""
 
     def spans(self, offsets: Any, lengths: Any, parts: Any = None) -> Selection:

@@ -3,7 +3,8 @@
 from collections.abc import Awaitable
 
 from gpuferry import errors
-from gpuferry._shared.compact import MOST_TERMS, PACKED_WIDTHS
+from gpuferry._shared.array_spec import MOST_TERMS
+from gpuferry._shared.compact import PACKED_WIDTHS
 from gpuferry.errors import InvalidRequest
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import memory_pb2

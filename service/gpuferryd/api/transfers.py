@@ -3,10 +3,10 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
+from gpuferry._shared.compact import PACKED_DTYPES
 from gpuferry.errors import Error, InvalidRequest, LimitExceeded, again
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import memory_pb2
@@ -22,11 +22,6 @@ from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.checks import CheckBudget, TooLong
 from gpuferryd.runtime.failures import as_error
 
-_PACKINGS: dict[str, np.dtype[np.integer[Any]]] = {
-    "packed16": np.dtype("<u2"),
-    "packed32": np.dtype("<i4"),
-    "packed64": np.dtype("<i8"),
-}
 _MOST_TERMS = 64
 # The loop looks for leases among so many selections of a refused request, which may have millions.
 _MOST_LEASES_TOLD = 1024
@@ -315,7 +310,7 @@ class SelectionDecoder:
     def _integers(self, message: memory_pb2.Integers, what: str) -> Integers:
         if not (fields := message.ListFields()):
             return np.zeros(0, np.int64)
-        packing, content = _PACKINGS.get(fields[0][0].name), fields[0][1]
+        packing, content = PACKED_DTYPES.get(fields[0][0].name), fields[0][1]
         count, rest = divmod(len(content), packing.itemsize if packing is not None else 1)
         if rest or len(fields) > 1:
             raise InvalidRequest(f"{what}: needs exactly one field, holding whole integers")
@@ -332,7 +327,7 @@ def _narrowest(values: Integers) -> Integers:
     """Small numbers stay small, in the kernel's tables and in an offer to another node."""
     least, most = values.min(), values.max()
     fitting = (
-        it for it in _PACKINGS.values() if np.iinfo(it).min <= least <= most <= np.iinfo(it).max
+        it for it in PACKED_DTYPES.values() if np.iinfo(it).min <= least <= most <= np.iinfo(it).max
     )
     return values.astype(next(fitting), copy=False)
 

@@ -5,15 +5,17 @@ from typing import Any
 
 import numpy as np
 
+from gpuferry._shared.compact import PACKED_DTYPES
 from gpuferry.errors import InvalidRequest
 
-_DTYPES = {"packed16": "<u2", "packed32": "<i4", "packed64": "<i8"}
 _SHOWN_INDICES = 6
 
 
 def unpacked(numbers: Any) -> Any:
     """An int as it is, or a packed array as a NumPy array."""
-    return np.frombuffer(numbers[1], _DTYPES[numbers[0]]) if type(numbers) is tuple else numbers
+    return (
+        np.frombuffer(numbers[1], PACKED_DTYPES[numbers[0]]) if type(numbers) is tuple else numbers
+    )
 
 
 def indexed_shape(shape: tuple[int, ...], terms: Sequence[Any]) -> tuple[int, ...]:

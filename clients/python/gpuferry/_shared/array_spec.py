@@ -3,7 +3,10 @@
 import math
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
+from typing import Any
 from weakref import WeakValueDictionary
+
+import numpy as np
 
 from gpuferry._shared import dtypes
 from gpuferry.errors import InvalidRequest
@@ -14,6 +17,14 @@ MAX_BYTES = 1 << 50
 #: The most indices on a side that travel as one packed array. More would take the daemon's loop too
 #: long to check, and would not fit the table that it keeps for them on a GPU.
 MOST_INDICES = 1 << 16
+#: The most terms that may come before such an array.
+MOST_TERMS = 7
+#: How an index array is packed, by the size of an index, narrowest first.
+INDEX_DTYPES: dict[int, np.dtype[np.integer[Any]]] = {
+    2: np.dtype("<u2"),
+    4: np.dtype("<i4"),
+    8: np.dtype("<i8"),
+}
 
 
 class ArraySpec:

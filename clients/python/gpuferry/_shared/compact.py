@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from gpuferry._shared.array_spec import INDEX_DTYPES, MOST_TERMS
 from gpuferry.errors import InvalidRequest
 from gpuferry.v1 import memory_pb2 as pb
 
@@ -51,7 +52,8 @@ PIECE_VALUES = struct.Struct("<QQ")
 BOTH_PIECES = struct.Struct("<4Q")
 #: The sizes that an index may have, by the field of `pb.Integers` that holds such an array.
 PACKED_WIDTHS = {"packed16": 2, "packed32": 4, "packed64": 8}
-WIDTHS = frozenset(PACKED_WIDTHS.values())
+PACKED_DTYPES = {field: INDEX_DTYPES[width] for field, width in PACKED_WIDTHS.items()}
+WIDTHS = frozenset(INDEX_DTYPES)
 
 #: Length, a zero byte, position in `ROUTES`, id, nbytes, seconds.
 SUCCESS = struct.Struct("<IxBQQd")
@@ -64,9 +66,6 @@ ROUTES: tuple[Route, ...] = (
     EAGER_ROUTE,
     ("local", "kernel", False, ""),
 )
-
-#: The most terms that may come before an index array.
-MOST_TERMS = 7
 
 
 def description(fields: bytes, token: bytes = b"") -> bytes:

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuferry._shared.array_spec import MOST_INDICES, ArraySpec, spec_of
+from gpuferry._shared.array_spec import INDEX_DTYPES, MOST_INDICES, MOST_TERMS, ArraySpec, spec_of
 from gpuferry.errors import InvalidRequest
 from gpuferryd.core.memory.device import Device, Gpu
 from gpuferryd.core.memory.regions import Part, RegionShape
@@ -34,11 +34,6 @@ _MOST_ROWS, _MOST_FORMS, _MOST_PARTNERS = 2048, 4096, 64
 #: Within a GPU one kernel moves any pieces at full speed, so there the size does not matter.
 LARGEST_INDEXED = 4 << 20
 
-_DTYPES: dict[int, np.dtype[np.integer[Any]]] = {
-    2: np.dtype("<u2"),
-    4: np.dtype("<i4"),
-    8: np.dtype("<i8"),
-}
 # Read as unsigned, a negative index is simply too large.
 _UNSIGNED: dict[int, Any] = {2: "H", 4: "I", 8: "Q"}
 _ALL = slice(0, None, 1)
@@ -67,13 +62,13 @@ class Indexed(NamedTuple):
                 form.append(-1)
             else:
                 return None
-        if len(last.values) > MOST_INDICES or len(form) > 8 or max(form) >= 1 << 31:
+        if len(last.values) > MOST_INDICES or len(form) > 1 + MOST_TERMS or max(form) >= 1 << 31:
             return None
         indices, width = last.values.tobytes(), last.values.itemsize
         return cls(selection.region, selection.token, tuple(form), indices, width)
 
     def selection(self) -> Selection:
-        terms = *_terms(self.form), Positions(np.frombuffer(self.indices, _DTYPES[self.width]))
+        terms = *_terms(self.form), Positions(np.frombuffer(self.indices, INDEX_DTYPES[self.width]))
         return Selection(self.region, self.token, None if self.form[0] < 0 else self.form[0], terms)
 
 
@@ -165,7 +160,7 @@ class IndexedSide(TransferSide):
 
     @property
     def values(self) -> Integers:
-        return np.frombuffer(self.indices, _DTYPES[self.width])
+        return np.frombuffer(self.indices, INDEX_DTYPES[self.width])
 
     @cached_property
     def layout(self) -> Layout:  # type: ignore[override]
