@@ -9,7 +9,7 @@ from gpuferry.errors import InvalidRequest
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import memory_pb2
 from gpuferryd.api.durations import seconds_in
-from gpuferryd.api.transfers import SelectionDecoder
+from gpuferryd.api.selections import SelectionDecoder
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.clients.node import Node
 from gpuferryd.core.leases.lease import LeaseTerms

@@ -9,7 +9,8 @@ from gpuferry._shared import compact
 from gpuferry._shared.array_spec import MAX_DIMENSIONS, MOST_INDICES
 from gpuferry.errors import InvalidRequest, LimitExceeded
 from gpuferry.v1 import peer_pb2 as pb
-from gpuferryd.api.transfers import SelectionDecoder, checked_priority
+from gpuferryd.api.selections import SelectionDecoder
+from gpuferryd.api.transfers import checked_priority
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.clients.node import Node
 from gpuferryd.core.leases.holders import LeaseNews
