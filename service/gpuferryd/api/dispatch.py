@@ -16,7 +16,7 @@ from gpuferry.v1 import local_pb2
 from gpuferryd.api.durations import seconds_in
 from gpuferryd.api.kept import KeptCalls
 from gpuferryd.api.leases import LeaseCalls
-from gpuferryd.api.listing import list_transfers
+from gpuferryd.api.listing import list_regions, list_transfers
 from gpuferryd.api.news import write_outcome
 from gpuferryd.api.regions import decode_allocation, decode_registration, encode_parts
 from gpuferryd.api.tokens import TokenCalls
@@ -77,8 +77,7 @@ class Dispatch:
         self._share, self._revoke, self._restore = tokens.share, tokens.revoke, tokens.restore
         self._open, self._notify = tokens.open, tokens.notify
         self.kept = kept = KeptCalls(node)
-        self._keep, self._kept = kept.keep, kept.kept
-        self._drop, self._regions = kept.drop, kept.regions
+        self._keep, self._kept, self._drop = kept.keep, kept.kept, kept.drop
         self._version = importlib.metadata.version("gpuferry")
         calls = local_pb2.Request.DESCRIPTOR.oneofs_by_name["call"].fields
         #: By the name of their field in the local socket's envelope.
@@ -267,6 +266,9 @@ class Dispatch:
 
     def _status(self, client: Client, _: pb.StatusRequest) -> Result:
         return self.about.status(client.tenant)
+
+    def _regions(self, client: Client, _: pb.RegionsRequest) -> Result:
+        return list_regions(self.node, client.tenant)
 
     def _transfers(self, client: Client, request: pb.TransfersRequest) -> Result:
         return list_transfers(self.node, client.tenant, request)

@@ -1,10 +1,8 @@
-"""The calls that name memory, take it by its name, and list it."""
+"""The calls that give memory a name, take it by that name, and drop the name."""
 
 import asyncio
-import heapq
 import math
-import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import TypeVar
@@ -13,22 +11,20 @@ from gpuferry.errors import InvalidRequest, NotFound
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferryd.api.durations import seconds_in
 from gpuferryd.api.regions import decode_handle, encode_parts
-from gpuferryd.core.clients.client import Client, Tenant
+from gpuferryd.core.clients.client import Client
 from gpuferryd.core.clients.node import Node
 from gpuferryd.core.memory.device import Gpu
-from gpuferryd.core.memory.kept import MOST_MEMORIES, Kept
-from gpuferryd.core.memory.regions import RegionShape
+from gpuferryd.core.memory.kept import MOST_MEMORIES
 from gpuferryd.runtime.checks import CheckBudget
 
 T = TypeVar("T")
 
-_MOST_LISTED = 4096
 # For so long after a restart, a name's holder may be a little behind whoever asks for that name.
 _RETURNING_SECONDS, _RETURNING_PERIOD = 5, 0.02
 
 
 class KeptCalls:
-    """Keep, Kept, Drop and Regions, as `Dispatch` wants them. It owns no state."""
+    """Keep, Kept and Drop, as `Dispatch` wants them. It owns no state."""
 
     def __init__(self, node: Node) -> None:
         self._node, self._kept = node, node.kept
@@ -98,46 +94,3 @@ class KeptCalls:
 
         has_returned = client.identity and client.identity.has_returned
         return wait_and_use() if has_returned and may_yet_come() else use()
-
-    def regions(self, client: Client, _: pb.RegionsRequest) -> pb.RegionsResponse:
-        sees, names = client.tenant.sees, self._kept.by_name
-        kept = [it for it in names.values() if sees(it.tenant)]
-        named = {region for it in kept for region in it.holders}
-        owners = (it for it in self._node.clients.values() if sees(it.tenant))
-        others = [
-            (it, region) for it in owners for region in it.regions.values() if region not in named
-        ]
-        answer = pb.RegionsResponse(omitted=max(0, len(kept) + len(others) - _MOST_LISTED))
-        answer.regions.extend(map(_status_of, heapq.nsmallest(_MOST_LISTED, kept, _by_name)))
-        room, now = _MOST_LISTED - len(answer.regions), time.monotonic()
-        for owner, region in heapq.nlargest(room, others, lambda it: it[1].own.shape.summary[0]):
-            status = _status(owner.tenant, region.own.shape, [owner], now - region.opened)
-            answer.regions.append(status)
-        return answer
-
-
-def _by_name(kept: Kept) -> tuple[str, str]:
-    return kept.tenant.name, kept.name
-
-
-def _status_of(kept: Kept) -> pb.RegionStatus:
-    age = max(0, time.time_ns() - kept.serial) / 1e9
-    status = _status(kept.tenant, kept.shape, dict.fromkeys(kept.holders.values()), age)
-    status.name = kept.name
-    if kept.expires < math.inf:
-        status.expires_in = max(0.0, kept.expires - time.monotonic())
-    return status
-
-
-def _status(
-    tenant: Tenant, shape: RegionShape, holders: Iterable[Client], age: float
-) -> pb.RegionStatus:
-    nbytes, devices = shape.summary
-    return pb.RegionStatus(
-        tenant=tenant.name,
-        nbytes=nbytes,
-        parts=len(shape.parts),
-        devices=devices,
-        holders=[client.name for client in holders],
-        age=age,
-    )
