@@ -15,8 +15,8 @@ from gpuferry._session.awaitable import Awaitable
 from gpuferry._session.connecting import new_session
 from gpuferry._session.loop import LoopSession
 from gpuferry._session.session import Session, seconds
-from gpuferry._session.threads import start_thread
 from gpuferry._streams import ordering
+from gpuferry._threads import start_thread
 from gpuferry.errors import NotFound
 from gpuferry.leases import LeaseBase
 from gpuferry.prepared import PreparedBase

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from gpuferry._session.protocol import Pending
 from gpuferry._session.session import Session
-from gpuferry._session.threads import start_thread
+from gpuferry._threads import start_thread
 from gpuferry.errors import Error
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Request

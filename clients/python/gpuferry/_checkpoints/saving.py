@@ -10,8 +10,8 @@ from gpuferry._checkpoints.header import Tensor, checked_metadata, write_header
 from gpuferry._checkpoints.new_file import new_file
 from gpuferry._session.registration import RegionState
 from gpuferry._session.session import Session
-from gpuferry._session.threads import start_thread
 from gpuferry._shared.array_spec import checked_spec
+from gpuferry._threads import start_thread
 from gpuferry.errors import Cancelled, Error, InvalidRequest, Unavailable
 from gpuferry.regions import OwnRegion
 from gpuferry.transfers import TransferBase

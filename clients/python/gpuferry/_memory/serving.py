@@ -24,7 +24,6 @@ from gpuferry import errors
 from gpuferry._memory.allocations import ShareableBuffer
 from gpuferry._memory.gpu_copier import GpuCopier
 from gpuferry._memory.held import HeldArrays
-from gpuferry._session.threads import start_thread
 from gpuferry._shared import serving_area
 from gpuferry._shared.array_spec import checked_spec
 from gpuferry._shared.framing import framed
@@ -32,6 +31,7 @@ from gpuferry._shared.gpu import driver as drivers
 from gpuferry._shared.grids import Axis, Grid
 from gpuferry._shared.host_grids import copy_grids
 from gpuferry._shared.pieces import Int64, copy_pieces
+from gpuferry._threads import start_thread
 from gpuferry.errors import InvalidRequest, Unavailable
 from gpuferry.v1.local_pb2 import Order, Request, Response, Served, ServeRequest, ShareSlotsRequest
 

@@ -8,5 +8,6 @@ From the top down, a request passes through:
 - `protocol`: the tables of unanswered calls and transfers. It does no I/O.
 - `carriers`: the local socket, or gRPC.
 
-`reconnect` carries all of them over to a new daemon.
+`reconnect` carries all of them over to a new daemon. `progress` and `serving` start the threads
+that go on while the application makes no calls.
 """

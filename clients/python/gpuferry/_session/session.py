@@ -22,6 +22,7 @@ from gpuferry._session.carriers.carrier import Carrier
 from gpuferry._session.carriers.local import LocalCarrier
 from gpuferry._session.carriers.ring import Ring
 from gpuferry._session.connection import Connection, Reentered
+from gpuferry._session.progress import ProgressThread
 from gpuferry._session.protocol import Inbox, Pending, Protocol
 from gpuferry._session.reconnect.protocol import ReconnectingProtocol
 from gpuferry._session.reconnect.record import RecordedRegion
@@ -30,7 +31,6 @@ from gpuferry._shared.compact import LONGEST_DESCRIPTION
 from gpuferry._shared.pages import new_sealed_file
 from gpuferry._shared.target import await_default_target
 from gpuferry._streams import signals
-from gpuferry._streams.progress import ProgressThread
 from gpuferry.errors import Error, InvalidRequest, LimitExceeded, Unavailable, Unsupported
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import (

@@ -16,9 +16,9 @@ import grpc
 from gpuferry import errors
 from gpuferry._session.carriers.carrier import AT_MOST_ONCE
 from gpuferry._session.carriers.ring import Ring
-from gpuferry._session.threads import start_thread
 from gpuferry._shared.compact import Bytes
 from gpuferry._shared.grpc_failures import NO_ANSWER, plain_cause
+from gpuferry._threads import start_thread
 from gpuferry.errors import Unavailable, Unsupported
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Request, Response

@@ -11,7 +11,7 @@ from gpuferry._session.reconnect.protocol import ReconnectingProtocol
 from gpuferry._session.reconnect.record import RecordedRegion
 from gpuferry._session.serving import serve_successor
 from gpuferry._session.session import Session
-from gpuferry._session.threads import start_thread
+from gpuferry._threads import start_thread
 from gpuferry.errors import Error, InvalidRequest, NotFound, Unavailable, Unsupported
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Request

@@ -6,9 +6,9 @@ from functools import partial
 
 from gpuferry._session.connection import Connection
 from gpuferry._session.protocol import Pending
-from gpuferry._session.threads import start_thread
 from gpuferry._streams import signals
 from gpuferry._streams.signals import Signal
+from gpuferry._threads import start_thread
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Request, SignalEndRequest
 
