@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Callable, Coroutine, Generator, Mapping
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from gpuferry._checkpoints.opening import open_checkpoint
 from gpuferry._checkpoints.saving import SaveBase
@@ -16,7 +16,7 @@ from gpuferry._session.connecting import new_session
 from gpuferry._session.loop import LoopSession
 from gpuferry._session.session import Session, seconds
 from gpuferry._streams import ordering
-from gpuferry._threads import start_thread
+from gpuferry._threads import in_thread
 from gpuferry.errors import NotFound
 from gpuferry.leases import LeaseBase
 from gpuferry.prepared import PreparedBase
@@ -31,8 +31,6 @@ if TYPE_CHECKING:
 
 __all__ = ["Client", "Lease", "Prepared", "Region", "RemoteRegion", "Transfer", "connect"]
 
-T = TypeVar("T")
-
 
 def connect(
     target: str | os.PathLike[str] | None = None,
@@ -46,61 +44,11 @@ def connect(
 
     async def attach() -> Client:
         make = partial(new_session, LoopSession, target, timeout, credentials, reconnect, name)
-        session = await _in_thread(make, Session.disconnect)
+        session = await in_thread(make, Session.disconnect)
         session.join_loop()
         return Client(session)
 
     return _Connecting(attach())
-
-
-async def _in_thread(make: Callable[[], T], discard: Callable[[T], object]) -> T:
-    """Run the blocking call `make` on a new thread, and return its result.
-
-    A thread cannot be cancelled. So if the caller is cancelled, `make` still finishes, and its
-    result is passed to `discard`.
-    """
-    loop = asyncio.get_running_loop()
-    made: asyncio.Future[list[Any]] = loop.create_future()
-
-    def deliver(outcome: list[Any]) -> None:
-        if not made.cancelled():
-            made.set_result(outcome)
-        elif outcome[1] is None:
-            discard(outcome[0])
-
-    def run(work: list[Callable[[], T]]) -> None:
-        # `make` comes in a list and is taken out, so that this thread holds no reference to it, or
-        # to the caller's arrays, by the time that the caller resumes.
-        outcome = _outcome_of(work.pop())
-        try:
-            loop.call_soon_threadsafe(deliver, outcome)
-        except RuntimeError:  # The loop has closed, so the caller has gone too.
-            if outcome[1] is None:
-                discard(outcome[0])
-
-    # The loop's executor will not do: if it cannot start a thread it raises, but may still run the
-    # work later, when nobody would discard the result.
-    start_thread("gpuferry-call", partial(run, [make]))
-    try:
-        outcome = await made
-    except asyncio.CancelledError:
-        if made.done() and not made.cancelled() and made.result()[1] is None:
-            discard(made.result()[0])
-        raise
-    if outcome[1] is not None:
-        # Take the error out of the list. Its traceback holds this frame, so a reference from here
-        # would make a cycle.
-        raise outcome.pop()
-    result: T = outcome[0]
-    return result
-
-
-def _outcome_of(work: Callable[[], object]) -> list[Any]:
-    """Call `work`, and return `[result, None]` or `[None, error]`."""
-    try:
-        return [work(), None]
-    except Exception as error:
-        return [None, error]
 
 
 class _Connecting(Coroutine[Any, Any, "Client"]):
@@ -265,7 +213,7 @@ class Region(OwnRegion):
 
     async def keep(self, name: str, ttl: float | None = None) -> None:
         streams = ordering.current_streams(self.origins)  # Those of the caller's thread.
-        await _in_thread(lambda: self._keep(name, ttl, streams), lambda _: None)
+        await in_thread(lambda: self._keep(name, ttl, streams), lambda _: None)
 
     async def close(self) -> None:
         await self.session.answer(self.session.close_region(self._inbox))
@@ -329,7 +277,7 @@ class Client:
 
     async def _region(self, make: Callable[[], registration.RegionState]) -> Region:
         session = self._session
-        return Region(session, await _in_thread(make, lambda it: session.close_region(it.inbox)))
+        return Region(session, await in_thread(make, lambda it: session.close_region(it.inbox)))
 
     async def open(self, token: str) -> RemoteRegion:
         return RemoteRegion(self._session, token, await self._session.answer(opening(token)))
