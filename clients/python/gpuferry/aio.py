@@ -15,6 +15,7 @@ from gpuferry._session.awaitable import Awaitable
 from gpuferry._session.connecting import new_session
 from gpuferry._session.loop import LoopSession
 from gpuferry._session.session import Session, seconds
+from gpuferry._shared.defaults import DEFAULT_TIMEOUT
 from gpuferry._streams import ordering
 from gpuferry._threads import in_thread
 from gpuferry.errors import NotFound
@@ -351,7 +352,7 @@ def _sent(transfer: Transfer, options: Options) -> Transfer:
     session = transfer._session
     session.keep_sending()
     if transfer.number in session.connection.protocol.queued:
-        limit = seconds(options.get("timeout", 60), "timeout")
+        limit = seconds(options.get("timeout", DEFAULT_TIMEOUT), "timeout")
         if limit < math.inf:
             connection = session.connection
             session.loop.call_later(limit, connection.run, connection.protocol.expire, transfer)

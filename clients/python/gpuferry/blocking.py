@@ -11,6 +11,7 @@ from gpuferry._repeats import Repeats
 from gpuferry._session import allocation, kept, registration
 from gpuferry._session.connecting import new_session
 from gpuferry._session.session import Session, seconds
+from gpuferry._shared.defaults import DEFAULT_TIMEOUT
 from gpuferry._streams import ordering
 from gpuferry.leases import LeaseBase
 from gpuferry.prepared import PreparedBase
@@ -342,7 +343,7 @@ def _sent(transfer: Transfer, options: Options) -> Transfer:
         return transfer
     queued, has_unsent = connection.protocol.queued, connection.carrier.has_unsent
     if queued or has_unsent():
-        limit = options.get("timeout", 60)
+        limit = options.get("timeout", DEFAULT_TIMEOUT)
         if not connection.wait_until(lambda: transfer.number not in queued, limit):
             connection.run(connection.protocol.expire, transfer)
         connection.wait_until(lambda: not has_unsent(), transfer._session.timeout)

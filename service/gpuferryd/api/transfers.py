@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
+from gpuferry._shared.defaults import DEFAULT_TIMEOUT
 from gpuferry.errors import Error, InvalidRequest, LimitExceeded, again
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferryd.api.selections import SelectionDecoder
@@ -12,7 +13,7 @@ from gpuferryd.core.clients.client import Client
 from gpuferryd.core.clients.node import Node
 from gpuferryd.core.planning.selection import Selection
 from gpuferryd.core.transfers.about import About, checked_label
-from gpuferryd.core.transfers.request import DEFAULT_TIMEOUT, WEIGHTS, Options, PieceRequest
+from gpuferryd.core.transfers.request import WEIGHTS, Options, PieceRequest
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.checks import CheckBudget, TooLong
 from gpuferryd.runtime.failures import as_error

@@ -11,6 +11,7 @@ from gpuferry import errors
 from gpuferry._memory.serving import ServingThread
 from gpuferry._shared import compact
 from gpuferry._shared.compact import DESCRIBED
+from gpuferry._shared.defaults import DEFAULT_TIMEOUT
 from gpuferry._shared.ring import ANSWER
 from gpuferry.errors import Cancelled, DeadlineExceeded, Error, LimitExceeded, NotFound
 from gpuferry.v1 import ferry_pb2 as pb
@@ -258,7 +259,7 @@ class Protocol:
             # The timeout counts from submission, so take off the time spent in this queue.
             waited = time.monotonic() - queued.since
             if waited > 0.001:
-                message.timeout = (message.timeout or 60) - waited
+                message.timeout = (message.timeout or DEFAULT_TIMEOUT) - waited
                 if message.timeout <= 0:
                     self.expire(transfer)
                     continue

@@ -9,6 +9,7 @@ from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from gpuferry._shared.defaults import DEFAULT_TIMEOUT
 from gpuferry.errors import Error, NotFound, again
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.memory.regions import Access
@@ -17,7 +18,7 @@ from gpuferryd.core.planning.indexed import FEW_INDICES, IndexedSide
 from gpuferryd.core.planning.plan import Piece, Plan, RemotePlan
 from gpuferryd.core.planning.selection import Selection
 from gpuferryd.core.transfers.about import About
-from gpuferryd.core.transfers.request import DEFAULT_TIMEOUT, Options
+from gpuferryd.core.transfers.request import Options
 from gpuferryd.core.transfers.shortcuts import Template
 from gpuferryd.core.transfers.submission import Checked, Ran, Transfers, note_size
 from gpuferryd.core.transfers.transfer import Transfer

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
+from gpuferry._shared.defaults import DEFAULT_TIMEOUT
+
 #: Priorities, with the numbers that they have on the wire.
 NORMAL, HIGH, LOW = 0, 1, 2
 #: Each priority's share of a busy resource.
 WEIGHTS = {NORMAL: 4, HIGH: 16, LOW: 1}
-DEFAULT_TIMEOUT = 60.0
 
 #: One contiguous piece: its length, then a region, a part and an offset for the caller's own side,
 #: and the same three for the other side. A plain sequence, since it is on the hottest path.

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
 
+from gpuferry._shared.defaults import DEFAULT_TIMEOUT
 from gpuferry._shared.pieces import MEMORY
 from gpuferry.errors import DeadlineExceeded, Error, InvalidRequest, again
 from gpuferryd.core.transfers.about import WAIT_KINDS, About, Wait
-from gpuferryd.core.transfers.request import DEFAULT_TIMEOUT, NORMAL
+from gpuferryd.core.transfers.request import NORMAL
 
 if TYPE_CHECKING:
     from gpuferryd.core.clients.client import Client

@@ -21,6 +21,7 @@ from gpuferry._session.protocol import Pending, Protocol, Queued
 from gpuferry._session.reconnect import frames
 from gpuferry._session.reconnect.record import Record
 from gpuferry._shared import compact
+from gpuferry._shared.defaults import DEFAULT_TIMEOUT
 from gpuferry.errors import Cancelled, Error, Unavailable
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Request, Response
@@ -202,7 +203,7 @@ class ReconnectingProtocol(Protocol):
             queued, timeout = submitted
             message = queued.message
             message.ClearField("after")
-            message.timeout = timeout or 60
+            message.timeout = timeout or DEFAULT_TIMEOUT
             # Its prepared transfer may have been released since, so it no longer counts on that.
             if made := self.record.request_of(message.prepared):
                 message.prepared = 0
@@ -265,7 +266,7 @@ class ReconnectingProtocol(Protocol):
             self._end_leases_that_are_over()
         now = time.monotonic()
         for number, queued in list(self.queued.items()):
-            if now - queued.since >= (queued.message.timeout or 60):
+            if now - queued.since >= (queued.message.timeout or DEFAULT_TIMEOUT):
                 self.expire(self.transfers[number])
 
     # Its successor is there.
