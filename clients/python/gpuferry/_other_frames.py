@@ -8,7 +8,7 @@ from gpuferry._session.session import Session
 from gpuferry._shared import compact
 from gpuferry._shared.compact import Bytes
 from gpuferry._shared.tokens import is_lease
-from gpuferry._sides import Held, Template, kept, new_template
+from gpuferry._sides import Held, Template, new_template, remember_template
 from gpuferry._streams import ordering
 from gpuferry.selection import Selection
 
@@ -48,7 +48,7 @@ def _notifying_frame(
             return None
         size, fields = plain.description[:2], plain.description[3:]
         description = size + bytes([compact.NOTIFYING + putting]) + fields
-        template = kept(session, key, replace(plain, description=description))
+        template = remember_template(session, key, replace(plain, description=description))
     return template, values, b"".join((others, note, compact.NOTE_SIZE.pack(len(note))))
 
 
@@ -70,4 +70,6 @@ def _lease_template(session: Session, putting: bool, ours: Any, token: str) -> T
     fields = compact.UNOPENED_FIELDS.pack(kind, region.number, len(form), width, len(token))
     description, origins = compact.description(fields + form), region.origins
     held = [*filter(None, [Held.of(ours, "source" if putting else "destination")])]
-    return kept(session, key, Template(description, origins, ordering.idle_tests(origins), held))
+    return remember_template(
+        session, key, Template(description, origins, ordering.idle_tests(origins), held)
+    )

@@ -69,10 +69,10 @@ def new_template(session: Session, putting: bool, ours: Any, theirs: Any) -> Tem
     origins = tuple({*region.origins, *other.origins})
     description = compact.description(fields, other.token_bytes)
     template = Template(description, origins, ordering.idle_tests(origins), [*filter(None, held)])
-    return kept(session, (ours.compact[0], theirs.compact[0], putting), template)
+    return remember_template(session, (ours.compact[0], theirs.compact[0], putting), template)
 
 
-def kept(session: Session, key: object, template: Template) -> Template:
+def remember_template(session: Session, key: object, template: Template) -> Template:
     """The same template, which the session now has under this key."""
     if len(session.templates) >= _MOST_TEMPLATES:
         session.templates.clear()

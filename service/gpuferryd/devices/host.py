@@ -17,11 +17,11 @@ from gpuferry.errors import InvalidRequest, LimitExceeded
 from gpuferryd.core.memory.device import (
     INLINE_BYTES,
     INLINE_PIECES,
-    Doubted,
     Handle,
     Host,
     IndexedCopy,
     Mapping,
+    Recheck,
 )
 from gpuferryd.core.planning.indexed import IndexedSide
 from gpuferryd.core.planning.plan import ScatterList, recut
@@ -104,7 +104,7 @@ class HostDevice(Host):
         return True
 
     def indexed_copy(
-        self, source: IndexedSide, destination: IndexedSide, doubted: Doubted
+        self, source: IndexedSide, destination: IndexedSide, recheck: Recheck
     ) -> IndexedCopy | None:
         inline = source.nbytes <= INLINE_BYTES and 2 * source.pieces <= INLINE_PIECES
         return _IndexedOnHost(source, destination) if inline else None

@@ -61,7 +61,7 @@ class Lease(Access):
         self.owner, self._whole, self.terms = region.own.owner, region.own.shape, terms
         self._end_token, self._on_success, self._is_draining = end_token, on_success, is_draining
         self.token = ""
-        self.succeeded = self._admitted = 0
+        self.succeeded = self._counted = 0
         #: What its owner is told, once `ended` is set. None for success.
         self.error: Error | None = None
         #: A dict serves as an ordered set.
@@ -141,20 +141,20 @@ class Lease(Access):
 
     # Counting.
 
-    def admit(self, transfer: Transfer) -> None:
+    def count(self, transfer: Transfer) -> None:
         if self._loop.time() >= self._deadline:  # The timer may be late.
             self._time_out()
         if self.ended:
             raise again(self.ended)
         if transfer.number and self not in transfer.leases:  # A call has no number.
             transfer.leases += (self,)
-            self._admitted, self.has_holder = self._admitted + 1, True
+            self._counted, self.has_holder = self._counted + 1, True
             # One too many would still be writing when the others had ended the lease.
-            if self._admitted > self.terms.transfers:
+            if self._counted > self.terms.transfers:
                 raise AccessDenied("token: all the transfers of its lease have been started")
 
     def settle(self, transfer: Transfer, error: Error | None) -> None:
-        """One of those that it has admitted has ended."""
+        """One of those that it has counted has ended."""
         self.transfers.discard(transfer)
         if self.ended:
             return
@@ -166,7 +166,7 @@ class Lease(Access):
                 self._on_success(self)
         elif (transfer.may_come_again or self._is_draining()) and not transfer.has_begun:
             # It may be started again after a restart. If not, its holder's daemon tells us.
-            self._admitted -= 1
+            self._counted -= 1
         else:
             self.finish(failure_of_transfer(error))
 

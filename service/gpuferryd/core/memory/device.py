@@ -32,8 +32,9 @@ SMALL_COPY_BYTES = 32 << 10
 
 #: Called when a copy's memory is quiet, with its failure or None.
 Done: TypeAlias = Callable[[Error | None], None]
-#: Takes over a transfer that has moved nothing, with its source's and its destination's indices.
-Doubted: TypeAlias = Callable[[Transfer, bytes, bytes], None]
+#: Takes over a transfer whose indices a GPU has rejected, so that nothing has moved. It gets the
+#: source's and the destination's, checks them exactly, and runs the transfer or refuses it.
+Recheck: TypeAlias = Callable[[Transfer, bytes, bytes], None]
 
 
 class DmaBuf(NamedTuple):
@@ -243,11 +244,11 @@ class Device(ABC):
         return False
 
     def indexed_copy(
-        self, source: "IndexedSide", destination: "IndexedSide", doubted: Doubted
+        self, source: "IndexedSide", destination: "IndexedSide", recheck: Recheck
     ) -> IndexedCopy | None:
         """For sides like these within this device.
 
-        A copy that checks its indices only after `start` has returned calls `doubted`, and not
+        A copy that checks its indices only after `start` has returned calls `recheck`, and not
         `end`, if they may be bad.
         """
         return None

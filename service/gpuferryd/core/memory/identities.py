@@ -62,7 +62,7 @@ class Identity:
             self.revoked.add(token)
 
 
-def seconds_in(region_name: str) -> int:
+def reconnect_seconds(region_name: str) -> int:
     """How long to wait for the owner of a region with this name. 0 if it never comes back."""
     return int(region_name[1:5]) if len(region_name) == 20 else 0
 

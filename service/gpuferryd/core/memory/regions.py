@@ -134,7 +134,7 @@ class Access(Sender):
     def select_step(self, step: "Step") -> "tuple[RegionShape, Step]":
         return self.shape, step
 
-    def admit(self, transfer: Transfer) -> None:
+    def count(self, transfer: Transfer) -> None:
         """A transfer is about to use it. Raises if that is one too many."""
 
     def has_expired(self) -> bool:

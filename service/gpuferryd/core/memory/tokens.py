@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from gpuferry._shared.tokens import is_lease as is_lease
 from gpuferry.errors import AccessDenied, Error, InvalidRequest, NotFound, Unavailable, again
-from gpuferryd.core.memory.identities import Identities, Identity, seconds_in
+from gpuferryd.core.memory.identities import Identities, Identity, reconnect_seconds
 from gpuferryd.core.memory.regions import Access, Region, quiet
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.budgets import Budget
@@ -61,7 +61,7 @@ def _parse(token: str) -> tuple[str, str, str]:
 def owner_of(token: str) -> tuple[str, int]:
     """The identity that made a token and how long to wait for it, or "" and 0 if none did."""
     maker, _, region = _parse(token)
-    return (maker, seconds) if (seconds := seconds_in(region)) else ("", 0)
+    return (maker, seconds) if (seconds := reconnect_seconds(region)) else ("", 0)
 
 
 def region_key(token: str) -> str:
@@ -118,14 +118,16 @@ class Tokens:
         boot, address, region = _parse(token)
         if boot == self.boot or address == self.address:
             return ""
-        moved = seconds_in(region) and (address in former or region_key(token) in self._shared)
+        moved = reconnect_seconds(region) and (
+            address in former or region_key(token) in self._shared
+        )
         return "" if moved else address
 
     def allowing(self, token: str, writing: bool, transfer: Transfer) -> Access:
         """A token's access, if it lets this transfer write, or else read."""
         access = self.live.get(token)
         if access is None or access.expires:
-            (access := self.find(token)).admit(transfer)
+            (access := self.find(token)).count(transfer)
         if not (access.write if writing else access.read):
             raise lacks_right(writing, token)
         return access
@@ -237,9 +239,9 @@ class Tokens:
         """For a token whose region is not open, and whose end is not remembered."""
         maker, address, region = _parse(token)
         no_listen = "another daemon made it, and that one has no --listen for others to reach it"
-        if seconds_in(region) and not self.identities.knows(maker):
+        if reconnect_seconds(region) and not self.identities.knows(maker):
             return NotFound("token: its owner has gone" + f", or {no_listen}" * (not address))
-        if not seconds_in(region) and maker != self.boot:
+        if not reconnect_seconds(region) and maker != self.boot:
             is_ours = address or maker[:NODE_DIGITS] == self.boot[:NODE_DIGITS]
             return NotFound(f"token: {'its daemon has restarted' if is_ours else no_listen}")
         if is_lease(token):

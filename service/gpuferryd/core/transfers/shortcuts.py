@@ -250,7 +250,7 @@ class Shortcuts:
             return None
         transfer.about.pieces = sides[0].pieces
         bare = ours._replace(indices=b""), theirs._replace(indices=b"")
-        copy = sides[0].device.indexed_copy(*sides, partial(self._doubted, putting, *bare))
+        copy = sides[0].device.indexed_copy(*sides, partial(self._recheck, putting, *bare))
         return _IndexArrays((own, other), sides[0].nbytes, copy, putting) if copy else None
 
     def _remote_template(
@@ -270,7 +270,7 @@ class Shortcuts:
         copy = _IndexedToAnotherNode(self._transfers.network, transfer.client, plan, *sides)
         return _IndexArrays((own, own), sides[0].nbytes, copy, putting)
 
-    def _doubted(
+    def _recheck(
         self,
         putting: bool,
         ours: Indexed,

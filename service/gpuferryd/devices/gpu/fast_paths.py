@@ -13,7 +13,7 @@ from gpuferry._shared.gpu.driver import GpuInfo, Stream
 from gpuferry._shared.gpu.grid_launch import GridLaunch, GridWork, grid_work
 from gpuferry.errors import Error
 from gpuferryd.config.settings import Settings
-from gpuferryd.core.memory.device import SMALL_COPY_BYTES, Done, Doubted, IndexedCopy, ResidentCopy
+from gpuferryd.core.memory.device import SMALL_COPY_BYTES, Done, IndexedCopy, Recheck, ResidentCopy
 from gpuferryd.core.planning.indexed import Form, IndexedSide
 from gpuferryd.core.planning.plan import (
     TABLE_WORDS,
@@ -145,7 +145,7 @@ class GpuFastPaths(GpuMemory):
         return start_kernel(self._streams, launch, transfer)
 
     def indexed_copy(
-        self, source: IndexedSide, destination: IndexedSide, doubted: Doubted
+        self, source: IndexedSide, destination: IndexedSide, recheck: Recheck
     ) -> IndexedCopy | None:
         if not self._has_rows(source.form, destination.form):
             return None
@@ -153,7 +153,7 @@ class GpuFastPaths(GpuMemory):
         if source.count <= scatter.FEW_INDICES and source.width == destination.width == 8:
             return FewIndices(*parts)
         fits = destination.form.limit <= MOST_STAMPS and self.reaches_host
-        return ManyIndices(*parts, doubted) if fits else None
+        return ManyIndices(*parts, recheck) if fits else None
 
     def start_pack(
         self, transfer: Transfer, side: TransferSide, at: int, outward: bool, done: Done

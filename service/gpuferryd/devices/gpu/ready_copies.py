@@ -8,7 +8,7 @@ from gpuferry._shared.gpu import scatter
 from gpuferry._shared.gpu.grid_launch import GridLaunch
 from gpuferry._shared.pieces import MEMORY, address_of
 from gpuferry.errors import Error
-from gpuferryd.core.memory.device import Doubted, IndexedCopy, Replay, ResidentCopy
+from gpuferryd.core.memory.device import IndexedCopy, Recheck, Replay, ResidentCopy
 from gpuferryd.core.planning.indexed import IndexedSide
 from gpuferryd.core.transfers.transfer import KERNEL, Transfer
 from gpuferryd.devices.gpu.early import GpuEarlyKernel
@@ -97,10 +97,10 @@ class ManyIndices(IndexedCopy):
         launcher: Launcher,
         source: IndexedSide,
         destination: IndexedSide,
-        doubted: Doubted,
+        recheck: Recheck,
     ) -> None:
         super().__init__(source, destination)
-        self._streams, self._launcher, self._doubted = streams, launcher, doubted
+        self._streams, self._launcher, self._recheck = streams, launcher, recheck
         self._sides = source.without_indices(), destination.without_indices()
         #: Each stream has its own buffers, and so its own parameters for the two kernels.
         self._described: dict[CopyStream, tuple[scatter.Check, scatter.Launch]] = {}
@@ -157,7 +157,7 @@ class ManyIndices(IndexedCopy):
             transfer.end(error)
             return
         count, (source, destination) = self._count, self._sides
-        self._doubted(
+        self._recheck(
             transfer,
             MEMORY[reads : reads + source.width * count].tobytes(),
             MEMORY[writes : writes + destination.width * count].tobytes(),
