@@ -38,6 +38,7 @@ def other_frame(
 def _notifying_frame(
     session: Session, putting: bool, ours: Any, theirs: Any, note: bytes
 ) -> Frame | None:
+    # This kind of frame came with leases, and so has no flag of its own in the welcome.
     if not (isinstance(theirs, Selection) and theirs.compact and session.welcome.leases):
         return None
     (common, count, values), (other_common, other_count, others) = ours.compact, theirs.compact

@@ -78,9 +78,8 @@ class PreparedBase(Sides):
 
     def _accept(self, answer: bytes) -> None:
         self._number = pb.PrepareResponse.FromString(answer).prepared
-        if self._session.sends_compact_frames and self._options.keys() <= KEPT_KEYWORDS | {
-            "stream"
-        }:
+        needs_no_keywords = self._options.keys() <= KEPT_KEYWORDS | {"stream"}
+        if self._session.sends_compact_frames and needs_no_keywords:
             self._description = compact.prepared_description(self._number)
             self._template = prepared_template(self._session, self._origins, self._held)
 

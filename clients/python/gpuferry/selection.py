@@ -91,9 +91,8 @@ class Selection:
     def shape(self) -> tuple[int, ...] | None:
         """What it selects in each part, or None if they differ. Spans count as one row of bytes."""
         if self._spans:
-            lengths = np.broadcast_arrays(*(unpacked(it) for it in self._spans if it is not None))[
-                1
-            ]
+            given = (unpacked(it) for it in self._spans if it is not None)
+            _, lengths, *_ = np.broadcast_arrays(*given)
             return (int(lengths.sum(dtype=np.int64)),)
         shapes = {indexed_shape(it, self._index) for it in {part.shape for part in self._parts()}}
         return shapes.pop() if len(shapes) == 1 else None

@@ -63,12 +63,8 @@ class Dispatch:
         large_messages: LargeMessages,
         about: About,
     ) -> None:
-        self.node, self.owners, self.large_messages, self.about = (
-            node,
-            owners,
-            large_messages,
-            about,
-        )
+        self.node, self.owners = node, owners
+        self.large_messages, self.about = large_messages, about
         self.transfers = TransferCalls(node)
         self._registry, self._region_io = node.registry, region_io
         self._leases = leases = LeaseCalls(node)

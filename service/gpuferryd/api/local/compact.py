@@ -185,7 +185,11 @@ class CompactFrames:
             ring.remove_starter(*key)
 
     def _not_accepted(self, frame: bytes, kind: int, number: int) -> None:
-        """Only an older piece may be retried or wait for room. A newer client counts."""
+        """For a frame whose id is in use, or that finds no room or a daemon that is draining.
+
+        One of release 0.1 takes the general way, where it can be a retry or wait for room. A newer
+        client never retries and keeps to `max_in_flight` itself, so its transfer is refused.
+        """
         if kind != DESCRIBED:
             putting, piece, token = _older_piece(frame)
             request = pb.Request()

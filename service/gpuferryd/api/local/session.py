@@ -45,11 +45,8 @@ class Session:
         on_closed: Callable[["Session"], None],
     ) -> None:
         self._dispatch, self._tenant, self._on_closed = dispatch, tenant, on_closed
-        self._node, self._methods, self._transfers = (
-            dispatch.node,
-            dispatch.methods,
-            dispatch.transfers,
-        )
+        self._node, self._methods = dispatch.node, dispatch.methods
+        self._transfers = dispatch.transfers
         self._poller = self._node.poller
         self._client: Client | None = None
         self._compact: CompactFrames | None = None

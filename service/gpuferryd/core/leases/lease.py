@@ -110,7 +110,9 @@ class Lease(Access):
         What `select` gives for it is a part, which the planner would pair with any other.
         """
         if self.terms.selection.part is not None and not (other[1].spans or selection.spans):
-            pair_parts(*(other, (self.shown, selection))[:: 1 if writing else -1])
+            leased = self.shown, selection
+            source, destination = (other, leased) if writing else (leased, other)
+            pair_parts(source, destination)  # Only for its refusal.
 
     def _part_covered(self, part: int | None, spans: Spans) -> int:
         """A client may send a whole part as one span."""

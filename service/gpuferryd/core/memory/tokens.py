@@ -20,6 +20,8 @@ from gpuferryd.runtime.budgets import Budget
 
 _FORMAT = re.compile(r"gf1\.([0-9a-f]{12})\.([0-9a-f]{0,520})\.(\d{1,20})\.[\w-]{24}", re.ASCII)
 _NONCE_BYTES = 16
+# The sixth of REGION's twenty digits, counted from the token's end, past a dot and the secret.
+_IS_SINGLE_AT = 5 - 20 - 1 - 24
 # The causes of so many ends are remembered. A token that ended earlier gets a less exact error.
 _MOST_CAUSES = 16_384
 #: So many digits of a boot id are the same for each run of the daemon on one node.
@@ -71,7 +73,7 @@ def region_key(token: str) -> str:
 
 def is_for_one_transfer(token: str) -> bool:
     """For a lease's token. Another node then knows, unasked, that a success has ended the lease."""
-    return token[-40] == "1"
+    return token[_IS_SINGLE_AT] == "1"
 
 
 def _check_nonce(nonce: bytes) -> None:
@@ -172,7 +174,9 @@ class Tokens:
             prefix = f"gf1.{identity.name}.{address}.{name}"
             token = f"{prefix}.{identity.secret(prefix, lease.read, lease.write, nonce)}"
         else:
-            prefix = f"gf1.{self.boot}.{address}.20000{is_single:d}{next(self._lease_numbers):014}"
+            # As `Identity.lease_name`, with no seconds to wait, and a count in place of the hash.
+            name = f"20000{is_single:d}{next(self._lease_numbers):014}"
+            prefix = f"gf1.{self.boot}.{address}.{name}"
             token = f"{prefix}.{secrets.token_urlsafe(18)}"
         if old_token and not secrets.compare_digest(token, old_token):
             raise AccessDenied("token: this client did not make it, for this region and rights")

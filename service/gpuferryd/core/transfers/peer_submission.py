@@ -351,5 +351,6 @@ class PeerTransfers:
 def _check_size(transfer: Transfer, side: TransferSide) -> None:
     transfer.about.pieces = side.pieces
     if side.nbytes != transfer.nbytes:
-        read, written = (transfer.nbytes, side.nbytes)[:: 1 if transfer.about.putting else -1]
+        theirs, ours = transfer.nbytes, side.nbytes
+        read, written = (theirs, ours) if transfer.about.putting else (ours, theirs)
         raise InvalidRequest(f"source selects {read} bytes, but destination selects {written}")
