@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuferry._shared.array_spec import MOST_INDICES, ArraySpec, spec_of
+from gpuferry._shared.array_spec import INDEX_DTYPES, MOST_INDICES, MOST_TERMS, ArraySpec, spec_of
 from gpuferry.errors import InvalidRequest
 from gpuferryd.core.memory.device import Device, Gpu
 from gpuferryd.core.memory.regions import Part, RegionShape
@@ -30,15 +30,10 @@ from gpuferryd.core.planning.views import Positions, Term, view_of
 #: Up to this many indices, Python checks them sooner than NumPy would.
 FEW_INDICES = 64
 _MOST_ROWS, _MOST_FORMS, _MOST_PARTNERS = 2048, 4096, 64
-# Past this size it pays to let the planner merge neighbouring pieces for a copy engine or a NIC.
-# Within a GPU one kernel moves any pieces at full speed, so there the size does not matter.
-_LARGEST = 4 << 20
+#: Past this size it pays to let the planner merge neighbouring pieces for a copy engine or a NIC.
+#: Within a GPU one kernel moves any pieces at full speed, so there the size does not matter.
+LARGEST_INDEXED = 4 << 20
 
-_DTYPES: dict[int, np.dtype[np.integer[Any]]] = {
-    2: np.dtype("<u2"),
-    4: np.dtype("<i4"),
-    8: np.dtype("<i8"),
-}
 # Read as unsigned, a negative index is simply too large.
 _UNSIGNED: dict[int, Any] = {2: "H", 4: "I", 8: "Q"}
 _ALL = slice(0, None, 1)
@@ -67,13 +62,13 @@ class Indexed(NamedTuple):
                 form.append(-1)
             else:
                 return None
-        if len(last.values) > MOST_INDICES or len(form) > 8 or max(form) >= 1 << 31:
+        if len(last.values) > MOST_INDICES or len(form) > 1 + MOST_TERMS or max(form) >= 1 << 31:
             return None
         indices, width = last.values.tobytes(), last.values.itemsize
         return cls(selection.region, selection.token, tuple(form), indices, width)
 
     def selection(self) -> Selection:
-        terms = *_terms(self.form), Positions(np.frombuffer(self.indices, _DTYPES[self.width]))
+        terms = *_terms(self.form), Positions(np.frombuffer(self.indices, INDEX_DTYPES[self.width]))
         return Selection(self.region, self.token, None if self.form[0] < 0 else self.form[0], terms)
 
 
@@ -165,7 +160,7 @@ class IndexedSide(TransferSide):
 
     @property
     def values(self) -> Integers:
-        return np.frombuffer(self.indices, _DTYPES[self.width])
+        return np.frombuffer(self.indices, INDEX_DTYPES[self.width])
 
     @cached_property
     def layout(self) -> Layout:  # type: ignore[override]
@@ -230,10 +225,11 @@ class IndexedPlans:
         return side if side.pieces <= self._max_pieces else None
 
     def unchecked(
-        self, read: RegionShape, source: Indexed, written: RegionShape, destination: Indexed
+        self, putting: bool, own: RegionShape, ours: Indexed, other: RegionShape, theirs: Indexed
     ) -> tuple[IndexedSide, IndexedSide] | None:
-        """Both sides on this node, which match and do not overlap if their indices are good."""
-        reads, writes = self._side(read, source), self._side(written, destination)
+        """A source and a destination on this node, which will do if their indices are good."""
+        near, far = self._side(own, ours), self._side(other, theirs)
+        reads, writes = (near, far) if putting else (far, near)
         return (reads, writes) if reads and writes and self.match(reads, writes) else None
 
     @staticmethod
@@ -242,15 +238,19 @@ class IndexedPlans:
         if reads.count != writes.count:
             return False
         if reads.device is not writes.device:
-            if reads.nbytes > _LARGEST or reads.may_be_a_slice() or writes.may_be_a_slice():
+            if reads.nbytes > LARGEST_INDEXED or reads.may_be_a_slice() or writes.may_be_a_slice():
                 return False
-        elif reads.nbytes > _LARGEST and not isinstance(reads.device, Gpu):
+        elif reads.nbytes > LARGEST_INDEXED and not isinstance(reads.device, Gpu):
             return False
         return reads.form.can_copy_to(writes.form)
 
-    @staticmethod
-    def checked(reads: IndexedSide, writes: IndexedSide) -> Plan | None:
-        """Takes what `unchecked` has given."""
+    def plan(
+        self, putting: bool, own: RegionShape, ours: Indexed, other: RegionShape, theirs: Indexed
+    ) -> Plan | None:
+        """`unchecked`, and then the check of the indices."""
+        if not (sides := self.unchecked(putting, own, ours, other, theirs)):
+            return None
+        reads, writes = sides
         return Plan(reads, writes) if reads.is_valid(False) and writes.is_valid(True) else None
 
     def unchecked_remote(
@@ -258,7 +258,7 @@ class IndexedPlans:
     ) -> tuple[IndexedSide, IndexedSide] | None:
         """Our side and that on another node, which match if their indices are good."""
         near, far = self._side(own, ours), self._side(other, theirs)
-        if not (near and far and near.count == far.count and near.nbytes <= _LARGEST):
+        if not (near and far and near.count == far.count and near.nbytes <= LARGEST_INDEXED):
             return None
         # Tied parts move only once, which the planner sees to.
         return (near, far) if near.form.disjoint and near.form.pairs_with(far.form) else None

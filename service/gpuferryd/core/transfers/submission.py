@@ -92,9 +92,10 @@ class Transfers:
         self._settings, self._poller, self._checks, self._tokens = settings, poller, checks, tokens
         self.local, self.network, self.remote_regions = local, network, remote_regions
         self.indexed = IndexedPlans(settings.max_pieces)
-        self._unopened = UnopenedPlans(settings, network, self.indexed)
+        self.unopened = UnopenedPlans(settings, network, self.indexed)
         self.holders = Holders(poller, tokens, network, owner_waits)
-        self._local_allowed = "local" in settings.transports
+        #: Whether a transfer may have both sides on this node.
+        self.local_allowed = "local" in settings.transports
         #: Why no new transfer is accepted. Set while the daemon drains.
         self.refusal: Error | None = None
         #: Why all transfers have been stopped. Set once it has drained.
@@ -159,7 +160,7 @@ class Transfers:
         if is_lease(token):
             near = one_span(region, "", part, offset, size)
             far = one_span(0, token, other_part, other_offset, size)
-            self.start_unawaited(transfer, putting, *([near], [far])[:: 1 if putting else -1])
+            self.start_unawaited(transfer, putting, [near], [far])
             return
         client, transfer.about.pieces = transfer.client, 1
         own = (client.regions.get(region) or client.region(region)).own
@@ -182,7 +183,7 @@ class Transfers:
             source, destination = pair if putting else pair[::-1]
             raise InvalidRequest(f"destination: {destination} overlaps the source's {source}")
         transfer.use((own, other))
-        if transfer.transport or transfer.notification is not None or not self._local_allowed:
+        if transfer.transport or transfer.notification is not None or not self.local_allowed:
             self._check_local(transfer, (other,))
         self.run(transfer, self.local, Plan(ours, theirs) if putting else Plan(theirs, ours))
 
@@ -208,8 +209,7 @@ class Transfers:
                     return
             elif self._start_indexed_within(transfer, putting, ours, theirs):
                 return
-            sides = [ours.selection()], [theirs.selection()]
-            self.start_unawaited(transfer, putting, *sides[:: 1 if putting else -1])
+            self.start_unawaited(transfer, putting, [ours.selection()], [theirs.selection()])
         except Exception as error:
             transfer.end(as_error(error))
 
@@ -217,16 +217,11 @@ class Transfers:
         self, transfer: Transfer, putting: bool, ours: Indexed, theirs: Indexed
     ) -> bool:
         """Needs no NumPy for a few indices. If anything is unusual or wrong it does nothing."""
-        region, other = (
-            transfer.client.regions.get(ours.region),
-            self._tokens.live.get(theirs.token),
-        )
+        region = transfer.client.regions.get(ours.region)
+        other = self._tokens.live.get(theirs.token)
         if not (region and other and (other.write if putting else other.read)) or other.expires:
             return False
-        near, far = (region.own.shape, ours), (other.shape, theirs)
-        source, destination = (near, far) if putting else (far, near)
-        sides = self.indexed.unchecked(*source, *destination)
-        if not (plan := self.indexed.checked(*sides) if sides else None):
+        if not (plan := self.indexed.plan(putting, region.own.shape, ours, other.shape, theirs)):
             return False
         transfer.use((region.own, other))
         self._check_local(transfer, (other,))
@@ -238,29 +233,29 @@ class Transfers:
         self,
         transfer: Transfer,
         putting: bool,
-        sources: Sequence[Selection],
-        destinations: Sequence[Selection],
+        ours: Sequence[Selection],
+        theirs: Sequence[Selection],
     ) -> None:
         """`start_selections`, for a caller to whom a later refusal comes as the outcome."""
-        if planned := self.start_selections(transfer, putting, sources, destinations):
+        if planned := self.start_selections(transfer, putting, ours, theirs):
             planned.cancel()
 
     def start_selections(
         self,
         transfer: Transfer,
         putting: bool,
-        sources: Sequence[Selection],
-        destinations: Sequence[Selection],
+        ours: Sequence[Selection],
+        theirs: Sequence[Selection],
     ) -> "asyncio.Future[None] | None":
-        """Pairs of selections.
+        """Pairs of selections. `ours` are the sources of a put, or the destinations of a get.
 
         If planning goes on in a thread, the result raises the refusal that it may yet end in.
         """
         try:
-            checked = self.check_rights(transfer, putting, sources, destinations)
+            checked = self.check_rights(transfer, putting, ours, theirs)
         except OwnerAway as away:
-            start = partial(self.start_unawaited, transfer, putting, sources, destinations)
-            self._start_once_back(transfer, away.token, footprint([*sources, *destinations]), start)
+            start = partial(self.start_unawaited, transfer, putting, ours, theirs)
+            self._start_once_back(transfer, away.token, footprint([*ours, *theirs]), start)
             return None
         if checked.address:
             remote = self._quick_unopened_plan(transfer.client, checked)
@@ -268,7 +263,7 @@ class Transfers:
                 note_size(transfer, remote)
                 self.run(transfer, self.network, remote)
             else:
-                transfer.charge(footprint([*sources, *destinations]))
+                transfer.charge(footprint([*ours, *theirs]))
                 self.spawn(transfer, self._plan_and_run_remote(transfer, checked))
             return None
         planning = partial(self.plan_local, checked)
@@ -276,7 +271,7 @@ class Transfers:
             plan = self.quick_local_plan(checked) or planning(CheckBudget())
         except TooLong:
             planned: asyncio.Future[None] = self._poller.loop.create_future()
-            size = footprint([*sources, *destinations])
+            size = footprint([*ours, *theirs])
             self.spawn(transfer, self._plan_in_thread(transfer, planning, size, planned))
             return planned
         note_size(transfer, plan)
@@ -287,12 +282,11 @@ class Transfers:
         self,
         transfer: Transfer,
         putting: bool,
-        sources: Sequence[Selection],
-        destinations: Sequence[Selection],
+        ours: Sequence[Selection],
+        theirs: Sequence[Selection],
     ) -> Checked:
         """From here on, revoking or closing what it names on this node stops the transfer."""
         client = transfer.client
-        ours, theirs = (sources, destinations) if putting else (destinations, sources)
         if leases := {it.token for it in theirs if is_lease(it.token)}:
             self.holders.use(transfer, leases)
         if any(selection.token for selection in ours):
@@ -328,14 +322,11 @@ class Transfers:
         """Without the planner, if each side has one index array, or is all of a strided part."""
         if len(checked.ours) != 1:
             return None
-        if not (pair := checked.indexed()):
-            near = checked.own[0].shape, checked.ours[0]
-            far = checked.shapes[0], checked.theirs[0]
-            return plan_whole_views(*(near, far)[:: 1 if checked.putting else -1])
-        ours, theirs = (checked.own[0].shape, pair[0]), (checked.shapes[0], pair[1])
-        source, destination = (ours, theirs) if checked.putting else (theirs, ours)
-        sides = self.indexed.unchecked(*source, *destination)
-        return self.indexed.checked(*sides) if sides else None
+        own, other = checked.own[0].shape, checked.shapes[0]
+        if pair := checked.indexed():
+            return self.indexed.plan(checked.putting, own, pair[0], other, pair[1])
+        near, far = (own, checked.ours[0]), (other, checked.theirs[0])
+        return plan_whole_views(near, far) if checked.putting else plan_whole_views(far, near)
 
     def quick_remote_plan(self, transfer: Transfer, checked: Checked) -> RemotePlan | None:
         """The same between nodes."""
@@ -345,9 +336,10 @@ class Transfers:
         return self._plan_indexed_remote(*where, *pair)
 
     def _quick_unopened_plan(self, client: Client, checked: Checked) -> RemotePlan | None:
-        if self._unopened.suits(client, checked) and self.network.takes_expected(checked.address):
-            return self._unopened.quick_plan(checked)
-        return None
+        if not (self.unopened.suits(client, checked) and (ours := Indexed.of(checked.ours[0]))):
+            return None
+        shape, theirs = checked.own[0].shape, checked.theirs[0]
+        return self.unopened.indexed_plan(checked.address, checked.putting, shape, ours, theirs)
 
     def _plan_indexed_remote(
         self,
@@ -374,7 +366,7 @@ class Transfers:
         return self.indexed.unchecked_remote(own.shape, ours, shape, theirs)
 
     def _check_local(self, transfer: Transfer, others: Sequence[Access]) -> None:
-        if not self._local_allowed:
+        if not self.local_allowed:
             raise Unsupported("both sides are on this node, and local is not in --transports")
         if transfer.transport:
             _check_transport(transfer.transport, ("local",))
@@ -423,10 +415,10 @@ class Transfers:
         return await self.run_check(transfer, planning)
 
     async def _plan_and_run_remote(self, transfer: Transfer, checked: Checked) -> Ran:
-        if unopened := self._unopened.suits(transfer.client, checked):
+        if unopened := self.unopened.suits(transfer.client, checked):
             await self.network.link(transfer, checked.address, checked.theirs[0].token)
         if unopened and self.network.takes_expected(checked.address):
-            plan = await self.run_check(transfer, partial(self._unopened.plan, checked))
+            plan = await self.run_check(transfer, partial(self.unopened.plan, checked))
         else:
             plan = await self.plan_remote(transfer, checked)
         note_size(transfer, plan)
