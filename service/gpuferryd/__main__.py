@@ -1,5 +1,6 @@
 """The `gpuferryd` command."""
 
+import gc
 import os
 import signal
 
@@ -12,8 +13,10 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # gRPC's own log goes straight to standard error, where a stalled reader would block it.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    gc.disable()  # Imports leave little garbage, and looking for it takes a tenth of their time.
     from gpuferryd.main import run
 
+    gc.enable()
     run()
 
 
