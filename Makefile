@@ -8,13 +8,14 @@ BETWEEN_NODES := tests/leases/test_reach.py::test_one_that_moves_in_windows \
 	tests/python_client/test_served.py::test_mixed_with_other_parts_in_one_region
 ACROSS := (two or directly)
 ROCM_PYTEST := GPUFERRY_GPU_DRIVER=rocm $(BIN)/pytest -q tests/rocm tests/transfers/test_conformance.py
+PARALLEL_PYTEST := $(BIN)/pytest -q -n auto --dist worksteal
 RELEASE := 28aacab
 ENGINE ?= podman
 BASE ?= debian:trixie-slim
 # Podman's own format has no health check.
 IMAGE_FLAGS ?= $(if $(filter podman,$(ENGINE)),--format docker)
 
-.PHONY: soak check-kernel fuzz record-surface
+.PHONY: compiled test-slow soak check-kernel fuzz record-surface
 .PHONY: guest-conformance guest-faults test-nixl test-monitoring image test-image test-deploy test-clients
 .PHONY: test-vllm test-sglang test-ray test-containers test-releases
 .PHONY: demo test test-rdma check-rdma test-rocm check-rocm bench bench-sweep bench-no-gpu bench-rdma lint generate wheel-check
@@ -33,8 +34,15 @@ bench-sweep: .venv/has-base
 bench-no-gpu: .venv/has-base
 	$(BIN)/python benchmarks/no_gpu.py
 
-test: .venv/has-test
-	$(BIN)/pytest -q
+test: compiled
+	$(PARALLEL_PYTEST) -m 'not slow'
+
+test-slow: compiled
+	$(PARALLEL_PYTEST) -m slow
+
+# Tests start hundreds of daemons. Where Python may not cache bytecode, each would compile it anew.
+compiled: .venv/has-test
+	$(BIN)/python -m compileall -q clients/python service tests
 
 # Needs root, to make namespaces.
 test-containers: .venv/has-test

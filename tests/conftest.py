@@ -51,6 +51,12 @@ def between(request):
     return "rdma" if request.config.getoption("--rdma") else "tcp"
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """More than the cores, as tests often wait. None on a real GPU, whose free memory some read."""
+    return min(len(os.sched_getaffinity(0)) + 2, 12) if "STANDIN_MEMORY" in os.environ else 0
+
+
 def pytest_report_header():
     return f"GPUs: {', '.join(gpu.name for gpu in driver.load().gpus)}"
 

@@ -66,6 +66,7 @@ def test_pieces(ferry, form):
     assert put(count).nbytes == np.count_nonzero(destination.read()) >= count
 
 
+@pytest.mark.slow
 def test_parts_in_a_region_and_selections_in_a_transfer(ferry):
     count, empty = MOST.max_parts, np.zeros(0)
     with exceeding("max_parts"):
@@ -116,6 +117,7 @@ def test_notifications(raw):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.slow
 def test_what_a_client_holds(raw, setting, each, call):
     if setting == "client_tokens":
         raw.allocate(1)

@@ -29,6 +29,7 @@ MIB = 1 << 20
     ],
 )
 @pytest.mark.parametrize("short", ["near", "far"])
+@pytest.mark.slow
 def test_each_first_transfer_of_its_kind_succeeds_or_fails_quietly(what, short):
     """Threads, streams, buffers and sockets are made for the first transfer that needs them."""
     shape, rows = (512, 16_384), np.random.default_rng(0).permutation(512)

@@ -86,6 +86,7 @@ def channel_to(daemon):
 
 
 @pytest.mark.parametrize("bomb", BOMBS)
+@pytest.mark.slow
 def test_a_request_with_too_many_items_is_refused_undecoded_and_its_client_goes_on(bomb):
     name, body = BOMBS[bomb]()
     with beside_a_bystander() as daemon, Raw(daemon) as raw, channel_to(daemon) as channel:
@@ -174,6 +175,7 @@ def test_a_large_health_or_reflection_request_is_refused_undecoded(daemon, metho
             next(call(field(15, bytes(LARGE_FRAME - 3)), timeout=10))
 
 
+@pytest.mark.slow
 def test_the_largest_legal_puts_of_several_clients_at_once():
     count = 2 * MIB
     offsets, lengths = 2 * np.random.default_rng(0).permutation(count), 1 + np.arange(count) % 2

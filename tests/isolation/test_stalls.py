@@ -38,6 +38,7 @@ def staged(ferry, rows):
 
 
 @pytest.mark.parametrize("way", ["get", "put"])
+@pytest.mark.slow
 def test_frozen_peers_give_up_staging_and_finish_once_they_thaw(way):
     def move(ferry, mine, theirs):
         return ferry.put(mine, theirs) if way == "put" else ferry.get(theirs, mine)
@@ -81,6 +82,7 @@ def test_frozen_peers_give_up_staging_and_finish_once_they_thaw(way):
 
 @pytest.mark.parametrize("where", ["one node", "two nodes"])
 @pytest.mark.parametrize("into", ["staging", "served memory"])
+@pytest.mark.slow
 def test_stopped_owners_do_not_hold_up_a_healthy_owner(where, into):
     def destination(size):
         if into == "staging":

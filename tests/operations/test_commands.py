@@ -29,6 +29,7 @@ def test_demo():
     assert ("memcpy" if STANDIN else "kernel") in output
 
 
+@pytest.mark.slow
 def test_bench_runs_all_six_workloads():
     results = json.loads(python("-m", "gpuferry", "bench", "--shrink=256", "--json"))["results"]
     assert [result["workload"] for result in results] == list(WORKLOADS)
@@ -73,12 +74,14 @@ def test_verification_finds_one_wrong_byte_and_a_misplaced_row():
         ("--two-daemons --prefill-ranks=2 --decode-ranks=3", "eager (tcp)"),
     ],
 )
+@pytest.mark.slow
 def test_kv_handoff_gives_the_tokens_of_a_single_process(options, path):
     output = python(EXAMPLES / "kv_handoff.py", *MODEL, *options.split())
     assert "all 24 tokens equal" in output
     assert path in output
 
 
+@pytest.mark.slow
 def test_a_second_worker_takes_the_kept_model_and_generates_the_same_tokens():
     output = python(EXAMPLES / "kept_model.py", *MODEL)
     assert re.findall(r"worker \d+ (loaded|took)", output) == ["loaded", "took"]
@@ -91,6 +94,7 @@ def test_weight_sync_gives_the_replicas_the_trainers_logits():
     assert sorted(re.findall(r"has version (\d)", output)) == list("0011")
 
 
+@pytest.mark.slow
 def test_kv_offload_brings_back_the_blocks_while_the_model_runs():
     output = python(EXAMPLES / "kv_offload.py", *MODEL)
     assert "by owner" in output

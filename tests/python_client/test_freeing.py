@@ -79,6 +79,7 @@ def every_kind_of_call(ferry, owner, kind):
     ("carrier", "kind"),
     [("local", "plain"), ("local", "cpu"), ("local", "cuda:0"), ("grpc", "cuda:0")],
 )
+@pytest.mark.slow
 def test_no_success_or_failure_leaves_a_cycle(daemons, far, carrier, kind):
     own_garbage()
     for daemon in daemons:
@@ -199,6 +200,7 @@ def test_a_region_whose_caller_has_given_up_is_closed(monkeypatch):
         assert kept.share()
 
 
+@pytest.mark.slow
 def test_a_bucket_each_step_leaves_nothing_behind():
     def usage():
         with open(f"/proc/{daemon.pid}/maps") as maps:

@@ -70,6 +70,7 @@ def test_closing_succeeds_if_its_refusal_overtakes_the_farewell(daemon, other, w
 @pytest.mark.parametrize(
     ("carrier", "call"), [*(("local", it) for it in CALLS), ("grpc", "put and receive")]
 )
+@pytest.mark.slow
 def test_ctrl_c_leaves_the_client_usable_or_ended(daemon, other, carrier, call, monkeypatch):
     states = set()
     for world in worlds(daemon, carrier, monkeypatch):
@@ -94,6 +95,7 @@ def test_ctrl_c_leaves_the_client_usable_or_ended(daemon, other, carrier, call, 
 
 @pytest.mark.parametrize("carrier", ["local", "grpc"])
 @pytest.mark.parametrize("closing", ["client", "region"])
+@pytest.mark.slow
 def test_a_handler_can_close_at_any_point(daemon, other, carrier, closing, monkeypatch):
     def close():
         world.ferry.close() if closing == "client" else spare.close()

@@ -10,6 +10,7 @@ from tests.support.traffic import Traffic
 
 
 @pytest.mark.parametrize("carrier", ["local", "grpc"])
+@pytest.mark.slow
 def test_an_upgrade_under_traffic_fails_no_transfer(node, far_node, carrier):
     with Traffic([node, far_node], seed=1, carrier=carrier) as traffic:
         for which in [node], [far_node], [node, far_node]:

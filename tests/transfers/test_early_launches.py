@@ -253,6 +253,7 @@ def test_a_preview_moves_nothing_unless_the_same_request_follows(followed_by):
 
 @pytest.mark.parametrize("prepared", [False, True], ids=["fresh", "prepared"])
 @pytest.mark.parametrize("ending", ["revoke", "kill"])
+@pytest.mark.slow
 def test_puts_to_another_node_succeed_only_while_their_bytes_arrive(prepared, ending):
     with (
         checked_daemon() as here,

@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 
 import numpy as np
+import pytest
 
 from tests.conftest import checked_daemon
 from tests.support.hardware import noise
@@ -28,6 +29,7 @@ def test_256_clients_at_once(daemon):
             )
 
 
+@pytest.mark.slow
 def test_16_daemons_all_to_all():
     count, size = 16, 100_000
     with ExitStack() as stack:

@@ -56,6 +56,7 @@ class Trainer:
         return (self.sent() - before) / NBYTES
 
 
+@pytest.mark.slow
 def test_the_trainer_sends_one_copy_and_then_only_what_has_changed(ferry, stack, nodes, device):
     trainer = Trainer(ferry, stack, device=device)
     replicas = [trainer.add_replica(node, device=device) for node in nodes for _ in range(2)]

@@ -292,6 +292,7 @@ def fsdp_rank(run_dir, rank, store):
     os._exit(0)
 
 
+@pytest.mark.slow
 def test_fsdp_over_tensor_parallelism_to_other_dtensors(daemon, stack, tmp_path):
     env = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     arguments = [(daemon.run_dir, rank, str(tmp_path / "store")) for rank in range(4)]
