@@ -1,10 +1,17 @@
-"""The daemons' own CPU time for RDMA, with real pyverbs on a NIC that moves no byte."""
+"""The daemons' own CPU time for RDMA, with real pyverbs on eight NICs that move no byte.
+
+Transfers are kept in flight, as a node that fills its NICs must keep them. A daemon's figure is the
+bytes that it moves in a second of CPU time, counting all of its threads as if they shared one core.
+"""
 
 import os
 import statistics
 import tempfile
-import time
+from collections import deque
+from collections.abc import Iterator
+from itertools import cycle, islice
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import typer
@@ -12,7 +19,25 @@ import typer
 import gpuferry
 from gpuferry.bench.workloads import WORKLOADS
 
-REPEATS, WINDOW, NIC_BYTES_PER_SECOND = 40, 32 << 20, 50e9
+NICS, NODE_BYTES_PER_SECOND, MIB = 8, 400e9, 1 << 20
+
+
+class Case(NamedTuple):
+    """Some rows of a workload's tensor for each transfer."""
+
+    workload: str
+    #: Rows of each transfer, if they are a slice. 0: as the workload chooses them.
+    rows: int
+    at_once: int
+    #: Transfers in each round.
+    count: int
+
+
+CASES = {
+    "bulk": Case("bulk", 0, at_once=NICS, count=200),
+    "kv": Case("kv", 0, at_once=NICS, count=100),
+    "32MiB": Case("bulk", 32 * MIB // WORKLOADS["bulk"].row_bytes, at_once=8 * NICS, count=4000),
+}
 
 
 def cpu_seconds(daemon: gpuferry.Embedded) -> float:
@@ -20,40 +45,62 @@ def cpu_seconds(daemon: gpuferry.Embedded) -> float:
     return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
 
 
-def measure(name: str, here: gpuferry.Embedded, there: gpuferry.Embedded) -> list[float]:
-    """Median seconds of the sender's CPU, the receiver's CPU and the clock."""
-    workload, random, samples = WORKLOADS[name], np.random.default_rng(1), []
-    rows, shape = workload.rows[0], (workload.rows[0], workload.row_bytes)
+def indices(case: Case) -> Iterator[Any]:
+    workload, random = WORKLOADS[case.workload], np.random.default_rng(1)
+    (rows,) = workload.rows
+    if workload.picks:
+        return cycle([random.choice(rows, workload.picks, replace=False) for _ in range(31)])
+    step = case.rows or rows
+    return cycle([slice(first, first + step) for first in range(0, rows, step)])
+
+
+def moved(transfer: gpuferry.Transfer) -> int:
+    receipt = transfer.wait()
+    if receipt.transport != "rdma" or receipt.staged:
+        raise RuntimeError(f"a transfer did not go straight by RDMA: {receipt}")
+    return receipt.nbytes
+
+
+def measure(
+    case: Case, putting: bool, rounds: int, here: gpuferry.Embedded, there: gpuferry.Embedded
+) -> list[float]:
+    """The median bytes for each second of CPU time, at the sender and at the receiver."""
+    workload, chosen, samples = WORKLOADS[case.workload], indices(case), []
+    shape, daemons = (*workload.rows, workload.row_bytes), (here, there)[:: 1 if putting else -1]
     with here.connect() as ferry, there.connect() as owner:
-        mine, owned = ferry.allocate(shape), owner.allocate(shape)
-        theirs = ferry.open(owned.share(write=True))
-        for _ in range(REPEATS):
-            reads, writes = (
-                random.choice(rows, workload.picks, replace=False) if workload.picks else ...
-                for _ in range(2)
-            )
-            before = cpu_seconds(here), cpu_seconds(there), time.perf_counter()
-            ferry.put(mine[reads], theirs[writes], transport="rdma", direct=True).wait()
-            ended = time.perf_counter()
-            samples.append(np.subtract((cpu_seconds(here), cpu_seconds(there), ended), before))
-    return [statistics.median(column) for column in zip(*samples, strict=True)]
-
-
-def main(null_nic: Path = Path("build/null_nic.so")) -> None:
-    with tempfile.TemporaryDirectory() as fifos:
-        os.environ.update(LD_PRELOAD=str(null_nic.resolve(strict=True)), NULL_NIC=fifos)
-        settings = {"spin_seconds": 0, "rdma_window_bytes": WINDOW}
-        with gpuferry.embedded(**settings) as here, gpuferry.embedded(**settings) as there:
-            bulk, kv = (measure(name, here, there) for name in ("bulk", "kv"))
-    nbytes, pieces = WORKLOADS["kv"].nbytes, WORKLOADS["kv"].picks
-    windows = nbytes // WINDOW
-    print(f"a 400 Gb/s NIC takes {1e6 * WINDOW / NIC_BYTES_PER_SECOND:.0f} us for a window")
-    for side, one, many in zip(("sender", "receiver"), bulk, kv, strict=False):
-        print(
-            f"{side:9} {1e6 * one / windows:4.0f} us a window of bulk, {1e6 * many / windows:4.0f} "
-            f"of kv: {1e9 * (many - one) / pieces:.0f} ns more for each piece"
+        mine = ferry.allocate(shape)
+        theirs = ferry.open((owned := owner.allocate(shape)).share(write=True))
+        start, source, destination = (
+            (ferry.put, mine, theirs) if putting else (ferry.get, theirs, mine)
         )
-    print(f"by the clock: bulk {nbytes / bulk[2] / 1e9:.0f} GB/s, kv {nbytes / kv[2] / 1e9:.0f}")
+        for _ in range(1 + rounds):  # The first registers memory and opens queue pairs.
+            before, nbytes = [cpu_seconds(it) for it in daemons], 0
+            running: deque[gpuferry.Transfer] = deque()
+            for reads, writes in islice(zip(chosen, chosen, strict=True), case.count):
+                if len(running) == case.at_once:
+                    nbytes += moved(running.popleft())
+                running.append(start(source[reads], destination[writes]))
+            nbytes += sum(map(moved, running))
+            samples.append(nbytes / np.subtract([cpu_seconds(it) for it in daemons], before))
+        owned.close()
+    return [statistics.median(column) for column in zip(*samples[1:], strict=True)]
+
+
+def main(
+    null_nic: Path = Path("build/null_nic.so"), only: str = ",".join(CASES), rounds: int = 5
+) -> None:
+    with tempfile.TemporaryDirectory() as queues:
+        preload = str(null_nic.resolve(strict=True))
+        os.environ.update(LD_PRELOAD=preload, NULL_NIC=queues, NULL_NIC_COUNT=str(NICS))
+        # Polling would count as work.
+        with gpuferry.embedded(spin_seconds=0) as here, gpuferry.embedded(spin_seconds=0) as there:
+            print(f"GB/s on one core, and the share of it that {NICS} NICs of 400 Gb/s would take")
+            print(f"{'':10} {'sender':>12} {'receiver':>12}")
+            for name in only.split(","):
+                for call in "put", "get":
+                    rates = measure(CASES[name], call == "put", rounds, here, there)
+                    cells = (f"{it / 1e9:6.0f} {NODE_BYTES_PER_SECOND / it:5.0%}" for it in rates)
+                    print(f"{name:6} {call}", *cells, flush=True)
 
 
 if __name__ == "__main__":
