@@ -21,7 +21,7 @@ every transfer on the link that results. All of it goes to one port:
    socket is closed, and the dialer opens another.
 5. For RDMA, a window's receiver opens an RC queue pair with three Pairing
    messages. A Grant on it names memory, which the sender fills with WRITEs;
-   the last carries the low 31 bits of the serial as immediate data. To stop
+   the last is empty, and carries the low 31 bits of the serial as immediate data. To stop
    a window, either end resets its queue pair and says `broken`. A sender
    answers `broken` in kind, and only then may the receiver's number be reused.
 6. The eager socket carries frames like the message socket's: those whose payload has
@@ -609,6 +609,10 @@ class Offer(google.protobuf.message.Message):
     PLAN_FIELD_NUMBER: builtins.int
     EXPECTED_FIELD_NUMBER: builtins.int
     LABEL_FIELD_NUMBER: builtins.int
+    GRANT_FIELD_NUMBER: builtins.int
+    WANTS_STANDING_FIELD_NUMBER: builtins.int
+    PREPARED_FIELD_NUMBER: builtins.int
+    STANDING_FIELD_NUMBER: builtins.int
     put: builtins.bool
     """Whether bytes go to the owner."""
     nbytes: builtins.int
@@ -645,6 +649,14 @@ class Offer(google.protobuf.message.Message):
     """
     label: builtins.str
     """As in Transfer."""
+    wants_standing: builtins.int
+    """With a put: the dialer would like a Standing with this purpose."""
+    prepared: builtins.bool
+    """With that: all its puts for that purpose have this very side at the owner."""
+    standing: builtins.int
+    """The put is being written to the start of the Standing on this channel, with the offer's id as
+    its serial. If that channel has been closed, the owner grants the put as any other.
+    """
     @property
     def steps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Step]:
         """The owner's side."""
@@ -656,6 +668,13 @@ class Offer(google.protobuf.message.Message):
     @property
     def expected(self) -> global___Expected:
         """Instead of steps."""
+
+    @property
+    def grant(self) -> global___Grant:
+        """With a get whose last verdict had `distances`: a grant of all of it, by RDMA. An owner that
+        uses it sends no CUE_ACCEPT, unless the channel breaks or the dialer says CUE_GO. One that sends
+        CUE_ACCEPT without closing that channel has written nothing.
+        """
 
     def __init__(
         self,
@@ -679,9 +698,13 @@ class Offer(google.protobuf.message.Message):
         plan: builtins.int = ...,
         expected: global___Expected | None = ...,
         label: builtins.str = ...,
+        grant: global___Grant | None = ...,
+        wants_standing: builtins.int = ...,
+        prepared: builtins.bool = ...,
+        standing: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_notify", b"_notify", "expected", b"expected", "indexed", b"indexed", "notify", b"notify"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_notify", b"_notify", "client", b"client", "direct", b"direct", "eager", b"eager", "expected", b"expected", "held", b"held", "indexed", b"indexed", "label", b"label", "nbytes", b"nbytes", "notify", b"notify", "offset", b"offset", "part", b"part", "plan", b"plan", "priority", b"priority", "put", b"put", "staged", b"staged", "steps", b"steps", "tenant", b"tenant", "token", b"token", "transport", b"transport"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_notify", b"_notify", "expected", b"expected", "grant", b"grant", "indexed", b"indexed", "notify", b"notify"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_notify", b"_notify", "client", b"client", "direct", b"direct", "eager", b"eager", "expected", b"expected", "grant", b"grant", "held", b"held", "indexed", b"indexed", "label", b"label", "nbytes", b"nbytes", "notify", b"notify", "offset", b"offset", "part", b"part", "plan", b"plan", "prepared", b"prepared", "priority", b"priority", "put", b"put", "staged", b"staged", "standing", b"standing", "steps", b"steps", "tenant", b"tenant", "token", b"token", "transport", b"transport", "wants_standing", b"wants_standing"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_notify", b"_notify"]) -> typing.Literal["notify"] | None: ...
 
 global___Offer = Offer
@@ -727,6 +750,42 @@ class Grant(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["addresses", b"addresses", "begin", b"begin", "berth", b"berth", "end", b"end", "keys", b"keys", "serial", b"serial", "sizes", b"sizes"]) -> None: ...
 
 global___Grant = Grant
+
+@typing.final
+class Standing(google.protobuf.message.Message):
+    """From the owner: a grant for one put after another, on a queue pair of its own. After a put's
+    success it may be used again. It ends when either end closes the queue pair.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PURPOSE_FIELD_NUMBER: builtins.int
+    GRANT_FIELD_NUMBER: builtins.int
+    BUFFERED_FIELD_NUMBER: builtins.int
+    NOTIFY_BYTES_FIELD_NUMBER: builtins.int
+    purpose: builtins.int
+    """As in Offer.wants_standing."""
+    buffered: builtins.bool
+    """It is a buffer, for any put that fits. Otherwise it is the side of a prepared put."""
+    notify_bytes: builtins.int
+    """For such a side: the longest notification that a put may have. Left out: none."""
+    @property
+    def grant(self) -> global___Grant:
+        """It begins at 0, and has no serial."""
+
+    def __init__(
+        self,
+        *,
+        purpose: builtins.int = ...,
+        grant: global___Grant | None = ...,
+        buffered: builtins.bool = ...,
+        notify_bytes: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_notify_bytes", b"_notify_bytes", "grant", b"grant", "notify_bytes", b"notify_bytes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_notify_bytes", b"_notify_bytes", "buffered", b"buffered", "grant", b"grant", "notify_bytes", b"notify_bytes", "purpose", b"purpose"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_notify_bytes", b"_notify_bytes"]) -> typing.Literal["notify_bytes"] | None: ...
+
+global___Standing = Standing
 
 @typing.final
 class Verdict(google.protobuf.message.Message):
@@ -818,9 +877,11 @@ class PeerMessage(google.protobuf.message.Message):
     FORGET_FIELD_NUMBER: builtins.int
     LEAVING_FIELD_NUMBER: builtins.int
     LEASE_FIELD_NUMBER: builtins.int
+    STANDING_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
     DISTANCES_FIELD_NUMBER: builtins.int
     SERVED_FIELD_NUMBER: builtins.int
+    STAGED_FIELD_NUMBER: builtins.int
     id: builtins.int
     """The dialer's number for the transfer. Its upper half is random for each link, so that it can
     name the transfer in both nodes' listings.
@@ -839,10 +900,13 @@ class PeerMessage(google.protobuf.message.Message):
     """With broken: what failed, unless the channel was only closed to stop a transfer."""
     distances: builtins.bytes
     """With a put's offer or a get's acceptance: for each of the sender's ports, one byte that grows
-    with its distance from the memory. 255: it must not be used.
+    with its distance from the memory. 255: it must not be used. With a get's verdict: the same,
+    and the next such get may have Offer.grant.
     """
     served: builtins.bool
     """Likewise: the sender's bytes come from a client's thread, which may stall. Grant sparingly."""
+    staged: builtins.bool
+    """Likewise: by RDMA the sender's bytes pass through its buffers, so short windows suit it."""
     @property
     def offer(self) -> global___Offer:
         """From the dialer."""
@@ -863,6 +927,10 @@ class PeerMessage(google.protobuf.message.Message):
     def lease(self) -> global___LeaseNews:
         """From either."""
 
+    @property
+    def standing(self) -> global___Standing:
+        """From the owner, if an offer has asked for it."""
+
     def __init__(
         self,
         *,
@@ -876,12 +944,14 @@ class PeerMessage(google.protobuf.message.Message):
         forget: builtins.int = ...,
         leaving: builtins.bool = ...,
         lease: global___LeaseNews | None = ...,
+        standing: global___Standing | None = ...,
         failure: builtins.str = ...,
         distances: builtins.bytes = ...,
         served: builtins.bool = ...,
+        staged: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["broken", b"broken", "content", b"content", "cue", b"cue", "forget", b"forget", "grant", b"grant", "lease", b"lease", "leaving", b"leaving", "offer", b"offer", "pairing", b"pairing", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["broken", b"broken", "content", b"content", "cue", b"cue", "distances", b"distances", "failure", b"failure", "forget", b"forget", "grant", b"grant", "id", b"id", "lease", b"lease", "leaving", b"leaving", "offer", b"offer", "pairing", b"pairing", "served", b"served", "verdict", b"verdict"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["content", b"content"]) -> typing.Literal["offer", "grant", "cue", "verdict", "broken", "pairing", "forget", "leaving", "lease"] | None: ...
+    def HasField(self, field_name: typing.Literal["broken", b"broken", "content", b"content", "cue", b"cue", "forget", b"forget", "grant", b"grant", "lease", b"lease", "leaving", b"leaving", "offer", b"offer", "pairing", b"pairing", "standing", b"standing", "verdict", b"verdict"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["broken", b"broken", "content", b"content", "cue", b"cue", "distances", b"distances", "failure", b"failure", "forget", b"forget", "grant", b"grant", "id", b"id", "lease", b"lease", "leaving", b"leaving", "offer", b"offer", "pairing", b"pairing", "served", b"served", "staged", b"staged", "standing", b"standing", "verdict", b"verdict"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["content", b"content"]) -> typing.Literal["offer", "grant", "cue", "verdict", "broken", "pairing", "forget", "leaving", "lease", "standing"] | None: ...
 
 global___PeerMessage = PeerMessage
