@@ -29,14 +29,16 @@ class Case(NamedTuple):
     #: Rows of each transfer, if they are a slice. 0: as the workload chooses them.
     rows: int
     at_once: int
-    #: Transfers in each round.
-    count: int
+    #: In each round.
+    transfers: int
 
 
 CASES = {
-    "bulk": Case("bulk", 0, at_once=NICS, count=200),
-    "kv": Case("kv", 0, at_once=NICS, count=100),
-    "32MiB": Case("bulk", 32 * MIB // WORKLOADS["bulk"].row_bytes, at_once=8 * NICS, count=4000),
+    "bulk": Case("bulk", 0, at_once=NICS, transfers=200),
+    "kv": Case("kv", 0, at_once=NICS, transfers=100),
+    "32MiB": Case(
+        "bulk", 32 * MIB // WORKLOADS["bulk"].row_bytes, at_once=8 * NICS, transfers=4000
+    ),
 }
 
 
@@ -76,7 +78,7 @@ def measure(
         for _ in range(1 + rounds):  # The first registers memory and opens queue pairs.
             before, nbytes = [cpu_seconds(it) for it in daemons], 0
             running: deque[gpuferry.Transfer] = deque()
-            for reads, writes in islice(zip(chosen, chosen, strict=True), case.count):
+            for reads, writes in islice(zip(chosen, chosen, strict=True), case.transfers):
                 if len(running) == case.at_once:
                     nbytes += moved(running.popleft())
                 running.append(start(source[reads], destination[writes]))

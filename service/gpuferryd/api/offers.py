@@ -26,7 +26,9 @@ from gpuferryd.runtime.failures import as_error
 from gpuferryd.transports.link import lease_news
 from gpuferryd.transports.link.compact import OFFER, SUCCEEDED
 from gpuferryd.transports.link.eager import EAGER, EagerTarget
+from gpuferryd.transports.link.given_grants import GivenGrants
 from gpuferryd.transports.link.link import Link
+from gpuferryd.transports.link.one_window import OneWindowTarget
 from gpuferryd.transports.link.target import Target, Verdicts, WindowedTarget
 from gpuferryd.transports.staging.eager import EAGER_BYTES, NO_PAYLOAD, Payload
 from gpuferryd.transports.staging.windows import Staging
@@ -49,7 +51,7 @@ class Offers:
         self._settings, self._staging, self._link = node.settings, staging, link
         self._transfers = PeerTransfers(node, Verdicts(link), link.hears_leaving)
         self._inline, self.inbox = staging.inline, staging.inline.inbox
-        self._all_transfers = node.transfers
+        self._all_transfers, self._given = node.transfers, GivenGrants(link, staging)
         #: By all that a compact offer says but its number, its client and its values.
         self._templates: dict[object, _Known] = {}
         self._holders = RemoteHolders(node.registry.tokens, self._tell_lease)
@@ -79,11 +81,14 @@ class Offers:
         target: Target
         if offer.eager:
             target = EagerTarget(self._link, self._staging, transfer, offer.put, payload, False)
+        elif self._link.one_window:
+            target = OneWindowTarget(self._link, self._staging, self._given, transfer, message)
         else:
             target = WindowedTarget(self._link, self._staging, transfer, message)
         try:
             transfer.about.label = checked_label(offer.label)
-            self._check_room(transfer)
+            if not target.was_checked_in_advance:
+                self._check_room(transfer)
             if priority := offer.priority:
                 transfer.priority = checked_priority(priority)
             transfer.direct, transfer.transport = offer.direct, offer.transport

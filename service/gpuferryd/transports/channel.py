@@ -6,6 +6,8 @@ Fabric            one for each daemon: its NICs, or the kernel's sockets
 Endpoint          one for each link: that fabric's connections with one peer
 TransferChannels  one for each transfer: which of those connections suit its memory, and how
 Channel           one socket or queue pair, lent to one window at a time
+
+A fabric may also have `OneWindowChannels`, for transfers that are a single window.
 """
 
 import socket
@@ -16,12 +18,14 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.core.planning.plan import Piece, ScatterList, TransferSide
-from gpuferryd.core.transfers.pools import Pool
+from gpuferryd.core.transfers.pools import Pool, StallTracker
 from gpuferryd.core.transfers.transfer import Route, Transfer
 from gpuferryd.transports.records import Ciphers
 
 #: How long dialling and handshakes may take, unless peer_timeout is shorter.
 SETUP_SECONDS = 5.0
+#: The most standing grants on one link.
+MOST_STANDING = 80
 
 #: Opens a further socket of a link. It takes whether bytes will come in on it, and its number.
 Dial: TypeAlias = Callable[[bool, int], Awaitable[tuple[socket.socket, Ciphers]]]
@@ -43,6 +47,10 @@ class Channel(Protocol):
     """
 
     number: int
+
+    @property
+    def numa_node(self) -> int | None:
+        """Where its staging had best lie, if that is known."""
 
     @property
     def pool(self) -> Pool[Any]:
@@ -128,7 +136,7 @@ class TransferChannels(ABC):
         """Why `take` has given nothing, or its channels have failed."""
 
     @abstractmethod
-    def window_end(self, begin: int, end: int, staged: bool) -> int:
+    def window_end(self, channel: Any, begin: int, end: int, staged: bool) -> int:
         """How much of a window one grant can cover. It is about to be granted."""
 
     @abstractmethod
@@ -149,8 +157,100 @@ class TransferChannels(ABC):
         """None if it has been closed."""
 
 
+#: Told whether a window has moved. If it has not, its memory is quiet, and its channel closed.
+Moved: TypeAlias = Callable[[bool], None]
+
+
+class Window(ABC):
+    """All of a transfer on one channel. It owns its registrations until `close`."""
+
+    route: Route
+
+    @abstractmethod
+    def close(self, declined: bool = False) -> None:
+        """Fence it if it is still moving, unless the sender has `declined` its grant.
+
+        Its `Moved` is not called after this.
+        """
+
+
+class StandingChannel(ABC):
+    """A channel that belongs to one standing grant, at its receiver, until `close`."""
+
+    route: Route
+    numa_node: int | None
+    #: Called soon after it has closed, for whatever reason.
+    on_closed: Callable[[], None]
+
+    @abstractmethod
+    async def grant(self, holder: Transfer, side: TransferSide, grant: pb.Grant) -> bool:
+        """Complete a grant of a side, unless it cannot reach that, and await the first write."""
+
+    @abstractmethod
+    def follow(self, transfer: Transfer, serial: int, moved: Moved) -> None:
+        """The sender says that it has made a write with this serial."""
+
+    @abstractmethod
+    def renew(self) -> None:
+        """Await another write."""
+
+    @abstractmethod
+    def is_contended(self) -> bool:
+        """Whether writes that take no turn would now be unfair to others."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class OneWindowChannels(ABC):
+    """The fast path of a fabric, on callbacks, for memory that it reaches with no staging.
+
+    Whatever would take slow set-up gives None, and nothing has then begun.
+    """
+
+    #: Its fabric's, and the size of the largest such transfer.
+    name: str
+    largest: int
+
+    @abstractmethod
+    def introduce(self, transfer: Transfer, side: TransferSide, receiving: bool) -> bytes | None:
+        """A side's `PeerMessage.distances`, if it suits this path."""
+
+    @abstractmethod
+    def send(
+        self, transfer: Transfer, side: TransferSide, ours: bytes, grant: pb.Grant, moved: Moved
+    ) -> Window | None:
+        """Write a side into the start of a grant. `ours` is what `introduce` has given."""
+
+    @abstractmethod
+    def receive(
+        self,
+        transfer: Transfer,
+        side: TransferSide,
+        distances: tuple[bytes, bytes],
+        stalls: StallTracker,
+        grant: pb.Grant,
+        granted: Callable[[], None],
+        moved: Moved,
+    ) -> Window | None:
+        """Take a turn and a channel, complete the grant, and call `granted` to have it sent.
+
+        That may be before this returns. `distances` are ours and the sender's.
+        """
+
+    @abstractmethod
+    async def stand(self, holder: Transfer, ours: bytes, theirs: bytes) -> StandingChannel | None:
+        """With no distances of `ours`, any NIC will do on this node."""
+
+    @abstractmethod
+    def sending_channel(self, number: int) -> Channel | None:
+        """None if it has been closed."""
+
+
 class Endpoint(ABC):
     """One fabric's side of one link. It owns that link's channels until `close`."""
+
+    one_window: OneWindowChannels | None = None
 
     @abstractmethod
     def for_transfer(

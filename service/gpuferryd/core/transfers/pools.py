@@ -17,7 +17,7 @@ from time import perf_counter
 from typing import Any, Generic, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
-from gpuferry.errors import Cancelled, Error
+from gpuferry.errors import Cancelled
 from gpuferryd.core.transfers.about import Wait
 from gpuferryd.core.transfers.transfer import Route, Transfer
 from gpuferryd.runtime.failures import drop_frames
@@ -141,6 +141,15 @@ class Pool(Generic[T]):
         return item
 
     async def _wait(self, transfer: Transfer, nbytes: int) -> T:
+        turn = self.join_queue(transfer, nbytes)
+        try:
+            with transfer.waiting(_TURN):
+                return await transfer.unless_stopped(turn)
+        finally:
+            self.leave_queue(transfer, nbytes, served=not turn.cancelled())
+
+    def join_queue(self, transfer: Transfer, nbytes: int) -> "asyncio.Future[T]":
+        """After `try_take` has failed. Call `leave_queue` once the result is done or cancelled."""
         flow = transfer.flow()
         queue = self._queues.get(flow.share) or self._queues.setdefault(flow.share, _Queue())
         if not queue.waiting:
@@ -151,16 +160,15 @@ class Pool(Generic[T]):
         heapq.heappush(queue.waiting, (finish, next(self._arrivals), nbytes, turn))
         self._waiting_for[transfer.waits_for] += 1
         self._watch()
-        try:
-            with transfer.waiting(_TURN):
-                return await transfer.unless_stopped(turn)
-        except Error:
-            queue.finishes[flow] -= nbytes / flow.weight  # The flow is not charged for it.
-            raise
-        finally:
-            self._waiting_for[transfer.waits_for] -= 1
-            if not self._waiting_for[transfer.waits_for]:
-                del self._waiting_for[transfer.waits_for]
+        return turn
+
+    def leave_queue(self, transfer: Transfer, nbytes: int, served: bool) -> None:
+        if not served:  # The flow is not charged for it.
+            flow = transfer.flow()
+            self._queues[flow.share].finishes[flow] -= nbytes / flow.weight
+        self._waiting_for[transfer.waits_for] -= 1
+        if not self._waiting_for[transfer.waits_for]:
+            del self._waiting_for[transfer.waits_for]
 
     def _watch(self) -> None:
         if self._waiting_for and not self._watching:

@@ -182,6 +182,10 @@ class Transfer:
         other.transfers.add(self)
         return True
 
+    @property
+    def accesses(self) -> "Sequence[Access]":
+        return self._accesses
+
     def set_flag(self) -> None:
         """Do what a GPU does with `flag`, for a success that `end` is about to report."""
         if self.flag:

@@ -34,9 +34,10 @@ from gpuferryd.transports.link import lease_news
 from gpuferryd.transports.link.compact import OfferLayout
 from gpuferryd.transports.link.eager import EAGER, EagerInitiator
 from gpuferryd.transports.link.eager_socket import HEADER
-from gpuferryd.transports.link.initiator import WindowedInitiator
+from gpuferryd.transports.link.initiator import WindowedInitiator, other_side
 from gpuferryd.transports.link.inline_put import SOON_SENT, InlinePuts, InlineReplay
 from gpuferryd.transports.link.link import Link, LinkContext
+from gpuferryd.transports.link.one_window import OneWindowInitiator
 from gpuferryd.transports.link.peer import Peer
 from gpuferryd.transports.link.returns import Returns
 from gpuferryd.transports.link.send_buffer import SendBuffer
@@ -187,8 +188,7 @@ class Dialer(Network):
         return bool(peer and peer.link and peer.link.short_offers)
 
     async def keep(self, plan: RemotePlan) -> RemotePlan:
-        number = next(self._plan_numbers) if plan.steps else 0
-        return plan._replace(ours=plan.ours.simplified(), number=number)
+        return plan._replace(ours=plan.ours.simplified(), number=next(self._plan_numbers))
 
     async def record(
         self, client: Client, plan: RemotePlan, flag: int, value: int
@@ -197,6 +197,8 @@ class Dialer(Network):
 
     def drop(self, plan: RemotePlan) -> None:
         peer = self.peers.get(plan.address)
+        if peer and peer.link and peer.link.standing:
+            peer.link.standing.drop(plan.number)
         if peer and peer.link and peer.link.plans.pop(plan.number, None) is not None:
             peer.link.send(pb.PeerMessage(forget=plan.number))
 
@@ -219,8 +221,22 @@ class Dialer(Network):
             offer.id, offer.offer.eager = next(link.numbers), True
             EagerInitiator(link, self._staging, transfer, plan, offer.id, offer).start()
         else:
-            return False
+            return self._start_one_window(link, transfer, plan)
         return True
+
+    def _start_one_window(self, link: Link, transfer: Transfer, plan: RemotePlan) -> bool:
+        channels, held, receiving = link.one_window, link.standing, not plan.putting
+        if not (channels and held and transfer.transport in ("", channels.name)):
+            return False
+        if transfer.failure or not (ours := channels.introduce(transfer, plan.ours, receiving)):
+            return False
+        if receiving:
+            plan.ours.check_writable()
+            if other_side(plan) not in held.distances:
+                return False
+        offer = _offer(link, transfer, plan)
+        initiator = OneWindowInitiator(link, self._staging, transfer, plan, ours, offer)
+        return initiator.start(channels, held)
 
     def inline_put(self, like: RemotePlan, client: Client) -> InlinePut:
         return InlinePuts(self.peers, self._staging, like, client)
@@ -230,7 +246,9 @@ class Dialer(Network):
         # A large transfer is offered before its preconditions hold, so that the other node plans
         # meanwhile, and can end it if its token is revoked. A small one waits here instead, since
         # its bytes go with the offer. One in between waits here only for a moment.
-        if (waits := transfer.preconditions) and _suits_eager(link, transfer, plan):
+        if (waits := transfer.preconditions) and (
+            _suits_eager(link, transfer, plan) or _needs_no_grant(link, transfer, plan)
+        ):
             small = transfer.nbytes <= SMALL_COPY_BYTES
             if small or await waits.settle_within(_MOMENT_SECONDS):
                 await transfer.wait_for_preconditions()
@@ -245,7 +263,8 @@ class Dialer(Network):
         offer = _offer(link, transfer, plan)
         link.users += 1
         try:
-            return await WindowedInitiator(link, self._staging, transfer, plan).run(offer)
+            number = next(link.numbers)
+            return await WindowedInitiator(link, self._staging, transfer, plan, number).run(offer)
         finally:
             link.users -= 1
 
@@ -310,6 +329,14 @@ def _suits_eager(link: Link, transfer: Transfer, plan: RemotePlan) -> bool:
     said = len(plan.indexed.indices if plan.indexed else plan.steps)
     fits = size <= link.largest_eager and said + len(transfer.notification or b"") <= _SHORT
     return fits and fastest == name and link.eager_socket is not None
+
+
+def _needs_no_grant(link: Link, transfer: Transfer, plan: RemotePlan) -> bool:
+    """Whether it may, once it has nothing else to wait for; see `held_grants.py`."""
+    channels = link.one_window
+    if not (channels and transfer.transport in ("", channels.name)):
+        return False
+    return 0 < transfer.nbytes <= (channels.largest if plan.number else INLINE_BYTES)
 
 
 def _offer(link: Link, transfer: Transfer, plan: RemotePlan) -> pb.PeerMessage:

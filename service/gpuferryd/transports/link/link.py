@@ -31,6 +31,7 @@ from gpuferryd.runtime.scanning import leading_number
 from gpuferryd.transports.channel import Endpoint, Fabric
 from gpuferryd.transports.link import compact, lease_news
 from gpuferryd.transports.link.eager_socket import HEADER, HEARTBEAT, EagerSocket, Listener
+from gpuferryd.transports.link.held_grants import HeldGrants
 from gpuferryd.transports.records import Ciphers
 from gpuferryd.transports.staging.eager import NO_PAYLOAD, Payload
 from gpuferryd.transports.staging.inline import PinnedInbox
@@ -144,6 +145,10 @@ class Link(asyncio.Protocol):
                     self.skipped[fabric.name] = str(error)
         if not self.endpoints:
             raise Unsupported(", and ".join(reversed(self.unavailable.values())))
+        #: The fast path of the fastest fabric, if it has one.
+        self.one_window = next(iter(self.endpoints.values())).one_window
+        #: What the peer has granted in advance, if we have dialled.
+        self.standing = HeldGrants(poller, self.one_window) if self.one_window else None
         self._stalls: WeakValueDictionary[object, StallTracker] = WeakValueDictionary()
         #: The running transfers, by their numbers on this link.
         self.exchanges: dict[int, Exchange] = {}
@@ -201,7 +206,9 @@ class Link(asyncio.Protocol):
 
     def stalls(self, key: object) -> StallTracker:
         """One for each of the peer's clients or regions, for as long as a transfer uses it."""
-        return self._stalls.setdefault(key, StallTracker(Wait("peer", f"peer {self.name}")))
+        if not (found := self._stalls.get(key)):
+            found = self._stalls[key] = StallTracker(Wait("peer", f"peer {self.name}"))
+        return found
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         if self.lost or self._transport:
@@ -431,6 +438,8 @@ class Link(asyncio.Protocol):
             self.ending.set_result(None)
             self.on_leaving()
             self.poller.loop.call_later(_LEAVING_PERIOD, self._retire_once_idle)
+        elif kind == "standing" and self.standing and self.dialled:
+            self.standing.add(message.standing)
         elif kind in ("broken", "pairing"):
             for endpoint in self.endpoints.values():
                 endpoint.hear(kind, message)
@@ -487,7 +496,7 @@ class Link(asyncio.Protocol):
         self.on_lost(error)
         # These refer to us.
         self.on_lost, self.on_leaving = lambda error: None, lambda: None
-        self.offers, self.endpoints = None, {}
+        self.offers, self.endpoints, self.one_window, self.standing = None, {}, None, None
 
 
 keep_old_names(__name__)

@@ -8,23 +8,22 @@ import asyncio
 from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial, reduce
-from typing import Any
 
 from gpuferry.errors import Unavailable, Unsupported, again
 from gpuferry.v1 import peer_pb2 as pb
-from gpuferryd.core.memory.device import Buffer, Mapping
-from gpuferryd.core.planning.plan import Piece, ScatterList, TransferSide
+from gpuferryd.core.memory.device import Buffer, Gpu, Mapping
+from gpuferryd.core.planning.plan import ScatterList, TransferSide
 from gpuferryd.core.transfers.pools import Attempt, Pool, StallTracker
 from gpuferryd.core.transfers.transfer import Route, Transfer
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.transports.channel import Channel, TransferChannels
 from gpuferryd.transports.link.link import Link
+from gpuferryd.transports.link.routes import route_of
+from gpuferryd.transports.link.window_buffers import Lent, WindowBuffers, addressing, borrow
 from gpuferryd.transports.staging.windows import BUFFER_BYTES, Staging, even_size, run_windows
 
 # More than any receiver has channels, with room for windows that it has granted again.
 _MOST_PUSHES = 2048
-# Paths that a receipt leaves out if it has another to name.
-_PLAIN_PATHS = "sockets", "verbs"
 
 
 class Pipeline:
@@ -62,7 +61,8 @@ class Pipeline:
         self.pushed = 0
         self._pushes: set[asyncio.Task[None]] = set()
         #: Each way that a window has gone.
-        self._routes = {Route("", "none"): None}
+        self.routes: dict[Route, None] = {}
+        self._buffers = WindowBuffers(staging, side, outward=not receiving)
         self._skipped = {} if transfer.transport else link.skipped
         for name, reason in self._skipped.items():
             # Both ends know the reason, so the target's verdict need not repeat it.
@@ -104,19 +104,10 @@ class Pipeline:
 
     def route(self, verdict: pb.Verdict | None = None) -> Route:
         """How our side went, and with the target's verdict how both did."""
-        route = reduce(Route.joined, self._routes)
-        if verdict:
-            reasons = (verdict.staged or verdict.reason)[:2000].split("; ")
-            new = (f"at the peer, {r}" for r in reasons if r and r not in route.reason)
-            route = route.joined(Route("", verdict.path[:99], bool(verdict.staged), "; ".join(new)))
-        paths = [path for path in route.path.split("+") if path != "none"] or ["none"]
-        return route._replace(
-            transport="+".join(sorted(route.transport.split("+"))) or self._fabrics[0].name,
-            path="+".join([path for path in paths if path not in _PLAIN_PATHS] or paths),
-        )
+        return route_of(tuple(self.routes), self._fabrics[0].name, verdict)
 
     def _fell_back(self, to: TransferChannels, reason: str, cause: str) -> None:
-        self._routes[Route(to.name, "", False, reason, frozenset({cause}))] = None
+        self.routes[Route(to.name, "", False, reason, frozenset({cause}))] = None
 
     def _rule_out(self, fabric: TransferChannels, channel: Channel, reason: str) -> None:
         fabric.rule_out(channel, reason)
@@ -128,15 +119,25 @@ class Pipeline:
     def _where(self, begin: int, end: int) -> Iterable[ScatterList]:
         return (pieces for _, pieces in self._side.scatter_lists(begin, end))
 
-    async def _buffer_keys(
-        self, fabric: TransferChannels, channel: Channel, buffer: Mapping, held: ExitStack
-    ) -> tuple[bool, Any]:
-        """Whether a channel can reach a staging buffer, and by what keys. If not, it is useless."""
-        whole = Piece(buffer, buffer.address, buffer.size)
-        route, keys = await fabric.buffer_addressing(channel, whole, held)
-        if route.staged:
-            self._rule_out(fabric, channel, route.reason)
-        return not route.staged, keys
+    async def _buffer(
+        self,
+        attempt: Attempt,
+        fabric: TransferChannels,
+        channel: Channel,
+        window: tuple[int, int],
+        route: Route,
+        own: tuple[Mapping, Pool[Buffer]] | None,
+        held: ExitStack,
+    ) -> Lent | None:
+        """The device's `own`, or else a shared one. A channel that cannot reach it is useless."""
+        if own:
+            lent = Lent(own[0], [own[1]], await addressing(fabric, channel, own[0], held), route)
+        else:
+            lent = await self._buffers.shared(attempt, fabric, channel, window, route, held)
+        if lent.addressing.route.staged:
+            self._rule_out(fabric, channel, lent.addressing.route.reason)
+            return None
+        return lent
 
     # The receiver.
 
@@ -186,29 +187,30 @@ class Pipeline:
 
     async def _receive_once(self, begin: int, end: int, failures: int, attempt: Attempt) -> int:
         """Receive as much of a window as one channel can take. Returns how far that went."""
-        end, own_pool = self._side.next_buffer(begin, end, outward=False)
-        pool = own_pool or self._staging.receiving
+        end, pool = self._side.next_buffer(begin, end, outward=False)
         # A device's own buffer is taken before the channel, since its wait may stall, and nothing
         # shared may be held meanwhile. A shared buffer is taken after the channel, so that one peer
         # never holds more of those than it has channels.
         with ExitStack() as held:
-            buffer = await _borrow(pool, attempt, end - begin, held) if own_pool else None
+            own = await borrow(pool, attempt, end - begin, held) if pool else None
+            buffer = None
             with ExitStack() as holding_channel:
-                with attempt.holding([pool] if buffer else []):
+                with attempt.holding([pool] if pool else []):
                     fabric, channel = await self._take(attempt, end - begin, failures)
                     holding_channel.callback(channel.release)
                 route, keys = await fabric.addressing(channel)
                 if route.staged and attempt.direct:
                     self._rule_out(fabric, channel, route.reason)
                     return begin
-                end = fabric.window_end(begin, end, route.staged)
+                end = fabric.window_end(channel, begin, end, route.staged)
                 where, pools = self._where(begin, end), [channel.pool]
                 if route.staged:
-                    buffer = buffer or await _borrow(pool, attempt, end - begin, held)
-                    reachable, keys = await self._buffer_keys(fabric, channel, buffer, held)
-                    if not reachable:
+                    window = begin, end
+                    lent = await self._buffer(attempt, fabric, channel, window, route, own, held)
+                    if not lent:
                         return begin
-                    where, pools = [ScatterList(buffer.address, end - begin)], [*pools, pool]
+                    buffer, keys, route = lent.buffer, lent.addressing.keys, lent.route
+                    where, pools = [ScatterList(buffer.address, end - begin)], pools + lent.pools
                 message = pb.PeerMessage(id=self._number)
                 grant = message.grant
                 grant.begin, grant.end, grant.berth = begin, end, channel.number
@@ -218,8 +220,10 @@ class Pipeline:
                         return begin
                 self._stalls.answered()
             if buffer:
+                if isinstance(buffer.device, Gpu):
+                    buffer.device.flush_remote_writes()
                 await self._staging.pack(attempt, self._side, begin, end, buffer, outward=False)
-        self._routes[route] = None
+        self.routes[route] = None
         return end
 
     # The sender.
@@ -242,8 +246,8 @@ class Pipeline:
             route, keys = await fabric.addressing(channel)
             if route.staged and transfer.direct:
                 return self._rule_out(fabric, channel, route.reason)
-            self._routes[route] = None
             if not route.staged:
+                self.routes[route] = None
                 self.pushed += end - begin
                 await channel.send(transfer, grant, begin, keys, self._where(begin, end))
                 transfer.moved = self.pushed
@@ -251,7 +255,7 @@ class Pipeline:
             step = even_size(end - begin, 1, BUFFER_BYTES)
             while begin < end:
                 stop = min(end, begin + step)
-                once = partial(self._push_staged, fabric, channel, grant, begin, stop)
+                once = partial(self._push_staged, fabric, channel, grant, route, begin, stop)
                 sent = await self._stalls.attempt(transfer, once)
                 begin, transfer.moved = end if sent is None else sent, self.pushed
         except Exception as error:
@@ -262,20 +266,23 @@ class Pipeline:
         fabric: TransferChannels,
         channel: Channel,
         grant: pb.Grant,
+        route: Route,
         begin: int,
         end: int,
         attempt: Attempt,
     ) -> int | None:
         """Push as much as one buffer takes. Returns how far that went, unless the channel broke."""
-        end, own_pool = self._side.next_buffer(begin, end, outward=True)
-        pool, size = own_pool or self._staging.sending, end - begin
+        end, pool = self._side.next_buffer(begin, end, outward=True)
+        size = end - begin
         with ExitStack() as held:
-            buffer = await _borrow(pool, attempt, size, held)
-            reachable, keys = await self._buffer_keys(fabric, channel, buffer, held)
-            if not reachable:
+            own = await borrow(pool, attempt, size, held) if pool else None
+            lent = await self._buffer(attempt, fabric, channel, (begin, end), route, own, held)
+            self.routes[lent.route if lent else route] = None
+            if not lent:
                 return None
+            buffer, keys = lent.buffer, lent.addressing.keys
             await self._staging.pack(attempt, self._side, begin, end, buffer, outward=True)
-            with attempt.holding([pool], channel.silence):
+            with attempt.holding(lent.pools, channel.silence):
                 self.pushed += size
                 where = [ScatterList(buffer.address, size)]
                 if not await channel.send(attempt, grant, begin, keys, where):
@@ -293,8 +300,3 @@ class _Ranges:
     def take(self, size: int, expanded: bool) -> tuple[int, int]:
         begin, self.left = self._size - self.left, max(0, self.left - size)
         return begin, self._size - self.left
-
-
-async def _borrow(pool: Pool[Buffer], transfer: Transfer, size: int, held: ExitStack) -> Mapping:
-    held.callback(pool.give, lent := await pool.take(transfer, size))
-    return lent.made or await lent.mapping()

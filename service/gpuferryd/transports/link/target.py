@@ -26,6 +26,8 @@ class Target(Transport[TransferSide]):
 
     #: The offer has asked for its plan to be kept, and that has been done.
     plan_is_kept = False
+    #: Its bytes may have landed already, by a standing grant, so no limit may refuse it now.
+    was_checked_in_advance = False
     _waited_for = ""
 
     def __init__(self, link: Link, staging: Staging, transfer: Transfer) -> None:
@@ -99,9 +101,8 @@ class WindowedTarget(Target):
     ) -> None:
         self._pipeline: Pipeline | None = None
         #: The initiator says GO when a held transfer may begin, and COMMIT when a get has arrived.
-        self._cues: dict[int, asyncio.Future[None]] = {
-            cue: link.poller.loop.create_future() for cue in (pb.CUE_GO, pb.CUE_COMMIT)
-        }
+        new = link.poller.loop.create_future
+        self._cues: dict[int, asyncio.Future[None]] = {pb.CUE_GO: new(), pb.CUE_COMMIT: new()}
         self._message = message
         super().__init__(link, staging, transfer)
 

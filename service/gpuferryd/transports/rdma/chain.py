@@ -5,14 +5,16 @@ So it only posts the first, which links to the rest. Unlike `wr_*`, that works o
 """
 
 import ctypes
-from collections.abc import Sequence
+import struct
+from functools import cache
 
 import numpy as np
 
-from gpuferryd.core.planning.plan import Int64
+from gpuferry._shared.pieces import MEMORY
 from gpuferryd.transports.rdma import verbs
+from gpuferryd.transports.rdma.work import Columns
 
-LONGEST = 1024
+LONGEST = 2048
 
 # struct ibv_sge, and the head of struct ibv_send_wr: both are part of libibverbs' ABI.
 _ENTRY = np.dtype([("addr", "i8"), ("length", "u4"), ("lkey", "u4")])
@@ -26,11 +28,53 @@ _REQUEST = np.dtype(
         "itemsize": 128,
     }
 )
-_USED = 52
+_USED, _REMOTE_AT = 52, 40
+_pack_entry, _pack_remote = struct.Struct("=QII").pack_into, struct.Struct("=QI").pack_into
+
+
+class _Requests:
+    """`LONGEST` plain writes, each linked to the next, and then an empty one with immediate data.
+
+    InfiniBand does not route a write adaptively if it has immediate data, so that one has no bytes.
+    """
+
+    def __init__(self) -> None:
+        entries, requests = np.zeros(LONGEST + 1, _ENTRY), np.zeros(LONGEST + 1, _REQUEST)
+        address, positions = requests.ctypes.data, np.arange(LONGEST + 1)
+        requests["next"][:-1] = address + _REQUEST.itemsize * positions[1:]
+        requests["sg_list"] = entries.ctypes.data + _ENTRY.itemsize * positions
+        requests["num_sge"][:-1], requests["opcode"] = 1, verbs.WRITE
+        requests["opcode"][-1], requests["send_flags"][-1] = verbs.WRITE_WITH_IMM, verbs.SIGNALED
+        self._columns = [entries[name][:-1] for name in ("addr", "length", "lkey")]
+        self._columns += [requests[name][:-1] for name in ("remote_addr", "rkey")]
+        self._entries, self._bytes = entries.view(np.uint8).data, requests.view(np.uint8).data
+        self._next, self._flags = requests["next"], requests["send_flags"]
+        self._immediate, self._empty_write = requests["imm_data"], int(self._next[-2])
+        self._ends_empty = True
+
+    def fill(self, columns: Columns, immediate: int | None) -> memoryview:
+        """Returns the first request."""
+        first = LONGEST - len(columns[0])
+        if isinstance(columns[0], list):
+            for at, (read, size, lkey, write, rkey) in enumerate(zip(*columns, strict=True), first):
+                _pack_entry(self._entries, at * _ENTRY.itemsize, read, size, lkey)
+                _pack_remote(self._bytes, at * _REQUEST.itemsize + _REMOTE_AT, write, rkey)
+        else:
+            for target, column in zip(self._columns, columns, strict=True):
+                target[first:] = column
+        if self._ends_empty != (ends_empty := immediate is not None):
+            self._next[-2] = self._empty_write if ends_empty else 0
+            self._flags[-2], self._ends_empty = 0 if ends_empty else verbs.SIGNALED, ends_empty
+        self._immediate[-1] = immediate or 0
+        return self._bytes[first * _REQUEST.itemsize :][:_USED]
+
+
+# Posting copies them, so one set does for all NICs, and stays in the processor's cache.
+_requests = cache(_Requests)
 
 
 class Chain:
-    """A reusable list of work requests. One does for a whole NIC, since posting copies them."""
+    """The request that pyverbs posts. One does for a whole NIC, since posting copies it."""
 
     def __init__(self) -> None:
         """Raises OSError if pyverbs does not keep a request where we expect it."""
@@ -47,24 +91,10 @@ class Chain:
         found = np.frombuffer(image[at:].ljust(_REQUEST.itemsize), _REQUEST, 1)[0]
         if found[["num_sge", "imm_data", "rkey", "remote_addr"]].item() != (1, 7, 11, 13):
             raise OSError(0, "this release of pyverbs lays out work requests in an unknown way")
-        self._head_address = id(self._head) + at
-        entries = self._entries = np.zeros(LONGEST, _ENTRY)
-        requests = self._requests = np.zeros(LONGEST, _REQUEST)
-        self._address, positions = requests.ctypes.data, np.arange(LONGEST)
-        requests["next"][:-1] = self._address + _REQUEST.itemsize * positions[1:]
-        requests["sg_list"] = entries.ctypes.data + _ENTRY.itemsize * positions
-        requests["num_sge"], requests["opcode"] = 1, verbs.WRITE
-        requests["send_flags"][-1] = verbs.SIGNALED
-        self._columns = [entries[name] for name in ("addr", "length", "lkey")]
-        self._columns += [requests[name] for name in ("remote_addr", "rkey")]
-        self._last = [requests[name] for name in ("opcode", "imm_data", "num_sge")]
+        self._head_bytes = MEMORY[id(self._head) + at :][:_USED]
+        self._requests = _requests()
 
-    def filled(self, columns: Sequence[Int64], immediate: int | None) -> object:
-        """What to post for the rows of `work.requests`. Only the last is signalled."""
-        first, (opcode, data, entries) = LONGEST - len(columns[0]), self._last
-        for target, column in zip(self._columns, columns, strict=True):
-            target[first:] = column
-        opcode[-1] = verbs.WRITE if immediate is None else verbs.WRITE_WITH_IMM
-        data[-1], entries[-1] = immediate or 0, columns[1][-1] > 0
-        ctypes.memmove(self._head_address, self._address + first * _REQUEST.itemsize, _USED)
+    def filled(self, columns: Columns, immediate: int | None) -> object:
+        """What to post for some rows, which may be none. Only the last request is signalled."""
+        self._head_bytes[:] = self._requests.fill(columns, immediate)
         return self._head

@@ -13,6 +13,7 @@ from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.transports.rdma import work
 from gpuferryd.transports.rdma.queue_pair import BATCHES, QueuePair
 from gpuferryd.transports.rdma.registrations import NicMemory
+from gpuferryd.transports.staging import numa
 
 if TYPE_CHECKING:
     from gpuferryd.transports.rdma.rails import Rail
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 #: Sockets are numbered below this.
 FIRST_NUMBER, LAST_NUMBER = 1 << 32, (1 << 48) - 1
 # As much of a grant's serial number as fits in immediate data.
-_SERIAL_BITS = (1 << 31) - 1
+SERIAL_BITS = (1 << 31) - 1
 
 
 class QueuePairChannel:
@@ -40,10 +41,14 @@ class QueuePairChannel:
         #: Its rail's when it was last known to work. All that fail together then count as one.
         self.epoch = rail.epoch if rail else 0
         self.closed = False
+        #: The most that its turn allows its window to be.
+        self.room = 0
+        self.on_closed: Callable[[], None] | None = None
+        self.numa_node = numa.node_of(memory.nic.device)
         self.pair = QueuePair(memory.nic, rail is not None, self.close)
 
     @property
-    def pool(self) -> Pool[None]:
+    def pool(self) -> Pool[bool]:
         assert self.rail is not None
         return self.rail.turns
 
@@ -63,9 +68,7 @@ class QueuePairChannel:
         scatter_lists: Iterable[ScatterList],
     ) -> bool:
         grant = message.grant
-        work.write_grant(
-            grant, [keys.locate(scatter_list, remote=True) for scatter_list in scatter_lists]
-        )
+        work.write_grant(grant, keys, list(scatter_lists))
         transfer.raise_if_stopped()
         if self.closed:
             return False
@@ -74,10 +77,14 @@ class QueuePairChannel:
             marked = self.pair.expect()
             self._send(message)
             mark = await transfer.follow(marked)
-        if mark != grant.serial & _SERIAL_BITS:
+        return self.has_received(mark, grant.serial, grant.end - grant.begin)
+
+    def has_received(self, mark: int | None, serial: int, nbytes: int) -> bool:
+        """Whether the immediate data `mark` has ended that window. If not, this closes."""
+        if mark != serial & SERIAL_BITS:
             self.close("the peer ended a window that was not granted")
             return False
-        self.memory.nic.status.received_bytes += grant.end - grant.begin
+        self.memory.nic.status.received_bytes += nbytes
         if self.rail:
             self.rail.failures = 0
         return True
@@ -90,13 +97,11 @@ class QueuePairChannel:
         keys: work.Keys,
         scatter_lists: Iterable[ScatterList],
     ) -> bool:
-        theirs, pair, at = work.read_grant(grant), self.pair, begin
+        pair, at = self.pair, begin
         written: asyncio.Future[int | None] | None = None
         with self._fenced_on_failure():
             for scatter_list in scatter_lists:
-                columns = work.requests(
-                    keys.locate(scatter_list, remote=False), theirs, at - grant.begin
-                )
+                columns = work.requests_for(keys, scatter_list, grant, at - grant.begin)
                 at, count = at + scatter_list.size, len(columns[0])
                 for first in range(0, count, pair.batch):
                     while len(pair.pending) >= BATCHES:
@@ -105,8 +110,8 @@ class QueuePairChannel:
                     if self.closed:
                         return False
                     last = at == grant.end and first + pair.batch >= count
-                    batch = [column[first : first + pair.batch] for column in columns]
-                    written = pair.write(batch, grant.serial & _SERIAL_BITS if last else None)
+                    batch = work.some_rows(columns, first, pair.batch)
+                    written = pair.write(batch, grant.serial & SERIAL_BITS if last else None)
             assert written is not None
             if await transfer.follow(written) is not None:
                 self.memory.nic.status.sent_bytes += at - begin
@@ -126,10 +131,18 @@ class QueuePairChannel:
 
     def release(self) -> None:
         assert self.rail is not None
-        self.rail.release(self)
+        self.rail.release(self, self.room)
 
     def close(self, failure: str = "") -> None:
         if not self.closed:
             self.closed = True
             self.pair.fence()
             self._on_closed(self, failure)
+            if on_closed := self.on_closed:
+                self.on_closed = None
+                on_closed()
+            if rail := self.rail:
+                rail.standing.discard(self)
+                # Otherwise each would take a queue pair's timeout to find the rail dead.
+                while rail.standing and not rail.up:
+                    rail.standing.pop().close()

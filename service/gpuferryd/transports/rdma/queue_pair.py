@@ -4,16 +4,16 @@ import asyncio
 import ipaddress
 import secrets
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from gpuferry.v1 import peer_pb2 as pb
-from gpuferryd.core.planning.plan import Int64
 from gpuferryd.transports.rdma import chain, neighbours, verbs
 from gpuferryd.transports.rdma.nic import Nic
+from gpuferryd.transports.rdma.work import Columns
 
 #: A send queue is filled in this many batches, so that it is never empty while one is replaced.
-BATCHES = 4
+BATCHES = 2
 _RETRIES = 6  # Soft-RoCE takes 7 to mean for ever.
 
 
@@ -28,7 +28,7 @@ class QueuePair:
         self._address, self._sequence = nic.address(), secrets.randbits(24)
         self._loop, api = asyncio.get_running_loop(), verbs.load()
         depth = 1 if inward else nic.depth
-        self.batch = min(chain.LONGEST, depth // BATCHES)
+        self.batch = min(chain.LONGEST, (depth - 1) // BATCHES)  # One is the empty write.
         #: One for each signalled request, oldest first. None means that it will never complete.
         self.pending: deque[asyncio.Future[int | None]] = deque()
         self._attributes = api.qp.QPAttr(port_num=nic.port)
@@ -86,19 +86,23 @@ class QueuePair:
 
     def expect(self) -> "asyncio.Future[int | None]":
         """The next immediate data. The writes before it have been placed by then."""
-        with verbs.doing("post a receive"):
-            self._pair.post_recv(self._nic.chain.receive)
-        return self._await_one()
+        if self.pending:  # For a grant that its sender has declined.
+            return self.pending[0]
+        return self._post("a receive", self._pair.post_recv, self._nic.chain.receive)
 
-    def write(
-        self, columns: Sequence[Int64], immediate: int | None
+    def write(self, columns: Columns, immediate: int | None) -> "asyncio.Future[int | None]":
+        """Post at most `batch` rows, of which at most `BATCHES` may be pending."""
+        request = self._nic.chain.filled(columns, immediate)
+        return self._post("a write", self._pair.post_send, request)
+
+    def _post(
+        self, what: str, post: Callable[[object], None], request: object
     ) -> "asyncio.Future[int | None]":
-        """Post at most `batch` requests, of which at most `BATCHES` may be pending."""
-        with verbs.doing("post a write"):
-            self._pair.post_send(self._nic.chain.filled(columns, immediate))
-        return self._await_one()
-
-    def _await_one(self) -> "asyncio.Future[int | None]":
+        try:
+            post(request)
+        except Exception:
+            with verbs.doing(f"post {what}"):  # Only now, since it takes as long as posting does.
+                raise
         self.pending.append(done := self._loop.create_future())
         return done
 

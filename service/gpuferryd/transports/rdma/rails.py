@@ -7,20 +7,19 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import lru_cache
 from pathlib import Path
 
-import numpy as np
-
 from gpuferry._shared.old_names import keep_old_names
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.planning.plan import TransferSide
-from gpuferryd.core.transfers.pools import Pool
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.poller import Poller
-from gpuferryd.transports.channel import Endpoint
+from gpuferryd.transports.channel import MOST_STANDING, Endpoint
 from gpuferryd.transports.rdma import topology
 from gpuferryd.transports.rdma.channel import FIRST_NUMBER, QueuePairChannel
+from gpuferryd.transports.rdma.one_window import RdmaOneWindow
 from gpuferryd.transports.rdma.registrations import NicMemory
 from gpuferryd.transports.rdma.transfer_channels import RdmaChannels
+from gpuferryd.transports.rdma.turns import Turns
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +27,7 @@ log = logging.getLogger(__name__)
 _LINGER_SECONDS = 120
 # After so many failures in a row, a rail is left alone for rdma_retry_seconds.
 _GIVEN_UP = 2
-_EMPTY_WRITE = list(np.zeros((5, 1), np.int64))
+_EMPTY_WRITE: list[list[int]] = [[]] * 5
 
 
 @lru_cache(maxsize=256)
@@ -44,8 +43,10 @@ class Rail:
 
     def __init__(self, name: str, memory: NicMemory, far: int, width: int) -> None:
         self.name, self.memory, self.far, self._width = name, memory, far, width
-        self.turns = Pool([None] * width)
+        self.turns = Turns(width, memory.nic.settings.rdma_window_bytes)
         self.idle: list[QueuePairChannel] = []
+        #: Those that have left it for a standing grant, and need no turn.
+        self.standing: set[QueuePairChannel] = set()
         #: Windows that have a turn or wait for one.
         self.load = 0
         self.up = self.testing = False
@@ -55,11 +56,11 @@ class Rail:
         self.epoch = 0
         self.retry_at = 0.0
 
-    def release(self, end: QueuePairChannel | None) -> None:
+    def release(self, end: QueuePairChannel | None, room: int) -> None:
         if end:
             self.keep(end)
         self.load -= 1
-        self.turns.give(None)
+        self.turns.give_window(room)
 
     def keep(self, end: QueuePairChannel) -> None:
         if len(self.idle) >= self._width:
@@ -96,6 +97,7 @@ class Rails(Endpoint):
         self._lingering: dict[int, QueuePairChannel] = {}
         self._tested: asyncio.Future[None] = poller.loop.create_future()
         self.closed = False
+        self.one_window = RdmaOneWindow(self, settings)
 
     def for_transfer(self, transfer: Transfer, side: TransferSide, receiving: bool) -> RdmaChannels:
         return RdmaChannels(self, transfer, side, receiving)
@@ -121,6 +123,21 @@ class Rails(Endpoint):
         """How many windows can probably be on their way at once."""
         alive = (sum(r.up or r.failures < _GIVEN_UP for r in t) for t in self._tiers(ours, theirs))
         return next(filter(None, alive), 0) * self._settings.rdma_queue_pairs
+
+    def nearest(self, ours: bytes, theirs: bytes) -> list[Rail]:
+        """Those of the nearest tier that are known to work."""
+        tiers = self._tiers(ours, theirs)[:1]
+        up = [rail for tier in tiers for rail in tier if rail.up]
+        if tiers and len(up) < len(tiers[0]):
+            self._test_those_due(tiers, self._poller.loop.time())
+        return up
+
+    async def take_for_good(self, rail: Rail, transfer: Transfer) -> QueuePairChannel | None:
+        """A channel for a standing grant. It gives its turn back at once."""
+        if end := await self._take_on(rail, transfer, 1, lambda _: asyncio.sleep(0)):
+            rail.release(None, end.room)
+            rail.standing.add(end)
+        return end
 
     def why_none(self, more: Iterable[str]) -> str:
         failures = [*more, *(f"{r.name}: {r.failure}" for r in self.rails.values() if r.failure)]
@@ -184,7 +201,7 @@ class Rails(Endpoint):
         rail.load += 1
         try:
             await prepare(rail.memory)
-            await rail.turns.take(transfer, size)
+            room = await rail.turns.take_window(transfer, size)
         except BaseException:
             rail.load -= 1
             raise
@@ -196,7 +213,9 @@ class Rails(Endpoint):
             end = rail.idle.pop() if rail.up else None
         finally:
             if end is None:
-                rail.release(None)
+                rail.release(None, room)
+            else:
+                end.room = room
         return end
 
     async def _test(self, rail: Rail) -> None:
@@ -315,7 +334,7 @@ class Rails(Endpoint):
         number = asked.berth
         if number < FIRST_NUMBER or number % 2 == self._parity or asked.port >= len(self.memories):
             raise OSError(0, "it asked for a queue pair that cannot be")
-        if len(self._ends) >= 64 * len(self._pairs):
+        if len(self._ends) >= 64 * len(self._pairs) + MOST_STANDING:
             raise OSError(0, "it asked for too many queue pairs")
         memory = self.memories[asked.port]
         self._ends[number] = QueuePairChannel(number, memory, None, self._send, self._closed)

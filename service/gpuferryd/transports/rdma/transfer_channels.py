@@ -11,6 +11,7 @@ from gpuferryd.transports.channel import Addressing, TransferChannels
 from gpuferryd.transports.rdma import topology, work
 from gpuferryd.transports.rdma.channel import FIRST_NUMBER, LAST_NUMBER, QueuePairChannel
 from gpuferryd.transports.rdma.registrations import NicMemory
+from gpuferryd.transports.rdma.turns import SHORT_PER_LONG
 from gpuferryd.transports.staging.windows import BUFFER_BYTES, even_size
 
 if TYPE_CHECKING:
@@ -35,13 +36,15 @@ class RdmaChannels(TransferChannels):
         self._ruled_out: dict[str, None] = {}
         self._known: dict[NicMemory, Addressing] = {}
         self._asking, self._held = asyncio.Lock(), ExitStack()
-        self._written_directly = False
+        self._written_directly = self._sender_stages = False
 
     def introduce(self, message: pb.PeerMessage) -> None:
         message.distances = self._ours
+        if any(route.staged for route, _ in self._known.values()):
+            message.staged = True
 
     def learn(self, message: pb.PeerMessage) -> None:
-        self._theirs = message.distances
+        self._theirs, self._sender_stages = message.distances, message.staged
 
     async def find_routes(self) -> list[Route]:
         """Register with the nearest NICs. A direct transfer goes on to farther ones if it must."""
@@ -92,8 +95,16 @@ class RdmaChannels(TransferChannels):
         self._held.close()
 
     def windows(self) -> tuple[int, int]:
-        width, largest = self._rails.width(self._ours, self._theirs), self._rails.window
-        return max(largest // 4, even_size(self._side.nbytes, width or 1, largest)), width
+        rails, side, settings = self._rails, self._side, self._rails.memories[0].nic.settings
+        width, short = rails.width(self._ours, self._theirs), rails.window // SHORT_PER_LONG
+        nearest = rails.nearest(self._ours, self._theirs)
+        # Copies through buffers overlap only in different windows, so those are many and short.
+        stages = side.unaddressable or side.finer_than(settings.rdma_min_piece)
+        stages = stages or (side.gpus and not settings.gpudirect_receive) or self._sender_stages
+        if stages or any(rail.turns.is_shared for rail in nearest):
+            return max(short // 4, even_size(side.nbytes, width or 1, short)), width
+        at_once = max(2, width // settings.rdma_queue_pairs)
+        return max(short, even_size(side.nbytes, at_once, rails.window)), width
 
     async def take(
         self, transfer: Transfer, size: int, last_resort: bool
@@ -104,7 +115,8 @@ class RdmaChannels(TransferChannels):
     def why_none(self) -> str:
         return self._rails.why_none(self._ruled_out)
 
-    def window_end(self, begin: int, end: int, staged: bool) -> int:
+    def window_end(self, channel: QueuePairChannel, begin: int, end: int, staged: bool) -> int:
+        end = min(end, begin + channel.room)
         if staged:
             return min(end, begin + even_size(end - begin, 1, BUFFER_BYTES))
         self._written_directly = True

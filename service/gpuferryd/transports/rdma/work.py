@@ -1,7 +1,9 @@
 """Turn the two sides of a window into work requests, with no Python per piece."""
 
+import struct
+from bisect import bisect_right
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -11,6 +13,11 @@ from gpuferryd.core.planning.plan import Int64, ScatterList, recut, running_tota
 
 #: The most pieces in a window that is not staged, which bounds the size of its grant.
 GRANT_PIECES = 8192
+# Python goes through so many pieces sooner than NumPy would.
+_FEW = 8
+
+#: Of work requests: their sources, sizes, local keys, destinations and remote keys.
+Columns: TypeAlias = Sequence[Int64] | Sequence[list[int]]
 
 
 class Pieces(NamedTuple):
@@ -30,6 +37,7 @@ class Keys:
         self.chunks = chunks
         self._starts, self._ends, iovas, self._local, self._remote = chunks.T.copy()
         self._shifts = iovas - self._starts
+        self._start_list: list[int] = self._starts.tolist()
 
     @classmethod
     def joined(cls, several: Sequence["Keys"]) -> "Keys":
@@ -38,6 +46,17 @@ class Keys:
         chunks = np.concatenate([keys.chunks for keys in several])
         # With the mapping cache off, one allocation may be there twice.
         return cls(chunks[np.unique(chunks[:, 0], return_index=True)[1]])
+
+    def locate_run(self, address: int, size: int, remote: bool) -> list[tuple[int, int, int]]:
+        """`locate` for one piece: the address, the size and the key of each part of it."""
+        chunk, parts = bisect_right(self._start_list, address) - 1, []
+        while size:
+            start, end, iova, local_key, remote_key = self.chunks[chunk].tolist()
+            assert start <= address < end, "a piece lies outside its registration"
+            part = min(size, end - address)
+            parts.append((address - start + iova, part, remote_key if remote else local_key))
+            address, size, chunk = address + part, size - part, chunk + 1
+        return parts
 
     def locate(self, scatter_list: ScatterList, remote: bool) -> Pieces:
         addresses, edges = scatter_list.merged()
@@ -54,10 +73,17 @@ class Keys:
         return Pieces(addresses + self._shifts[chunk], edges, keys[chunk])
 
 
-def write_grant(grant: pb.Grant, several: Sequence[Pieces]) -> None:
-    grant.addresses = b"".join(it.addresses.astype("<i8").tobytes() for it in several)
-    grant.sizes = b"".join((it.edges[1:] - it.edges[:-1]).astype("<u4").tobytes() for it in several)
-    grant.keys = b"".join(it.keys.astype("<u4").tobytes() for it in several)
+def write_grant(grant: pb.Grant, keys: Keys, scatter_lists: Sequence[ScatterList]) -> None:
+    if len(scatter_lists) == 1 == (only := scatter_lists[0]).pieces:
+        addresses, sizes, remote = zip(*keys.locate_run(only.address, only.size, True), strict=True)
+        long, short = f"<{len(sizes)}q", f"<{len(sizes)}I"
+        grant.addresses = struct.pack(long, *addresses)
+        grant.sizes, grant.keys = struct.pack(short, *sizes), struct.pack(short, *remote)
+        return
+    several = [keys.locate(scatter_list, remote=True) for scatter_list in scatter_lists]
+    grant.addresses = b"".join(it.addresses.astype("<i8", copy=False).data for it in several)
+    grant.sizes = b"".join((it.edges[1:] - it.edges[:-1]).astype("<u4").data for it in several)
+    grant.keys = b"".join(it.keys.astype("<u4").data for it in several)
 
 
 def read_grant(grant: pb.Grant) -> Pieces:
@@ -72,7 +98,7 @@ def read_grant(grant: pb.Grant) -> Pieces:
 
 
 def requests(ours: Pieces, theirs: Pieces, skip: int) -> tuple[Int64, ...]:
-    """Sources, sizes, local keys, destinations and remote keys. Ours begin `skip` into theirs."""
+    """Their `Columns`. Ours begin `skip` into theirs."""
     edges, targets = ours.edges, theirs.edges - skip
     if len(edges) == len(targets) and (edges == targets).all():
         return ours.addresses, edges[1:] - edges[:-1], ours.keys, theirs.addresses, theirs.keys
@@ -80,3 +106,30 @@ def requests(ours: Pieces, theirs: Pieces, skip: int) -> tuple[Int64, ...]:
     reads, here = recut(ours.addresses, ours.edges, edges)
     writes, there = recut(theirs.addresses, targets, edges)
     return reads, edges[1:] - edges[:-1], ours.keys[here], writes, theirs.keys[there]
+
+
+def some_rows(columns: Columns, first: int, count: int) -> Columns:
+    if len(columns[0]) <= count:
+        return columns
+    return [np.asarray(column[first : first + count]) for column in columns]
+
+
+def requests_for(keys: Keys, ours: ScatterList, grant: pb.Grant, skip: int) -> Columns:
+    """For a scatter list that goes `skip` bytes into a grant. One piece needs no NumPy."""
+    addresses, sizes, remote = grant.addresses, grant.sizes, grant.keys
+    count = len(sizes) // 4
+    whole = len(addresses) == 2 * len(sizes) == 2 * len(remote) == 8 * count
+    if whole and ours.pieces == 1 and count <= _FEW and not skip:
+        theirs = struct.unpack(f"<{count}Q{2 * count}I", addresses + sizes + remote)
+        if sum(theirs[count : 2 * count]) == grant.end - grant.begin >= ours.size:
+            rows, at, write, room = [], -1, 0, 0
+            for read, left, key in keys.locate_run(ours.address, ours.size, False):
+                while left:
+                    while not room:
+                        at += 1
+                        write, room = theirs[at], theirs[count + at]
+                    size = min(left, room)
+                    rows.append((read, size, key, write % (1 << 64), theirs[2 * count + at]))
+                    read, left, write, room = read + size, left - size, write + size, room - size
+            return list(map(list, zip(*rows, strict=True)))
+    return requests(keys.locate(ours, remote=False), read_grant(grant), skip)

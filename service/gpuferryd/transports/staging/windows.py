@@ -6,12 +6,13 @@ from typing import Protocol, TypeVar
 
 from gpuferry.v1.ferry_pb2 import StagingStatus
 from gpuferryd.config.settings import MIB, Settings
-from gpuferryd.core.memory.device import Buffer, Host, Mapping
-from gpuferryd.core.planning.plan import TransferSide
-from gpuferryd.core.transfers.pools import Pool
+from gpuferryd.core.memory.device import Gpu, Host, Mapping
+from gpuferryd.core.planning.plan import ScatterList, TransferSide
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.poller import Poller
+from gpuferryd.transports.staging import numa
+from gpuferryd.transports.staging.buffers import GpuBuffers, HostBuffers
 from gpuferryd.transports.staging.eager import EagerCopies
 from gpuferryd.transports.staging.inline import InlineCopies
 from gpuferryd.transports.staging.small import SMALL_POOL_BYTES, SmallCopies
@@ -32,8 +33,10 @@ class Staging:
         self.width = (settings.staging_bytes - SMALL_POOL_BYTES) // (2 * BUFFER_BYTES)
         # With one pool for both directions, two nodes that put to each other could each fill it
         # with bytes to send, and have no buffer left to receive in.
-        self.sending = Pool(Buffer(host, BUFFER_BYTES) for _ in range(self.width))
-        self.receiving = Pool(Buffer(host, BUFFER_BYTES) for _ in range(self.width))
+        shape = BUFFER_BYTES, self.width, numa.nodes_with_nics(settings)
+        self.sending, self.receiving = (HostBuffers(poller, host, *shape) for _ in range(2))
+        #: For small pieces that a NIC takes from a GPU, and for those that it brings to one.
+        self.gathering, self.scattering = GpuBuffers(BUFFER_BYTES), GpuBuffers(BUFFER_BYTES)
         self.small = SmallCopies(poller, host)
         self.inline = InlineCopies(host, self.small)
         pools = self.sending, self.receiving
@@ -62,7 +65,11 @@ class Staging:
         """Copy a window into a buffer, or unless `outward` out of it."""
         at = buffer.address
         for device, pieces in side.scatter_lists(begin, end, packing=True):
-            await device.pack(transfer, pieces, buffer, at, outward)
+            if device is buffer.device and isinstance(device, Gpu):
+                packed = ScatterList(at, pieces.size)
+                await device.copy(transfer, *((pieces, packed) if outward else (packed, pieces)))
+            else:
+                await device.pack(transfer, pieces, buffer, at, outward)
             at += pieces.size
 
 

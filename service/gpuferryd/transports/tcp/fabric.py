@@ -232,7 +232,7 @@ class _TcpChannels(TransferChannels):
     def why_none(self) -> str:
         return "its data sockets keep breaking"
 
-    def window_end(self, begin: int, end: int, staged: bool) -> int:
+    def window_end(self, channel: "_Socket", begin: int, end: int, staged: bool) -> int:
         return min(end, begin + even_size(end - begin, 1, self._largest))
 
     def make_visible(self) -> None:
@@ -268,6 +268,8 @@ class _Socket:
 
     A thread of its own stays on one core, and is quicker to wake than a pool's.
     """
+
+    numa_node = None
 
     def __init__(self, endpoint: "TcpEndpoint", number: int, stream: Stream, inward: bool) -> None:
         self._endpoint, self.number, self.stream, self.inward = endpoint, number, stream, inward
