@@ -48,6 +48,8 @@ class Doctor:
             yield _bad("driver", str(error), "Only host memory can be moved.", fix)
             return
         yield _good("driver", "it is loaded")
+        for problem in driver.problems():
+            yield _bad("driver", *problem)
         for gpu in driver.gpus:
             yield _good("GPUs", f"{gpu.uuid}: {gpu.name} at {gpu.pci}")
         pairs = list(combinations(driver.gpus, 2))

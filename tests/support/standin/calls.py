@@ -39,6 +39,10 @@ def replace_the_bindings():
         if name.startswith("cu") and name[2:3].isupper():
             assert hasattr(cu, name), name
             setattr(cu, name, _with_status(function))
+    if hasattr(cu, "cuDeviceGetUuid_v2"):
+        # As in CUDA 12 if the GPUs were MIG instances: only the second version tells them apart.
+        cu.cuDeviceGetUuid_v2 = cu.cuDeviceGetUuid
+        cu.cuDeviceGetUuid = _with_status(lambda device: SimpleNamespace(bytes=bytes(16)))
 
 
 def _with_status(function):
@@ -64,6 +68,10 @@ def _with_status(function):
 
 def cuInit(flags):
     pass
+
+
+def cuDriverGetVersion():
+    return 11080 if fault("cuda-11") else 13000
 
 
 def cuGetErrorString(status):
@@ -101,6 +109,8 @@ def cuDeviceGetAttribute(attribute, device):
         _DEVICE.CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED: 1,
         _DEVICE.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED: 1,
         _DEVICE.CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED: int(not fault("export")),
+        _DEVICE.CU_DEVICE_ATTRIBUTE_COMPUTE_MODE: 3 * fault("taken"),
+        _DEVICE.CU_DEVICE_ATTRIBUTE_MPS_ENABLED: int(fault("mps")),
     }[attribute]
 
 
@@ -111,6 +121,8 @@ def cuDeviceCanAccessPeer(device, peer):
 def cuDevicePrimaryCtxRetain(device):
     if device >= len(VISIBLE):
         raise Failure("INVALID_DEVICE")
+    if not fault("mps"):
+        fail_if("taken", "DEVICE_UNAVAILABLE")
     return cu.CUcontext(device + 1)
 
 

@@ -15,6 +15,10 @@ import   opening an IPC handle finds no room
 handles  making a stream, an event or a graph fails
 export   no dma-buf can be exported
 flush    flushing a NIC's writes fails
+external a device outside CUDA has reported an error
+taken    the GPUs are in exclusive-process mode, and another process has them
+mps      with `taken`: that process is MPS, which shares them
+cuda-11  the driver is older than any bindings
 
 If PID.flush_record exists, each flush writes to it the CRC-32 of every allocation that is open.
 """
@@ -105,6 +109,7 @@ class Stream:
 
     def enqueue(self, operation):
         fail_if("reject", "INVALID_VALUE")
+        fail_if("external", "EXTERNAL_DEVICE")
 
         def run():
             while fault("stall"):

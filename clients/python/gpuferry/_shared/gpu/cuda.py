@@ -26,6 +26,7 @@ from gpuferry._shared.gpu.driver import (
     Graph,
     Kernel,
     KernelCall,
+    Problem,
     Stream,
     StreamState,
     never_idle,
@@ -40,7 +41,8 @@ _RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _UNIFIED = cu.CUmemorytype.CU_MEMORYTYPE_UNIFIED
 _SUCCESS, _UNFINISHED = cu.CUresult.CUDA_SUCCESS, cu.CUresult.CUDA_ERROR_NOT_READY
 # The statuses after which a context is unusable, such as an illegal address or an ECC error.
-_STICKY = frozenset({214, 226, 700, 702, 710, *range(714, 720), 721, 810})
+_STICKY = frozenset({214, 226, 700, 702, 710, *range(714, 720), 721, 810, 911})
+_UNSHARED_MODES = {2: "prohibited", 3: "exclusive-process"}
 _POINTER, _DEVICE = cu.CUpointer_attribute, cu.CUdevice_attribute
 _BUFFER_ID = _POINTER.CU_POINTER_ATTRIBUTE_BUFFER_ID
 _DESCRIPTOR = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
@@ -82,9 +84,43 @@ class CudaDriver:
         except (RuntimeError, DriverError) as error:  # RuntimeError: libcuda is not installed.
             raise Unsupported(f"no usable NVIDIA GPU: {error}") from None
         self._checks = Checks(self._handles)
+        if old := self._old_driver():
+            log.warning("%s. %s", old.detail, old.fix)
         self.gpus: Sequence[GpuInfo] = [
             self._describe(ordinal) for ordinal in range(self._call(cu.cuDeviceGetCount)[1])
         ]
+
+    def problems(self) -> list[Problem]:
+        found = self._old_driver(), *(self._unshared(gpu.ordinal) for gpu in self.gpus)
+        return [problem for problem in found if problem]
+
+    def _old_driver(self) -> Problem | None:
+        ours, theirs = cu.CUDA_VERSION // 1000, self._call(cu.cuDriverGetVersion)[1] // 1000
+        if theirs >= ours:
+            return None
+        return Problem(
+            f"the NVIDIA driver is for CUDA {theirs}, and cuda-bindings is for CUDA {ours}",
+            "NVIDIA does not support that, and any call to the GPU may fail.",
+            "Use driver 580 or later, or with a CUDA 12 driver pip install 'cuda-bindings<13'.",
+        )
+
+    def _unshared(self, ordinal: int) -> Problem | None:
+        """The daemon and its clients each need a context, which some compute modes forbid."""
+        ask = cu.cuDeviceGetAttribute
+        mode = int(self._call(ask, _DEVICE.CU_DEVICE_ATTRIBUTE_COMPUTE_MODE, ordinal)[1])
+        if mode not in _UNSHARED_MODES:
+            return None
+        # MPS is the one process, and shares its context. Drivers before 12.3 do not say.
+        mps = _DEVICE.CU_DEVICE_ATTRIBUTE_MPS_ENABLED
+        unknown, through_mps = self._call(ask, mps, ordinal, expect=_INVALID_VALUE)
+        if through_mps and not unknown:
+            return None
+        return Problem(
+            f"{self.gpus[ordinal].uuid} is in {_UNSHARED_MODES[mode]} compute mode",
+            "The daemon and a client cannot both use it.",
+            "Run `nvidia-smi --compute-mode=DEFAULT`, or put both under MPS.",
+            broken=not unknown,
+        )
 
     def _call(self, function: Callable[..., Any], *arguments: Any, expect: int = 0) -> Any:
         """Make a driver call. `expect` is a status that is no failure."""
@@ -113,7 +149,10 @@ class CudaDriver:
 
     def _describe(self, ordinal: int) -> GpuInfo:
         device = self._call(cu.cuDeviceGet, ordinal)[1]
-        identity = uuid.UUID(bytes=bytes(self._call(cu.cuDeviceGetUuid, device)[1].bytes))
+        # In CUDA 12 the plain call gives all MIG instances of a GPU the same UUID. In 13 the second
+        # version has taken its name.
+        get_uuid = getattr(cu, "cuDeviceGetUuid_v2", cu.cuDeviceGetUuid)
+        identity = uuid.UUID(bytes=bytes(self._call(get_uuid, device)[1].bytes))
         name = self._call(cu.cuDeviceGetName, 128, device)[1].split(b"\0")[0].decode()
         processors, l2_bytes, reaches_host, flushes, ordering = (
             self._call(cu.cuDeviceGetAttribute, attribute, device)[1]
@@ -143,7 +182,12 @@ class CudaDriver:
 
     def _context(self, ordinal: int) -> Any:
         if ordinal not in self._contexts:
-            context = self._call(cu.cuDevicePrimaryCtxRetain, ordinal)[1]
+            try:
+                context = self._call(cu.cuDevicePrimaryCtxRetain, ordinal)[1]
+            except DriverError as error:
+                if ordinal < len(self.gpus) and (mode := self._unshared(ordinal)):
+                    raise DriverError(f"{error}: {mode.detail}. {mode.fix}") from None
+                raise
             self._handles[ordinal] = int(context)
             self._contexts[ordinal] = context
         return self._contexts[ordinal]

@@ -62,6 +62,16 @@ class GpuInfo(NamedTuple):
     l2_bytes: int = 0
 
 
+class Problem(NamedTuple):
+    """Something in the driver's set-up that its administrator should change."""
+
+    detail: str
+    cost: str
+    fix: str
+    #: Transfers are sure to fail.
+    broken: bool = False
+
+
 class Allocation(NamedTuple):
     """One allocation, or one chunk of virtual-memory-managed memory."""
 
@@ -85,6 +95,9 @@ class Driver(Protocol):
     gpus: Sequence[GpuInfo]
     #: The DLPack device type of its memory.
     dlpack_type: int
+
+    def problems(self) -> list[Problem]:
+        """What `gpuferry doctor` should report. Makes no context."""
 
     def gpu_of(self, address: int) -> int | None:
         """The ordinal of the GPU that holds an address, or None for host memory."""
@@ -186,7 +199,10 @@ class Driver(Protocol):
         """Hold a stream until the 64-bit word at an address is at least `value`."""
 
     def create_event(self, blocking: bool) -> Event:
-        """A new event. `sleep_until` needs a blocking one, which takes some 5 us longer to fire."""
+        """A new event. `sleep_until` needs a blocking one, which takes some 5 us longer to fire.
+
+        On ROCm, making one stops all of this process's waits for that GPU from spinning.
+        """
 
     def destroy_event(self, event: Event) -> None: ...
     def record(self, event: Event, stream: Stream) -> None: ...
