@@ -277,3 +277,29 @@ def test_the_stand_in_faults_on_a_kernels_first_stray_byte():
     with child(program, prefix=["prlimit", "--core=0"]) as process:
         assert process.stdout.read() == "1000\n"
         assert process.wait() == -signal.SIGABRT
+
+
+@c_standin_only
+def test_a_client_in_another_ipc_mode_is_told_of_the_variable(daemon, monkeypatch):
+    memory = Memory(CHUNK, "cuda:0")
+    monkeypatch.setenv("HSA_ENABLE_IPC_MODE_LEGACY", "0")
+    cause = "agree on HSA_ENABLE_IPC_MODE_LEGACY, which is unset in the daemon"
+    with daemon.connect() as ferry, pytest.raises(gpuferry.InvalidRequest, match=cause):
+        ferry.register(memory.view())
+
+
+def test_a_blocking_event_makes_its_device_block_and_a_client_leaves_that_alone(daemon):
+    def program(run_dir):
+        from rocm.bindings import hip
+
+        def blocks():
+            return hip.hipGetDeviceFlags()[1] == hip.hipDeviceScheduleBlockingSync
+
+        with gpuferry.connect(run_dir) as ferry:
+            region = ferry.allocate((2, 1 << 20), device="cuda:0")
+            ferry.put(region[0], region[1]).wait()
+        print(blocks())
+        on_gpu("create_event", True)
+        print(blocks())
+
+    assert run_child(program, daemon.run_dir).split() == ["False", "True"]

@@ -39,6 +39,12 @@ int hipSetDevice(int gpu) {
   return SUCCESS;
 }
 
+static unsigned device_flags[GPUS];
+
+int hipSetDeviceFlags(unsigned flags) { return device_flags[current_gpu] = flags, SUCCESS; }
+
+int hipGetDeviceFlags(unsigned* flags) { return *flags = device_flags[current_gpu], SUCCESS; }
+
 int hipDeviceGetName(char* name, int size, int gpu) {
   NEED_GPU(gpu);
   snprintf(name, size, "HIP stand-in");

@@ -128,23 +128,29 @@ int hipPointerSetAttribute(const void* value, int attribute, void* address) {
 
 // As in ROCm's dma-buf mode, a later allocation may get the very same handle.
 struct Handle {
-  struct { int pid, file, gpu, unused[5]; } hsa;
+  struct { int pid, file, gpu, legacy, unused[4]; } hsa;
   size_t size, offset;
   int pid, reserved[3];
 };
 _Static_assert(sizeof(struct Handle) == 64, "HIP_IPC_HANDLE_SIZE");
 
+static int legacy_ipc(void) {
+  const char* mode = getenv("HSA_ENABLE_IPC_MODE_LEGACY");
+  return !mode || strcmp(mode, "0");
+}
+
 int hipIpcGetMemHandle(struct Handle* handle, char* address) {
   struct Range range = range_at(address, true);
   if (!range.address || range.kind != DEVICE) return noted(INVALID_VALUE);
   *handle = (struct Handle){
-      {getpid(), range.file, range.gpu}, range.size, address - range.address, getpid()};
+      {getpid(), range.file, range.gpu, legacy_ipc()}, range.size, address - range.address, getpid()};
   return SUCCESS;
 }
 
 // Each call maps anew. The size and the offset are taken on trust, and the GPU is not compared.
 int hipIpcOpenMemHandle(char** address, struct Handle handle, unsigned flags) {
   if (flags != 1 || !handle.size) return noted(INVALID_VALUE);
+  if (handle.hsa.legacy != legacy_ipc()) return noted(INVALID_POINTER);
   if (handle.pid == getpid()) return noted(INVALID_CONTEXT);
   char path[64], target[64] = "";
   snprintf(path, sizeof path, "/proc/%d/fd/%d", handle.hsa.pid, handle.hsa.file);

@@ -22,6 +22,7 @@ from gpuferry._shared.gpu.driver import (
     Graph,
     Kernel,
     KernelCall,
+    Problem,
     Stream,
     StreamState,
     never_idle,
@@ -43,6 +44,8 @@ _ARGUMENTS, _ARGUMENTS_SIZE, _END = 1, 2, 3
 # documented, but is so in the sources up to 7.2.
 _HANDLE_BYTES, _HANDLE_OFFSET, _HANDLE_PID = 64, slice(40, 48), slice(48, 52)
 _TAG_BYTES = 16
+# It chooses between two ways to share memory, and a handle of one cannot be opened by the other.
+_IPC_MODE = "HSA_ENABLE_IPC_MODE_LEGACY"
 
 
 class RocmDriver:
@@ -65,6 +68,9 @@ class RocmDriver:
             raise Unsupported(f"no usable AMD GPU: {len(libraries)} HSA runtimes are loaded")
         self._hsa = hsa.Hsa(libraries[0])
         self._process_tag = secrets.token_bytes(8)
+
+    def problems(self) -> list[Problem]:
+        return []
 
     def _current(self) -> int:
         return int(call(hip.hipGetDevice)[1])
@@ -163,7 +169,15 @@ class RocmDriver:
             raise DriverError("the IPC handle is not for the start of an allocation")
         native = hip.hipIpcMemHandle_t()
         ctypes.memmove(int(native), _not_ours(handle), _HANDLE_BYTES)
-        address = int(call(hip.hipIpcOpenMemHandle, native, hip.hipIpcMemLazyEnablePeerAccess)[1])
+        flags = hip.hipIpcMemLazyEnablePeerAccess
+        try:
+            address = int(call(hip.hipIpcOpenMemHandle, native, flags)[1])
+        except DriverError as error:
+            if error.sticky or error.out_of_memory:
+                raise
+            ours = repr(os.environ[_IPC_MODE]) if _IPC_MODE in os.environ else "unset"
+            advice = f"client and daemon must agree on {_IPC_MODE}, which is {ours} in the daemon"
+            raise DriverError(f"{error} ({advice})") from None
         with ExitStack() as undo:
             undo.callback(self.close_ipc, address)
             size = self._true_size(address)
@@ -270,7 +284,11 @@ class RocmDriver:
     def create_event(self, blocking: bool) -> Event:
         # When the event fires, the bytes must be visible to the host and to other GPUs too.
         flags = hip.hipEventDisableTiming | _RELEASE_TO_SYSTEM
-        flags |= hip.hipEventBlockingSync if blocking else 0
+        if blocking:
+            flags |= hip.hipEventBlockingSync
+            # Up to 6.2, HIP ignores that flag and spins unless the device has this one. Later
+            # releases heed it only on an event that has no other flag.
+            call(hip.hipSetDeviceFlags, hip.hipDeviceScheduleBlockingSync)
         return call(hip.hipEventCreateWithFlags, flags)[1]
 
     def destroy_event(self, event: Event) -> None:
