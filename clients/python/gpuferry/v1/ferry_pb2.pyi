@@ -1708,6 +1708,8 @@ class Finding(google.protobuf.message.Message):
     COST_FIELD_NUMBER: builtins.int
     FIX_FIELD_NUMBER: builtins.int
     BROKEN_FIELD_NUMBER: builtins.int
+    PORT_FIELD_NUMBER: builtins.int
+    PEER_PORT_FIELD_NUMBER: builtins.int
     subject: builtins.str
     """What was checked, such as "memlock"."""
     detail: builtins.str
@@ -1718,6 +1720,10 @@ class Finding(google.protobuf.message.Message):
     """How to put it right."""
     broken: builtins.bool
     """Transfers fail, rather than being slow."""
+    port: builtins.str
+    """For a rail: this daemon's port, as in NicStatus."""
+    peer_port: builtins.str
+    """And the peer's."""
     def __init__(
         self,
         *,
@@ -1726,8 +1732,10 @@ class Finding(google.protobuf.message.Message):
         cost: builtins.str = ...,
         fix: builtins.str = ...,
         broken: builtins.bool = ...,
+        port: builtins.str = ...,
+        peer_port: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["broken", b"broken", "cost", b"cost", "detail", b"detail", "fix", b"fix", "subject", b"subject"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["broken", b"broken", "cost", b"cost", "detail", b"detail", "fix", b"fix", "peer_port", b"peer_port", "port", b"port", "subject", b"subject"]) -> None: ...
 
 global___Finding = Finding
 
@@ -1765,6 +1773,10 @@ class NicStatus(google.protobuf.message.Message):
     REGISTERED_BYTES_FIELD_NUMBER: builtins.int
     RAILS_UP_FIELD_NUMBER: builtins.int
     RAILS_DOWN_FIELD_NUMBER: builtins.int
+    GID_INDEX_FIELD_NUMBER: builtins.int
+    PKEY_INDEX_FIELD_NUMBER: builtins.int
+    TRAFFIC_CLASS_FIELD_NUMBER: builtins.int
+    SERVICE_LEVEL_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Such as "mlx5_0:1"."""
     sent_bytes: builtins.int
@@ -1781,6 +1793,14 @@ class NicStatus(google.protobuf.message.Message):
     """Its rails that work, over all links."""
     rails_down: builtins.int
     """Its rails that have failed."""
+    gid_index: builtins.int
+    """The index of the GID that its queue pairs last took. Like the next three, 0 if it was never up."""
+    pkey_index: builtins.int
+    """The index of their partition key."""
+    traffic_class: builtins.int
+    """Their traffic class."""
+    service_level: builtins.int
+    """Their service level."""
     def __init__(
         self,
         *,
@@ -1792,8 +1812,12 @@ class NicStatus(google.protobuf.message.Message):
         registered_bytes: builtins.int = ...,
         rails_up: builtins.int = ...,
         rails_down: builtins.int = ...,
+        gid_index: builtins.int = ...,
+        pkey_index: builtins.int = ...,
+        traffic_class: builtins.int = ...,
+        service_level: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["evictions", b"evictions", "failures", b"failures", "name", b"name", "rails_down", b"rails_down", "rails_up", b"rails_up", "received_bytes", b"received_bytes", "registered_bytes", b"registered_bytes", "sent_bytes", b"sent_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["evictions", b"evictions", "failures", b"failures", "gid_index", b"gid_index", "name", b"name", "pkey_index", b"pkey_index", "rails_down", b"rails_down", "rails_up", b"rails_up", "received_bytes", b"received_bytes", "registered_bytes", b"registered_bytes", "sent_bytes", b"sent_bytes", "service_level", b"service_level", "traffic_class", b"traffic_class"]) -> None: ...
 
 global___NicStatus = NicStatus
 

@@ -79,6 +79,8 @@ class _StageEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumType
     """From the sender, with its own."""
     STAGE_TEST: _Stage.ValueType  # 3
     """From the receiver: prove the path with an empty WRITE and immediate data."""
+    STAGE_UP: _Stage.ValueType  # 4
+    """From either end, about no queue pair: its `port` is up, with this `gid`."""
 
 class Stage(_Stage, metaclass=_StageEnumTypeWrapper):
     """How far the opening of a queue pair has come."""
@@ -91,6 +93,8 @@ STAGE_ANSWER: Stage.ValueType  # 2
 """From the sender, with its own."""
 STAGE_TEST: Stage.ValueType  # 3
 """From the receiver: prove the path with an empty WRITE and immediate data."""
+STAGE_UP: Stage.ValueType  # 4
+"""From either end, about no queue pair: its `port` is up, with this `gid`."""
 global___Stage = Stage
 
 class _Cue:
@@ -253,7 +257,7 @@ class Port(google.protobuf.message.Message):
     name: builtins.str
     """For people, such as "mlx5_0:1"."""
     gid: builtins.bytes
-    """Its GID, by which ports are matched into rails: 16 bytes, or none while it is down."""
+    """Its GID, by which ports are matched into rails: 16 bytes, or none if it has never been up."""
     ethernet: builtins.bool
     """RoCE, rather than InfiniBand or Omni-Path."""
     def __init__(
