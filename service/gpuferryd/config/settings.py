@@ -27,7 +27,16 @@ from pydantic_settings import (
 )
 
 from gpuferry._shared.target import default_run_dir
-from gpuferryd.config.values import AnyCase, Directory, File, Mode, Seconds, Size
+from gpuferryd.config.values import (
+    AnyCase,
+    Directory,
+    File,
+    GpuAndNic,
+    Mode,
+    PartitionKey,
+    Seconds,
+    Size,
+)
 
 MIB, GIB = 1 << 20, 1 << 30
 TransportName = Literal["local", "rdma", "tcp"]
@@ -182,7 +191,18 @@ class Settings(BaseSettings):
     rdma_gid_index: int | None = Field(
         None, ge=0, le=255, description="By default each port takes a routable RoCE v2 entry."
     )
-    rdma_traffic_class: int = _count(0, "For RoCE: the DSCP value times four.", 0, 255)
+    rdma_gpu_nics: Annotated[list[GpuAndNic], NoDecode, BeforeValidator(_listed)] = Field(
+        [], description="GPU=DEVICE,...: each GPU's nearest NICs, where the PCIe tree is hidden."
+    )
+    rdma_traffic_class: int | None = Field(
+        None,
+        ge=0,
+        le=255,
+        description="For RoCE: the DSCP value times four. Else the port's.",
+    )
+    rdma_partition_key: PartitionKey | None = Field(
+        None, description="For InfiniBand, such as 0x8001. By default the port's first."
+    )
     rdma_service_level: int = _count(0, "For InfiniBand and Omni-Path.", 0, 15)
     rdma_ack_timeout: int = _count(
         16, "A queue pair fails after seven waits of 4.096 us times two to this power.", 8, 24
@@ -194,16 +214,19 @@ class Settings(BaseSettings):
     rdma_queue_depth: int = _count(4096, "Work requests in a send queue.", 4, 16_384)
     rdma_window_bytes: Size = _count(32 * MIB, "The largest window.", 1 << 16, GIB)
     rdma_chunk_bytes: Size = _count(
-        32 * MIB, "Memory is registered this much at a time, holding the loop.", 1 << 16, GIB
+        GIB, "Memory with no dma-buf is registered this much at a time.", 1 << 16, GIB
     )
     rdma_min_piece: Size = _count(
         16 << 10, "Pieces that are smaller on average are gathered, not posted one by one."
     )
     rdma_processing_hint: int | None = Field(
-        None, ge=0, le=3, description="A PCIe TLP hint for dma-bufs. Needs pyverbs 60."
+        None, ge=0, le=3, description="A PCIe TLP hint for dma-bufs. Needs rdma-core 60."
     )
     gpudirect_send: bool = Field(True, description="Let NICs read GPU memory.")
     gpudirect_receive: bool = Field(True, description="Let NICs write GPU memory.")
+    gpudirect_distance: Annotated[Literal["pxb", "phb", "node", "sys"], AnyCase] = Field(
+        "pxb", description="GPU memory is staged for a NIC that is farther than this."
+    )
     dma_buf: bool = Field(True, description="Try dma-buf before peer-memory.")
 
     eager_contexts: bool = Field(False, description="Make every GPU's context at start-up.")

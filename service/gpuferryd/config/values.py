@@ -58,6 +58,22 @@ def _path(value: object) -> object:
     return typed_path(os.fspath(value)) if isinstance(value, str | Path) else value
 
 
+def _partition_key(value: object) -> object:
+    try:
+        key = int(value, 0) if isinstance(value, str) else value
+    except ValueError:
+        key = None
+    if not isinstance(key, int | float) or not 0 < key <= 0xFFFF or key == 0x8000:
+        raise ValueError("it is no partition key, such as 0x8001")
+    return key
+
+
+def _gpu_and_nic(value: object) -> object:
+    if isinstance(value, str) and not re.fullmatch("[^=]+=[^=]+", value):
+        raise ValueError(f"{value!r} is not GPU=DEVICE, such as 0=mlx5_0")
+    return value
+
+
 def _lowered(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
@@ -66,5 +82,7 @@ AnyCase = BeforeValidator(_lowered)
 Size = Annotated[int, BeforeValidator(_bytes)]
 Seconds = Annotated[float, BeforeValidator(_seconds)]
 Mode = Annotated[str, StringConstraints(pattern="^0?[0-7]{3}$"), BeforeValidator(_mode)]
+PartitionKey = Annotated[int, BeforeValidator(_partition_key)]
+GpuAndNic = Annotated[str, BeforeValidator(_gpu_and_nic)]
 Directory = Annotated[Path, BeforeValidator(_path)]
 File = Annotated[FilePath, BeforeValidator(_path)]
