@@ -1,21 +1,23 @@
 """gpuferryd on the stand-in GPU, with a NIC that has small limits and can be made to fail.
 
 The faults are files, as for the stand-in: no_peer_memory, small_bar (4 MiB), bad_key (once),
-slow_registration.
+slow_registration, fatal (the next event says that the device has been reset).
 """
 
 import errno
 import os
+import threading
 import time
 from types import SimpleNamespace
 
 from gpuferry._shared.gpu import driver as drivers
 from gpuferryd.__main__ import main
-from gpuferryd.transports.rdma import queue_pair, verbs
+from gpuferryd.transports.rdma import libibverbs, nic, queue_pair, verbs
 from tests.support import standin
 from tests.support.standin.machine import FOLDER, fault
+from tests.support.standin.memory import find
 
-BAR = 4 << 20
+BAR, DEVICE_FATAL = 4 << 20, 8
 #: The largest region and message. Each is the tighter limit on one rail, and less than a window.
 LIMITS = {
     **dict.fromkeys(("rxe0", "rxe1"), (3 << 20, 384 << 10)),
@@ -24,11 +26,11 @@ LIMITS = {
 
 standin.install()
 api, gpus = verbs.load(), drivers.load()
-in_bar = {}
+in_bar, bar_lock = {}, threading.Lock()
 
 
 def refuse(code):
-    raise api.pyverbs_error.PyverbsRDMAError("refused", code)
+    raise verbs.failure("register", code, os.strerror(code), False)
 
 
 def limited(attributes, **limits):
@@ -45,29 +47,39 @@ class Context(api.device.Context):
         return limited(super().query_port(port), max_msg_sz=LIMITS[self.name][1])
 
 
-class Domain(api.pd.PD):
-    def __init__(self, context):
-        super().__init__(context)
+class Domain(libibverbs.Domain):
+    def __init__(self, context, domain):
+        super().__init__(context, domain)
         self.largest = LIMITS[context.name][0]
 
-
-class Region(api.mr.MR):
-    def __init__(self, domain, size, access, address):
+    def register(self, address, size, locks_memory):
         on_gpu = gpus.gpu_of(address) is not None
-        if size > domain.largest:
+        if size > self.largest:
             refuse(errno.EINVAL)
-        if on_gpu and fault("no_peer_memory"):
+        # NVIDIA's driver pins only within one allocation or chunk.
+        if on_gpu and (fault("no_peer_memory") or find(address) is not find(address + size - 1)):
             refuse(errno.EFAULT)
-        if on_gpu and fault("small_bar") and sum(in_bar.values()) + size > BAR:
-            refuse(errno.ENOMEM)
         if fault("slow_registration"):
             time.sleep(0.2)
-        super().__init__(domain, size, access, address=address)
-        in_bar[id(self)] = size * on_gpu
+        with bar_lock:
+            if on_gpu and fault("small_bar") and sum(in_bar.values()) + size > BAR:
+                refuse(errno.ENOMEM)
+            region = super().register(address, size, locks_memory)
+            in_bar[region.pointer] = size * on_gpu
+        return region
 
-    def close(self):
-        in_bar.pop(id(self), None)
-        super().close()
+    def next_event(self):
+        kind, port = super().next_event()
+        if fault("fatal"):
+            (FOLDER / f"{os.getpid()}.fatal").unlink()
+            return DEVICE_FATAL, 0
+        return kind, port
+
+
+def close(self, real=libibverbs.Region.close):
+    with bar_lock:
+        in_bar.pop(self.pointer, None)
+        real(self)
 
 
 def write(self, columns, immediate, real=queue_pair.QueuePair.write):
@@ -78,6 +90,6 @@ def write(self, columns, immediate, real=queue_pair.QueuePair.write):
     return real(self, columns, immediate)
 
 
-api.device.Context, api.pd.PD, api.mr.MR = Context, Domain, Region
+api.device.Context, nic.Domain, libibverbs.Region.close = Context, Domain, close
 queue_pair.QueuePair.write = write
 main()

@@ -90,8 +90,9 @@ class Doctor:
             yield _good("GIDs", f"{nic.name}: {nic.address()}")
         except OSError as error:
             fix = "Bring its link up. For RoCE, give it an IP address in the daemon's network."
-            yield _bad("GIDs", str(error.strerror), "Its rails carry nothing.", fix)
-        if not takes_dma_bufs(nic):
+            cost = "Its rails carry nothing." if nic.last_address else "It is no rail so far."
+            yield _bad("GIDs", str(error.strerror), cost, fix)
+        if not nic.lost and not takes_dma_bufs(nic):
             fix = "Load nvidia-peermem, or update the NIC's driver and rdma-core."
             yield _bad("dma-buf", f"{nic.name} cannot register one", _STAGED, fix)
 
@@ -123,9 +124,13 @@ class Doctor:
                 *findings,
                 _bad("rails", link.unavailable.get("rdma", str(link.lost)), _BY_TCP, fix),
             ]
-        for rail in await rails.test():
+        if not (tested := await rails.test()):
+            fix = "Run doctor on both nodes, and follow its advice on GIDs."
+            findings.append(_bad("rails", rails.why_none(()), _BY_TCP, fix))
+        for rail in tested:
             fix = "Check that these ports reach each other (ib_write_bw), or set rdma_devices."
             cost = "Its windows go to other rails, or by TCP."
             failed = _bad("rails", f"{rail.name}: {rail.failure}", cost, fix)
             findings.append(_good("rails", rail.name) if rail.up else failed)
+            findings[-1].port, findings[-1].peer_port = rail.memory.nic.name, rails.peer_port(rail)
         return findings

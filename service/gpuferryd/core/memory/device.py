@@ -86,10 +86,12 @@ class Mapping:
     #: The daemon has allocated it.
     allocated = False
 
-    def __init__(self, device: "Device", address: int, size: int, chunked: bool = False) -> None:
+    def __init__(
+        self, device: "Device", address: int, size: int, chunk_sizes: Sequence[int] = ()
+    ) -> None:
         self.device, self.address, self.size = device, address, size
-        #: Virtual-memory-managed, so each other GPU has to be given access to it.
-        self.chunked = chunked
+        #: Set if it is virtual-memory-managed. Each other GPU then has to be given access to it.
+        self.chunk_sizes = chunk_sizes
         #: Bytes with no page yet. The daemon is charged for those that it touches first.
         self.absent = 0
         #: Undoes the mapping and whatever was added to it. It blocks, so it is closed on a thread.

@@ -65,7 +65,7 @@ class GpuMemory(Gpu):
             if error.sticky or error.out_of_memory:
                 raise
             raise InvalidRequest(f"memory: cannot be mapped on {self.name}: {error}") from None
-        mapping = Mapping(self, address, sum(sizes), chunked=True)
+        mapping = Mapping(self, address, sum(sizes), sizes)
         mapping.undo.callback(self._within, driver.unmap_chunks, address, sizes)
         return mapping
 
@@ -112,7 +112,7 @@ class GpuMemory(Gpu):
                 mapping.undo.callback(self._within, driver.unpin, mapping.address)
             elif not driver.can_reach(ordinal, owner._info.ordinal):
                 return f"{self.name} has no peer access to {owner.name}"
-            elif mapping.chunked:
+            elif mapping.chunk_sizes:
                 await self._blocking(driver.share_chunks, mapping.address, mapping.size, ordinal)
             else:
                 await self._blocking(driver.enable_peer, owner._info.ordinal)

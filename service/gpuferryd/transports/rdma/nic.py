@@ -1,21 +1,30 @@
 """The ports of this machine's RDMA devices, and their addresses."""
 
+import asyncio
 import ipaddress
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import suppress
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from gpuferry.v1 import peer_pb2 as pb
 from gpuferry.v1.ferry_pb2 import NicStatus
-from gpuferryd.config.settings import Settings
+from gpuferryd.config.settings import GIB, Settings
+from gpuferryd.runtime.poller import Workers
 from gpuferryd.transports.rdma import verbs
 from gpuferryd.transports.rdma.chain import Chain
+from gpuferryd.transports.rdma.libibverbs import Domain
 from gpuferryd.transports.rdma.topology import Place
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+SYSFS = Path("/sys/class/infiniband")
+# DSCP 26 with ECN: the class that NVIDIA's guides make lossless, and that UCX falls back to.
+_ROCE_V2_CLASS = 106
+_FULL_MEMBER = 0x8000
 
 
 class Address(NamedTuple):
@@ -27,6 +36,8 @@ class Address(NamedTuple):
     mtu: int
     #: Every packet needs a global header.
     routed: bool
+    traffic_class: int = 0
+    pkey_index: int = 0
 
     def __str__(self) -> str:
         gid = ipaddress.IPv6Address(self.gid)
@@ -34,7 +45,9 @@ class Address(NamedTuple):
 
 
 class Nic:
-    """One port. It owns a verbs context and a protection domain, until the daemon exits.
+    """One port. It owns a verbs context and a protection domain, until `close`.
+
+    A NIC that has been reset is replaced by a new object, so no old key can be taken for a new one.
 
     All calls raise OSError.
     """
@@ -42,22 +55,32 @@ class Nic:
     def __init__(self, device: str, port: int, settings: Settings) -> None:
         self.device, self.port, self.settings = device, port, settings
         self.name = f"{device}:{port}"
-        self.place = Place.of(Path("/sys/class/infiniband", device, "device"))
-        self.chain = Chain()
+        self.place = Place.of(SYSFS / device / "device")
         self.status = NicStatus(name=self.name)
-        with verbs.doing(f"open {self.name}"):
-            self.context = verbs.load().device.Context(name=device)
+        #: Why it can no longer be used, or "".
+        self.lost = ""
+        #: The latest that it has had. None if the port has never been up.
+        self.last_address: Address | None = None
+        self._on_threads: set[asyncio.Future[Any]] = set()
+        with verbs.doing(f"open {self.name}"), ExitStack() as undo:
+            self.context = undo.enter_context(verbs.load().device.Context(name=device))
             self.domain = verbs.load().pd.PD(self.context)
             limits, state = self.context.query_device(), self.context.query_port(port)
+            self.c_domain = Domain(self.context, self.domain)
+            self.chain = Chain()
+            undo.pop_all()
         self.ethernet = state.link_layer == verbs.LINK_LAYER_ETHERNET
         self.depth: int = min(settings.rdma_queue_depth, limits.max_qp_wr, limits.max_cqe - 2)
-        # No work request crosses registrations, so this also bounds a message.
-        chunk = min(settings.rdma_chunk_bytes, limits.max_mr_size, state.max_msg_sz)
-        self.chunk: int = chunk - chunk % 4096 or chunk
+        self.largest_region = _whole_pages(limits.max_mr_size)
+        #: The most that is registered by pointer at a time.
+        self.chunk = _whole_pages(min(settings.rdma_chunk_bytes, limits.max_mr_size))
+        self.largest_message = _whole_pages(min(state.max_msg_sz, GIB))
         self._gids, self._vectors = state.gid_tbl_len * limits.phys_port_cnt, 0
 
     def address(self) -> Address:
         """Asked each time, since a GID's index changes when its interface comes back."""
+        if self.lost:
+            raise OSError(0, self.lost)
         with verbs.doing(f"query {self.name}"):
             state = self.context.query_port(self.port)
             if state.state != verbs.PORT_ACTIVE:
@@ -76,13 +99,44 @@ class Nic:
             lacking = "RoCE v2 GID" if wanted is None else f"GID at rdma_gid_index {wanted}"
             raise OSError(0, f"{self.name} has no {lacking}")
         routed = self.ethernet or bool(state.flags & verbs.GRH_REQUIRED)
-        return Address(entries[0][0], entries[0][1].packed, state.lid, state.active_mtu, routed)
+        index, gid, kind = entries[0]
+        qos = self._traffic_class(kind == verbs.GID_ROCE_V2), self._pkey_index()
+        self.last_address = Address(index, gid.packed, state.lid, state.active_mtu, routed, *qos)
+        return self.last_address
 
-    def describe(self) -> pb.Port:
-        port = pb.Port(name=self.name, ethernet=self.ethernet)
-        with suppress(OSError):  # It may come up while the link lives.
-            port.gid = self.address().gid
-        return port
+    def _traffic_class(self, roce_v2: bool) -> int:
+        if self.settings.rdma_traffic_class is not None:
+            return self.settings.rdma_traffic_class
+        if not roce_v2:
+            return 0
+        with suppress(OSError):  # Only NVIDIA's own driver has this file.
+            text = (SYSFS / self.device / "tc" / str(self.port) / "traffic_class").read_text()
+            if found := re.match(r"Global tclass=(\d+)", text):
+                return int(found[1])
+        return _ROCE_V2_CLASS
+
+    def _pkey_index(self) -> int:
+        key = self.settings.rdma_partition_key
+        if key is None or self.ethernet:  # RoCE has only the default partition.
+            return 0
+        # Two limited members cannot reach each other, so a full membership comes first.
+        for member in key | _FULL_MEMBER, key & ~_FULL_MEMBER:
+            if (index := self.c_domain.pkey_index(self.port, member)) is not None:
+                return index
+        raise OSError(0, f"{self.name} is no member of rdma_partition_key {key:#06x}")
+
+    async def off_loop(self, workers: Workers, work: Callable[[], T]) -> T:
+        """Make a call that blocks. The context stays open until it has returned."""
+        self._on_threads.add(running := workers.run(work))
+        running.add_done_callback(self._on_threads.discard)
+        return await asyncio.shield(running)
+
+    async def close(self) -> None:
+        """Call once it is `lost`, its queue pairs are fenced and its memory is deregistered."""
+        if self._on_threads:
+            await asyncio.wait(self._on_threads)
+        with suppress(OSError), verbs.doing(f"close {self.name}"):
+            self.context.close()
 
     def new_channel(self) -> tuple[Any, int, int]:
         """A completion channel, its descriptor, and an interrupt vector for it."""
@@ -98,6 +152,10 @@ class Nic:
                     os.set_blocking(descriptor, False)
                     return channel, descriptor, self._vectors % self.context.num_comp_vectors
             channel.close()
+
+
+def _whole_pages(size: int) -> int:
+    return size - size % 4096 or size
 
 
 def discover(settings: Settings) -> tuple[list[Nic], str]:

@@ -32,6 +32,7 @@ class QueuePair:
         #: One for each signalled request, oldest first. None means that it will never complete.
         self.pending: deque[asyncio.Future[int | None]] = deque()
         self._attributes = api.qp.QPAttr(port_num=nic.port)
+        self._attributes.pkey_index = self._address.pkey_index
         self._attributes.qp_access_flags = verbs.REMOTE_WRITE if inward else 0
         with verbs.doing(f"make a queue pair on {nic.name}", True), ExitStack() as undo:
             self._channel, self._descriptor, vector = nic.new_channel()
@@ -49,7 +50,7 @@ class QueuePair:
         self._loop.add_reader(self._descriptor, self._wake)
 
     def describe(self) -> pb.Pairing:
-        _, gid, lid, mtu, _ = self._address
+        _, gid, lid, mtu, *_ = self._address
         number = self._pair.qp_num
         return pb.Pairing(number=number, sequence=self._sequence, gid=gid, lid=lid, mtu=mtu)
 
@@ -58,7 +59,7 @@ class QueuePair:
         if len(peer.gid) != 16 or (peer.number | peer.sequence) >> 24 or peer.lid >> 16:
             raise OSError(0, "the peer's address makes no sense")
         if (nic := self._nic).ethernet:
-            await neighbours.find(nic.device, nic.port, self._address.gid_index, peer.gid)
+            await neighbours.find(nic, self._address.gid_index, peer.gid)
 
     def connect(self, peer: pb.Pairing) -> None:
         addr, ours, nic = verbs.load().addr, self._address, self._nic
@@ -67,7 +68,7 @@ class QueuePair:
             dgid=addr.GID(":".join(peer.gid[at : at + 2].hex() for at in range(0, 16, 2))),
             sgid_index=ours.gid_index,
             hop_limit=255,
-            traffic_class=settings.rdma_traffic_class,
+            traffic_class=ours.traffic_class,
         )
         attributes.ah_attr = addr.AHAttr(
             dlid=peer.lid,

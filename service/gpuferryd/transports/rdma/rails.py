@@ -5,7 +5,6 @@ import itertools
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import lru_cache
-from pathlib import Path
 
 import numpy as np
 
@@ -29,11 +28,6 @@ _LINGER_SECONDS = 120
 # After so many failures in a row, a rail is left alone for rdma_retry_seconds.
 _GIVEN_UP = 2
 _EMPTY_WRITE = list(np.zeros((5, 1), np.int64))
-
-
-@lru_cache(maxsize=256)
-def _place(pci: str) -> topology.Place:
-    return topology.Place.of(Path("/sys/bus/pci/devices", pci))
 
 
 class Rail:
@@ -82,8 +76,11 @@ class Rails(Endpoint):
         poller: Poller,
         send: Callable[[pb.PeerMessage], None],
     ) -> None:
-        """`ports` are ours and the peer's, and some pair of them must be of one kind."""
-        self._peer, self.memories, self._ports = peer, memories, ports
+        """`ports` are ours and the peer's, and some pair of them must be of one kind.
+
+        The fabric replaces an item of `memories` when its NIC has been reset.
+        """
+        self._peer, self.memories, self._ports = peer, memories, (list(ports[0]), list(ports[1]))
         self._settings, self._poller, self._send = settings, poller, send
         self.window = settings.rdma_window_bytes
         self._pairs = topology.possible(*ports)
@@ -102,11 +99,42 @@ class Rails(Endpoint):
 
     def distances(self, side: TransferSide) -> bytes:
         """For each of our ports, how far it is from the nearest of a side's GPUs."""
-        places = [_place(gpu.pci) for gpu in side.gpus]
-        return bytes(
-            min((place.distance(memory.nic.place) for place in places), default=0)
-            for memory in self.memories
-        )
+        gpus = side.gpus
+        return bytes(memory.distance(gpus) for memory in self.memories)
+
+    def port_is_up(self, position: int, gid: bytes) -> None:
+        """One of ours. Tell the peer, and have the next transfer test its rails."""
+        self._send(pb.PeerMessage(pairing=pb.Pairing(stage=pb.STAGE_UP, port=position, gid=gid)))
+        self._learn_address(0, position, gid)
+
+    def _learn_address(self, side: int, position: int, gid: bytes) -> None:
+        """Match the ports anew if one has its first real address. Side 0 is ours."""
+        ports = self._ports[side]
+        if position >= len(ports) or len(gid) != 16:
+            return
+        if topology.is_provisional(old := ports[position]) and old.gid != gid:
+            ports[position] = pb.Port(name=old.name, ethernet=old.ethernet, gid=gid)
+            self._pairs, former = topology.possible(*self._ports), self._matches
+            self._matches = topology.matched(self._pairs)
+            self._tiers.cache_clear()
+            for ends in set(former).intersection(self.rails).difference(self._matches):
+                self.rails[ends].failure = ""  # It was a makeshift, and is not missed.
+        for ends, rail in self.rails.items():
+            if ends[side] == position:
+                rail.retry_at = min(rail.retry_at, self._poller.loop.time())
+
+    def fail_all_of(self, memory: NicMemory, failure: str) -> None:
+        """Close the queue pairs of a NIC, so that their windows need not wait for a timeout."""
+        for end in [end for end in self._ends.values() if end.memory is memory]:
+            end.close(failure)
+
+    def follow_memories(self) -> None:
+        """The fabric has replaced one."""
+        for (near, _), rail in self.rails.items():
+            rail.memory = self.memories[near]
+
+    def peer_port(self, rail: Rail) -> str:
+        return self._ports[1][rail.far].name[:64]
 
     def _rank(self, ours: bytes, theirs: bytes) -> list[list[Rail]]:
         """The rails for memory at these distances, in tiers of equal cost, the nearest first."""
@@ -124,6 +152,8 @@ class Rails(Endpoint):
 
     def why_none(self, more: Iterable[str]) -> str:
         failures = [*more, *(f"{r.name}: {r.failure}" for r in self.rails.values() if r.failure)]
+        if not self._pairs:
+            failures = ["at one end, no port has ever been up"]
         return f"no RDMA rail works ({', '.join(failures[:4]) or 'none reaches both sides'})"
 
     async def take(
@@ -162,7 +192,7 @@ class Rails(Endpoint):
 
     async def test(self) -> list[Rail]:
         """The matched rails, once each has been tried."""
-        tiers = self._tiers(bytes(len(self.memories)), b"")
+        tiers = self._tiers(bytes(len(self.memories)), b"") or [[]]
         self._test_those_due(tiers, float("inf"))
         while any(rail.testing for rail in tiers[0]):
             await asyncio.shield(self._tested)
@@ -289,7 +319,9 @@ class Rails(Endpoint):
         """The receiver asks, the sender answers, and then tests the pair with an empty write."""
         number, end = pairing.berth, self._ends.get(pairing.berth)
         try:
-            if pairing.stage == pb.STAGE_ASK and not end:
+            if pairing.stage == pb.STAGE_UP:
+                self._learn_address(1, pairing.port, pairing.gid)
+            elif pairing.stage == pb.STAGE_ASK and not end:
                 self._poller.spawn(self._connect(self._answer(pairing), pairing, pb.STAGE_ANSWER))
             elif pairing.stage == pb.STAGE_ANSWER and end and end.rail:
                 self._poller.spawn(self._connect(end, pairing, pb.STAGE_TEST))
@@ -315,7 +347,7 @@ class Rails(Endpoint):
         number = asked.berth
         if number < FIRST_NUMBER or number % 2 == self._parity or asked.port >= len(self.memories):
             raise OSError(0, "it asked for a queue pair that cannot be")
-        if len(self._ends) >= 64 * len(self._pairs):
+        if len(self._ends) >= 64 * len(self._ports[0]) * len(self._ports[1]):
             raise OSError(0, "it asked for too many queue pairs")
         memory = self.memories[asked.port]
         self._ends[number] = QueuePairChannel(number, memory, None, self._send, self._closed)

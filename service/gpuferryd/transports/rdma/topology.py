@@ -8,8 +8,11 @@ from typing import NamedTuple, TypeAlias
 from gpuferry.v1.peer_pb2 import Port
 
 OUT_OF_REACH = 255
-_SAME_NUMA_NODE, _FAR = 32, 64
+#: The farthest distance at each of `nvidia-smi topo`'s levels: behind one PCIe switch, under one
+#: host bridge, in one NUMA node, and anywhere.
+LEVELS = {"pxb": 15, "phb": 16, "node": 32, "sys": 64}
 _IPV4 = bytes(10) + b"\xff\xff"
+_LINK_LOCAL = b"\xfe\x80"
 
 #: The positions of a port here and a port there.
 Ends: TypeAlias = tuple[int, int]
@@ -34,12 +37,21 @@ class Place(NamedTuple):
         """Bridges up to the first that both are under, so NICs behind one switch are equal."""
         for shared in range(len(self.path), 0, -1):
             if self.path[:shared] == nic.path[:shared]:
-                return len(self.path) - shared
-        return _SAME_NUMA_NODE if self.node and self.node == nic.node else _FAR
+                # The first name is the host bridge's. What shares more is behind one root port.
+                return min(len(self.path) - shared, LEVELS["pxb"]) if shared > 1 else LEVELS["phb"]
+        return LEVELS["node" if self.node and self.node == nic.node else "sys"]
+
+
+def is_provisional(port: Port) -> bool:
+    """Whether it has no address yet, or only the link-local one that RoCE has from the start."""
+    return not port.gid or (port.ethernet and port.gid.startswith(_LINK_LOCAL))
 
 
 def possible(ours: Sequence[Port], theirs: Sequence[Port]) -> list[Ends]:
-    """Pairs of one kind, the likeliest to share a subnet first, and then those in like places."""
+    """Pairs of one kind, the likeliest to share a subnet first, and then those in like places.
+
+    A port that has never been up has no GID, and is left out.
+    """
 
     def unlikeness(ends: Ends) -> tuple[int, bool]:
         here, there = ours[ends[0]], theirs[ends[1]]
@@ -52,7 +64,7 @@ def possible(ours: Sequence[Port], theirs: Sequence[Port]) -> list[Ends]:
         (near, far)
         for near, here in enumerate(ours)
         for far, there in enumerate(theirs)
-        if here.ethernet == there.ethernet
+        if here.ethernet == there.ethernet and here.gid and there.gid
     ]
     return sorted(pairs, key=unlikeness)
 
@@ -82,6 +94,8 @@ def tiers(
         return 2 * OUT_OF_REACH if OUT_OF_REACH in (near, far) else near + far
 
     rails, pairs = sorted(matches, key=cost), list(pairs)
+    if not pairs:
+        return []
     nearest = min(map(cost, pairs))
     if nearest < cost(rails[0]):
         rails[:0] = [ends for ends in pairs if cost(ends) == nearest]

@@ -22,6 +22,8 @@ _MODULES = "addr", "cq", "device", "mr", "pd", "pyverbs_error", "qp", "wr"
 @cache
 def load() -> SimpleNamespace:
     """pyverbs' modules. Raises ImportError."""
+    # Otherwise libibverbs cannot free what belonged to a NIC that has been reset.
+    os.environ.setdefault("RDMAV_ALLOW_DISASSOC_DESTROY", "1")
     return SimpleNamespace(**{n: importlib.import_module(f"pyverbs.{n}") for n in _MODULES})
 
 
@@ -32,10 +34,14 @@ def doing(action: str, locks_memory: bool = False) -> Iterator[None]:
     except load().pyverbs_error.PyverbsError as error:
         code = abs(getattr(error, "error_code", None) or 0)
         cause = os.strerror(code) if code > 1 or (code and locks_memory) else str(error)
-        limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-        if locks_memory and code in (ENOMEM, EPERM) and limit != resource.RLIM_INFINITY:
-            cause += (
-                f" (the daemon's memlock limit is {limit} bytes: "
-                "raise it with `ulimit -l unlimited`, or grant CAP_IPC_LOCK)"
-            )
-        raise OSError(code, f"cannot {action}: {cause}") from None
+        raise failure(action, code, cause, locks_memory) from None
+
+
+def failure(action: str, code: int, cause: str, locks_memory: bool) -> OSError:
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    if locks_memory and code in (ENOMEM, EPERM) and limit != resource.RLIM_INFINITY:
+        cause += (
+            f" (the daemon's memlock limit is {limit} bytes: "
+            "raise it with `ulimit -l unlimited`, or grant CAP_IPC_LOCK)"
+        )
+    return OSError(code, f"cannot {action}: {cause}")
