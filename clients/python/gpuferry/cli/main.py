@@ -17,9 +17,12 @@ from gpuferry._shared.target import typed_path
 from gpuferry._shared.text import printable
 from gpuferry.bench import far, report
 from gpuferry.bench.engine import Engine, Ferry
+from gpuferry.bench.fabric.check import Check
+from gpuferry.bench.fabric.node import Node
 from gpuferry.bench.measure import Setup
 from gpuferry.bench.workloads import WORKLOADS
 from gpuferry.blocking import connect
+from gpuferry.cli import check_fabric as fabric
 from gpuferry.cli import doctor as checks
 from gpuferry.cli import regions as listing
 from gpuferry.cli import status as state
@@ -36,7 +39,7 @@ app = typer.Typer(
 )
 
 
-def _run_dir(text: str | None) -> str | None:
+def _path(text: str | None) -> str | None:
     try:
         return text and typed_path(text)
     except ValueError as error:
@@ -57,7 +60,7 @@ Target = Annotated[
     typer.Option(
         "--target",
         "--run-dir",
-        callback=_run_dir,
+        callback=_path,
         help="A daemon's run directory.",
         show_default="$GPUFERRY_RUN_DIR, /run/gpuferry, /tmp/gpuferry-UID",
     ),
@@ -73,7 +76,7 @@ def before_any_command(
     context: typer.Context,
     run_dir: Annotated[
         str | None,
-        typer.Option(callback=_run_dir, help="A daemon's run directory, for any command."),
+        typer.Option(callback=_path, help="A daemon's run directory, for any command."),
     ] = None,
     version: Annotated[
         bool,
@@ -107,7 +110,7 @@ def bench_command(peers: Callable[[Ferry, Setup, bool], Sequence[Engine]]) -> Ca
             typer.Option(
                 "--target",
                 "--run-dir",
-                callback=_run_dir,
+                callback=_path,
                 help="A running daemon.",
                 show_default="a private one; with --serve or --receiver, this node's",
             ),
@@ -234,6 +237,32 @@ def doctor(
     else:
         rich.print(checks.shown(findings))
     raise typer.Exit(any(finding.broken for finding in findings))
+
+
+@app.command()
+def check_fabric(
+    token: Annotated[str, typer.Argument(help="What --serve has printed on the other node.")] = "",
+    serve: Annotated[
+        bool, typer.Option("--serve", help="Be the other node, and print a token.")
+    ] = False,
+    target: Target = None,
+    report: Annotated[
+        str, typer.Option(callback=_path, help="The file to write.")
+    ] = "gpuferry-report.json",
+    mebibytes: Annotated[int, typer.Option(min=1, max=65_536, help="In each transfer.")] = 512,
+    perftest_port: Annotated[
+        int, typer.Option(min=1, max=65_535, help="The TCP port for ib_write_bw on the other node.")
+    ] = 18_515,
+) -> None:
+    """Test every rail and GPU pair between two nodes, beside ib_write_bw, and write a report."""
+    with _explained():
+        if serve == bool(token):
+            raise InvalidRequest("use --serve on one node, and give its token on the other")
+        with connect(target) as ferry:
+            if serve:
+                Node(ferry).serve(lambda token: print(token, flush=True))
+            passed = fabric.run(Check(ferry, token, mebibytes, perftest_port), report)
+    raise typer.Exit(not passed)
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
