@@ -39,7 +39,7 @@ struct channel { struct ibv_comp_channel base; uint32_t number; struct end own; 
 struct queue { struct ibv_cq base; struct shared *shared; int consumed; unsigned retired; };
 // The size and the byte order of mlx5's.
 struct entry { uint32_t control[4]; uint64_t remote; uint32_t rkey, unused, length, lkey; uint64_t local, padding[2]; };
-struct pair { struct ibv_qp base; struct end peer; unsigned posted, depth; struct entry *entries; };
+struct pair { struct ibv_qp base; struct end peer; unsigned posted, depth, mask; struct entry *entries; };
 
 static int copies, trace;
 
@@ -98,7 +98,7 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_
     for (; wr && !status; wr = wr->next) {
         const struct ibv_sge *local = wr->num_sge ? wr->sg_list : &nothing;
         if (pair->posted - ((struct queue *)qp->send_cq)->retired >= pair->depth) break;
-        pair->entries[pair->posted % pair->depth] = (struct entry){
+        pair->entries[pair->posted & pair->mask] = (struct entry){
             {htobe32(pair->posted << 8 | wr->opcode), htobe32(qp->qp_num << 8), wr->send_flags, wr->imm_data},
             htobe64(wr->wr.rdma.remote_addr), htobe32(wr->wr.rdma.rkey), 0,
             htobe32(local->length), htobe32(local->lkey), htobe64(local->addr)};
@@ -212,7 +212,8 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *wanted)
     struct ibv_qp *qp = &pair->base;
     qp->context = pd->context, qp->send_cq = wanted->send_cq, qp->qp_type = wanted->qp_type;
     qp->qp_num = ((struct channel *)wanted->send_cq->channel)->number;
-    pair->entries = calloc(pair->depth = wanted->cap.max_send_wr, sizeof(struct entry));
+    for (pair->depth = wanted->cap.max_send_wr; pair->mask + 1 < pair->depth;) pair->mask += pair->mask + 1;
+    pair->entries = calloc(pair->mask + 1, sizeof(struct entry));
     return qp;
 }
 

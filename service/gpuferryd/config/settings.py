@@ -213,7 +213,7 @@ class Settings(BaseSettings):
     rdma_queue_pairs: int = _count(4, "Windows at once on a rail, in each direction.", most=16)
     rdma_queue_depth: int = _count(4096, "Work requests in a send queue.", 4, 16_384)
     rdma_window_bytes: Size = _count(
-        128 * MIB, "The largest window. While tenants share a rail, a quarter of it.", 1 << 16, GIB
+        256 * MIB, "The largest window. While tenants share a rail, an eighth of it.", 1 << 16, GIB
     )
     rdma_chunk_bytes: Size = _count(
         GIB, "Memory with no dma-buf is registered this much at a time.", 1 << 16, GIB

@@ -71,7 +71,7 @@ class RdmaOneWindow(OneWindowChannels):
     def __init__(self, rails: "Rails", settings: Settings) -> None:
         self._rails, self._min_piece = rails, settings.rdma_min_piece
         self.largest = settings.rdma_window_bytes // SHORT_PER_LONG
-        self._distances: dict[Device, bytes] = {}
+        self.distances: dict[Device, bytes] = {}
         #: Those that have been found registered with all their nearest NICs, for sending and for
         #: receiving. So no channel is likely to wait for a registration.
         self._ready: tuple[WeakSet[Mapping], WeakSet[Mapping]] = WeakSet(), WeakSet()
@@ -87,8 +87,8 @@ class RdmaOneWindow(OneWindowChannels):
             fine = side.finer_than(self._min_piece) and not (few or transfer.direct)
             if fine or pieces > _MOST_PIECES:
                 return None
-        if (ours := self._distances.get(device)) is None:
-            ours = self._distances[device] = self._rails.distances(side)
+        if (ours := self.distances.get(device)) is None:
+            ours = self.distances[device] = self._rails.distances(side)
         ready = self._ready[receiving]
         for mapping in side.mappings:
             if mapping not in ready:
@@ -121,7 +121,11 @@ class RdmaOneWindow(OneWindowChannels):
         self, transfer: Transfer, side: TransferSide, ours: bytes, grant: pb.Grant, moved: Moved
     ) -> Window | None:
         channel = self._rails.outward(grant.berth)
-        if not channel or channel.pair.pending or grant.begin or grant.end < side.nbytes:
+        if channel and channel.pair.pending:  # The grant has overtaken the last window's wake-up.
+            channel.pair.take_completions()
+        if not channel or channel.closed or channel.pair.pending:
+            return None
+        if grant.begin or grant.end < side.nbytes:
             return None
         if ours[self._rails.memories.index(channel.memory)] > min(ours):
             return None

@@ -108,17 +108,21 @@ class QueuePair:
         return done
 
     def _wake(self) -> None:
-        queue, api = self._queue, verbs.load()
+        self.take_completions(woken=True)
+
+    def take_completions(self, woken: bool = False) -> None:
+        queue = self._queue
         try:
-            self._channel.get_cq_event(queue)
-            queue.ack_events(1)
-            queue.req_notify()  # Before the drain, so that nothing falls between the two.
+            if woken:
+                self._channel.get_cq_event(queue)
+                queue.ack_events(1)
+                queue.req_notify()  # Before the drain, so that nothing falls between the two.
             completions = queue.poll(BATCHES + 1)[1]
-        except api.pyverbs_error.PyverbsError as error:
+        except verbs.load().pyverbs_error.PyverbsError as error:
             return self._on_failure(f"{self._nic.name} gives no completions: {error}")
         for completion in completions:
             if completion.status:
-                cause = api.cq.cqe_status_to_str(completion.status)
+                cause = verbs.load().cq.cqe_status_to_str(completion.status)
                 return self._on_failure(f"{self._nic.name} reports {cause!r}")
             self.pending.popleft().set_result(completion.imm_data)
         return None

@@ -94,7 +94,7 @@ class Rails(Endpoint):
         self._lingering: dict[int, QueuePairChannel] = {}
         self._tested: asyncio.Future[None] = poller.loop.create_future()
         self.closed = False
-        self.one_window = RdmaOneWindow(self, settings)
+        self.one_window: RdmaOneWindow = RdmaOneWindow(self, settings)
 
     def for_transfer(self, transfer: Transfer, side: TransferSide, receiving: bool) -> RdmaChannels:
         return RdmaChannels(self, transfer, side, receiving)
@@ -108,6 +108,7 @@ class Rails(Endpoint):
         """One of ours. Tell the peer, and have the next transfer test its rails."""
         self._send(pb.PeerMessage(pairing=pb.Pairing(stage=pb.STAGE_UP, port=position, gid=gid)))
         self._learn_address(0, position, gid)
+        self.one_window.distances.clear()
 
     def _learn_address(self, side: int, position: int, gid: bytes) -> None:
         """Match the ports anew if one has its first real address. Side 0 is ours."""

@@ -103,7 +103,8 @@ class RdmaChannels(TransferChannels):
         stages = stages or (side.gpus and not settings.gpudirect_receive) or self._sender_stages
         if stages or any(rail.turns.is_shared for rail in nearest):
             return max(short // 4, even_size(side.nbytes, width or 1, short)), width
-        at_once = max(2, width // settings.rdma_queue_pairs)
+        # It is cut more than it must be only for rails that would otherwise have nothing to do.
+        at_once = max(2, sum(not rail.load for rail in nearest) if nearest else width)
         return max(short, even_size(side.nbytes, at_once, rails.window)), width
 
     async def take(

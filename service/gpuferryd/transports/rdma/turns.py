@@ -11,7 +11,7 @@ from gpuferryd.core.transfers.pools import STALL_SECONDS, Flow, Pool
 from gpuferryd.core.transfers.transfer import Transfer
 
 #: A long window is as large as so many short ones.
-SHORT_PER_LONG = 4
+SHORT_PER_LONG = 8
 # Flows that have asked within this time count as sharing a rail.
 _SHARING_SECONDS = 0.05
 
@@ -37,6 +37,7 @@ class Turns(Pool[bool]):
     def __init__(self, width: int, longest: int) -> None:
         super().__init__([True] * width)
         self._short, self._long = longest // SHORT_PER_LONG, _LongTurns([True] * (width // 2))
+        self._waits_past = longest // 4
         self._last_flow: Flow | None = None
         self._noted_at = self._unequal_until = 0.0
 
@@ -59,6 +60,8 @@ class Turns(Pool[bool]):
         long = self._long
         if size > self._short:
             may_be_long = long.size and not (long.jammed or self.is_shared)
+            # One that is not very long would rather be cut than wait behind those that are.
+            may_be_long = may_be_long and (long.next_free() or size > self._waits_past)
             if not (may_be_long and await long.take(transfer, size)):
                 size = self._short
         try:

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuferry.errors import Unavailable
 from gpuferry.v1 import peer_pb2 as pb
-from gpuferryd.core.planning.plan import Int64, ScatterList, recut, running_total
+from gpuferryd.core.planning.plan import Int64, Integers, ScatterList, recut, running_total
 
 #: The most pieces in a window that is not staged, which bounds the size of its grant.
 GRANT_PIECES = 8192
@@ -17,7 +17,7 @@ GRANT_PIECES = 8192
 _FEW = 8
 
 #: Of work requests: their sources, sizes, local keys, destinations and remote keys.
-Columns: TypeAlias = Sequence[Int64] | Sequence[list[int]]
+Columns: TypeAlias = Sequence[Integers] | Sequence[list[int]]
 
 
 class Pieces(NamedTuple):
@@ -26,7 +26,7 @@ class Pieces(NamedTuple):
     addresses: Int64
     #: From 0 to their total size.
     edges: Int64
-    keys: Int64
+    keys: Integers
 
 
 class Keys:
@@ -38,6 +38,9 @@ class Keys:
         self._starts, self._ends, iovas, self._local, self._remote = chunks.T.copy()
         self._shifts = iovas - self._starts
         self._start_list: list[int] = self._starts.tolist()
+        # If they are all one registration, they only bound the size of a request.
+        is_one = len({(iova - start, *keys) for start, _, iova, *keys in chunks.tolist()}) == 1
+        self._uncut_size = (self._ends - self._starts).max().item() if is_one else 0
 
     @classmethod
     def joined(cls, several: Sequence["Keys"]) -> "Keys":
@@ -59,8 +62,17 @@ class Keys:
         return parts
 
     def locate(self, scatter_list: ScatterList, remote: bool) -> Pieces:
-        addresses, edges = scatter_list.merged()
+        addresses, edges = scatter_list.expand()
         ends = addresses + (edges[1:] - edges[:-1])
+        # Merging a few by chance would save little, and make the two sides' pieces differ.
+        if np.count_nonzero(ends[:-1] == addresses[1:]) > len(ends) // 8:
+            addresses, edges = scatter_list.merged()
+            ends = addresses + (edges[1:] - edges[:-1])
+        keys = self._remote if remote else self._local
+        if scatter_list.size <= self._uncut_size:
+            shift = self._shifts.item(0)
+            addresses = addresses + shift if shift else addresses
+            return Pieces(addresses, edges, np.full(len(ends), keys.item(0), np.uint32))
         chunk = self._starts.searchsorted(addresses, "right") - 1
         if (ends > self._ends[chunk]).any():
             counts = self._starts.searchsorted(ends) - chunk
@@ -69,7 +81,6 @@ class Keys:
             addresses = np.maximum(addresses[piece], self._starts[chunk])
             edges = running_total(np.minimum(ends[piece], self._ends[chunk]) - addresses)
             assert edges[-1] == scatter_list.size, "a piece lies outside its registration"
-        keys = self._remote if remote else self._local
         return Pieces(addresses + self._shifts[chunk], edges, keys[chunk])
 
 
@@ -83,7 +94,7 @@ def write_grant(grant: pb.Grant, keys: Keys, scatter_lists: Sequence[ScatterList
     several = [keys.locate(scatter_list, remote=True) for scatter_list in scatter_lists]
     grant.addresses = b"".join(it.addresses.astype("<i8", copy=False).data for it in several)
     grant.sizes = b"".join((it.edges[1:] - it.edges[:-1]).astype("<u4").data for it in several)
-    grant.keys = b"".join(it.keys.astype("<u4").data for it in several)
+    grant.keys = b"".join(it.keys.astype("<u4", copy=False).data for it in several)
 
 
 def read_grant(grant: pb.Grant) -> Pieces:
@@ -97,7 +108,7 @@ def read_grant(grant: pb.Grant) -> Pieces:
     raise Unavailable("the peer granted pieces that do not make up their window")
 
 
-def requests(ours: Pieces, theirs: Pieces, skip: int) -> tuple[Int64, ...]:
+def requests(ours: Pieces, theirs: Pieces, skip: int) -> Columns:
     """Their `Columns`. Ours begin `skip` into theirs."""
     edges, targets = ours.edges, theirs.edges - skip
     if len(edges) == len(targets) and (edges == targets).all():
@@ -121,7 +132,8 @@ def requests_for(keys: Keys, ours: ScatterList, grant: pb.Grant, skip: int) -> C
     whole = len(addresses) == 2 * len(sizes) == 2 * len(remote) == 8 * count
     if whole and ours.pieces == 1 and count <= _FEW and not skip:
         theirs = struct.unpack(f"<{count}Q{2 * count}I", addresses + sizes + remote)
-        if sum(theirs[count : 2 * count]) == grant.end - grant.begin >= ours.size:
+        fits = sum(theirs[count : 2 * count]) == grant.end - grant.begin >= ours.size
+        if fits and max(theirs) < 1 << 63:
             rows, at, write, room = [], -1, 0, 0
             for read, left, key in keys.locate_run(ours.address, ours.size, False):
                 while left:
@@ -129,7 +141,13 @@ def requests_for(keys: Keys, ours: ScatterList, grant: pb.Grant, skip: int) -> C
                         at += 1
                         write, room = theirs[at], theirs[count + at]
                     size = min(left, room)
-                    rows.append((read, size, key, write % (1 << 64), theirs[2 * count + at]))
+                    rows.append((read, size, key, write, theirs[2 * count + at]))
                     read, left, write, room = read + size, left - size, write + size, room - size
             return list(map(list, zip(*rows, strict=True)))
-    return requests(keys.locate(ours, remote=False), read_grant(grant), skip)
+    pieces = keys.locate(ours, remote=False)
+    if whole and len(pieces.addresses) == count and ours.size == grant.end - grant.begin:
+        lengths = (pieces.edges[1:] - pieces.edges[:-1]).astype("<u4")
+        if lengths.tobytes() == sizes:  # Both sides are cut alike, as two KV caches are.
+            writes, rkeys = np.frombuffer(addresses, "<i8"), np.frombuffer(remote, "<u4")
+            return pieces.addresses, lengths, pieces.keys, writes, rkeys
+    return requests(pieces, read_grant(grant), skip)
