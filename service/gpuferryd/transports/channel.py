@@ -166,6 +166,10 @@ class Window(ABC):
 
     route: Route
 
+    def has_left(self) -> bool:
+        """At a sender that has heard of its arrival: whether it has ended. If not, await that."""
+        return True
+
     @abstractmethod
     def close(self, declined: bool = False) -> None:
         """Fence it if it is still moving, unless the sender has `declined` its grant.

@@ -148,7 +148,7 @@ class OneWindowInitiator:
             if message.grant.end == self._transfer.nbytes and self._write(message.grant):
                 return
         elif kind == "verdict" and window and not message.verdict.HasField("error"):
-            if self._moved:
+            if self._moved or (putting and window.has_left()):
                 self._succeed(message)
                 return
             if putting:  # The NIC may still be reading.
@@ -216,7 +216,7 @@ class OneWindowTarget(WindowedTarget):
 
     _window: Window | None = None
     #: It is on the fast path, where no task ends its transfer.
-    _fast = _moved = _committed = False
+    _fast = _committed = False
     #: For the verdict of a get: the next of this side may come with its grant.
     _ours = b""
 
@@ -251,7 +251,7 @@ class OneWindowTarget(WindowedTarget):
                 self._window = channels.send(transfer, plan, ours, offer.grant, self._left)
             if self._window:
                 transfer.note_turn()
-                self._fast, self._ours = True, ours
+                self._fast, self._ours, self._route = True, ours, self._window.route
         if self._fast:
             transfer.on_stop = self._stopped
         return self._fast
@@ -304,8 +304,6 @@ class OneWindowTarget(WindowedTarget):
             self._end(_make_visible(self._side))
 
     def _left(self, has_moved: bool) -> None:
-        assert self._window is not None
-        self._moved, self._route = has_moved, self._window.route
         if self._committed:
             self._end(None)
         elif not has_moved:
@@ -315,7 +313,7 @@ class OneWindowTarget(WindowedTarget):
         cue = message.cue
         if self._fast and cue == pb.CUE_COMMIT and not self._message.offer.put:
             self._committed = True
-            if self._moved:
+            if self._window and self._window.has_left():
                 self._end(None)
             return
         if cue == pb.CUE_OUT_OF_REACH:  # A pipeline that is yet to begin will read the offer.

@@ -25,7 +25,8 @@ _REQUEST = np.dtype(
             *("remote_addr", "rkey"),
         ],
         "formats": ["u8", "u8", "u8", "i4", "u4", "u4", "u4", "i8", "u4"],
-        "itemsize": 128,
+        # The rest of its 128 bytes is for other opcodes and kinds of queue pair, and is not read.
+        "itemsize": 64,
     }
 )
 _USED, _REMOTE_AT = 52, 40
@@ -39,7 +40,7 @@ class _Requests:
     """
 
     def __init__(self) -> None:
-        entries, requests = np.zeros(LONGEST + 1, _ENTRY), np.zeros(LONGEST + 1, _REQUEST)
+        entries, requests = np.zeros(LONGEST + 1, _ENTRY), np.zeros(LONGEST + 2, _REQUEST)[:-1]
         address, positions = requests.ctypes.data, np.arange(LONGEST + 1)
         requests["next"][:-1] = address + _REQUEST.itemsize * positions[1:]
         requests["sg_list"] = entries.ctypes.data + _ENTRY.itemsize * positions

@@ -100,6 +100,7 @@ class QueuePairChannel:
         pair, at = self.pair, begin
         written: asyncio.Future[int | None] | None = None
         with self._fenced_on_failure():
+            pair.resume_wake_ups()
             for scatter_list in scatter_lists:
                 columns = work.requests_for(keys, scatter_list, grant, at - grant.begin)
                 at, count = at + scatter_list.size, len(columns[0])

@@ -31,6 +31,9 @@ from gpuferryd.transports.rdma.turns import SHORT_PER_LONG
 if TYPE_CHECKING:
     from gpuferryd.transports.rdma.rails import Rail, Rails
 
+# A sender looks for its completion when the peer says that the bytes have arrived, which saves an
+# interrupt. If that takes this long, the write may have failed, and its completion is awaited.
+_QUIET_SECONDS = 0.02
 _MOST_PIECES, _ONE_PIECE, _LOAD = 2048, Layout.of(0, 1), attrgetter("load")
 
 
@@ -74,7 +77,8 @@ class RdmaOneWindow(OneWindowChannels):
         self.distances: dict[Device, bytes] = {}
         #: Those that have been found registered with all their nearest NICs, for sending and for
         #: receiving. So no channel is likely to wait for a registration.
-        self._ready: tuple[WeakSet[Mapping], WeakSet[Mapping]] = WeakSet(), WeakSet()
+        self.ready: tuple[WeakSet[Mapping], WeakSet[Mapping]] = WeakSet(), WeakSet()
+        self._quiet: set[QueuePairChannel] = set()
         self._reaches: dict[tuple[object, ...], _Reach] = {}
 
     def introduce(self, transfer: Transfer, side: TransferSide, receiving: bool) -> bytes | None:
@@ -89,7 +93,7 @@ class RdmaOneWindow(OneWindowChannels):
                 return None
         if (ours := self.distances.get(device)) is None:
             ours = self.distances[device] = self._rails.distances(side)
-        ready = self._ready[receiving]
+        ready = self.ready[receiving]
         for mapping in side.mappings:
             if mapping not in ready:
                 nics = zip(self._rails.memories, ours, strict=True)
@@ -121,7 +125,7 @@ class RdmaOneWindow(OneWindowChannels):
         self, transfer: Transfer, side: TransferSide, ours: bytes, grant: pb.Grant, moved: Moved
     ) -> Window | None:
         channel = self._rails.outward(grant.berth)
-        if channel and channel.pair.pending:  # The grant has overtaken the last window's wake-up.
+        if channel and channel.pair.pending:
             channel.pair.take_completions()
         if not channel or channel.closed or channel.pair.pending:
             return None
@@ -138,6 +142,7 @@ class RdmaOneWindow(OneWindowChannels):
                 for first in range(0, count, pair.batch):
                     mark = serial if first + pair.batch >= count else None
                     written = pair.write(work.some_rows(columns, first, pair.batch), mark)
+                self._keep_quiet(channel)
                 return _Outward(channel, reach, side.nbytes, written, moved)
         except OSError as error:
             channel.close(str(error.strerror))
@@ -145,6 +150,17 @@ class RdmaOneWindow(OneWindowChannels):
             pass  # The grant makes no sense, which the general way will say.
         reach.release()
         return None
+
+    def _keep_quiet(self, channel: QueuePairChannel) -> None:
+        if not self._quiet:
+            asyncio.get_running_loop().call_later(_QUIET_SECONDS, self._end_quiet)
+        self._quiet.add(channel)
+        channel.pair.quiet = True
+
+    def _end_quiet(self) -> None:
+        while self._quiet:
+            if (pair := self._quiet.pop().pair).pending:
+                pair.resume_wake_ups()
 
     def receive(
         self,
@@ -201,6 +217,18 @@ class _Outward(Window):
         if has_moved := written.result() is not None:
             self._channel.memory.nic.status.sent_bytes += self._nbytes
         moved(has_moved)
+
+    def has_left(self) -> bool:
+        written, pair = self._written, self._channel.pair
+        # Without its callback, the loop has nothing to do when it completes.
+        if written.remove_done_callback(self._completed):
+            pair.take_completions()
+            if not written.done():
+                written.add_done_callback(self._completed)
+                pair.resume_wake_ups()
+            elif written.result() is not None:
+                self._channel.memory.nic.status.sent_bytes += self._nbytes
+        return written.done()
 
     def close(self, declined: bool = False) -> None:
         self._moved = _nobody

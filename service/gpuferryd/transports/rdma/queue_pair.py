@@ -28,9 +28,11 @@ class QueuePair:
         self._address, self._sequence = nic.address(), secrets.randbits(24)
         self._loop, api = asyncio.get_running_loop(), verbs.load()
         depth = 1 if inward else nic.depth
-        self.batch = min(chain.LONGEST, (depth - 1) // BATCHES)  # One is the empty write.
+        self.batch = min(chain.LONGEST, depth // BATCHES - 1)  # An empty write may follow each.
         #: One for each signalled request, oldest first. None means that it will never complete.
         self.pending: deque[asyncio.Future[int | None]] = deque()
+        #: Completions need not wake the loop, since somebody will call `take_completions`.
+        self.quiet, self._armed = False, True
         self._attributes = api.qp.QPAttr(port_num=nic.port)
         self._attributes.pkey_index = self._address.pkey_index
         self._attributes.qp_access_flags = verbs.REMOTE_WRITE if inward else 0
@@ -110,13 +112,22 @@ class QueuePair:
     def _wake(self) -> None:
         self.take_completions(woken=True)
 
+    def resume_wake_ups(self) -> None:
+        """Undo `quiet`."""
+        if self.quiet:
+            self.quiet = False
+            self.take_completions()
+
     def take_completions(self, woken: bool = False) -> None:
         queue = self._queue
         try:
             if woken:
                 self._channel.get_cq_event(queue)
                 queue.ack_events(1)
+                self._armed = False
+            if not (self._armed or self.quiet):
                 queue.req_notify()  # Before the drain, so that nothing falls between the two.
+                self._armed = True
             completions = queue.poll(BATCHES + 1)[1]
         except verbs.load().pyverbs_error.PyverbsError as error:
             return self._on_failure(f"{self._nic.name} gives no completions: {error}")
@@ -130,6 +141,7 @@ class QueuePair:
     def fence(self) -> None:
         """From now on it touches no memory. Its number stays taken until `destroy`."""
         self._loop.remove_reader(self._descriptor)
+        self.quiet = False
         try:
             with verbs.doing("reset a queue pair"):
                 self._pair.modify(verbs.load().qp.QPAttr(qp_state=verbs.RESET), verbs.STATE_MASK)

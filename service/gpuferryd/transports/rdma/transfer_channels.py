@@ -49,6 +49,9 @@ class RdmaChannels(TransferChannels):
     async def find_routes(self) -> list[Route]:
         """Register with the nearest NICs. A direct transfer goes on to farther ones if it must."""
         direct, routes = self._transfer.direct, list[Route]()
+        side, ready = self._side, self._rails.one_window.ready[self._receiving]
+        if not (direct or self._may_stage()) and all(it in ready for it in side.mappings):
+            return routes
         nics = list(zip(self._ours, self._rails.memories, strict=True))
         for distance in sorted(set(self._ours)):
             tier = {nic: (await self._on(nic)).route for far, nic in nics if far == distance}
@@ -58,7 +61,16 @@ class RdmaChannels(TransferChannels):
             routes += tier.values()
             if not (direct and all(route.staged for route in tier.values())):
                 break
+        if not direct and not any(route.staged for route in routes):
+            ready.update(side.mappings)
         return routes
+
+    def _may_stage(self) -> bool:
+        """As far as is known without a NIC."""
+        side, settings = self._side, self._rails.memories[0].nic.settings
+        gpudirect = settings.gpudirect_receive if self._receiving else settings.gpudirect_send
+        is_fine = side.finer_than(settings.rdma_min_piece)
+        return bool(side.unaddressable or is_fine or (side.gpus and not gpudirect))
 
     async def _on(self, nic: NicMemory) -> Addressing:
         if nic not in self._known:
@@ -95,13 +107,15 @@ class RdmaChannels(TransferChannels):
         self._held.close()
 
     def windows(self) -> tuple[int, int]:
-        rails, side, settings = self._rails, self._side, self._rails.memories[0].nic.settings
+        rails, side = self._rails, self._side
         width, short = rails.width(self._ours, self._theirs), rails.window // SHORT_PER_LONG
         nearest = rails.nearest(self._ours, self._theirs)
         # Copies through buffers overlap only in different windows, so those are many and short.
-        stages = side.unaddressable or side.finer_than(settings.rdma_min_piece)
-        stages = stages or (side.gpus and not settings.gpudirect_receive) or self._sender_stages
-        if stages or any(rail.turns.is_shared for rail in nearest):
+        if (
+            self._may_stage()
+            or self._sender_stages
+            or any(rail.turns.is_shared for rail in nearest)
+        ):
             return max(short // 4, even_size(side.nbytes, width or 1, short)), width
         # It is cut more than it must be only for rails that would otherwise have nothing to do.
         at_once = max(2, sum(not rail.load for rail in nearest) if nearest else width)
