@@ -210,6 +210,8 @@ class Dialer(Network):
             return False
         if plan.other_tokens and _unsettled(link, plan.other_tokens):
             return False
+        if transfer.nbytes > link.largest_eager:
+            return self._start_one_window(link, transfer, plan)
         if _suits_compact(link, transfer, plan):
             inline = _is_inline(plan) and self.inline_put(plan, transfer.client)
             if not (inline and inline.start(transfer, plan.ours.runs(), plan.where)):

@@ -294,6 +294,18 @@ class Link(asyncio.Protocol):
         elif len(outbox) == 3:
             self.poller.defer(self._flush)
 
+    def send_with_others(self, message: pb.PeerMessage) -> None:
+        """As `send` does an eager message with no payload, in fewer steps."""
+        data, outbox = message.SerializeToString(), self._outbox
+        outbox += HEADER.pack(len(data), 0), data, b""
+        if len(self.exchanges) < 2 or len(outbox) >= 3 * _TOGETHER:
+            self._flush()
+        elif len(outbox) == 3:
+            self.poller.defer(self._flush)
+        else:
+            return
+        self.poller.expect_events()
+
     def send_soon(self, message: pb.PeerMessage) -> None:
         """With the next message, or after this pass of the loop. Nobody is waiting for it."""
         data = message.SerializeToString()

@@ -31,8 +31,9 @@ _COPIED = "a small put goes through a buffer that was granted in advance"
 
 
 def _make_visible(side: TransferSide) -> Error | None:
+    device = side.device
     try:
-        for gpu in side.gpus:
+        for gpu in side.gpus if device is None or device.name != "cpu" else ():
             gpu.flush_remote_writes()
     except Exception as error:
         return as_error(error)
@@ -67,8 +68,11 @@ class OneWindowInitiator:
         self._channels, self._held = channels, held
         if plan.putting:
             message.distances = self._ours
-            for name, endpoint in link.endpoints.items():
-                if name != channels.name:  # The receiver may have to fall back on it.
+            # The receiver may have to fall back on another fabric. Windows that suit staging
+            # suit any memory there, so only a transfer that must not be staged needs to ask.
+            message.offer.staged = not transfer.direct
+            for name, endpoint in link.endpoints.items() if transfer.direct else ():
+                if name != channels.name:
                     endpoint.for_transfer(transfer, plan.ours, False).introduce(message)
             if plan.number or transfer.nbytes <= INLINE_BYTES:
                 self._write_ahead()
@@ -89,7 +93,7 @@ class OneWindowInitiator:
 
     def _offer(self) -> None:
         self._offered, self._transfer.offer = True, self._number
-        self._link.send(self._message, eager=True)
+        self._link.send_with_others(self._message)
 
     def _write_ahead(self) -> None:
         """Into a standing grant, if one suits."""
@@ -138,7 +142,7 @@ class OneWindowInitiator:
             transfer.stop(error)
         if has_moved and not transfer.failure:
             self._moved, transfer.moved = True, transfer.nbytes
-            self._link.send(pb.PeerMessage(id=self._number, cue=pb.CUE_COMMIT), eager=True)
+            self._link.send_with_others(pb.PeerMessage(id=self._number, cue=pb.CUE_COMMIT))
         else:
             self._hand_over()
 
@@ -288,7 +292,7 @@ class OneWindowTarget(WindowedTarget):
         return window is not None
 
     def _send(self) -> None:
-        self._link.send(self._reply, eager=True)
+        self._link.send_with_others(self._reply)
 
     def _arrived(self, has_moved: bool) -> None:
         transfer, standing = self._transfer, self._standing
@@ -379,4 +383,4 @@ class OneWindowTarget(WindowedTarget):
         write_verdict(message.verdict, outcome)
         if self._ours:
             message.distances = self._ours
-        self._link.send(message, eager=True)
+        self._link.send_with_others(message)

@@ -8,6 +8,8 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
+import numpy as np
+
 from gpuferry.errors import Error
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.config.settings import Settings
@@ -139,9 +141,11 @@ class RdmaOneWindow(OneWindowChannels):
         try:
             columns = work.requests_for(reach.keys, _whole(side), grant, 0)
             if (count := len(columns[0])) <= BATCHES * pair.batch:
-                for first in range(0, count, pair.batch):
-                    mark = serial if first + pair.batch >= count else None
-                    written = pair.write(work.some_rows(columns, first, pair.batch), mark)
+                while count > pair.batch:
+                    pair.write(work.some_rows(columns, 0, pair.batch), None)
+                    count -= pair.batch
+                    columns = [np.asarray(column[-count:]) for column in columns]
+                written = pair.write(columns, serial)
                 self._keep_quiet(channel)
                 return _Outward(channel, reach, side.nbytes, written, moved)
         except OSError as error:

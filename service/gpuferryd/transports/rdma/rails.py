@@ -155,11 +155,12 @@ class Rails(Endpoint):
 
     def nearest(self, ours: bytes, theirs: bytes) -> list[Rail]:
         """Those of the nearest tier that are known to work."""
-        tiers = self._tiers(ours, theirs)[:1]
-        up = [rail for tier in tiers for rail in tier if rail.up]
-        if tiers and len(up) < len(tiers[0]):
-            self._test_those_due(tiers, self._poller.loop.time())
-        return up
+        tier = tiers[0] if (tiers := self._tiers(ours, theirs)) else []
+        for rail in tier:
+            if not rail.up:
+                self._test_those_due([tier], self._poller.loop.time())
+                return [rail for rail in tier if rail.up]
+        return tier
 
     async def take_for_good(self, rail: Rail, transfer: Transfer) -> QueuePairChannel | None:
         """A channel for a standing grant. It gives its turn back at once."""

@@ -35,12 +35,17 @@ class Keys:
     def __init__(self, chunks: Int64) -> None:
         """Each row has a chunk's start and end, the NIC's address for that start, and two keys."""
         self.chunks = chunks
-        self._starts, self._ends, iovas, self._local, self._remote = chunks.T.copy()
+        self._starts, self._ends, iovas, local, remote = chunks.T.copy()
+        self._local, self._remote = local.astype("<u4"), remote.astype("<u4")
         self._shifts = iovas - self._starts
         self._start_list: list[int] = self._starts.tolist()
-        # If they are all one registration, they only bound the size of a request.
-        is_one = len({(iova - start, *keys) for start, _, iova, *keys in chunks.tolist()}) == 1
-        self._uncut_size = (self._ends - self._starts).max().item() if is_one else 0
+        self._rows: list[list[int]] = chunks.tolist()
+        #: Set if they begin this far apart, as in one allocation. Dividing beats searching.
+        first, end, *_ = self._rows[0]
+        steps = range(first, self._rows[-1][1], end - first)
+        is_even = len(steps) == len(chunks) and self._start_list == list(steps)
+        self._even_size = end - first if is_even else 0
+        self._one_shift = len(set(self._shifts.tolist())) == 1
 
     @classmethod
     def joined(cls, several: Sequence["Keys"]) -> "Keys":
@@ -54,7 +59,7 @@ class Keys:
         """`locate` for one piece: the address, the size and the key of each part of it."""
         chunk, parts = bisect_right(self._start_list, address) - 1, []
         while size:
-            start, end, iova, local_key, remote_key = self.chunks[chunk].tolist()
+            start, end, iova, local_key, remote_key = self._rows[chunk]
             assert start <= address < end, "a piece lies outside its registration"
             part = min(size, end - address)
             parts.append((address - start + iova, part, remote_key if remote else local_key))
@@ -68,28 +73,29 @@ class Keys:
         if np.count_nonzero(ends[:-1] == addresses[1:]) > len(ends) // 8:
             addresses, edges = scatter_list.merged()
             ends = addresses + (edges[1:] - edges[:-1])
-        keys = self._remote if remote else self._local
-        if scatter_list.size <= self._uncut_size:
-            shift = self._shifts.item(0)
-            addresses = addresses + shift if shift else addresses
-            return Pieces(addresses, edges, np.full(len(ends), keys.item(0), np.uint32))
-        chunk = self._starts.searchsorted(addresses, "right") - 1
-        if (ends > self._ends[chunk]).any():
+        if self._even_size:
+            chunk = (addresses - self._start_list[0]) // self._even_size
+        else:
+            chunk = self._starts.searchsorted(addresses, "right") - 1
+        if (ends > self._ends.take(chunk)).any():
             counts = self._starts.searchsorted(ends) - chunk
             piece = np.arange(len(chunk)).repeat(counts)
             chunk = (chunk - running_total(counts)[:-1])[piece] + np.arange(len(piece))
             addresses = np.maximum(addresses[piece], self._starts[chunk])
             edges = running_total(np.minimum(ends[piece], self._ends[chunk]) - addresses)
             assert edges[-1] == scatter_list.size, "a piece lies outside its registration"
-        return Pieces(addresses + self._shifts[chunk], edges, keys[chunk])
+        shifts = self._shifts.item(0) if self._one_shift else self._shifts.take(chunk)
+        keys = self._remote if remote else self._local
+        return Pieces(addresses + shifts, edges, keys.take(chunk))
 
 
 def write_grant(grant: pb.Grant, keys: Keys, scatter_lists: Sequence[ScatterList]) -> None:
     if len(scatter_lists) == 1 == (only := scatter_lists[0]).pieces:
-        addresses, sizes, remote = zip(*keys.locate_run(only.address, only.size, True), strict=True)
-        long, short = f"<{len(sizes)}q", f"<{len(sizes)}I"
-        grant.addresses = struct.pack(long, *addresses)
-        grant.sizes, grant.keys = struct.pack(short, *sizes), struct.pack(short, *remote)
+        addresses = sizes = remote = b""
+        for address, size, key in keys.locate_run(only.address, only.size, True):
+            addresses += address.to_bytes(8, "little")
+            sizes, remote = sizes + size.to_bytes(4, "little"), remote + key.to_bytes(4, "little")
+        grant.addresses, grant.sizes, grant.keys = addresses, sizes, remote
         return
     several = [keys.locate(scatter_list, remote=True) for scatter_list in scatter_lists]
     grant.addresses = b"".join(it.addresses.astype("<i8", copy=False).data for it in several)
@@ -134,16 +140,7 @@ def requests_for(keys: Keys, ours: ScatterList, grant: pb.Grant, skip: int) -> C
         theirs = struct.unpack(f"<{count}Q{2 * count}I", addresses + sizes + remote)
         fits = sum(theirs[count : 2 * count]) == grant.end - grant.begin >= ours.size
         if fits and max(theirs) < 1 << 63:
-            rows, at, write, room = [], -1, 0, 0
-            for read, left, key in keys.locate_run(ours.address, ours.size, False):
-                while left:
-                    while not room:
-                        at += 1
-                        write, room = theirs[at], theirs[count + at]
-                    size = min(left, room)
-                    rows.append((read, size, key, write, theirs[2 * count + at]))
-                    read, left, write, room = read + size, left - size, write + size, room - size
-            return list(map(list, zip(*rows, strict=True)))
+            return _paired(keys.locate_run(ours.address, ours.size, False), theirs, count)
     pieces = keys.locate(ours, remote=False)
     if whole and len(pieces.addresses) == count and ours.size == grant.end - grant.begin:
         lengths = (pieces.edges[1:] - pieces.edges[:-1]).astype("<u4")
@@ -151,3 +148,20 @@ def requests_for(keys: Keys, ours: ScatterList, grant: pb.Grant, skip: int) -> C
             writes, rkeys = np.frombuffer(addresses, "<i8"), np.frombuffer(remote, "<u4")
             return pieces.addresses, lengths, pieces.keys, writes, rkeys
     return requests(pieces, read_grant(grant), skip)
+
+
+def _paired(ours: Sequence[tuple[int, int, int]], theirs: Sequence[int], count: int) -> Columns:
+    """`theirs` has `count` addresses, then as many sizes, and then their keys."""
+    if count == 1 == len(ours):
+        ((read, size, key),) = ours
+        return [read], [size], [key], [theirs[0]], [theirs[2]]
+    rows, at, write, room = [], -1, 0, 0
+    for read, left, key in ours:
+        while left:
+            while not room:
+                at += 1
+                write, room = theirs[at], theirs[count + at]
+            size = min(left, room)
+            rows.append((read, size, key, write, theirs[2 * count + at]))
+            read, left, write, room = read + size, left - size, write + size, room - size
+    return list(map(list, zip(*rows, strict=True)))
