@@ -134,8 +134,12 @@ class ScatterList:
         """Each piece's address, and the edges between pieces from 0 to `size`."""
         return np.array([self.address]), np.array([0, self.size])
 
+    def even(self) -> Int64 | None:
+        """Each piece's address, if all have one length and that is quicker than `expand`."""
+        return None
+
     def merged(self) -> tuple[Int64, Int64]:
-        """The same, with neighbours merged."""
+        """`expand`, with neighbours merged."""
         return self.expand()
 
     def runs(self) -> list[Run]:
@@ -187,6 +191,24 @@ class _ManyPieces(ScatterList):
         addresses[0] -= edges[0]
         edges[0], edges[-1] = 0, self.size
         return addresses, edges
+
+    def even(self) -> Int64 | None:
+        layout, rows = self._layout, self._rows
+        if self.size != self.pieces * (length := layout.lengths.item(rows.start)):
+            return None
+        if self._one_row:
+            addresses: Int64 = self._row_offsets().astype(np.int64)
+            addresses *= layout.scale
+            addresses += layout.addresses.item(rows.start)
+            return addresses
+        # Rows that share their offsets, as the layers of a KV cache do.
+        count, first = layout.counts.item(rows.start), layout.firsts.item(rows.start)
+        alike = (layout.counts[rows] == count) & (layout.firsts[rows] == first)
+        if count > self.pieces or not (alike & (layout.lengths[rows] == length)).all():
+            return None
+        offsets = np.multiply(layout.offsets[first : first + count], layout.scale, dtype=np.int64)
+        addresses = np.add.outer(layout.addresses[rows], offsets).ravel()
+        return addresses[self._first : self._first + self.pieces]
 
     def merged(self) -> tuple[Int64, Int64]:
         addresses, edges = self.expand()

@@ -76,7 +76,7 @@ class QueuePairChannel:
         with self._fenced_on_failure():
             marked = self.pair.expect()
             self._send(message)
-            mark = await transfer.follow(marked)
+            mark = await transfer.unless_stopped(marked)
         return self.has_received(mark, grant.serial, grant.end - grant.begin)
 
     def has_received(self, mark: int | None, serial: int, nbytes: int) -> bool:
@@ -101,12 +101,14 @@ class QueuePairChannel:
         written: asyncio.Future[int | None] | None = None
         with self._fenced_on_failure():
             pair.resume_wake_ups()
+            if pair.pending:  # An earlier window's, whose transfer alone may cancel it.
+                await transfer.follow(asyncio.gather(pair.pending[-1], return_exceptions=True))
             for scatter_list in scatter_lists:
                 columns = work.requests_for(keys, scatter_list, grant, at - grant.begin)
                 at, count = at + scatter_list.size, len(columns[0])
                 for first in range(0, count, pair.batch):
                     while len(pair.pending) >= BATCHES:
-                        await transfer.follow(pair.pending[0])
+                        await transfer.unless_stopped(pair.pending[0])
                     transfer.raise_if_stopped()
                     if self.closed:
                         return False
@@ -114,7 +116,7 @@ class QueuePairChannel:
                     batch = work.some_rows(columns, first, pair.batch)
                     written = pair.write(batch, grant.serial & SERIAL_BITS if last else None)
             assert written is not None
-            if await transfer.follow(written) is not None:
+            if await transfer.unless_stopped(written) is not None:
                 self.memory.nic.status.sent_bytes += at - begin
                 return True
         return False

@@ -8,8 +8,6 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
-import numpy as np
-
 from gpuferry.errors import Error
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.config.settings import Settings
@@ -76,12 +74,23 @@ class RdmaOneWindow(OneWindowChannels):
     def __init__(self, rails: "Rails", settings: Settings) -> None:
         self._rails, self._min_piece = rails, settings.rdma_min_piece
         self.largest = settings.rdma_window_bytes // SHORT_PER_LONG
-        self.distances: dict[Device, bytes] = {}
+        self._distances: dict[Device, bytes] = {}
         #: Those that have been found registered with all their nearest NICs, for sending and for
         #: receiving. So no channel is likely to wait for a registration.
         self.ready: tuple[WeakSet[Mapping], WeakSet[Mapping]] = WeakSet(), WeakSet()
         self._quiet: set[QueuePairChannel] = set()
         self._reaches: dict[tuple[object, ...], _Reach] = {}
+
+    def distances(self, side: TransferSide) -> bytes:
+        """As the rails give them, but remembered for each device."""
+        if not (device := side.device) or not device.addressable:
+            return self._rails.distances(side)
+        if device not in self._distances:
+            self._distances[device] = self._rails.distances(side)
+        return self._distances[device]
+
+    def forget_distances(self) -> None:
+        self._distances.clear()
 
     def introduce(self, transfer: Transfer, side: TransferSide, receiving: bool) -> bytes | None:
         device, pieces = side.device, side.pieces
@@ -93,8 +102,7 @@ class RdmaOneWindow(OneWindowChannels):
             fine = side.finer_than(self._min_piece) and not (few or transfer.direct)
             if fine or pieces > _MOST_PIECES:
                 return None
-        if (ours := self.distances.get(device)) is None:
-            ours = self.distances[device] = self._rails.distances(side)
+        ours = self._distances.get(device) or self.distances(side)
         ready = self.ready[receiving]
         for mapping in side.mappings:
             if mapping not in ready:
@@ -144,7 +152,7 @@ class RdmaOneWindow(OneWindowChannels):
                 while count > pair.batch:
                     pair.write(work.some_rows(columns, 0, pair.batch), None)
                     count -= pair.batch
-                    columns = [np.asarray(column[-count:]) for column in columns]
+                    columns = work.some_rows(columns, pair.batch, count)
                 written = pair.write(columns, serial)
                 self._keep_quiet(channel)
                 return _Outward(channel, reach, side.nbytes, written, moved)

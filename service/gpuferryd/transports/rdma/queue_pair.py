@@ -135,7 +135,7 @@ class QueuePair:
             if completion.status:
                 cause = verbs.load().cq.cqe_status_to_str(completion.status)
                 return self._on_failure(f"{self._nic.name} reports {cause!r}")
-            self.pending.popleft().set_result(completion.imm_data)
+            self._settle(completion.imm_data)
         return None
 
     def fence(self) -> None:
@@ -148,7 +148,11 @@ class QueuePair:
         except OSError:
             self.destroy()
         while self.pending:
-            self.pending.popleft().set_result(None)
+            self._settle(None)
+
+    def _settle(self, result: int | None) -> None:
+        if not (oldest := self.pending.popleft()).cancelled():  # Its transfer has been stopped.
+            oldest.set_result(result)
 
     def destroy(self) -> None:
         with suppress(OSError), verbs.doing("destroy a queue pair"):  # Its device has gone.

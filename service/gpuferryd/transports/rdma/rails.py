@@ -108,7 +108,7 @@ class Rails(Endpoint):
         """One of ours. Tell the peer, and have the next transfer test its rails."""
         self._send(pb.PeerMessage(pairing=pb.Pairing(stage=pb.STAGE_UP, port=position, gid=gid)))
         self._learn_address(0, position, gid)
-        self.one_window.distances.clear()
+        self.one_window.forget_distances()
 
     def _learn_address(self, side: int, position: int, gid: bytes) -> None:
         """Match the ports anew if one has its first real address. Side 0 is ours."""

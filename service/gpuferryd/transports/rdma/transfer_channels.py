@@ -31,7 +31,7 @@ class RdmaChannels(TransferChannels):
         self._rails, self._transfer, self._side, self._receiving = rails, transfer, side, receiving
         self.retries = 2 * len(rails.memories) + 2  # A rail is given up at its second failure.
         #: For each port of either node, how far it is from the transfer's memory on that node.
-        self._ours, self._theirs = rails.distances(side), b""
+        self._ours, self._theirs = rails.one_window.distances(side), b""
         #: Why some NICs are of no use to this transfer, though they may be to others.
         self._ruled_out: dict[str, None] = {}
         self._known: dict[NicMemory, Addressing] = {}

@@ -66,17 +66,36 @@ class Keys:
             address, size, chunk = address + part, size - part, chunk + 1
         return parts
 
-    def locate(self, scatter_list: ScatterList, remote: bool) -> Pieces:
-        addresses, edges = scatter_list.expand()
-        ends = addresses + (edges[1:] - edges[:-1])
+    def _chunks_of(self, addresses: Int64) -> Int64:
+        if self._even_size:
+            chunks: Int64 = addresses - self._start_list[0]
+            chunks //= self._even_size
+            return chunks
+        return self._starts.searchsorted(addresses, "right") - 1
+
+    def locate_even(self, scatter_list: ScatterList, remote: bool) -> tuple[Int64, Integers] | None:
+        """`locate` for pieces of one length that need no cutting or merging: addresses and keys."""
+        if (addresses := scatter_list.even()) is None:
+            return None
+        ends = addresses + scatter_list.size // scatter_list.pieces
         # Merging a few by chance would save little, and make the two sides' pieces differ.
         if np.count_nonzero(ends[:-1] == addresses[1:]) > len(ends) // 8:
-            addresses, edges = scatter_list.merged()
-            ends = addresses + (edges[1:] - edges[:-1])
-        if self._even_size:
-            chunk = (addresses - self._start_list[0]) // self._even_size
-        else:
-            chunk = self._starts.searchsorted(addresses, "right") - 1
+            return None
+        if (ends > self._ends.take(chunk := self._chunks_of(addresses))).any():
+            return None
+        return self._shifted(addresses, chunk), (self._remote if remote else self._local).take(
+            chunk
+        )
+
+    def _shifted(self, addresses: Int64, chunk: Int64) -> Int64:
+        if not self._one_shift:
+            return addresses + self._shifts.take(chunk)
+        shift: int = self._shifts.item(0)
+        return addresses + shift if shift else addresses
+
+    def locate(self, scatter_list: ScatterList, remote: bool) -> Pieces:
+        addresses, edges = scatter_list.merged()
+        ends, chunk = addresses + (edges[1:] - edges[:-1]), self._chunks_of(addresses)
         if (ends > self._ends.take(chunk)).any():
             counts = self._starts.searchsorted(ends) - chunk
             piece = np.arange(len(chunk)).repeat(counts)
@@ -84,23 +103,31 @@ class Keys:
             addresses = np.maximum(addresses[piece], self._starts[chunk])
             edges = running_total(np.minimum(ends[piece], self._ends[chunk]) - addresses)
             assert edges[-1] == scatter_list.size, "a piece lies outside its registration"
-        shifts = self._shifts.item(0) if self._one_shift else self._shifts.take(chunk)
         keys = self._remote if remote else self._local
-        return Pieces(addresses + shifts, edges, keys.take(chunk))
+        return Pieces(self._shifted(addresses, chunk), edges, keys.take(chunk))
 
 
 def write_grant(grant: pb.Grant, keys: Keys, scatter_lists: Sequence[ScatterList]) -> None:
-    if len(scatter_lists) == 1 == (only := scatter_lists[0]).pieces:
+    only = scatter_lists[0]
+    if len(scatter_lists) == 1 == only.pieces:
         addresses = sizes = remote = b""
         for address, size, key in keys.locate_run(only.address, only.size, True):
             addresses += address.to_bytes(8, "little")
             sizes, remote = sizes + size.to_bytes(4, "little"), remote + key.to_bytes(4, "little")
         grant.addresses, grant.sizes, grant.keys = addresses, sizes, remote
         return
+    if len(scatter_lists) == 1 and (even := keys.locate_even(only, remote=True)):
+        grant.addresses, grant.keys = even[0].astype("<i8", copy=False).tobytes(), even[1].tobytes()
+        grant.sizes = _even_sizes(only)
+        return
     several = [keys.locate(scatter_list, remote=True) for scatter_list in scatter_lists]
     grant.addresses = b"".join(it.addresses.astype("<i8", copy=False).data for it in several)
     grant.sizes = b"".join((it.edges[1:] - it.edges[:-1]).astype("<u4").data for it in several)
     grant.keys = b"".join(it.keys.astype("<u4", copy=False).data for it in several)
+
+
+def _even_sizes(pieces: ScatterList) -> bytes:
+    return (pieces.size // pieces.pieces).to_bytes(4, "little") * pieces.pieces
 
 
 def read_grant(grant: pb.Grant) -> Pieces:
@@ -128,7 +155,8 @@ def requests(ours: Pieces, theirs: Pieces, skip: int) -> Columns:
 def some_rows(columns: Columns, first: int, count: int) -> Columns:
     if len(columns[0]) <= count:
         return columns
-    return [np.asarray(column[first : first + count]) for column in columns]
+    rows = slice(first, first + count)
+    return [column[rows] for column in columns]  # type: ignore[return-value]
 
 
 def requests_for(keys: Keys, ours: ScatterList, grant: pb.Grant, skip: int) -> Columns:
@@ -141,13 +169,12 @@ def requests_for(keys: Keys, ours: ScatterList, grant: pb.Grant, skip: int) -> C
         fits = sum(theirs[count : 2 * count]) == grant.end - grant.begin >= ours.size
         if fits and max(theirs) < 1 << 63:
             return _paired(keys.locate_run(ours.address, ours.size, False), theirs, count)
-    pieces = keys.locate(ours, remote=False)
-    if whole and len(pieces.addresses) == count and ours.size == grant.end - grant.begin:
-        lengths = (pieces.edges[1:] - pieces.edges[:-1]).astype("<u4")
-        if lengths.tobytes() == sizes:  # Both sides are cut alike, as two KV caches are.
-            writes, rkeys = np.frombuffer(addresses, "<i8"), np.frombuffer(remote, "<u4")
-            return pieces.addresses, lengths, pieces.keys, writes, rkeys
-    return requests(pieces, read_grant(grant), skip)
+    is_all = whole and ours.pieces == count and ours.size == grant.end - grant.begin
+    # Both sides are cut alike, as two KV caches are.
+    if is_all and sizes == _even_sizes(ours) and (even := keys.locate_even(ours, remote=False)):
+        lengths, rkeys = np.frombuffer(sizes, "<u4"), np.frombuffer(remote, "<u4")
+        return even[0], lengths, even[1], np.frombuffer(addresses, "<i8"), rkeys
+    return requests(keys.locate(ours, remote=False), read_grant(grant), skip)
 
 
 def _paired(ours: Sequence[tuple[int, int, int]], theirs: Sequence[int], count: int) -> Columns:
