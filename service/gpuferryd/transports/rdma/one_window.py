@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 # A sender looks for its completion when the peer says that the bytes have arrived, which saves an
 # interrupt. If that takes this long, the write may have failed, and its completion is awaited.
 _QUIET_SECONDS = 0.02
+_LINGER_SECONDS = 0.02
 _MOST_PIECES, _ONE_PIECE, _LOAD = 2048, Layout.of(0, 1), attrgetter("load")
 
 
@@ -54,11 +55,20 @@ def _whole(side: TransferSide) -> ScatterList:
 
 
 class _Reach:
-    """How one NIC gets at some mappings. Windows that run together share it, and it keeps the
-    registrations from being evicted until the last of them has closed."""
+    """How one NIC gets at some mappings.
+
+    Windows that run together share it. It keeps the registrations from being evicted until the last
+    of them has closed.
+    """
+
+    lingers = False
 
     def __init__(self, found: Addressing, held: ExitStack) -> None:
         (self.route, self.keys), self.held, self.users = found, held, 0
+
+    def stop_lingering(self) -> None:
+        self.lingers = False
+        self.release()
 
     def release(self) -> None:
         self.users -= 1
@@ -128,6 +138,9 @@ class RdmaOneWindow(OneWindowChannels):
                 return None
             reach = self._reaches[key] = _Reach(found, held)
             held.callback(self._reaches.pop, key)
+        elif not reach.lingers:  # Windows follow each other closely, so more are likely.
+            reach.users, reach.lingers = reach.users + 1, True
+            asyncio.get_running_loop().call_later(_LINGER_SECONDS, reach.stop_lingering)
         reach.users += 1
         return reach
 

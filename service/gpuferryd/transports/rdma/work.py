@@ -15,6 +15,8 @@ from gpuferryd.core.planning.plan import Int64, Integers, ScatterList, recut, ru
 GRANT_PIECES = 8192
 # Python goes through so many pieces sooner than NumPy would.
 _FEW = 8
+# So many pieces show whether a window has neighbours that are worth merging.
+_SAMPLE = 128
 
 #: Of work requests: their sources, sizes, local keys, destinations and remote keys.
 Columns: TypeAlias = Sequence[Integers] | Sequence[list[int]]
@@ -67,31 +69,29 @@ class Keys:
         return parts
 
     def _chunks_of(self, addresses: Int64) -> Int64:
-        if self._even_size:
-            chunks: Int64 = addresses - self._start_list[0]
-            chunks //= self._even_size
-            return chunks
-        return self._starts.searchsorted(addresses, "right") - 1
+        if not self._even_size:
+            return self._starts.searchsorted(addresses, "right") - 1
+        chunks: Int64 = addresses - self._start_list[0]
+        return np.floor_divide(chunks, self._even_size, out=chunks)
 
     def locate_even(self, scatter_list: ScatterList, remote: bool) -> tuple[Int64, Integers] | None:
         """`locate` for pieces of one length that need no cutting or merging: addresses and keys."""
         if (addresses := scatter_list.even()) is None:
             return None
-        ends = addresses + scatter_list.size // scatter_list.pieces
+        length, sample = scatter_list.size // scatter_list.pieces, addresses[:_SAMPLE]
         # Merging a few by chance would save little, and make the two sides' pieces differ.
-        if np.count_nonzero(ends[:-1] == addresses[1:]) > len(ends) // 8:
+        if np.count_nonzero(sample[1:] - sample[:-1] == length) > len(sample) // 8:
             return None
-        if (ends > self._ends.take(chunk := self._chunks_of(addresses))).any():
+        chunk, keys = self._chunks_of(addresses), self._remote if remote else self._local
+        room = self._ends.take(chunk)
+        if np.subtract(room, addresses, out=room).min() < length:
             return None
-        return self._shifted(addresses, chunk), (self._remote if remote else self._local).take(
-            chunk
-        )
+        return self._shifted(addresses, chunk), keys.take(chunk)
 
     def _shifted(self, addresses: Int64, chunk: Int64) -> Int64:
-        if not self._one_shift:
-            return addresses + self._shifts.take(chunk)
-        shift: int = self._shifts.item(0)
-        return addresses + shift if shift else addresses
+        shifts = self._shifts.item(0) if self._one_shift else self._shifts.take(chunk)
+        shifted: Int64 = addresses if self._one_shift and not shifts else addresses + shifts
+        return shifted
 
     def locate(self, scatter_list: ScatterList, remote: bool) -> Pieces:
         addresses, edges = scatter_list.merged()
