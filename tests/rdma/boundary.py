@@ -1,7 +1,7 @@
 """gpuferryd on the stand-in GPU, with a NIC that has small limits and can be made to fail.
 
 The faults are files, as for the stand-in: no_peer_memory, small_bar (4 MiB), bad_key (once),
-slow_registration, fatal (the next event says that the device has been reset).
+slow_registration, fatal (a port that goes down says that its device has been reset).
 """
 
 import errno
@@ -17,7 +17,8 @@ from tests.support import standin
 from tests.support.standin.machine import FOLDER, fault
 from tests.support.standin.memory import find
 
-BAR, DEVICE_FATAL = 4 << 20, 8
+BAR = 4 << 20
+DEVICE_FATAL, PORT_ERR = 8, 10
 #: The largest region and message. Each is the tighter limit on one rail, and less than a window.
 LIMITS = {
     **dict.fromkeys(("rxe0", "rxe1"), (3 << 20, 384 << 10)),
@@ -70,10 +71,7 @@ class Domain(libibverbs.Domain):
 
     def next_event(self):
         kind, port = super().next_event()
-        if fault("fatal"):
-            (FOLDER / f"{os.getpid()}.fatal").unlink()
-            return DEVICE_FATAL, 0
-        return kind, port
+        return (DEVICE_FATAL, 0) if kind == PORT_ERR and fault("fatal") else (kind, port)
 
 
 def close(self, real=libibverbs.Region.close):

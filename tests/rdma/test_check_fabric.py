@@ -80,7 +80,8 @@ def test_a_wrong_byte_and_a_dead_rail_fail_it_and_perftest_may_be_missing(pair, 
     assert (result.exit_code, report["passed"]) == (1, False)
     for text in (
         "put between cpu and cpu: 1 wrong bytes",
-        "rxe3:1 is down",
+        "Problem: rxe2:1 to 'rxe3:1'",
+        "Doctor says there: rxe3:1 is down",
         "ib_write_bw is not installed",
         "here, the command does not see GPU-",
     ):

@@ -48,6 +48,28 @@ def test_a_tensor_in_the_middle_of_a_dma_buf_has_its_true_offset(pair, ends):
     assert np.array_equal(world.destination.read(), expected)
 
 
+def test_a_dma_buf_is_registered_once_while_others_are_served(ends):
+    size, settings = 700 << 10, {"rdma_chunk_bytes": 1 << 16, "rdma_processing_hint": 2}
+    with rdma_daemon("rxe1", **settings) as there, fault(there, "gpudirect") as calls:
+        world, bystander = ends(size, ("cpu", "cuda:0"), there=there), ends(MIB, there=there)
+        with fault(there, "stuck"):  # Within libibverbs, so this needs the GIL to be free too.
+            transfer = world.ferry.put(world.mine, world.theirs)
+            eventually(calls.read_text, 60)
+            assert bystander.put().transport == "rdma"
+            assert not transfer.done()
+        assert transfer.wait(60).path == world.put().path == "dma-buf"
+        # It is longer than a message may be, and than rdma_chunk_bytes.
+        assert calls.read_text() == f"{size} 2\n"
+
+
+def test_peer_memory_is_registered_within_each_vmm_chunk(ends):
+    world, source, target = ends(1), Memory.chunked(3, seed=1), Memory.chunked(3)
+    mine, owned = world.ferry.register(source.view()), world.owner.register(target.view())
+    receipt = world.ferry.put(mine, world.ferry.open(owned.share(write=True))).wait()
+    assert receipt.path == "peer-memory"
+    assert np.array_equal(source.read(), target.read())
+
+
 def test_each_failed_rung_is_in_the_receipt_a_metric_and_one_log_line(pair, ends):
     def fallbacks(rung):
         return metric(pair.there, "gpuferry_fallbacks_total", reason=rung)

@@ -33,6 +33,8 @@ def test_ports_are_matched_by_subnet_then_by_position():
     )
     assert rails(*fabric) == [(0, 0), (1, 1)]
     assert rails(fabric[0], ports(a + "1")) == []
+    never_up = pb.Port(ethernet=False)
+    assert rails([never_up, *fabric[0]], [*fabric[1], never_up]) == [(1, 1), (2, 0)]
 
 
 def test_a_gpu_prefers_the_nics_behind_its_own_switch(tmp_path):

@@ -54,6 +54,8 @@ def _show(report: Report, path: str) -> None:
         pairs.add_row(*map(printable, (*row, " ".join(it.ports_here), verdict)))
     notes = [f"Not compared: {it.not_compared}" for it in report.rails if it.not_compared]
     notes += [f"Fell back: {it.reason}" for it in report.pairs if it.reason]
+    for where, node in ("here", report.here), ("there", report.there):
+        notes += [f"Doctor says {where}: {it['detail']}" for it in node["doctor"] if "cost" in it]
     notes += [f"Problem: {problem}" for problem in report.problems]
     notes.append(f"{'Failed' if report.problems else 'Passed'}. The report is in {path}.")
     console = Console(markup=False, highlight=False, emoji=False)
