@@ -81,8 +81,8 @@ def close(self, real=libibverbs.Region.close):
 
 
 def write(self, columns, immediate, real=queue_pair.QueuePair.write):
-    assert max(columns[1]) <= LIMITS[self._nic.device][1]
-    if columns[1][0] and fault("bad_key"):
+    assert max(columns[1], default=0) <= LIMITS[self._nic.device][1]
+    if len(columns[1]) and fault("bad_key"):
         (FOLDER / f"{os.getpid()}.bad_key").unlink()
         columns[2][-1] ^= 0x55
     return real(self, columns, immediate)

@@ -152,7 +152,9 @@ def test_more_pieces_than_the_send_queue_holds(ends, width, direct):
     world = ends(rows * width, GPUS, shape=(rows, width))
     reads, writes = random.permutation(rows), random.permutation(rows)
     receipt = world.ferry.put(world.mine[reads], world.theirs[writes], direct=direct).wait()
-    assert receipt.staged == ("rdma_min_piece" in receipt.reason) == (width < 16_384 and not direct)
+    gathered = receipt.path.startswith("gather")
+    assert gathered == ("rdma_min_piece" in receipt.reason) == (width < 16_384 and not direct)
+    assert not receipt.staged
     sent, got = (it.read().reshape(rows, width) for it in (world.source, world.destination))
     assert np.array_equal(got[writes], sent[reads])
 

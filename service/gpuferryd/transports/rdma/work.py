@@ -72,7 +72,8 @@ class Keys:
         if not self._even_size:
             return self._starts.searchsorted(addresses, "right") - 1
         chunks: Int64 = addresses - self._start_list[0]
-        return np.floor_divide(chunks, self._even_size, out=chunks)
+        np.floor_divide(chunks, self._even_size, out=chunks)
+        return chunks
 
     def locate_even(self, scatter_list: ScatterList, remote: bool) -> tuple[Int64, Integers] | None:
         """`locate` for pieces of one length that need no cutting or merging: addresses and keys."""
