@@ -69,10 +69,12 @@ class Keys:
         return parts
 
     def _chunks_of(self, addresses: Int64) -> Int64:
-        if not self._even_size:
-            return self._starts.searchsorted(addresses, "right") - 1
-        chunks: Int64 = addresses - self._start_list[0]
-        np.floor_divide(chunks, self._even_size, out=chunks)
+        chunks: Int64
+        if self._even_size:
+            chunks = addresses - self._start_list[0]
+            chunks //= self._even_size
+        else:
+            chunks = self._starts.searchsorted(addresses, "right") - 1
         return chunks
 
     def locate_even(self, scatter_list: ScatterList, remote: bool) -> tuple[Int64, Integers] | None:
