@@ -71,7 +71,9 @@ def prepared_with_a_grant(pair, world, **options):
 
 
 @pytest.mark.parametrize(
-    "selection", [np.s_[2:4], np.s_[[5, 1, 8]], np.s_[:, :2000]], ids=["piece", "rows", "fine"]
+    "selection",
+    [np.s_[2:4], np.s_[[5, 1, 8]], np.s_[list(range(31, 0, -2)), :4000]],
+    ids=["piece", "rows", "fine"],
 )
 def test_a_small_put_is_written_before_its_offer_arrives(pair, world, selection):
     def start():

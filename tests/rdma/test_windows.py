@@ -50,15 +50,19 @@ def test_bytes_go_in_few_windows_and_never_with_immediate_data(pair, ends, size,
 @null_nic_only
 @pytest.mark.parametrize("ending", ["revoke", "cancel"])
 def test_a_transfer_of_one_window_is_fenced_while_its_grant_is_on_the_way(pair, ends, ending):
-    world, label = ends(SHORT), "the last message that passes"
+    world, label = ends(SHORT), f"the last message before {ending}"
     for _ in range(3):
         world.put()
+
+    def listed():
+        return [it for it in world.owner.transfers().transfers if it.label == label]
+
     proxy = pair.proxy
     proxy.recording = []
     proxy.gates["messages"] = lambda: label.encode() in b"".join(proxy.recording)
     try:
         transfer = world.ferry.put(world.mine, world.theirs, label=label)
-        eventually(lambda: any(it.label == label for it in world.owner.transfers().running))
+        (offered,) = eventually(listed)
         world.owned.revoke(world.token) if ending == "revoke" else transfer.cancel()
         if ending == "cancel":
             with pytest.raises(gpuferry.Cancelled):
@@ -68,7 +72,7 @@ def test_a_transfer_of_one_window_is_fenced_while_its_grant_is_on_the_way(pair, 
     with pytest.raises(gpuferry.Error):
         transfer.wait(5)
     proxy.recording = None
-    eventually(lambda: not any(it.label == label for it in world.owner.transfers().running))
+    eventually(lambda: listed()[0].state != offered.state)
     assert not world.destination.read().any()
 
 
