@@ -272,6 +272,28 @@ class Port(google.protobuf.message.Message):
 global___Port = Port
 
 @typing.final
+class Segment(google.protobuf.message.Message):
+    """A range of a sender's side that lies on one device. It lasts until the next begins."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BEGIN_FIELD_NUMBER: builtins.int
+    DISTANCES_FIELD_NUMBER: builtins.int
+    begin: builtins.int
+    """Its position among the transfer's bytes."""
+    distances: builtins.bytes
+    """As in PeerMessage, for that device alone."""
+    def __init__(
+        self,
+        *,
+        begin: builtins.int = ...,
+        distances: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["begin", b"begin", "distances", b"distances"]) -> None: ...
+
+global___Segment = Segment
+
+@typing.final
 class Pairing(google.protobuf.message.Message):
     """One step in opening a queue pair, which carries one window at a time in one direction."""
 
@@ -823,6 +845,7 @@ class PeerMessage(google.protobuf.message.Message):
     LEAVING_FIELD_NUMBER: builtins.int
     LEASE_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
+    SEGMENTS_FIELD_NUMBER: builtins.int
     DISTANCES_FIELD_NUMBER: builtins.int
     SERVED_FIELD_NUMBER: builtins.int
     id: builtins.int
@@ -867,6 +890,10 @@ class PeerMessage(google.protobuf.message.Message):
     def lease(self) -> global___LeaseNews:
         """From either."""
 
+    @property
+    def segments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Segment]:
+        """With distances, if they differ among the sender's devices: all its segments, in order."""
+
     def __init__(
         self,
         *,
@@ -881,11 +908,12 @@ class PeerMessage(google.protobuf.message.Message):
         leaving: builtins.bool = ...,
         lease: global___LeaseNews | None = ...,
         failure: builtins.str = ...,
+        segments: collections.abc.Iterable[global___Segment] | None = ...,
         distances: builtins.bytes = ...,
         served: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["broken", b"broken", "content", b"content", "cue", b"cue", "forget", b"forget", "grant", b"grant", "lease", b"lease", "leaving", b"leaving", "offer", b"offer", "pairing", b"pairing", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["broken", b"broken", "content", b"content", "cue", b"cue", "distances", b"distances", "failure", b"failure", "forget", b"forget", "grant", b"grant", "id", b"id", "lease", b"lease", "leaving", b"leaving", "offer", b"offer", "pairing", b"pairing", "served", b"served", "verdict", b"verdict"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["broken", b"broken", "content", b"content", "cue", b"cue", "distances", b"distances", "failure", b"failure", "forget", b"forget", "grant", b"grant", "id", b"id", "lease", b"lease", "leaving", b"leaving", "offer", b"offer", "pairing", b"pairing", "segments", b"segments", "served", b"served", "verdict", b"verdict"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["content", b"content"]) -> typing.Literal["offer", "grant", "cue", "verdict", "broken", "pairing", "forget", "leaving", "lease"] | None: ...
 
 global___PeerMessage = PeerMessage
