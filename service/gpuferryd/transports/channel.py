@@ -104,6 +104,14 @@ class TransferChannels(ABC):
     async def buffer_addressing(self, channel: Any, buffer: Piece, held: ExitStack) -> Addressing:
         """For a staging buffer. The result is good until `held` closes."""
 
+    def edges(self) -> Iterable[int]:
+        """Positions that no window should cross, since other channels suit what follows."""
+        return ()
+
+    def for_window(self, begin: int, end: int) -> "TransferChannels":
+        """Those that suit one window. They are closed with these."""
+        return self
+
     def rule_out(self, channel: Any, reason: str) -> None:
         """Offer this transfer no more channels like that one, which cannot reach its memory."""
 

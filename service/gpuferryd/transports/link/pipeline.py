@@ -19,6 +19,7 @@ from gpuferryd.core.transfers.transfer import Route, Transfer
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.transports.channel import Channel, TransferChannels
 from gpuferryd.transports.link.link import Link
+from gpuferryd.transports.link.ranges import Ranges
 from gpuferryd.transports.staging.windows import BUFFER_BYTES, Staging, even_size, run_windows
 
 # More than any receiver has channels, with room for windows that it has granted again.
@@ -148,9 +149,10 @@ class Pipeline:
         size = next((size for size, width in choices if width), choices[-1][0])
         # One more than the channels, so that a window is being unpacked while all of them carry.
         width = max(width for _, width in choices) + 1
+        edges = [edge for fabric in self._fabrics for edge in fabric.edges()]
         try:
             await run_windows(
-                self._transfer, _Ranges(self._side.nbytes), self._receive, size, width
+                self._transfer, Ranges(self._side.nbytes, edges), self._receive, size, width
             )
         finally:  # After a failure too, or a late write could surface later.
             for fabric in self._fabrics:
@@ -166,11 +168,11 @@ class Pipeline:
             begin = arrived
 
     async def _take(
-        self, attempt: Attempt, size: int, failures: int
+        self, attempt: Attempt, begin: int, end: int, failures: int
     ) -> tuple[TransferChannels, Channel]:
         """A channel of the fastest fabric that still works for this window."""
-        usable = [fabric for fabric in self._fabrics if fabric.usable]
-        reason = "; ".join(self._skipped.values())
+        usable = [fabric.for_window(begin, end) for fabric in self._fabrics if fabric.usable]
+        size, reason = end - begin, "; ".join(self._skipped.values())
         for position, fabric in enumerate(usable, start=1):
             last = position == len(usable)
             if failures < fabric.retries and (channel := await fabric.take(attempt, size, last)):
@@ -195,7 +197,7 @@ class Pipeline:
             buffer = await _borrow(pool, attempt, end - begin, held) if own_pool else None
             with ExitStack() as holding_channel:
                 with attempt.holding([pool] if buffer else []):
-                    fabric, channel = await self._take(attempt, end - begin, failures)
+                    fabric, channel = await self._take(attempt, begin, end, failures)
                     holding_channel.callback(channel.release)
                 route, keys = await fabric.addressing(channel)
                 if route.staged and attempt.direct:
@@ -233,6 +235,7 @@ class Pipeline:
             return
         # If the channel has been closed, the peer is about to hear that, and will grant again.
         if (channel := fabric.sending_channel(grant.berth)) and not self._transfer.failure:
+            fabric = fabric.for_window(grant.begin, grant.end)
             self._pushes.add(push := asyncio.create_task(self._push(fabric, channel, grant)))
             push.add_done_callback(self._pushes.discard)
 
@@ -282,17 +285,6 @@ class Pipeline:
                     return None
         self._stalls.answered()
         return end
-
-
-class _Ranges:
-    """Hands out windows as their beginnings and ends."""
-
-    def __init__(self, size: int) -> None:
-        self._size = self.left = size
-
-    def take(self, size: int, expanded: bool) -> tuple[int, int]:
-        begin, self.left = self._size - self.left, max(0, self.left - size)
-        return begin, self._size - self.left
 
 
 async def _borrow(pool: Pool[Buffer], transfer: Transfer, size: int, held: ExitStack) -> Mapping:
