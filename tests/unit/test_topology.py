@@ -8,6 +8,7 @@ import pytest
 import gpuferry
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.core.planning.plan import Layout, running_total
+from gpuferryd.transports.link.ranges import Ranges
 from gpuferryd.transports.rdma import topology, work
 from tests.conftest import checked_daemon
 from tests.rdma.conftest import IN_GUEST
@@ -61,6 +62,13 @@ def test_rails_are_ranked_by_both_ends():
     assert tiers([2, 64, 64], [64, 64, 2]) == [[(0, 2)], [(0, 0), (2, 2)], [(1, 1)]]
     assert tiers([0, 255, 0], [255, 0, 0]) == [[(2, 2)]]
     assert tiers([255] * 3, [0] * 3) == []
+
+
+def test_windows_are_taken_from_each_gpus_range_in_turn():
+    ranges = Ranges(20, [0, 9, 9, 12])
+    windows = [ranges.take(4, True) for _ in range(6)]
+    assert windows == [(0, 4), (9, 12), (12, 16), (4, 8), (16, 20), (8, 9)]
+    assert not ranges.left
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -19,6 +19,7 @@ from gpuferryd.transports.channel import Endpoint
 from gpuferryd.transports.rdma import topology
 from gpuferryd.transports.rdma.channel import FIRST_NUMBER, QueuePairChannel
 from gpuferryd.transports.rdma.registrations import NicMemory
+from gpuferryd.transports.rdma.segments import SegmentedChannels
 from gpuferryd.transports.rdma.transfer_channels import RdmaChannels
 
 log = logging.getLogger(__name__)
@@ -95,7 +96,7 @@ class Rails(Endpoint):
         self.closed = False
 
     def for_transfer(self, transfer: Transfer, side: TransferSide, receiving: bool) -> RdmaChannels:
-        return RdmaChannels(self, transfer, side, receiving)
+        return SegmentedChannels(self, transfer, side, receiving)
 
     def distances(self, side: TransferSide) -> bytes:
         """For each of our ports, how far it is from the nearest of a side's GPUs."""
