@@ -4,16 +4,16 @@ import asyncio
 import ipaddress
 import secrets
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from gpuferry.v1 import peer_pb2 as pb
-from gpuferryd.core.planning.plan import Int64
 from gpuferryd.transports.rdma import chain, neighbours, verbs
 from gpuferryd.transports.rdma.nic import Nic
+from gpuferryd.transports.rdma.work import Columns
 
 #: A send queue is filled in this many batches, so that it is never empty while one is replaced.
-BATCHES = 4
+BATCHES = 2
 _RETRIES = 6  # Soft-RoCE takes 7 to mean for ever.
 
 
@@ -28,9 +28,11 @@ class QueuePair:
         self._address, self._sequence = nic.address(), secrets.randbits(24)
         self._loop, api = asyncio.get_running_loop(), verbs.load()
         depth = 1 if inward else nic.depth
-        self.batch = min(chain.LONGEST, depth // BATCHES)
+        self.batch = min(chain.LONGEST, depth // BATCHES - 1)  # An empty write may follow each.
         #: One for each signalled request, oldest first. None means that it will never complete.
         self.pending: deque[asyncio.Future[int | None]] = deque()
+        #: Completions need not wake the loop, since somebody will call `take_completions`.
+        self.quiet, self._armed = False, True
         self._attributes = api.qp.QPAttr(port_num=nic.port)
         self._attributes.pkey_index = self._address.pkey_index
         self._attributes.qp_access_flags = verbs.REMOTE_WRITE if inward else 0
@@ -87,48 +89,70 @@ class QueuePair:
 
     def expect(self) -> "asyncio.Future[int | None]":
         """The next immediate data. The writes before it have been placed by then."""
-        with verbs.doing("post a receive"):
-            self._pair.post_recv(self._nic.chain.receive)
-        return self._await_one()
+        if self.pending:  # For a grant that its sender has declined.
+            return self.pending[0]
+        return self._post("a receive", self._pair.post_recv, self._nic.chain.receive)
 
-    def write(
-        self, columns: Sequence[Int64], immediate: int | None
+    def write(self, columns: Columns, immediate: int | None) -> "asyncio.Future[int | None]":
+        """Post at most `batch` rows, of which at most `BATCHES` may be pending."""
+        request = self._nic.chain.filled(columns, immediate)
+        return self._post("a write", self._pair.post_send, request)
+
+    def _post(
+        self, what: str, post: Callable[[object], None], request: object
     ) -> "asyncio.Future[int | None]":
-        """Post at most `batch` requests, of which at most `BATCHES` may be pending."""
-        with verbs.doing("post a write"):
-            self._pair.post_send(self._nic.chain.filled(columns, immediate))
-        return self._await_one()
-
-    def _await_one(self) -> "asyncio.Future[int | None]":
+        try:
+            post(request)
+        except Exception:
+            with verbs.doing(f"post {what}"):  # Only now, since it takes as long as posting does.
+                raise
         self.pending.append(done := self._loop.create_future())
         return done
 
     def _wake(self) -> None:
-        queue, api = self._queue, verbs.load()
+        self.take_completions(woken=True)
+
+    def resume_wake_ups(self) -> None:
+        """Undo `quiet`."""
+        if self.quiet:
+            self.quiet = False
+            self.take_completions()
+
+    def take_completions(self, woken: bool = False) -> None:
+        queue = self._queue
         try:
-            self._channel.get_cq_event(queue)
-            queue.ack_events(1)
-            queue.req_notify()  # Before the drain, so that nothing falls between the two.
+            if woken:
+                self._channel.get_cq_event(queue)
+                queue.ack_events(1)
+                self._armed = False
+            if not (self._armed or self.quiet):
+                queue.req_notify()  # Before the drain, so that nothing falls between the two.
+                self._armed = True
             completions = queue.poll(BATCHES + 1)[1]
-        except api.pyverbs_error.PyverbsError as error:
+        except verbs.load().pyverbs_error.PyverbsError as error:
             return self._on_failure(f"{self._nic.name} gives no completions: {error}")
         for completion in completions:
             if completion.status:
-                cause = api.cq.cqe_status_to_str(completion.status)
+                cause = verbs.load().cq.cqe_status_to_str(completion.status)
                 return self._on_failure(f"{self._nic.name} reports {cause!r}")
-            self.pending.popleft().set_result(completion.imm_data)
+            self._settle(completion.imm_data)
         return None
 
     def fence(self) -> None:
         """From now on it touches no memory. Its number stays taken until `destroy`."""
         self._loop.remove_reader(self._descriptor)
+        self.quiet = False
         try:
             with verbs.doing("reset a queue pair"):
                 self._pair.modify(verbs.load().qp.QPAttr(qp_state=verbs.RESET), verbs.STATE_MASK)
         except OSError:
             self.destroy()
         while self.pending:
-            self.pending.popleft().set_result(None)
+            self._settle(None)
+
+    def _settle(self, result: int | None) -> None:
+        if not (oldest := self.pending.popleft()).cancelled():  # Its transfer has been stopped.
+            oldest.set_result(result)
 
     def destroy(self) -> None:
         with suppress(OSError), verbs.doing("destroy a queue pair"):  # Its device has gone.
