@@ -134,8 +134,11 @@ class Rails(Endpoint):
 
     def follow_memories(self) -> None:
         """The fabric has replaced one."""
-        for (near, _), rail in self.rails.items():
-            rail.memory = self.memories[near]
+        for ends, rail in list(self.rails.items()):
+            # Its new NIC gets a new rail. Whoever still holds this one may hold old keys too.
+            if rail.memory is not self.memories[ends[0]]:
+                del self.rails[ends]
+        self._tiers.cache_clear()
 
     def peer_port(self, rail: Rail) -> str:
         return self._ports[1][rail.far].name[:64]
