@@ -4,7 +4,7 @@ FROM ${BASE} AS runtime
 # pyverbs must match the system's libibverbs, so it is Debian's, and so is Python.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-        python3 python3-pyverbs ibverbs-providers ibverbs-utils libcap2-bin \
+        python3 python3-pyverbs ibverbs-providers ibverbs-utils perftest libcap2-bin \
     && rm -r /var/lib/apt/lists/*
 
 FROM runtime AS build
