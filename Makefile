@@ -78,7 +78,8 @@ guest-conformance:
 		-k '$(ACROSS) and not cuda:1 and not cuda:2'
 
 guest-faults:
-	$(GUEST_PYTEST) tests/rdma/test_ladder.py tests/rdma/test_rails.py
+	$(GUEST_PYTEST) tests/rdma/test_ladder.py tests/rdma/test_rails.py \
+		tests/rdma/test_nic_events.py tests/rdma/test_gpu_rails.py tests/rdma/test_check_fabric.py
 
 # On real NICs and GPUs: make check-rdma RDMA=mlx5_0/mlx5_1
 check-rdma: .venv/has-pyverbs
