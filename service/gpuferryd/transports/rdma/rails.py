@@ -17,6 +17,7 @@ from gpuferryd.transports.rdma import topology
 from gpuferryd.transports.rdma.channel import FIRST_NUMBER, QueuePairChannel
 from gpuferryd.transports.rdma.one_window import RdmaOneWindow
 from gpuferryd.transports.rdma.registrations import NicMemory
+from gpuferryd.transports.rdma.segments import SegmentedChannels
 from gpuferryd.transports.rdma.transfer_channels import RdmaChannels
 from gpuferryd.transports.rdma.turns import Turns
 
@@ -97,7 +98,7 @@ class Rails(Endpoint):
         self.one_window: RdmaOneWindow = RdmaOneWindow(self, settings)
 
     def for_transfer(self, transfer: Transfer, side: TransferSide, receiving: bool) -> RdmaChannels:
-        return RdmaChannels(self, transfer, side, receiving)
+        return SegmentedChannels(self, transfer, side, receiving)
 
     def distances(self, side: TransferSide) -> bytes:
         """For each of our ports, how far it is from the nearest of a side's GPUs."""
@@ -133,8 +134,11 @@ class Rails(Endpoint):
 
     def follow_memories(self) -> None:
         """The fabric has replaced one."""
-        for (near, _), rail in self.rails.items():
-            rail.memory = self.memories[near]
+        for ends, rail in list(self.rails.items()):
+            # Its new NIC gets a new rail. Whoever still holds this one may hold old keys too.
+            if rail.memory is not self.memories[ends[0]]:
+                del self.rails[ends]
+        self._tiers.cache_clear()
 
     def peer_port(self, rail: Rail) -> str:
         return self._ports[1][rail.far].name[:64]
