@@ -16,7 +16,7 @@ IMAGE_FLAGS ?= $(if $(filter podman,$(ENGINE)),--format docker)
 
 .PHONY: soak check-kernel fuzz record-surface
 .PHONY: guest-conformance guest-faults test-nixl test-monitoring image test-image test-deploy test-clients
-.PHONY: test-vllm test-sglang test-ray test-containers test-releases
+.PHONY: test-null-nic test-vllm test-sglang test-ray test-containers test-releases
 .PHONY: demo test test-rdma check-rdma test-rocm check-rocm bench bench-sweep bench-no-gpu bench-rdma lint generate wheel-check
 
 demo: .venv/has-base
@@ -69,9 +69,9 @@ test-image: .venv/has-schemas image
 	NO_SKIPS=1 TEST_IMAGE=localhost/gpuferry $(BIN)/pytest -q tests/deploy/test_image.py
 
 # In a virtual machine with Soft-RoCE. `.ci/run` lists the Debian packages that it needs.
-test-rdma: .venv/has-pyverbs build/dma_buf.so
+test-rdma: .venv/has-pyverbs build/dma_buf.so build/release-$(RELEASE) test-null-nic
 	tests/rdma/guest/build-guest
-	$(MAKE) --jobs 2 --output-sync guest-conformance guest-faults
+	$(MAKE) --jobs 2 --output-sync guest-faults guest-conformance guest-released
 
 guest-conformance:
 	$(GUEST_PYTEST) --rdma rxe0,rxe2/rxe1,rxe3 $(BETWEEN_NODES) \
@@ -80,6 +80,15 @@ guest-conformance:
 guest-faults:
 	$(GUEST_PYTEST) tests/rdma/test_ladder.py tests/rdma/test_rails.py \
 		tests/rdma/test_nic_events.py tests/rdma/test_gpu_rails.py tests/rdma/test_check_fabric.py
+
+guest-released:
+	RELEASE_PATH=$(CURDIR)/build/release-$(RELEASE) GUEST_ENV=RELEASE_PATH \
+		$(GUEST_PYTEST) tests/rdma/test_released_peer.py
+
+# With real pyverbs, on a stand-in for libibverbs. It needs no virtual machine.
+test-null-nic: .venv/has-pyverbs build/null_nic.so
+	MUST_RUN=1 $(BIN)/pytest -q tests/rdma/test_windows.py tests/rdma/test_standing_grants.py \
+		tests/rdma/test_buffers.py
 
 # On real NICs and GPUs: make check-rdma RDMA=mlx5_0/mlx5_1
 check-rdma: .venv/has-pyverbs
