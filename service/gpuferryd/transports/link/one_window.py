@@ -108,7 +108,7 @@ class OneWindowInitiator:
         if standing.buffered:
             suits = not transfer.direct
         else:  # The target must have nothing left to check that could refuse this put.
-            notification, suits = transfer.notification, not offer.steps
+            notification, suits = transfer.notification, not (offer.steps or plan.is_unopened)
             if notification is not None and not (
                 standing.HasField("notify_bytes") and len(notification) <= standing.notify_bytes
             ):
@@ -193,7 +193,8 @@ class OneWindowInitiator:
         if self._ended:
             return None
         if self._verdict:
-            return self._succeed(self._verdict)  # type: ignore[func-returns-value]
+            self._succeed(self._verdict)
+            return None
         self._leave(declined)
         if self._standing:
             self._held.close(self._standing)

@@ -213,6 +213,8 @@ class Pipeline:
                         return begin
                     buffer, keys, route = lent.buffer, lent.addressing.keys, lent.route
                     where, pools = [ScatterList(buffer.address, end - begin)], pools + lent.pools
+                    if isinstance(buffer.device, Gpu):  # After a failure too, for its next user.
+                        holding_channel.callback(buffer.device.flush_remote_writes)
                 message = pb.PeerMessage(id=self._number)
                 grant = message.grant
                 grant.begin, grant.end, grant.berth = begin, end, channel.number
@@ -222,8 +224,6 @@ class Pipeline:
                         return begin
                 self._stalls.answered()
             if buffer:
-                if isinstance(buffer.device, Gpu):
-                    buffer.device.flush_remote_writes()
                 await self._staging.pack(attempt, self._side, begin, end, buffer, outward=False)
         self.routes[route] = None
         return end
