@@ -19,7 +19,7 @@ import typer
 import gpuferry
 from gpuferry.bench.workloads import WORKLOADS
 
-NICS, NODE_BYTES_PER_SECOND, MIB = 8, 400e9, 1 << 20
+NICS, MIB = 8, 1 << 20
 
 
 class Case(NamedTuple):
@@ -34,10 +34,10 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "bulk": Case("bulk", 0, at_once=NICS, transfers=200),
-    "kv": Case("kv", 0, at_once=NICS, transfers=100),
+    "bulk": Case("bulk", 0, at_once=NICS, transfers=100),
+    "kv": Case("kv", 0, at_once=NICS, transfers=48),
     "32MiB": Case(
-        "bulk", 32 * MIB // WORKLOADS["bulk"].row_bytes, at_once=8 * NICS, transfers=4000
+        "bulk", 32 * MIB // WORKLOADS["bulk"].row_bytes, at_once=8 * NICS, transfers=2000
     ),
 }
 
@@ -65,8 +65,8 @@ def moved(transfer: gpuferry.Transfer) -> int:
 
 def measure(
     case: Case, putting: bool, rounds: int, here: gpuferry.Embedded, there: gpuferry.Embedded
-) -> list[float]:
-    """The median bytes for each second of CPU time, at the sender and at the receiver."""
+) -> list[tuple[float, ...]]:
+    """Each round's bytes for a second of CPU time: the sender's, and then the receiver's."""
     workload, chosen, samples = WORKLOADS[case.workload], indices(case), []
     shape, daemons = (*workload.rows, workload.row_bytes), (here, there)[:: 1 if putting else -1]
     with here.connect() as ferry, there.connect() as owner:
@@ -85,24 +85,28 @@ def measure(
             nbytes += sum(map(moved, running))
             samples.append(nbytes / np.subtract([cpu_seconds(it) for it in daemons], before))
         owned.close()
-    return [statistics.median(column) for column in zip(*samples[1:], strict=True)]
+    return list(zip(*samples[1:], strict=True))
+
+
+def summary(rates: tuple[float, ...]) -> str:
+    worst, median, best = (it(rates) / 1e9 for it in (min, statistics.median, max))
+    return f"{median:4.0f} ({worst:.0f} to {best:.0f})".ljust(21)
 
 
 def main(
-    null_nic: Path = Path("build/null_nic.so"), only: str = ",".join(CASES), rounds: int = 5
+    null_nic: Path = Path("build/null_nic.so"), only: str = ",".join(CASES), rounds: int = 15
 ) -> None:
     with tempfile.TemporaryDirectory() as queues:
         preload = str(null_nic.resolve(strict=True))
         os.environ.update(LD_PRELOAD=preload, NULL_NIC=queues, NULL_NIC_COUNT=str(NICS))
         # Polling would count as work.
         with gpuferry.embedded(spin_seconds=0) as here, gpuferry.embedded(spin_seconds=0) as there:
-            print(f"GB/s on one core, and the share of it that {NICS} NICs of 400 Gb/s would take")
-            print(f"{'':10} {'sender':>12} {'receiver':>12}")
+            print(f"GB/s on one core, as median (worst to best). {NICS} NICs of 400 Gb/s carry 400")
+            print(f"{'':10} {'sender':21} receiver")
             for name in only.split(","):
                 for call in "put", "get":
                     rates = measure(CASES[name], call == "put", rounds, here, there)
-                    cells = (f"{it / 1e9:6.0f} {NODE_BYTES_PER_SECOND / it:5.0%}" for it in rates)
-                    print(f"{name:6} {call}", *cells, flush=True)
+                    print(f"{name:6} {call}", *map(summary, rates), flush=True)
 
 
 if __name__ == "__main__":

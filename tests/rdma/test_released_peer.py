@@ -61,9 +61,9 @@ class TestConformance:
         return "rdma"
 
 
-for name, test in vars(test_conformance).items():
+for name, function in vars(test_conformance).items():
     if name.startswith("test_"):
-        setattr(TestConformance, name, staticmethod(test))
+        setattr(TestConformance, name, staticmethod(function))
 
 
 class TestFaults:

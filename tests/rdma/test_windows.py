@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 
 import gpuferry
+from gpuferry.v1 import peer_pb2 as pb
+from gpuferryd.core.planning.plan import Layout
 from gpuferryd.core.transfers.pools import FairShare, Flow
 from gpuferryd.core.transfers.request import NORMAL
 from gpuferryd.core.transfers.transfer import Transfer
+from gpuferryd.transports.rdma import work
 from gpuferryd.transports.rdma.turns import Turns
 from tests.rdma.null_nodes import WRITE, WRITE_WITH_IMM, null_nic_only, null_nodes
 from tests.support.hardware import noise
@@ -185,3 +188,23 @@ def test_no_window_is_long_while_weights_must_take_effect(other):
         assert await turns.take_window(transfer_of(Flow(1, tenant)), LONG) == SHORT
 
     asyncio.run(take())
+
+
+@pytest.mark.parametrize("chunk", [1 << 16, 3 << 14])
+@pytest.mark.parametrize(("length", "skew"), [(4096, 0), (4096, 512), (3000, 0)])
+def test_each_request_lies_within_the_registration_whose_keys_it_has(chunk, length, skew):
+    base, random = 1 << 40, np.random.default_rng(1)
+    starts = base + chunk * np.arange(40)
+    numbers = np.arange(40)
+    keys = work.Keys(np.stack([starts, starts + chunk, starts + 77, numbers, 100 + numbers], 1))
+    rows = np.array([[base + skew], [length], [300], [0]])
+    layouts = [Layout(*rows, random.permutation(400)[:300], length) for _ in range(2)]
+    ours, theirs = (layout.scatter_list(0, layout.nbytes) for layout in layouts)
+    work.write_grant(grant := pb.Grant(end=ours.size), keys, [theirs])
+    reads, sizes, local, writes, remote = work.requests_for(keys, ours, grant, 0)
+    for side, addresses, number in (ours, reads, local), (theirs, writes, remote - 100):
+        for byte in addresses, addresses + sizes - 1:
+            assert np.array_equal((byte - 77 - base) // chunk, number)
+        expected = np.add.outer(side.expand()[0], np.arange(length)).ravel()
+        found = [np.arange(at, at + size) for at, size in zip(addresses - 77, sizes, strict=True)]
+        assert np.array_equal(np.concatenate(found), expected)

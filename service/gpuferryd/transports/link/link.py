@@ -362,7 +362,15 @@ class Link(asyncio.Protocol):
                     break
                 at = middle + extra
                 if size:
-                    busy, message = True, bytes(received[middle - size : middle])
+                    # A slice of the inbox would be one more copy, and a grant can be long.
+                    busy, message = (
+                        True,
+                        (
+                            data[middle - size : middle]
+                            if received is data
+                            else bytes(memoryview(received)[middle - size : middle])
+                        ),
+                    )
                     payload = Payload(bytes(received[middle:at]))
                     self._hear(pb.PeerMessage.FromString(message), payload)
         except DecodeError:

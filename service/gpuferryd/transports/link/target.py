@@ -4,6 +4,7 @@ Whatever the network does, stopping the transfer here makes this node's memory q
 """
 
 import asyncio
+from collections import defaultdict
 from typing import Any
 
 from gpuferry.errors import Cancelled, Error, encode
@@ -101,8 +102,7 @@ class WindowedTarget(Target):
     ) -> None:
         self._pipeline: Pipeline | None = None
         #: The initiator says GO when a held transfer may begin, and COMMIT when a get has arrived.
-        new = link.poller.loop.create_future
-        self._cues: dict[int, asyncio.Future[None]] = {pb.CUE_GO: new(), pb.CUE_COMMIT: new()}
+        self._cues: dict[int, asyncio.Future[None]] = defaultdict(link.poller.loop.create_future)
         self._message = message
         super().__init__(link, staging, transfer)
 
@@ -129,7 +129,7 @@ class WindowedTarget(Target):
         if self._pipeline and (kind == "grant" or message.cue == pb.CUE_OUT_OF_REACH):
             self._transfer.note_turn()
             self._pipeline.hear(message)
-        elif message.cue in self._cues and not self._cues[message.cue].done():
+        elif message.cue in (pb.CUE_GO, pb.CUE_COMMIT) and not self._cues[message.cue].done():
             self._cues[message.cue].set_result(None)
         else:
             super().hear(kind, message, payload)

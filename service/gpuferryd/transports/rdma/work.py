@@ -85,11 +85,23 @@ class Keys:
         # Merging a few by chance would save little, and make the two sides' pieces differ.
         if np.count_nonzero(sample[1:] - sample[:-1] == length) > len(sample) // 8:
             return None
-        chunk, keys = self._chunks_of(addresses), self._remote if remote else self._local
-        room = self._ends.take(chunk)
-        if np.subtract(room, addresses, out=room).min() < length:
-            return None
+        if (chunk := self._aligned_chunks(addresses, length)) is None:
+            room = self._ends.take(chunk := self._chunks_of(addresses))
+            if np.subtract(room, addresses, out=room).min() < length:
+                return None
+        keys = self._remote if remote else self._local
         return self._shifted(addresses, chunk), keys.take(chunk)
+
+    def _aligned_chunks(self, addresses: Int64, length: int) -> Int64 | None:
+        """`_chunks_of`, if all are aligned to a power of two, so that no piece can span two."""
+        size, start = self._even_size, self._start_list[0]
+        if size < length or size & (size - 1) or length & (length - 1):
+            return None
+        chunks: Int64 = addresses - start
+        if np.bitwise_or.reduce(chunks) & (length - 1):
+            return None
+        chunks >>= size.bit_length() - 1
+        return chunks
 
     def _shifted(self, addresses: Int64, chunk: Int64) -> Int64:
         shifts = self._shifts.item(0) if self._one_shift else self._shifts.take(chunk)
