@@ -20,7 +20,7 @@ from gpuferryd.transports.link.given_grants import GivenGrants
 from gpuferryd.transports.link.held_grants import HeldGrants
 from gpuferryd.transports.link.initiator import WindowedInitiator, other_side
 from gpuferryd.transports.link.link import Link
-from gpuferryd.transports.link.routes import route_of
+from gpuferryd.transports.link.receipts import route_of
 from gpuferryd.transports.link.target import WindowedTarget, write_verdict
 from gpuferryd.transports.staging.eager import Payload
 from gpuferryd.transports.staging.windows import Staging

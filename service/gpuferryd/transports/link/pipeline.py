@@ -19,7 +19,7 @@ from gpuferryd.runtime.failures import as_error
 from gpuferryd.transports.channel import Channel, TransferChannels
 from gpuferryd.transports.link.link import Link
 from gpuferryd.transports.link.ranges import Ranges
-from gpuferryd.transports.link.routes import route_of
+from gpuferryd.transports.link.receipts import route_of
 from gpuferryd.transports.link.window_buffers import Lent, WindowBuffers, addressing, borrow
 from gpuferryd.transports.staging.windows import BUFFER_BYTES, Staging, even_size, run_windows
 
