@@ -258,7 +258,9 @@ class IndexedPlans:
     ) -> tuple[IndexedSide, IndexedSide] | None:
         """Our side and that on another node, which match if their indices are good."""
         near, far = self._side(own, ours), self._side(other, theirs)
-        if not (near and far and near.count == far.count and near.nbytes <= _LARGEST):
+        if not (near and far and near.count == far.count):
+            return None
+        if near.nbytes > _LARGEST and (near.may_be_a_slice() or far.may_be_a_slice()):
             return None
         # Tied parts move only once, which the planner sees to.
         return (near, far) if near.form.disjoint and near.form.pairs_with(far.form) else None
