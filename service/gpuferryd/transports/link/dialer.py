@@ -232,13 +232,14 @@ class Dialer(Network):
             return False
         if transfer.failure or not (ours := channels.introduce(transfer, plan.ours, receiving)):
             return False
+        theirs = b""
         if receiving:
             plan.ours.check_writable()
-            if other_side(plan) not in held.distances:
+            if not (theirs := held.distances.get(other_side(plan), b"")):
                 return False
         offer = _offer(link, transfer, plan)
         initiator = OneWindowInitiator(link, self._staging, transfer, plan, ours, offer)
-        return initiator.start(channels, held)
+        return initiator.start(channels, held, theirs)
 
     def inline_put(self, like: RemotePlan, client: Client) -> InlinePut:
         return InlinePuts(self.peers, self._staging, like, client)

@@ -371,7 +371,7 @@ class Link(asyncio.Protocol):
                             else bytes(memoryview(received)[middle - size : middle])
                         ),
                     )
-                    payload = Payload(bytes(received[middle:at]))
+                    payload = Payload(bytes(received[middle:at]) if extra else b"")
                     self._hear(pb.PeerMessage.FromString(message), payload)
         except DecodeError:
             return self.close("it sent garbage")

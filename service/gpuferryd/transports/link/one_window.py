@@ -18,7 +18,7 @@ from gpuferryd.runtime.failures import as_error
 from gpuferryd.transports.channel import OneWindowChannels, Window
 from gpuferryd.transports.link.given_grants import GivenGrants
 from gpuferryd.transports.link.held_grants import HeldGrants
-from gpuferryd.transports.link.initiator import WindowedInitiator, other_side
+from gpuferryd.transports.link.initiator import WindowedInitiator
 from gpuferryd.transports.link.link import Link
 from gpuferryd.transports.link.receipts import route_of
 from gpuferryd.transports.link.target import WindowedTarget, write_verdict
@@ -62,8 +62,8 @@ class OneWindowInitiator:
         self._ours, self._message, self._number = ours, message, next(link.numbers)
         message.id = self._number
 
-    def start(self, channels: OneWindowChannels, held: HeldGrants) -> bool:
-        """False if nothing has begun."""
+    def start(self, channels: OneWindowChannels, held: HeldGrants, theirs: bytes) -> bool:
+        """A get needs `theirs`, the other side's distances. False if nothing has begun."""
         link, transfer, plan, message = self._link, self._transfer, self._plan, self._message
         self._channels, self._held = channels, held
         if plan.putting:
@@ -78,8 +78,6 @@ class OneWindowInitiator:
                 self._write_ahead()
             self._offer()
         else:
-            if not (theirs := held.distances.get(other_side(plan))):
-                return False
             grant, stalls = message.offer.grant, link.stalls(region_key(plan.token))
             grant.end, grant.serial = transfer.nbytes, self._number
             self._window = channels.receive(
@@ -142,7 +140,9 @@ class OneWindowInitiator:
             transfer.stop(error)
         if has_moved and not transfer.failure:
             self._moved, transfer.moved = True, transfer.nbytes
-            self._link.send_with_others(pb.PeerMessage(id=self._number, cue=pb.CUE_COMMIT))
+            commit = pb.PeerMessage()  # Keywords would take longer.
+            commit.id, commit.cue = self._number, pb.CUE_COMMIT
+            self._link.send_with_others(commit)
         else:
             self._hand_over()
 
