@@ -38,7 +38,11 @@ def pair(request):
 
 
 class TestConformance:
-    world = staticmethod(test_conformance.world)
+    @pytest.fixture
+    def world(self, pair, devices):
+        yield from test_conformance.world.__wrapped__(
+            pair.here, pair.there, "local", devices, "rdma"
+        )
 
     @pytest.fixture
     def daemon(self, pair):
@@ -49,16 +53,8 @@ class TestConformance:
         return pair.there
 
     @pytest.fixture
-    def carrier(self):
-        return "local"
-
-    @pytest.fixture
     def devices(self):
         return "cuda:0", "cpu"
-
-    @pytest.fixture
-    def between(self):
-        return "rdma"
 
 
 for name, function in vars(test_conformance).items():
@@ -67,7 +63,10 @@ for name, function in vars(test_conformance).items():
 
 
 class TestFaults:
-    world = staticmethod(test_rails.world)
+    @pytest.fixture
+    def world(self, pair, ends):
+        return test_rails.world.__wrapped__(pair, ends)
+
     test_loss = staticmethod(test_rails.test_packet_loss_costs_no_byte)
     test_stopping = staticmethod(test_rails.test_stopping_during_a_partition_lets_no_byte_land_late)
 
