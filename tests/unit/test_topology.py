@@ -96,7 +96,7 @@ def test_work_requests_pair_the_right_bytes_within_one_registration_each(seed):
     (ours, our_keys, reads), (theirs, their_keys, writes) = side(False), side(True)
     begin, middle, end = sorted(random.choice(total + 1, 3, replace=False).tolist())
     grant = pb.Grant(begin=begin, end=end)
-    work.write_grant(grant, [their_keys.locate(theirs.scatter_list(begin, end), remote=True)])
+    work.write_grant(grant, their_keys, [theirs.scatter_list(begin, end)])
     located = our_keys.locate(ours.scatter_list(middle, end), remote=False)
     at = middle
     for source, size, key, target, far_key in zip(
