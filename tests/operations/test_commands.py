@@ -88,6 +88,7 @@ def test_a_second_worker_takes_the_kept_model_and_generates_the_same_tokens():
     assert "the same tokens" in output
 
 
+@pytest.mark.slow
 def test_weight_sync_gives_the_replicas_the_trainers_logits():
     output = python(EXAMPLES / "weight_sync.py", *MODEL)
     assert "logits of all 2 replicas equal" in output
