@@ -20,7 +20,7 @@ spec:
   containers:
     - name: client
       # Any image with the gpuferry package.
-      image: registry.example.com/gpuferry:0.1.0
+      image: registry.example.com/gpuferry:0.2.0
       command:
         - python
         - -c

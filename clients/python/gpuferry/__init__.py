@@ -19,7 +19,7 @@ from gpuferry.errors import (
 from gpuferry.selection import Part, Selection
 from gpuferry.transfers import Receipt
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AccessDenied",
