@@ -1,5 +1,6 @@
 """Random steps by several clients of two daemons, with a model of every byte."""
 
+import itertools
 import signal
 import time
 from collections.abc import Callable
@@ -54,7 +55,7 @@ class Move:
 
 def doomed(run_dir, token, kind, shape):
     """Owns a region, and puts it over the first rows of another until it is killed."""
-    ferry, made = gpuferry.connect(run_dir), memory(kind, shape[0] * shape[1])
+    ferry, made = gpuferry.connect(run_dir, name="doomed"), memory(kind, shape[0] * shape[1])
     made.write(noise(shape[0] * shape[1], 0))
     mine, theirs = ferry.register(made.view(shape)), ferry.open(token)
     ferry.put(mine[0], theirs[0]).wait()
@@ -65,12 +66,17 @@ def doomed(run_dir, token, kind, shape):
 
 
 class Model:
-    def __init__(self, daemons, seed):
-        self.daemons, self.random = daemons, np.random.default_rng(seed)
-        self.clients = [daemons[n % 2].connect() for n in range(CLIENTS)]
+    def __init__(self, daemons, seed, troubles=SHORTAGES + DELAYS):
+        self.daemons, self.random, self.troubles = daemons, np.random.default_rng(seed), troubles
+        self.names, self._serials = {}, itertools.count()
+        self.clients = [self.connect(position) for position in range(CLIENTS)]
         self.held, self.notes, self.outcomes = [], 0, set()
         #: Memory of closed regions, which is registered again later.
         self.spare = {}
+
+    def connect(self, position):
+        self.names[position] = name = f"model {next(self._serials)}"
+        return gpuferry.connect(self.daemons[position % 2].run_dir, name=name)
 
     def pick(self, choices):
         return choices[self.random.integers(len(choices))]
@@ -157,7 +163,7 @@ class Model:
             self.note_closed([it for it in self.held if it.client is client], moves)
             client.close()
             position = self.clients.index(client)
-            self.clients[position] = self.daemons[position % 2].connect()
+            self.clients[position] = self.connect(position)
 
     def move_a_tensor(self):
         """Its old address soon belongs to another tensor, which a put must not reach."""
@@ -176,10 +182,11 @@ class Model:
     def drop(self, client):
         """Its connection drops with no farewell, and all that it held must go."""
         position = self.clients.index(client)
-        self.clients[position] = watcher = self.daemons[position % 2].connect()
-        before = len(watcher.status().clients)
+        name = self.names[position]
+        self.clients[position] = watcher = self.connect(position)
+        assert name in attached(watcher)
         client._session.disconnect()
-        eventually(lambda: len(watcher.status().clients) < before)
+        eventually(lambda: name not in attached(watcher))
 
     def kill_a_process(self):
         """SIGKILL, perhaps after SIGSTOP, while it writes to one of us and we read from it."""
@@ -188,9 +195,9 @@ class Model:
         data = noise(held.expected.size // 2, 0).reshape(ROWS // 2, -1)
         token, kind = held.region.share(write=True), self.pick(KINDS)
         with daemon.connect() as watcher:
-            before = len(watcher.status().clients)
             with child(doomed, daemon.run_dir, token, kind, data.shape) as process:
                 theirs = held.client.open(process.hear())
+                assert "doomed" in attached(watcher)
                 time.sleep(self.random.random() / 100)
                 if self.random.random() < 0.3:
                     process.send_signal(signal.SIGSTOP)
@@ -199,7 +206,7 @@ class Model:
                     for row in range(len(data))
                 ]
             failures = [failure_of(get) for get in gets]
-            eventually(lambda: len(watcher.status().clients) == before)
+            eventually(lambda: "doomed" not in attached(watcher))
         held.region.revoke(token)
         now = held.read()
         assert ((now == np.vstack([data, data])) | (now == held.expected)).all()
@@ -210,7 +217,7 @@ class Model:
         held.expected[:] = now
 
     def run(self, moves):
-        trouble = self.pick(SHORTAGES + DELAYS) if self.random.random() < 0.25 else None
+        trouble = self.pick(self.troubles) if self.random.random() < 0.25 else None
         with inflicted(trouble, self.pick(self.daemons)):
             for move in moves:
                 move.transfer = move.start()
@@ -268,6 +275,10 @@ class Model:
         for client in self.clients:
             with suppress(gpuferry.Error):
                 client.close()
+
+
+def attached(watcher):
+    return {client.name for client in watcher.status().clients}
 
 
 def inflicted(trouble, daemon):
