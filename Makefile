@@ -106,15 +106,16 @@ build/%/ready: tests/adapter/%.txt | .venv/has-base
 build/nixl: | .venv/has-base
 	$(BIN)/pip install --quiet --no-deps --target $@ nixl==1.5.2 nixl-cu12==1.5.2
 
-soak: .venv/has-test
-	SOAK_SECONDS=600 $(BIN)/pytest -q -s tests/transfers/test_model.py tests/restarts/test_traffic.py -k soak
+soak: .venv/has-test build/release-$(RELEASE)
+	SOAK_SECONDS=$${SOAK_SECONDS:-600} $(BIN)/pytest -q -s tests/transfers/test_model.py tests/restarts/test_traffic.py -k soak
+	SOAK_SECONDS=$${SOAK_SECONDS:-600} RELEASE_PATH=$(CURDIR)/build/release-$(RELEASE) $(BIN)/pytest -q -s tests/soak
 
 # On an NVIDIA GPU, with the CUDA toolkit.
 check-kernel: .venv/has-test
 	compute-sanitizer --error-exitcode 1 $(BIN)/python -m tests.support.kernel
 
 fuzz: .venv/has-fuzz
-	for target in scan envelope token selections offers grant hello window checkpoint client peer; do \
+	for target in $$($(BIN)/python -m tests.fuzz 2>/dev/null); do \
 		$(BIN)/python -m tests.fuzz $$target -max_total_time=60 || exit; \
 	done
 

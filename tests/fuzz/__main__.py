@@ -1,5 +1,9 @@
-"""Coverage-guided fuzzing: `python -m tests.fuzz TARGET [libFuzzer's options]`."""
+"""Coverage-guided fuzzing: `python -m tests.fuzz TARGET [libFuzzer's options]`.
 
+With no target it lists them all.
+"""
+
+import json
 import sys
 import tempfile
 from contextlib import suppress
@@ -9,15 +13,20 @@ from random import Random
 import atheris
 from google.protobuf.message import DecodeError
 
-from tests.fuzz.mutation import mutate
+from tests.fuzz.mutation import mutate, mutate_json
 
 with atheris.instrument_imports(include=["gpuferry", "gpuferryd"]):
     from gpuferry._shared.framing import framed
     from gpuferry.errors import Error
     from tests.fuzz import daemon, parsers
+    from tests.fuzz.targets import CONVERSATIONS, PARSERS
 
+FRAMED = CONVERSATIONS | daemon.TARGETS
+if len(sys.argv) == 1:
+    print(*PARSERS, *FRAMED)
+    sys.exit()
 name = sys.argv[1]
-target, kind, seeds = {**parsers.TARGETS, **daemon.TARGETS}[name]
+target, kind, seeds = (PARSERS | FRAMED)[name]
 
 
 def attempt(data):
@@ -26,12 +35,15 @@ def attempt(data):
 
 
 def vary(data, longest, seed):
-    random, several = Random(seed), name in daemon.TARGETS
+    random, several = Random(seed), name in FRAMED
     frames = (parsers.frames_in(data) if several else [data]) or [b""]
     at = random.randrange(len(frames))
     if several and random.random() < 0.15:
         frames.insert(at, random.choice(parsers.frames_in(random.choice(seeds))))
-    elif kind and random.random() < 0.8:
+    elif kind is json and random.random() < 0.6:
+        frames[at] = mutate_json(frames[at], random)
+    # A compact frame begins with a zero, as no protobuf message does.
+    elif kind not in (None, json) and frames[at][:1] != b"\0" and random.random() < 0.8:
         with suppress(DecodeError, ValueError):
             mutate(message := kind.FromString(frames[at]), random, [daemon.TOKEN])
             frames[at] = message.SerializeToString()

@@ -1,22 +1,25 @@
 """A whole daemon in this process, fed by a client or a peer.
 
 Whatever they say, it meets no internal error, releases all that they held, and leaves a
-bystander's memory alone. It has no GPU, and neither listens on the network nor dials.
+bystander's memory alone. It neither listens on the network nor dials, and has a GPU only behind a
+ring.
 """
 
 import asyncio
 import ctypes
 import itertools
 import logging
+import mmap
 import socket
 import struct
 import tempfile
+from contextlib import suppress
 from functools import cache
 from unittest import mock
 
 import numpy as np
 
-from gpuferry._shared import compact
+from gpuferry._shared import compact, ring
 from gpuferry._shared.array_spec import checked_spec
 from gpuferry._shared.framing import framed
 from gpuferry._shared.packing import Wanted
@@ -35,6 +38,7 @@ from gpuferryd.runtime.checks import CheckBudget
 from gpuferryd.transports.link.compact import OFFER
 from gpuferryd.transports.staging.eager import Payload
 from tests.fuzz.parsers import SIDES, frames_in
+from tests.support.raw import memfd
 
 #: Stands for a live token of the region that may be written, which is the third.
 TOKEN, SHAPE = "gf1.000000000000..3." + "t" * 24, (6, 8, 10)
@@ -53,10 +57,13 @@ class Daemon(logging.Handler):
     def emit(self, record):
         self.failures.append(self.format(record))
 
-    async def start(self):
+    async def start(self, with_gpu):
         limits = {"client_allocated_bytes": 1 << 20, "max_pieces": 2000, "spin_seconds": 0}
         settings = Settings(run_dir=self.folder.name, transports="local,tcp", **limits)
-        main._find_gpus = mock.Mock(return_value=([], "this daemon uses none"))
+        if with_gpu:
+            import tests.conftest  # noqa: F401  It installs the stand-in, if there is no real one.
+        else:
+            main._find_gpus = mock.Mock(return_value=([], "this daemon uses none"))
         main.Dialer._peer = mock.Mock(side_effect=Unavailable("this daemon does not dial"))
         main.Doctor.run = mock.AsyncMock(return_value=ferry_pb2.DiagnoseResponse())
         with mock.patch.object(main, "Status", wraps=main.Status) as report:
@@ -116,6 +123,37 @@ class Daemon(logging.Handler):
             for _ in range(3):
                 await asyncio.sleep(0.0002)
 
+    async def through_a_ring(self, data):
+        """Each frame goes into the ring, but one that begins with 255 scribbles on it."""
+        with socket.socket(socket.AF_UNIX) as sock, memfd(ring.SIZE) as file:
+            while sock.connect_ex(f"{self.folder.name}/local.sock"):
+                await asyncio.sleep(0.01)
+            sock.setblocking(False)
+            memory, written = np.frombuffer(mmap.mmap(file.fileno(), ring.SIZE), np.uint8), 0
+            words, answers = memory[: ring.HEADER_BYTES].view("<u8"), b""
+            for sent, call in enumerate(RING_OPENING, start=1):
+                socket.send_fds(
+                    sock, [_frames({"id": sent, **call})], [file.fileno()] * (sent == 2)
+                )
+                while len(frames_in(answers)) < sent:
+                    answers += await LOOP.sock_recv(sock, 1 << 16)
+            for frame in frames_in(data):
+                if frame[:1] == b"\xff":
+                    at, record = int.from_bytes(frame[1:3], "little") * 8, frame[3:]
+                else:
+                    record = ring.PREFIX.pack(len(frame), sent) + frame + bytes(-len(frame) % 8)
+                    at, written = ring.REQUESTS_AT + written, written + len(record)
+                memory[at : at + len(record)] = np.frombuffer(record, np.uint8)
+                if frame[:1] != b"\xff":
+                    words[ring.REQUESTS_WRITTEN] = written
+                with suppress(ConnectionError):
+                    sock.send(framed(compact.DOORBELL))
+                # Only a request that finds no copy running is launched early.
+                for _ in range(20):
+                    await asyncio.sleep(0.0002)
+                    if not any(it.transfers for it in self.node.clients.values()):
+                        break
+
     async def as_peer(self, data):
         asked = peer_pb2.ConnectRequest(versions=[1], terms={"sockets": 1, "timeout": 60})
         link = self.accepter.links[self.accepter.connect(asked).link]
@@ -136,13 +174,17 @@ class Daemon(logging.Handler):
 
 
 @cache
-def running():
-    LOOP.run_until_complete((daemon := Daemon()).start())
+def running(with_gpu=False):
+    LOOP.run_until_complete((daemon := Daemon()).start(with_gpu))
     return daemon
 
 
 def client(data):
     LOOP.run_until_complete(running().endure(running().as_client(data)))
+
+
+def ring_client(data):
+    LOOP.run_until_complete(running(True).endure(running(True).through_a_ring(data)))
 
 
 def peer(data):
@@ -241,6 +283,38 @@ _CALLS = [
         for near, far in (({**it, "region": 1}, {**it, "token": TOKEN}) for it in SIDES)
     ),
 ]
+RING_OPENING = [
+    {"attach": {"push": True}},
+    {"deposit": {"bundle": 1, "count": 1}},
+    {"share_ring": {"bundle": 1}},
+    *[{"allocate": {"shape": SHAPE, "device": "cuda:0"}}] * 2,
+    {"prepare": {"transfer": {"sources": [{"region": 1}], "destinations": [{"region": 2}]}}},
+]
+_FORM, _ROWS = compact.pack_form([-1]), struct.pack("<2q", 0, 2)
+#: Each kind of description, with its token and its values.
+_DESCRIBED = [
+    (compact.PIECE_FIELDS.pack(1, 1, 0, 2, 0), "", 2 * compact.PIECE_VALUES.pack(0, 8)),
+    (compact.PIECE_FIELDS.pack(1, 1, 0, 0, 0), TOKEN, 2 * compact.PIECE_VALUES.pack(0, 8)),
+    (compact.PREPARED_FIELDS.pack(compact.PREPARED, 1), "", b""),
+    (compact.INDEXED_FIELDS.pack(5, 1, 2, 4, 8, 4, 8) + 2 * _FORM, "", 2 * _ROWS),
+    (compact.INDEXED_FIELDS.pack(9, 1, 0, 4, 8, 4, 8) + 2 * _FORM, TOKEN, 2 * _ROWS + b"n\1\0"),
+    (compact.UNOPENED_FIELDS.pack(7, 1, 4, 8, len(LEASE)) + _FORM, "", _ROWS + LEASE.encode()),
+]
+# A description gets its template at once, but a prepared transfer its replay only later.
+_REPEATS = [
+    b"".join(
+        framed(head + compact.description(fields, token.encode()) + values)
+        for head in (
+            compact.HEAD.pack(compact.DESCRIBED, it) for it in range(1, 4 if values else 8)
+        )
+    )
+    for fields, token, values in _DESCRIBED
+]
+_SCRIBBLES = [
+    framed(b"\xff" + struct.pack("<HQ", word, 1))
+    for word in (ring.REQUESTS_WRITTEN, ring.CLIENT_SLEEPS, ring.AWAITED, ring.PREVIEWED)
+]
+_IN_RING = [*_REPEATS, *(a + b for a, b in zip(_REPEATS, _SCRIBBLES, strict=False)), *_CALLS[5:7]]
 _OFFER = {"nbytes": 32, "token": TOKEN, "client": 1}
 _STEPS = [{"selection": {**it, "token": TOKEN}, "parts": [0], "orders": [b""]} for it in SIDES]
 _INDEXED = {"form": compact.pack_form([-1]), "indices": bytes(8), "width": 8}
@@ -272,4 +346,8 @@ _OFFERS = [
     _messages({"offer": {**_OFFER, "put": True, "held": True}}, {"cue": 1}, {"broken": 1}),
     *(_messages({"offer": {"nbytes": 32, "eager": True, "steps": [it]}}) for it in _STEPS),
 ]
-TARGETS = {"client": (client, Request, _CALLS), "peer": (peer, peer_pb2.PeerMessage, _OFFERS)}
+TARGETS = {
+    "client": (client, Request, _CALLS + _REPEATS),
+    "ring": (ring_client, Request, _IN_RING),
+    "peer": (peer, peer_pb2.PeerMessage, _OFFERS),
+}

@@ -1,12 +1,39 @@
 """Change one field of a message. Changing bytes seldom gets past protobuf's lengths."""
 
+import json
 import math
+import re
 
 from google.protobuf.descriptor import FieldDescriptor as Field
 
 _EDGES = [(1 << bits) + step for bits in (15, 16, 31, 32, 50, 63, 64) for step in (-8, -1, 0)]
 _SECONDS = [0.0, -1.0, 1e-9, 0.001, 5.0, 1e18, 1e300, math.inf, math.nan]
 _WORDS = ["", "cpu", "cuda:0", "uint8", "float16", "local", "rdma", "tcp", "\0", "é\n", "x" * 2000]
+_JSON = [
+    *_EDGES,
+    *_SECONDS,
+    *_WORDS,
+    -1,
+    0,
+    1,
+    10**30,
+    None,
+    True,
+    [],
+    {},
+    [[]],
+    {"a": 1},
+    "../a",
+    "\ud800",
+]
+
+
+def mutate_json(data, random):
+    """Put another value in place of a number, a string or an innermost list of some JSON."""
+    pattern = random.choice([rb'\d+|"[^"]*"', rb"\[[^][]*\]", rb"\[\[.*?\]\]"])
+    start, end = random.choice([it.span() for it in re.finditer(pattern, data)] or [(0, 0)])
+    value = json.dumps(random.choice(_JSON)).encode()
+    return data[:start] + (b"[" * 1500 if random.random() < 0.01 else value) + data[end:]
 
 
 def mutate(message, random, tokens):
@@ -28,7 +55,10 @@ def mutate(message, random, tokens):
 
 
 def _mutate_list(items, field, random, tokens):
-    if items and random.random() < 0.15:
+    if field.message_type and field.message_type.GetOptions().map_entry:
+        value = field.message_type.fields_by_name["value"]
+        items[random.randrange(60)] = _value(value, random.random() < 0.5, random, tokens)
+    elif items and random.random() < 0.15:
         items.append(random.choice(items))
     elif not items or random.random() < 0.1:
         items.add() if field.message_type else items.append(_value(field, None, random, tokens))

@@ -1,18 +1,22 @@
 """Each parser alone, with what must hold of anything that it accepts."""
 
 import asyncio
+import json
 import math
 import socket
 import struct
+import tempfile
 from contextlib import suppress
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from gpuferry._checkpoints import header
+from gpuferry._checkpoints import finding, header
 from gpuferry._shared.array_spec import checked_spec
 from gpuferry._shared.framing import FrameSocket, framed
+from gpuferry._shared.tokens import is_lease
 from gpuferry.errors import Error
 from gpuferry.v1 import ferry_pb2, peer_pb2
 from gpuferry.v1.local_pb2 import Request
@@ -78,8 +82,13 @@ def offers(data):
 
 
 def token(data):
+    """The quick looks at a token agree with its fields."""
     with suppress(UnicodeError):
-        tokens._parse(data.decode())
+        leased = is_lease(text := data.decode())
+        region = tokens._parse(text)[2]
+        assert leased == (len(region) == 20 and region[0] == "2")
+        assert not leased or tokens.is_for_one_transfer(text) == (region[5] == "1")
+        assert 0 <= tokens.owner_of(text)[1] < 10_000
 
 
 def frames_in(data):
@@ -165,6 +174,14 @@ def checkpoint(data):
             assert end == len(file)
 
 
+def index(data):
+    """It names only files within its own folder, and opens none of them."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "model.safetensors.index.json").write_bytes(data)
+        for shard in finding.find_shards(Path(folder)):
+            assert ".." not in shard.relative_to(folder).parts
+
+
 _HEADER, _ = header.write_header(
     {"a": checked_spec("float16", (2, 3)), "b": checked_spec("float4_e2m1fn_x2", (4,))}, {"k": "v"}
 )
@@ -190,11 +207,12 @@ _OFFERS = [
     for it in SIDES
 ]
 _GRANT = peer_pb2.Grant(end=4, addresses=bytes(8), sizes=b"\4\0\0\0", keys=bytes(4))
+_TOKENS = b"gf1.0123456789ab.6162.7.", b"gf1.2123456789ab..12345.", b"gf1.0123456789ab..2%019d." % 1
 
-#: A function, the kind of message that it takes, and examples.
+#: A function, the kind of message that it takes, which may be `json`, and examples.
 TARGETS = {
     "envelope": (envelope, None, [framed(b"one") + framed(b"\xff" * 5000)]),
-    "token": (token, None, [b"gf1.0123456789ab.6162.7." + b"x" * 24]),
+    "token": (token, None, [it + b"x" * 24 for it in _TOKENS]),
     "selections": (selections, ferry_pb2.Transfer, [it.SerializeToString() for it in _TRANSFERS]),
     "offers": (offers, peer_pb2.Offer, [it.SerializeToString() for it in _OFFERS]),
     "scan": (
@@ -203,7 +221,8 @@ TARGETS = {
         [Request(put={"transfer": it}).SerializeToString() for it in _TRANSFERS],
     ),
     "grant": (grant, peer_pb2.Grant, [_GRANT.SerializeToString()]),
-    "checkpoint": (checkpoint, None, [_HEADER[8:] + bytes(17)]),
+    "checkpoint": (checkpoint, json, [_HEADER[8:] + bytes(17)]),
+    "index": (index, json, [b'{"metadata": {}, "weight_map": {"a": "one", "b": "in/two"}}']),
     "hello": (hello, None, [b"gpuferry" + bytes(69)]),
     "window": (window, None, [struct.pack("<Q", 7) + b"x" * 30]),
 }

@@ -5,13 +5,13 @@ from contextlib import suppress
 import pytest
 
 from gpuferry.errors import Error
-from tests.fuzz import parsers
+from tests.fuzz.targets import CONVERSATIONS, PARSERS
 from tests.support.processes import run_child
 
 
-@pytest.mark.parametrize("name", parsers.TARGETS)
+@pytest.mark.parametrize("name", PARSERS | CONVERSATIONS)
 def test_a_parser_keeps_its_promises_for_its_examples(name):
-    target, _, examples = parsers.TARGETS[name]
+    target, _, examples = (PARSERS | CONVERSATIONS)[name]
     assert examples
     for example in examples:
         with suppress(Error):  # A refusal is an answer too.
@@ -27,6 +27,6 @@ def converse(name):
     print(len(examples))
 
 
-@pytest.mark.parametrize("name", ["client", "peer"])
+@pytest.mark.parametrize("name", ["client", "ring", "peer"])
 def test_the_daemon_endures_the_examples(name):
     assert int(run_child(converse, name)) > 0

@@ -85,7 +85,10 @@ def leases(worker, client, owner):
                 transfer = client.put(ours.part[near], lease.token)
             else:
                 transfer = client.get(lease.token, ours.part[near])
-            if cancelling or (worker.random.random() < 0.5 and failure_of(transfer)):
+            with suppress(gpuferry.Error, TimeoutError):
+                lease.wait(0 if cancelling else 1)
+            # A transfer that a kill ends before its offer has not reached the lease.
+            if cancelling or (not lease.done() and failure_of(transfer)):
                 lease.cancel()
             ended = failure_of(lease)
         found, failure = others.read(), failure_of(transfer)
