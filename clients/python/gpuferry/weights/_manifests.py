@@ -4,13 +4,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 
 import numpy as np
+from google.protobuf.message import DecodeError
 
-from gpuferry import Client, Error, InvalidRequest, Unsupported
+from gpuferry import Client, Error, InvalidRequest, LimitExceeded, Unsupported
+from gpuferry._shared.array_spec import MAX_BYTES, checked_spec
 from gpuferry.v1.weights_pb2 import Manifest
 from gpuferry.weights._buffers import LABEL
 
 # The name of the region's one part. Whatever changes how peers work together must change it too.
 _PART = "gpuferry.v1.Manifest"
+# A subscriber lists every span of what is published, which takes about a second for this much.
+_MOST_BYTES = 4 << 40
 
 
 def share_manifest(ferry: Client, manifest: Manifest) -> str:
@@ -46,7 +50,23 @@ def _read(ferry: Client, token: str) -> Manifest:
         raise InvalidRequest("is not the token of a Publisher")
     with ferry.allocate_like(theirs, "cpu") as mine:
         ferry.get(theirs, mine, label=LABEL).wait()
-        return Manifest.FromString(mine.read())
+        return _checked(mine.read())
+
+
+def _checked(data: bytes) -> Manifest:
+    try:
+        manifest = Manifest.FromString(data)
+    except DecodeError:
+        raise InvalidRequest("its manifest cannot be decoded") from None
+    for box in manifest.boxes:
+        dimensions, numbers = len(box.shape), [*box.offset, *box.whole_shape]
+        has_rank = len(box.offset) == dimensions and len(box.whole_shape) in (0, dimensions)
+        if not (has_rank and all(0 <= it < MAX_BYTES for it in numbers)):
+            raise InvalidRequest("its manifest has a box that lies in no tensor")
+    nbytes = sum(checked_spec(it.dtype, it.shape).nbytes for it in manifest.boxes)
+    if nbytes > _MOST_BYTES:
+        raise LimitExceeded(f"publishes {nbytes} bytes; one publisher may have {_MOST_BYTES}")
+    return manifest
 
 
 def checked_integer(value: object, name: str, least: int = 1 - (1 << 63)) -> int:
