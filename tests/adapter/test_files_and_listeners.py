@@ -1,8 +1,12 @@
 """What cannot be compared with NIXL here: files to and from a GPU, and a listener's address."""
 
+import errno
 import gc
 import os
+import pickle
 import socket
+import threading
+import tracemalloc
 
 import numpy as np
 import psutil
@@ -57,6 +61,44 @@ def test_a_listener_binds_the_given_address_outlasts_junk_and_ends_with_its_agen
     del listening
     gc.collect()
     eventually(lambda: listening_sockets() == before)
+
+
+@pytest.mark.parametrize(
+    ("owner", "call", "error"),
+    [
+        (socket.socket, "accept", OSError(errno.EMFILE, "Too many open files")),
+        (threading.Thread, "start", RuntimeError("can't start new thread")),
+    ],
+    ids=["descriptors", "threads"],
+)
+def test_a_listener_outlasts_a_shortage(monkeypatch, caplog, owner, call, error):
+    before, caller = listening_sockets(), nixl.nixl_agent("caller")
+    listening = nixl.nixl_agent("listening", nixl.nixl_agent_config(True, True, 0))
+    (address,) = listening_sockets() - before
+    real, errors = getattr(owner, call), [error]
+
+    def fail_once(*arguments):
+        if errors and threading.current_thread().name == "gpuferry-nixl-listen":
+            raise errors.pop()
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, call, fail_once)
+    socket.create_connection(address).close()
+    eventually(lambda: not errors)
+    caller.fetch_remote_metadata(listening.name, *address)
+    eventually(lambda: caller.check_remote_metadata("listening"))
+    assert str(error) in caplog.text
+
+
+def test_a_few_bytes_of_descriptors_cannot_take_much_memory():
+    agent, memo_entry = nixl.nixl_agent("a"), pickle.LONG_BINPUT + (1 << 24).to_bytes(4, "little")
+    tracemalloc.start()
+    try:
+        with pytest.raises(nixl.nixlMismatchError):
+            agent.deserialize_descs(pickle.NONE + memo_entry + pickle.STOP)
+        assert tracemalloc.get_traced_memory()[1] < 8 << 20
+    finally:
+        tracemalloc.stop()
 
 
 def test_an_agent_that_is_dropped_leaves_no_thread_or_descriptor():

@@ -90,10 +90,22 @@ _LISTS = [
     lists.nixlXferDList(DRAM, [(1, 2, 3)]),
     lists.nixlRegDList(lists.nixl_mem_t.FILE_SEG, [(1, 2, 3, "name")]),
 ]
+_COUNTED = b"cgpuferry.nixl.descriptors\nnixlRegDList\n(I0\nI999\ntR."
+#: Each of these has once got past a parser, in place of the first entry's descriptors.
+_WRONG_ROWS = b"7", b"[" * 1500, b"[[Infinity, 1, 0]]", b"[[4096, 64, %d]]" % 2**70, b"[[-1, 1, 0]]"
+_ROWS, _EDITION = json.dumps(_ENTRIES[0][2]).encode(), b"token\0" + json.dumps(_ENTRIES).encode()
 TARGETS = {
-    "metadata": (metadata, json, [_METADATA]),
-    "directory": (directory, json, [b"token\0" + json.dumps(_ENTRIES).encode()]),
-    "descriptors": (descriptors, None, [*map(lists.serialize, _LISTS), pickle.dumps(_LISTS, 2)]),
+    "metadata": (metadata, json, [_METADATA.replace(_ROWS, it) for it in (_ROWS, *_WRONG_ROWS)]),
+    "directory": (
+        directory,
+        json,
+        [b"\xff\0", *(_EDITION.replace(_ROWS, it) for it in (_ROWS, *_WRONG_ROWS))],
+    ),
+    "descriptors": (
+        descriptors,
+        None,
+        [*map(lists.serialize, _LISTS), pickle.dumps(_LISTS, 2), _COUNTED],
+    ),
     "notifications": (
         notifications,
         None,

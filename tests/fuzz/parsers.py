@@ -207,7 +207,11 @@ _OFFERS = [
     for it in SIDES
 ]
 _GRANT = peer_pb2.Grant(end=4, addresses=bytes(8), sizes=b"\4\0\0\0", keys=bytes(4))
-_TOKENS = b"gf1.0123456789ab.6162.7.", b"gf1.2123456789ab..12345.", b"gf1.0123456789ab..2%019d." % 1
+_TOKENS = (
+    b"gf1.0123456789ab.6162.7.",
+    b"gf1.2123456789ab..123456.",
+    b"gf1.0123456789ab..2%019d." % 1,
+)
 
 #: A function, the kind of message that it takes, which may be `json`, and examples.
 TARGETS = {

@@ -158,8 +158,21 @@ _ORDERS = [_ORDER, {**_ORDER, "id": 2, "source_deltas": "t", "deltas": 3, "base"
 _REPLIES = [
     {"buffers": _BUFFERS, **it} for it in ({}, {"orders": _ORDERS}, {"ready": True, "pinned": [1]})
 ]
+_WRONG_MANIFESTS = [
+    pb.Manifest(boxes=[{**_BOXES[1], "offset": [0, 0], **it}])
+    for it in (
+        {"offset": [0]},
+        {"whole_shape": [1, 2, 3]},
+        {"offset": [-64, 0]},
+        {"shape": [-1, -1]},
+    )
+]
 TARGETS = {
-    "manifest": (manifest, pb.Manifest, [MANIFEST.SerializeToString()]),
+    "manifest": (
+        manifest,
+        pb.Manifest,
+        [b"\xff", *(it.SerializeToString() for it in (MANIFEST, *_WRONG_MANIFESTS))],
+    ),
     "deltas": (deltas, None, [b"\x08\0\0\0", b"\xff" * 4 + b"\x04\0\0\0"]),
     "round-trip": (round_trip, None, [b"\0\0\1\xff\xff\2"]),
 }

@@ -3,6 +3,7 @@
 import io
 import operator
 import pickle
+import pickletools
 import sys
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self, TypeAlias
@@ -230,11 +231,19 @@ class nixlRemoteDList(DescriptorList):
 class _ListUnpickler(pickle.Unpickler):
     """Serialized descriptors come from peers, so they may make lists but call nothing else."""
 
-    def find_class(self, module: str, name: str) -> type:
+    def find_class(self, module: str, name: str) -> Any:
         for kind in nixlXferDList, nixlRegDList, nixlRemoteDList:
             if (module, name) == (kind.__module__, kind.__name__):
-                return kind
+                # The class itself would also take a count, and allocate that many descriptors.
+                return lambda memory, rows: kind(memory, list(rows))
         raise pickle.UnpicklingError(f"{module}.{name} is none of its descriptor lists")
+
+
+def _check_opcodes(data: bytes) -> None:
+    """Before loading, which makes its memo as long as the greatest position that it is given."""
+    for opcode, argument, _ in pickletools.genops(data) if data else ():
+        if opcode.name.endswith("PUT") and int(argument or 0) > len(data):
+            raise ValueError("its memo is longer than it is")
 
 
 #: Release 0.1 reads and writes only such a header and then the table. Other lists are pickled.
@@ -257,6 +266,7 @@ def deserialize(data: bytes) -> Any:
         if data[: len(header)] == header and not (len(data) - len(header)) % 24:
             return kind_of_list(memory, np.frombuffer(data[len(header) :], "<i8").reshape(-1, 3))
     try:
+        _check_opcodes(data)
         return _ListUnpickler(io.BytesIO(data)).load()
     except Exception as error:  # Loading bytes that are no pickle may raise anything.
         kind = EOFError if isinstance(error, EOFError) else pickle.UnpicklingError

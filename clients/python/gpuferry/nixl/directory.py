@@ -6,11 +6,10 @@ the owner's *directory*, which lists the regions that descriptors have moved to.
 size varies, so each edition is a region of its own, and a small *pointer* region holds its token.
 """
 
-import json
 from collections.abc import Iterable
 
 import gpuferry
-from gpuferry.nixl.metadata import Entry
+from gpuferry.nixl.metadata import Entry, read_entries
 
 _POINTER_BYTES = 1024
 
@@ -38,7 +37,7 @@ def read_directory(client: gpuferry.Client, token: str) -> list[Entry]:
     pointer = _read(client, token)
     while pointer.strip(b"\0"):
         try:
-            return [Entry(*it) for it in json.loads(_read(client, pointer.decode()))]
+            return read_entries(_read(client, pointer.decode(errors="replace")))
         except (gpuferry.NotFound, gpuferry.InvalidRequest, gpuferry.AccessDenied):
             # The owner may have published again while we were reading.
             before, pointer = pointer, _read(client, token)

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 #: The requests: here is metadata, send me yours, and forget the agent with this name.
 LOAD, FETCH, INVALIDATE = b"L", b"F", b"I"
-_ANSWER = b"A"
+_ANSWER, _PAUSE_SECONDS = b"A", 0.5
 _HEAD = struct.Struct("<4scI")
 _MAGIC, _MOST_BYTES, _TIMEOUT_SECONDS = b"gfmd", 256 << 20, 10
 
@@ -51,15 +51,25 @@ class Listener:
             self._socket = socket.create_server((host, port))
         except (OSError, OverflowError) as error:
             raise RuntimeError(f"cannot listen for metadata on {host}:{port}: {error}") from None
-        self._pid = os.getpid()
+        self._pid, self._closed = os.getpid(), threading.Event()
         threading.Thread(target=self._accept, name="gpuferry-nixl-listen", daemon=True).start()
 
     def _accept(self) -> None:
-        with self._socket, suppress(OSError):
-            while True:
-                with suppress(ConnectionError):
-                    connection = self._socket.accept()[0]
-                    threading.Thread(target=self._answer, args=[connection], daemon=True).start()
+        with self._socket:
+            while not self._closed.is_set():
+                try:
+                    self._accept_one()
+                except (OSError, RuntimeError) as error:  # A shortage of descriptors or threads.
+                    if not self._closed.wait(_PAUSE_SECONDS):
+                        log.warning("agent %r cannot take a request: %s", self._network.name, error)
+
+    def _accept_one(self) -> None:
+        connection = self._socket.accept()[0]
+        try:
+            threading.Thread(target=self._answer, args=[connection], daemon=True).start()
+        except RuntimeError:
+            connection.close()
+            raise
 
     def _answer(self, connection: socket.socket) -> None:
         network = self._network
@@ -77,6 +87,7 @@ class Listener:
 
     def close(self) -> None:
         if os.getpid() == self._pid:  # In a forked child, this would stop the parent's listener.
+            self._closed.set()
             with suppress(OSError):
                 self._socket.shutdown(socket.SHUT_RDWR)
 

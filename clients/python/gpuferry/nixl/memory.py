@@ -26,6 +26,10 @@ def keys_of(kind: int, table: Table) -> list[Key]:
     return [(kind, device, address, length) for address, length, device in table.tolist()]
 
 
+def could_exist(device: int, address: int, length: int) -> bool:
+    return 0 <= address <= address + length < 1 << ADDRESS_BITS and 0 <= device < _DEVICES
+
+
 class OnGpu:
     """Presents a range of GPU addresses as an array that can be registered. It owns no memory."""
 
@@ -42,7 +46,7 @@ def arrays_at(kind: nixl_mem_t, table: Table) -> list[Any]:
     """What `Client.register` takes for these descriptors."""
     arrays: list[Any] = []
     for number, (address, size, device) in enumerate(table.tolist()):
-        if not (0 <= address <= address + size < 1 << ADDRESS_BITS and 0 <= device < _DEVICES):
+        if not could_exist(device, address, size):
             raise nixlInvalidParamError(f"descriptor {number}: it lies outside any memory")
         # For host memory, `msync` serves only as a test: it fails if any of the range is unmapped.
         skip = address % mmap.PAGESIZE

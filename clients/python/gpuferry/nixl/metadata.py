@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 
 from gpuferry.nixl.descriptors import nixl_mem_t
 from gpuferry.nixl.errors import nixlMismatchError
-from gpuferry.nixl.memory import Key, Registration
+from gpuferry.nixl.memory import Key, Registration, could_exist
 
 _MAGIC = b"gpuferry-nixl-1\n"
 _NO_DEVICE = 255
+#: What parsing JSON that is not ours, and taking it apart, may raise.
+_MALFORMED = ValueError, TypeError, LookupError, OverflowError, RecursionError
 
 
 class Entry(NamedTuple):
@@ -32,12 +34,15 @@ class Entry(NamedTuple):
         """By position, the descriptor of each part."""
         try:
             kind, parts = nixl_mem_t(self.kind), self.parts or range(len(self.rows))
-            return {
+            keys: dict[int, Key] = {
                 int(part): (kind, int(device), int(address), int(length))
                 for part, (address, length, device) in zip(parts, self.rows, strict=True)
             }
-        except (ValueError, TypeError) as error:
+        except _MALFORMED as error:
             raise _foreign(error) from None
+        if not all(0 <= part < 1 << 32 and could_exist(*key[1:]) for part, key in keys.items()):
+            raise _foreign("a descriptor lies outside any memory")
+        return keys
 
 
 class Metadata(NamedTuple):
@@ -87,14 +92,29 @@ def read_metadata(metadata: bytes) -> Metadata:
         if not metadata.startswith(_MAGIC):
             raise ValueError("it does not begin as ours does")
         name, mailbox, listed, *rest = json.loads(metadata[len(_MAGIC) :])
-        entries, directory, version = [Entry(*it) for it in listed], "", 0
+        entries, directory, version = _entries(listed), "", 0
         if entries and [row[1:] for row in entries[0].rows[:2]] == [[0, _NO_DEVICE]]:
             directory, _, ((version, *_),), _ = entries.pop(0)
-        if not all(isinstance(it, str) for it in (name, mailbox, *(it.token for it in entries))):
+        if not all(isinstance(it, str) for it in (name, mailbox)):
             raise ValueError("a name or a token is no string")
         return Metadata(name, mailbox, str(directory), int(version), entries, all(rest))
-    except (ValueError, TypeError) as error:
+    except _MALFORMED as error:
         raise _foreign(error) from None
+
+
+def read_entries(text: bytes) -> list[Entry]:
+    """From a list of what `entry_of` gives."""
+    try:
+        return _entries(json.loads(text))
+    except _MALFORMED as error:
+        raise _foreign(error) from None
+
+
+def _entries(listed: Any) -> list[Entry]:
+    entries = [Entry(*it) for it in listed]
+    if not all(type(it.token) is str and type(it.rows) is list for it in entries):
+        raise ValueError("an entry lacks its token or its descriptors")
+    return entries
 
 
 def _foreign(cause: Any) -> nixlMismatchError:
