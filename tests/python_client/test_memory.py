@@ -82,6 +82,9 @@ def fill_first_gpu(run_dir):
     with gpuferry.connect(run_dir) as ferry:
         region = ferry.allocate(4, device="cuda:0")
         region.write(b"here")
+        for made in Memory(4, "cuda:0"), Memory.chunked(1):  # Each kind of handle names its GPU.
+            ferry.put(region, ferry.register(made.view((4,)))).wait()
+            assert made.read(0, 4).tobytes() == b"here"
         print(region.read().decode(), [gpu.active for gpu in ferry.status().gpus])
 
 

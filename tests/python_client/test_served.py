@@ -20,7 +20,7 @@ from gpuferry._memory import serving
 from gpuferry._shared.gpu import driver as drivers
 from tests.conftest import checked_daemon
 from tests.support.copies import caught_copying, end_by
-from tests.support.hardware import memory, noise, on_gpu
+from tests.support.hardware import Memory, memory, noise, on_gpu, standin_only
 from tests.support.processes import child, eventually, metric
 
 MIB = 1 << 20
@@ -28,6 +28,21 @@ MIB = 1 << 20
 
 KINDS = "plain", "private", "cpu", "cuda:0"
 SERVED = [pair for pair in itertools.product(KINDS, KINDS) if {"plain", "private"} & set(pair)]
+
+
+@standin_only
+def test_memory_of_a_pool_is_served_whatever_handles_the_pool_allows(ferry, monkeypatch):
+    """`cudaMallocAsync` gives such memory. The stand-in has no pools, so a chunk poses as one."""
+    made, driver = Memory.chunked(1, seed=1), drivers.load()
+    real = driver._attributes
+
+    def in_a_pool(address, *names):
+        found = zip(names, real(address, *names), strict=True)
+        return [7 if name.name.endswith("MEMPOOL_HANDLE") else it for name, it in found]
+
+    monkeypatch.setattr(driver, "_attributes", in_a_pool)
+    receipt = ferry.put(ferry.register(made.view((64,))), sink := ferry.allocate(64)).wait()
+    assert (receipt.path, sink.read()) == ("owner", made.read(0, 64).tobytes())
 
 
 @pytest.mark.parametrize("kinds", SERVED, ids="-to-".join)

@@ -10,7 +10,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from typing import NamedTuple
 from unittest import mock
 
@@ -146,10 +146,12 @@ def nodes():
 
 @pytest.mark.timeout(0 if "SOAK_SECONDS" in os.environ else None)
 def test_soak(nodes, tmp_path):
-    until, threads = (
-        time.monotonic() + float(os.environ.get("SOAK_SECONDS", 0)),
-        threading.active_count(),
-    )
+    def new_threads():
+        """The stand-in's streams have threads too."""
+        return [it.name for it in set(threading.enumerate()) - threads if "gpuferry" in it.name]
+
+    threads = set(threading.enumerate())
+    until = time.monotonic() + float(os.environ.get("SOAK_SECONDS", 0))
     with Soak(nodes, int(os.environ.get("SOAK_SEED", 0)), tmp_path) as soak:
         soak.endure(CALM, lambda _: None)
         for trouble in QUICK:
@@ -160,4 +162,6 @@ def test_soak(nodes, tmp_path):
     for node in nodes[:RELEASED]:  # Nothing is left, once the kept regions have expired.
         with node.connect(reconnect=0) as ferry:
             eventually(lambda: len(ferry.status().clients) == 1 == ferry.status().mappings, 90)
-    eventually(lambda: threading.active_count() <= threads + 2)
+    with suppress(AssertionError):
+        eventually(lambda: not new_threads())
+    assert not new_threads()
