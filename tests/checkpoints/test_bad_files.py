@@ -155,3 +155,18 @@ def test_closing_it_lets_go_of_the_file(daemon, ferry, path):
         assert checkpoint.read("a") == b"abcd"
         assert is_open(daemon.pid)
     eventually(lambda: not is_open(daemon.pid) and not is_open(os.getpid()))
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "model.safetensors.index.json"])
+def test_json_with_too_many_items_is_refused_before_it_is_parsed(ferry, tmp_path, name):
+    """Parsed, 100 MB of it would take gigabytes."""
+    text = '{"weight_map": [' + "[]," * (1 << 20) + "0]}"
+    (tmp_path / name).write_bytes(text.encode() if "index" in name else file_bytes(text))
+    with pytest.raises(gpuferry.LimitExceeded, match="more than 2097152 strings"):
+        ferry.open_checkpoint(tmp_path)
+
+
+def test_json_within_a_string_of_metadata_is_one_item():
+    metadata = {"folder": "C:\\", "tokenizer": '"{[,' * (1 << 20)}
+    data = file_bytes(json.dumps({"__metadata__": metadata}))
+    assert read_header(lambda count, at: data[at : at + count], len(data)).metadata == metadata

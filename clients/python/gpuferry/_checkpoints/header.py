@@ -7,6 +7,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 from gpuferry._shared import dtypes
@@ -15,6 +16,9 @@ from gpuferry.errors import Error, InvalidRequest, LimitExceeded, Unsupported
 
 #: The `safetensors` library has the same limit.
 MAX_HEADER_BYTES = 100_000_000
+# A tensor takes about 13 items. Parsing as many as fit those bytes would take gigabytes.
+_MOST_ITEMS = 1 << 21
+_ITEM = re.compile(rb'"[^"]*"?|[,\[{]')
 
 _METADATA = "__metadata__"
 _PACKED_FLOAT4 = "float4_e2m1fn_x2"
@@ -90,7 +94,7 @@ def read_header(read: Callable[[int, int], bytes], size: int) -> Header:
     return Header(tensors, metadata)
 
 
-def parse_object(data: bytes | str, what: str) -> dict[str, Any]:
+def parse_object(data: bytes, what: str) -> dict[str, Any]:
     """Parse a JSON object. A key that comes twice is refused, since readers would disagree."""
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -101,6 +105,10 @@ def parse_object(data: bytes | str, what: str) -> dict[str, Any]:
             found[key] = value
         return found
 
+    if len(data) > _MOST_ITEMS:
+        unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+        if any(islice(_ITEM.finditer(unescaped), _MOST_ITEMS, None)):
+            raise LimitExceeded(f"{what} has more than {_MOST_ITEMS} strings, commas and brackets")
     try:
         parsed = json.loads(data, object_pairs_hook=without_repeats)
     except (ValueError, RecursionError) as error:
