@@ -1,7 +1,7 @@
 """Every feature at once, through every kind of trouble, with every byte checked.
 
-Each trouble comes once. With SOAK_SECONDS they go on at random, and with RELEASE_PATH a third
-daemon, of the last release, takes part.
+By default there are only two restarts. With SOAK_SECONDS each trouble comes once, and then they go
+on at random, by SOAK_SEED. With RELEASE_PATH a third daemon, of the last release, takes part.
 """
 
 import os
@@ -118,17 +118,15 @@ class Soak:
 
 
 SHORT = SHORTAGE_ERRORS | KNOCK_ON
-QUICK = [
+TROUBLES = [
+    (Trouble("SIGTERM", restarts=True), lambda soak: soak.restart(signal.SIGTERM)),
+    (Trouble("SIGKILL", LOST_CONTACT, restarts=True), lambda soak: soak.restart(signal.SIGKILL)),
     (Trouble("signals"), Soak.signal_every_thread),
     (Trouble("a short freeze"), lambda soak: soak.freeze(0.5)),
-    (Trouble("SIGTERM", restarts=True), lambda soak: soak.restart(signal.SIGTERM)),
-    (Trouble("no threads", SHORT, ends_clients=True), lambda soak: soak.shortage("address space")),
-    (Trouble("SIGKILL", LOST_CONTACT, restarts=True), lambda soak: soak.restart(signal.SIGKILL)),
-]
-SLOW = [
-    (Trouble("random steps"), lambda soak: soak.random_steps(DELAYS)),
-    (Trouble("a shortage", SHORT, ends_clients=True), lambda it: it.shortage(it.pick(SHORTAGES))),
     (Trouble("a long freeze", LOST_CONTACT), lambda soak: soak.freeze(PEER_TIMEOUT + 2)),
+    (Trouble("no threads", SHORT, ends_clients=True), lambda soak: soak.shortage("address space")),
+    (Trouble("a shortage", SHORT, ends_clients=True), lambda it: it.shortage(it.pick(SHORTAGES))),
+    (Trouble("random steps"), lambda soak: soak.random_steps(DELAYS)),
 ]
 
 
@@ -154,10 +152,10 @@ def test_soak(nodes, tmp_path):
     until = time.monotonic() + float(os.environ.get("SOAK_SECONDS", 0))
     with Soak(nodes, int(os.environ.get("SOAK_SEED", 0)), tmp_path) as soak:
         soak.endure(CALM, lambda _: None)
-        for trouble in QUICK:
+        for trouble in TROUBLES if "SOAK_SECONDS" in os.environ else TROUBLES[:2]:
             soak.endure(*trouble)
         while time.monotonic() < until:
-            soak.endure(*soak.pick(QUICK + SLOW))
+            soak.endure(*soak.pick(TROUBLES))
     print(dict(Counter(it.name for it in soak.troubles if it is not CALM)))
     for node in nodes[:RELEASED]:  # Nothing is left, once the kept regions have expired.
         with node.connect(reconnect=0) as ferry:
