@@ -8,13 +8,14 @@ BETWEEN_NODES := tests/leases/test_reach.py::test_one_that_moves_in_windows \
 	tests/python_client/test_served.py::test_mixed_with_other_parts_in_one_region
 ACROSS := (two or directly)
 ROCM_PYTEST := GPUFERRY_GPU_DRIVER=rocm $(BIN)/pytest -q tests/rocm tests/transfers/test_conformance.py
+PARALLEL_PYTEST := $(BIN)/pytest -q -n auto --dist worksteal
 RELEASE := 28aacab
 ENGINE ?= podman
-BASE ?= debian:bookworm-slim
+BASE ?= debian:trixie-slim
 # Podman's own format has no health check.
 IMAGE_FLAGS ?= $(if $(filter podman,$(ENGINE)),--format docker)
 
-.PHONY: soak check-kernel fuzz record-surface
+.PHONY: compiled test-slow soak check-kernel fuzz record-surface
 .PHONY: guest-conformance guest-faults test-nixl test-monitoring image test-image test-deploy test-clients
 .PHONY: test-vllm test-sglang test-ray test-containers test-releases
 .PHONY: demo test test-rdma check-rdma test-rocm check-rocm bench bench-sweep bench-no-gpu bench-rdma lint generate wheel-check
@@ -33,8 +34,15 @@ bench-sweep: .venv/has-base
 bench-no-gpu: .venv/has-base
 	$(BIN)/python benchmarks/no_gpu.py
 
-test: .venv/has-test
-	$(BIN)/pytest -q
+test: compiled
+	$(PARALLEL_PYTEST) -m 'not slow'
+
+test-slow: compiled
+	$(PARALLEL_PYTEST) -m slow
+
+# Tests start hundreds of daemons. Where Python may not cache bytecode, each would compile it anew.
+compiled: .venv/has-test
+	$(BIN)/python -m compileall -q clients/python service tests
 
 # Needs root, to make namespaces.
 test-containers: .venv/has-test
@@ -59,14 +67,26 @@ test-clients: .venv/has-test .venv-tools/ready
 
 # Needs helm, docker-compose, promtool and systemd-analyze.
 test-deploy: .venv/has-schemas
-	NO_SKIPS=1 $(BIN)/pytest -q tests/deploy --ignore tests/deploy/test_image.py
+	NO_SKIPS=1 $(BIN)/pytest -q tests/deploy --ignore tests/deploy/test_image.py \
+		--ignore tests/deploy/cluster
 
 image:
 	$(ENGINE) build $(IMAGE_FLAGS) --build-arg BASE=$(BASE) --tag gpuferry .
 
 # Needs helm, and podman as root.
-test-image: .venv/has-schemas image
+test-image: .venv/has-schemas image build/null_nic.so
 	NO_SKIPS=1 TEST_IMAGE=localhost/gpuferry $(BIN)/pytest -q tests/deploy/test_image.py
+
+# Needs root, podman, containerd, etcd, helm, and Kubernetes 1.34's servers, kubelet and kubectl.
+.PHONY: test-cluster
+test-cluster: .venv/has-schemas image
+	set -e; files=$$(mktemp -d); trap 'rm -r "$$files"' EXIT; \
+	git archive $(RELEASE) deploy | tar -x -C "$$files"; \
+	podman build --quiet --format docker --tag pause tests/deploy/cluster/pause; \
+	podman save --quiet --multi-image-archive --output "$$files/images" localhost/gpuferry localhost/pause; \
+	NO_SKIPS=1 TEST_IMAGE=localhost/gpuferry TEST_IMAGES="$$files/images" \
+		RELEASE_CHART="$$files/deploy/helm/gpuferry" \
+		tests/deploy/cluster/confined $(BIN)/pytest -q -p no:cacheprovider tests/deploy/cluster
 
 # In a virtual machine with Soft-RoCE. `.ci/run` lists the Debian packages that it needs.
 test-rdma: .venv/has-pyverbs build/dma_buf.so

@@ -3,12 +3,13 @@
 from collections.abc import Awaitable
 
 from gpuferry import errors
-from gpuferry._shared.compact import MOST_TERMS, PACKED_WIDTHS
+from gpuferry._shared.array_spec import MOST_TERMS
+from gpuferry._shared.compact import PACKED_WIDTHS
 from gpuferry.errors import InvalidRequest
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import memory_pb2
 from gpuferryd.api.durations import seconds_in
-from gpuferryd.api.transfers import SelectionDecoder
+from gpuferryd.api.selections import SelectionDecoder
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.clients.node import Node
 from gpuferryd.core.leases.lease import LeaseTerms
