@@ -135,7 +135,7 @@ check-kernel: .venv/has-test
 	compute-sanitizer --error-exitcode 1 $(BIN)/python -m tests.support.kernel
 
 fuzz: .venv/has-fuzz
-	for target in $$($(BIN)/python -m tests.fuzz 2>/dev/null); do \
+	targets=$$($(BIN)/python -m tests.fuzz) && for target in $$targets; do \
 		$(BIN)/python -m tests.fuzz $$target -max_total_time=60 || exit; \
 	done
 
