@@ -94,9 +94,14 @@ def _for_each(describe: Callable[[Any], T], arrays: Any) -> tuple[list[str], lis
     return names, described
 
 
+def _is_tensor(value: Any, torch: Any) -> bool:
+    """PyTorch has no `Tensor` yet if another thread is importing it."""
+    return isinstance(value, getattr(torch, "Tensor", ()))
+
+
 def _likeness(value: Any) -> Likeness:
     torch = sys.modules.get("torch")
-    if torch and isinstance(value, torch.Tensor) and value.is_meta:
+    if _is_tensor(value, torch) and value.is_meta:
         _check_plain(value, torch)
         # With no address to go by, tied tensors are those that view one storage in the same way.
         storage, dtype = value.untyped_storage()._cdata, dtypes.name_of(value.dtype)
@@ -111,7 +116,7 @@ def _likeness(value: Any) -> Likeness:
 
 def _describe(value: Any) -> Array:
     torch = sys.modules.get("torch")
-    if torch and isinstance(value, torch.Tensor):
+    if _is_tensor(value, torch):
         return _from_torch(value, torch)
     if isinstance(value, np.ndarray):
         if value.dtype.hasobject:

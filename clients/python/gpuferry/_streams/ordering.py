@@ -30,6 +30,11 @@ def current_streams(origins: Iterable[Origin]) -> list[Stream]:
     return [(gpu, handle) for gpu, framework in origins for handle in _handles(gpu, framework)]
 
 
+def cuda_of(framework: str) -> Any:
+    """Its `cuda` module, or None if that is not imported. Another thread may be importing it."""
+    return getattr(sys.modules.get(framework), "cuda", None)
+
+
 def _handles(gpu: int, framework: str | int) -> Collection[int]:
     if framework == "torch":
         return (_torch_stream(gpu)(),)
@@ -41,9 +46,9 @@ def _handles(gpu: int, framework: str | int) -> Collection[int]:
         return ()
     # We do not know who works on this memory, so ask each framework that is in use.
     found: list[int] = []
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+    if (cuda := cuda_of("torch")) and cuda.is_initialized():
         found += _handles(gpu, "torch")
-    if "cupy" in sys.modules:
+    if cuda_of("cupy"):
         found += _handles(gpu, "cupy")
     return set(found) if found else (DEFAULT,)
 
@@ -69,8 +74,8 @@ def _current_handle(gpu: int, framework: str | int) -> Callable[[], int | None]:
         """`_only_handle`, in fewer calls unless CuPy is in use."""
         if "cupy" in sys.modules:
             return _only_handle(gpu, "")
-        torch = sys.modules.get("torch")
-        return _torch_stream(gpu)() if torch and torch.cuda.is_initialized() else DEFAULT
+        cuda = getattr(sys.modules.get("torch"), "cuda", None)
+        return _torch_stream(gpu)() if cuda and cuda.is_initialized() else DEFAULT
 
     return of_any_framework
 

@@ -1,7 +1,6 @@
 """`Publisher` and `Subscriber` for asyncio. Each does its blocking work on a thread."""
 
 import asyncio
-import sys
 from collections.abc import AsyncIterator, Callable, Generator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -14,6 +13,7 @@ from gpuferry.weights import publisher, subscriber
 from gpuferry.weights._layout import DELTA_BYTES
 
 __all__ = ["Publisher", "Subscriber"]
+from gpuferry._streams.ordering import cuda_of
 
 T = TypeVar("T")
 Blocking = TypeVar("Blocking", publisher.Publisher, subscriber.Subscriber)
@@ -21,10 +21,10 @@ Blocking = TypeVar("Blocking", publisher.Publisher, subscriber.Subscriber)
 
 def _on_a_thread(work: Callable[[], T]) -> "asyncio.Future[T]":
     """The current stream belongs to a thread, so the work is given that of the caller."""
-    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-    streams = [cupy.cuda.get_current_stream()] if cupy else []
-    if torch and torch.cuda.is_initialized():
-        streams.append(torch.cuda.stream(torch.cuda.current_stream()))
+    torch_cuda, cupy_cuda = cuda_of("torch"), cuda_of("cupy")
+    streams = [cupy_cuda.get_current_stream()] if cupy_cuda else []
+    if torch_cuda and torch_cuda.is_initialized():
+        streams.append(torch_cuda.stream(torch_cuda.current_stream()))
 
     def run() -> T:
         with ExitStack() as stack:
