@@ -125,11 +125,15 @@ def test_the_receiver_flushes_before_success_and_before_the_notification(pair, e
 
 
 @pytest.mark.parametrize(("width", "direct"), [(16_384, False), (1000, False), (1000, True)])
-def test_more_pieces_than_the_send_queue_holds(ends, width, direct):
+def test_more_pieces_than_the_send_queue_holds(pair, ends, width, direct):
     rows, random = 300, np.random.default_rng(1)
     world = ends(rows * width, GPUS, shape=(rows, width))
     reads, writes = random.permutation(rows), random.permutation(rows)
+    failures = metric(pair.here, "gpuferry_rdma_failures_total")
     receipt = world.ferry.put(world.mine[reads], world.theirs[writes], direct=direct).wait()
+    # A send queue that overflowed would fail its queue pair, and the window would go another way.
+    assert receipt.transport == "rdma"
+    assert metric(pair.here, "gpuferry_rdma_failures_total") == failures
     assert receipt.staged == ("rdma_min_piece" in receipt.reason) == (width < 16_384 and not direct)
     sent, got = (it.read().reshape(rows, width) for it in (world.source, world.destination))
     assert np.array_equal(got[writes], sent[reads])
