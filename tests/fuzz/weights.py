@@ -1,5 +1,6 @@
 """What publishers and subscribers of weights read from one another."""
 
+import math
 import threading
 import zlib
 from contextlib import suppress
@@ -41,8 +42,8 @@ def manifest(data):
     catalog = Catalog([found])
     for tensor in map(catalog.tensor, catalog.names):
         pieces = pieces_of(tensor, (0,) * len(tensor.shape), tensor.shape)
-        sizes = [np.prod([it.stop - it.start for it in piece.array_index]) for piece in pieces]
-        assert sum(sizes) == np.prod(tensor.shape)
+        sizes = [math.prod([it.stop - it.start for it in piece.array_index]) for piece in pieces]
+        assert sum(sizes) == math.prod(tensor.shape)
     layout = Layout(found.boxes, found.delta_bytes)
     assert _deltas.buffer_bytes(layout, layout.all_boxes) >= 0
 

@@ -129,7 +129,7 @@ def _describe(value: Any) -> Array:
         while isinstance(base, np.ndarray):
             base = base.base
         # A view from `Tensor.numpy()` dangles if that tensor's memory moves, so watch the tensor.
-        from_torch = torch and isinstance(base, torch.Tensor)
+        from_torch = _is_tensor(base, torch)
         return array._replace(probes=_torch_probes(base)) if from_torch else array
     if type(value).__module__ == "gpuferry._memory.views":  # That module imports this one.
         described: Array = value.described()

@@ -30,7 +30,7 @@ def current_streams(origins: Iterable[Origin]) -> list[Stream]:
     return [(gpu, handle) for gpu, framework in origins for handle in _handles(gpu, framework)]
 
 
-def cuda_of(framework: str) -> Any:
+def _cuda_of(framework: str) -> Any:
     """Its `cuda` module, or None if that is not imported. Another thread may be importing it."""
     return getattr(sys.modules.get(framework), "cuda", None)
 
@@ -46,9 +46,9 @@ def _handles(gpu: int, framework: str | int) -> Collection[int]:
         return ()
     # We do not know who works on this memory, so ask each framework that is in use.
     found: list[int] = []
-    if (cuda := cuda_of("torch")) and cuda.is_initialized():
+    if (cuda := _cuda_of("torch")) and cuda.is_initialized():
         found += _handles(gpu, "torch")
-    if cuda_of("cupy"):
+    if _cuda_of("cupy"):
         found += _handles(gpu, "cupy")
     return set(found) if found else (DEFAULT,)
 

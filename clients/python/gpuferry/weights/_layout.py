@@ -45,7 +45,7 @@ class Layout:
     def __init__(self, boxes: Sequence[PublishedBox], delta_bytes: int = DELTA_BYTES) -> None:
         self.delta_bytes = delta_bytes
         self.boxes, self.all_boxes = list(boxes), (1 << len(boxes)) - 1
-        sizes = [aligned(math.prod(it.shape) * itemsize(it.dtype)) for it in self.boxes]
+        sizes = [aligned(bytes_of(it)) for it in self.boxes]
         self._sizes, total = np.array(sizes, np.int64), sum(sizes)
         cut = min(max(aligned(total // _CHUNKS), _SHORTEST_CUT), LONGEST_SPAN)
         spans = [
@@ -74,6 +74,10 @@ class Layout:
     def spans_in(self, chunk: int, boxes: int) -> Int64:
         first, end = self._chunks[chunk]
         return first + np.flatnonzero(self.placement(boxes).has_span[first:end])
+
+
+def bytes_of(box: PublishedBox) -> int:
+    return math.prod(box.shape) * itemsize(box.dtype)
 
 
 def aligned(nbytes: int) -> int:

@@ -7,9 +7,9 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from gpuferry import Client, Error, InvalidRequest, LimitExceeded, Unsupported
-from gpuferry._shared.array_spec import MAX_BYTES, checked_spec
 from gpuferry.v1.weights_pb2 import Manifest
 from gpuferry.weights._buffers import LABEL
+from gpuferry.weights._layout import bytes_of
 
 # The name of the region's one part. Whatever changes how peers work together must change it too.
 _PART = "gpuferry.v1.Manifest"
@@ -59,11 +59,11 @@ def _checked(data: bytes) -> Manifest:
     except DecodeError:
         raise InvalidRequest("its manifest cannot be decoded") from None
     for box in manifest.boxes:
-        dimensions, numbers = len(box.shape), [*box.offset, *box.whole_shape]
+        dimensions, numbers = len(box.shape), [*box.offset, *box.shape, *box.whole_shape]
         has_rank = len(box.offset) == dimensions and len(box.whole_shape) in (0, dimensions)
-        if not (has_rank and all(0 <= it < MAX_BYTES for it in numbers)):
+        if not (has_rank and dimensions <= 32 and all(0 <= it < 1 << 50 for it in numbers)):
             raise InvalidRequest("its manifest has a box that lies in no tensor")
-    nbytes = sum(checked_spec(it.dtype, it.shape).nbytes for it in manifest.boxes)
+    nbytes = sum(map(bytes_of, manifest.boxes))
     if nbytes > _MOST_BYTES:
         raise LimitExceeded(f"publishes {nbytes} bytes; one publisher may have {_MOST_BYTES}")
     return manifest

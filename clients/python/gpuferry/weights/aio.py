@@ -1,6 +1,7 @@
 """`Publisher` and `Subscriber` for asyncio. Each does its blocking work on a thread."""
 
 import asyncio
+import sys
 from collections.abc import AsyncIterator, Callable, Generator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -13,7 +14,6 @@ from gpuferry.weights import publisher, subscriber
 from gpuferry.weights._layout import DELTA_BYTES
 
 __all__ = ["Publisher", "Subscriber"]
-from gpuferry._streams.ordering import cuda_of
 
 T = TypeVar("T")
 Blocking = TypeVar("Blocking", publisher.Publisher, subscriber.Subscriber)
@@ -21,7 +21,8 @@ Blocking = TypeVar("Blocking", publisher.Publisher, subscriber.Subscriber)
 
 def _on_a_thread(work: Callable[[], T]) -> "asyncio.Future[T]":
     """The current stream belongs to a thread, so the work is given that of the caller."""
-    torch_cuda, cupy_cuda = cuda_of("torch"), cuda_of("cupy")
+    # A framework has no `cuda` yet if another thread is importing it.
+    torch_cuda, cupy_cuda = (getattr(sys.modules.get(it), "cuda", None) for it in ("torch", "cupy"))
     streams = [cupy_cuda.get_current_stream()] if cupy_cuda else []
     if torch_cuda and torch_cuda.is_initialized():
         streams.append(torch_cuda.stream(torch_cuda.current_stream()))
