@@ -147,6 +147,9 @@ def test_each_side_picks_its_own_gid_and_both_the_smaller_mtu(pair, world):
             gids = [(table / str(index)).read_text().strip() for index in range(8)]
             ours = gids.index("0000:0000:0000:0000:0000:ffff:0a4d:0102")
             assert ":".join(["0000"] * 8) in gids[:ours]
+            # On one link a link-local GID would work too, but no router passes it on.
+            chosen = f"rxe3:1: index {ours}, 10.77.1.2, MTU 1024"
+            assert chosen in [it.detail for it in owner.diagnose()]
             owned = owner.allocate(8 * MIB)
             theirs = world.ferry.open(owned.share(write=True))
             world.ferry.put(world.mine, theirs, transport="rdma").wait(60)
