@@ -8,6 +8,7 @@ import pytest
 import gpuferry
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.core.planning.plan import Layout, running_total
+from gpuferryd.transports.link.ranges import Ranges
 from gpuferryd.transports.rdma import topology, work
 from tests.conftest import checked_daemon
 from tests.rdma.conftest import IN_GUEST
@@ -33,6 +34,8 @@ def test_ports_are_matched_by_subnet_then_by_position():
     )
     assert rails(*fabric) == [(0, 0), (1, 1)]
     assert rails(fabric[0], ports(a + "1")) == []
+    never_up = pb.Port(ethernet=False)
+    assert rails([never_up, *fabric[0]], [*fabric[1], never_up]) == [(1, 1), (2, 0)]
 
 
 def test_a_gpu_prefers_the_nics_behind_its_own_switch(tmp_path):
@@ -61,6 +64,13 @@ def test_rails_are_ranked_by_both_ends():
     assert tiers([255] * 3, [0] * 3) == []
 
 
+def test_windows_are_taken_from_each_gpus_range_in_turn():
+    ranges = Ranges(20, [0, 9, 9, 12])
+    windows = [ranges.take(4, True) for _ in range(6)]
+    assert windows == [(0, 4), (9, 12), (12, 16), (4, 8), (16, 20), (8, 9)]
+    assert not ranges.left
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_work_requests_pair_the_right_bytes_within_one_registration_each(seed):
     random, total = np.random.default_rng(seed), 3000
@@ -86,7 +96,7 @@ def test_work_requests_pair_the_right_bytes_within_one_registration_each(seed):
     (ours, our_keys, reads), (theirs, their_keys, writes) = side(False), side(True)
     begin, middle, end = sorted(random.choice(total + 1, 3, replace=False).tolist())
     grant = pb.Grant(begin=begin, end=end)
-    work.write_grant(grant, [their_keys.locate(theirs.scatter_list(begin, end), remote=True)])
+    work.write_grant(grant, their_keys, [theirs.scatter_list(begin, end)])
     located = our_keys.locate(ours.scatter_list(middle, end), remote=False)
     at = middle
     for source, size, key, target, far_key in zip(

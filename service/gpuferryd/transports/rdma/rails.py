@@ -5,22 +5,21 @@ import itertools
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import lru_cache
-from pathlib import Path
-
-import numpy as np
 
 from gpuferry._shared.old_names import keep_old_names
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.planning.plan import TransferSide
-from gpuferryd.core.transfers.pools import Pool
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.poller import Poller
-from gpuferryd.transports.channel import Endpoint
+from gpuferryd.transports.channel import MOST_STANDING, Endpoint
 from gpuferryd.transports.rdma import topology
 from gpuferryd.transports.rdma.channel import FIRST_NUMBER, QueuePairChannel
+from gpuferryd.transports.rdma.one_window import RdmaOneWindow
 from gpuferryd.transports.rdma.registrations import NicMemory
+from gpuferryd.transports.rdma.segments import SegmentedChannels
 from gpuferryd.transports.rdma.transfer_channels import RdmaChannels
+from gpuferryd.transports.rdma.turns import Turns
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +27,7 @@ log = logging.getLogger(__name__)
 _LINGER_SECONDS = 120
 # After so many failures in a row, a rail is left alone for rdma_retry_seconds.
 _GIVEN_UP = 2
-_EMPTY_WRITE = list(np.zeros((5, 1), np.int64))
-
-
-@lru_cache(maxsize=256)
-def _place(pci: str) -> topology.Place:
-    return topology.Place.of(Path("/sys/bus/pci/devices", pci))
+_EMPTY_WRITE: list[list[int]] = [[]] * 5
 
 
 class Rail:
@@ -44,8 +38,10 @@ class Rail:
 
     def __init__(self, name: str, memory: NicMemory, far: int, width: int) -> None:
         self.name, self.memory, self.far, self._width = name, memory, far, width
-        self.turns = Pool([None] * width)
+        self.turns = Turns(width, memory.nic.settings.rdma_window_bytes)
         self.idle: list[QueuePairChannel] = []
+        #: Those that have left it for a standing grant, and need no turn.
+        self.standing: set[QueuePairChannel] = set()
         #: Windows that have a turn or wait for one.
         self.load = 0
         self.up = self.testing = False
@@ -55,11 +51,11 @@ class Rail:
         self.epoch = 0
         self.retry_at = 0.0
 
-    def release(self, end: QueuePairChannel | None) -> None:
+    def release(self, end: QueuePairChannel | None, room: int) -> None:
         if end:
             self.keep(end)
         self.load -= 1
-        self.turns.give(None)
+        self.turns.give_window(room)
 
     def keep(self, end: QueuePairChannel) -> None:
         if len(self.idle) >= self._width:
@@ -82,8 +78,11 @@ class Rails(Endpoint):
         poller: Poller,
         send: Callable[[pb.PeerMessage], None],
     ) -> None:
-        """`ports` are ours and the peer's, and some pair of them must be of one kind."""
-        self._peer, self.memories, self._ports = peer, memories, ports
+        """`ports` are ours and the peer's, and some pair of them must be of one kind.
+
+        The fabric replaces an item of `memories` when its NIC has been reset.
+        """
+        self._peer, self.memories, self._ports = peer, memories, (list(ports[0]), list(ports[1]))
         self._settings, self._poller, self._send = settings, poller, send
         self.window = settings.rdma_window_bytes
         self._pairs = topology.possible(*ports)
@@ -96,17 +95,53 @@ class Rails(Endpoint):
         self._lingering: dict[int, QueuePairChannel] = {}
         self._tested: asyncio.Future[None] = poller.loop.create_future()
         self.closed = False
+        self.one_window: RdmaOneWindow = RdmaOneWindow(self, settings)
 
     def for_transfer(self, transfer: Transfer, side: TransferSide, receiving: bool) -> RdmaChannels:
-        return RdmaChannels(self, transfer, side, receiving)
+        return SegmentedChannels(self, transfer, side, receiving)
 
     def distances(self, side: TransferSide) -> bytes:
         """For each of our ports, how far it is from the nearest of a side's GPUs."""
-        places = [_place(gpu.pci) for gpu in side.gpus]
-        return bytes(
-            min((place.distance(memory.nic.place) for place in places), default=0)
-            for memory in self.memories
-        )
+        gpus = side.gpus
+        return bytes(memory.distance(gpus) for memory in self.memories)
+
+    def port_is_up(self, position: int, gid: bytes) -> None:
+        """One of ours. Tell the peer, and have the next transfer test its rails."""
+        self._send(pb.PeerMessage(pairing=pb.Pairing(stage=pb.STAGE_UP, port=position, gid=gid)))
+        self._learn_address(0, position, gid)
+        self.one_window.forget_distances()
+
+    def _learn_address(self, side: int, position: int, gid: bytes) -> None:
+        """Match the ports anew if one has its first real address. Side 0 is ours."""
+        ports = self._ports[side]
+        if position >= len(ports) or len(gid) != 16:
+            return
+        if topology.is_provisional(old := ports[position]) and old.gid != gid:
+            ports[position] = pb.Port(name=old.name, ethernet=old.ethernet, gid=gid)
+            self._pairs, former = topology.possible(*self._ports), self._matches
+            self._matches = topology.matched(self._pairs)
+            self._tiers.cache_clear()
+            for ends in set(former).intersection(self.rails).difference(self._matches):
+                self.rails[ends].failure = ""  # It was a makeshift, and is not missed.
+        for ends, rail in self.rails.items():
+            if ends[side] == position:
+                rail.retry_at = min(rail.retry_at, self._poller.loop.time())
+
+    def fail_all_of(self, memory: NicMemory, failure: str) -> None:
+        """Close the queue pairs of a NIC, so that their windows need not wait for a timeout."""
+        for end in [end for end in self._ends.values() if end.memory is memory]:
+            end.close(failure)
+
+    def follow_memories(self) -> None:
+        """The fabric has replaced one."""
+        for ends, rail in list(self.rails.items()):
+            # Its new NIC gets a new rail. Whoever still holds this one may hold old keys too.
+            if rail.memory is not self.memories[ends[0]]:
+                del self.rails[ends]
+        self._tiers.cache_clear()
+
+    def peer_port(self, rail: Rail) -> str:
+        return self._ports[1][rail.far].name[:64]
 
     def _rank(self, ours: bytes, theirs: bytes) -> list[list[Rail]]:
         """The rails for memory at these distances, in tiers of equal cost, the nearest first."""
@@ -122,8 +157,26 @@ class Rails(Endpoint):
         alive = (sum(r.up or r.failures < _GIVEN_UP for r in t) for t in self._tiers(ours, theirs))
         return next(filter(None, alive), 0) * self._settings.rdma_queue_pairs
 
+    def nearest(self, ours: bytes, theirs: bytes) -> list[Rail]:
+        """Those of the nearest tier that are known to work."""
+        tier = tiers[0] if (tiers := self._tiers(ours, theirs)) else []
+        for rail in tier:
+            if not rail.up:
+                self._test_those_due([tier], self._poller.loop.time())
+                return [rail for rail in tier if rail.up]
+        return tier
+
+    async def take_for_good(self, rail: Rail, transfer: Transfer) -> QueuePairChannel | None:
+        """A channel for a standing grant. It gives its turn back at once."""
+        if end := await self._take_on(rail, transfer, 1, lambda _: asyncio.sleep(0)):
+            rail.release(None, end.room)
+            rail.standing.add(end)
+        return end
+
     def why_none(self, more: Iterable[str]) -> str:
         failures = [*more, *(f"{r.name}: {r.failure}" for r in self.rails.values() if r.failure)]
+        if not self._pairs:
+            failures = ["at one end, no port has ever been up"]
         return f"no RDMA rail works ({', '.join(failures[:4]) or 'none reaches both sides'})"
 
     async def take(
@@ -162,7 +215,7 @@ class Rails(Endpoint):
 
     async def test(self) -> list[Rail]:
         """The matched rails, once each has been tried."""
-        tiers = self._tiers(bytes(len(self.memories)), b"")
+        tiers = self._tiers(bytes(len(self.memories)), b"") or [[]]
         self._test_those_due(tiers, float("inf"))
         while any(rail.testing for rail in tiers[0]):
             await asyncio.shield(self._tested)
@@ -184,7 +237,7 @@ class Rails(Endpoint):
         rail.load += 1
         try:
             await prepare(rail.memory)
-            await rail.turns.take(transfer, size)
+            room = await rail.turns.take_window(transfer, size)
         except BaseException:
             rail.load -= 1
             raise
@@ -196,7 +249,9 @@ class Rails(Endpoint):
             end = rail.idle.pop() if rail.up else None
         finally:
             if end is None:
-                rail.release(None)
+                rail.release(None, room)
+            else:
+                end.room = room
         return end
 
     async def _test(self, rail: Rail) -> None:
@@ -289,7 +344,9 @@ class Rails(Endpoint):
         """The receiver asks, the sender answers, and then tests the pair with an empty write."""
         number, end = pairing.berth, self._ends.get(pairing.berth)
         try:
-            if pairing.stage == pb.STAGE_ASK and not end:
+            if pairing.stage == pb.STAGE_UP:
+                self._learn_address(1, pairing.port, pairing.gid)
+            elif pairing.stage == pb.STAGE_ASK and not end:
                 self._poller.spawn(self._connect(self._answer(pairing), pairing, pb.STAGE_ANSWER))
             elif pairing.stage == pb.STAGE_ANSWER and end and end.rail:
                 self._poller.spawn(self._connect(end, pairing, pb.STAGE_TEST))
@@ -315,7 +372,7 @@ class Rails(Endpoint):
         number = asked.berth
         if number < FIRST_NUMBER or number % 2 == self._parity or asked.port >= len(self.memories):
             raise OSError(0, "it asked for a queue pair that cannot be")
-        if len(self._ends) >= 64 * len(self._pairs):
+        if len(self._ends) >= 64 * len(self._ports[0]) * len(self._ports[1]) + MOST_STANDING:
             raise OSError(0, "it asked for too many queue pairs")
         memory = self.memories[asked.port]
         self._ends[number] = QueuePairChannel(number, memory, None, self._send, self._closed)

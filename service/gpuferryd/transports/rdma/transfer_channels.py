@@ -11,6 +11,7 @@ from gpuferryd.transports.channel import Addressing, TransferChannels
 from gpuferryd.transports.rdma import topology, work
 from gpuferryd.transports.rdma.channel import FIRST_NUMBER, LAST_NUMBER, QueuePairChannel
 from gpuferryd.transports.rdma.registrations import NicMemory
+from gpuferryd.transports.rdma.turns import SHORT_PER_LONG
 from gpuferryd.transports.staging.windows import BUFFER_BYTES, even_size
 
 if TYPE_CHECKING:
@@ -30,22 +31,27 @@ class RdmaChannels(TransferChannels):
         self._rails, self._transfer, self._side, self._receiving = rails, transfer, side, receiving
         self.retries = 2 * len(rails.memories) + 2  # A rail is given up at its second failure.
         #: For each port of either node, how far it is from the transfer's memory on that node.
-        self._ours, self._theirs = rails.distances(side), b""
+        self._ours, self._theirs = rails.one_window.distances(side), b""
         #: Why some NICs are of no use to this transfer, though they may be to others.
         self._ruled_out: dict[str, None] = {}
         self._known: dict[NicMemory, Addressing] = {}
         self._asking, self._held = asyncio.Lock(), ExitStack()
-        self._written_directly = False
+        self._written_directly = self._sender_stages = False
 
     def introduce(self, message: pb.PeerMessage) -> None:
         message.distances = self._ours
+        if any(route.staged for route, _ in self._known.values()):
+            message.staged = True
 
     def learn(self, message: pb.PeerMessage) -> None:
-        self._theirs = message.distances
+        self._theirs, self._sender_stages = message.distances, message.staged
 
     async def find_routes(self) -> list[Route]:
         """Register with the nearest NICs. A direct transfer goes on to farther ones if it must."""
         direct, routes = self._transfer.direct, list[Route]()
+        side, ready = self._side, self._rails.one_window.ready[self._receiving]
+        if not (direct or self._may_stage()) and all(it in ready for it in side.mappings):
+            return routes
         nics = list(zip(self._ours, self._rails.memories, strict=True))
         for distance in sorted(set(self._ours)):
             tier = {nic: (await self._on(nic)).route for far, nic in nics if far == distance}
@@ -55,7 +61,16 @@ class RdmaChannels(TransferChannels):
             routes += tier.values()
             if not (direct and all(route.staged for route in tier.values())):
                 break
+        if not direct and not any(route.staged for route in routes):
+            ready.update(side.mappings)
         return routes
+
+    def _may_stage(self) -> bool:
+        """As far as is known without a NIC."""
+        side, settings = self._side, self._rails.memories[0].nic.settings
+        gpudirect = settings.gpudirect_receive if self._receiving else settings.gpudirect_send
+        is_fine = side.finer_than(settings.rdma_min_piece)
+        return bool(side.unaddressable or is_fine or (side.gpus and not gpudirect))
 
     async def _on(self, nic: NicMemory) -> Addressing:
         if nic not in self._known:
@@ -92,8 +107,19 @@ class RdmaChannels(TransferChannels):
         self._held.close()
 
     def windows(self) -> tuple[int, int]:
-        width, largest = self._rails.width(self._ours, self._theirs), self._rails.window
-        return max(largest // 4, even_size(self._side.nbytes, width or 1, largest)), width
+        rails, side = self._rails, self._side
+        width, short = rails.width(self._ours, self._theirs), rails.window // SHORT_PER_LONG
+        nearest = rails.nearest(self._ours, self._theirs)
+        # Copies through buffers overlap only in different windows, so those are many and short.
+        if (
+            self._may_stage()
+            or self._sender_stages
+            or any(rail.turns.is_shared for rail in nearest)
+        ):
+            return max(short // 4, even_size(side.nbytes, width or 1, short)), width
+        # It is cut more than it must be only for rails that would otherwise have nothing to do.
+        at_once = max(2, sum(not rail.load for rail in nearest) if nearest else width)
+        return max(short, even_size(side.nbytes, at_once, rails.window)), width
 
     async def take(
         self, transfer: Transfer, size: int, last_resort: bool
@@ -104,7 +130,8 @@ class RdmaChannels(TransferChannels):
     def why_none(self) -> str:
         return self._rails.why_none(self._ruled_out)
 
-    def window_end(self, begin: int, end: int, staged: bool) -> int:
+    def window_end(self, channel: QueuePairChannel, begin: int, end: int, staged: bool) -> int:
+        end = min(end, begin + channel.room)
         if staged:
             return min(end, begin + even_size(end - begin, 1, BUFFER_BYTES))
         self._written_directly = True
