@@ -21,10 +21,11 @@ Blocking = TypeVar("Blocking", publisher.Publisher, subscriber.Subscriber)
 
 def _on_a_thread(work: Callable[[], T]) -> "asyncio.Future[T]":
     """The current stream belongs to a thread, so the work is given that of the caller."""
-    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-    streams = [cupy.cuda.get_current_stream()] if cupy else []
-    if torch and torch.cuda.is_initialized():
-        streams.append(torch.cuda.stream(torch.cuda.current_stream()))
+    # A framework has no `cuda` yet if another thread is importing it.
+    torch_cuda, cupy_cuda = (getattr(sys.modules.get(it), "cuda", None) for it in ("torch", "cupy"))
+    streams = [cupy_cuda.get_current_stream()] if cupy_cuda else []
+    if torch_cuda and torch_cuda.is_initialized():
+        streams.append(torch_cuda.stream(torch_cuda.current_stream()))
 
     def run() -> T:
         with ExitStack() as stack:
