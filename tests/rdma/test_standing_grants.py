@@ -9,6 +9,7 @@ import pytest
 
 import gpuferry
 from tests.rdma.null_nodes import null_nic_only, null_nodes
+from tests.support.faults import frozen_for
 from tests.support.hardware import fault, noise
 from tests.support.nodes import EVERYTHING
 from tests.support.processes import eventually
@@ -117,23 +118,33 @@ def test_a_prepared_put_lands_before_its_offer_arrives(pair, world, notify):
     assert np.count_nonzero(rows(world.destination).any(1)) == len(WRITES)
 
 
-@pytest.mark.parametrize("ending", ["revoke", "close", "expire"])
+@pytest.mark.parametrize("ending", ["revoke", "close"])
 def test_a_standing_grant_ends_with_its_token_whatever_the_network_does(pair, world, ending):
-    if ending == "expire":
-        expiry = time.monotonic() + 2
-        world.theirs = world.ferry.open(world.owned.share(write=True, ttl=2))
     prepared = prepared_with_a_grant(pair, world)
     with partition(pair):
-        if ending == "expire":
-            time.sleep(max(0, expiry + 0.3 - time.monotonic()))
-        else:
-            world.owned.revoke(world.token) if ending == "revoke" else world.owned.close()
+        world.owned.revoke(world.token) if ending == "revoke" else world.owned.close()
         pair.posted()
         transfer = prepared.start()
         time.sleep(0.1)
     with pytest.raises((gpuferry.AccessDenied, gpuferry.NotFound)):
         transfer.wait()
     assert not world.destination.read().any()
+
+
+@pytest.mark.parametrize("count", [2, len(WRITES)], ids=["small", "large"])
+def test_no_prepared_put_lands_after_expiry_even_if_the_target_stands_still(pair, world, count):
+    theirs = world.ferry.open(world.owned.share(write=True, ttl=1.5))
+    expired = time.monotonic() + 1.5
+    prepared = world.ferry.prepare_put(world.mine[READS[:count]], theirs[WRITES[:count]])
+    unasked = [writes_unasked(pair, prepared.start) for _ in range(6)]
+    clear(world.destination)
+    with frozen_for((left := max(0, expired - time.monotonic())) + 0.3, pair.there):
+        time.sleep(left + 0.05)
+        transfer = prepared.start()
+    with pytest.raises(gpuferry.AccessDenied):
+        transfer.wait()
+    assert not world.destination.read().any()
+    assert any(unasked) == (count == 2)  # A small one still has a buffer.
 
 
 def test_a_prepared_put_whose_notification_is_refused_touches_nothing(pair, world):

@@ -126,8 +126,10 @@ class GivenGrants:
         """A put whose offer has asked for one has passed its checks."""
         if not (channels := self.link.one_window) or len(self.all) >= MOST_STANDING:
             return
-        # A lease must count each transfer before a byte of it moves.
-        repeats = message.offer.prepared and not transfer.leases
+        # A lease must count each transfer before a byte of it moves. And a NIC would go on taking
+        # writes after a token's expiry for as long as this daemon is late with its timer.
+        expires = any(access.expires for access in transfer.accesses)
+        repeats = message.offer.prepared and not (transfer.leases or expires)
         if not (ours := (repeats and channels.introduce(transfer, side, True)) or b""):
             buffers = sum(not grant.side for grant in self.all)
             if side.nbytes > INLINE_BYTES or transfer.direct or buffers >= _MOST_BUFFERS:
