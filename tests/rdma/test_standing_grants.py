@@ -10,7 +10,7 @@ import pytest
 import gpuferry
 from tests.rdma.null_nodes import null_nic_only, null_nodes
 from tests.support.faults import frozen_for
-from tests.support.hardware import fault, noise
+from tests.support.hardware import busy_stream, fault, noise
 from tests.support.nodes import EVERYTHING
 from tests.support.processes import eventually
 
@@ -145,6 +145,19 @@ def test_no_prepared_put_lands_after_expiry_even_if_the_target_stands_still(pair
         transfer.wait()
     assert not world.destination.read().any()
     assert any(unasked) == (count == 2)  # A small one still has a buffer.
+
+
+@pytest.mark.parametrize("device", ["cuda:0"])
+def test_a_prepared_put_with_a_grant_still_waits_for_its_stream(pair, world):
+    prepared = prepared_with_a_grant(pair, world)
+    with busy_stream() as (stream, finish):
+        pair.posted()
+        transfer = prepared.start(stream=stream)
+        time.sleep(0.2)  # Long enough for it to be offered meanwhile.
+        assert not any(request.size for request in pair.posted())
+        finish()
+    transfer.wait(10)
+    assert np.array_equal(rows(world.destination)[WRITES], rows(world.source)[READS])
 
 
 def test_a_prepared_put_whose_notification_is_refused_touches_nothing(pair, world):
