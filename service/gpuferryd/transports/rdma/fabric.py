@@ -83,6 +83,8 @@ class RdmaFabric(Fabric):
         nic.lost = f"{nic.name} has been reset or removed"
         log.warning("%s", nic.lost)
         self._fail_all_of(self._memories[position], nic.lost)
+        for link in self._open_links():
+            link.follow_memories()
         self._poller.spawn(self._reopen(position, nic))
 
     async def _reopen(self, position: int, old: Nic) -> None:

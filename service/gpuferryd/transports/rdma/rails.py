@@ -133,12 +133,13 @@ class Rails(Endpoint):
             end.close(failure)
 
     def follow_memories(self) -> None:
-        """The fabric has replaced one."""
+        """The NIC of one has been lost, or the fabric has replaced one."""
         for ends, rail in list(self.rails.items()):
             # Its new NIC gets a new rail. Whoever still holds this one may hold old keys too.
             if rail.memory is not self.memories[ends[0]]:
                 del self.rails[ends]
         self._tiers.cache_clear()
+        self.one_window.forget_distances()
 
     def peer_port(self, rail: Rail) -> str:
         return self._ports[1][rail.far].name[:64]
@@ -174,7 +175,8 @@ class Rails(Endpoint):
         return end
 
     def why_none(self, more: Iterable[str]) -> str:
-        failures = [*more, *(f"{r.name}: {r.failure}" for r in self.rails.values() if r.failure)]
+        failures = [*more, *(memory.nic.lost for memory in self.memories if memory.nic.lost)]
+        failures += (f"{r.name}: {r.failure}" for r in self.rails.values() if r.failure)
         if not self._pairs:
             failures = ["at one end, no port has ever been up"]
         return f"no RDMA rail works ({', '.join(failures[:4]) or 'none reaches both sides'})"

@@ -199,7 +199,7 @@ class NicMemory:
 
     def distance(self, gpus: Collection[Gpu]) -> int:
         """From the nearest of these GPUs. Host memory is near every NIC."""
-        if not self.nic.last_address:
+        if self.nic.lost or not self.nic.last_address:
             return OUT_OF_REACH
         return min((self._affinity.distance(gpu, self.nic) for gpu in gpus), default=0)
 
