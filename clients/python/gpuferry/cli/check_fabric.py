@@ -15,7 +15,7 @@ from gpuferry.errors import InvalidRequest
 
 def run(check: Check, path: str) -> bool:
     """Returns whether it has passed. The report is written however the check ends."""
-    errors, report = Console(stderr=True, markup=False, highlight=False), check.report
+    errors, report = Console(stderr=True, markup=False, highlight=False, emoji=False), check.report
     _write(report, path, unfinished=True)  # A path that will not do is refused before the wait.
     try:
         check.run(lambda step: errors.print(printable(step)))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpuferry.bench.fabric import perftest
-from gpuferry.bench.fabric.node import MAILBOX, Node, as_dict
+from gpuferry.bench.fabric.node import MAILBOX, Node, as_dict, unpacked
 from gpuferry.bench.mailbox import Caller
 from gpuferry.blocking import Client
 from gpuferry.errors import Error, InvalidRequest
@@ -71,8 +71,9 @@ class Check:
     def __init__(self, ferry: Client, token: str, mebibytes: int, tcp_port: int) -> None:
         self._ferry, self._here, self._there = ferry, Node(ferry), Caller(ferry, token, MAILBOX)
         self._tcp_port, self._nbytes = tcp_port, mebibytes << 20
+        there = unpacked(self._there.call("packed_description"))
         #: It grows as the check goes, so one that is cut short has something to show.
-        self.report = Report(mebibytes, self._here.describe(), self._there.call("describe"))
+        self.report = Report(mebibytes, self._here.describe(), there)
         if self.report.here["address"] == self.report.there["address"]:
             raise InvalidRequest("the token is from this node's own daemon: serve on the other")
 

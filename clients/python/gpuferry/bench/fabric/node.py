@@ -1,6 +1,9 @@
 """One node's part in the check. The other node calls its methods, so they take and give JSON."""
 
+import base64
+import json
 import platform
+import zlib
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -22,12 +25,16 @@ from gpuferry.v1.ferry_pb2 import NicStatus
 
 # An answer is small enough to go on the link's socket, so the calls do not depend on the rails.
 MAILBOX = Mailbox(64 << 10, 31 << 10, "the token is not from `gpuferry check-fabric --serve`")
-_METHODS = "describe", "share", "fill", "wrong_bytes", "counters", "listen", "stop"
+_METHODS = "packed_description", "share", "fill", "wrong_bytes", "counters", "listen", "stop"
 _ROWS_IN_A_MEBIBYTE = 16
 
 
 def as_dict(message: Message) -> dict[str, Any]:
     return MessageToDict(message, preserving_proto_field_name=True)
+
+
+def unpacked(description: str) -> Any:
+    return json.loads(zlib.decompress(base64.b64decode(description)))
 
 
 class Node:
@@ -64,6 +71,10 @@ class Node:
             "nics": [as_dict(nic) | _hardware(nic.name) for nic in status.nics],
             "doctor": [as_dict(finding) for finding in self._ferry.diagnose()],
         }
+
+    def packed_description(self) -> str:
+        """For `unpacked`. As plain JSON, that of a node with many ports is too long an answer."""
+        return base64.b64encode(zlib.compress(json.dumps(self.describe()).encode())).decode()
 
     def hold(self, device: str, mebibytes: int) -> Region:
         """So much memory on a device. It is made once."""
