@@ -108,7 +108,7 @@ guest-released:
 # With real pyverbs, on a stand-in for libibverbs. It needs no virtual machine.
 test-null-nic: .venv/has-pyverbs build/null_nic.so
 	MUST_RUN=1 $(BIN)/pytest -q tests/rdma/test_windows.py tests/rdma/test_standing_grants.py \
-		tests/rdma/test_buffers.py
+		tests/rdma/test_buffers.py tests/rdma/test_resets.py tests/rdma/test_libibverbs.py
 
 # On real NICs and GPUs: make check-rdma RDMA=mlx5_0/mlx5_1
 check-rdma: .venv/has-pyverbs
