@@ -65,7 +65,8 @@ def pytest_report_header():
 def checked_daemon(**settings):
     with gpuferry.embedded(**settings) as running:
         yield running
-        assert "Traceback" not in running.log(), running.log()[-6000:]
+        _, found, rest = running.log().partition("Traceback")
+        assert not found, rest[:6000]
 
 
 @pytest.fixture(scope="session")
