@@ -1,18 +1,20 @@
 """The daemon runs out of something. The transfer fails, is quiet, and the daemon serves on."""
 
 import os
+import resource
 import signal
 import subprocess
 import time
 from contextlib import suppress
 
 import numpy as np
+import psutil
 import pytest
 
 import gpuferry
 from gpuferry import embedding
 from tests.conftest import checked_daemon
-from tests.support.faults import short_of
+from tests.support.faults import limited, short_of
 from tests.support.hardware import Memory, noise, standin_only
 from tests.support.nodes import nodes
 from tests.support.processes import await_log, eventually, metric
@@ -151,3 +153,19 @@ def test_an_eager_payload_that_finds_no_memory_fails_its_transfer(monkeypatch, s
         await_log(getattr(world, short), "out of memory")
         world.proxy.alter = bytes
         assert start(*sides).wait(5).nbytes == 8 * MIB
+
+
+def test_a_call_whose_answer_finds_no_memory_is_still_answered(monkeypatch):
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "1")
+    with checked_daemon() as daemon, daemon.connect(timeout=5) as ferry:
+        region, outcomes = ferry.allocate(3 * MIB), []
+        region.write(data := noise(3 * MIB, 1).tobytes())
+        used = psutil.Process(daemon.pid).memory_info().vms
+        # An answer is copied several times, and each of those in turn is the one to fail.
+        for spare in range(0, 40 * MIB, MIB):
+            with limited(daemon, resource.RLIMIT_AS, used + spare):
+                try:
+                    outcomes.append(region.read() == data)
+                except gpuferry.LimitExceeded as error:
+                    outcomes.append(str(error))
+        assert set(outcomes) == {True, "the daemon is out of memory"}

@@ -13,6 +13,8 @@ from functools import partial
 from time import perf_counter
 from typing import Any, Protocol
 
+from google.protobuf.message import EncodeError, Message
+
 from gpuferry._shared.compact import DOORBELL
 from gpuferry._shared.framing import MAX_DESCRIPTORS, FrameSocket, close_all, framed
 from gpuferry.errors import Error, InvalidRequest, LimitExceeded, Unavailable
@@ -23,6 +25,8 @@ from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.large_messages import LargeMessage
 from gpuferryd.runtime.poller import Poller
 
+#: Protobuf raises either when an allocation fails.
+NO_MEMORY_TO_ENCODE = MemoryError, EncodeError
 # After so long, a connection's remaining frames wait until the others have had a turn.
 _TURN_SECONDS = 0.002
 # How long after a read we look whether it was the last that the loop will report.
@@ -241,6 +245,16 @@ class Connection:
                 seconds = self._read_timeout
                 reason = LimitExceeded(f"the client has not read its answers in {seconds:g} s")
                 self._unread_timer = self._loop.call_later(seconds, self._handler.end, reason)
+
+    def send_protobuf(self, message: Message, descriptors: Sequence[int] = ()) -> None:
+        """With no memory to encode it, the client is ended, or it would wait for it in vain."""
+        try:
+            data = framed(message.SerializeToString())
+        except NO_MEMORY_TO_ENCODE:
+            if not self._closed:
+                self._loop.call_soon(self._handler.end, as_error(MemoryError()))
+        else:
+            self.send(data, descriptors)
 
     def has_unsent(self) -> bool:
         return bool(self._frames.unsent)

@@ -4,7 +4,7 @@ import os
 
 from gpuferry._shared import compact
 from gpuferry._shared.compact import DESCRIBED
-from gpuferry._shared.framing import close_all, framed
+from gpuferry._shared.framing import close_all
 from gpuferry.errors import Error
 from gpuferryd.api.local.connection import Connection
 from gpuferryd.api.local.ring_answers import COMPACT_ROUTES
@@ -19,7 +19,7 @@ class LocalNews(News):
     """Answers a compact frame's success with a compact frame, if one can express its route."""
 
     def __init__(self, poller: Poller, pushes: bool, connection: Connection) -> None:
-        super().__init__(poller, pushes, lambda it: connection.send(framed(it.SerializeToString())))
+        super().__init__(poller, pushes, connection.send_protobuf)
         self._connection = connection
         #: The running transfers that came in compact frames, each with the kind of its frame.
         self.compact: dict[int, int] = {}

@@ -17,7 +17,7 @@ from gpuferry.v1 import ferry_pb2
 from gpuferry.v1 import local_pb2 as pb
 from gpuferryd.api.dispatch import Dispatch, Result
 from gpuferryd.api.local.compact import GARBAGE, CompactFrames
-from gpuferryd.api.local.connection import Connection
+from gpuferryd.api.local.connection import NO_MEMORY_TO_ENCODE, Connection
 from gpuferryd.api.local.news import LocalNews
 from gpuferryd.core.clients.client import Client, Tenant
 from gpuferryd.devices.owner import Owner
@@ -263,8 +263,14 @@ class Session:
             self._news.flush()  # Outcomes that the call waited for come before its answer.
         if isinstance(result, Error):
             self._send(pb.Response(id=number, error=errors.encode(result)))
+            return
+        try:
+            encoded = result.SerializeToString() if result else b""
+            frame = framed(pb.Response(id=number, result=encoded).SerializeToString())
+        except NO_MEMORY_TO_ENCODE:
+            self._answer(number, as_error(MemoryError()))
         else:
-            self._send(pb.Response(id=number, result=result.SerializeToString() if result else b""))
+            self.connection.send(frame)
 
     def _send(self, response: pb.Response, descriptors: Sequence[int] = ()) -> None:
-        self.connection.send(framed(response.SerializeToString()), descriptors)
+        self.connection.send_protobuf(response, descriptors)
