@@ -106,6 +106,7 @@ def test_a_registration_that_finds_no_room_is_refused_and_the_client_goes_on(wha
         assert ferry.register(memory.view()).read(length=99) == memory.read(0, 99).tobytes()
 
 
+@pytest.mark.slow
 def test_a_log_that_nobody_reads_costs_only_lines(tmp_path_factory):
     run_dir, name = tmp_path_factory.mktemp("run"), "\N{SNOWMAN}" * 200
     command = [*embedding.COMMAND, f"--run-dir={run_dir}", "--metrics=127.0.0.1:0"]

@@ -129,6 +129,7 @@ def test_a_peers_offer_with_too_many_items_is_refused_and_its_link_goes_on():
             assert ask(sock, id=8, cue=peer_pb2.CUE_GO).cue == peer_pb2.CUE_ACCEPT
 
 
+@pytest.mark.slow
 def test_senders_that_stall_lose_their_own_messages_and_a_large_put_gets_through():
     begun = struct.pack("<I", 128 * MIB) + b"\x08\x63" + bytes(120 * MIB)
     with beside_a_bystander() as daemon, ExitStack() as stack:

@@ -138,6 +138,7 @@ ENDS = {
 
 
 @pytest.mark.parametrize("end", ENDS)
+@pytest.mark.slow
 def test_each_end_stops_a_transfer_from_another_node(end, device):
     with nodes(device) as world, child(sends, world.here.run_dir, world.size) as holder:
         assert holder.hear() == "ready"

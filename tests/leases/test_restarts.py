@@ -28,6 +28,7 @@ def world(request, node):
             yield SimpleNamespace(**locals())
 
 
+@pytest.mark.slow
 def test_it_goes_on_with_what_is_left(world, how):
     lease = world.owned[3].lease(write=True, transfers=3)
     theirs = world.ferry.open(lease.token)
@@ -44,6 +45,7 @@ def test_it_goes_on_with_what_is_left(world, how):
         world.ferry.put(world.mine, theirs).wait()
 
 
+@pytest.mark.slow
 def test_it_still_ends_with_its_holder(world, how):
     lease = world.owned[0].lease(write=True)
     with child(holds, world.here.run_dir, lease.token, "reconnecting") as holder:
@@ -66,6 +68,7 @@ def test_a_holder_that_ends_with_the_daemon_ends_it(node):
 
 
 @pytest.mark.parametrize("end", ["cancel", "revoke", "timeout", "close"])
+@pytest.mark.slow
 def test_one_that_ends_while_the_daemon_is_away_stays_dead(node, how, end):
     with node.connect() as ferry, node.connect() as owner, ThreadPoolExecutor() as threads:
         mine, owned = ferry.allocate(8), owner.allocate(8)
@@ -86,6 +89,7 @@ def test_one_that_ends_while_the_daemon_is_away_stays_dead(node, how, end):
             ferry.put(mine, lease.token).wait()
 
 
+@pytest.mark.slow
 def test_a_transfer_that_has_yet_to_begin(world, how):
     """An upgrade hands it on. A kill fails it, and the lease must hear of that."""
     ferry, size = world.ferry, 8 << 20

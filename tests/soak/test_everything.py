@@ -143,6 +143,7 @@ def nodes():
 
 
 @pytest.mark.timeout(0 if "SOAK_SECONDS" in os.environ else None)
+@pytest.mark.slow
 def test_soak(nodes, tmp_path):
     def new_threads():
         """The stand-in's streams have threads too."""

@@ -247,6 +247,7 @@ def test_a_node_whose_replicas_have_all_been_killed(far_daemon, publish_from, su
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_both_daemons_restart(stack, how):
     here, there = (stack.enter_context(Restartable()) for _ in range(2))
     ferry, far = (stack.enter_context(it.connect()) for it in (here, there))
