@@ -110,6 +110,11 @@ def test_a_user_needs_no_setting(machine, root_ran_one):
     )
     assert machine.own_dir.stat().st_mode & 0o777 == 0o700
     assert f"no daemon at {SYSTEM} or /tmp/" in answer(machine.client(machine.other, 0.1))
+    for command in "status", "transfers":
+        assert (
+            "start gpuferryd"
+            in machine.python(machine.other, "-m", "gpuferry", command).stdout.read()
+        )
 
 
 @pytest.mark.parametrize("as_root", [True, False])

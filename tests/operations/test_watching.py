@@ -56,6 +56,12 @@ def test_logs_are_plain_lines_on_a_terminal(tmp_path_factory, monkeypatch):
     assert "\x1b" not in text
 
 
+def test_the_table_of_clients_keeps_its_headings_whole_in_80_columns(daemon, ferry):
+    arguments = ["status", "--target", daemon.run_dir]
+    words = CliRunner().invoke(app, arguments, env={"COLUMNS": "80"}).stdout.split()
+    assert {"regions", "tokens", "leases", "running"} <= set(words)
+
+
 def test_status_and_top(daemon, second_daemon, monkeypatch):
     with named(NASTY, daemon.run_dir, monkeypatch) as ferry, second_daemon.connect() as owner:
         token = (owned := owner.allocate(5000)).share()

@@ -9,7 +9,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from gpuferry._shared.target import default_target
+from gpuferry._shared.target import await_default_target
 from gpuferry._shared.text import printable
 from gpuferry.v1.ferry_pb2 import ClientStatus, StatusResponse
 
@@ -19,7 +19,7 @@ def fetch(target: str | None) -> StatusResponse:
     # The import is here because gRPC is slow to load, and the other commands do not need it.
     from gpuferry._session.carriers.grpc import status_of
 
-    return status_of(target or default_target(), timeout=10)
+    return status_of(target or await_default_target(timeout=0), timeout=10)
 
 
 def table(headings: str, rows: Iterable[Iterable[object]]) -> Table:
@@ -72,7 +72,7 @@ def _sections(now: StatusResponse, before: StatusResponse | None) -> Iterator[Re
     )
     totals = {it.number: it.moved_bytes for it in earlier.clients}
     served = {it.number: it.served_bytes for it in earlier.clients}
-    yield table(
+    clients = table(
         "client,name,tenant,regions,tokens,leases,running,mapped,moved,served,for peers",
         (
             (
@@ -85,6 +85,11 @@ def _sections(now: StatusResponse, before: StatusResponse | None) -> Iterator[Re
             for it in sorted(now.clients, key=lambda it: totals.get(it.number, 0) - it.moved_bytes)
         ),
     )
+    # Otherwise the headings of its counts would be cut in two on a terminal of 80 columns.
+    clients.collapse_padding = True
+    for column in clients.columns[3:7]:
+        column.no_wrap = True
+    yield clients if now.clients else Text("No client is attached.")
     nics = {it.name: it for it in earlier.nics}
     rows = [
         (

@@ -5,7 +5,7 @@ from rich.filesize import decimal
 from rich.text import Text
 
 from gpuferry._session.session import checked_text
-from gpuferry._shared.target import default_target
+from gpuferry._shared.target import await_default_target
 from gpuferry._shared.text import printable
 from gpuferry.cli.status import table
 from gpuferry.v1.ferry_pb2 import TransfersRequest, TransfersResponse, TransferStatus
@@ -22,7 +22,8 @@ def fetch(
     )
     for field, text in texts.items():
         setattr(wanted, field, checked_text(text, field))
-    answer = ask_unattached(target or default_target(), "Transfers", wanted.SerializeToString(), 10)
+    target = target or await_default_target(timeout=0)
+    answer = ask_unattached(target, "Transfers", wanted.SerializeToString(), 10)
     return TransfersResponse.FromString(answer)
 
 
