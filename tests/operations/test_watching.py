@@ -56,9 +56,10 @@ def test_logs_are_plain_lines_on_a_terminal(tmp_path_factory, monkeypatch):
     assert "\x1b" not in text
 
 
-def test_the_table_of_clients_keeps_its_headings_whole_in_80_columns(daemon, ferry):
-    arguments = ["status", "--target", daemon.run_dir]
-    words = CliRunner().invoke(app, arguments, env={"COLUMNS": "80"}).stdout.split()
+def test_the_table_of_clients_keeps_its_headings_whole_in_80_columns(daemon, ferry, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    command = [sys.executable, "-m", "gpuferry", "status", "--target", daemon.run_dir]
+    words = subprocess.check_output(command, text=True).split()
     assert {"regions", "tokens", "leases", "running"} <= set(words)
 
 
