@@ -1,4 +1,4 @@
-"""gpuferryd on the stand-in GPU, which reads its NICs' NUMA nodes from the null NIC's folder."""
+"""gpuferryd on the tests' GPU, which reads its NICs' NUMA nodes from the null NIC's folder."""
 
 import os
 from pathlib import Path

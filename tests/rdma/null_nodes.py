@@ -19,7 +19,8 @@ from tests.support.nodes import free_address
 from tests.support.proxy import Proxy
 
 NULL_NIC = Path(__file__).parents[2] / "build/null_nic.so"
-READY = STANDIN and NULL_NIC.exists() and importlib.util.find_spec("pyverbs")
+PRELOADED = [NULL_NIC] if STANDIN else [NULL_NIC, NULL_NIC.with_name("null_nic_cuda.so")]
+READY = all(map(Path.exists, PRELOADED)) and importlib.util.find_spec("pyverbs")
 null_nic_only = pytest.mark.skipif(
     not (READY or os.environ.get("MUST_RUN")), reason="run `make test-null-nic`"
 )
@@ -43,8 +44,9 @@ def null_nodes(nics=2, **settings):
             (device := folder / f"sysfs/null{number}/device").mkdir(parents=True)
             (device / "numa_node").write_text(f"{number}\n")
         (trace := folder / "trace").touch()
-        variables = {"LD_PRELOAD": NULL_NIC, "NULL_NIC": folder, "NULL_NIC_COUNT": nics}
+        variables = {"NULL_NIC": folder, "NULL_NIC_COUNT": nics}
         variables |= {"NULL_NIC_COPIES": 1, "NULL_NIC_TRACE": trace}
+        variables["LD_PRELOAD"] = ":".join(map(str, PRELOADED))
         command = ["env", *(f"{name}={value}" for name, value in variables.items())]
         command += [sys.executable, "-m", "tests.rdma.null_daemon"]
         proxy = stack.enter_context(Proxy())
