@@ -8,7 +8,7 @@ import pytest
 
 import gpuferry
 from tests.rdma.null_nodes import null_nic_only, null_nodes
-from tests.support.hardware import fault
+from tests.support.hardware import fault, standin_only
 from tests.support.processes import metric
 
 pytestmark = null_nic_only
@@ -34,6 +34,7 @@ def line_for(address, lines):
     return [it for it in lines if int(re.match(r"\w+", it)[0], 16) <= address][-1]
 
 
+@standin_only
 def test_small_pieces_of_a_gpu_go_through_a_buffer_on_that_gpu(pair, ends):
     pair.posted()
     receipt = shuffle(ends(ROWS * WIDTH, GPUS, shape=(ROWS, WIDTH)))
@@ -48,6 +49,7 @@ def test_small_pieces_of_a_gpu_go_through_a_buffer_on_that_gpu(pair, ends):
     assert metric(pair.there, "gpuferry_fallbacks_total", reason="small_pieces")
 
 
+@standin_only
 def test_the_receiver_flushes_before_it_scatters(pair, ends):
     world = ends(ROWS * WIDTH, GPUS, shape=(ROWS, WIDTH))
     with fault(pair.there, "flush"), pytest.raises(gpuferry.DeviceError, match="Flush"):

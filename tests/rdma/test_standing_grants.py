@@ -10,7 +10,7 @@ import pytest
 import gpuferry
 from tests.rdma.null_nodes import null_nic_only, null_nodes
 from tests.support.faults import frozen_for
-from tests.support.hardware import busy_stream, fault, noise
+from tests.support.hardware import busy_stream, fault, noise, standin_only
 from tests.support.nodes import EVERYTHING
 from tests.support.processes import eventually
 
@@ -192,6 +192,7 @@ def test_a_put_whose_standing_grant_is_broken_is_granted_anew(pair, world):
 
 
 @pytest.mark.parametrize("device", ["cuda:0"])
+@standin_only
 def test_a_prepared_put_is_flushed_before_it_succeeds(pair, world):
     prepared = prepared_with_a_grant(pair, world)
     with fault(pair.there, "flush"), pytest.raises(gpuferry.DeviceError, match="Flush"):
