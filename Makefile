@@ -106,8 +106,9 @@ guest-released:
 		$(GUEST_PYTEST) tests/rdma/test_released_peer.py
 
 # With real pyverbs, on a stand-in for libibverbs. It needs no virtual machine.
-test-null-nic: .venv/has-pyverbs build/null_nic.so
+test-null-nic: .venv/has-pyverbs build/null_nic.so build/null_nic_cuda.so
 	MUST_RUN=1 $(BIN)/pytest -q tests/rdma/test_windows.py tests/rdma/test_standing_grants.py \
+		tests/rdma/test_gathered_bytes.py \
 		tests/rdma/test_buffers.py tests/rdma/test_resets.py tests/rdma/test_libibverbs.py
 
 # On real NICs and GPUs: make check-rdma RDMA=mlx5_0/mlx5_1
