@@ -23,7 +23,7 @@ def pair():
 
 
 def gpu_copies(pair, daemon):
-    """How many bytes the null NIC has read from a real GPU or written to it, since the last call."""
+    """The bytes that the null NIC has read from a real GPU or written to it since the last call."""
     record, sums = pair.folder / f"gpu-copies-{daemon.pid}", Counter()
     record.touch()
     for kind, size in map(str.split, record.read_text().splitlines()):
