@@ -259,7 +259,7 @@ class Settings(BaseSettings):
         least=0,
     )
     staging_bytes: Size = _count(
-        256 * MIB, "Pinned host memory for staging, half for each direction.", least=32 * MIB
+        512 * MIB, "Pinned host memory for staging, half for each direction.", least=32 * MIB
     )
     kernel_across_pcie: bool = Field(
         True, description="While a GPU is idle, let a kernel reach scattered host memory itself."

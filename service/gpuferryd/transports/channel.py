@@ -21,6 +21,7 @@ from gpuferryd.core.planning.plan import Piece, ScatterList, TransferSide
 from gpuferryd.core.transfers.pools import Pool, StallTracker
 from gpuferryd.core.transfers.transfer import Route, Transfer
 from gpuferryd.transports.records import Ciphers
+from gpuferryd.transports.staging.windows import BUFFER_BYTES
 
 #: How long dialling and handshakes may take, unless peer_timeout is shorter.
 SETUP_SECONDS = 5.0
@@ -91,6 +92,8 @@ class TransferChannels(ABC):
     retries: int
     #: What the metrics call a fall back from it; one of `FALLBACKS`.
     fallback = ""
+    #: The most that its sender stages at once.
+    largest_staged = BUFFER_BYTES
 
     @abstractmethod
     def introduce(self, message: pb.PeerMessage) -> None:

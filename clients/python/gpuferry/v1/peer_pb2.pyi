@@ -193,6 +193,7 @@ class Terms(google.protobuf.message.Message):
     HEARS_LEAVING_FIELD_NUMBER: builtins.int
     LEASES_FIELD_NUMBER: builtins.int
     ADDRESS_FIELD_NUMBER: builtins.int
+    BUFFER_BYTES_FIELD_NUMBER: builtins.int
     boot: builtins.str
     """This end's run of its daemon, as its tokens name it."""
     sockets: builtins.int
@@ -219,6 +220,8 @@ class Terms(google.protobuf.message.Message):
     """This end takes `lease` messages, and offers with `expected`."""
     address: builtins.str
     """HOST:PORT, as this end's tokens say. Only a name, for listings and metrics. May be empty."""
+    buffer_bytes: builtins.int
+    """What each of this end's staging buffers holds. 0: 14 MiB, which is the least."""
     @property
     def ports(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Port]:
         """This end's RDMA ports."""
@@ -240,8 +243,9 @@ class Terms(google.protobuf.message.Message):
         hears_leaving: builtins.bool = ...,
         leases: builtins.bool = ...,
         address: builtins.str = ...,
+        buffer_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "boot", b"boot", "compact_frames", b"compact_frames", "eager_socket", b"eager_socket", "encrypt_payloads", b"encrypt_payloads", "hears_leaving", b"hears_leaving", "leases", b"leases", "max_message_bytes", b"max_message_bytes", "no_rdma", b"no_rdma", "ports", b"ports", "sealed_records", b"sealed_records", "short_offers", b"short_offers", "sockets", b"sockets", "timeout", b"timeout"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "boot", b"boot", "buffer_bytes", b"buffer_bytes", "compact_frames", b"compact_frames", "eager_socket", b"eager_socket", "encrypt_payloads", b"encrypt_payloads", "hears_leaving", b"hears_leaving", "leases", b"leases", "max_message_bytes", b"max_message_bytes", "no_rdma", b"no_rdma", "ports", b"ports", "sealed_records", b"sealed_records", "short_offers", b"short_offers", "sockets", b"sockets", "timeout", b"timeout"]) -> None: ...
 
 global___Terms = Terms
 
@@ -664,7 +668,9 @@ class Offer(google.protobuf.message.Message):
     client: builtins.int
     """The dialer's number for its client. Each has its own turn and budgets at the owner."""
     staged: builtins.bool
-    """On TCP the dialer's side is staged. Windows there have at most 14 MiB if either is, else 32."""
+    """On TCP the dialer's side is staged. If either is, a window there has at most the smaller of the
+    two Terms.buffer_bytes, and otherwise 32 MiB.
+    """
     transport: builtins.str
     """"rdma" or "tcp" to allow only that."""
     tenant: builtins.str

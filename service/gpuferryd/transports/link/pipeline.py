@@ -21,7 +21,7 @@ from gpuferryd.transports.link.link import Link
 from gpuferryd.transports.link.ranges import Ranges
 from gpuferryd.transports.link.receipts import route_of
 from gpuferryd.transports.link.window_buffers import Lent, WindowBuffers, addressing, borrow
-from gpuferryd.transports.staging.windows import BUFFER_BYTES, Staging, even_size, run_windows
+from gpuferryd.transports.staging.windows import Staging, even_size, run_windows
 
 # More than any receiver has channels, with room for windows that it has granted again.
 _MOST_PUSHES = 2048
@@ -255,7 +255,7 @@ class Pipeline:
                 await channel.send(transfer, grant, begin, keys, self._where(begin, end))
                 transfer.moved = self.pushed
                 return
-            step = even_size(end - begin, 1, BUFFER_BYTES)
+            step = even_size(end - begin, 1, fabric.largest_staged)
             while begin < end:
                 stop = min(end, begin + step)
                 once = partial(self._push_staged, fabric, channel, grant, route, begin, stop)

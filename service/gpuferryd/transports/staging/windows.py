@@ -1,12 +1,12 @@
 """Windows: keep several in flight, and pack them into pinned buffers where they must be staged."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Protocol, TypeVar
 
 from gpuferry.v1.ferry_pb2 import StagingStatus
 from gpuferryd.config.settings import MIB, Settings
-from gpuferryd.core.memory.device import Gpu, Host, Mapping
+from gpuferryd.core.memory.device import STAGING_WINDOW, Device, Gpu, Host, Mapping
 from gpuferryd.core.planning.plan import ScatterList, TransferSide
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.failures import as_error
@@ -20,8 +20,21 @@ from gpuferryd.transports.staging.small import SMALL_POOL_BYTES, SmallCopies
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
-#: The size of a buffer. It must be at most `STAGING_WINDOW`, which a GPU gathers at once.
+#: What every buffer holds, a peer's too. It is within `STAGING_WINDOW`, so a GPU gathers it at once.
 BUFFER_BYTES = 14 * MIB
+
+
+def host_buffer_bytes(settings: Settings) -> int:
+    """Twice the least, if each TCP socket can then still have a buffer.
+
+    A window costs the loop the same at any size, and threads that encrypt wait while the loop runs.
+    """
+    large = 2 * BUFFER_BYTES
+    return large if _count(settings, large) >= settings.tcp_sockets else BUFFER_BYTES
+
+
+def _count(settings: Settings, size: int) -> int:
+    return (settings.staging_bytes - SMALL_POOL_BYTES) // (2 * size)
 
 
 class Staging:
@@ -29,11 +42,12 @@ class Staging:
 
     def __init__(self, settings: Settings, poller: Poller, host: Host) -> None:
         self.host = host
+        self._size = host_buffer_bytes(settings)
         #: The number of buffers for each direction.
-        self.width = (settings.staging_bytes - SMALL_POOL_BYTES) // (2 * BUFFER_BYTES)
+        self.width = _count(settings, self._size)
         # With one pool for both directions, two nodes that put to each other could each fill it
         # with bytes to send, and have no buffer left to receive in.
-        shape = BUFFER_BYTES, self.width, numa.nodes_with_nics(settings)
+        shape = self._size, self.width, numa.nodes_with_nics(settings)
         self.sending, self.receiving = (HostBuffers(poller, host, *shape) for _ in range(2))
         #: For small pieces that a NIC takes from a GPU, and for those that it brings to one.
         self.gathering, self.scattering = GpuBuffers(BUFFER_BYTES), GpuBuffers(BUFFER_BYTES)
@@ -44,8 +58,8 @@ class Staging:
 
     def status(self) -> list[StagingStatus]:
         pools = (
-            ("sending", self.sending.lent * BUFFER_BYTES, self.width * BUFFER_BYTES),
-            ("receiving", self.receiving.lent * BUFFER_BYTES, self.width * BUFFER_BYTES),
+            ("sending", self.sending.lent * self._size, self.width * self._size),
+            ("receiving", self.receiving.lent * self._size, self.width * self._size),
             ("small", self.small.used_bytes, SMALL_POOL_BYTES),
         )
         return [
@@ -64,13 +78,23 @@ class Staging:
     ) -> None:
         """Copy a window into a buffer, or unless `outward` out of it."""
         at = buffer.address
-        for device, pieces in side.scatter_lists(begin, end, packing=True):
+        for device, pieces in _for_packing(side, begin, end):
             if device is buffer.device and isinstance(device, Gpu):
                 packed = ScatterList(at, pieces.size)
                 await device.copy(transfer, *((pieces, packed) if outward else (packed, pieces)))
             else:
                 await device.pack(transfer, pieces, buffer, at, outward)
             at += pieces.size
+
+
+def _for_packing(side: TransferSide, begin: int, end: int) -> Iterator[tuple[Device, ScatterList]]:
+    """A window's scatter lists, none of them longer than a GPU can gather at once."""
+    while begin < end:
+        device, stop = side.device_at(begin, end)
+        if side.pieces > 1 and isinstance(device, Gpu):
+            stop = min(stop, begin + even_size(stop - begin, 1, STAGING_WINDOW))
+        yield from side.scatter_lists(begin, stop, packing=True)
+        begin = stop
 
 
 class WindowSource(Protocol[T_co]):

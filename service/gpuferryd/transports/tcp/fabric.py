@@ -28,7 +28,7 @@ from gpuferryd.transports.channel import (
     TransferChannels,
 )
 from gpuferryd.transports.records import Ciphers, Forged
-from gpuferryd.transports.staging.windows import BUFFER_BYTES, even_size
+from gpuferryd.transports.staging.windows import BUFFER_BYTES, even_size, host_buffer_bytes
 from gpuferryd.transports.tcp.sealed import SealedStream
 from gpuferryd.transports.tcp.stream import Stream
 
@@ -53,7 +53,7 @@ class TcpFabric(Fabric):
     def offer(self, ours: pb.Terms, asked: pb.Terms | None) -> None:
         most = self._settings.payload_sockets
         ours.sockets = min(most, asked.sockets) if asked else most
-        ours.sealed_records = True
+        ours.sealed_records, ours.buffer_bytes = True, host_buffer_bytes(self._settings)
 
     def connect(self, link: LinkControl, theirs: pb.Terms) -> Endpoint:
         if link.dialled and theirs.sockets > self._settings.payload_sockets:
@@ -62,7 +62,9 @@ class TcpFabric(Fabric):
             raise Unsupported("tcp is not among both daemons' --transports")
         sealed = theirs.encrypt_payloads and theirs.sealed_records
         tls = self._tls if theirs.encrypt_payloads and not sealed else None
-        return TcpEndpoint(link, self._poller, width, self._settings.peer_timeout, tls, sealed)
+        staged = min(host_buffer_bytes(self._settings), max(BUFFER_BYTES, theirs.buffer_bytes))
+        timeout = self._settings.peer_timeout
+        return TcpEndpoint(link, self._poller, width, staged, timeout, tls, sealed)
 
 
 class TcpEndpoint(Endpoint):
@@ -73,15 +75,17 @@ class TcpEndpoint(Endpoint):
         link: LinkControl,
         poller: Poller,
         width: int,
+        largest_staged: int,
         timeout: float,
         tls: Credentials | None,
         sealed: bool,
     ) -> None:
-        """`width` is the number of sockets in each direction.
+        """`width` sockets go in each direction, and both ends' buffers hold `largest_staged`.
 
         Payloads are encrypted as `sealed` records, or with `tls` for a peer that lacks those.
         """
         self.link, self.poller, self.width = link, poller, width
+        self.largest_staged = largest_staged
         self._timeout, self._tls, self._sealed = timeout, tls, sealed
         self.sockets: dict[int, _Socket] = {}
         #: The numbers of inward sockets that carry no window. Some may have been closed since.
@@ -182,16 +186,14 @@ class _TcpChannels(TransferChannels):
 
     def __init__(self, endpoint: TcpEndpoint, transfer: Transfer, side: TransferSide) -> None:
         self._endpoint, self._direct, self._nbytes = endpoint, transfer.direct, side.nbytes
-        self._route = _route_for(side)
+        self._route, self.largest_staged = _route_for(side), endpoint.largest_staged
         self.retries = endpoint.width + 4  # Every idle socket may have been reset unnoticed.
         self._settle(self._route.staged)
 
     def _settle(self, staged: bool) -> None:
         """If either end stages, a window must fit one buffer."""
-        self.usable, self._largest = (
-            not (staged and self._direct),
-            BUFFER_BYTES if staged else _LARGEST,
-        )
+        self.usable, self._staged = not (staged and self._direct), staged
+        self._largest = self.largest_staged if staged else _LARGEST
 
     def introduce(self, message: pb.PeerMessage) -> None:
         if self._route.staged and message.HasField("offer"):
@@ -217,7 +219,7 @@ class _TcpChannels(TransferChannels):
     def windows(self) -> tuple[int, int]:
         width = self._endpoint.width
         largest = self._largest
-        if largest == BUFFER_BYTES:
+        if self._staged:
             # A staged window is copied, sent and copied again, and only different windows overlap
             # in that. So they grow with the transfer, but more slowly than it does.
             largest = min(largest, math.isqrt(self._nbytes * MIB) or 1)

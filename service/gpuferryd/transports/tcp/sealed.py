@@ -15,11 +15,9 @@ from gpuferryd.core.planning.plan import ScatterList
 from gpuferryd.transports.records import TAG_BYTES, Ciphers, Forged
 from gpuferryd.transports.tcp.stream import Stream, Views, receive_all
 
-# Each record takes the GIL twice at each end, and threads that queue for the GIL wake slowly. But
-# a large one leaves the core's cache between the cipher and the socket. This size lies between.
-_RECORD_BYTES = 2 << 20
-# What the format allows a peer to send.
-_LARGEST_RECORD_BYTES = 3 << 20
+# The most that the format allows. Each record takes the GIL twice at each end, and threads that
+# queue for the GIL wake slowly. That costs more than a small record gains from the core's cache.
+_RECORD_BYTES = 3 << 20
 # The socket is idle while its last record is opened, so the records of a send shrink to this size.
 _LAST_RECORD_BYTES = 768 << 10
 # The serial number of the window's grant, and the size of the clear text.
@@ -34,7 +32,7 @@ def _buffer() -> Iterator[np.ndarray]:
     try:
         buffer = _spare.pop()
     except IndexError:
-        buffer = np.empty(_LARGEST_RECORD_BYTES + TAG_BYTES + _HEADER.size, np.uint8)
+        buffer = np.empty(_RECORD_BYTES + TAG_BYTES + _HEADER.size, np.uint8)
     try:
         yield buffer
     finally:
@@ -125,7 +123,7 @@ class SealedStream(Stream):
         with _buffer() as buffer:
             while window.left:
                 its_serial, size = _HEADER.unpack(header)
-                if its_serial != serial or not 0 < size <= min(window.left, _LARGEST_RECORD_BYTES):
+                if its_serial != serial or not 0 < size <= min(window.left, _RECORD_BYTES):
                     raise Forged
                 # The next record's header comes in the same read.
                 end, more = size + TAG_BYTES, _HEADER.size if size < window.left else 0
