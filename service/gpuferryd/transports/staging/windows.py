@@ -20,7 +20,7 @@ from gpuferryd.transports.staging.small import SMALL_POOL_BYTES, SmallCopies
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
-#: What every buffer holds, a peer's too. It is within `STAGING_WINDOW`, so a GPU gathers it at once.
+#: What every buffer holds, a peer's too. A GPU can gather this much at once.
 BUFFER_BYTES = 14 * MIB
 
 
