@@ -28,11 +28,11 @@ _spare: deque[np.ndarray] = deque(maxlen=16)
 
 @contextmanager
 def _buffer() -> Iterator[np.ndarray]:
-    """Room for one record and one header."""
+    """Room for one record, its header and the next one's."""
     try:
         buffer = _spare.pop()
     except IndexError:
-        buffer = np.empty(_RECORD_BYTES + TAG_BYTES + _HEADER.size, np.uint8)
+        buffer = np.empty(_RECORD_BYTES + TAG_BYTES + 2 * _HEADER.size, np.uint8)
     try:
         yield buffer
     finally:
