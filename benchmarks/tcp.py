@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import typer
 from certificate import self_signed
 
@@ -66,6 +67,10 @@ class PlainEnd:
         self._block, share = ShareableBuffer(SIZE, None), SIZE // SOCKETS
         whole = MEMORY[self._block.address : self._block.address + SIZE]
         self._shares = [whole[at : at + share] for at in range(0, SIZE, share)]
+        # A CPU may skip writing zeros over zeros, which would flatter the sockets.
+        noise = np.random.default_rng().bytes(share)
+        for it in self._shares:
+            it[:] = noise
         self._listener = socket.create_server(("127.0.0.1", 0))
 
     def port(self) -> Any:
