@@ -170,3 +170,27 @@ def test_a_call_whose_answer_finds_no_memory_is_still_answered(monkeypatch):
                 except gpuferry.LimitExceeded as error:
                     outcomes.append(str(error))
         assert set(outcomes) == {True, "the daemon is out of memory"}
+
+
+def test_a_client_whose_news_finds_no_memory_is_ended_and_not_left_waiting(monkeypatch):
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "1")
+    # Otherwise malloc would keep what the earlier rounds have freed, and never run short again.
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(MIB // 8))
+    payload, outcomes = noise(MIB, 1).tobytes(), set()
+    with checked_daemon(max_notification_bytes=MIB) as daemon:
+        # A notification is copied several times, and each of those in turn is the one to fail.
+        for spare in range(0, 16 * MIB, MIB // 2):
+            with daemon.connect() as ferry, daemon.connect() as owner:
+                region = owner.allocate(8)
+                theirs = ferry.open(region.share(write=True))
+                used = psutil.Process(daemon.pid).memory_info().vms
+                try:
+                    with limited(daemon, resource.RLIMIT_AS, used + spare):
+                        theirs.notify(payload)
+                except gpuferry.LimitExceeded:
+                    continue  # Its sender knows, so nobody waits.
+                try:
+                    outcomes.add(region.receive(timeout=5) == payload)
+                except gpuferry.LimitExceeded as error:
+                    outcomes.add(str(error))
+    assert outcomes == {True, "the daemon is out of memory"}
