@@ -165,7 +165,9 @@ class NodeCollector(Collector):
 
     def _stalls(self) -> Iterator[Metric]:
         history, tenants = self._node.history, self._node.tenants
-        slow: Samples = {key: history.slow[key] for key in {*product(tenants, [""]), *history.slow}}
+        # Each starts at zero, or the first slow transfer with a peer would have no rate.
+        peers = {"", *(peer for peer, _ in history.peers)}
+        slow: Samples = {key: history.slow[key] for key in product(tenants, peers)}
         meaning = "Transfers that took longer than slow_seconds."
         yield _counter("slow_transfers", meaning, ("tenant", "peer"), slow)
         stalled = Counter[tuple[str, ...]](dict.fromkeys(product(tenants, [""], WAIT_KINDS), 0))
