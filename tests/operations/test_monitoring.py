@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import subprocess
+import time
 import urllib.request
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ import pytest
 
 import gpuferry
 from tests.conftest import checked_daemon
+from tests.support.hardware import busy_stream
 from tests.support.nodes import free_address
 from tests.support.processes import eventually, metric
 
@@ -112,6 +114,14 @@ def test_a_node_with_a_nic_meets_that_alert_s_terms_beside_a_peer_with_none(tmp_
         assert metric(here, "gpuferry_rdma_sent_bytes_total") == 0
 
 
+def test_a_peer_s_count_of_slow_transfers_exists_before_the_first(ferry, daemon, second_daemon):
+    with second_daemon.connect() as owner:
+        ferry.put(ferry.allocate(8), owner.allocate(8).share(write=True)).wait()
+    series = f'gpuferry_slow_transfers_total{{peer="{second_daemon.address}",tenant="default"}}'
+    with urllib.request.urlopen(daemon.metrics_url) as page:
+        assert series in page.read().decode()
+
+
 def test_every_query_of_the_dashboard_gets_data(tmp_path, monkeypatch):
     monkeypatch.setenv("LD_PRELOAD", str(NULL_NIC))
     monkeypatch.setenv("NULL_NIC", str(tmp_path))
@@ -151,6 +161,11 @@ def test_every_query_of_the_dashboard_gets_data(tmp_path, monkeypatch):
         assert len(empty) > 20
 
         def all_have_data():
+            with busy_stream() as (stream, finish):  # Through a scrape, and past slow_seconds.
+                slow = ferry.put(mine, theirs, stream=stream)
+                time.sleep(2.5)
+                finish()
+            slow.wait()
             for transport in "rdma", "tcp":
                 ferry.put(mine, theirs, transport=transport).wait()
             ferry.put(plain, mine[0]).wait()
