@@ -39,8 +39,8 @@ def connect(
     own), or `grpc+unix:///path` or `grpc://host:port`, for which `credentials` sets up TLS.
     `timeout` bounds the wait for the daemon to appear, and later for its answers to calls.
 
-    If the daemon goes, the client waits `reconnect` seconds for its successor, and then carries on
-    with the same regions, tokens and prepared transfers.
+    If the daemon goes, the client waits `reconnect` seconds (60 if it is True) for its successor,
+    and then carries on with the same regions, tokens and prepared transfers.
 
     `name` is what status, logs and listings call this client.
     """

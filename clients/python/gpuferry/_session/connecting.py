@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from gpuferry._session.reconnect.watcher import Watcher
 from gpuferry._session.session import Session, seconds
+from gpuferry._shared.defaults import RECONNECT_SECONDS
 from gpuferry.v1.ferry_pb2 import Identity
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ def new_session(
     name: str | None = None,
 ) -> S:
     """Block until attached."""
-    patience = seconds(reconnect or 0, "reconnect")
+    patience = seconds(RECONNECT_SECONDS if reconnect is True else reconnect or 0, "reconnect")
     identity = Identity(key=secrets.token_bytes(32), seconds=patience) if patience else None
     session = kind(target, timeout, credentials, identity, name=name)
     if session.reconnecting:

@@ -19,8 +19,6 @@ from gpuferry.nixl.requests import Request
 
 log = logging.getLogger(__name__)
 
-# Long enough for Kubernetes to replace a pod whose image it has.
-_RECONNECT_SECONDS = 60
 _LAST_NOTES_SECONDS = 5
 # The progress thread's pauses begin at the first when it has found work, and double up to the last.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.004, 0.5
@@ -134,7 +132,7 @@ class Network:
 def _connect() -> gpuferry.Client:
     """NIXL has no daemon that could restart, so a program written for it must not notice ours."""
     try:
-        return gpuferry.connect(reconnect=_RECONNECT_SECONDS)
+        return gpuferry.connect(reconnect=True)
     except gpuferry.Unsupported as error:
         log.warning("a restart of the daemon will end this agent: %s", str(error))
         return gpuferry.connect()

@@ -8,13 +8,12 @@ from typing import Generic, TypeVar
 
 import gpuferry
 from gpuferry import Client, Error, InvalidRequest, Transfer, Unsupported
+from gpuferry._shared.defaults import RECONNECT_SECONDS
 from gpuferry.weights._buffers import LABEL
 from gpuferry.weights._workers import Workers
 
 Key = TypeVar("Key", bound=Hashable)
 
-#: How long to wait for the successor of a daemon that has gone.
-RECONNECT_SECONDS = 60
 _SEND_SECONDS = 10
 
 

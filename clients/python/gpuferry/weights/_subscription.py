@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from functools import partial
 
 from gpuferry import AccessDenied, Client, Error, InvalidRequest, NotFound, Unavailable
+from gpuferry._shared.defaults import RECONNECT_SECONDS
 from gpuferry.v1 import weights_pb2 as pb
 from gpuferry.weights import _deltas
 from gpuferry.weights._buffers import Buffer, kept_name
 from gpuferry.weights._fetching import Fetcher
 from gpuferry.weights._layout import Layout, packed, unpacked
-from gpuferry.weights._mailbox import RECONNECT_SECONDS, Mailbox
+from gpuferry.weights._mailbox import Mailbox
 from gpuferry.weights._workers import Workers
 
 # The seconds between reports, when the tracker has something of ours to look after and when not.

@@ -30,8 +30,6 @@ from gpuferry.integrations.vllm._reading import Tensors, read_tensors
 # vLLM shows only the loggers below its own.
 log = init_logger("vllm.gpuferry")
 
-_RECONNECT_SECONDS = 60
-
 
 class Options(pydantic.BaseModel, extra="forbid", strict=True, title="gpuferry's loader"):
     """What `--model-loader-extra-config` takes."""
@@ -116,7 +114,7 @@ class Loader(DefaultModelLoader):
             return super().load_model(vllm_config, model_config, prefix)
         name, files = self._name_and_files(vllm_config)
         with ExitStack() as on_failure:
-            ferry = gpuferry.connect(reconnect=_RECONNECT_SECONDS, name="vllm weights")
+            ferry = gpuferry.connect(reconnect=True, name="vllm weights")
             on_failure.enter_context(ferry)
             try:
                 region = ferry.kept(name)
