@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 import gpuferry
+from gpuferry._session.connection import Connection
 from tests.conftest import target
 from tests.support import faults
 from tests.support.hardware import Memory, busy_stream, memory, noise, on_gpu
@@ -116,6 +117,35 @@ def test_it_gives_up_when_no_successor_comes(node, how, carrier):
         node.start()
         with pytest.raises(gpuferry.Unavailable):
             ferry.status()
+
+
+def test_true_is_a_minute_and_not_one_second(node, caplog):
+    with node.connect(reconnect=True) as ferry:
+        node.restart()
+        ferry.status()
+    assert "waiting up to 60 s" in caplog.text
+
+
+def test_thousands_of_leases_are_looked_through_less_often_but_still_time_out(node, monkeypatch):
+    """Looking every 20 ms made a restart cost the number of leases times that of regions."""
+    pauses, real = [], Connection.wait_until
+
+    def wait_until(self, ready, timeout):
+        if threading.current_thread().name == "gpuferry-watcher":
+            pauses.append(timeout)
+        return real(self, ready, timeout)
+
+    monkeypatch.setattr(Connection, "wait_until", wait_until)
+    with node.connect() as ferry:
+        region = ferry.allocate(8)
+        leases = [region.lease() for _ in range(4000)]
+        brief = region.lease(timeout=1)
+        node.stop(signal.SIGKILL)
+        with pytest.raises(gpuferry.DeadlineExceeded):
+            brief.wait(10)
+        assert min(pauses) >= 0.04
+        node.start()
+        assert ferry.status().tenants[0].leases == len(leases)
 
 
 def test_closing_does_not_wait_for_a_successor_and_leaves_nothing(node, how):

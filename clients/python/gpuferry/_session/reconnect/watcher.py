@@ -18,8 +18,11 @@ from gpuferry.v1.local_pb2 import Request
 
 log = logging.getLogger("gpuferry.reconnect")
 
-# While the daemon is away, the timeouts of queued transfers are looked at this often.
+# While the daemon is away, the timeouts of queued transfers and leases are looked at this often.
 _TICK_SECONDS = 0.02
+# A look goes through all of them and holds the GIL, which the thread that restores regions needs.
+# So with thousands the tick is this long for each, some fifteen times what the look takes.
+_TICK_SECONDS_FOR_EACH = 1e-5
 
 
 class Watcher:
@@ -64,8 +67,12 @@ class Watcher:
 
     def _keep_time_until(self, ready: Callable[[], bool]) -> None:
         connection = self._connection
-        while not (connection.wait_until(ready, _TICK_SECONDS) or self._protocol.lost):
+        while not (connection.wait_until(ready, self._tick()) or self._protocol.lost):
             connection.run(self._protocol.expire_overdue)
+
+    def _tick(self) -> float:
+        timed = len(self._protocol.queued) + len(self._protocol.leases)
+        return max(_TICK_SECONDS, timed * _TICK_SECONDS_FOR_EACH)
 
     def _end(self, error: Error) -> None:
         log.error("the client has ended: %s", str(error))
