@@ -30,14 +30,15 @@ STYLE = {
     **dict.fromkeys(("text.color", "axes.labelcolor", "axes.edgecolor", "grid.color"), TEXT),
     **dict.fromkeys(("xtick.color", "ytick.color"), TEXT),
 }
-OURS = {"color": "#2f81f7", "marker": "o", "linewidth": 2, "zorder": 3}
+OURS = {"color": "#2f81f7", "marker": "o", "linewidth": 1.5}
 CURVES: dict[str, dict[str, Any]] = {
     "gpuferry": {**OURS, "label": "gpuferry"},
-    "prepared": {**OURS, "label": "gpuferry, prepared", "linestyle": "--", "marker": ""},
-    "PyTorch": {"label": "PyTorch", "color": "#e5602b", "marker": "s"},
+    "prepared": {**OURS, "label": "gpuferry, prepared", "dashes": (3, 1.5), "marker": "x"},
+    # Hollow and larger, since on one piece Mooncake's curve lies on top of it.
+    "PyTorch": {"label": "PyTorch", "color": "#e5602b", "marker": "s", "mfc": "none", "ms": 6},
     "NIXL": {"label": "NIXL", "color": "#2da44e", "marker": "^"},
     "Mooncake": {"label": "Mooncake", "color": "#b562d6", "marker": "D"},
-    "bare": {"label": "bare copy", "color": TEXT, "linestyle": ":"},
+    "bare": {"label": "bare copy", "color": TEXT, "dashes": (1, 1.5), "marker": "_"},
 }
 TIMES = {1e-6: "1 us", 1e-5: "10 us", 1e-4: "100 us", 1e-3: "1 ms", 0.01: "10 ms", 0.1: "100 ms"}
 TIMES |= {1: "1 s", 10: "10 s"}
@@ -54,6 +55,8 @@ class Panel(NamedTuple):
     #: The field of a result that goes along the horizontal axis.
     across: str
     ticks: dict[int, str]
+    #: False if its cases differ in more than that field, so that a line would mean nothing.
+    joined: bool = True
 
 
 PANELS = [
@@ -79,7 +82,8 @@ PANELS = [
         "After 20 ms idle",
         lambda it: it["idle"],
         "pieces",
-        {1: "1 x\n4K", 8: "8 x\n32K", 2048: "2,048 x\n32K"},
+        {1: "1 x\n4 KiB", 8: "8 x\n32 KiB", 2048: "2,048 x\n32 KiB"},
+        joined=False,
     ),
 ]
 
@@ -92,7 +96,9 @@ def draw_panel(axes: Any, panel: Panel, results: list[Result]) -> None:
             if it["engine"] == engine and panel.shows(it) and not it["wrong_bytes"]
         )
         if points:
-            axes.plot(*zip(*points, strict=True), **style)
+            (line,) = axes.plot(*zip(*points, strict=True), **style)
+            if not panel.joined:
+                line.set_linestyle("none")
     axes.set(xscale="log", yscale="log", xlim=(min(panel.ticks) / 2, max(panel.ticks) * 2))
     axes.set_xticks(list(panel.ticks), list(panel.ticks.values()), fontsize=8)
     axes.set_yticks(list(TIMES), list(TIMES.values()))
@@ -109,7 +115,7 @@ def main(folder: str | Path = DOCS / "sweep", image: str | Path = DOCS / "benchm
     matplotlib.rcParams.update(STYLE)
     chart = Figure((9.5, 0.8 + 2.5 * len(sweeps)), layout="constrained")
     rows = chart.subplots(
-        len(sweeps), len(PANELS), sharey="row", squeeze=False, width_ratios=[3, 3, 3, 2]
+        len(sweeps), len(PANELS), sharey="row", squeeze=False, width_ratios=[3, 3, 3, 2.8]
     )
     for row, sweep in zip(rows, sweeps, strict=True):
         for axes, panel in zip(row, PANELS, strict=True):
@@ -118,10 +124,10 @@ def main(folder: str | Path = DOCS / "sweep", image: str | Path = DOCS / "benchm
         row[0].set_ylabel(f"{mode}, beside a GEMM" if sweep["gemm"] else mode, fontweight="bold")
     for axes, panel in zip(rows[0], PANELS, strict=True):
         axes.set_title(panel.title)
-    lines = {line.get_label(): line for axes in rows.flat for line in axes.get_lines()}
+    lines = {line.get_label(): line for row in rows for line in row[0].get_lines()}
     chart.legend(lines.values(), lines, loc="outside lower center", ncols=len(lines), frameon=False)
     cards = " and ".join(sorted({sweep["hardware"] for sweep in sweeps}))
-    chart.suptitle(f"Median time of one transfer on {cards}. Lower is faster")
+    chart.suptitle(f"Median time of one transfer on {cards}, on logarithmic axes. Lower is faster")
     # The digest lets a test tell, without matplotlib, whether the chart shows today's sweeps.
     digest = hashlib.sha256(b"".join(contents)).hexdigest()
     metadata = {"Date": None, "Creator": None, "Description": digest}
