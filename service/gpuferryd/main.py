@@ -14,15 +14,19 @@ from collections.abc import Callable
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote
 
 import uvloop
 
+from gpuferry._shared import compact
 from gpuferry._shared.gpu import driver as drivers
 from gpuferry.errors import DeviceError, Error, Unavailable, Unsupported
 from gpuferryd.api import peers
 from gpuferryd.api.dispatch import About, Dispatch
 from gpuferryd.api.grpc.server import GrpcServer
+from gpuferryd.api.leases.calls import LeaseCalls, tell_owner
+from gpuferryd.api.leases.frames import decode_handoff
 from gpuferryd.api.local.run_dir import claimed
 from gpuferryd.api.local.server import LocalServer
 from gpuferryd.api.offers import Offers
@@ -37,6 +41,9 @@ from gpuferryd.config.settings import (
 from gpuferryd.config.tls import Credentials
 from gpuferryd.core.clients.client import Tenant, configured
 from gpuferryd.core.clients.node import Node
+from gpuferryd.core.leases.handoffs import Handoffs
+from gpuferryd.core.leases.holders import Holders
+from gpuferryd.core.leases.owners import LeaseOwners
 from gpuferryd.core.memory.mappings import Mappings
 from gpuferryd.core.memory.registry import Registry
 from gpuferryd.core.memory.tokens import NODE_DIGITS, Tokens
@@ -58,6 +65,8 @@ from gpuferryd.telemetry.metrics import NodeCollector
 from gpuferryd.telemetry.status import Status
 from gpuferryd.transports.link.accepter import Accepter
 from gpuferryd.transports.link.dialer import Dialer
+from gpuferryd.transports.link.leases.holding import LinkHolds
+from gpuferryd.transports.link.leases.owning import follow_holders
 from gpuferryd.transports.link.link import LinkContext
 from gpuferryd.transports.local.transport import LocalTransport
 from gpuferryd.transports.rdma.fabric import RdmaFabric
@@ -146,7 +155,7 @@ async def _serve(settings: Settings, dropped_lines: Callable[[], int]) -> int:
             raise Unsupported(f"require_rdma is set: {rdma.absent}")
         fabrics = rdma, TcpFabric(settings, poller, tls)  # The fastest first.
         names, room_for = (tokens.boot, tokens.address), staging.eager.room_for
-        links = LinkContext(settings, poller, large_messages, tls, *names, fabrics, room_for)
+        links = LinkContext(settings, poller, large_messages, tls, *names, fabrics, room_for, [])
         owner_waits = OwnerWaits(tokens)
         within_node, dialer = LocalTransport(settings, staging), Dialer(links, staging, owner_waits)
 
@@ -163,6 +172,7 @@ async def _serve(settings: Settings, dropped_lines: Callable[[], int]) -> int:
         about = About(report.status, Doctor(settings, rdma, dialer).run, rdma.gpudirect)
         owners = Owners(registry, settings)
         dispatch = Dispatch(node, RegionIo(host), owners, dialer, large_messages, about)
+        _add_features(_Parts(node, dispatch, links, dialer, report))
         if settings.eager_contexts:
             await asyncio.gather(*(gpu.start() for gpu in gpus))
 
@@ -215,6 +225,40 @@ async def _serve(settings: Settings, dropped_lines: Callable[[], int]) -> int:
         if lost:
             await asyncio.sleep(_LINGER_SECONDS)
     return os.EX_SOFTWARE if lost else os.EX_OK
+
+
+class _Parts(NamedTuple):
+    """What features are plugged into."""
+
+    node: Node
+    dispatch: Dispatch
+    links: LinkContext
+    dialer: Dialer
+    report: Status
+
+
+def _add_features(parts: _Parts) -> None:
+    """All that a put or a get can do without. Nothing but this file imports these features."""
+    leases = _add_leases(parts)
+    parts.dispatch.tokens.restore_lease = leases.restore
+
+
+def _add_leases(parts: _Parts) -> LeaseCalls:
+    node, dispatch, links, dialer, report = parts
+    tokens, transfers = node.registry.tokens, node.transfers
+    link_holds, lease_owners = LinkHolds(dialer), LeaseOwners(tokens, transfers, tell_owner)
+    tokens.guard = holders = Holders(node, link_holds)
+    node.on_detach.append(holders.client_ended)
+    links.on_link.extend([partial(link_holds.watch, holders.forget), partial(follow_holders, node)])
+    leases = LeaseCalls(node, lease_owners, holders)
+    dispatch.methods.update(lease=leases.lease, hold=leases.hold)
+    dispatch.divert("wait", "lease", leases.wait)
+    dispatch.divert("cancel", "lease", leases.cancel)
+    hand_off = partial(decode_handoff, Handoffs(tokens, transfers))
+    dispatch.frame_kinds.update({compact.UNOPENED: hand_off, compact.UNOPENED + 1: hand_off})
+    dispatch.offered.leases = True
+    report.client_counts["leases"] = lease_owners.count
+    return leases
 
 
 def _bind(

@@ -30,7 +30,7 @@ from gpuferryd import main
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.clients.client import Outbox
 from gpuferryd.core.leases.lease import LeaseTerms
-from gpuferryd.core.leases.owners import checked
+from gpuferryd.core.leases.owners import _Owned, checked
 from gpuferryd.core.memory.tokens import Rights
 from gpuferryd.core.planning.selection import Selection
 from gpuferryd.core.planning.views import Positions
@@ -66,12 +66,15 @@ class Daemon(logging.Handler):
             main._find_gpus = mock.Mock(return_value=([], "this daemon uses none"))
         main.Dialer._peer = mock.Mock(side_effect=Unavailable("this daemon does not dial"))
         main.Doctor.run = mock.AsyncMock(return_value=ferry_pb2.DiagnoseResponse())
-        with mock.patch.object(main, "Status", wraps=main.Status) as report:
+        with (
+            mock.patch.object(main, "Status", wraps=main.Status) as report,
+            mock.patch.object(main, "LeaseCalls", wraps=main.LeaseCalls) as leases,
+        ):
             self.serving = asyncio.create_task(main._serve(settings, int))
             while not report.called:
                 await asyncio.sleep(0.01)
         self.node, _, _, self.accepter, _ = report.call_args.args
-        self.registry = self.node.registry
+        self.registry, self.leases = self.node.registry, leases.call_args.args[1]
         self.registry.tokens.boot = "000000000000"
         self.owner = self.node.attach("", b"", self.node.tenants["default"], Outbox())
         self.bystander = (await self.allocate(BYSTANDER)).own.shape.parts[0]
@@ -86,13 +89,13 @@ class Daemon(logging.Handler):
         region, leased = await self.allocate(3), await self.allocate(4)
         rows = Selection(4, "", None, [Positions(np.array([4, 1]))])
         terms = checked(leased.own.shape, LeaseTerms(rows, True, 2, 60), CheckBudget())
-        self.registry.tokens._lease_numbers = itertools.count(1)
-        self.owner.lease_ends.clear()
+        self.leases._lease_tokens._serials = itertools.count(1)
+        self.owner.state(_Owned).ends.clear()
         with mock.patch("secrets.token_urlsafe", return_value="t" * 24):
             self.registry.tokens.share(
                 region, self.owner.budgets.tokens, Rights(True, True, 60), None
             )
-            assert self.node.leases.grant(self.owner, 1, terms, b"") == LEASE
+            assert self.leases.grant(self.owner, 1, terms, b"") == LEASE
         self.registry._numbers = (number for number in itertools.count(1) if number not in (3, 4))
         async with asyncio.timeout(20):
             await conversation

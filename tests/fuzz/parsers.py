@@ -23,6 +23,7 @@ from gpuferry.v1.local_pb2 import Request
 from gpuferryd.api.offers import decode_steps
 from gpuferryd.api.transfers import decode_sides
 from gpuferryd.config.settings import Settings
+from gpuferryd.core.leases.tokens import is_for_one_transfer
 from gpuferryd.core.memory import tokens
 from gpuferryd.core.memory.device import Mapping
 from gpuferryd.core.memory.regions import Part, RegionShape
@@ -85,9 +86,9 @@ def token(data):
     """The quick looks at a token agree with its fields."""
     with suppress(UnicodeError):
         leased = is_lease(text := data.decode())
-        region = tokens._parse(text)[2]
+        region = tokens.parse(text)[2]
         assert leased == (len(region) == 20 and region[0] == "2")
-        assert not leased or tokens.is_for_one_transfer(text) == (region[5] == "1")
+        assert not leased or is_for_one_transfer(text) == (region[5] == "1")
         assert 0 <= tokens.owner_of(text)[1] < 10_000
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import importlib.metadata
-import math
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -10,12 +9,12 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from google.protobuf.message import Message
 
-from gpuferry.errors import AccessDenied, Cancelled, InvalidRequest, NotFound
+from gpuferry.errors import AccessDenied, Cancelled, InvalidRequest, NotFound, Unsupported
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import local_pb2
-from gpuferryd.api.durations import seconds_in
+from gpuferryd.api.durations import seconds_in, within
+from gpuferryd.api.frame_kinds import optional_kinds
 from gpuferryd.api.kept import KeptCalls
-from gpuferryd.api.leases import LeaseCalls
 from gpuferryd.api.listing import list_regions, list_transfers
 from gpuferryd.api.news import write_outcome
 from gpuferryd.api.regions import decode_allocation, decode_registration, encode_parts
@@ -67,22 +66,31 @@ class Dispatch:
         self.large_messages, self.about = large_messages, about
         self.transfers = TransferCalls(node)
         self._registry, self._region_io = node.registry, region_io
-        self._leases = leases = LeaseCalls(node)
-        self._lease, self._hold = leases.lease, leases.hold
-        tokens = TokenCalls(node, dialer, leases)
+        self.tokens = tokens = TokenCalls(node, dialer)
         self._share, self._revoke, self._restore = tokens.share, tokens.revoke, tokens.restore
         self._open, self._notify = tokens.open, tokens.notify
         self.kept = kept = KeptCalls(node)
         self._keep, self._kept, self._drop = kept.keep, kept.kept, kept.drop
         self._version = importlib.metadata.version("gpuferry")
         calls = local_pb2.Request.DESCRIPTOR.oneofs_by_name["call"].fields
-        #: By the name of their field in the local socket's envelope.
+        #: By the name of their field in the local socket's envelope. Features add theirs.
         self.methods: dict[str, Method] = {
-            call.name: getattr(self, f"_{call.name}")
+            call.name: getattr(self, f"_{call.name}", _refuse)
             for call in calls
             # These concern the connection itself, so the carrier handles them.
             if call.name not in ("attach", "deposit", "serve", "served", "share_ring", "fetch")
         }
+        #: What each client is told of the features that have been added.
+        self.offered = pb.Welcome()
+        #: What decodes the compact frames that are not the data path's own.
+        self.frame_kinds = optional_kinds()
+
+    def divert(self, name: str, field: str, method: Method) -> None:
+        """Have `method` serve those requests of one call in which that field is set."""
+        usual = self.methods[name]
+        self.methods[name] = lambda client, it: (method if getattr(it, field) else usual)(
+            client, it
+        )
 
     def attach(self, request: pb.AttachRequest, tenant: Tenant, outbox: Outbox) -> Client:
         given, identity = request.identity, None
@@ -110,10 +118,10 @@ class Dispatch:
             takes_gpu_slots=True,
             restores=True,
             keeps=True,
-            leases=True,
             files=True,
             address=self._registry.tokens.address,
         )
+        welcome.MergeFrom(self.offered)
         return pb.AttachResponse(welcome=welcome)
 
     def _to_the_end(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
@@ -192,12 +200,9 @@ class Dispatch:
         if (transfer := client.running(request.id)) and transfer.preconditions:
             transfer.preconditions.start()
 
-    def _cancel(self, client: Client, request: pb.CancelRequest) -> Awaitable[None] | None:
-        if request.lease:
-            return self._leases.cancel(client, request.lease)
+    def _cancel(self, client: Client, request: pb.CancelRequest) -> None:
         if transfer := client.running(request.id):
             transfer.stop(Cancelled("the transfer was cancelled"))
-        return None
 
     def _signal_end(self, client: Client, request: local_pb2.SignalEndRequest) -> None:
         client.check_alive()
@@ -221,13 +226,10 @@ class Dispatch:
     async def _wait(self, client: Client, request: pb.WaitRequest) -> Result:
         response = pb.WaitResponse()
         with suppress(TimeoutError):
-            async with _within(request):
-                if request.lease:
-                    response.outcome.CopyFrom(await self._leases.outcome(client, request.lease))
-                else:
-                    outcome = await client.ended(request.id)
-                    write_outcome(response.outcome, request.id, outcome, client.outbox)
-        if not request.lease and (running := client.transfers.get(request.id)):
+            async with within(request):
+                outcome = await client.ended(request.id)
+                write_outcome(response.outcome, request.id, outcome, client.outbox)
+        if running := client.transfers.get(request.id):
             response.moved, response.nbytes = min(running.moved, running.nbytes), running.nbytes
         return response
 
@@ -236,7 +238,7 @@ class Dispatch:
             raise InvalidRequest("this client's notifications come on its attach stream")
         response = pb.ReceiveResponse()
         with suppress(TimeoutError):
-            async with _within(request):
+            async with within(request):
                 response.payload = await client.region(request.region).mailbox.receive()
         return response
 
@@ -273,13 +275,12 @@ class Dispatch:
         return self._to_the_end(self.about.diagnose(request.peer))
 
 
+def _refuse(client: Client, request: Message) -> None:
+    raise Unsupported("this daemon has no such call")
+
+
 async def _with_bundle(
     take: Callable[[Client, Sequence[int]], Awaitable[None]], client: Client, bundle: int
 ) -> None:
     with ExitStack() as stack:
         await take(client, client.take_bundle(bundle, stack))
-
-
-def _within(request: pb.WaitRequest | pb.ReceiveRequest) -> asyncio.Timeout:
-    seconds = seconds_in(request, "timeout")
-    return asyncio.timeout(seconds if seconds < math.inf else None)

@@ -23,32 +23,27 @@ class News(Outbox):
 
     def tell_outcome(self, number: int, outcome: Outcome, alone: bool) -> None:
         if self.pushes:
-            write_outcome(self._news().outcomes.add(), number, outcome, self)
+            write_outcome(self.next_message().outcomes.add(), number, outcome, self)
 
     def tell_notification(self, region: int, payload: bytes) -> None:
-        self._news().notifications.add(region=region, payload=payload)
+        self.next_message().notifications.add(region=region, payload=payload)
         self.flush()  # At once, so that it is there before its sender learns of success.
 
-    def tell_lease(self, number: int, succeeded: int, ended: bool, error: Error | None) -> None:
-        if self.pushes:
-            failure = errors.encode(error) if error else None
-            self._news().leases.add(id=number, succeeded=succeeded, ended=ended, error=failure)
-            self.flush()  # As for a notification.
-
     def tell_answer(self, number: int, error: Error | None) -> None:
-        self._news().answers.add(id=number, error=errors.encode(error) if error else None)
+        self.next_message().answers.add(id=number, error=errors.encode(error) if error else None)
 
     def tell_name_ended(self, serial: int) -> None:
-        self._news().ended_names.append(serial)
+        self.next_message().ended_names.append(serial)
         self.flush()  # At once, so that it holds even if the daemon is killed next.
 
     def tell_farewell(self, reason: Error, exiting: bool) -> None:
-        self._news().farewell.CopyFrom(errors.encode(reason))
-        self._news().exiting = exiting and reason.not_started
+        self.next_message().farewell.CopyFrom(errors.encode(reason))
+        self.next_message().exiting = exiting and reason.not_started
         self.flush()
         self._send = lambda _: None  # The carrier refers to the client, and the client to us.
 
-    def _news(self) -> pb.AttachResponse:
+    def next_message(self) -> pb.AttachResponse:
+        """To add to. It leaves at `flush`, or after this pass of the loop."""
         if self._message is None:
             self._message = Response()
             self._poller.defer(self.flush)

@@ -13,8 +13,6 @@ from gpuferryd.api.selections import SelectionDecoder
 from gpuferryd.api.transfers import checked_priority
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.clients.node import Node
-from gpuferryd.core.leases.holders import LeaseNews
-from gpuferryd.core.leases.remote_holders import RemoteHolders
 from gpuferryd.core.memory.device import INLINE_BYTES
 from gpuferryd.core.planning.expected import Alike, Expected
 from gpuferryd.core.planning.indexed import Indexed
@@ -24,7 +22,6 @@ from gpuferryd.core.transfers.peer_submission import OfferTemplate, PeerTransfer
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.checks import CheckBudget
 from gpuferryd.runtime.failures import as_error
-from gpuferryd.transports.link import lease_news
 from gpuferryd.transports.link.compact import OFFER, SUCCEEDED
 from gpuferryd.transports.link.eager import EAGER, EagerTarget
 from gpuferryd.transports.link.given_grants import GivenGrants
@@ -55,24 +52,17 @@ class Offers:
         self._all_transfers, self._given = node.transfers, GivenGrants(link, staging)
         #: By all that a compact offer says but its number, its client and its values.
         self._templates: dict[object, _Known] = {}
-        self._holders = RemoteHolders(node.registry.tokens, self._tell_lease)
+        link.handlers["forget"] = self._forget
 
     def close(self) -> None:
         self._transfers.close()
-        self._holders.close(None if self._all_transfers.refusal else self._link.lost)
-
-    def hear_lease(self, news: LeaseNews) -> None:
-        self._holders.hear(news, self._link.name)
-
-    def _tell_lease(self, news: LeaseNews) -> None:
-        self._link.send_soon(lease_news.encode(news))
 
     def _about(self, putting: bool) -> About:
         return About(putting, peer=self._link.name, served=True)
 
-    def forget(self, plan: int) -> None:
+    def _forget(self, message: pb.PeerMessage) -> None:
         self._templates.clear()
-        self._transfers.forget(plan)
+        self._transfers.forget(message.forget)
 
     def offered(self, message: pb.PeerMessage, payload: Payload) -> None:
         """Whatever happens the transfer ends, and its target then sends the verdict."""

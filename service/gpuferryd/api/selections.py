@@ -1,4 +1,4 @@
-"""Decode selections, whether they come in a transfer, a lease or an offer."""
+"""Decode selections, whether they come in a client's call or in an offer."""
 
 from collections.abc import Iterable, Sequence
 

@@ -9,11 +9,10 @@ from gpuferry._shared.framing import MOST_RESTORED
 from gpuferry.errors import Error, InvalidRequest
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferryd.api.durations import seconds_in
-from gpuferryd.api.leases import LeaseCalls
 from gpuferryd.api.regions import encode_access
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.clients.node import Node
-from gpuferryd.core.memory.tokens import OwnerAway, Rights, is_lease
+from gpuferryd.core.memory.tokens import OwnerAway, Rights
 from gpuferryd.runtime.checks import CheckBudget
 from gpuferryd.transports.link.dialer import Dialer
 
@@ -23,8 +22,9 @@ T = TypeVar("T")
 class TokenCalls:
     """Share, Revoke, Restore, Open and Notify, as `Dispatch` wants them. It owns no state."""
 
-    def __init__(self, node: Node, dialer: Dialer, leases: LeaseCalls) -> None:
-        self._node, self._dialer, self._leases = node, dialer, leases
+    def __init__(self, node: Node, dialer: Dialer) -> None:
+        self._node, self._dialer = node, dialer
+        self.restore_lease: Callable[[Client, pb.RestoredToken, CheckBudget], None]
         self._tokens, self._transfers = node.registry.tokens, node.transfers
 
     def share(self, client: Client, request: pb.ShareRequest) -> pb.ShareResponse:
@@ -53,7 +53,7 @@ class TokenCalls:
         checks = CheckBudget(limit=math.inf)  # Later calls count on these, and so must wait.
         for it in request.tokens:
             if it.HasField("lease"):
-                self._leases.restore(client, it, checks)
+                self.restore_lease(client, it, checks)
             elif region := client.regions.get(it.share.region):  # Unless it has been closed since.
                 tokens.restore(it.token, region, budget, _rights(it.share), identity)
         if not request.more:
@@ -64,8 +64,8 @@ class TokenCalls:
     def open(
         self, client: Client, request: pb.OpenRequest
     ) -> pb.OpenResponse | Awaitable[pb.OpenResponse]:
-        if is_lease(token := request.token):
-            self._transfers.holders.hold(client, token)
+        if self._tokens.guard.covers(token := request.token):
+            self._tokens.guard.opened(client, token)
         if address := self._transfers.remote_address(client, token):
             return self._open_remote(client, address, token)
         return self._now_or_once_back(client, lambda: encode_access(self._tokens.find(token)))

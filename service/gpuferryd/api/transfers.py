@@ -18,8 +18,8 @@ from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.checks import CheckBudget, TooLong
 from gpuferryd.runtime.failures import as_error
 
-# The loop looks for leases among so many selections of a refused request, which may have millions.
-_MOST_LEASES_TOLD = 1024
+# The loop reads the tokens of so many selections of a refused request, which may have millions.
+_MOST_TOKENS_TOLD = 1024
 
 #: The selections of a request's two sides.
 _Sides = tuple[list[Selection], list[Selection]]
@@ -29,7 +29,11 @@ class TransferCalls:
     """Put, Get and Prepare, for every carrier. A refusal is raised, and is a transfer's outcome."""
 
     def __init__(self, node: Node) -> None:
-        self._settings, self._poller = node.settings, node.poller
+        self._settings, self._poller, self._tokens = (
+            node.settings,
+            node.poller,
+            node.registry.tokens,
+        )
         self._transfers, self._prepared = node.transfers, node.prepared
         self._max_in_flight, self._detach = node.settings.max_in_flight, node.detach
 
@@ -67,11 +71,11 @@ class TransferCalls:
         return None
 
     def _end_refused(self, transfer: Transfer, message: pb.Transfer, error: Error) -> None:
-        """A request that cannot be decoded has not reached its leases, so they are told here."""
+        """A request that cannot be decoded has not reached the guard, so that is told here."""
         transfer.end(error)
         theirs = message.destinations if transfer.about.putting else message.sources
-        tokens = message.piece.token, *(it.token for it in theirs[:_MOST_LEASES_TOLD])
-        self._transfers.holders.refused(transfer.client, tokens, error)
+        tokens = message.piece.token, *(it.token for it in theirs[:_MOST_TOKENS_TOLD])
+        self._tokens.guard.refused(transfer.client, tokens, error)
 
     @staticmethod
     def refuse(client: Client, number: int, error: Error) -> None:

@@ -3,11 +3,13 @@
 import importlib.metadata
 import os
 from collections import defaultdict
+from collections.abc import Callable
 from time import monotonic, perf_counter
+from typing import Any
 
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferryd.config.settings import DEFAULT_TENANT
-from gpuferryd.core.clients.client import Tenant
+from gpuferryd.core.clients.client import Client, Tenant
 from gpuferryd.core.clients.node import Node
 from gpuferryd.core.memory.device import GpuState
 from gpuferryd.core.transfers.about import ClientRecord
@@ -29,6 +31,8 @@ class Status:
         self._node, self._staging, self._dialer, self._accepter = node, staging, dialer, accepter
         self._version, self._started = importlib.metadata.version("gpuferry"), monotonic()
         self.metrics_url = self.api_address = ""
+        #: By the name of a field of `ClientStatus`, what a feature counts for it.
+        self.client_counts: dict[str, Callable[[Client], Any]] = {}
 
     def status(self, viewer: Tenant) -> pb.StatusResponse:
         node, registry, dialer = self._node, self._node.registry, self._dialer
@@ -52,7 +56,7 @@ class Status:
                 serving=len(ages[client.record]),
                 serving_seconds=max(ages[client.record], default=0),
                 served_errors=client.record.served_errors,
-                leases=len(client.leases),
+                **{field: count(client) for field, count in self.client_counts.items()},
             )
             for client in node.clients.values()
             if viewer.sees(client.tenant)

@@ -14,18 +14,17 @@ from gpuferry._shared.compact import (
     INDEXED,
     NOTIFYING,
     PREPARED,
-    UNOPENED,
     Bytes,
 )
 from gpuferry.errors import InvalidRequest, LimitExceeded, again
 from gpuferry.v1 import local_pb2 as pb
+from gpuferryd.api.dispatch import Dispatch
+from gpuferryd.api.frame_kinds import Unpack
 from gpuferryd.api.local.connection import Connection
 from gpuferryd.api.local.early import EarlyLaunches, TemplateStarter
 from gpuferryd.api.local.news import LocalNews
 from gpuferryd.api.local.replays import Replays
 from gpuferryd.core.clients.client import Client
-from gpuferryd.core.clients.node import Node
-from gpuferryd.core.leases.handoffs import Handoffs
 from gpuferryd.core.memory.device import INLINE_PIECES
 from gpuferryd.core.planning.indexed import FEW_INDICES, Indexed
 from gpuferryd.core.transfers.about import About
@@ -37,8 +36,6 @@ GARBAGE = "a frame is not a gpuferry.v1.Request"
 
 #: A frame's description, and its length.
 _Key: TypeAlias = tuple[bytes, int]
-#: Takes a frame and the position of its values, and returns those.
-_Unpack: TypeAlias = Callable[[Any, int], Sequence[Any]]
 
 _head, _HEAD_BYTES = compact.DESCRIBED_HEAD.unpack_from, compact.DESCRIBED_HEAD.size
 _NO_VALUES = struct.Struct("")
@@ -55,21 +52,21 @@ class CompactFrames:
 
     def __init__(
         self,
-        node: Node,
+        dispatch: Dispatch,
         client: Client,
         news: LocalNews,
         connection: Connection,
         serve_request: Callable[[pb.Request], object],
     ) -> None:
         """`serve_request` takes a frame that needs the general way, as protobuf."""
+        node, self._kinds = dispatch.node, dispatch.frame_kinds
         self._transfers, self._prepared = node.transfers, node.prepared
         self._shortcuts, self._serve_request = node.shortcuts, serve_request
-        self._handoffs = node.handoffs
         self._client, self._news, self._connection = client, news, connection
         self._early = EarlyLaunches(node.transfers, client, news)
         self._replays = Replays(node.poller, client, connection, self._early)
         #: For the latest kinds of frame.
-        self._templates: dict[_Key, tuple[_Unpack, Template, About]] = {}
+        self._templates: dict[_Key, tuple[Unpack, Template, About]] = {}
         #: Their keys, the oldest first. Many pieces must not crowd the costlier templates out.
         self._indexed_keys, self._other_keys = deque[_Key](), deque[_Key]()
         #: Each transfer is made while the one before it runs, so that its launch need not wait.
@@ -125,7 +122,7 @@ class CompactFrames:
             raise struct.error("its description does not fit")
         what, shortcuts, transfers = description[0], self._shortcuts, self._transfers
         transfer.about = About(what & 1 == 1)
-        unpack: _Unpack
+        unpack: Unpack
         values: Sequence[Any]
         make: Callable[[], Template | None]
         general: Callable[[], None]
@@ -149,16 +146,16 @@ class CompactFrames:
             _, _, sides = _decode_indexed(description, arrays, 0)
             transfers.start_indexed(transfer, what != NOTIFYING, *sides)
             return
-        elif what & ~1 == UNOPENED:
-            unpack, hand_off = _decode_unopened(description, length - at, self._handoffs)
-            self._remember(key, unpack, hand_off, transfer.about)
-            hand_off(transfer, unpack(frame, at))
-            return
         elif what == PREPARED and length == at:
             number = compact.PREPARED_FIELDS.unpack_from(description)[1]
             start = self._replays.recording(number, self._prepared.template(number))
             self._remember(key, _NO_VALUES.unpack_from, start, About())
             start(transfer, ())
+            return
+        elif what != PREPARED and (decode := self._kinds.get(what)):
+            unpack, start = decode(self._client, description, length - at)
+            self._remember(key, unpack, start, transfer.about)
+            start(transfer, unpack(frame, at))
             return
         else:
             raise struct.error("there is no such kind")
@@ -169,7 +166,7 @@ class CompactFrames:
         transfer.route = None
         general()
 
-    def _remember(self, key: _Key, unpack: _Unpack, template: Template, about: About) -> None:
+    def _remember(self, key: _Key, unpack: Unpack, template: Template, about: About) -> None:
         indexed = key[0][0] >= INDEXED
         (keys := self._indexed_keys if indexed else self._other_keys).append(key)
         if len(keys) > (_MOST_INDEXED if indexed else _MOST_OTHERS):
@@ -219,14 +216,14 @@ def _older_piece(frame: bytes) -> tuple[bool, Sequence[int], str]:
 
 def _decode_indexed(
     description: bytes, frame: Bytes, at: int
-) -> tuple[_Unpack, Sequence[Any], tuple[Indexed, Indexed]]:
+) -> tuple[Unpack, Sequence[Any], tuple[Indexed, Indexed]]:
     """What unpacks the arrays of such a frame, this one's arrays, and its two sides."""
     ours, theirs = compact.read_indexed(description)
     width, other_width = ours.width, theirs.width
     count, extra = divmod(len(frame) - at, width + other_width)
     if extra or count > MOST_INDICES:
         raise struct.error("its index arrays do not fit")
-    unpack: _Unpack = partial(_two_views, count * width)
+    unpack: Unpack = partial(_two_views, count * width)
     if count <= _SHORT_ARRAY:
         unpack = struct.Struct(f"{count * width}s{count * other_width}s").unpack_from
     values = near, far = unpack(frame, at)
@@ -235,23 +232,6 @@ def _decode_indexed(
         Indexed(theirs.region, theirs.token, theirs.form, bytes(far), other_width),
     )
     return unpack, values, sides
-
-
-def _decode_unopened(description: bytes, size: int, handoffs: Handoffs) -> tuple[_Unpack, Template]:
-    """For frames whose values, an index array and then a token, have `size` bytes."""
-    (region, _, form, width), token_size = compact.read_unopened(description)
-    count, extra = divmod(size - token_size, width)
-    if extra or not 0 <= count <= MOST_INDICES:
-        raise struct.error("its index array does not fit")
-    putting = description[0] != UNOPENED
-
-    def start(transfer: Transfer, values: Sequence[bytes]) -> bool:
-        transfer.about = About(putting)  # Each lease may be on another node.
-        ours = Indexed(region, "", form, values[0], width)
-        handoffs.start(transfer, putting, ours, values[1].decode())
-        return True
-
-    return struct.Struct(f"{count * width}s{token_size}s").unpack_from, start
 
 
 def _two_views(first_size: int, frame: Bytes, at: int) -> tuple[memoryview, memoryview]:

@@ -165,7 +165,9 @@ class Session:
         news = LocalNews(self._poller, attach.push, self.connection)
         self._client = self._dispatch.attach(attach, self._tenant, news)
         self._news = news
-        self._compact = CompactFrames(self._node, self._client, news, self.connection, self._serve)
+        self._compact = CompactFrames(
+            self._dispatch, self._client, news, self.connection, self._serve
+        )
         self.connection.greeted(self._node.settings.max_message_bytes)
         welcome = self._dispatch.welcome(self._client).SerializeToString()
         with ExitStack() as stack:

@@ -6,7 +6,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from gpuferry._shared.framing import close_all
 from gpuferry.errors import Error, InvalidRequest, NotFound, again
@@ -24,10 +24,10 @@ from gpuferryd.core.transfers.transfer import UNREPORTED, Outcome, Route, Transf
 from gpuferryd.runtime.budgets import Budget, Budgets
 
 if TYPE_CHECKING:
-    from gpuferryd.core.leases.holders import Hold
-    from gpuferryd.core.leases.lease import Lease
     from gpuferryd.core.memory.regions import RegionShape
     from gpuferryd.core.transfers.prepared import Prepared, Unplanned
+
+T = TypeVar("T")
 
 # A client with an identity gets random numbers for its regions and prepared transfers. It keeps
 # them across restarts, and no daemon gives it one of them again, even long after it was closed.
@@ -88,9 +88,6 @@ class Outbox:
 
     def tell_notification(self, region: int, payload: bytes) -> None: ...
 
-    def tell_lease(self, number: int, succeeded: int, ended: bool, error: Error | None) -> None:
-        """One of its leases has ended, or has had another success."""
-
     def tell_answer(self, number: int, error: Error | None) -> None:
         """A call has ended, which the client has given this number."""
 
@@ -115,13 +112,48 @@ class Client:
 
     # Without slots, Python is slower to reach the fields of an object that has over thirty.
     __slots__ = (
-        "__weakref__", "_bundles", "_history", "_list_ordinary", "_max_in_flight",
-        "_most_remembered", "_remembered", "_slow_seconds", "_waiting_for_room", "alias", "budgets",
-        "call_timeout", "calls", "check_turn", "closing", "counters", "ending", "farewell",
-        "fingerprints", "flows", "former_addresses", "heard", "held", "holds", "identity",
-        "lease_ends", "leases", "moved", "name", "number", "on_this_machine", "outbox", "outcomes",
-        "prepared", "record", "regions", "remote_parts", "remote_shapes", "secret", "served_device",
-        "signals", "tenant", "transfers", "unplanned",
+        "__weakref__",
+        "_bundles",
+        "_history",
+        "_list_ordinary",
+        "_max_in_flight",
+        "_most_remembered",
+        "_remembered",
+        "_slow_seconds",
+        "_states",
+        "_waiting_for_room",
+        "alias",
+        "budgets",
+        "call_timeout",
+        "calls",
+        "check_turn",
+        "closing",
+        "counters",
+        "ending",
+        "farewell",
+        "fingerprints",
+        "flows",
+        "former_addresses",
+        "heard",
+        "held",
+        "identity",
+        "moved",
+        "name",
+        "number",
+        "on_this_machine",
+        "outbox",
+        "outcomes",
+        "prepared",
+        "record",
+        "regions",
+        "remote_parts",
+        "remote_shapes",
+        "secret",
+        "served_device",
+        "signals",
+        "tenant",
+        "transfers",
+        "unplanned",
     )  # fmt: skip
 
     def __init__(
@@ -160,11 +192,6 @@ class Client:
         #: Of regions on other nodes that it has opened, oldest first.
         self.remote_shapes: OrderedDict[str, RegionShape] = OrderedDict()
         self.remote_parts = 0
-        #: Its leases that have not ended, and how the latest others have, by their ids.
-        self.leases: dict[int, Lease] = {}
-        self.lease_ends: OrderedDict[int, Error | None] = OrderedDict()
-        #: By token, the leases that it has opened or used, oldest first.
-        self.holds: OrderedDict[str, Hold] = OrderedDict()
         #: Those that are running, and the outcomes of the latest that have ended.
         self.transfers: dict[int, Transfer] = {}
         self.outcomes: dict[int, Outcome] = {}
@@ -193,6 +220,14 @@ class Client:
         # A remote client's outcomes go to its own daemon, so nobody can ask for them here.
         self._most_remembered = 2 * settings.max_in_flight if number else 0
         self._bundles: dict[int, list[int]] = {}
+        self._states: dict[object, Any] = {}
+
+    def state(self, kind: Callable[[], T]) -> T:
+        """What a feature keeps for this client. It is made at its first use."""
+        found: T | None = self._states.get(kind)
+        if found is None:
+            found = self._states[kind] = kind()
+        return found
 
     def check_alive(self) -> None:
         if self.farewell:

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
 
@@ -20,8 +20,6 @@ from gpuferry.errors import (
 )
 from gpuferryd.config.settings import DEFAULT_TENANT, Settings
 from gpuferryd.core.clients.client import Client, Outbox, Tenant
-from gpuferryd.core.leases.handoffs import Handoffs
-from gpuferryd.core.leases.owners import LeaseOwners
 from gpuferryd.core.memory.identities import Identity
 from gpuferryd.core.memory.kept import KeptRegions
 from gpuferryd.core.memory.registry import Registry
@@ -76,11 +74,11 @@ class Node:
         self.settings, self.poller = settings, poller
         self.tenants, self.registry, self.transfers = tenants, registry, transfers
         self.kept = KeptRegions(poller, registry)
-        self.leases = LeaseOwners(registry.tokens, transfers)
         self.history = History(settings, registry.tokens.boot, tenants)
         self.prepared = PreparedTransfers(poller, registry.tokens, transfers)
         self.shortcuts = Shortcuts(registry.tokens, transfers)
-        self.handoffs = Handoffs(registry.tokens, transfers)
+        #: Each is called as a client ends, with the reason, before its transfers are stopped.
+        self.on_detach: list[Callable[[Client, Error], None]] = []
         #: By secret.
         self.clients: dict[str, Client] = {}
         #: Each holds the transfers and budgets of a client on another node.
@@ -151,7 +149,8 @@ class Node:
         """Stop everything of a client's now. The task ends when all of it is released."""
         if client.ending is None:
             client.farewell = reason
-            self.transfers.holders.client_ended(client, reason)
+            for observer in self.on_detach:
+                observer(client, reason)
             for transfer in *client.transfers.values(), *client.calls:
                 transfer.stop(reason)
             # Others are not told the client's own reason, unless the whole daemon is going.
@@ -203,6 +202,6 @@ class Node:
         self._identities.exiting = True
         # All that had begun has been stopped with `reason`, and is answered before the farewell.
         farewell = before_start(reason)
-        # Those that will not be back go first, so that the owners of their leases still hear it.
+        # Those that will not be back go first, so that the others still hear of their end.
         clients = sorted(self.clients.values(), key=lambda client: client.identity is not None)
         await asyncio.gather(*[self.detach(client, farewell) for client in clients])

@@ -3,9 +3,10 @@
 Whatever is unusual or wrong takes the general way, which runs it or words its refusal.
 """
 
+from gpuferry._shared.tokens import is_lease
 from gpuferryd.core.leases.lease import Lease
 from gpuferryd.core.memory.regions import Access
-from gpuferryd.core.memory.tokens import Tokens, is_lease
+from gpuferryd.core.memory.tokens import Tokens
 from gpuferryd.core.planning.indexed import Indexed
 from gpuferryd.core.planning.plan import Plan
 from gpuferryd.core.planning.selection import Selection
@@ -30,7 +31,7 @@ class Handoffs:
     def _start_quickly(self, transfer: Transfer, putting: bool, ours: Indexed, token: str) -> bool:
         if not (region := transfer.client.regions.get(ours.region)):
             return False
-        if isinstance(lease := self._tokens.leases.get(token), Lease):
+        if isinstance(lease := self._tokens.guarded.get(token), Lease):
             return self._start_within(transfer, putting, region.own, ours, lease)
         return is_lease(token) and self._start_remote(transfer, putting, region.own, ours, token)
 
@@ -46,7 +47,7 @@ class Handoffs:
         source, destination = (side, leased) if putting else (leased, side)
         if not transfers.indexed.match(source, destination):
             return False
-        transfers.holders.use(transfer, (lease.token,))
+        self._tokens.guard.used(transfer, (lease.token,))
         transfer.use((own, self._tokens.allowing(lease.token, putting, transfer)))
         note_size(transfer, plan := Plan(source, destination))
         transfers.run(transfer, transfers.local, plan)
@@ -60,7 +61,7 @@ class Handoffs:
             return False
         if not (plan := transfers.unopened.indexed_plan(address, putting, own.shape, ours, theirs)):
             return False
-        transfers.holders.use(transfer, (token,))
+        self._tokens.guard.used(transfer, (token,))
         transfers.check_remote(transfer, (own,), address)
         note_size(transfer, plan)
         transfers.run(transfer, transfers.network, plan)

@@ -5,21 +5,23 @@ The lease may be on this node or on another, and its owner may be on its way bac
 
 import enum
 import logging
-from collections import Counter
+from abc import ABC, abstractmethod
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+from gpuferry._shared.tokens import is_lease
 from gpuferry.errors import Cancelled, Error, Unavailable, again
 from gpuferryd.core.clients.client import Client, Tenant
+from gpuferryd.core.clients.node import Node
 from gpuferryd.core.leases.lease import Lease, dead_token, failure_of_transfer
-from gpuferryd.core.memory.tokens import OwnerAway, Tokens, is_for_one_transfer, is_lease
-from gpuferryd.core.transfers.owner_waits import OwnerWaits
+from gpuferryd.core.leases.tokens import is_for_one_transfer
+from gpuferryd.core.memory.guard import Guard
+from gpuferryd.core.memory.tokens import OwnerAway
 from gpuferryd.core.transfers.transfer import UNREPORTED, Outcome, Transfer
-from gpuferryd.core.transfers.transport import Network
-from gpuferryd.runtime.poller import Poller
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +48,18 @@ class LeaseNews(NamedTuple):
     error: Error | None = None
 
 
+class LeaseNetwork(ABC):
+    """Takes news to the daemons of other nodes' leases."""
+
+    @abstractmethod
+    def tell(self, address: str, news: LeaseNews) -> bool:
+        """Returns False, having done nothing, if that has to wait for a link or for the owner."""
+
+    @abstractmethod
+    async def tell_once_linked(self, call: Transfer, address: str, news: LeaseNews) -> None:
+        """`tell` after that wait."""
+
+
 @dataclass(slots=True)
 class Hold:
     """One client's use of one lease."""
@@ -58,36 +72,47 @@ class Hold:
     failure: Error | None = None
 
 
-class Holders:
-    """Fills and bounds each client's `holds`. One goes when its lease or its client ends."""
+class _Holds(OrderedDict[str, Hold]):
+    """By token, the leases that one client has opened or used, oldest first."""
 
-    def __init__(self, poller: Poller, tokens: Tokens, network: Network, waits: OwnerWaits) -> None:
-        self._poller, self._tokens, self._network, self._waits = poller, tokens, network, waits
+
+class Holders(Guard):
+    """Fills and bounds each client's holds. One goes when its lease or its client ends."""
+
+    noun = "lease"
+    covers = staticmethod(is_lease)
+
+    def __init__(self, node: Node, network: LeaseNetwork) -> None:
+        self._poller, self._tokens, self._network = node.poller, node.registry.tokens, network
+        self._waits = node.transfers.owner_waits
         self._by_token: dict[str, set[Client]] = {}
         self._undelivered: Counter[Tenant] = Counter()
-        network.on_lease_ended = self.forget
 
-    def hold(self, client: Client, token: str) -> Hold:
-        """The client has opened the token."""
+    def opened(self, client: Client, token: str) -> None:
+        self._tell_held(client, token, self._hold(client, token))
+
+    def resume(self, client: Client, token: str) -> None:
+        """The client held the token under an earlier daemon."""
         self._tell_held(client, token, hold := self._hold(client, token))
-        return hold
+        # What it had delivered then is not known, so closing must not fail the lease.
+        hold.has_delivered = True
 
     def _hold(self, client: Client, token: str) -> Hold:
         client.check_alive()
-        if not (hold := client.holds.get(token)):
+        if not (hold := (holds := client.state(_Holds)).get(token)):
             address = self._tokens.remote_address(token, client.former_addresses)
-            hold = client.holds[token] = Hold(address)
+            hold = holds[token] = Hold(address)
             self._by_token.setdefault(token, set()).add(client)
-            if len(client.holds) > _MOST_HOLDS_PER_CLIENT:
-                self._drop(client, next(iter(client.holds)))
+            if len(holds) > _MOST_HOLDS_PER_CLIENT:
+                self._drop(client, next(iter(holds)))
         return hold
 
     def _tell_held(self, client: Client, token: str, hold: Hold) -> None:
-        if token in client.holds and not hold.failure:
+        if token in client.state(_Holds) and not hold.failure:
             event = Event.HELD_ACROSS_RESTARTS if client.identity else Event.HELD
             self._tell(client, hold, LeaseNews(token, event, client.number))
 
-    def use(self, transfer: Transfer, tokens: Iterable[str]) -> None:
+    def used(self, transfer: Transfer, tokens: Iterable[str]) -> None:
         """Each lease will hear if this transfer fails, even before it has reached that lease."""
         client, failure = transfer.client, None
         for token in tokens:
@@ -117,7 +142,6 @@ class Holders:
             self.fail(client, token, error)
 
     def refused(self, client: Client, tokens: Iterable[str], error: Error) -> None:
-        """A transfer has been refused, perhaps too early for `use`. Any tokens may be given."""
         for token in set(filter(is_lease, tokens)):
             with suppress(Error):  # The token is malformed, or the client has ended.
                 self._hold(client, token)
@@ -125,7 +149,7 @@ class Holders:
 
     def fail(self, client: Client, token: str, error: Error) -> None:
         """One of the client's transfers has failed."""
-        if (hold := client.holds.get(token)) and not hold.failure:
+        if (hold := client.state(_Holds).get(token)) and not hold.failure:
             hold.failure = failure_of_transfer(error)
             self._tell(client, hold, LeaseNews(token, Event.FAILED, client.number, hold.failure))
 
@@ -135,8 +159,8 @@ class Holders:
         has_closed = isinstance(reason, Cancelled)
         how = "has closed" if has_closed else f"has died: {reason}"
         error = Unavailable(f"lease: its holder {client.name!r} {how}")
-        while client.holds:
-            token, hold = next(iter(client.holds.items()))
+        while holds := client.state(_Holds):
+            token, hold = next(iter(holds.items()))
             self._drop(client, token)
             if hold.failure or comes_back:
                 continue
@@ -147,19 +171,19 @@ class Holders:
     def forget(self, token: str) -> None:
         """Its lease has ended."""
         for client in self._by_token.pop(token, ()):
-            del client.holds[token]
+            del client.state(_Holds)[token]
 
     def _forget_lease(self, lease: Lease) -> None:
         self.forget(lease.token)
 
     def _drop(self, client: Client, token: str) -> None:
-        del client.holds[token]
+        del client.state(_Holds)[token]
         (others := self._by_token[token]).discard(client)
         if not others:
             del self._by_token[token]
 
     def _tell(self, client: Client, hold: Hold, news: LeaseNews) -> None:
-        told = self._network.tell_lease(hold.address, news) if hold.address else self._apply(news)
+        told = self._network.tell(hold.address, news) if hold.address else self._apply(news)
         if not told and self._undelivered[client.tenant] < _MOST_UNDELIVERED_PER_TENANT:
             self._undelivered[client.tenant] += 1
             self._poller.spawn(self._tell_later(client.tenant, hold.address, news))
@@ -183,7 +207,7 @@ class Holders:
         call = Transfer({})
         try:
             if address:
-                await self._network.tell_lease_once_linked(call, address, news)
+                await self._network.tell_once_linked(call, address, news)
             else:
                 await self._waits.until_back(call, news.token)
                 self._apply(news)

@@ -15,9 +15,10 @@ from gpuferry.errors import (
     again,
 )
 from gpuferryd.core.memory.regions import Access, Part, Region, RegionShape
-from gpuferryd.core.planning.expected import Alike
-from gpuferryd.core.planning.indexed import IndexedSide
+from gpuferryd.core.planning.expected import Alike, Expected, names_of
+from gpuferryd.core.planning.indexed import Indexed, IndexedPlans, IndexedSide
 from gpuferryd.core.planning.pairing import Selected, pair_parts, selected_parts
+from gpuferryd.core.planning.plan import TransferSide
 from gpuferryd.core.planning.selection import Selection, Spans, Step
 from gpuferryd.core.planning.views import View, view_of
 from gpuferryd.core.transfers.transfer import Transfer
@@ -104,7 +105,7 @@ class Lease(Access):
             terms, spans = own.terms, None
         return self._whole, Selection(0, token, self._position(part), terms, spans)
 
-    def check_names(self, other: Selected, selection: Selection, writing: bool) -> None:
+    def check_pairing(self, other: Selected, selection: Selection, writing: bool) -> None:
         """Holders see a lease of one part as a region, which is paired by name.
 
         What `select` gives for it is a part, which the planner would pair with any other.
@@ -141,6 +142,25 @@ class Lease(Access):
             return shape, Step(selection, step.parts, step.orders)
         return shape, Step(selection, [self._position(it) or 0 for it in step.parts], step.orders)
 
+    def side_for(
+        self, expected: Expected, writing: bool, plans: IndexedPlans
+    ) -> TransferSide | None:
+        """For the usual hand-off: some blocks of a cache, whose two sides match part for part."""
+        shape, selection = selected = self.select(expected.theirs)
+        is_of_one_part = self.terms.selection.part is not None
+        names = names_of((self.shown, expected.theirs) if is_of_one_part else selected)
+        kinds = self.terms.kinds
+        if expected.theirs.part is not None and len(kinds) == 1:
+            kinds = [kinds[0]._replace(parts=1)]
+        elif expected.theirs.part is not None:
+            return None
+        if kinds != expected.kinds or (names and expected.names and names != expected.names):
+            return None
+        if self.terms.side and expected.theirs.part is None:
+            return self.terms.side
+        indexed = Indexed.of(selection)
+        return indexed and plans.for_target(shape, indexed, writing)
+
     # Counting.
 
     def count(self, transfer: Transfer) -> None:
@@ -148,8 +168,8 @@ class Lease(Access):
             self._time_out()
         if self.ended:
             raise again(self.ended)
-        if transfer.number and self not in transfer.leases:  # A call has no number.
-            transfer.leases += (self,)
+        if transfer.number and self not in transfer.observers:  # A call has no number.
+            transfer.observers += (self,)
             self._counted, self.has_holder = self._counted + 1, True
             # One too many would still be writing when the others had ended the lease.
             if self._counted > self.terms.transfers:

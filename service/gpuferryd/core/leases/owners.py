@@ -1,11 +1,15 @@
 """Make leases for their owners, and tell those how each has ended."""
 
 import asyncio
+from collections import OrderedDict
+from collections.abc import Callable
 from functools import partial
+from typing import TypeAlias
 
 from gpuferry.errors import Error, InvalidRequest, NotFound
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.leases.lease import Lease, LeaseTerms
+from gpuferryd.core.leases.tokens import LeaseTokens
 from gpuferryd.core.memory.regions import RegionShape
 from gpuferryd.core.memory.tokens import Tokens
 from gpuferryd.core.planning.expected import kinds_of, kinds_of_indexed
@@ -37,11 +41,29 @@ def checked(shape: RegionShape, terms: LeaseTerms, budget: CheckBudget) -> Lease
     return terms._replace(kinds=kinds)
 
 
+#: Takes a client, the id of its lease, how many transfers have succeeded, and whether it has ended.
+_Tell: TypeAlias = Callable[[Client, int, int, bool, Error | None], None]
+
+
+class _Owned:
+    """One client's leases that have not ended, and how the latest others have, by their ids."""
+
+    def __init__(self) -> None:
+        self.leases: dict[int, Lease] = {}
+        self.ends: OrderedDict[int, Error | None] = OrderedDict()
+
+
 class LeaseOwners:
     """Each lease is in its client's table from `grant` until it has ended and is quiet."""
 
-    def __init__(self, tokens: Tokens, transfers: Transfers) -> None:
-        self._tokens, self._transfers = tokens, transfers
+    def __init__(self, tokens: Tokens, transfers: Transfers, tell: _Tell) -> None:
+        self._tokens, self._transfers, self._tell = tokens, transfers, tell
+        self._lease_tokens = LeaseTokens(tokens)
+
+    @staticmethod
+    def count(client: Client) -> int:
+        """Of its leases that have not ended."""
+        return len(client.state(_Owned).leases)
 
     def checked_quickly(
         self, shape: RegionShape, blocks: Indexed, write: bool, transfers: int, timeout: float
@@ -57,23 +79,22 @@ class LeaseOwners:
         self, client: Client, number: int, terms: LeaseTerms, nonce: bytes, old_token: str = ""
     ) -> str:
         """Returns its token. A client that has returned gives the one that it had."""
-        region = client.region(terms.selection.region)
-        if (known := client.leases.get(number)) or number in client.lease_ends:
+        region, owned = client.region(terms.selection.region), client.state(_Owned)
+        if (known := owned.leases.get(number)) or number in owned.ends:
             if known and _same(known.terms, terms):
                 return known.token
             raise InvalidRequest(f"id: {number} already names another lease; use a new one")
         index_bytes = len(terms.side.indices) if terms.side else footprint([terms.selection])
         cost, budget = index_bytes + _OVERHEAD, client.budgets.queued_bytes
-        progress = partial(_tell_progress, client, number)
+        progress = partial(self._tell_progress, client, number)
         lease = Lease(region, terms, self._tokens.end, progress, self._is_draining)
         budget.take(cost)
         try:
-            where = region, client.budgets.tokens, client.identity
-            token = self._tokens.add_lease(lease, *where, nonce, old_token, terms.transfers == 1)
+            token = self._lease_tokens.add(lease, client, region, nonce, old_token)
         except Error:
             budget.give(cost)
             raise
-        client.leases[number] = lease
+        owned.leases[number] = lease
         lease.watchers[partial(self._ended, client, number, cost)] = None
         lease.start(token)
         return token
@@ -81,30 +102,36 @@ class LeaseOwners:
     def _is_draining(self) -> bool:
         return self._transfers.refusal is not None
 
+    def _tell_progress(self, client: Client, number: int, lease: Lease) -> None:
+        if client.identity:  # It has to tell our successor how many transfers are left.
+            self._tell(client, number, lease.succeeded, False, None)
+
     def _ended(self, client: Client, number: int, cost: int, lease: Lease) -> None:
-        del client.leases[number]
+        owned = client.state(_Owned)
+        del owned.leases[number]
         client.budgets.queued_bytes.give(cost)
-        client.lease_ends[number] = lease.error
-        if len(client.lease_ends) > _MOST_REMEMBERED:
-            client.lease_ends.popitem(last=False)
+        owned.ends[number] = lease.error
+        if len(owned.ends) > _MOST_REMEMBERED:
+            owned.ends.popitem(last=False)
         # One that only the daemon's exit has ended comes back with its client.
         if not (client.identity and lease.ended is self._transfers.stopped):
-            client.outbox.tell_lease(number, lease.succeeded, True, lease.error)
+            self._tell(client, number, lease.succeeded, True, lease.error)
 
     @staticmethod
     def ended(client: Client, number: int) -> "asyncio.Future[Error | None]":
         """A new future for how a lease ends. Cancelling it does nothing to the lease."""
         future: asyncio.Future[Error | None] = asyncio.get_running_loop().create_future()
+        owned = client.state(_Owned)
 
         def resolve(lease: Lease) -> None:
             if not future.done():
                 future.set_result(lease.error)
 
-        if lease := client.leases.get(number):
+        if lease := owned.leases.get(number):
             lease.watchers[resolve] = None
             future.add_done_callback(lambda _: lease.watchers.pop(resolve, None))
-        elif number in client.lease_ends:
-            future.set_result(client.lease_ends[number])
+        elif number in owned.ends:
+            future.set_result(owned.ends[number])
         else:
             client.check_alive()
             raise NotFound(f"lease {number}: never made, or ended too long ago")
@@ -112,14 +139,10 @@ class LeaseOwners:
 
     def cancel(self, client: Client, number: int) -> "asyncio.Future[Error | None] | None":
         """Takes effect at once. The result, if any, ends when its memory is quiet."""
-        if lease := client.leases.get(number):
+        owned = client.state(_Owned)
+        if lease := owned.leases.get(number):
             lease.cancel()
-        return self.ended(client, number) if number in client.leases else None
-
-
-def _tell_progress(client: Client, number: int, lease: Lease) -> None:
-    if client.identity:  # It has to tell our successor how many transfers are left.
-        client.outbox.tell_lease(number, lease.succeeded, False, None)
+        return self.ended(client, number) if number in owned.leases else None
 
 
 def _same(one: LeaseTerms, other: LeaseTerms) -> bool:

@@ -15,7 +15,7 @@ class RemoteHolders:
     """For one link, until `close`. It keeps no lease alive."""
 
     def __init__(self, tokens: Tokens, tell: Callable[[LeaseNews], None]) -> None:
-        self._leases, self._tell = tokens.leases, tell
+        self._leases, self._tell = tokens.guarded, tell
         #: For each lease, the numbers of the peer's clients that hold it and end with the link.
         self._held: dict[Lease, set[int]] = {}
 

@@ -17,8 +17,10 @@ from gpuferryd.core.transfers.transfer import Transfer, ended
 
 if TYPE_CHECKING:
     from gpuferryd.core.memory.kept import Kept
-    from gpuferryd.core.planning.indexed import Form
-    from gpuferryd.core.planning.plan import Plan
+    from gpuferryd.core.planning.expected import Expected
+    from gpuferryd.core.planning.indexed import Form, IndexedPlans
+    from gpuferryd.core.planning.pairing import Selected
+    from gpuferryd.core.planning.plan import Plan, TransferSide
     from gpuferryd.core.planning.selection import Selection, Step
 
 
@@ -120,7 +122,7 @@ class Access(Sender):
         #: Why it has ended.
         self.ended: Error | None = None
 
-    # A lease overrides these four, since it reaches only some of its region.
+    # The access of a guarded token overrides these, to reach only some of its region.
 
     @property
     def shown(self) -> RegionShape:
@@ -134,8 +136,17 @@ class Access(Sender):
     def select_step(self, step: "Step") -> "tuple[RegionShape, Step]":
         return self.shape, step
 
+    def check_pairing(self, other: "Selected", selection: "Selection", writing: bool) -> None:
+        """Raises if the two sides do not pair as its holders see them."""
+
+    def side_for(
+        self, expected: "Expected", writing: bool, plans: "IndexedPlans"
+    ) -> "TransferSide | None":
+        """Its side of another node's transfer, if it can tell that without the planner."""
+        return None
+
     def count(self, transfer: Transfer) -> None:
-        """A transfer is about to use it. Raises if that is one too many."""
+        """A transfer is about to use it. It may raise, or join that transfer's `observers`."""
 
     def has_expired(self) -> bool:
         """The timer that ends a token may be late, so each use of one with `expires` asks this."""

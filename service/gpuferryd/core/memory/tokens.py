@@ -1,7 +1,6 @@
 """Make, look up and end tokens."""
 
 import asyncio
-import itertools
 import math
 import re
 import secrets
@@ -11,8 +10,8 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
-from gpuferry._shared.tokens import is_lease as is_lease
 from gpuferry.errors import AccessDenied, Error, InvalidRequest, NotFound, Unavailable, again
+from gpuferryd.core.memory.guard import Guard
 from gpuferryd.core.memory.identities import Identities, Identity, reconnect_seconds
 from gpuferryd.core.memory.regions import Access, Region, quiet
 from gpuferryd.core.transfers.transfer import Transfer
@@ -20,8 +19,6 @@ from gpuferryd.runtime.budgets import Budget
 
 _FORMAT = re.compile(r"gf1\.([0-9a-f]{12})\.([0-9a-f]{0,520})\.(\d{1,20})\.[\w-]{24}", re.ASCII)
 _NONCE_BYTES = 16
-# The sixth of REGION's twenty digits, counted from the token's end, past a dot and the secret.
-_IS_SINGLE_AT = 5 - 20 - 1 - 24
 # The causes of so many ends are remembered. A token that ended earlier gets a less exact error.
 _MOST_CAUSES = 16_384
 #: So many digits of a boot id are the same for each run of the daemon on one node.
@@ -51,7 +48,7 @@ class Rights(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def _parse(token: str) -> tuple[str, str, str]:
+def parse(token: str) -> tuple[str, str, str]:
     """A token's boot id or identity, its address and its region's name."""
     if match := _FORMAT.fullmatch(token):
         with suppress(ValueError):
@@ -62,7 +59,7 @@ def _parse(token: str) -> tuple[str, str, str]:
 @lru_cache(maxsize=4096)
 def owner_of(token: str) -> tuple[str, int]:
     """The identity that made a token and how long to wait for it, or "" and 0 if none did."""
-    maker, _, region = _parse(token)
+    maker, _, region = parse(token)
     return (maker, seconds) if (seconds := reconnect_seconds(region)) else ("", 0)
 
 
@@ -71,21 +68,9 @@ def region_key(token: str) -> str:
     return token.rpartition(".")[0]
 
 
-def is_for_one_transfer(token: str) -> bool:
-    """For a lease's token. Another node then knows, unasked, that a success has ended the lease."""
-    return token[_IS_SINGLE_AT] == "1"
-
-
-def _check_nonce(nonce: bytes) -> None:
+def check_nonce(nonce: bytes) -> None:
     if len(nonce) not in (0, _NONCE_BYTES):
         raise InvalidRequest(f"nonce: must have {_NONCE_BYTES} bytes")
-
-
-def lacks_right(writing: bool, token: str) -> AccessDenied:
-    side, right = ("destination", "write") if writing else ("source", "read")
-    if is_lease(token):
-        return AccessDenied(f"{side}: the lease was made with write={not writing}")
-    return AccessDenied(f"{side}: the token was shared without {right}=True")
 
 
 class Tokens:
@@ -93,17 +78,17 @@ class Tokens:
 
     A token reads `gf1.BOOT.ADDRESS.REGION.SECRET`, so it says which daemon to ask. For an owner
     that has an `Identity`, that gives BOOT, REGION and SECRET, so the token is good for later
-    daemons too. A lease has a REGION of its own, since other nodes remember shapes by that.
+    daemons too. A guarded token has a REGION of its own, since other nodes remember shapes by that.
     """
 
     def __init__(self, address: str, node: str) -> None:
         """`node` has `NODE_DIGITS` hexadecimal digits."""
         self._loop = asyncio.get_running_loop()
         self.boot, self.address = node + secrets.token_hex(6)[NODE_DIGITS:], address
-        #: Leases are apart, since the fast paths look only in `live`, and could not count for them.
         self.live: dict[str, Access] = {}
-        self.leases: dict[str, Access] = {}
-        self._lease_numbers = itertools.count(1)
+        #: Those that `guard` covers are apart, since the fast paths look only in `live`.
+        self.guarded: dict[str, Access] = {}
+        self.guard = Guard()
         #: Why the latest tokens, and regions by their `region_key`, have ended.
         self._causes: OrderedDict[str, Error] = OrderedDict()
         self.identities = Identities()
@@ -115,9 +100,9 @@ class Tokens:
 
         `former` are those that the caller knows earlier daemons of this node to have had.
         """
-        if token in self.leases:  # Each is new, and so would have to be parsed.
+        if token in self.guarded:  # Each is new, and so would have to be parsed.
             return ""
-        boot, address, region = _parse(token)
+        boot, address, region = parse(token)
         if boot == self.boot or address == self.address:
             return ""
         moved = reconnect_seconds(region) and (
@@ -131,13 +116,19 @@ class Tokens:
         if access is None or access.expires:
             (access := self.find(token)).count(transfer)
         if not (access.write if writing else access.read):
-            raise lacks_right(writing, token)
+            raise self.lacks_right(writing, token)
         return access
+
+    def lacks_right(self, writing: bool, token: str) -> AccessDenied:
+        side, right = ("destination", "write") if writing else ("source", "read")
+        if self.guard.covers(token):
+            return AccessDenied(f"{side}: the {self.guard.noun} was made with write={not writing}")
+        return AccessDenied(f"{side}: the token was shared without {right}=True")
 
     def share(
         self, region: Region, budget: Budget, rights: Rights, identity: Identity | None
     ) -> str:
-        _check_nonce(rights.nonce)
+        check_nonce(rights.nonce)
         prefix, secret = self._prefix(region, identity, self.address), secrets.token_urlsafe(18)
         if identity and rights.nonce:
             secret = identity.secret(prefix, rights.read, rights.write, rights.nonce)
@@ -148,44 +139,20 @@ class Tokens:
         self, token: str, region: Region, budget: Budget, rights: Rights, identity: Identity
     ) -> None:
         """Make a token of an earlier daemon work again, if `identity` made it with these rights."""
-        prefix = self._prefix(region, identity, _parse(token)[1])
+        prefix = self._prefix(region, identity, parse(token)[1])
         secret = identity.secret(prefix, rights.read, rights.write, rights.nonce)
         if not secrets.compare_digest(token, f"{prefix}.{secret}"):
             raise AccessDenied("token: this client did not make it, for this region and rights")
         if token not in identity.revoked:
             self._add(token, region, budget, rights)
 
-    def add_lease(
-        self,
-        lease: Access,
-        region: Region,
-        budget: Budget,
-        identity: Identity | None,
-        nonce: bytes,
-        old_token: str,
-        is_single: bool,
-    ) -> str:
-        """Give a lease a token: a new one, or one of an earlier daemon that `identity` has made."""
-        _check_nonce(nonce)
-        address = (_parse(old_token)[1] if old_token else self.address).encode().hex()
-        if identity and nonce:
-            is_single = is_for_one_transfer(old_token) if old_token else is_single
-            name = identity.lease_name(region.number, nonce, is_single)
-            prefix = f"gf1.{identity.name}.{address}.{name}"
-            token = f"{prefix}.{identity.secret(prefix, lease.read, lease.write, nonce)}"
-        else:
-            # As `Identity.lease_name`, with no seconds to wait, and a count in place of the hash.
-            name = f"20000{is_single:d}{next(self._lease_numbers):014}"
-            prefix = f"gf1.{self.boot}.{address}.{name}"
-            token = f"{prefix}.{secrets.token_urlsafe(18)}"
-        if old_token and not secrets.compare_digest(token, old_token):
-            raise AccessDenied("token: this client did not make it, for this region and rights")
-        if prefix in self._shared:
-            raise InvalidRequest("nonce: another lease has it")
+    def add_guarded(self, token: str, access: Access, region: Region, budget: Budget) -> None:
+        """For a token that `guard` covers, and whose REGION is its own."""
+        if (prefix := region_key(token)) in self._shared:
+            raise InvalidRequest(f"nonce: another {self.guard.noun} has it")
         budget.take()
         self._list(prefix, region, budget)
-        self.leases[token] = region.tokens[token] = lease
-        return token
+        self.guarded[token] = region.tokens[token] = access
 
     def note_restored(self, region: Region, budget: Budget, identity: Identity) -> None:
         """From now on, a token of this region that has not come back counts as revoked."""
@@ -193,7 +160,7 @@ class Tokens:
 
     @staticmethod
     def _made_by(token: str, region: Region, identity: Identity) -> bool:
-        name, _, region_name = _parse(token)
+        name, _, region_name = parse(token)
         return (name, region_name) == (identity.name, identity.region_name(region.number))
 
     def _prefix(self, region: Region, identity: Identity | None, address: str) -> str:
@@ -221,7 +188,7 @@ class Tokens:
             access.expiry = self._loop.call_later(rights.ttl, self._expire, token)
 
     def find(self, token: str) -> Access:
-        access = self.live.get(token) or self.leases.get(token)
+        access = self.live.get(token) or self.guarded.get(token)
         if access is not None:
             if not access.has_expired():
                 return access
@@ -241,32 +208,33 @@ class Tokens:
 
     def _unknown(self, token: str) -> Error:
         """For a token whose region is not open, and whose end is not remembered."""
-        maker, address, region = _parse(token)
+        maker, address, region = parse(token)
         no_listen = "another daemon made it, and that one has no --listen for others to reach it"
         if reconnect_seconds(region) and not self.identities.knows(maker):
             return NotFound("token: its owner has gone" + f", or {no_listen}" * (not address))
         if not reconnect_seconds(region) and maker != self.boot:
             is_ours = address or maker[:NODE_DIGITS] == self.boot[:NODE_DIGITS]
             return NotFound(f"token: {'its daemon has restarted' if is_ours else no_listen}")
-        if is_lease(token):
-            return AccessDenied("token: its lease has ended")
+        if self.guard.covers(token):
+            return AccessDenied(f"token: its {self.guard.noun} has ended")
         return NotFound("token: its region has been closed")
 
     def revoke(
         self, region: Region, token: str, identity: Identity | None
     ) -> Awaitable[None] | None:
         """Takes effect at once. The result, if any, ends when the token's transfers have."""
+        has_ended = self.guard.covers(token) and token not in self.guarded
         if identity and self._made_by(token, region, identity):
             identity.note_revoked(token)
-        elif (token in self.leases or not is_lease(token)) and self._region_of(token) is not region:
+        elif not has_ended and self._region_of(token) is not region:
             raise InvalidRequest("token: it was made for another region")
         self.end(token, AccessDenied("token: it has been revoked"))
         return quiet([region.draining[token]]) if token in region.draining else None
 
     def close(self, region: Region, error: Error) -> None:
         for token in list(region.tokens):
-            # One cause will do for all of its tokens, except for leases, which have other keys.
-            self.end(token, error, remember=token in self.leases)
+            # One cause will do for all of its tokens, except for guarded ones, with other keys.
+            self.end(token, error, remember=token in self.guarded)
         # A holder that comes later must learn which of its arguments is at fault.
         cause = type(error)("token: " + str(error).removeprefix("token: "))
         while region.prefixes:
@@ -283,11 +251,11 @@ class Tokens:
 
     def end(self, token: str, error: Error, remember: bool = True) -> None:
         """Stop its transfers with this error, and refuse new ones."""
-        lease = self.leases.pop(token, None)
-        if (access := lease or self.live.pop(token, None)) is None:
+        guarded = self.guarded.pop(token, None)
+        if (access := guarded or self.live.pop(token, None)) is None:
             return
         region, budget = self._shared[key := region_key(token)]
-        if lease:
+        if guarded:
             del self._shared[key]
             region.prefixes.remove(key)
         del region.tokens[token]

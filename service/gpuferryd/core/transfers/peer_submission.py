@@ -10,11 +10,9 @@ from typing import Any, NamedTuple, TypeAlias
 from gpuferry.errors import InvalidRequest, LimitExceeded, NotFound, Unavailable
 from gpuferryd.core.clients.client import Client, Outbox
 from gpuferryd.core.clients.node import Node
-from gpuferryd.core.leases.lease import Lease
 from gpuferryd.core.memory.device import INLINE_PAYLOAD_PIECES, Device
 from gpuferryd.core.memory.regions import Access
-from gpuferryd.core.memory.tokens import is_lease
-from gpuferryd.core.planning.expected import Expected, names_of, paired_step
+from gpuferryd.core.planning.expected import Expected, paired_step
 from gpuferryd.core.planning.indexed import LARGEST_INDEXED, Indexed
 from gpuferryd.core.planning.plan import Runs, TransferSide, checked_piece
 from gpuferryd.core.planning.planner import plan_target
@@ -194,7 +192,7 @@ class PeerTransfers:
     ) -> None:
         """`where` is a token, a part and an offset. The size is of bytes that travel eagerly."""
         token, part, offset = where
-        if is_lease(token):
+        if token in self._tokens.guarded:
             steps = [Step(one_span(0, token, part, offset, transfer.nbytes))]
             self.start_steps(transfer, target, putting, token, lambda _: steps, payload_size)
             return
@@ -232,9 +230,10 @@ class PeerTransfers:
     ) -> None:
         """For an initiator that does not know our shape. The offer has `size` bytes."""
         access = self._allowing(transfer, token, putting)
-        if isinstance(access, Lease) and transfer.nbytes <= LARGEST_INDEXED:
+        if token in self._tokens.guarded and transfer.nbytes <= LARGEST_INDEXED:
             with suppress(TooLong):
-                if side := self._indexed_side(access, decode(CheckBudget()), putting):
+                expected = decode(CheckBudget())
+                if side := access.side_for(expected, putting, self._transfers.indexed):
                     self._check_rights(transfer, (token,), putting)
                     self._run(transfer, target, side, size)
                     return
@@ -244,23 +243,6 @@ class PeerTransfers:
             return [paired_step(shape, decode(budget), putting, budget)]
 
         self.start_steps(transfer, target, putting, None, pair, size)
-
-    def _indexed_side(self, lease: Lease, expected: Expected, putting: bool) -> TransferSide | None:
-        """For the usual hand-off: some blocks of a cache, whose two sides match part for part."""
-        shape, selection = selected = lease.select(expected.theirs)
-        is_of_one_part = lease.terms.selection.part is not None
-        names = names_of((lease.shown, expected.theirs) if is_of_one_part else selected)
-        kinds = lease.terms.kinds
-        if expected.theirs.part is not None and len(kinds) == 1:
-            kinds = [kinds[0]._replace(parts=1)]
-        elif expected.theirs.part is not None:
-            return None
-        if kinds != expected.kinds or (names and expected.names and names != expected.names):
-            return None
-        if lease.terms.side and expected.theirs.part is None:
-            return lease.terms.side
-        indexed = Indexed.of(selection)
-        return indexed and self._transfers.indexed.for_target(shape, indexed, putting)
 
     def start_kept(
         self,
@@ -343,7 +325,7 @@ class PeerTransfers:
 
     def _allowing(self, transfer: Transfer, token: str, putting: bool) -> Access:
         # First, so that the owner's tenant sees even a transfer that lacks the right.
-        if known := self._tokens.live.get(token) or self._tokens.leases.get(token):
+        if known := self._tokens.live.get(token) or self._tokens.guarded.get(token):
             transfer.about.owner = transfer.about.owner or known.owner
         return self._tokens.allowing(token, putting, transfer)
 

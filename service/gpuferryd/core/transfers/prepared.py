@@ -13,7 +13,7 @@ from gpuferry._shared.defaults import DEFAULT_TIMEOUT
 from gpuferry.errors import Error, NotFound, again
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.memory.regions import Access
-from gpuferryd.core.memory.tokens import Tokens, is_lease
+from gpuferryd.core.memory.tokens import Tokens
 from gpuferryd.core.planning.indexed import FEW_INDICES, IndexedSide
 from gpuferryd.core.planning.plan import Piece, Plan, RemotePlan
 from gpuferryd.core.planning.selection import Selection
@@ -50,6 +50,7 @@ class Prepared:
         transport: Transport[Any],
         plan: Plan | RemotePlan,
         held: ExitStack,
+        guarded: set[str],
     ) -> None:
         self.putting, self.options = checked.putting, options
         self.transport, self.plan = transport, plan
@@ -61,10 +62,11 @@ class Prepared:
         #: Tokens with a time to live. The timer that ends one may be late, so each start looks.
         pairs = zip(checked.theirs, checked.others, strict=False)
         self.expiring = {selection.token for selection, access in pairs if access.expires}
-        self.leases = {it.token for it in checked.theirs if is_lease(it.token)}
+        #: Tokens whose `Guard` must see each start.
+        self.guarded = guarded
         self.has_options = options != Options(label=options.label)
         #: A start has nothing to count or to tell another node, and so may be launched early.
-        self.is_plain = not (self.has_options or self.leases or (options.label and self.address))
+        self.is_plain = not (self.has_options or guarded or (options.label and self.address))
         self.shortcut = _shortcut(plan) if isinstance(plan, Plan) else None
         self.running, self._released = 0, False
 
@@ -195,7 +197,8 @@ class PreparedTransfers:
             held.callback(transport.drop, plan)
             client.check_alive()
             planning.raise_if_stopped()
-            return Prepared(planning, checked, options, transport, plan, held.pop_all())
+            guarded = {it.token for it in checked.theirs if self._tokens.guard.covers(it.token)}
+            return Prepared(planning, checked, options, transport, plan, held.pop_all(), guarded)
 
     async def _plan(self, planning: Transfer, checked: Checked) -> Plan | RemotePlan:
         transfers, address = self._transfers, checked.address
@@ -207,7 +210,8 @@ class PreparedTransfers:
             plan.destination.check_writable()
             return plan
         for token in {selection.token for selection in checked.theirs}:
-            await transfers.network.check_rights(planning, address, token, checked.putting)
+            if not await transfers.network.allows(planning, address, token, checked.putting):
+                raise self._tokens.lacks_right(checked.putting, token)
         # A few indices travel in each offer, since the other node then needs no table for them.
         remote = transfers.quick_remote_plan(planning, checked)
         if not (remote and isinstance(it := remote.ours, IndexedSide) and it.count <= FEW_INDICES):
@@ -241,9 +245,9 @@ class PreparedTransfers:
             transfer.flag = 0  # Its client cannot be told in advance which route it will take.
             self._transfers.spawn(transfer, self._start_plainly(transfer, prepared))
             return
-        if prepared.leases:
-            self._transfers.holders.use(transfer, prepared.leases)
-            for token in () if prepared.address else prepared.leases:
+        if prepared.guarded:
+            self._tokens.guard.used(transfer, prepared.guarded)
+            for token in () if prepared.address else prepared.guarded:
                 self._tokens.allowing(token, prepared.putting, transfer)
         for access in prepared.accesses:
             if access.ended:

@@ -13,7 +13,7 @@ from gpuferryd.core.planning.selection import Selection
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.core.transfers.transport import Network, RemotePart
 
-# Each lease has a shape of its own.
+# Each guarded token has a shape of its own.
 _MOST_PER_CLIENT = 16_384
 
 

@@ -19,7 +19,7 @@ from gpuferryd.core.memory.device import (
     IndexedCopy,
 )
 from gpuferryd.core.memory.regions import Access, Part
-from gpuferryd.core.memory.tokens import Tokens, is_lease
+from gpuferryd.core.memory.tokens import Tokens
 from gpuferryd.core.planning.indexed import FEW_INDICES, Indexed, IndexedSide
 from gpuferryd.core.planning.plan import Piece, RemotePlan
 from gpuferryd.core.transfers.submission import Transfers
@@ -198,7 +198,7 @@ class Shortcuts:
     """It owns nothing. Whoever asks for a template keeps it, and that keeps no rights alive."""
 
     def __init__(self, tokens: Tokens, transfers: Transfers) -> None:
-        self._tokens, self._transfers = tokens.live, transfers
+        self._tokens, self._transfers = tokens, transfers
         self._address_of = transfers.remote_address
         self._local_allowed = transfers.local_allowed
 
@@ -211,14 +211,16 @@ class Shortcuts:
         try:
             own = regions[region].own
             ours = own.shape.parts[part]
-            other = self._tokens.get(token) if token else regions[other_region].own
+            other = self._tokens.live.get(token) if token else regions[other_region].own
             theirs = other and other.shape.parts[other_part]
         except LookupError:
             return None
         if not (mapping := ours.mapping):
             return None
         if not (other and theirs):  # The token is no live one of this node.
-            if is_lease(token) or not (address := self._address_of(transfer.client, token)):
+            if self._tokens.guard.covers(token):
+                return None
+            if not (address := self._address_of(transfer.client, token)):
                 return None
             transfer.about.peer = address
             like = RemotePlan(address, putting, Piece(mapping, ours.address, 0), token, other_part)
@@ -233,7 +235,7 @@ class Shortcuts:
     ) -> Template | None:
         """For this transfer, and any that differs from it only in its indices' values."""
         regions = transfer.client.regions
-        if is_lease(theirs.token) or not (region := regions.get(ours.region)):
+        if self._tokens.guard.covers(theirs.token) or not (region := regions.get(ours.region)):
             return None
         if address := self._address_of(transfer.client, theirs.token):
             return self._remote_template(transfer, address, putting, region.own, ours, theirs)
@@ -241,7 +243,9 @@ class Shortcuts:
             return None
         other_region, own = regions.get(theirs.region), region.own
         other = (
-            self._tokens.get(theirs.token) if theirs.token else other_region and other_region.own
+            self._tokens.live.get(theirs.token)
+            if theirs.token
+            else other_region and other_region.own
         )
         if not (other and (other.write if putting else other.read)):
             return None

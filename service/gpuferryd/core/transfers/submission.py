@@ -9,10 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 from gpuferry.errors import Error, InvalidRequest, LimitExceeded, Unsupported, again
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.clients.client import Client
-from gpuferryd.core.leases.holders import Holders
-from gpuferryd.core.leases.lease import Lease
 from gpuferryd.core.memory.regions import Access, RegionShape
-from gpuferryd.core.memory.tokens import OwnerAway, Tokens, is_lease
+from gpuferryd.core.memory.tokens import OwnerAway, Tokens
 from gpuferryd.core.planning.indexed import Indexed, IndexedPlans, IndexedSide
 from gpuferryd.core.planning.pairing import Selected
 from gpuferryd.core.planning.plan import Plan, RemotePlan, checked_piece
@@ -92,8 +90,7 @@ class Transfers:
         self._settings, self._poller, self._checks, self._tokens = settings, poller, checks, tokens
         self.local, self.network, self.remote_regions = local, network, remote_regions
         self.indexed = IndexedPlans(settings.max_pieces)
-        self.unopened = UnopenedPlans(settings, network, self.indexed)
-        self.holders = Holders(poller, tokens, network, owner_waits)
+        self.unopened = UnopenedPlans(settings, tokens, network, self.indexed)
         #: Whether a transfer may have both sides on this node.
         self.local_allowed = "local" in settings.transports
         #: Why no new transfer is accepted. Set while the daemon drains.
@@ -157,7 +154,8 @@ class Transfers:
     ) -> None:
         """One contiguous piece, which needs no NumPy. A `token` replaces the other region."""
         size, region, part, offset, other_region, other_part, other_offset = request
-        if is_lease(token):
+        may_be_remote = token and token not in self._tokens.live
+        if may_be_remote and self._tokens.guard.covers(token):
             near = one_span(region, "", part, offset, size)
             far = one_span(0, token, other_part, other_offset, size)
             self.start_unawaited(transfer, putting, [near], [far])
@@ -166,7 +164,9 @@ class Transfers:
         own = (client.regions.get(region) or client.region(region)).own
         ours = checked_piece(own.shape, part, offset, size)
         transfer.nbytes = size
-        if address := self.remote_address(client, token):
+        if may_be_remote and (
+            address := self._tokens.remote_address(token, client.former_addresses)
+        ):
             self.check_remote(transfer, (own,), address)
             plan = RemotePlan(address, putting, ours, token, other_part, other_offset)
             self.run(transfer, self.network, plan)
@@ -200,7 +200,8 @@ class Transfers:
         transfer.route = None
         try:
             transfer.raise_if_stopped()
-            if (address := self.remote_address(client, token)) and not is_lease(token):
+            address = self.remote_address(client, token)
+            if address and not self._tokens.guard.covers(token):
                 own = client.region(ours.region).own
                 if plan := self._plan_indexed_remote(client, address, putting, own, ours, theirs):
                     self.check_remote(transfer, (own,), address)
@@ -286,9 +287,13 @@ class Transfers:
         theirs: Sequence[Selection],
     ) -> Checked:
         """From here on, revoking or closing what it names on this node stops the transfer."""
-        client = transfer.client
-        if leases := {it.token for it in theirs if is_lease(it.token)}:
-            self.holders.use(transfer, leases)
+        client, guard = transfer.client, self._tokens.guard
+        guarded: set[str] = set()
+        for it in theirs:
+            if guard.covers(it.token):
+                guarded.add(it.token)
+        if guarded:
+            guard.used(transfer, guarded)
         if any(selection.token for selection in ours):
             side = "source of a put" if putting else "destination of a get"
             raise InvalidRequest(f"the {side} must be the caller's own region, not a token")
@@ -303,10 +308,9 @@ class Transfers:
         transfer.use(own + others)
         self._check_local(transfer, others)
         selected = [access.select(it) for access, it in zip(others, theirs, strict=True)]
-        if leases:
+        if guarded:
             for access, it, mine in zip(others, theirs, _shaped(own, ours), strict=True):
-                if isinstance(access, Lease):
-                    access.check_names(mine, it, putting)
+                access.check_pairing(mine, it, putting)
         shapes, theirs = [shape for shape, _ in selected], [it for _, it in selected]
         return Checked(putting, ours, theirs, own, others, "", shapes)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from time import perf_counter
-from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar, cast
 
 from gpuferry._shared.defaults import DEFAULT_TIMEOUT
 from gpuferry._shared.pieces import MEMORY
@@ -16,7 +16,6 @@ from gpuferryd.core.transfers.request import NORMAL
 
 if TYPE_CHECKING:
     from gpuferryd.core.clients.client import Client
-    from gpuferryd.core.leases.lease import Lease
     from gpuferryd.core.memory.regions import Access
     from gpuferryd.core.transfers.pools import Flow, StallTracker
     from gpuferryd.core.transfers.preconditions import Preconditions
@@ -80,6 +79,13 @@ _NOTHING_MOVED = Route("local", "none")
 UNREPORTED = Outcome(None, 0, 0.0, _NOTHING_MOVED)
 
 _NO_CLIENT, _NOT_DESCRIBED = cast("Client", None), About()
+
+
+class Observer(Protocol):
+    """One of `Transfer.observers`."""
+
+    def settle(self, transfer: "Transfer", error: Error | None) -> None:
+        """The transfer's memory is quiet, and its outcome is about to be reported."""
 
 
 # Without slots, Python would give each instance a dict, which makes a small transfer 10% slower.
@@ -148,9 +154,9 @@ class Transfer:
     offer: int = 0
     #: What the other node's end was waiting for when it was told to stop, if that has answered.
     peer_waited_for: str | None = None
-    #: The leases on this node that count it.
-    leases: "tuple[Lease, ...]" = ()
-    #: Another node has taken its offer back, and tells its leases itself if that was a failure.
+    #: Those of its accesses that must learn of its end before its client does.
+    observers: tuple[Observer, ...] = ()
+    #: Another node has taken its offer back, and will say so itself if that was a failure.
     may_come_again: bool = False
     _accesses: "Sequence[Access]" = ()
     _expired: bool = False
@@ -355,8 +361,8 @@ class Transfer:
         if (access := self._notifies) and self.notification is not None:
             settle = access.mailbox.release if error else access.mailbox.deliver
             settle(access, self.notification)
-        for lease in self.leases:
-            lease.settle(self, error)
+        for observer in self.observers:
+            observer.settle(self, error)
         if error is None:
             if self.skipped:
                 self.client.outbox.note_skipped(self.number, self.skipped)

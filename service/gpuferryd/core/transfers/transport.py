@@ -1,8 +1,8 @@
 """What the core needs from the code that moves bytes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from gpuferry._shared.array_spec import ArraySpec
 from gpuferryd.core.clients.client import Client
@@ -12,9 +12,6 @@ from gpuferryd.core.planning.plan import RemotePlan, Runs
 from gpuferryd.core.planning.selection import Step
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.checks import CheckBudget
-
-if TYPE_CHECKING:
-    from gpuferryd.core.leases.holders import LeaseNews
 
 
 class AnyPlan(Protocol):
@@ -100,8 +97,6 @@ class Network(Transport[RemotePlan]):
 
     #: The values of `transport=` that it accepts.
     names: Sequence[str]
-    #: Set by the core, and called with the token of another node's lease that has ended.
-    on_lease_ended: Callable[[str], None]
 
     @abstractmethod
     def inline_put(self, like: RemotePlan, client: Client) -> InlinePut:
@@ -112,10 +107,8 @@ class Network(Transport[RemotePlan]):
         """Ask a token's owner what the token covers."""
 
     @abstractmethod
-    async def check_rights(
-        self, transfer: Transfer, address: str, token: str, writing: bool
-    ) -> None:
-        """Ask a token's owner whether it may be written to, or else read from. Raises if not."""
+    async def allows(self, transfer: Transfer, address: str, token: str, writing: bool) -> bool:
+        """Ask a token's owner whether it may be written to, or else read from."""
 
     @abstractmethod
     def takes_indexed(self, address: str) -> bool:
@@ -128,14 +121,6 @@ class Network(Transport[RemotePlan]):
     @abstractmethod
     async def link(self, transfer: Transfer, address: str, token: str) -> None:
         """Open a link, if there is none, and so learn what the other node takes."""
-
-    @abstractmethod
-    def tell_lease(self, address: str, news: "LeaseNews") -> bool:
-        """Returns False, having done nothing, if that has to wait for a link or for the owner."""
-
-    @abstractmethod
-    async def tell_lease_once_linked(self, call: Transfer, address: str, news: "LeaseNews") -> None:
-        """`tell_lease` after that wait."""
 
     @abstractmethod
     def encode_expected(self, expected: Expected) -> bytes:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.memory.regions import RegionShape
-from gpuferryd.core.memory.tokens import is_lease
+from gpuferryd.core.memory.tokens import Tokens
 from gpuferryd.core.planning.expected import (
     Expected,
     kinds_of,
@@ -28,11 +28,13 @@ if TYPE_CHECKING:
 class UnopenedPlans:
     """The initiator's half of `planning/expected.py`. It owns nothing."""
 
-    def __init__(self, settings: Settings, network: Network, indexed: IndexedPlans) -> None:
+    def __init__(
+        self, settings: Settings, tokens: Tokens, network: Network, indexed: IndexedPlans
+    ) -> None:
         self._settings, self._network, self._indexed = settings, network, indexed
+        self._tokens = tokens
 
-    @staticmethod
-    def suits(client: Client, checked: "Checked") -> bool:
+    def suits(self, client: Client, checked: "Checked") -> bool:
         """It takes both shapes to move tied parts once, and to skip those that one side lacks."""
         if len(checked.theirs) != 1:
             return False
@@ -40,7 +42,8 @@ class UnopenedPlans:
         needs_both = ours.part is None and (ours.skips_missing or checked.own[0].shape.has_ties)
         if theirs.terms or theirs.spans or needs_both:
             return False
-        return is_lease(theirs.token) or not RemoteRegions.known(client, theirs.token)
+        token = theirs.token
+        return not RemoteRegions.known(client, token) or self._tokens.guard.covers(token)
 
     def indexed_plan(
         self, address: str, putting: bool, shape: RegionShape, ours: Indexed, theirs: Selection

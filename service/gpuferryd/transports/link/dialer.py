@@ -13,14 +13,13 @@ from gpuferry.v1 import ferry_pb2, memory_pb2
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.config.settings import MIB
 from gpuferryd.core.clients.client import Client
-from gpuferryd.core.leases.holders import Event, LeaseNews
 from gpuferryd.core.memory.device import (
     INLINE_BYTES,
     INLINE_PAYLOAD_PIECES,
     SMALL_COPY_BYTES,
     Replay,
 )
-from gpuferryd.core.memory.tokens import lacks_right, owner_of
+from gpuferryd.core.memory.tokens import owner_of
 from gpuferryd.core.planning.expected import Expected
 from gpuferryd.core.planning.plan import Integers, RemotePlan
 from gpuferryd.core.planning.selection import Selection, Step
@@ -30,7 +29,6 @@ from gpuferryd.core.transfers.owner_waits import OwnerWaits
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.core.transfers.transport import InlinePut, Network, RemotePart
 from gpuferryd.runtime.checks import CheckBudget
-from gpuferryd.transports.link import lease_news
 from gpuferryd.transports.link.compact import OfferLayout
 from gpuferryd.transports.link.eager import EAGER, EagerInitiator
 from gpuferryd.transports.link.eager_socket import HEADER
@@ -114,12 +112,9 @@ class Dialer(Network):
     async def parts_of(self, transfer: Transfer, address: str, token: str) -> list[RemotePart]:
         return self.parts_in(await self.describe(transfer, address, token))
 
-    async def check_rights(
-        self, transfer: Transfer, address: str, token: str, writing: bool
-    ) -> None:
+    async def allows(self, transfer: Transfer, address: str, token: str, writing: bool) -> bool:
         region = (await self.describe(transfer, address, token)).region
-        if not (region.write if writing else region.read):
-            raise lacks_right(writing, token)
+        return region.write if writing else region.read
 
     def parts_in(self, answer: pb.DescribeResponse) -> list[RemotePart]:
         if not len(answer.region.parts) == len(answer.aliases) <= self._settings.max_parts:
@@ -155,33 +150,19 @@ class Dialer(Network):
             await peer.call("Describe", pb.DescribeRequest())
         return link, perf_counter() - began
 
-    # Leases.
-
-    def tell_lease(self, address: str, news: LeaseNews) -> bool:
-        peer = self.peers.get(address)
-        if not (peer and (link := peer.link)) or _unsettled(link, [news.token]):
-            return False
-        holders, link.on_lease_ended = link.holds.get(news.token, set()), self.on_lease_ended
-        is_hold = news.event in (Event.HELD, Event.HELD_ACROSS_RESTARTS)
-        if link.takes_leases and not (is_hold and news.client in holders):
-            # The entry stays until the peer says that the lease has ended, as it is sure to.
-            link.holds[news.token] = holders
-            (holders.add if is_hold else holders.discard)(news.client)
-            link.send_soon(lease_news.encode(news))
-        return True
-
-    async def tell_lease_once_linked(self, call: Transfer, address: str, news: LeaseNews) -> None:
-        await self.link(call, address, news.token)
-        self.tell_lease(address, news)
-
     # Transfers.
+
+    def ready_link(self, address: str, token: str) -> Link | None:
+        """The link that `link` would wait for, if there is no need to wait."""
+        link = peer.link if (peer := self.peers.get(address)) else None
+        return None if _unsettled(link, (token,)) else link
 
     async def link(self, transfer: Transfer, address: str, token: str) -> None:
         await self._peer_for(transfer, address, token)
 
     def takes_expected(self, address: str) -> bool:
         peer = self.peers.get(address)
-        return bool(peer and peer.link and peer.link.takes_leases)
+        return bool(peer and peer.link and peer.link.takes_expected)
 
     def takes_indexed(self, address: str) -> bool:
         peer = self.peers.get(address)
@@ -308,7 +289,7 @@ def _suits_compact(link: Link, transfer: Transfer, plan: RemotePlan) -> bool:
     if transfer.notification is not None:
         return False
     if plan.is_unopened:
-        if not link.takes_leases or len(plan.steps) > _SHORT:
+        if not link.takes_expected or len(plan.steps) > _SHORT:
             return False
     elif plan.steps and not link.plans.get(plan.number):
         return False

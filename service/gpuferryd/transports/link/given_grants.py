@@ -129,7 +129,7 @@ class GivenGrants:
         # A lease must count each transfer before a byte of it moves. And a NIC would go on taking
         # writes after a token's expiry for as long as this daemon is late with its timer.
         expires = any(access.expires for access in transfer.accesses)
-        repeats = message.offer.prepared and not (transfer.leases or expires)
+        repeats = message.offer.prepared and not (transfer.observers or expires)
         if not (ours := (repeats and channels.introduce(transfer, side, True)) or b""):
             buffers = sum(not grant.side for grant in self.all)
             if side.nbytes > INLINE_BYTES or transfer.direct or buffers >= _MOST_BUFFERS:

@@ -7,6 +7,7 @@ import secrets
 import socket
 import struct
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import NamedTuple, Protocol, cast
 from weakref import WeakValueDictionary
 
@@ -20,7 +21,6 @@ from gpuferry.errors import Error, Unavailable, Unsupported
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.config.settings import MIB, Settings
 from gpuferryd.config.tls import Credentials
-from gpuferryd.core.leases.holders import LeaseNews
 from gpuferryd.core.memory.device import INLINE_BYTES, SMALL_COPY_BYTES
 from gpuferryd.core.transfers.about import Wait
 from gpuferryd.core.transfers.pools import StallTracker
@@ -29,7 +29,7 @@ from gpuferryd.runtime.large_messages import LargeMessage, LargeMessages
 from gpuferryd.runtime.poller import Poller, Spin
 from gpuferryd.runtime.scanning import leading_number
 from gpuferryd.transports.channel import Endpoint, Fabric
-from gpuferryd.transports.link import compact, lease_news
+from gpuferryd.transports.link import compact
 from gpuferryd.transports.link.eager_socket import HEADER, HEARTBEAT, EagerSocket, Listener
 from gpuferryd.transports.link.held_grants import HeldGrants
 from gpuferryd.transports.records import Ciphers
@@ -64,6 +64,8 @@ class LinkContext(NamedTuple):
     fabrics: Sequence[Fabric]
     #: Gives the memory to receive an eager payload of some size in.
     room_for: Callable[[int], Payload]
+    #: Each is called with every new link, and may add to its `handlers` and to what it has `held`.
+    on_link: list[Callable[["Link"], None]]
 
     def terms(self, asked: pb.Terms | None = None) -> pb.Terms:
         """Ours for a new link. An accepter passes those that the dialer has asked for."""
@@ -105,8 +107,6 @@ class OfferHandler(Protocol):
     def offered_compactly(self, frame: bytes, payload: Payload) -> None:
         """Raises `struct.error` or `UnicodeError`, having done nothing, if it is no offer."""
 
-    def forget(self, plan: int) -> None: ...
-    def hear_lease(self, news: LeaseNews) -> None: ...
     def close(self) -> None: ...
 
 
@@ -154,11 +154,15 @@ class Link(asyncio.Protocol):
         self.exchanges: dict[int, Exchange] = {}
         #: Their upper half is random, so that a number names one transfer among all nodes' links.
         self.numbers = itertools.count(secrets.randbits(31) << 32 | 1)
-        #: The peer has leases; see `Terms`.
-        self.takes_leases = theirs.leases
-        #: By token, the numbers of our clients of which the peer knows that they hold its lease.
-        self.holds: dict[str, set[int]] = {}
-        self.on_lease_ended: Callable[[str], None] = lambda token: None
+        self.theirs = theirs
+        #: The peer takes offers with `expected`, and says if a transfer that it took back failed.
+        self.takes_expected = self.reports_failures = theirs.leases
+        #: By their kind, what takes messages that belong to no transfer.
+        self.handlers: dict[str, Callable[[pb.PeerMessage], None]] = {}
+        #: While this has anything, the link is not closed for being idle.
+        self.needed_for: set[object] = set()
+        #: Closed when the link ends, after its transfers have been told.
+        self.held = ExitStack()
         #: Eager bytes that have been offered and not answered, and the most for one transfer.
         self.eager_bytes, self.largest_eager = 0, settings.eager_bytes
         #: The peer takes short offers; see `Terms`.
@@ -203,6 +207,8 @@ class Link(asyncio.Protocol):
         self._heard = self.used = poller.loop.time()
         self._period = max(0.005, min(self._timeout, theirs.timeout) / 10)
         self._timer = poller.loop.call_later(self._period, self._beat)
+        for observer in context.on_link:
+            observer(self)
 
     def stalls(self, key: object) -> StallTracker:
         """One for each of the peer's clients or regions, for as long as a transfer uses it."""
@@ -258,8 +264,7 @@ class Link(asyncio.Protocol):
 
     @property
     def is_idle(self) -> bool:
-        """The peer would take the end of a link for the end of those who hold its leases."""
-        return not (self.exchanges or self.holds)
+        return not (self.exchanges or self.needed_for)
 
     def _beat(self) -> None:
         loop, transport = self.poller.loop, self._transport
@@ -450,10 +455,8 @@ class Link(asyncio.Protocol):
             if self.offers is None or number in self.exchanges:
                 return self.close("it made an offer out of turn")
             self.offers.offered(message, payload)
-        elif kind == "forget" and self.offers:
-            self.offers.forget(message.forget)
-        elif kind == "lease":
-            self._hear_lease(lease_news.decode(message.lease))
+        elif kind in self.handlers:
+            self.handlers[kind](message)
         elif kind == "leaving" and self.dialled and not self.ending.done():
             self.ending.set_result(None)
             self.on_leaving()
@@ -466,12 +469,6 @@ class Link(asyncio.Protocol):
         elif kind and (exchange := self.exchanges.get(number)):
             exchange.hear(kind, message, payload)
         return None
-
-    def _hear_lease(self, news: LeaseNews | None) -> None:
-        if news and self.offers:
-            self.offers.hear_lease(news)
-        elif news and self.holds.pop(news.token, None) is not None:
-            self.on_lease_ended(news.token)
 
     def announce_leaving(self) -> None:
         """At the end that accepted the link."""
@@ -513,6 +510,8 @@ class Link(asyncio.Protocol):
             endpoint.close()
         if self.offers:
             self.offers.close()
+        self.handlers.clear()
+        self.held.close()
         self.on_lost(error)
         # These refer to us.
         self.on_lost, self.on_leaving = lambda error: None, lambda: None

@@ -48,7 +48,7 @@ class Target(Transport[TransferSide]):
         else:
             self._waited_for = text.replace("this node", "its node")
             stopped += f", while it was waiting for {text}"
-        transfer.may_come_again = self._link.takes_leases
+        transfer.may_come_again = self._link.reports_failures
         transfer.stop(Cancelled(stopped))
 
     async def prepare(self, transfer: Transfer, plan: TransferSide) -> None:

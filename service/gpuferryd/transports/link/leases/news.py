@@ -1,4 +1,4 @@
-"""Send and read what the two ends of a link say of leases."""
+"""Encode and decode the `lease` message."""
 
 from gpuferry import errors
 from gpuferry.v1 import peer_pb2 as pb

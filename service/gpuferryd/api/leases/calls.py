@@ -1,20 +1,23 @@
 """The calls that make leases and bring them back, and those of Wait and Cancel that name one."""
 
 from collections.abc import Awaitable
+from contextlib import suppress
 
 from gpuferry import errors
 from gpuferry._shared.array_spec import MOST_TERMS
 from gpuferry._shared.compact import PACKED_WIDTHS
-from gpuferry.errors import InvalidRequest
+from gpuferry._shared.tokens import is_lease
+from gpuferry.errors import Error, InvalidRequest
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import memory_pb2
-from gpuferryd.api.durations import seconds_in
+from gpuferryd.api.durations import seconds_in, within
+from gpuferryd.api.news import News
 from gpuferryd.api.selections import SelectionDecoder
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.clients.node import Node
+from gpuferryd.core.leases.holders import Holders
 from gpuferryd.core.leases.lease import LeaseTerms
-from gpuferryd.core.leases.owners import checked
-from gpuferryd.core.memory.tokens import is_lease
+from gpuferryd.core.leases.owners import LeaseOwners, checked
 from gpuferryd.core.planning.indexed import FEW_INDICES, Indexed
 from gpuferryd.runtime.checks import CheckBudget, TooLong
 
@@ -24,8 +27,8 @@ _ALL = memory_pb2.Index(slice=memory_pb2.Slice(start=0))
 class LeaseCalls:
     """As `Dispatch` wants them. It owns no state."""
 
-    def __init__(self, node: Node) -> None:
-        self._node, self._leases = node, node.leases
+    def __init__(self, node: Node, owners: LeaseOwners, holders: Holders) -> None:
+        self._node, self._leases, self._holders = node, owners, holders
 
     def lease(
         self, client: Client, request: pb.LeaseRequest
@@ -69,22 +72,34 @@ class LeaseCalls:
     def hold(self, client: Client, request: pb.HoldRequest) -> None:
         if not is_lease(token := request.token):
             raise InvalidRequest("token: it is no lease's")
-        holders = self._node.transfers.holders
-        # What it had delivered before the restart is not known, so closing must not fail the lease.
-        holders.hold(client, token).has_delivered = True
+        self._holders.resume(client, token)
         if request.HasField("error"):
-            holders.fail(client, token, errors.decode(request.error))
+            self._holders.fail(client, token, errors.decode(request.error))
 
-    async def outcome(self, client: Client, number: int) -> pb.Outcome:
-        error = await self._leases.ended(client, number)
-        return pb.Outcome(id=number, error=errors.encode(error) if error else None)
+    async def wait(self, client: Client, request: pb.WaitRequest) -> pb.WaitResponse:
+        with suppress(TimeoutError):
+            async with within(request):
+                error = await self._leases.ended(client, request.lease)
+                failure = errors.encode(error) if error else None
+                return pb.WaitResponse(outcome=pb.Outcome(id=request.lease, error=failure))
+        return pb.WaitResponse()
 
-    def cancel(self, client: Client, number: int) -> Awaitable[None] | None:
+    def cancel(self, client: Client, request: pb.CancelRequest) -> Awaitable[None] | None:
         async def once_quiet(ending: Awaitable[object]) -> None:
             await ending
 
-        ending = self._leases.cancel(client, number)
+        ending = self._leases.cancel(client, request.lease)
         return once_quiet(ending) if ending else None
+
+
+def tell_owner(
+    client: Client, number: int, succeeded: int, ended: bool, error: Error | None
+) -> None:
+    """One of its leases has ended, or has had another success."""
+    if isinstance(news := client.outbox, News) and news.pushes:
+        failure = errors.encode(error) if error else None
+        news.next_message().leases.add(id=number, succeeded=succeeded, ended=ended, error=failure)
+        news.flush()  # At once, so that it is there before the sender learns of success.
 
 
 def _limits_in(request: pb.LeaseRequest) -> tuple[bool, int, float]:

@@ -1,0 +1,43 @@
+"""Make a lease's token. Its REGION is 2, the seconds to wait, `is_single` and a serial."""
+
+import itertools
+import secrets
+
+from gpuferry.errors import AccessDenied
+from gpuferryd.core.clients.client import Client
+from gpuferryd.core.leases.lease import Lease
+from gpuferryd.core.memory.regions import Region
+from gpuferryd.core.memory.tokens import Tokens, check_nonce, parse
+
+# The sixth of REGION's twenty digits, counted from the token's end, past a dot and the secret.
+_IS_SINGLE_AT = 5 - 20 - 1 - 24
+
+
+def is_for_one_transfer(token: str) -> bool:
+    """Another node then knows, unasked, that a success has ended the lease."""
+    return token[_IS_SINGLE_AT] == "1"
+
+
+class LeaseTokens:
+    """It owns only a count. The tokens belong to `Tokens`."""
+
+    def __init__(self, tokens: Tokens) -> None:
+        self._tokens, self._serials = tokens, itertools.count(1)
+
+    def add(self, lease: Lease, client: Client, region: Region, nonce: bytes, old: str) -> str:
+        """Give a lease a token: a new one, or the `old` one that this client has made."""
+        check_nonce(nonce)
+        tokens, identity, is_single = self._tokens, client.identity, lease.terms.transfers == 1
+        address = (parse(old)[1] if old else tokens.address).encode().hex()
+        if identity and nonce:
+            is_single = is_for_one_transfer(old) if old else is_single
+            name = identity.lease_name(region.number, nonce, is_single)
+            prefix = f"gf1.{identity.name}.{address}.{name}"
+            token = f"{prefix}.{identity.secret(prefix, lease.read, lease.write, nonce)}"
+        else:
+            prefix = f"gf1.{tokens.boot}.{address}.20000{is_single:d}{next(self._serials):014}"
+            token = f"{prefix}.{secrets.token_urlsafe(18)}"
+        if old and not secrets.compare_digest(token, old):
+            raise AccessDenied("token: this client did not make it, for this region and rights")
+        tokens.add_guarded(token, lease, region, client.budgets.tokens)
+        return token

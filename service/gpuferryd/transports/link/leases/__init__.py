@@ -1,0 +1,1 @@
+"""What the two ends of a link say of leases."""
