@@ -30,6 +30,7 @@ from gpuferryd.api.leases.frames import decode_handoff
 from gpuferryd.api.local.run_dir import claimed
 from gpuferryd.api.local.server import LocalServer
 from gpuferryd.api.offers import Offers
+from gpuferryd.api.restarts.calls import RestartCalls
 from gpuferryd.config import loading
 from gpuferryd.config.settings import (
     DEFAULT_TENANT,
@@ -47,7 +48,10 @@ from gpuferryd.core.leases.owners import LeaseOwners
 from gpuferryd.core.memory.mappings import Mappings
 from gpuferryd.core.memory.registry import Registry
 from gpuferryd.core.memory.tokens import NODE_DIGITS, Tokens
-from gpuferryd.core.transfers.owner_waits import OwnerWaits
+from gpuferryd.core.restarts.draining import hand_back
+from gpuferryd.core.restarts.identities import Identities
+from gpuferryd.core.restarts.owner_waits import OwnerWaits
+from gpuferryd.core.restarts.tokens import LastingTokens
 from gpuferryd.core.transfers.region_io import RegionIo
 from gpuferryd.core.transfers.remote_regions import RemoteRegions
 from gpuferryd.core.transfers.submission import Transfers
@@ -68,6 +72,7 @@ from gpuferryd.transports.link.dialer import Dialer
 from gpuferryd.transports.link.leases.holding import LinkHolds
 from gpuferryd.transports.link.leases.owning import follow_holders
 from gpuferryd.transports.link.link import LinkContext
+from gpuferryd.transports.link.restarts.returns import Returns
 from gpuferryd.transports.local.transport import LocalTransport
 from gpuferryd.transports.rdma.fabric import RdmaFabric
 from gpuferryd.transports.staging.windows import Staging
@@ -156,14 +161,11 @@ async def _serve(settings: Settings, dropped_lines: Callable[[], int]) -> int:
         fabrics = rdma, TcpFabric(settings, poller, tls)  # The fastest first.
         names, room_for = (tokens.boot, tokens.address), staging.eager.room_for
         links = LinkContext(settings, poller, large_messages, tls, *names, fabrics, room_for, [])
-        owner_waits = OwnerWaits(tokens)
-        within_node, dialer = LocalTransport(settings, staging), Dialer(links, staging, owner_waits)
+        within_node, dialer = LocalTransport(settings, staging), Dialer(links, staging)
 
         # The core.
         remote_regions = RemoteRegions(settings, host, dialer)
-        transfers = Transfers(
-            settings, poller, checks, tokens, within_node, dialer, remote_regions, owner_waits
-        )
+        transfers = Transfers(settings, poller, checks, tokens, within_node, dialer, remote_regions)
         node = Node(settings, poller, tenants, registry, transfers)
 
         # The ways in.
@@ -205,7 +207,7 @@ async def _serve(settings: Settings, dropped_lines: Callable[[], int]) -> int:
             stack.push_async_callback(port_server.close)
             log.info("other daemons reach this one at %s", tokens.address)
         _stop_when_asked(settings, stopping)
-        tokens.identities.serving_since = loop.time()
+        node.serving_since = loop.time()
         for local, _ in bound:
             local.start()
             stack.callback(local.close)
@@ -240,7 +242,10 @@ class _Parts(NamedTuple):
 def _add_features(parts: _Parts) -> None:
     """All that a put or a get can do without. Nothing but this file imports these features."""
     leases = _add_leases(parts)
-    parts.dispatch.tokens.restore_lease = leases.restore
+    restarts = _add_restarts(parts)
+    # Where two features meet.
+    restarts.restore_lease = leases.restore
+    parts.dispatch.kept.once_named = restarts.once_named
 
 
 def _add_leases(parts: _Parts) -> LeaseCalls:
@@ -259,6 +264,21 @@ def _add_leases(parts: _Parts) -> LeaseCalls:
     dispatch.offered.leases = True
     report.client_counts["leases"] = lease_owners.count
     return leases
+
+
+def _add_restarts(parts: _Parts) -> RestartCalls:
+    node, dispatch, _, dialer, report = parts
+    tokens, waits = node.registry.tokens, OwnerWaits(identities := Identities(node))
+    tokens.issuers = lasting_tokens = LastingTokens(tokens, identities, waits)
+    node.on_refusal.append(waits.refuse)
+    node.on_drain.append(hand_back)
+    dialer.gate = Returns(node.poller, waits, dialer.peer_at)
+    restarts = RestartCalls(node, identities, waits, lasting_tokens)
+    dispatch.on_attach, dispatch.methods["restore"] = restarts.identify, restarts.restore
+    dispatch.offered.restores = True
+    report.node_counts["awaiting_owners"] = partial(len, waits)
+    report.tenant_counts["reconnects"] = lambda tenant: identities.reconnects[tenant]
+    return restarts
 
 
 def _bind(

@@ -64,7 +64,7 @@ class Daemon(logging.Handler):
             import tests.conftest  # noqa: F401  It installs the stand-in, if there is no real one.
         else:
             main._find_gpus = mock.Mock(return_value=([], "this daemon uses none"))
-        main.Dialer._peer = mock.Mock(side_effect=Unavailable("this daemon does not dial"))
+        main.Dialer.peer_at = mock.Mock(side_effect=Unavailable("this daemon does not dial"))
         main.Doctor.run = mock.AsyncMock(return_value=ferry_pb2.DiagnoseResponse())
         with (
             mock.patch.object(main, "Status", wraps=main.Status) as report,
@@ -93,7 +93,7 @@ class Daemon(logging.Handler):
         self.owner.state(_Owned).ends.clear()
         with mock.patch("secrets.token_urlsafe", return_value="t" * 24):
             self.registry.tokens.share(
-                region, self.owner.budgets.tokens, Rights(True, True, 60), None
+                region, self.owner.budgets.tokens, Rights(True, True, 60), self.owner.naming
             )
             assert self.leases.grant(self.owner, 1, terms, b"") == LEASE
         self.registry._numbers = (number for number in itertools.count(1) if number not in (3, 4))

@@ -29,6 +29,7 @@ from gpuferryd.core.memory.device import Mapping
 from gpuferryd.core.memory.regions import Part, RegionShape
 from gpuferryd.core.planning.plan import ScatterList
 from gpuferryd.core.planning.planner import plan_local, plan_target
+from gpuferryd.core.restarts.identities import seconds_to_wait
 from gpuferryd.runtime import scanning
 from gpuferryd.runtime.checks import CheckBudget
 from gpuferryd.transports.link import handshake
@@ -89,7 +90,7 @@ def token(data):
         region = tokens.parse(text)[2]
         assert leased == (len(region) == 20 and region[0] == "2")
         assert not leased or is_for_one_transfer(text) == (region[5] == "1")
-        assert 0 <= tokens.owner_of(text)[1] < 10_000
+        assert 0 <= seconds_to_wait(text) < 10_000
 
 
 def frames_in(data):

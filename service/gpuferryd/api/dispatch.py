@@ -21,9 +21,8 @@ from gpuferryd.api.regions import decode_allocation, decode_registration, encode
 from gpuferryd.api.tokens import TokenCalls
 from gpuferryd.api.transfers import TransferCalls, fingerprint_of
 from gpuferryd.core.clients.client import Client, Outbox, Tenant
-from gpuferryd.core.clients.node import Node
+from gpuferryd.core.clients.node import Node, SetUp
 from gpuferryd.core.memory.device import Handle
-from gpuferryd.core.memory.identities import Identity
 from gpuferryd.core.transfers.region_io import RegionIo
 from gpuferryd.core.transfers.transfer import Outcome
 from gpuferryd.devices.owner import Owners
@@ -66,8 +65,8 @@ class Dispatch:
         self.large_messages, self.about = large_messages, about
         self.transfers = TransferCalls(node)
         self._registry, self._region_io = node.registry, region_io
-        self.tokens = tokens = TokenCalls(node, dialer)
-        self._share, self._revoke, self._restore = tokens.share, tokens.revoke, tokens.restore
+        tokens = TokenCalls(node, dialer)
+        self._share, self._revoke = tokens.share, tokens.revoke
         self._open, self._notify = tokens.open, tokens.notify
         self.kept = kept = KeptCalls(node)
         self._keep, self._kept, self._drop = kept.keep, kept.kept, kept.drop
@@ -80,6 +79,8 @@ class Dispatch:
             # These concern the connection itself, so the carrier handles them.
             if call.name not in ("attach", "deposit", "serve", "served", "share_ring", "fetch")
         }
+        #: Reads what an Attach asks of a feature. It may raise, or say how to set the client up.
+        self.on_attach: Callable[[pb.AttachRequest], SetUp | None] = lambda request: None
         #: What each client is told of the features that have been added.
         self.offered = pb.Welcome()
         #: What decodes the compact frames that are not the data path's own.
@@ -93,15 +94,9 @@ class Dispatch:
         )
 
     def attach(self, request: pb.AttachRequest, tenant: Tenant, outbox: Outbox) -> Client:
-        given, identity = request.identity, None
-        call_timeout = seconds_in(request, "call_timeout", 10)
-        former = given.former_addresses
-        if request.HasField("identity"):
-            if not request.push or len(former) > 16 or any(len(it) > 260 for it in former):
-                raise InvalidRequest("identity: needs push, and has at most 16 former addresses")
-            identity = Identity(given.key, given.seconds, given.returning)
-        client = self.node.attach(request.name, request.process, tenant, outbox, identity)
-        client.call_timeout, client.former_addresses = call_timeout, frozenset(former)
+        call_timeout, set_up = seconds_in(request, "call_timeout", 10), self.on_attach(request)
+        client = self.node.attach(request.name, request.process, tenant, outbox, set_up)
+        client.call_timeout = call_timeout
         return client
 
     def welcome(self, client: Client) -> pb.AttachResponse:
@@ -116,7 +111,6 @@ class Dispatch:
             prepares=True,
             takes_ring=True,
             takes_gpu_slots=True,
-            restores=True,
             keeps=True,
             files=True,
             address=self._registry.tokens.address,
@@ -211,13 +205,13 @@ class Dispatch:
         # A transfer that is handed back has not ended: its client will start it again after the
         # restart. If this one has really ended, the client's own thread gives the signal.
         if request.id not in client.transfers:
-            if not (client.identity and self.node.transfers.refusal):
+            if not (client.resubmits and self.node.transfers.refusal):
                 page.give(*signal)
             return
         client.budgets.queued_bytes.take(WAIT_BYTES)
 
         def give(outcome: Outcome) -> None:
-            if not (client.identity and outcome.error and outcome.error.not_started):
+            if not (client.resubmits and outcome.error and outcome.error.not_started):
                 page.give(*signal)
             client.budgets.queued_bytes.give(WAIT_BYTES)
 

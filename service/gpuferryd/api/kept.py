@@ -1,11 +1,10 @@
 """The calls that give memory a name, take it by that name, and drop the name."""
 
-import asyncio
 import math
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from gpuferry.errors import InvalidRequest, NotFound
 from gpuferry.v1 import ferry_pb2 as pb
@@ -18,9 +17,7 @@ from gpuferryd.core.memory.kept import MOST_MEMORIES
 from gpuferryd.runtime.checks import CheckBudget
 
 T = TypeVar("T")
-
-# For so long after a restart, a name's holder may be a little behind whoever asks for that name.
-_RETURNING_SECONDS, _RETURNING_PERIOD = 5, 0.02
+_OnceNamed: TypeAlias = Callable[[Client, Callable[[], bool], Callable[[], Any]], Any]
 
 
 class KeptCalls:
@@ -28,6 +25,8 @@ class KeptCalls:
 
     def __init__(self, node: Node) -> None:
         self._node, self._kept = node, node.kept
+        #: Takes a client, whether a name exists, and what uses it. It may wait for the name first.
+        self.once_named: _OnceNamed = lambda client, is_named, use: use()
 
     def keep(self, client: Client, request: pb.KeepRequest) -> pb.KeepResponse:
         with ExitStack() as stack:
@@ -75,22 +74,6 @@ class KeptCalls:
         return self._once_known(client, request.name, drop)
 
     def _once_known(self, client: Client, name: str, use: Callable[[], T]) -> T | Awaitable[T]:
-        """A client that has just come back may ask for a name before its holder has."""
-        loop, identities = self._node.poller.loop, self._node.registry.tokens.identities
-
-        def may_yet_come() -> bool:
-            recent = loop.time() < identities.serving_since + _RETURNING_SECONDS
-            return recent and (client.tenant, name) not in self._kept.by_name
-
-        async def wait_and_use() -> T:
-            with client.stoppable_call() as call:
-                # If the caller's time is up, the answer is that nothing is kept.
-                until, call.longest_owner_wait = loop.time() + call.longest_owner_wait, math.inf
-                with self._node.transfers.owner_waits.waiting(call, lambda: "name: it is not back"):
-                    while may_yet_come() and loop.time() < until:
-                        pause = asyncio.create_task(asyncio.sleep(_RETURNING_PERIOD))
-                        await call.unless_stopped(pause)
-            return use()
-
-        has_returned = client.identity and client.identity.has_returned
-        return wait_and_use() if has_returned and may_yet_come() else use()
+        key, names = (client.tenant, name), self._kept.by_name
+        result: T | Awaitable[T] = self.once_named(client, lambda: key in names, use)
+        return result

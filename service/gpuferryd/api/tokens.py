@@ -1,65 +1,35 @@
-"""The calls that make, end, bring back and use tokens."""
+"""The calls that make, end and use tokens."""
 
-import math
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
 
-from gpuferry._shared.framing import MOST_RESTORED
-from gpuferry.errors import Error, InvalidRequest
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferryd.api.durations import seconds_in
 from gpuferryd.api.regions import encode_access
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.clients.node import Node
-from gpuferryd.core.memory.tokens import OwnerAway, Rights
-from gpuferryd.runtime.checks import CheckBudget
+from gpuferryd.core.memory.tokens import Rights
+from gpuferryd.core.transfers.not_yet import NotYet, once_known
 from gpuferryd.transports.link.dialer import Dialer
 
 T = TypeVar("T")
 
 
 class TokenCalls:
-    """Share, Revoke, Restore, Open and Notify, as `Dispatch` wants them. It owns no state."""
+    """Share, Revoke, Open and Notify, as `Dispatch` wants them. It owns no state."""
 
     def __init__(self, node: Node, dialer: Dialer) -> None:
-        self._node, self._dialer = node, dialer
-        self.restore_lease: Callable[[Client, pb.RestoredToken, CheckBudget], None]
+        self._dialer = dialer
         self._tokens, self._transfers = node.registry.tokens, node.transfers
 
     def share(self, client: Client, request: pb.ShareRequest) -> pb.ShareResponse:
         region, budget = client.region(request.region), client.budgets.tokens
-        token = self._tokens.share(region, budget, _rights(request), client.identity)
+        token = self._tokens.share(region, budget, rights_in(request), client.naming)
         return pb.ShareResponse(token=token)
 
     def revoke(self, client: Client, request: pb.RevokeRequest) -> Awaitable[None] | None:
-        return self._tokens.revoke(client.region(request.region), request.token, client.identity)
-
-    def restore(self, client: Client, request: pb.RestoreRequest) -> None:
-        """A failure ends the client, which would otherwise count on tokens that are dead."""
-        client.check_alive()
-        try:
-            self._restore(client, request)
-        except Error as error:
-            self._node.detach(client, type(error)(f"its tokens cannot be brought back: {error}"))
-            raise
-
-    def _restore(self, client: Client, request: pb.RestoreRequest) -> None:
-        tokens, identity, budget = self._tokens, client.identity, client.budgets.tokens
-        if not (identity and identity.restoring):
-            raise InvalidRequest("restore: only a client that is returning may call it")
-        if len(request.tokens) > MOST_RESTORED:
-            raise InvalidRequest(f"tokens: one call takes at most {MOST_RESTORED}")
-        checks = CheckBudget(limit=math.inf)  # Later calls count on these, and so must wait.
-        for it in request.tokens:
-            if it.HasField("lease"):
-                self.restore_lease(client, it, checks)
-            elif region := client.regions.get(it.share.region):  # Unless it has been closed since.
-                tokens.restore(it.token, region, budget, _rights(it.share), identity)
-        if not request.more:
-            for region in client.regions.values():
-                tokens.note_restored(region, budget, identity)
-            tokens.identities.restored(identity)
+        return self._tokens.revoke(client.region(request.region), request.token, client.naming)
 
     def open(
         self, client: Client, request: pb.OpenRequest
@@ -68,7 +38,7 @@ class TokenCalls:
             self._tokens.guard.opened(client, token)
         if address := self._transfers.remote_address(client, token):
             return self._open_remote(client, address, token)
-        return self._now_or_once_back(client, lambda: encode_access(self._tokens.find(token)))
+        return self._now_or_later(client, lambda: encode_access(self._tokens.find(token)))
 
     async def _open_remote(self, client: Client, address: str, token: str) -> pb.OpenResponse:
         self._refuse_if_it_can_ask_again(client)
@@ -82,7 +52,7 @@ class TokenCalls:
     def notify(self, client: Client, request: pb.NotifyRequest) -> Awaitable[None] | None:
         if address := self._transfers.remote_address(client, request.token):
             return self._notify_remote(client, address, request)
-        return self._now_or_once_back(client, partial(self._notify_here, request))
+        return self._now_or_later(client, partial(self._notify_here, request))
 
     def _notify_here(self, request: pb.NotifyRequest) -> None:
         self._tokens.find(request.token).notify(request.payload)
@@ -94,19 +64,19 @@ class TokenCalls:
 
     def _refuse_if_it_can_ask_again(self, client: Client) -> None:
         """A call that began during a drain might be cut off at its end."""
-        if client.identity:
+        if client.resubmits:
             self._transfers.check_open()
 
-    def _now_or_once_back(self, client: Client, use_token: Callable[[], T]) -> T | Awaitable[T]:
-        async def once_back() -> T:
+    def _now_or_later(self, client: Client, use_token: Callable[[], T]) -> T | Awaitable[T]:
+        async def later() -> T:
             with client.stoppable_call() as call:
-                return await self._transfers.owner_waits.retry(call, use_token)
+                return await once_known(call, use_token)
 
         try:
             return use_token()
-        except OwnerAway:
-            return once_back()
+        except NotYet:
+            return later()
 
 
-def _rights(request: pb.ShareRequest) -> Rights:
+def rights_in(request: pb.ShareRequest) -> Rights:
     return Rights(request.read, request.write, seconds_in(request, "ttl"), request.nonce)

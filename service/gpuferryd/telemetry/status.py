@@ -31,7 +31,9 @@ class Status:
         self._node, self._staging, self._dialer, self._accepter = node, staging, dialer, accepter
         self._version, self._started = importlib.metadata.version("gpuferry"), monotonic()
         self.metrics_url = self.api_address = ""
-        #: By the name of a field of `ClientStatus`, what a feature counts for it.
+        #: What features count for the node, a tenant and a client, by the name of its field.
+        self.node_counts: dict[str, Callable[[], Any]] = {}
+        self.tenant_counts: dict[str, Callable[[Tenant], Any]] = {}
         self.client_counts: dict[str, Callable[[Client], Any]] = {}
 
     def status(self, viewer: Tenant) -> pb.StatusResponse:
@@ -61,6 +63,7 @@ class Status:
             for client in node.clients.values()
             if viewer.sees(client.tenant)
         ]
+        tenants = filter(viewer.sees, node.tenants.values())
         return pb.StatusResponse(
             version=self._version,
             gpus=[_gpu(uuid, state) for uuid, state in gpus.items()],
@@ -71,7 +74,7 @@ class Status:
             api_address=self.api_address,
             address=registry.tokens.address,
             pid=os.getpid(),
-            tenants=[_tenant(it, clients) for it in node.tenants.values() if viewer.sees(it)],
+            tenants=[_tenant(it, clients, self.tenant_counts) for it in tenants],
             nics=self._rdma.status(),
             no_rdma_reason=self._rdma.absent,
             links=self._links() if viewer.name == DEFAULT_TENANT else (),
@@ -80,7 +83,7 @@ class Status:
             pinned_bytes=sum(state.pinned_bytes for state in gpus.values()),
             uptime=monotonic() - self._started,
             draining=node.transfers.refusal is not None,
-            awaiting_owners=len(node.transfers.owner_waits),
+            **{field: count() for field, count in self.node_counts.items()},
         )
 
     def _links(self) -> list[pb.LinkStatus]:
@@ -101,7 +104,9 @@ def _gpu(uuid: str, state: GpuState) -> pb.GpuStatus:
     return pb.GpuStatus(uuid=uuid, name=model, active=active, streams=streams, events=events)
 
 
-def _tenant(tenant: Tenant, clients: list[pb.ClientStatus]) -> pb.TenantStatus:
+def _tenant(
+    tenant: Tenant, clients: list[pb.ClientStatus], counts: dict[str, Callable[[Tenant], Any]]
+) -> pb.TenantStatus:
     own = [client for client in clients if client.tenant == tenant.name]
     kept = tenant.kept_budgets
     status = pb.TenantStatus(
@@ -111,7 +116,7 @@ def _tenant(tenant: Tenant, clients: list[pb.ClientStatus]) -> pb.TenantStatus:
         moved_bytes=tenant.counters.nbytes,
         served_bytes=tenant.served.nbytes,
         errors=tenant.counters.errors.total(),
-        reconnects=tenant.reconnects,
+        **{field: count(tenant) for field, count in counts.items()},
         kept_regions=kept.regions.used,
         kept_bytes=kept.mapped_bytes.used + kept.allocated_bytes.used,
         fallbacks=tenant.counters.fallbacks + tenant.served.fallbacks,

@@ -223,7 +223,7 @@ def _answered_on_stream(client: Client, context: Context) -> Iterator[None]:
 
     A call that fails as the daemon exits does not show whether it has had its effect.
     """
-    number = _header(context, _CALL_HEADER) if client.identity else None
+    number = _header(context, _CALL_HEADER) if client.resubmits else None
     if number is None:
         yield
         return

@@ -177,7 +177,7 @@ class Session:
             with suppress(OSError):
                 descriptors.append(linux.pidfd_open(os.getpid()))
                 stack.callback(os.close, descriptors[0])
-            if self._client.identity:
+            if self._client.resubmits:
                 descriptors.append(news.new_pipe())
                 stack.callback(os.close, descriptors[-1])
             self._send(pb.Response(id=request.id, result=welcome), descriptors)

@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 from collections import OrderedDict, deque
-from collections.abc import Callable, Collection, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -13,7 +13,7 @@ from gpuferry.errors import Error, InvalidRequest, NotFound, again
 from gpuferryd.config.settings import DEFAULT_TENANT, Settings, TenantSettings
 from gpuferryd.core.clients.signals import Signals
 from gpuferryd.core.memory.device import Device
-from gpuferryd.core.memory.identities import Identity
+from gpuferryd.core.memory.naming import Naming
 from gpuferryd.core.memory.regions import Region
 from gpuferryd.core.transfers.about import About, ClientRecord
 from gpuferryd.core.transfers.counters import Counters
@@ -29,9 +29,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# A client with an identity gets random numbers for its regions and prepared transfers. It keeps
-# them across restarts, and no daemon gives it one of them again, even long after it was closed.
-_LASTING_NUMBERS = range(1 << 59, 1 << 60)
 _MOST_SKIPPED_NAMES = 1 << 18
 
 
@@ -54,7 +51,6 @@ class Tenant(FairShare):
         self.kept_budgets = Budgets(settings, self.budgets)
         #: Of its own transfers, and of those that tenants of its name on other nodes have started.
         self.counters, self.served = Counters(), Counters()
-        self.reconnects = 0
 
     def sees(self, other: "Tenant") -> bool:
         return self is other or self.name == DEFAULT_TENANT
@@ -112,47 +108,12 @@ class Client:
 
     # Without slots, Python is slower to reach the fields of an object that has over thirty.
     __slots__ = (
-        "__weakref__",
-        "_bundles",
-        "_history",
-        "_list_ordinary",
-        "_max_in_flight",
-        "_most_remembered",
-        "_remembered",
-        "_slow_seconds",
-        "_states",
-        "_waiting_for_room",
-        "alias",
-        "budgets",
-        "call_timeout",
-        "calls",
-        "check_turn",
-        "closing",
-        "counters",
-        "ending",
-        "farewell",
-        "fingerprints",
-        "flows",
-        "former_addresses",
-        "heard",
-        "held",
-        "identity",
-        "moved",
-        "name",
-        "number",
-        "on_this_machine",
-        "outbox",
-        "outcomes",
-        "prepared",
-        "record",
-        "regions",
-        "remote_parts",
-        "remote_shapes",
-        "secret",
-        "served_device",
-        "signals",
-        "tenant",
-        "transfers",
+        "__weakref__", "_bundles", "_history", "_list_ordinary", "_max_in_flight",
+        "_most_remembered", "_remembered", "_slow_seconds", "_states", "_waiting_for_room", "alias",
+        "budgets", "call_timeout", "calls", "check_turn", "closing", "counters", "ending",
+        "farewell", "fingerprints", "flows", "heard", "held", "moved", "name", "naming", "number",
+        "on_this_machine", "outbox", "outcomes", "prepared", "record", "regions", "remote_parts",
+        "remote_shapes", "resubmits", "secret", "served_device", "signals", "tenant", "transfers",
         "unplanned",
     )  # fmt: skip
 
@@ -176,9 +137,9 @@ class Client:
         self.secret = secrets.token_urlsafe(18)
         #: It may name handles only if it is known to be on this machine.
         self.on_this_machine = True
-        #: Set if it comes back after a restart, with the addresses of its earlier daemons.
-        self.identity: Identity | None = None
-        self.former_addresses: Collection[str] = ()
+        self.naming = Naming()
+        #: It asks again for whatever is refused before it has begun, so that is no failure.
+        self.resubmits = False
         #: How long it waits for the answer to a call.
         self.call_timeout = 10.0
         self.tenant, self.moved = tenant, 0
@@ -239,24 +200,13 @@ class Client:
             raise NotFound(f"region: {number} is closed, or not this client's")
         return self.regions[number]
 
-    def new_number(self, counter: Iterator[int]) -> int:
-        """For a region or a prepared transfer."""
-        return secrets.choice(_LASTING_NUMBERS) if self.identity else next(counter)
-
-    def check_old_number(self, number: int, what: str, *in_use: Container[int]) -> None:
-        """Raise unless it may bring something back under this number."""
-        if not (self.identity and self.identity.has_returned and number in _LASTING_NUMBERS):
-            raise InvalidRequest(f"{what}: only a client that has returned may give its old number")
-        if any(number in numbers for numbers in in_use):
-            raise InvalidRequest(f"{what}: {number} is in use")
-
     @contextmanager
     def stoppable_call(self) -> Iterator[Transfer]:
         """Stands for a call within the block. The client's end stops it, and waits for it."""
         self.check_alive()
         call = Transfer(self.flows)
         # A little less than the client waits, so that it learns the cause.
-        call.client, call.longest_owner_wait = self, 0.9 * self.call_timeout
+        call.client, call.patience = self, 0.9 * self.call_timeout
         self.calls.add(call)
         try:
             yield call

@@ -6,7 +6,7 @@ import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, TypeAlias
 
 from gpuferry._shared.array_spec import MAX_BYTES
 from gpuferry.errors import (
@@ -20,7 +20,6 @@ from gpuferry.errors import (
 )
 from gpuferryd.config.settings import DEFAULT_TENANT, Settings
 from gpuferryd.core.clients.client import Client, Outbox, Tenant
-from gpuferryd.core.memory.identities import Identity
 from gpuferryd.core.memory.kept import KeptRegions
 from gpuferryd.core.memory.registry import Registry
 from gpuferryd.core.transfers.about import ClientRecord
@@ -33,6 +32,9 @@ from gpuferryd.runtime.budgets import Budget, Budgets
 from gpuferryd.runtime.poller import Poller
 
 log = logging.getLogger(__name__)
+
+#: Takes a client that is attaching, and a stack that closes after its end. Raises to refuse it.
+SetUp: TypeAlias = Callable[[Client, ExitStack], None]
 
 
 class _Aliases:
@@ -79,13 +81,20 @@ class Node:
         self.shortcuts = Shortcuts(registry.tokens, transfers)
         #: Each is called as a client ends, with the reason, before its transfers are stopped.
         self.on_detach: list[Callable[[Client, Error], None]] = []
+        #: Each is called for every client as the daemon begins to drain, with the refusal.
+        self.on_drain: list[Callable[[Client, Error], None]] = []
+        #: Each is called with the refusal once the daemon takes no new work, drain or no drain.
+        self.on_refusal: list[Callable[[Error], None]] = []
+        #: The loop's time at which clients could first attach.
+        self.serving_since = poller.loop.time()
+        #: Set once the daemon ends its clients in order to exit.
+        self.exiting = False
         #: By secret.
         self.clients: dict[str, Client] = {}
         #: Each holds the transfers and budgets of a client on another node.
         self._remote_clients: set[Client] = set()
         self._numbers = itertools.count(1)
         self._aliases = _Aliases()
-        self._identities = registry.tokens.identities
 
     def attach(
         self,
@@ -93,7 +102,7 @@ class Node:
         process: bytes,
         tenant: Tenant,
         outbox: Outbox,
-        identity: Identity | None = None,
+        set_up: SetUp | None = None,
     ) -> Client:
         """`process` is equal for the clients of one process, or empty."""
         if self.transfers.refusal:
@@ -107,17 +116,15 @@ class Node:
         with ExitStack() as held:
             if seats := tenant.budgets.get("clients"):
                 held.enter_context(seats.held())
-            if identity:
-                self._identities.arrive(identity)
-                held.callback(self._identities.leave, identity)
-                tenant.reconnects += identity.has_returned
             number = next(self._numbers)
             alias = self._aliases.take(process or number)
+            held.callback(self._aliases.give, process or number)
             record = ClientRecord(number, name, tenant.name)
             client = Client(record, tenant, alias, outbox, self.settings, self.history)
-            client.identity, client.held = identity, held.pop_all()
-        client.held.callback(self._aliases.give, process or number)
-        client.held.callback(client.budgets.close)
+            held.callback(client.budgets.close)
+            if set_up:
+                set_up(client, held)
+            client.held = held.pop_all()
         self.clients[client.secret] = client
         log.info("client %d of tenant %s attached: %r", number, tenant.name, name)
         return client
@@ -172,7 +179,7 @@ class Node:
         client.held.close()
         await self.registry.mappings.sweep()
         del self.clients[client.secret]
-        client.outbox.tell_farewell(reason, self._identities.exiting)
+        client.outbox.tell_farewell(reason, self.exiting)
         log.info("client %d ended: %s", client.number, reason)
 
     async def drain(self, seconds: float, links_closed: Awaitable[None]) -> None:
@@ -180,16 +187,15 @@ class Node:
         self._refuse(refusal := before_start(Unavailable("the daemon is shutting down")))
         for client in self.clients.values():
             client.outbox.tell_draining()
-            # What has not begun is handed back, for the client to give to our successor.
-            for transfer in tuple(client.transfers.values()) if client.identity else ():
-                if transfer.preconditions:
-                    transfer.stop(refusal)
+            for observer in self.on_drain:
+                observer(client, refusal)
         awaited: list[asyncio.Future[Any]] = [transfer.ended() for transfer in self._running()]
         await asyncio.wait([*awaited, asyncio.ensure_future(links_closed)], timeout=seconds)
 
     def _refuse(self, refusal: Error) -> None:
         self.transfers.refusal = refusal
-        self.transfers.owner_waits.refuse(refusal)
+        for observer in self.on_refusal:
+            observer(refusal)
 
     def stop_transfers(self, reason: Error) -> None:
         self._refuse(before_start(reason))
@@ -199,9 +205,9 @@ class Node:
 
     async def close(self, reason: Error) -> None:
         self.stop_transfers(reason)
-        self._identities.exiting = True
+        self.exiting = True
         # All that had begun has been stopped with `reason`, and is answered before the farewell.
         farewell = before_start(reason)
         # Those that will not be back go first, so that the others still hear of their end.
-        clients = sorted(self.clients.values(), key=lambda client: client.identity is not None)
+        clients = sorted(self.clients.values(), key=lambda client: client.resubmits)
         await asyncio.gather(*[self.detach(client, farewell) for client in clients])

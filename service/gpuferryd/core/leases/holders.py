@@ -20,7 +20,7 @@ from gpuferryd.core.clients.node import Node
 from gpuferryd.core.leases.lease import Lease, dead_token, failure_of_transfer
 from gpuferryd.core.leases.tokens import is_for_one_transfer
 from gpuferryd.core.memory.guard import Guard
-from gpuferryd.core.memory.tokens import OwnerAway
+from gpuferryd.core.transfers.not_yet import NotYet, once_known
 from gpuferryd.core.transfers.transfer import UNREPORTED, Outcome, Transfer
 
 log = logging.getLogger(__name__)
@@ -84,7 +84,7 @@ class Holders(Guard):
 
     def __init__(self, node: Node, network: LeaseNetwork) -> None:
         self._poller, self._tokens, self._network = node.poller, node.registry.tokens, network
-        self._waits = node.transfers.owner_waits
+        self._node = node
         self._by_token: dict[str, set[Client]] = {}
         self._undelivered: Counter[Tenant] = Counter()
 
@@ -100,7 +100,7 @@ class Holders(Guard):
     def _hold(self, client: Client, token: str) -> Hold:
         client.check_alive()
         if not (hold := (holds := client.state(_Holds)).get(token)):
-            address = self._tokens.remote_address(token, client.former_addresses)
+            address = self._tokens.remote_address(token, client)
             hold = holds[token] = Hold(address)
             self._by_token.setdefault(token, set()).add(client)
             if len(holds) > _MOST_HOLDS_PER_CLIENT:
@@ -109,7 +109,7 @@ class Holders(Guard):
 
     def _tell_held(self, client: Client, token: str, hold: Hold) -> None:
         if token in client.state(_Holds) and not hold.failure:
-            event = Event.HELD_ACROSS_RESTARTS if client.identity else Event.HELD
+            event = Event.HELD_ACROSS_RESTARTS if client.resubmits else Event.HELD
             self._tell(client, hold, LeaseNews(token, event, client.number))
 
     def used(self, transfer: Transfer, tokens: Iterable[str]) -> None:
@@ -138,7 +138,7 @@ class Holders(Guard):
             self._transfer_failed(client, token, error)
 
     def _transfer_failed(self, client: Client, token: str, error: Error) -> None:
-        if not (error.not_started and client.identity):  # That client will start it again.
+        if not (error.not_started and client.resubmits):  # That client will start it again.
             self.fail(client, token, error)
 
     def refused(self, client: Client, tokens: Iterable[str], error: Error) -> None:
@@ -155,7 +155,7 @@ class Holders(Guard):
 
     def client_ended(self, client: Client, reason: Error) -> None:
         """One that closes in good order may have done its share, and leave the rest to others."""
-        comes_back = client.identity and self._tokens.identities.exiting
+        comes_back = client.resubmits and self._node.exiting
         has_closed = isinstance(reason, Cancelled)
         how = "has closed" if has_closed else f"has died: {reason}"
         error = Unavailable(f"lease: its holder {client.name!r} {how}")
@@ -183,25 +183,29 @@ class Holders(Guard):
             del self._by_token[token]
 
     def _tell(self, client: Client, hold: Hold, news: LeaseNews) -> None:
-        told = self._network.tell(hold.address, news) if hold.address else self._apply(news)
-        if not told and self._undelivered[client.tenant] < _MOST_UNDELIVERED_PER_TENANT:
+        if not hold.address:
+            with suppress(NotYet):
+                self._apply(news)
+                return
+        elif self._network.tell(hold.address, news):
+            return
+        if self._undelivered[client.tenant] < _MOST_UNDELIVERED_PER_TENANT:
             self._undelivered[client.tenant] += 1
             self._poller.spawn(self._tell_later(client.tenant, hold.address, news))
 
-    def _apply(self, news: LeaseNews) -> bool:
-        """For a token of this node. Returns False if its owner is not back."""
+    def _apply(self, news: LeaseNews) -> None:
+        """For a token of this node. Raises `NotYet` if its owner is not back."""
         try:
             lease = self._tokens.find(news.token)
-        except OwnerAway:
-            return False
+        except NotYet:
+            raise
         except Error:
             self.forget(news.token)
-            return True
+            return
         if isinstance(lease, Lease):
             lease.has_holder, lease.watchers[self._forget_lease] = True, None
             if news.event is Event.FAILED and news.error:
                 lease.finish(again(news.error))
-        return True
 
     async def _tell_later(self, tenant: Tenant, address: str, news: LeaseNews) -> None:
         call = Transfer({})
@@ -209,8 +213,7 @@ class Holders(Guard):
             if address:
                 await self._network.tell_once_linked(call, address, news)
             else:
-                await self._waits.until_back(call, news.token)
-                self._apply(news)
+                await once_known(call, partial(self._apply, news))
         except Error as error:
             log.debug("a lease cannot be told of its holder: %s", str(error))
         finally:

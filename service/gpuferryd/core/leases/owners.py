@@ -103,7 +103,7 @@ class LeaseOwners:
         return self._transfers.refusal is not None
 
     def _tell_progress(self, client: Client, number: int, lease: Lease) -> None:
-        if client.identity:  # It has to tell our successor how many transfers are left.
+        if client.resubmits:  # It has to tell our successor how many transfers are left.
             self._tell(client, number, lease.succeeded, False, None)
 
     def _ended(self, client: Client, number: int, cost: int, lease: Lease) -> None:
@@ -114,7 +114,7 @@ class LeaseOwners:
         if len(owned.ends) > _MOST_REMEMBERED:
             owned.ends.popitem(last=False)
         # One that only the daemon's exit has ended comes back with its client.
-        if not (client.identity and lease.ended is self._transfers.stopped):
+        if not (client.resubmits and lease.ended is self._transfers.stopped):
             self._tell(client, number, lease.succeeded, True, lease.error)
 
     @staticmethod

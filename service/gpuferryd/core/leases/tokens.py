@@ -6,6 +6,7 @@ import secrets
 from gpuferry.errors import AccessDenied
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.leases.lease import Lease
+from gpuferryd.core.memory.naming import Naming
 from gpuferryd.core.memory.regions import Region
 from gpuferryd.core.memory.tokens import Tokens, check_nonce, parse
 
@@ -27,16 +28,13 @@ class LeaseTokens:
     def add(self, lease: Lease, client: Client, region: Region, nonce: bytes, old: str) -> str:
         """Give a lease a token: a new one, or the `old` one that this client has made."""
         check_nonce(nonce)
-        tokens, identity, is_single = self._tokens, client.identity, lease.terms.transfers == 1
-        address = (parse(old)[1] if old else tokens.address).encode().hex()
-        if identity and nonce:
-            is_single = is_for_one_transfer(old) if old else is_single
-            name = identity.lease_name(region.number, nonce, is_single)
-            prefix = f"gf1.{identity.name}.{address}.{name}"
-            token = f"{prefix}.{identity.secret(prefix, lease.read, lease.write, nonce)}"
-        else:
-            prefix = f"gf1.{tokens.boot}.{address}.20000{is_single:d}{next(self._serials):014}"
-            token = f"{prefix}.{secrets.token_urlsafe(18)}"
+        tokens, naming = self._tokens, client.naming if nonce else Naming()
+        address = parse(old)[1] if old else tokens.address
+        is_single = is_for_one_transfer(old) if old and nonce else lease.terms.transfers == 1
+        serial = naming.serial(b"lease %d %s" % (region.number, nonce), self._serials) % 10**14
+        name = f"2{naming.seconds:04}{is_single:d}{serial:014}"
+        prefix = tokens.prefix(naming, address, name)
+        token = f"{prefix}.{naming.secret(prefix, lease.read, lease.write, nonce)}"
         if old and not secrets.compare_digest(token, old):
             raise AccessDenied("token: this client did not make it, for this region and rights")
         tokens.add_guarded(token, lease, region, client.budgets.tokens)

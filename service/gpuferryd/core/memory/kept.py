@@ -105,9 +105,7 @@ class KeptRegions:
         """
         key = client.tenant, checked_name(name)
         earlier, latest = self.by_name.get(key), self._latest_serial(key)
-        if old_serial and not (
-            client.identity and client.identity.restoring and old_serial < 1 << 63
-        ):
+        if old_serial and not (client.naming.restoring and old_serial < 1 << 63):
             raise InvalidRequest("serial: only a client that is returning may give its old one")
         if earlier and old_serial == latest:  # Another holder has been quicker.
             self._hold(earlier, client, region)
@@ -187,7 +185,7 @@ class KeptRegions:
     def _unname(self, kept: Kept) -> None:
         """Its name has ended, and is no longer charged for."""
         for client in set(kept.holders.values()):
-            if client.identity:
+            if client.resubmits:
                 client.outbox.tell_name_ended(kept.serial)
         for region in [it for it in kept.holders if it.kept[0] is not kept]:
             # Only the name that a region was taken by is of any more use to it; see `Region.kept`.

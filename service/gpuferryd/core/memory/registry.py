@@ -217,9 +217,9 @@ class Registry:
         """The region takes over all that is `held`, which includes its parts' mappings."""
         client.check_alive()
         if old_number:
-            client.check_old_number(old_number, "region", client.regions, client.closing)
+            client.naming.check_old_number(old_number, "region", client.regions, client.closing)
         held.enter_context(client.budgets.regions.held())
-        number = old_number or client.new_number(self._numbers)
+        number = old_number or client.naming.new_number(self._numbers)
         push = partial(client.outbox.tell_notification, number) if client.outbox.pushes else None
         mailbox = Mailbox(self._settings, client.budgets.unread_bytes, push)
         region = Region(number, client.record, parts, mailbox, held.pop_all())

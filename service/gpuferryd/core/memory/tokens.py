@@ -5,14 +5,15 @@ import math
 import re
 import secrets
 from collections import OrderedDict
-from collections.abc import Awaitable, Container
+from collections.abc import Awaitable
 from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
-from gpuferry.errors import AccessDenied, Error, InvalidRequest, NotFound, Unavailable, again
+from gpuferry.errors import AccessDenied, Error, InvalidRequest, NotFound, again
+from gpuferryd.core.clients.client import Client
 from gpuferryd.core.memory.guard import Guard
-from gpuferryd.core.memory.identities import Identities, Identity, reconnect_seconds
+from gpuferryd.core.memory.naming import Naming
 from gpuferryd.core.memory.regions import Access, Region, quiet
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.budgets import Budget
@@ -23,18 +24,7 @@ _NONCE_BYTES = 16
 _MOST_CAUSES = 16_384
 #: So many digits of a boot id are the same for each run of the daemon on one node.
 NODE_DIGITS = 4
-
-
-class OwnerAway(Unavailable):
-    """A token's owner has yet to come back from a restart. `OwnerWaits` can wait for that."""
-
-    token = ""
-
-    @classmethod
-    def of(cls, token: str) -> "OwnerAway":
-        error = cls("token: its owner has not come back since its daemon restarted")
-        error.token = token
-        return error
+NO_LISTEN = "another daemon made it, and that one has no --listen for others to reach it"
 
 
 class Rights(NamedTuple):
@@ -43,24 +33,17 @@ class Rights(NamedTuple):
     read: bool
     write: bool
     ttl: float
-    #: Tells apart the tokens of a client that has an identity. Empty for a random one.
+    #: For `Naming.secret`. Empty for a random token.
     nonce: bytes = b""
 
 
 @lru_cache(maxsize=4096)
 def parse(token: str) -> tuple[str, str, str]:
-    """A token's boot id or identity, its address and its region's name."""
+    """A token's issuer, its address and its region's name."""
     if match := _FORMAT.fullmatch(token):
         with suppress(ValueError):
             return match[1], bytes.fromhex(match[2]).decode(), match[3]
     raise InvalidRequest("token: not a gpuferry token, or not all of one")
-
-
-@lru_cache(maxsize=4096)
-def owner_of(token: str) -> tuple[str, int]:
-    """The identity that made a token and how long to wait for it, or "" and 0 if none did."""
-    maker, _, region = parse(token)
-    return (maker, seconds) if (seconds := reconnect_seconds(region)) else ("", 0)
 
 
 def region_key(token: str) -> str:
@@ -73,12 +56,31 @@ def check_nonce(nonce: bytes) -> None:
         raise InvalidRequest(f"nonce: must have {_NONCE_BYTES} bytes")
 
 
+class Issuers:
+    """Knows who has issued this node's tokens. This base knows only this run of the daemon."""
+
+    def claims(self, token: str, address: str, region_name: str, asker: Client) -> bool:
+        """Whether a token is this node's, though it has another issuer and another address."""
+        return False
+
+    def check_pending(self, token: str) -> None:
+        """For a token that is not live. Raises `NotYet` if it may become so."""
+
+    def why_gone(self, token: str, boot: str) -> Error | None:
+        """None if the token's issuer is known here. `boot` is this run's."""
+        issuer, address, _ = parse(token)
+        if issuer == boot:
+            return None
+        is_ours = address or issuer[:NODE_DIGITS] == boot[:NODE_DIGITS]
+        return NotFound(f"token: {'its daemon has restarted' if is_ours else NO_LISTEN}")
+
+
 class Tokens:
     """Owns the access behind each of this daemon's tokens, until it is revoked, expires or closes.
 
-    A token reads `gf1.BOOT.ADDRESS.REGION.SECRET`, so it says which daemon to ask. For an owner
-    that has an `Identity`, that gives BOOT, REGION and SECRET, so the token is good for later
-    daemons too. A guarded token has a REGION of its own, since other nodes remember shapes by that.
+    A token reads `gf1.BOOT.ADDRESS.REGION.SECRET`, so it says which daemon to ask. Its owner's
+    `Naming` may choose BOOT, REGION and SECRET. A guarded token has a REGION of its own, since
+    other nodes remember shapes by that.
     """
 
     def __init__(self, address: str, node: str) -> None:
@@ -91,24 +93,18 @@ class Tokens:
         self.guard = Guard()
         #: Why the latest tokens, and regions by their `region_key`, have ended.
         self._causes: OrderedDict[str, Error] = OrderedDict()
-        self.identities = Identities()
+        self.issuers = Issuers()
         #: Regions that have had a token, by `region_key`, each with the budget for its tokens.
         self._shared: dict[str, tuple[Region, Budget]] = {}
 
-    def remote_address(self, token: str, former: Container[str] = ()) -> str:
-        """The address of the other daemon that made a token, or "" if it would be ours.
-
-        `former` are those that the caller knows earlier daemons of this node to have had.
-        """
+    def remote_address(self, token: str, asker: Client) -> str:
+        """The address of the other daemon that made a token, or "" if it would be ours."""
         if token in self.guarded:  # Each is new, and so would have to be parsed.
             return ""
         boot, address, region = parse(token)
         if boot == self.boot or address == self.address:
             return ""
-        moved = reconnect_seconds(region) and (
-            address in former or region_key(token) in self._shared
-        )
-        return "" if moved else address
+        return "" if self.issuers.claims(token, address, region, asker) else address
 
     def allowing(self, token: str, writing: bool, transfer: Transfer) -> Access:
         """A token's access, if it lets this transfer write, or else read."""
@@ -125,60 +121,40 @@ class Tokens:
             return AccessDenied(f"{side}: the {self.guard.noun} was made with write={not writing}")
         return AccessDenied(f"{side}: the token was shared without {right}=True")
 
-    def share(
-        self, region: Region, budget: Budget, rights: Rights, identity: Identity | None
-    ) -> str:
+    def share(self, region: Region, budget: Budget, rights: Rights, naming: Naming) -> str:
         check_nonce(rights.nonce)
-        prefix, secret = self._prefix(region, identity, self.address), secrets.token_urlsafe(18)
-        if identity and rights.nonce:
-            secret = identity.secret(prefix, rights.read, rights.write, rights.nonce)
-        self._add(token := f"{prefix}.{secret}", region, budget, rights)
+        prefix = self.prefix(naming, self.address, naming.region_name(region.number))
+        token = f"{prefix}.{naming.secret(prefix, rights.read, rights.write, rights.nonce)}"
+        self.add(token, region, budget, rights)
         return token
-
-    def restore(
-        self, token: str, region: Region, budget: Budget, rights: Rights, identity: Identity
-    ) -> None:
-        """Make a token of an earlier daemon work again, if `identity` made it with these rights."""
-        prefix = self._prefix(region, identity, parse(token)[1])
-        secret = identity.secret(prefix, rights.read, rights.write, rights.nonce)
-        if not secrets.compare_digest(token, f"{prefix}.{secret}"):
-            raise AccessDenied("token: this client did not make it, for this region and rights")
-        if token not in identity.revoked:
-            self._add(token, region, budget, rights)
 
     def add_guarded(self, token: str, access: Access, region: Region, budget: Budget) -> None:
         """For a token that `guard` covers, and whose REGION is its own."""
         if (prefix := region_key(token)) in self._shared:
             raise InvalidRequest(f"nonce: another {self.guard.noun} has it")
         budget.take()
-        self._list(prefix, region, budget)
+        self.list_region(prefix, region, budget)
         self.guarded[token] = region.tokens[token] = access
 
-    def note_restored(self, region: Region, budget: Budget, identity: Identity) -> None:
-        """From now on, a token of this region that has not come back counts as revoked."""
-        self._list(self._prefix(region, identity, self.address), region, budget)
+    def prefix(self, naming: Naming, address: str, region_name: str) -> str:
+        """All of a token but its secret."""
+        return f"gf1.{naming.issuer or self.boot}.{address.encode().hex()}.{region_name}"
 
-    @staticmethod
-    def _made_by(token: str, region: Region, identity: Identity) -> bool:
-        name, _, region_name = parse(token)
-        return (name, region_name) == (identity.name, identity.region_name(region.number))
+    def is_listed(self, prefix: str) -> bool:
+        return prefix in self._shared
 
-    def _prefix(self, region: Region, identity: Identity | None, address: str) -> str:
-        maker = identity.name if identity else self.boot
-        name = identity.region_name(region.number) if identity else region.number
-        return f"gf1.{maker}.{address.encode().hex()}.{name}"
-
-    def _list(self, prefix: str, region: Region, budget: Budget) -> None:
+    def list_region(self, prefix: str, region: Region, budget: Budget) -> None:
+        """From now on, a token with this prefix that is not live counts as revoked."""
         if self._shared.setdefault(prefix, (region, budget))[0] is not region:
             raise AccessDenied("token: another region has its name")
         region.prefixes.add(prefix)
 
-    def _add(self, token: str, region: Region, budget: Budget, rights: Rights) -> None:
+    def add(self, token: str, region: Region, budget: Budget, rights: Rights) -> None:
         if not rights.ttl > 0:
             raise InvalidRequest(f"ttl: must be a positive number of seconds, not {rights.ttl}")
         if token in self.live:  # The same request has been made before.
             return
-        self._list(region_key(token), region, budget)
+        self.list_region(region_key(token), region, budget)
         budget.take()
         access = Access(region.number, region.own.shape, region.mailbox, rights.read, rights.write)
         self.live[token] = region.tokens[token] = access
@@ -193,8 +169,7 @@ class Tokens:
             if not access.has_expired():
                 return access
             self._expire(token)
-        if self.identities.seconds_left(*owner_of(token)):
-            raise OwnerAway.of(token)
+        self.issuers.check_pending(token)
         if cause := self._causes.get(token):
             raise again(cause)
         self._region_of(token)  # It raises if there is a more exact cause.
@@ -208,25 +183,17 @@ class Tokens:
 
     def _unknown(self, token: str) -> Error:
         """For a token whose region is not open, and whose end is not remembered."""
-        maker, address, region = parse(token)
-        no_listen = "another daemon made it, and that one has no --listen for others to reach it"
-        if reconnect_seconds(region) and not self.identities.knows(maker):
-            return NotFound("token: its owner has gone" + f", or {no_listen}" * (not address))
-        if not reconnect_seconds(region) and maker != self.boot:
-            is_ours = address or maker[:NODE_DIGITS] == self.boot[:NODE_DIGITS]
-            return NotFound(f"token: {'its daemon has restarted' if is_ours else no_listen}")
+        if error := self.issuers.why_gone(token, self.boot):
+            return error
         if self.guard.covers(token):
             return AccessDenied(f"token: its {self.guard.noun} has ended")
         return NotFound("token: its region has been closed")
 
-    def revoke(
-        self, region: Region, token: str, identity: Identity | None
-    ) -> Awaitable[None] | None:
+    def revoke(self, region: Region, token: str, naming: Naming) -> Awaitable[None] | None:
         """Takes effect at once. The result, if any, ends when the token's transfers have."""
         has_ended = self.guard.covers(token) and token not in self.guarded
-        if identity and self._made_by(token, region, identity):
-            identity.note_revoked(token)
-        elif not has_ended and self._region_of(token) is not region:
+        is_of_region = naming.revoking(token, region.number)
+        if not (is_of_region or has_ended) and self._region_of(token) is not region:
             raise InvalidRequest("token: it was made for another region")
         self.end(token, AccessDenied("token: it has been revoked"))
         return quiet([region.draining[token]]) if token in region.draining else None

@@ -18,6 +18,7 @@ from gpuferryd.core.planning.indexed import FEW_INDICES, IndexedSide
 from gpuferryd.core.planning.plan import Piece, Plan, RemotePlan
 from gpuferryd.core.planning.selection import Selection
 from gpuferryd.core.transfers.about import About
+from gpuferryd.core.transfers.not_yet import once_known
 from gpuferryd.core.transfers.request import Options
 from gpuferryd.core.transfers.shortcuts import Template
 from gpuferryd.core.transfers.submission import Checked, Ran, Transfers, note_size
@@ -144,7 +145,7 @@ class PreparedTransfers:
                 if not error.not_started:
                     client.add_to_history(0, 0, planning.about, planning.outcome(error))
                 raise
-        number = client.new_number(self._numbers)
+        number = client.naming.new_number(self._numbers)
         client.prepared[number] = prepared
         return number
 
@@ -159,7 +160,7 @@ class PreparedTransfers:
     ) -> None:
         """It can be started at once. Its request has `size` bytes."""
         client.check_alive()
-        client.check_old_number(number, "prepared", client.prepared, client.unplanned)
+        client.naming.check_old_number(number, "prepared", client.prepared, client.unplanned)
         budget, cost = client.budgets.queued_bytes, size + _OVERHEAD
         budget.take(cost)
         client.unplanned[number] = Unplanned(putting, options, decode, partial(budget.give, cost))
@@ -168,7 +169,7 @@ class PreparedTransfers:
     async def _plan_again(self, client: Client, number: int, it: Unplanned) -> None:
         try:
             with client.stoppable_call() as planning:
-                planning.longest_owner_wait = math.inf  # Nobody is waiting for an answer.
+                planning.patience = math.inf  # Nobody is waiting for an answer.
                 prepared = await self._make(planning, it.putting, it.options, it.decode)
         except Error as error:
             log.debug("client %d cannot prepare a transfer again: %s", client.number, str(error))
@@ -188,7 +189,7 @@ class PreparedTransfers:
         transfers.apply(planning, options._replace(timeout=DEFAULT_TIMEOUT))
         sides = await transfers.run_check(planning, decode)
         check = partial(transfers.check_rights, planning, putting, *sides)
-        checked = await transfers.owner_waits.retry(planning, check)
+        checked = await once_known(planning, check)
         transport: Transport[Any] = transfers.network if checked.address else transfers.local
         note_size(planning, plan := await self._plan(planning, checked))
         with ExitStack() as held:

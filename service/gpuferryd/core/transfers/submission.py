@@ -10,7 +10,7 @@ from gpuferry.errors import Error, InvalidRequest, LimitExceeded, Unsupported, a
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.memory.regions import Access, RegionShape
-from gpuferryd.core.memory.tokens import OwnerAway, Tokens
+from gpuferryd.core.memory.tokens import Tokens
 from gpuferryd.core.planning.indexed import Indexed, IndexedPlans, IndexedSide
 from gpuferryd.core.planning.pairing import Selected
 from gpuferryd.core.planning.plan import Plan, RemotePlan, checked_piece
@@ -22,7 +22,7 @@ from gpuferryd.core.planning.planner import (
 from gpuferryd.core.planning.selection import Selection, one_span
 from gpuferryd.core.planning.whole_views import plan_whole_views
 from gpuferryd.core.transfers.about import About, Wait
-from gpuferryd.core.transfers.owner_waits import OwnerWaits
+from gpuferryd.core.transfers.not_yet import Delay, NotYet
 from gpuferryd.core.transfers.preconditions import Preconditions
 from gpuferryd.core.transfers.remote_regions import RemoteRegions
 from gpuferryd.core.transfers.request import Options, PieceRequest
@@ -84,9 +84,7 @@ class Transfers:
         local: Transport[Plan],
         network: Network,
         remote_regions: RemoteRegions,
-        owner_waits: OwnerWaits,
     ) -> None:
-        self.owner_waits = owner_waits
         self._settings, self._poller, self._checks, self._tokens = settings, poller, checks, tokens
         self.local, self.network, self.remote_regions = local, network, remote_regions
         self.indexed = IndexedPlans(settings.max_pieces)
@@ -128,19 +126,15 @@ class Transfers:
         """The address of the daemon that made a token, or "" for ours and for no token."""
         if not token or token in self._tokens.live:
             return ""
-        return self._tokens.remote_address(token, client.former_addresses)
+        return self._tokens.remote_address(token, client)
 
-    def _start_once_back(
-        self,
-        transfer: Transfer,
-        token: str,
-        size: int,
-        start: Callable[[], None],
+    def _start_later(
+        self, transfer: Transfer, delay: Delay, size: int, start: Callable[[], None]
     ) -> None:
-        """Call `start` again when a token's owner has come back. It holds `size` bytes."""
+        """Call `start` again after that delay. It holds `size` bytes."""
 
         async def wait_and_start() -> Ran:
-            await self.owner_waits.until_back(transfer, token)
+            await delay(transfer)
             transfer.raise_if_stopped()
             start()
             return Ran.HANDED_OVER
@@ -164,18 +158,16 @@ class Transfers:
         own = (client.regions.get(region) or client.region(region)).own
         ours = checked_piece(own.shape, part, offset, size)
         transfer.nbytes = size
-        if may_be_remote and (
-            address := self._tokens.remote_address(token, client.former_addresses)
-        ):
+        if may_be_remote and (address := self._tokens.remote_address(token, client)):
             self.check_remote(transfer, (own,), address)
             plan = RemotePlan(address, putting, ours, token, other_part, other_offset)
             self.run(transfer, self.network, plan)
             return
         try:
             other = self._other(transfer, putting, other_region, token)
-        except OwnerAway:
+        except NotYet as not_yet:
             start = partial(self.start_piece, transfer, putting, request, token)
-            self._start_once_back(transfer, token, 0, start)
+            self._start_later(transfer, not_yet.delay, 0, start)
             return
         theirs = checked_piece(other.shape, other_part, other_offset, size)
         if abs(ours.alias - theirs.alias) < size:
@@ -254,9 +246,9 @@ class Transfers:
         """
         try:
             checked = self.check_rights(transfer, putting, ours, theirs)
-        except OwnerAway as away:
+        except NotYet as not_yet:
             start = partial(self.start_unawaited, transfer, putting, ours, theirs)
-            self._start_once_back(transfer, away.token, footprint([*ours, *theirs]), start)
+            self._start_later(transfer, not_yet.delay, footprint([*ours, *theirs]), start)
             return None
         if checked.address:
             remote = self._quick_unopened_plan(transfer.client, checked)

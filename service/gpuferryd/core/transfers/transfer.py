@@ -121,8 +121,8 @@ class Transfer:
     #: The only transport that it may use, or "" for any.
     transport: str = ""
     timeout: float = DEFAULT_TIMEOUT
-    #: The most seconds that it waits for a token's owner, if that is less than its timeout.
-    longest_owner_wait: float = math.inf
+    #: The most seconds that `NotYet` or a gate may put it off, if that is less than its timeout.
+    patience: float = math.inf
     #: For the owner of its other side, once the bytes have arrived.
     notification: bytes | None = None
     #: What must happen before it may move a byte. None once nothing is left to wait for.
@@ -384,7 +384,7 @@ class Transfer:
                 )
             error = DeadlineExceeded(f"{error}. The peer {there}", error.outcome_unknown)
         outcome = self.outcome(error)
-        if not (error.not_started and client.identity):  # That client will start it again.
+        if not (error.not_started and client.resubmits):  # That client will start it again.
             transport = "unknown" if self.about.peer and not self.route else outcome.route.transport
             client.counters.errors[transport, error.code] += 1
             client.add_to_history(self.number, self.offer, self.about, outcome)

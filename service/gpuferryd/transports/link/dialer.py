@@ -19,25 +19,23 @@ from gpuferryd.core.memory.device import (
     SMALL_COPY_BYTES,
     Replay,
 )
-from gpuferryd.core.memory.tokens import owner_of
 from gpuferryd.core.planning.expected import Expected
 from gpuferryd.core.planning.plan import Integers, RemotePlan
 from gpuferryd.core.planning.selection import Selection, Step
 from gpuferryd.core.planning.views import Positions
 from gpuferryd.core.transfers.about import Wait
-from gpuferryd.core.transfers.owner_waits import OwnerWaits
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.core.transfers.transport import InlinePut, Network, RemotePart
 from gpuferryd.runtime.checks import CheckBudget
 from gpuferryd.transports.link.compact import OfferLayout
 from gpuferryd.transports.link.eager import EAGER, EagerInitiator
 from gpuferryd.transports.link.eager_socket import HEADER
+from gpuferryd.transports.link.gate import Gate
 from gpuferryd.transports.link.initiator import WindowedInitiator, other_side
 from gpuferryd.transports.link.inline_put import SOON_SENT, InlinePuts, InlineReplay
 from gpuferryd.transports.link.link import Link, LinkContext
 from gpuferryd.transports.link.one_window import OneWindowInitiator
 from gpuferryd.transports.link.peer import Peer
-from gpuferryd.transports.link.returns import Returns
 from gpuferryd.transports.link.send_buffer import SendBuffer
 from gpuferryd.transports.staging.windows import Staging
 
@@ -51,16 +49,17 @@ _MOMENT_SECONDS = 0.1
 class Dialer(Network):
     """Owns the links that this daemon opens. Each ends when it fails, or has long been idle."""
 
-    def __init__(self, context: LinkContext, staging: Staging, owner_waits: OwnerWaits) -> None:
+    def __init__(self, context: LinkContext, staging: Staging) -> None:
         self._context, self._settings, self._staging = context, context.settings, staging
         self.names = [fabric.name for fabric in context.fabrics]
         #: By address: those that are open, and those being opened.
         self.peers: dict[str, Peer] = {}
         self.failures = 0
         self._plan_numbers = itertools.count(1)
-        self._returns = Returns(context.poller, owner_waits, self._peer)
+        self.gate = Gate()
 
-    def _peer(self, address: str) -> Peer:
+    def peer_at(self, address: str) -> Peer:
+        """It begins to open a link, if there is none."""
         if address not in self.peers:
             if all(absent := [fabric.absent for fabric in self._context.fabrics]):
                 reasons = ", and ".join(reversed(absent))
@@ -84,16 +83,24 @@ class Dialer(Network):
             self.failures += failed
 
     async def _peer_for(self, transfer: Transfer, address: str, *tokens: str) -> Peer:
-        """A peer whose link is open, once the owners of these tokens are not on their way back."""
+        """A peer whose link is open, once these tokens have passed the gate."""
         while True:
             peer = self.peers.get(address)
-            if not (token := _unsettled(peer.link if peer else None, tokens)):
-                if not (peer := self._peer(address)).opening.done():
+            if not (token := self._held_back(peer.link if peer else None, tokens)):
+                if not (peer := self.peer_at(address)).opening.done():
                     with transfer.waiting(Wait("peer", f"a link to peer {address}")):
                         await transfer.follow(peer.opening)
                 peer.opening.result()  # It raises if there is no link.
                 return peer
-            await self._returns.wait(transfer, address, token)
+            await self.gate.wait(transfer, address, token)
+
+    def _held_back(self, link: Link | None, tokens: Sequence[str]) -> str:
+        """One of the tokens that must wait at the gate, or "" if none must."""
+        cleared, key_of = link.cleared if link else ("",), self.gate.key_of
+        for token in tokens:
+            if key_of(token) not in cleared:
+                return token
+        return ""
 
     async def _link_for(self, transfer: Transfer, plan: RemotePlan) -> Link:
         peer = await self._peer_for(transfer, plan.address, plan.token, *plan.other_tokens)
@@ -144,7 +151,7 @@ class Dialer(Network):
 
     async def probe(self, address: str) -> tuple[Link, float]:
         """A link, and the seconds that a call to its peer takes."""
-        peer = self._peer(address)
+        peer = self.peer_at(address)
         link, began = await asyncio.shield(peer.opening), perf_counter()
         with suppress(InvalidRequest):  # Its refusal is an answer too.
             await peer.call("Describe", pb.DescribeRequest())
@@ -155,7 +162,7 @@ class Dialer(Network):
     def ready_link(self, address: str, token: str) -> Link | None:
         """The link that `link` would wait for, if there is no need to wait."""
         link = peer.link if (peer := self.peers.get(address)) else None
-        return None if _unsettled(link, (token,)) else link
+        return None if self._held_back(link, (token,)) else link
 
     async def link(self, transfer: Transfer, address: str, token: str) -> None:
         await self._peer_for(transfer, address, token)
@@ -174,7 +181,9 @@ class Dialer(Network):
     async def record(
         self, client: Client, plan: RemotePlan, flag: int, value: int
     ) -> Replay | None:
-        return InlineReplay(self.peers, self._staging, plan, client) if _is_inline(plan) else None
+        if not _is_inline(plan):
+            return None
+        return InlineReplay(self.peers, plan, self.inline_put(plan, client))
 
     def drop(self, plan: RemotePlan) -> None:
         peer = self.peers.get(plan.address)
@@ -187,9 +196,9 @@ class Dialer(Network):
         peer = self.peers.get(plan.address)
         if not (peer and (link := peer.link)) or link.lost or link.eager_bytes > _MOST_UNANSWERED:
             return False
-        if owner_of(plan.token)[0] not in link.settled_owners:
+        if self.gate.key_of(plan.token) not in link.cleared:
             return False
-        if plan.other_tokens and _unsettled(link, plan.other_tokens):
+        if plan.other_tokens and self._held_back(link, plan.other_tokens):
             return False
         if transfer.nbytes > link.largest_eager:
             return self._start_one_window(link, transfer, plan)
@@ -223,7 +232,7 @@ class Dialer(Network):
         return initiator.start(channels, held, theirs)
 
     def inline_put(self, like: RemotePlan, client: Client) -> InlinePut:
-        return InlinePuts(self.peers, self._staging, like, client)
+        return InlinePuts(self.peers, self._staging, self.gate, like, client)
 
     async def prepare(self, transfer: Transfer, plan: RemotePlan) -> None:
         link = await self._link_for(transfer, plan)
@@ -248,7 +257,9 @@ class Dialer(Network):
         link.users += 1
         try:
             number = next(link.numbers)
-            return await WindowedInitiator(link, self._staging, transfer, plan, number).run(offer)
+            initiator = WindowedInitiator(link, self._staging, transfer, plan, number)
+            can_withdraw = all(map(self.gate.key_of, (plan.token, *plan.other_tokens)))
+            return await initiator.run(offer, can_withdraw)
         finally:
             link.users -= 1
 
@@ -269,12 +280,6 @@ class Dialer(Network):
             budget.spend(5000 + 100 * len(parts))
             _write_selection(offer.steps.add(parts=parts, orders=orders).selection, selection)
         return offer.SerializeToString()
-
-
-def _unsettled(link: Link | None, tokens: Sequence[str]) -> str:
-    """One of the tokens whose owner may be on its way back, or "" if none is."""
-    settled = link.settled_owners if link else ("",)
-    return next((token for token in tokens if owner_of(token)[0] not in settled), "")
 
 
 def _is_inline(plan: RemotePlan) -> bool:

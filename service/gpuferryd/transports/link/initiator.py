@@ -7,7 +7,7 @@ from contextlib import suppress
 from gpuferry import errors
 from gpuferry.errors import Error, Unavailable
 from gpuferry.v1 import peer_pb2 as pb
-from gpuferryd.core.memory.tokens import owner_of, region_key
+from gpuferryd.core.memory.tokens import region_key
 from gpuferryd.core.planning.plan import RemotePlan
 from gpuferryd.core.transfers.transfer import Route, Transfer
 from gpuferryd.runtime.failures import as_error
@@ -40,11 +40,12 @@ class WindowedInitiator:
         self._verdict: asyncio.Future[pb.Verdict | None] = link.poller.loop.create_future()
         self._awaiting_verdict = False
         #: Until it may move a byte, it can be withdrawn, and offered to the peer's successor.
-        self._can_withdraw = all(owner_of(it)[0] for it in (plan.token, *plan.other_tokens))
+        self._can_withdraw = False
 
-    async def run(self, message: pb.PeerMessage) -> bool:
+    async def run(self, message: pb.PeerMessage, can_withdraw: bool) -> bool:
         """Returns False if the peer has gone before anything moved. The caller may try again."""
         link, transfer, pipeline = self._link, self._transfer, self._pipeline
+        self._can_withdraw = can_withdraw
         try:
             await pipeline.find_routes()
             if link.lost and not self._can_withdraw:

@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping
 from gpuferryd.config.settings import MIB
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.memory.device import Replay
-from gpuferryd.core.memory.tokens import owner_of
 from gpuferryd.core.planning.plan import RemotePlan, Runs
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.core.transfers.transport import InlinePut
 from gpuferryd.transports.link.compact import OfferLayout, success_of_put
 from gpuferryd.transports.link.eager import EagerInitiator, eager_route
 from gpuferryd.transports.link.eager_socket import HEADER
+from gpuferryd.transports.link.gate import Gate
 from gpuferryd.transports.link.link import Link
 from gpuferryd.transports.link.peer import Peer
 from gpuferryd.transports.link.send_buffer import SendBuffer
@@ -26,13 +26,18 @@ class InlinePuts(InlinePut):
     """Copies a payload, and sends it unless that copy is late. It owns nothing."""
 
     def __init__(
-        self, peers: Mapping[str, Peer], staging: Staging, like: RemotePlan, client: Client
+        self,
+        peers: Mapping[str, Peer],
+        staging: Staging,
+        gate: Gate,
+        like: RemotePlan,
+        client: Client,
     ) -> None:
         self._peers, self._staging, self._copies = peers, staging, staging.inline
         self._like, self._address, self._device = like, like.address, like.ours.device
         self._from_gpu = self._device is not staging.host
         self._layout = OfferLayout(like, client)
-        self._owners = {owner_of(token)[0] for token in (like.token, *like.other_tokens)}
+        self._keys = set(map(gate.key_of, (like.token, *like.other_tokens)))
         #: The arguments of `check`, for `launch`.
         self._checked: tuple[int, Runs, int | bytes] = 0, (), 0
         #: From `launch` to `follow`: the link, its buffer, the offer's number, the offer after its
@@ -41,7 +46,7 @@ class InlinePuts(InlinePut):
 
     def check(self, size: int, runs: Runs, where: int | bytes) -> bool:
         self._checked, peer = (size, runs, where), self._peers.get(self._address)
-        if not (peer and (link := peer.link) and self._owners <= link.settled_owners):
+        if not (peer and (link := peer.link) and self._keys <= link.cleared):
             return False
         return size <= link.largest_inline and link.eager_bytes < SOON_SENT
 
@@ -88,10 +93,8 @@ class InlinePuts(InlinePut):
 class InlineReplay(Replay):
     """A prepared put that is copied inline. It owns nothing."""
 
-    def __init__(
-        self, peers: Mapping[str, Peer], staging: Staging, plan: RemotePlan, client: Client
-    ) -> None:
-        self._peers, self._plan, self._puts = peers, plan, InlinePuts(peers, staging, plan, client)
+    def __init__(self, peers: Mapping[str, Peer], plan: RemotePlan, puts: InlinePut) -> None:
+        self._peers, self._plan, self._puts = peers, plan, puts
         self._arguments = plan.ours.nbytes, plan.ours.runs(), plan.where
 
     def check(self) -> bool:

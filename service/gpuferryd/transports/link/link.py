@@ -192,8 +192,8 @@ class Link(asyncio.Protocol):
         self.ending: asyncio.Future[None] = poller.loop.create_future()
         #: Calls and transfers that count on the link, and may not be among its exchanges.
         self.users = 0
-        #: The identities that are known not to be on their way back to the peer; see `Returns`.
-        self.settled_owners = {""}
+        #: The keys of the tokens that need not wait at the dialer's `Gate`.
+        self.cleared = {""}
         self._timeout = settings.peer_timeout
         self._max_frame = settings.max_message_bytes + 4 * MIB
         self._transport: asyncio.Transport | None = None

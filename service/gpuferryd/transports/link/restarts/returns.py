@@ -9,10 +9,11 @@ from collections.abc import Callable
 
 from gpuferry.errors import Error, Unavailable
 from gpuferry.v1 import peer_pb2 as pb
-from gpuferryd.core.memory.tokens import owner_of
-from gpuferryd.core.transfers.owner_waits import OwnerWaits
+from gpuferryd.core.restarts.identities import owner_of, seconds_to_wait
+from gpuferryd.core.restarts.owner_waits import OwnerWaits
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.poller import Poller
+from gpuferryd.transports.link.gate import Gate
 from gpuferryd.transports.link.peer import NotReady, Peer
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.1
@@ -29,16 +30,16 @@ class _Inquiry:
         self.last_failure = f"peer {address}: no answer yet"
 
 
-class Returns:
+class Returns(Gate):
     """Owns an inquiry for each owner that somebody waits for, until nobody does."""
 
     def __init__(self, poller: Poller, waits: OwnerWaits, peer_at: Callable[[str], Peer]) -> None:
         self._poller, self._waits, self._peer_at = poller, waits, peer_at
+        self.key_of = owner_of
         self._inquiries: dict[tuple[str, str], _Inquiry] = {}
 
     async def wait(self, transfer: Transfer, address: str, token: str) -> None:
-        """Until some link has had that token's owner among its `settled_owners`."""
-        name = owner_of(token)[0]
+        name = owner_of(token)
         if not (inquiry := self._inquiries.get((address, name))):
             inquiry = self._inquiries[address, name] = _Inquiry(address)
             inquiry.task = self._poller.spawn(self._inquire(inquiry, address, token))
@@ -51,7 +52,8 @@ class Returns:
 
     async def _inquire(self, inquiry: _Inquiry, address: str, token: str) -> None:
         """Raises once no daemon has answered for as long as the owner waits for one."""
-        (name, seconds), now, pause = owner_of(token), self._poller.loop.time, _FIRST_PAUSE
+        name, seconds = owner_of(token), seconds_to_wait(token)
+        now, pause = self._poller.loop.time, _FIRST_PAUSE
         answered = now()
         try:
             while inquiry.waiters:
@@ -78,6 +80,6 @@ class Returns:
             raise
         except Error:
             pass  # That this token is dead is an answer too. Its transfers will be told so.
-        if len(link.settled_owners) > _MOST_OWNERS:
-            link.settled_owners = {""}
-        link.settled_owners.add(name)
+        if len(link.cleared) > _MOST_OWNERS:
+            link.cleared = {""}
+        link.cleared.add(name)

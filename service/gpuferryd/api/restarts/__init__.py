@@ -1,0 +1,1 @@
+"""The calls of a client that comes back after a restart."""

@@ -1,0 +1,1 @@
+"""Clients that come back after a restart of the daemon, and those who wait for them."""

@@ -1,0 +1,1 @@
+"""What a dialer does about a peer that restarts."""
