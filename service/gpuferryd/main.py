@@ -27,9 +27,11 @@ from gpuferryd.api.dispatch import About, Dispatch
 from gpuferryd.api.grpc.server import GrpcServer
 from gpuferryd.api.leases.calls import LeaseCalls, tell_owner
 from gpuferryd.api.leases.frames import decode_handoff
+from gpuferryd.api.local.replays import Replays
 from gpuferryd.api.local.run_dir import claimed
 from gpuferryd.api.local.server import LocalServer
 from gpuferryd.api.offers import Offers
+from gpuferryd.api.prepared.calls import PreparedCalls
 from gpuferryd.api.restarts.calls import RestartCalls
 from gpuferryd.config import loading
 from gpuferryd.config.settings import (
@@ -48,6 +50,9 @@ from gpuferryd.core.leases.owners import LeaseOwners
 from gpuferryd.core.memory.mappings import Mappings
 from gpuferryd.core.memory.registry import Registry
 from gpuferryd.core.memory.tokens import NODE_DIGITS, Tokens
+from gpuferryd.core.prepared.peer_plans import PeerPlans
+from gpuferryd.core.prepared.prepared import release_all
+from gpuferryd.core.prepared.transfers import PreparedTransfers
 from gpuferryd.core.restarts.draining import hand_back
 from gpuferryd.core.restarts.identities import Identities
 from gpuferryd.core.restarts.owner_waits import OwnerWaits
@@ -243,7 +248,10 @@ def _add_features(parts: _Parts) -> None:
     """All that a put or a get can do without. Nothing but this file imports these features."""
     leases = _add_leases(parts)
     restarts = _add_restarts(parts)
+    prepared = _add_prepared(parts)
     # Where two features meet.
+    replays = Replays(parts.node.poller, prepared.decode_frame)
+    parts.dispatch.frame_kinds[compact.PREPARED] = replays.decode_frame
     restarts.restore_lease = leases.restore
     parts.dispatch.kept.once_named = restarts.once_named
 
@@ -279,6 +287,19 @@ def _add_restarts(parts: _Parts) -> RestartCalls:
     report.node_counts["awaiting_owners"] = partial(len, waits)
     report.tenant_counts["reconnects"] = lambda tenant: identities.reconnects[tenant]
     return restarts
+
+
+def _add_prepared(parts: _Parts) -> PreparedCalls:
+    node, dispatch = parts.node, parts.dispatch
+    node.transfers.new_plan_store = partial(PeerPlans, node.settings)
+    node.on_quiet.append(release_all)
+    core = PreparedTransfers(node.poller, node.registry.tokens, node.transfers)
+    prepared = PreparedCalls(node, core, dispatch.transfers)
+    dispatch.methods.update(prepare=prepared.prepare, release=prepared.release)
+    dispatch.transfers.start_numbered = prepared.start
+    dispatch.frame_kinds[compact.PREPARED] = prepared.decode_frame
+    dispatch.offered.prepares = True
+    return prepared
 
 
 def _bind(

@@ -108,7 +108,6 @@ class Dispatch:
             max_in_flight=settings.max_in_flight,
             gpudirect=self.about.gpudirect,
             allows_pings=True,
-            prepares=True,
             takes_ring=True,
             takes_gpu_slots=True,
             keeps=True,
@@ -180,15 +179,6 @@ class Dispatch:
 
     def _get(self, client: Client, request: pb.GetRequest) -> Awaitable[None] | None:
         return self.transfers.submit(client, request.transfer, False, fingerprint_of(request))
-
-    def _prepare(self, client: Client, request: pb.PrepareRequest) -> Result | Awaitable[Result]:
-        self.node.transfers.check_open()
-        if request.prepared:
-            return self.transfers.restore_prepared(client, request)
-        return self._to_the_end(self.transfers.prepare(client, request))
-
-    def _release(self, client: Client, request: pb.ReleaseRequest) -> None:
-        self.node.prepared.release(client, request.prepared)
 
     def _start(self, client: Client, request: pb.StartRequest) -> None:
         if (transfer := client.running(request.id)) and transfer.preconditions:

@@ -11,6 +11,7 @@ from gpuferryd.core.transfers.shortcuts import Template
 #: Takes a frame and the position of its values, and returns those.
 Unpack: TypeAlias = Callable[[Any, int], Sequence[Any]]
 #: How to read the values of one description's frames, and a template that starts every one of them.
+#: That template gives each transfer its `about`.
 Decoded: TypeAlias = tuple[Unpack, Template]
 #: Takes a description and the size of its values. Raises `struct.error` if they are malformed.
 FrameKind: TypeAlias = Callable[[Client, bytes, int], Decoded]

@@ -1,11 +1,10 @@
-"""Decode a put, a get or the preparing of one, and hand it to the core."""
+"""Decode a put or a get, and hand it to the core."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 
 from gpuferry._shared.defaults import DEFAULT_TIMEOUT
-from gpuferry.errors import Error, InvalidRequest, LimitExceeded, again
+from gpuferry.errors import Error, InvalidRequest, LimitExceeded, Unsupported, again
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferryd.api.selections import SelectionDecoder
 from gpuferryd.config.settings import TRANSPORTS, Settings
@@ -26,7 +25,7 @@ _Sides = tuple[list[Selection], list[Selection]]
 
 
 class TransferCalls:
-    """Put, Get and Prepare, for every carrier. A refusal is raised, and is a transfer's outcome."""
+    """Put and Get, for every carrier. A refusal is raised, and is a transfer's outcome."""
 
     def __init__(self, node: Node) -> None:
         self._settings, self._poller, self._tokens = (
@@ -34,8 +33,9 @@ class TransferCalls:
             node.poller,
             node.registry.tokens,
         )
-        self._transfers, self._prepared = node.transfers, node.prepared
-        self._max_in_flight, self._detach = node.settings.max_in_flight, node.detach
+        self._transfers, self._max_in_flight = node.transfers, node.settings.max_in_flight
+        #: Starts a transfer whose request gives a number in place of its sides, or raises.
+        self.start_numbered: Callable[[Transfer, pb.Transfer, bool], None] = _refuse_numbered
 
     def submit(
         self, client: Client, message: pb.Transfer, putting: bool, fingerprint: int | None = None
@@ -59,9 +59,9 @@ class TransferCalls:
             if label := message.label:
                 transfer.about.label = checked_label(label)
             if message.prepared:
-                self._start_prepared(transfer, message, putting)
+                self.start_numbered(transfer, message, putting)
                 return None
-            self._transfers.apply(transfer, _options(message))
+            self._transfers.apply(transfer, options_in(message))
             if not message.HasField("piece"):
                 return self._start_selections(transfer, message, putting)
             self._transfers.start_piece(transfer, putting, _piece(message), message.piece.token)
@@ -91,43 +91,7 @@ class TransferCalls:
         if checking := self.submit(client, message, putting, fingerprint):
             await checking
 
-    def restore_prepared(self, client: Client, request: pb.PrepareRequest) -> pb.PrepareResponse:
-        """Too small a budget ends the client, whose starts would otherwise fail with no cause."""
-        number, message = request.prepared, request.transfer
-        try:
-            what = request.put, _options_to_keep(message), self._decoding(message, request.put)
-            self._prepared.restore(client, number, *what, request.ByteSize())
-        except LimitExceeded as error:
-            reason = LimitExceeded(f"its prepared transfers cannot be brought back: {error}")
-            self._detach(client, reason)
-            raise
-        return pb.PrepareResponse(prepared=number)
-
-    async def prepare(self, client: Client, request: pb.PrepareRequest) -> pb.PrepareResponse:
-        options = _options_to_keep(message := request.transfer)
-        with client.budgets.queued_bytes.held(request.ByteSize()):
-            number = await self._prepared.prepare(
-                client, request.put, options, self._decoding(message, request.put)
-            )
-        return pb.PrepareResponse(prepared=number)
-
-    def _start_prepared(self, transfer: Transfer, message: pb.Transfer, putting: bool) -> None:
-        if message.sources or message.destinations or message.HasField("piece"):
-            raise InvalidRequest("prepared: cannot be combined with selections or a piece")
-        prepared = self._prepared.find(transfer.client, message.prepared)
-        if prepared.putting != putting:
-            raise InvalidRequest(f"prepared: it was made for {'Get' if putting else 'Put'}")
-        given, kept = _options(message), prepared.options
-        timeout = given.timeout if message.HasField("timeout") else kept.timeout
-        options = given._replace(
-            timeout=timeout, priority=kept.priority, direct=kept.direct, transport=kept.transport
-        )
-        label = transfer.about.label
-        transfer.about = replace(prepared.about, label=label) if label else prepared.about
-        self._transfers.apply(transfer, options)
-        self._prepared.start(transfer, prepared)
-
-    def _decoding(self, message: pb.Transfer, putting: bool) -> Callable[[CheckBudget], _Sides]:
+    def decoding(self, message: pb.Transfer, putting: bool) -> Callable[[CheckBudget], _Sides]:
         """What decodes the caller's own side and the other, on any thread."""
         count, limit = len(message.sources), self._settings.max_parts
         if count != len(message.destinations):
@@ -144,7 +108,7 @@ class TransferCalls:
     def _start_selections(
         self, transfer: Transfer, message: pb.Transfer, putting: bool
     ) -> Awaitable[None] | None:
-        decode = self._decoding(message, putting)
+        decode = self.decoding(message, putting)
         try:
             sides = decode(CheckBudget())
         except TooLong:
@@ -171,6 +135,10 @@ class TransferCalls:
             await checking
 
 
+def _refuse_numbered(transfer: Transfer, message: pb.Transfer, putting: bool) -> None:
+    raise Unsupported("prepared: this daemon prepares no transfers")
+
+
 def _check_retry(client: Client, number: int, fingerprint: int | None) -> None:
     """A retry moves nothing, and raises again if the transfer has failed."""
     if fingerprint is not None and fingerprint != client.fingerprints.get(number):
@@ -190,7 +158,7 @@ def fingerprint_of(request: pb.PutRequest | pb.GetRequest) -> int:
     return fingerprint
 
 
-def _options(message: pb.Transfer) -> Options:
+def options_in(message: pb.Transfer) -> Options:
     timeout = message.timeout if message.HasField("timeout") else DEFAULT_TIMEOUT
     if not timeout > 0:
         raise InvalidRequest(f"timeout: must be positive seconds, not {timeout}")
@@ -206,15 +174,6 @@ def _options(message: pb.Transfer) -> Options:
         message.after[:],
         [(signal.slot, signal.value) for signal in message.ready[:]],
         message.held,
-    )
-
-
-def _options_to_keep(message: pb.Transfer) -> Options:
-    if message.HasField("piece") or message.prepared:
-        raise InvalidRequest("transfer: Prepare takes sources and destinations")
-    label = checked_label(message.label)
-    return _options(message)._replace(
-        notification=None, after=(), ready=(), held=False, label=label
     )
 
 

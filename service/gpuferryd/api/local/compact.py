@@ -23,7 +23,6 @@ from gpuferryd.api.frame_kinds import Unpack
 from gpuferryd.api.local.connection import Connection
 from gpuferryd.api.local.early import EarlyLaunches, TemplateStarter
 from gpuferryd.api.local.news import LocalNews
-from gpuferryd.api.local.replays import Replays
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.memory.device import INLINE_PIECES
 from gpuferryd.core.planning.indexed import FEW_INDICES, Indexed
@@ -38,7 +37,6 @@ GARBAGE = "a frame is not a gpuferry.v1.Request"
 _Key: TypeAlias = tuple[bytes, int]
 
 _head, _HEAD_BYTES = compact.DESCRIBED_HEAD.unpack_from, compact.DESCRIBED_HEAD.size
-_NO_VALUES = struct.Struct("")
 # A longer index array is viewed where it lies, which the client may still change. That is safe
 # since only a GPU takes so many indices from a template, and it checks them as it copies them.
 _SHORT_ARRAY = max(512, FEW_INDICES, INLINE_PIECES)
@@ -60,11 +58,10 @@ class CompactFrames:
     ) -> None:
         """`serve_request` takes a frame that needs the general way, as protobuf."""
         node, self._kinds = dispatch.node, dispatch.frame_kinds
-        self._transfers, self._prepared = node.transfers, node.prepared
+        self._transfers = node.transfers
         self._shortcuts, self._serve_request = node.shortcuts, serve_request
         self._client, self._news, self._connection = client, news, connection
-        self._early = EarlyLaunches(node.transfers, client, news)
-        self._replays = Replays(node.poller, client, connection, self._early)
+        self._early = news.early = EarlyLaunches(node.transfers, client, news)
         #: For the latest kinds of frame.
         self._templates: dict[_Key, tuple[Unpack, Template, About]] = {}
         #: Their keys, the oldest first. Many pieces must not crowd the costlier templates out.
@@ -146,15 +143,9 @@ class CompactFrames:
             _, _, sides = _decode_indexed(description, arrays, 0)
             transfers.start_indexed(transfer, what != NOTIFYING, *sides)
             return
-        elif what == PREPARED and length == at:
-            number = compact.PREPARED_FIELDS.unpack_from(description)[1]
-            start = self._replays.recording(number, self._prepared.template(number))
-            self._remember(key, _NO_VALUES.unpack_from, start, About())
-            start(transfer, ())
-            return
-        elif what != PREPARED and (decode := self._kinds.get(what)):
+        elif decode := self._kinds.get(what):
             unpack, start = decode(self._client, description, length - at)
-            self._remember(key, unpack, start, transfer.about)
+            self._remember(key, unpack, start, About())
             start(transfer, unpack(frame, at))
             return
         else:

@@ -11,14 +11,13 @@ from time import perf_counter
 from typing import Any
 
 from gpuferry._shared.compact import DESCRIBED
-from gpuferry._shared.ring import FINISHED, LAUNCHED
+from gpuferry._shared.ring import FINISHED
 from gpuferryd.api.local.news import LocalNews
 from gpuferryd.api.local.ring_starters import RingStarters, Starter
 from gpuferryd.core.clients.client import Client
-from gpuferryd.core.memory.device import EarlyLaunch, Replay
+from gpuferryd.core.memory.device import EarlyLaunch
 from gpuferryd.core.memory.regions import Access
 from gpuferryd.core.transfers.about import About
-from gpuferryd.core.transfers.prepared import Prepared
 from gpuferryd.core.transfers.shortcuts import EarlyTemplate
 from gpuferryd.core.transfers.submission import Transfers
 from gpuferryd.core.transfers.transfer import Transfer
@@ -81,33 +80,6 @@ class EarlyLaunches:
         return transfer
 
 
-class ReplayStarter(Starter):
-    """For a prepared transfer that has a replay. It owns neither."""
-
-    work: Replay
-
-    def __init__(
-        self, early: EarlyLaunches, prepared: Prepared, replay: Replay, value: int
-    ) -> None:
-        """`value` is what the replay stores at the ring's flag, if it is one that sets that."""
-        self._early, self._prepared, self.work, self._value = early, prepared, replay, value
-
-    def check(self, ring: RingStarters, number: int, values: bytes) -> bool:
-        if not (self._early.may_start(ring, number, self._prepared.accesses) and self.work.check()):
-            return False
-        # Both may be left from the last start, which had the same value.
-        ring.words[LAUNCHED] = ring.words[FINISHED] = 0
-        return True
-
-    def launched(self, ring: RingStarters, number: int, began: float) -> None:
-        prepared, work = self._prepared, self.work
-        value = self._value if work.sets_flag else number
-        nbytes, about = prepared.nbytes, prepared.about
-        if transfer := self._early.settle(ring, work, number, value, nbytes, began, about):
-            prepared.run_by(transfer)
-            _follow(ring, work, transfer)
-
-
 class TemplateStarter(Starter):
     """For a template that has early work. It owns nothing."""
 
@@ -133,10 +105,10 @@ class TemplateStarter(Starter):
         work, nbytes, about = self.work, self._nbytes, self._about
         if transfer := self._early.settle(ring, work, number, number, nbytes, began, about):
             transfer.use(self._template.accesses)
-            _follow(ring, work, transfer)
+            follow(ring, work, transfer)
 
 
-def _follow(ring: RingStarters, work: EarlyLaunch, transfer: Transfer) -> None:
+def follow(ring: RingStarters, work: EarlyLaunch, transfer: Transfer) -> None:
     work.follow(transfer)
     if not work.sets_flag:  # Then the transfer does, as it ends.
         transfer.flag = ring.flag

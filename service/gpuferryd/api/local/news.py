@@ -1,6 +1,7 @@
 """Tell a local client of its transfers' ends: through its ring, compactly, or as protobuf."""
 
 import os
+from typing import Any
 
 from gpuferry._shared import compact
 from gpuferry._shared.compact import DESCRIBED
@@ -20,7 +21,8 @@ class LocalNews(News):
 
     def __init__(self, poller: Poller, pushes: bool, connection: Connection) -> None:
         super().__init__(poller, pushes, connection.send_protobuf)
-        self._connection = connection
+        self.connection = connection
+        self.early: Any = None
         #: The running transfers that came in compact frames, each with the kind of its frame.
         self.compact: dict[int, int] = {}
         self._frames: list[bytes] = []
@@ -40,7 +42,7 @@ class LocalNews(News):
 
     def tell_outcome(self, number: int, outcome: Outcome, alone: bool) -> None:
         error, nbytes, seconds, route, waited = outcome
-        kind, ring = self.compact.pop(number, None), self._connection.ring
+        kind, ring = self.compact.pop(number, None), self.connection.ring
         if error or kind is None:
             return super().tell_outcome(number, outcome, alone)
         if ring and ring.answer(route, number, nbytes, seconds, waited):
@@ -51,7 +53,7 @@ class LocalNews(News):
             return super().tell_outcome(number, outcome, alone)
         frame = _pack(_SUCCESS, path, number, nbytes, seconds)
         if alone and not self._frames:
-            return self._connection.send(frame)
+            return self.connection.send(frame)
         if not self._frames:
             self._poller.defer(self.flush)
         return self._frames.append(frame)
@@ -59,11 +61,11 @@ class LocalNews(News):
     def tell_farewell(self, reason: Error, exiting: bool) -> None:
         super().tell_farewell(reason, exiting)
         close_all(self._pipes)
-        self._connection.close_soon()
+        self.connection.close_soon()
 
     def flush(self) -> None:
         if self._frames:
             frames, self._frames = self._frames, []
-            self._connection.send(b"".join(frames))
+            self.connection.send(b"".join(frames))
         if self._message is not None:
             super().flush()

@@ -25,7 +25,6 @@ from gpuferryd.runtime.budgets import Budget, Budgets
 
 if TYPE_CHECKING:
     from gpuferryd.core.memory.regions import RegionShape
-    from gpuferryd.core.transfers.prepared import Prepared, Unplanned
 
 T = TypeVar("T")
 
@@ -112,9 +111,8 @@ class Client:
         "_most_remembered", "_remembered", "_slow_seconds", "_states", "_waiting_for_room", "alias",
         "budgets", "call_timeout", "calls", "check_turn", "closing", "counters", "ending",
         "farewell", "fingerprints", "flows", "heard", "held", "moved", "name", "naming", "number",
-        "on_this_machine", "outbox", "outcomes", "prepared", "record", "regions", "remote_parts",
+        "on_this_machine", "outbox", "outcomes", "record", "regions", "remote_parts",
         "remote_shapes", "resubmits", "secret", "served_device", "signals", "tenant", "transfers",
-        "unplanned",
     )  # fmt: skip
 
     def __init__(
@@ -156,9 +154,6 @@ class Client:
         #: Those that are running, and the outcomes of the latest that have ended.
         self.transfers: dict[int, Transfer] = {}
         self.outcomes: dict[int, Outcome] = {}
-        self.prepared: dict[int, Prepared] = {}
-        #: Those that it has brought back from an earlier daemon, and that have no plan yet.
-        self.unplanned: dict[int, Unplanned] = {}
         #: Its calls that may wait for another process; see `stoppable_call`.
         self.calls: set[Transfer] = set()
         #: For transfers that may be retried: a hash of the request, which a retry repeats.

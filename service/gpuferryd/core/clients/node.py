@@ -24,7 +24,6 @@ from gpuferryd.core.memory.kept import KeptRegions
 from gpuferryd.core.memory.registry import Registry
 from gpuferryd.core.transfers.about import ClientRecord
 from gpuferryd.core.transfers.history import History
-from gpuferryd.core.transfers.prepared import PreparedTransfers
 from gpuferryd.core.transfers.shortcuts import Shortcuts
 from gpuferryd.core.transfers.submission import Transfers
 from gpuferryd.core.transfers.transfer import Transfer, ended
@@ -77,10 +76,11 @@ class Node:
         self.tenants, self.registry, self.transfers = tenants, registry, transfers
         self.kept = KeptRegions(poller, registry)
         self.history = History(settings, registry.tokens.boot, tenants)
-        self.prepared = PreparedTransfers(poller, registry.tokens, transfers)
         self.shortcuts = Shortcuts(registry.tokens, transfers)
         #: Each is called as a client ends, with the reason, before its transfers are stopped.
         self.on_detach: list[Callable[[Client, Error], None]] = []
+        #: Each is called once its transfers and calls have ended, before its `held` is closed.
+        self.on_quiet: list[Callable[[Client], None]] = []
         #: Each is called for every client as the daemon begins to drain, with the refusal.
         self.on_drain: list[Callable[[Client, Error], None]] = []
         #: Each is called with the refusal once the daemon takes no new work, drain or no drain.
@@ -172,10 +172,8 @@ class Node:
         await ended(client.transfers.values())
         await ended(client.calls)
         await asyncio.gather(*set(client.closing.values()))
-        while client.prepared:
-            client.prepared.popitem()[1].release()
-        while client.unplanned:
-            client.unplanned.popitem()[1].release()
+        for observer in self.on_quiet:
+            observer(client)
         client.held.close()
         await self.registry.mappings.sweep()
         del self.clients[client.secret]

@@ -18,6 +18,7 @@ from gpuferryd.core.planning.plan import Runs, TransferSide, checked_piece
 from gpuferryd.core.planning.planner import plan_target
 from gpuferryd.core.planning.selection import Step, one_span
 from gpuferryd.core.transfers.about import About
+from gpuferryd.core.transfers.plan_store import KeptPlan
 from gpuferryd.core.transfers.submission import Ran
 from gpuferryd.core.transfers.transfer import Outcome, Route, Transfer
 from gpuferryd.core.transfers.transport import Transport
@@ -26,8 +27,6 @@ from gpuferryd.runtime.checks import CheckBudget, TooLong
 
 # How many busy clients a newcomer steps over while it looks for idle ones to forget.
 _MOST_SKIPPED = 4
-# What a kept plan costs beside its tables, so that small ones count too.
-_KEPT_OVERHEAD = 4 << 10
 
 #: The number under which to keep a plan, and what is called if that is done.
 Keep: TypeAlias = tuple[int, Callable[[], None]]
@@ -44,15 +43,6 @@ class OfferTemplate(NamedTuple):
     #: them, and gives None if anything is unusual or wrong.
     runs: Callable[[Any, int], Runs | None]
     pieces: int = 1
-
-
-class _Kept(NamedTuple):
-    """Our side of a transfer that the peer has prepared. It is good for as long as its tokens."""
-
-    side: TransferSide
-    putting: bool
-    tokens: Sequence[str]
-    cost: int
 
 
 class PeerTransfers:
@@ -76,8 +66,8 @@ class PeerTransfers:
         # All of a link's clients together may queue as much as one local client.
         queued = Budget("client_queued_bytes", self._settings.client_queued_bytes)
         self._shared_budgets = {"queued_bytes": queued}
-        self._kept: dict[int, _Kept] = {}
-        self._room_to_keep = self._settings.client_queued_bytes // 4
+        self._store = node.transfers.new_plan_store()
+        self._kept = self._store.plans
 
     def accept(self, number: int, client_number: int, tenant: str, about: About) -> Transfer:
         client = self._heard_from(client_number, tenant)
@@ -132,11 +122,10 @@ class PeerTransfers:
 
     def close(self) -> None:
         self._node.forget_remote_clients(self._clients.values())
-        self._kept, self._room_to_keep = {}, 0
+        self._store.close()
 
     def forget(self, number: int) -> None:
-        if kept := self._kept.pop(number, None):
-            self._room_to_keep += kept.cost
+        self._store.forget(number)
 
     def check_room(self, transfer: Transfer) -> None:
         if refusal := self._transfers.stopped if self._hears_leaving else self._transfers.refusal:
@@ -302,18 +291,10 @@ class PeerTransfers:
         side = await self._transfers.run_check(transfer, planning)
         _check_size(transfer, side)
         if keep:
-            self._keep_if_room(keep, side, putting, list(set(tokens)))
+            number, on_kept = keep
+            if self._store.keep(number, KeptPlan(side, putting, list(set(tokens)))):
+                on_kept()
         return await self._transfers.run_when_ready(transfer, target, side)
-
-    def _keep_if_room(
-        self, keep: Keep, side: TransferSide, putting: bool, tokens: list[str]
-    ) -> None:
-        number, on_kept = keep
-        cost = side.footprint + _KEPT_OVERHEAD + sum(map(len, tokens))
-        if number not in self._kept and cost <= self._room_to_keep:
-            self._room_to_keep -= cost
-            self._kept[number] = _Kept(side.simplified(), putting, tokens, cost)
-            on_kept()
 
     def _check_rights(
         self, transfer: Transfer, tokens: Sequence[str], putting: bool

@@ -23,6 +23,7 @@ from gpuferryd.core.planning.selection import Selection, one_span
 from gpuferryd.core.planning.whole_views import plan_whole_views
 from gpuferryd.core.transfers.about import About, Wait
 from gpuferryd.core.transfers.not_yet import Delay, NotYet
+from gpuferryd.core.transfers.plan_store import PlanStore
 from gpuferryd.core.transfers.preconditions import Preconditions
 from gpuferryd.core.transfers.remote_regions import RemoteRegions
 from gpuferryd.core.transfers.request import Options, PieceRequest
@@ -89,6 +90,8 @@ class Transfers:
         self.local, self.network, self.remote_regions = local, network, remote_regions
         self.indexed = IndexedPlans(settings.max_pieces)
         self.unopened = UnopenedPlans(settings, tokens, network, self.indexed)
+        #: Makes one for each link that another node opens.
+        self.new_plan_store: Callable[[], PlanStore] = PlanStore
         #: Whether a transfer may have both sides on this node.
         self.local_allowed = "local" in settings.transports
         #: Why no new transfer is accepted. Set while the daemon drains.
@@ -449,7 +452,7 @@ class Transfers:
 
     @staticmethod
     async def run_when_ready(transfer: Transfer, transport: Transport[P], plan: P) -> Ran:
-        if not transfer.prepared:
+        if not transfer.plan_owner:
             transfer.charge(plan.footprint)
         await transport.prepare(transfer, plan)
         if not transfer.preconditions:

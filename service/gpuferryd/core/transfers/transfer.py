@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from gpuferryd.core.memory.regions import Access
     from gpuferryd.core.transfers.pools import Flow, StallTracker
     from gpuferryd.core.transfers.preconditions import Preconditions
-    from gpuferryd.core.transfers.prepared import Prepared
 
 T = TypeVar("T")
 Child = TypeVar("Child", bound="Transfer")
@@ -88,6 +87,13 @@ class Observer(Protocol):
         """The transfer's memory is quiet, and its outcome is about to be reported."""
 
 
+class PlanOwner(Protocol):
+    """Keeps a plan for many transfers, and pays for its memory."""
+
+    def transfer_ended(self) -> None:
+        """One of them needs it no more."""
+
+
 # Without slots, Python would give each instance a dict, which makes a small transfer 10% slower.
 @dataclass(slots=True, eq=False, repr=False)
 class Transfer:
@@ -131,8 +137,8 @@ class Transfer:
     indices_are_pinned: bool = False
     #: Set by a GPU that reads them there. They must then stay until its end.
     reads_pinned_indices: bool = False
-    #: The prepared transfer whose plan it runs. That pays for the plan's memory.
-    prepared: "Prepared | None" = None
+    #: Set if its plan outlasts it.
+    plan_owner: PlanOwner | None = None
     #: The forms whose rows its kernel reads. Those stay on the GPU only while the forms live.
     forms: object = None
     #: Seconds from arrival until its first byte could move. 0 until then, or if it never waited.
@@ -395,8 +401,8 @@ class Transfer:
         """Let go of all that it holds, and wake whoever waits for its end."""
         for access in self._accesses:
             access.transfers.discard(self)
-        if self.prepared:
-            self.prepared.transfer_ended()
+        if self.plan_owner:
+            self.plan_owner.transfer_ended()
         if self._timer:
             self._timer.cancel()
         if self._resources:

@@ -38,7 +38,7 @@ class Transport(ABC, Generic[P]):
         return False
 
     async def keep(self, plan: P) -> P:
-        """The plan of a prepared transfer, with whatever makes it quicker to start again."""
+        """For a plan that will run many times: the same, with whatever makes it start sooner."""
         return plan
 
     async def record(self, client: Client, plan: P, flag: int, value: int) -> Replay | None:

@@ -1,22 +1,20 @@
-"""Prepared transfers: checked and planned once, and then started any number of times."""
+"""Check and plan a prepared transfer, and start it."""
 
 import itertools
 import logging
 import math
-from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 from gpuferry._shared.defaults import DEFAULT_TIMEOUT
-from gpuferry.errors import Error, NotFound, again
+from gpuferry.errors import Error, again
 from gpuferryd.core.clients.client import Client
-from gpuferryd.core.memory.regions import Access
 from gpuferryd.core.memory.tokens import Tokens
 from gpuferryd.core.planning.indexed import FEW_INDICES, IndexedSide
-from gpuferryd.core.planning.plan import Piece, Plan, RemotePlan
-from gpuferryd.core.planning.selection import Selection
+from gpuferryd.core.planning.plan import Plan, RemotePlan
+from gpuferryd.core.prepared.prepared import Decode, Prepared, PreparedTable, Unplanned
 from gpuferryd.core.transfers.about import About
 from gpuferryd.core.transfers.not_yet import once_known
 from gpuferryd.core.transfers.request import Options
@@ -24,7 +22,6 @@ from gpuferryd.core.transfers.shortcuts import Template
 from gpuferryd.core.transfers.submission import Checked, Ran, Transfers, note_size
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.core.transfers.transport import Transport
-from gpuferryd.runtime.checks import CheckBudget
 from gpuferryd.runtime.poller import Poller
 
 log = logging.getLogger(__name__)
@@ -32,110 +29,15 @@ log = logging.getLogger(__name__)
 # What one costs its client's budget beside its plan, so that small ones count too.
 _OVERHEAD = 4 << 10
 
-#: Gives the caller's own selections, and then those of the other side.
-_Decode = Callable[[CheckBudget], tuple[Sequence[Selection], Sequence[Selection]]]
-
-
-class Prepared:
-    """A plan, with the rights that it was checked against. It keeps none of those alive.
-
-    It owns what its transport has kept for it, and a charge to its client's budget. They go when it
-    has been released and its last transfer has ended.
-    """
-
-    def __init__(
-        self,
-        planning: Transfer,
-        checked: Checked,
-        options: Options,
-        transport: Transport[Any],
-        plan: Plan | RemotePlan,
-        held: ExitStack,
-        guarded: set[str],
-    ) -> None:
-        self.putting, self.options = checked.putting, options
-        self.transport, self.plan = transport, plan
-        #: Frees all that is kept for it, once it has been released and no transfer runs it.
-        self.held = held
-        self.address, self.others = checked.address, checked.others
-        self.nbytes, self.about, self.skipped = planning.nbytes, planning.about, planning.skipped
-        self.accesses: Sequence[Access] = list({*checked.own, *checked.others})
-        #: Tokens with a time to live. The timer that ends one may be late, so each start looks.
-        pairs = zip(checked.theirs, checked.others, strict=False)
-        self.expiring = {selection.token for selection, access in pairs if access.expires}
-        #: Tokens whose `Guard` must see each start.
-        self.guarded = guarded
-        self.has_options = options != Options(label=options.label)
-        #: A start has nothing to count or to tell another node, and so may be launched early.
-        self.is_plain = not (self.has_options or guarded or (options.label and self.address))
-        self.shortcut = _shortcut(plan) if isinstance(plan, Plan) else None
-        self.running, self._released = 0, False
-
-    def run_by(self, transfer: Transfer) -> None:
-        """It now stays until that transfer has ended."""
-        transfer.use(self.accesses)
-        transfer.nbytes, transfer.prepared = self.nbytes, self
-        self.running += 1
-
-    def transfer_ended(self) -> None:
-        self.running -= 1
-        if self._released and not self.running:
-            self.held.close()
-
-    def release(self) -> None:
-        self._released = True
-        if not self.running:
-            self.held.close()
-
-
-class Unplanned(NamedTuple):
-    """One that a client has brought back from an earlier daemon, until it has a plan again.
-
-    Planning may have to wait for a token's owner, or fail. Meanwhile each start is a plain
-    transfer, which waits or fails for itself.
-    """
-
-    putting: bool
-    options: Options
-    decode: _Decode
-    #: Gives back its charge to the client's budget.
-    release: Callable[[], None]
-
-    @property
-    def has_options(self) -> bool:
-        return self.options != Options()
-
-    @property
-    def is_plain(self) -> bool:
-        return not self.has_options
-
-    @property
-    def about(self) -> About:
-        return About(self.putting, self.options.label)
-
-
-def _shortcut(plan: Plan) -> Callable[[Transfer], bool] | None:
-    """What starts a plan within one device, with none of a transport's choices."""
-    if plan.resident:
-        return plan.resident.start
-    source, destination = plan.source, plan.destination
-    if not (isinstance(source, Piece) and isinstance(destination, Piece)):
-        return None
-    start, write, read = source.device.start_piece, destination.address, source.address
-    within = source.device is destination.device
-    return (lambda transfer: start(transfer, write, read, source.size)) if within else None
-
 
 class PreparedTransfers:
-    """Makes, starts and releases prepared transfers. Each belongs to its client."""
+    """Makes and starts prepared transfers. Each belongs to its client."""
 
     def __init__(self, poller: Poller, tokens: Tokens, transfers: Transfers) -> None:
         self._poller, self._tokens, self._transfers = poller, tokens, transfers
         self._numbers = itertools.count(1)
 
-    async def prepare(
-        self, client: Client, putting: bool, options: Options, decode: _Decode
-    ) -> int:
+    async def prepare(self, client: Client, putting: bool, options: Options, decode: Decode) -> int:
         """Raises what a put or a get of the same sides would be refused with."""
         with client.stoppable_call() as planning:
             planning.began = perf_counter()
@@ -146,7 +48,7 @@ class PreparedTransfers:
                     client.add_to_history(0, 0, planning.about, planning.outcome(error))
                 raise
         number = client.naming.new_number(self._numbers)
-        client.prepared[number] = prepared
+        client.state(PreparedTable).planned[number] = prepared
         return number
 
     def restore(
@@ -155,16 +57,17 @@ class PreparedTransfers:
         number: int,
         putting: bool,
         options: Options,
-        decode: _Decode,
+        decode: Decode,
         size: int,
     ) -> None:
         """It can be started at once. Its request has `size` bytes."""
         client.check_alive()
-        client.naming.check_old_number(number, "prepared", client.prepared, client.unplanned)
+        table = client.state(PreparedTable)
+        client.naming.check_old_number(number, "prepared", table.planned, table.unplanned)
         budget, cost = client.budgets.queued_bytes, size + _OVERHEAD
         budget.take(cost)
-        client.unplanned[number] = Unplanned(putting, options, decode, partial(budget.give, cost))
-        self._poller.spawn(self._plan_again(client, number, client.unplanned[number]))
+        table.unplanned[number] = Unplanned(putting, options, decode, partial(budget.give, cost))
+        self._poller.spawn(self._plan_again(client, number, table.unplanned[number]))
 
     async def _plan_again(self, client: Client, number: int, it: Unplanned) -> None:
         try:
@@ -174,14 +77,14 @@ class PreparedTransfers:
         except Error as error:
             log.debug("client %d cannot prepare a transfer again: %s", client.number, str(error))
             return
-        if client.unplanned.get(number) is it:
-            client.unplanned.pop(number).release()
-            client.prepared[number] = prepared
+        if (table := client.state(PreparedTable)).unplanned.get(number) is it:
+            table.unplanned.pop(number).release()
+            table.planned[number] = prepared
         else:
             prepared.release()
 
     async def _make(
-        self, planning: Transfer, putting: bool, options: Options, decode: _Decode
+        self, planning: Transfer, putting: bool, options: Options, decode: Decode
     ) -> Prepared:
         transfers, client = self._transfers, planning.client
         planning.about = About(putting, options.label)
@@ -221,17 +124,12 @@ class PreparedTransfers:
             remote.ours.check_writable()
         return remote
 
-    @staticmethod
-    def find(client: Client, number: int) -> Prepared | Unplanned:
-        if found := client.prepared.get(number) or client.unplanned.get(number):
-            return found
-        raise NotFound(f"prepared: {number} has been released, or is not this client's")
-
-    def template(self, number: int) -> Template:
+    def template(self, client: Client, number: int) -> Template:
         """What starts the prepared transfer that has this number, with the options that it has."""
+        planned = (table := client.state(PreparedTable)).planned
 
         def start(transfer: Transfer, _: object) -> bool:
-            prepared = transfer.client.prepared.get(number) or self.find(transfer.client, number)
+            prepared = planned.get(number) or table.find(number)
             transfer.about = prepared.about
             if prepared.has_options:
                 self._transfers.apply(transfer, prepared.options)
@@ -269,8 +167,3 @@ class PreparedTransfers:
         transfer.raise_if_stopped()
         self._transfers.start_unawaited(transfer, it.putting, *sides)
         return Ran.HANDED_OVER
-
-    @staticmethod
-    def release(client: Client, number: int) -> None:
-        if prepared := client.prepared.pop(number, None) or client.unplanned.pop(number, None):
-            prepared.release()

@@ -1,0 +1,1 @@
+"""The calls and the compact frame of prepared transfers."""
