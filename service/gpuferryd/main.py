@@ -27,9 +27,11 @@ from gpuferryd.api.dispatch import About, Dispatch
 from gpuferryd.api.grpc.server import GrpcServer
 from gpuferryd.api.leases.calls import LeaseCalls, tell_owner
 from gpuferryd.api.leases.frames import decode_handoff
-from gpuferryd.api.local.replays import Replays
+from gpuferryd.api.local.ring.replays import Replays
+from gpuferryd.api.local.ring.sharing import share_ring
 from gpuferryd.api.local.run_dir import claimed
 from gpuferryd.api.local.server import LocalServer
+from gpuferryd.api.local.session import SessionCalls
 from gpuferryd.api.offers import Offers
 from gpuferryd.api.prepared.calls import PreparedCalls
 from gpuferryd.api.restarts.calls import RestartCalls
@@ -179,7 +181,8 @@ async def _serve(settings: Settings, dropped_lines: Callable[[], int]) -> int:
         about = About(report.status, Doctor(settings, rdma, dialer).run, rdma.gpudirect)
         owners = Owners(registry, settings)
         dispatch = Dispatch(node, RegionIo(host), owners, dialer, large_messages, about)
-        _add_features(_Parts(node, dispatch, links, dialer, report))
+        session_calls: SessionCalls = {}
+        _add_features(_Parts(node, dispatch, session_calls, links, dialer, report))
         if settings.eager_contexts:
             await asyncio.gather(*(gpu.start() for gpu in gpus))
 
@@ -190,7 +193,9 @@ async def _serve(settings: Settings, dropped_lines: Callable[[], int]) -> int:
                 sick=lambda: str(lost[0]) if lost else "",
                 unready=lambda: str(transfers.refusal or ""),
             ).url
-        bound = [_bind(dispatch, tenant, *paths) for tenant, paths in sockets.items()]
+        bound = [
+            _bind(dispatch, session_calls, tenant, *paths) for tenant, paths in sockets.items()
+        ]
         servers = [server for _, server in bound]
         if settings.api_listen:
             servers.append(GrpcServer(dispatch, operator, on_this_machine=False))
@@ -239,6 +244,7 @@ class _Parts(NamedTuple):
 
     node: Node
     dispatch: Dispatch
+    session_calls: SessionCalls
     links: LinkContext
     dialer: Dialer
     report: Status
@@ -249,6 +255,7 @@ def _add_features(parts: _Parts) -> None:
     leases = _add_leases(parts)
     restarts = _add_restarts(parts)
     prepared = _add_prepared(parts)
+    _add_ring(parts)
     # Where two features meet.
     replays = Replays(parts.node.poller, prepared.decode_frame)
     parts.dispatch.frame_kinds[compact.PREPARED] = replays.decode_frame
@@ -257,7 +264,7 @@ def _add_features(parts: _Parts) -> None:
 
 
 def _add_leases(parts: _Parts) -> LeaseCalls:
-    node, dispatch, links, dialer, report = parts
+    node, dispatch, _, links, dialer, report = parts
     tokens, transfers = node.registry.tokens, node.transfers
     link_holds, lease_owners = LinkHolds(dialer), LeaseOwners(tokens, transfers, tell_owner)
     tokens.guard = holders = Holders(node, link_holds)
@@ -275,7 +282,7 @@ def _add_leases(parts: _Parts) -> LeaseCalls:
 
 
 def _add_restarts(parts: _Parts) -> RestartCalls:
-    node, dispatch, _, dialer, report = parts
+    node, dispatch, _, _, dialer, report = parts
     tokens, waits = node.registry.tokens, OwnerWaits(identities := Identities(node))
     tokens.issuers = lasting_tokens = LastingTokens(tokens, identities, waits)
     node.on_refusal.append(waits.refuse)
@@ -302,12 +309,17 @@ def _add_prepared(parts: _Parts) -> PreparedCalls:
     return prepared
 
 
+def _add_ring(parts: _Parts) -> None:
+    parts.session_calls["share_ring"] = partial(share_ring, parts.node)
+    parts.dispatch.offered.takes_ring = True
+
+
 def _bind(
-    dispatch: Dispatch, tenant: Tenant, local: Path, grpc: Path
+    dispatch: Dispatch, calls: SessionCalls, tenant: Tenant, local: Path, grpc: Path
 ) -> tuple[LocalServer, GrpcServer]:
     # With a chmod afterwards, anybody could connect in between.
     umask = os.umask(0o777 & ~tenant.socket_mode)
-    servers = LocalServer(dispatch, local, tenant), GrpcServer(dispatch, tenant, True)
+    servers = LocalServer(dispatch, calls, local, tenant), GrpcServer(dispatch, tenant, True)
     servers[1].bind(f"unix:{quote(str(grpc))}")
     os.umask(umask)
     return servers

@@ -108,7 +108,6 @@ class Dispatch:
             max_in_flight=settings.max_in_flight,
             gpudirect=self.about.gpudirect,
             allows_pings=True,
-            takes_ring=True,
             takes_gpu_slots=True,
             keeps=True,
             files=True,

@@ -21,13 +21,12 @@ from gpuferry.v1 import local_pb2 as pb
 from gpuferryd.api.dispatch import Dispatch
 from gpuferryd.api.frame_kinds import Unpack
 from gpuferryd.api.local.connection import Connection
-from gpuferryd.api.local.early import EarlyLaunches, TemplateStarter
 from gpuferryd.api.local.news import LocalNews
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.memory.device import INLINE_PIECES
 from gpuferryd.core.planning.indexed import FEW_INDICES, Indexed
 from gpuferryd.core.transfers.about import About
-from gpuferryd.core.transfers.shortcuts import EarlyTemplate, Template
+from gpuferryd.core.transfers.shortcuts import Template
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.failures import as_error
 
@@ -61,7 +60,6 @@ class CompactFrames:
         self._transfers = node.transfers
         self._shortcuts, self._serve_request = node.shortcuts, serve_request
         self._client, self._news, self._connection = client, news, connection
-        self._early = news.early = EarlyLaunches(node.transfers, client, news)
         #: For the latest kinds of frame.
         self._templates: dict[_Key, tuple[Unpack, Template, About]] = {}
         #: Their keys, the oldest first. Many pieces must not crowd the costlier templates out.
@@ -72,7 +70,7 @@ class CompactFrames:
     def serve(self, frame: Bytes) -> None:
         """Start a frame's transfer. Raises `InvalidRequest` if it is no compact frame.
 
-        A view is of a long frame in the ring. The client can still change that, so whatever reads
+        A view is of a long frame in a bypass. The client can still change that, so whatever reads
         from it checks and uses only its own copy.
         """
         client, transfer, news = self._client, self._next, self._news
@@ -89,7 +87,7 @@ class CompactFrames:
                 description = frame[_HEAD_BYTES:at]
                 if type(description) is memoryview:
                     description = description.tobytes()
-                    transfer.indices_are_pinned = bool(transfer.flag)  # Only a pinned ring has one.
+                    transfer.indices_are_pinned = bool(transfer.flag)  # A flag shows pinning.
                 if known := self._templates.get(key := (description, len(frame))):
                     transfer.about = known[2]
                 if not (known and known[1](transfer, known[0](frame, at))):
@@ -102,15 +100,15 @@ class CompactFrames:
             raise InvalidRequest(GARBAGE) from None
         except Exception as error:
             transfer.end(as_error(error))
-        if (ring := self._connection.ring) and number in client.transfers:
-            ring.launched(transfer)
+        if (bypass := self._connection.bypass) and number in client.transfers:
+            bypass.launched(transfer)
             if transfer.reads_pinned_indices:
-                ring.keep_frame(transfer)
+                bypass.keep_frame(transfer)
         self._next = Transfer(client.flows)
         # The flag costs a little, and only helps a client that waits for each transfer. Even then
         # the one before may still be here, reported by the flag and not yet retired.
-        if ring and len(client.transfers) <= 2:
-            self._next.flag = ring.flag
+        if bypass and len(client.transfers) <= 2:
+            self._next.flag = bypass.flag
 
     def _decode_and_start(self, transfer: Transfer, key: _Key, frame: Bytes, at: int) -> None:
         """For a frame that has no template yet, or whose template has not started it."""
@@ -162,15 +160,14 @@ class CompactFrames:
         (keys := self._indexed_keys if indexed else self._other_keys).append(key)
         if len(keys) > (_MOST_INDEXED if indexed else _MOST_OTHERS):
             self._forget(keys.popleft())
-        self._templates[key], ring = (unpack, template, about), self._connection.ring
-        if ring and isinstance(template, EarlyTemplate) and template.early:
-            starter = TemplateStarter(self._early, template, template.early, unpack, about)
-            ring.add_starter(*key, starter)
+        self._templates[key] = unpack, template, about
+        if bypass := self._connection.bypass:
+            bypass.add_template(*key, unpack, template, about)
 
     def _forget(self, key: _Key) -> None:
         _, template, _ = self._templates.pop(key)
-        if (ring := self._connection.ring) and isinstance(template, EarlyTemplate):
-            ring.remove_starter(*key)
+        if bypass := self._connection.bypass:
+            bypass.remove_template(*key, template)
 
     def _not_accepted(self, frame: bytes, kind: int, number: int) -> None:
         """For a frame whose id is in use, or that finds no room or a daemon that is draining.

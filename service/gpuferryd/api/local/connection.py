@@ -1,6 +1,6 @@
 """One connection to the local socket: serve its frames in fair turns, and write without blocking.
 
-Once its client has shared a ring, frames come that way too, and are served in the order sent.
+Once it has a `Bypass`, frames come that way too, and are served in the order sent.
 """
 
 import asyncio
@@ -18,9 +18,7 @@ from google.protobuf.message import EncodeError, Message
 from gpuferry._shared.compact import DOORBELL
 from gpuferry._shared.framing import MAX_DESCRIPTORS, FrameSocket, close_all, framed
 from gpuferry.errors import Error, InvalidRequest, LimitExceeded, Unavailable
-from gpuferryd.api.local.ring import Reader, Ring
-from gpuferryd.config.settings import Settings
-from gpuferryd.core.memory.device import Gpu, Mapping
+from gpuferryd.api.local.bypass import Bypass, Reader
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.large_messages import LargeMessage
 from gpuferryd.runtime.poller import Poller
@@ -75,7 +73,7 @@ class Connection:
         self._closed = self._resuming = False
         #: The frames that have been served from the socket, doorbells aside.
         self._served = 0
-        self.ring: Ring | None = None
+        self.bypass: Bypass | None = None
         self._hang_up_timer: asyncio.TimerHandle | None = None
         self._close_timer = self._loop.call_later(_GREETING_SECONDS, self.close)
         self._unread_timer: asyncio.TimerHandle | None = None
@@ -85,18 +83,14 @@ class Connection:
         self._close_timer.cancel()
         self._frames.max_frame = max_frame
 
-    def open_ring(
-        self,
-        mapping: Mapping,
-        settings: Settings,
-        gpus: Sequence[Gpu],
-        serve_compact: Callable[[Any], None],
+    def open_bypass(
+        self, make: Callable[[Reader], Bypass], serve_compact: Callable[[Any], None]
     ) -> None:
-        """The mapping must last until `close_ring`. Its compact frames bypass the handler."""
+        """It lasts until `close_bypass`. Its compact frames do not go through the handler."""
         if not self._closed:
             handler, doorbell = self._handler, partial(self.send, framed(DOORBELL))
             reader = Reader(serve_compact, handler.serve, self.serve_turn, doorbell, handler.end)
-            self.ring = Ring(mapping, self._poller, settings, gpus, reader)
+            self.bypass = make(reader)
 
     # Reading.
 
@@ -106,7 +100,7 @@ class Connection:
             self._hang_up_timer = self._loop.call_later(_HANG_UP_SECONDS, self._check_hang_up)
         if self._resuming:
             return
-        if self.ring:
+        if self.bypass:
             # Before the system call, and before we may learn that the client has hung up.
             self.serve_turn()
         try:
@@ -139,20 +133,20 @@ class Connection:
         """Serve frames until none is left, or it is time for others to have a turn."""
         if self._pauses or self._resuming:
             return
-        handler, backlog, ring = self._handler, self._backlog, self.ring
+        handler, backlog, bypass = self._handler, self._backlog, self.bypass
         until = perf_counter() + _TURN_SECONDS
         try:
             while not self._pauses:
-                if ring:
-                    ring.socket_frames = self._served & 0xFFFFFFFF
-                if ring and ring.serve_next():
+                if bypass:
+                    bypass.socket_frames = self._served & 0xFFFFFFFF
+                if bypass and bypass.serve_next():
                     pass
                 elif not backlog:
                     break
                 elif (frame := backlog.pop()) != DOORBELL:
                     self._served += 1
-                    if ring:
-                        ring.report_last()  # The frame may name that transfer.
+                    if bypass:
+                        bypass.report_last()  # The frame may name that transfer.
                     if isinstance(frame, bytes):
                         handler.serve(frame)
                     else:
@@ -160,14 +154,14 @@ class Connection:
                         self._poller.spawn(self._serve_large(frame))
                 if perf_counter() > until:
                     self._resuming = True
-                    self._hold_ring()
+                    self._hold_bypass()
                     self._loop.call_soon(self._resume)
                     self._poller.expect_events()
                     break
         except Exception as error:
             handler.end(as_error(error))
-        if ring and not self._pauses:
-            ring.wake()
+        if bypass and not self._pauses:
+            bypass.wake()
 
     async def _serve_large(self, message: LargeMessage) -> None:
         if not self._closed:
@@ -187,14 +181,14 @@ class Connection:
 
     def _pause(self, reason: str) -> None:
         self._pauses.add(reason)
-        self._hold_ring()
+        self._hold_bypass()
         if not self._closed:
             self._loop.remove_reader(self._fd)
 
-    def _hold_ring(self) -> None:
-        """Keep the ring from serving requests by itself, until the next turn."""
-        if self.ring:
-            self.ring.socket_frames = None
+    def _hold_bypass(self) -> None:
+        """Keep the bypass from serving requests by itself, until the next turn."""
+        if self.bypass:
+            self.bypass.socket_frames = None
 
     def _unpause(self, reason: str) -> None:
         self._pauses.discard(reason)
@@ -235,8 +229,8 @@ class Connection:
         except OSError:
             self._broken()
             return
-        if self.ring:
-            self.ring.note_socket_write()
+        if self.bypass:
+            self.bypass.note_socket_write()
         if frames.unsent:
             self._loop.add_writer(self._fd, self._writable)
             too_much = frames.unsent > _UNSENT_BYTES + self._handler.extra_unread_allowed()
@@ -279,10 +273,10 @@ class Connection:
 
     # Closing.
 
-    def close_ring(self) -> None:
-        if ring := self.ring:
-            self.ring = None
-            ring.close()
+    def close_bypass(self) -> None:
+        if bypass := self.bypass:
+            self.bypass = None
+            bypass.close()
 
     def close_soon(self) -> None:
         """After a moment, so that the answer to a detach and whatever is unsent can still leave."""
@@ -295,7 +289,7 @@ class Connection:
             return
         self.stop_reading()
         self._closed = True
-        self.close_ring()
+        self.close_bypass()
         self._loop.remove_writer(self._fd)
         self._frames.close()
         self._backlog.clear()

@@ -1,17 +1,18 @@
-"""Tell a local client of its transfers' ends: through its ring, compactly, or as protobuf."""
+"""Tell a local client of its transfers' ends: by a bypass, compactly, or as protobuf."""
 
 import os
-from typing import Any
 
 from gpuferry._shared import compact
 from gpuferry._shared.compact import DESCRIBED
 from gpuferry._shared.framing import close_all
 from gpuferry.errors import Error
 from gpuferryd.api.local.connection import Connection
-from gpuferryd.api.local.ring_answers import COMPACT_ROUTES
 from gpuferryd.api.news import News
-from gpuferryd.core.transfers.transfer import KERNEL, Outcome
+from gpuferryd.core.transfers.transfer import KERNEL, Outcome, Route
 from gpuferryd.runtime.poller import Poller
+
+#: The number by which a compact frame names each route.
+COMPACT_ROUTES = {Route(*route): number for number, route in enumerate(compact.ROUTES)}
 
 _pack, _SUCCESS = compact.SUCCESS.pack, compact.SUCCESS_BODY.size
 
@@ -22,7 +23,6 @@ class LocalNews(News):
     def __init__(self, poller: Poller, pushes: bool, connection: Connection) -> None:
         super().__init__(poller, pushes, connection.send_protobuf)
         self.connection = connection
-        self.early: Any = None
         #: The running transfers that came in compact frames, each with the kind of its frame.
         self.compact: dict[int, int] = {}
         self._frames: list[bytes] = []
@@ -42,10 +42,10 @@ class LocalNews(News):
 
     def tell_outcome(self, number: int, outcome: Outcome, alone: bool) -> None:
         error, nbytes, seconds, route, waited = outcome
-        kind, ring = self.compact.pop(number, None), self.connection.ring
+        kind, bypass = self.compact.pop(number, None), self.connection.bypass
         if error or kind is None:
             return super().tell_outcome(number, outcome, alone)
-        if ring and ring.answer(route, number, nbytes, seconds, waited):
+        if bypass and bypass.answer(route, number, nbytes, seconds, waited):
             return None
         # An older client lacks the kernel's number, and a frame has no room for a wait.
         path = COMPACT_ROUTES.get(route)

@@ -6,7 +6,7 @@ import socket
 from pathlib import Path
 
 from gpuferryd.api.dispatch import Dispatch
-from gpuferryd.api.local.session import Session
+from gpuferryd.api.local.session import Session, SessionCalls
 from gpuferryd.core.clients.client import Tenant
 
 log = logging.getLogger(__name__)
@@ -15,8 +15,9 @@ log = logging.getLogger(__name__)
 class LocalServer:
     """Owns one tenant's listening socket and its sessions, until `close`."""
 
-    def __init__(self, dispatch: Dispatch, path: Path, tenant: Tenant) -> None:
+    def __init__(self, dispatch: Dispatch, calls: SessionCalls, path: Path, tenant: Tenant) -> None:
         self._dispatch, self._tenant, self._loop = dispatch, tenant, asyncio.get_running_loop()
+        self._calls = calls
         self._sessions: set[Session] = set()
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.setblocking(False)
@@ -41,7 +42,8 @@ class LocalServer:
         if len(self._sessions) >= 3 * self._dispatch.node.settings.max_clients:
             sock.close()
         else:
-            self._sessions.add(Session(sock, self._dispatch, self._tenant, self._sessions.discard))
+            sessions = self._sessions
+            sessions.add(Session(sock, self._dispatch, self._calls, self._tenant, sessions.discard))
 
     async def flushed(self) -> None:
         """Until the kernel has taken all that the clients have been told."""

@@ -6,16 +6,18 @@ import socket
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
+from typing import Any, TypeAlias
 
 from google.protobuf.message import DecodeError, Message
 
 from gpuferry import errors
-from gpuferry._shared import linux, ring
+from gpuferry._shared import linux
 from gpuferry._shared.framing import framed
 from gpuferry.errors import Error, InvalidRequest, LimitExceeded, Unavailable, Unsupported
 from gpuferry.v1 import ferry_pb2
 from gpuferry.v1 import local_pb2 as pb
 from gpuferryd.api.dispatch import Dispatch, Result
+from gpuferryd.api.local.bypass import Bypass, Reader
 from gpuferryd.api.local.compact import GARBAGE, CompactFrames
 from gpuferryd.api.local.connection import NO_MEMORY_TO_ENCODE, Connection
 from gpuferryd.api.local.news import LocalNews
@@ -27,6 +29,9 @@ from gpuferryd.runtime.scanning import leading_number
 
 # The field numbers that lead to a request's id, and to a put's or a get's.
 _ID_PATHS = (1,), (2, 1, 1), (3, 1, 1)
+
+#: By name, the calls that features add and that concern the connection itself.
+SessionCalls: TypeAlias = dict[str, Callable[["Session", Client, Any], Awaitable[Result]]]
 
 
 class Session:
@@ -41,17 +46,17 @@ class Session:
         self,
         sock: socket.socket,
         dispatch: Dispatch,
+        own_calls: SessionCalls,
         tenant: Tenant,
         on_closed: Callable[["Session"], None],
     ) -> None:
         self._dispatch, self._tenant, self._on_closed = dispatch, tenant, on_closed
         self._node, self._methods = dispatch.node, dispatch.methods
-        self._transfers = dispatch.transfers
+        self._transfers, self._own_calls = dispatch.transfers, own_calls
         self._poller = self._node.poller
         self._client: Client | None = None
         self._compact: CompactFrames | None = None
         self._owner: Owner | None = None
-        self._has_shared_ring = False
         self._calls: set[asyncio.Future[Result]] = set()
         #: Large requests, from their first byte until they have been checked.
         self._large: set[LargeMessage] = set()
@@ -92,7 +97,7 @@ class Session:
     def end_of_turn(self) -> None:
         if self._client:
             self._poller.hurry()
-            self._news.flush()
+            self.news.flush()
 
     def extra_unread_allowed(self) -> int:
         # Notifications are sent by others, and have a budget of their own.
@@ -114,6 +119,11 @@ class Session:
             self._owner.disconnect()
         self._on_closed(self)
 
+    def open_bypass(self, make: Callable[[Reader], Bypass]) -> None:
+        """For one of `SessionCalls`. It lasts until the connection's `close_bypass`."""
+        if self._compact:
+            self.connection.open_bypass(make, self._compact.serve)
+
     # Calls.
 
     def _serve(self, request: pb.Request, size: int = 0) -> "asyncio.Future[Result] | None":
@@ -132,9 +142,8 @@ class Session:
                 result = self._methods[name](client, getattr(request, name))
             elif name == "deposit":
                 result = self._deposit(client, request.deposit)
-            elif name == "share_ring":
-                result = self._poller.spawn(self._share_ring(client, request.share_ring.bundle))
-                result = asyncio.shield(result)
+            elif name in self._own_calls:
+                result = self._own_calls[name](self, client, getattr(request, name))
             else:
                 raise Unsupported("this daemon has no such call")
             if result is not None and not isinstance(result, Message):
@@ -164,7 +173,7 @@ class Session:
         attach = request.attach
         news = LocalNews(self._poller, attach.push, self.connection)
         self._client = self._dispatch.attach(attach, self._tenant, news)
-        self._news = news
+        self.news = news
         self._compact = CompactFrames(
             self._dispatch, self._client, news, self.connection, self._serve
         )
@@ -196,25 +205,6 @@ class Session:
         if request.discard:
             with ExitStack() as stack:
                 client.take_bundle(request.bundle, stack)
-        return pb.Done()
-
-    async def _share_ring(self, client: Client, bundle: int) -> Result:
-        with ExitStack() as stack:
-            descriptors = client.take_bundle(bundle, stack)
-            if not ring.SUPPORTED:
-                raise Unsupported("ring: it needs an x86-64 processor")
-            mapping = self._node.registry.fixed_mapping(client, descriptors, ring.SIZE)
-            async with mapping as (memory, held):
-                if self._has_shared_ring:
-                    raise InvalidRequest("ring: a client has only one")
-                client.check_alive()
-                self._has_shared_ring = True
-                if frames := self._compact:
-                    node = self._node
-                    self.connection.open_ring(
-                        memory, node.settings, node.registry.gpus, frames.serve
-                    )
-                held.callback(self.connection.close_ring)
         return pb.Done()
 
     def _release(self, message: LargeMessage) -> None:
@@ -262,7 +252,7 @@ class Session:
         if not number:
             return
         if self._client:
-            self._news.flush()  # Outcomes that the call waited for come before its answer.
+            self.news.flush()  # Outcomes that the call waited for come before its answer.
         if isinstance(result, Error):
             self._send(pb.Response(id=number, error=errors.encode(result)))
             return

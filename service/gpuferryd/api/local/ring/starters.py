@@ -20,7 +20,7 @@ from gpuferry._shared.ring import (
     REQUESTS_READ,
     REQUESTS_WRITTEN,
 )
-from gpuferryd.api.local.ring_answers import RingAnswers
+from gpuferryd.api.local.ring.answers import RingAnswers
 from gpuferryd.core.memory.device import EarlyLaunch, Gpu, Mapping
 from gpuferryd.runtime.poller import Poller
 
@@ -65,8 +65,6 @@ class RingStarters(RingAnswers):
     ) -> None:
         super().__init__(mapping, poller, gpus, ring_doorbell)
         self._time_to_spare = poller.time_to_spare
-        #: The low 32 bits of the number of frames that have been served from the socket. None while
-        #: the connection is paused, so that no request matches it.
         self.socket_frames: int | None = None
         self._requests, self._closed = self._memory[ring.REQUESTS_AT :], False
         self._preview = self._memory[ring.PREVIEW_AT : ring.PREVIEW_AT + PREVIEW_BYTES]

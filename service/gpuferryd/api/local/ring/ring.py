@@ -4,9 +4,8 @@ So each byte of a request is copied out before anything looks at it. What the da
 such as how far it has read, is kept here and only shown to the client.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from time import perf_counter
-from typing import Any, NamedTuple
 
 from gpuferry._shared import ring
 from gpuferry._shared.framing import LARGE_FRAME
@@ -17,10 +16,15 @@ from gpuferry._shared.ring import (
     REQUESTS_READ,
     REQUESTS_WRITTEN,
 )
-from gpuferry.errors import Error, InvalidRequest
-from gpuferryd.api.local.ring_starters import RingStarters
+from gpuferry.errors import InvalidRequest
+from gpuferryd.api.frame_kinds import Unpack
+from gpuferryd.api.local.bypass import Reader
+from gpuferryd.api.local.ring.early import EarlyLaunches, TemplateStarter
+from gpuferryd.api.local.ring.starters import RingStarters
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.memory.device import Gpu, Mapping
+from gpuferryd.core.transfers.about import About
+from gpuferryd.core.transfers.shortcuts import EarlyTemplate, Template
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.poller import Poller, Spin
@@ -30,23 +34,11 @@ _LONG_BYTES = 8 << 10
 _SCRIBBLED = "ring: it does not hold a request where its counter says so"
 
 
-class Reader(NamedTuple):
-    """What a ring needs from its connection."""
-
-    #: Each takes one frame. An exception from either goes to `end`.
-    serve_compact: Callable[[Any], None]
-    serve_protobuf: Callable[[bytes], None]
-    #: Calls `Ring.serve_next` for as long as is fair to other clients, and then `Ring.wake`.
-    serve_turn: Callable[[], None]
-    ring_doorbell: Callable[[], None]
-    end: Callable[[Error], None]
-
-
 class Ring(RingStarters):
-    """Reads requests and writes answers, until `close`. Its client owns the mapping."""
+    """A `Bypass`, until `close`. Its client owns the mapping."""
 
     __slots__ = (
-        "_kept", "_longest", "_reader", "_serve_compact", "_serving", "_spin",
+        "_kept", "_longest", "_reader", "_serve_compact", "_serving", "_spin", "early",
     )  # fmt: skip
 
     def __init__(
@@ -55,11 +47,12 @@ class Ring(RingStarters):
         poller: Poller,
         settings: Settings,
         gpus: Sequence[Gpu],
+        early: EarlyLaunches,
         reader: Reader,
     ) -> None:
         super().__init__(mapping, poller, gpus, reader.ring_doorbell)
         self._spin = Spin(settings.spin_seconds, settings.max_spin_seconds)
-        self._reader, self._serve_compact = reader, reader.serve_compact
+        self._reader, self._serve_compact, self.early = reader, reader.serve_compact, early
         self._longest = min(ring.LONGEST_FRAME, settings.max_message_bytes)
         #: Where the request that is being served begins, counted like `_read`.
         self._serving = 0
@@ -93,7 +86,6 @@ class Ring(RingStarters):
         return True
 
     def serve_next(self) -> bool:
-        """Serve the next request, unless there is none or it must follow a frame on the socket."""
         return self._start_early() or self._serve_frame()
 
     def _serve_frame(self) -> bool:
@@ -127,7 +119,6 @@ class Ring(RingStarters):
         return True
 
     def keep_frame(self, transfer: Transfer) -> None:
-        """Leave the frame that is being served where it is, until its transfer ends."""
         self._kept[transfer] = self._serving
         transfer.on_end(lambda _: self._release_frame(transfer))
 
@@ -135,6 +126,17 @@ class Ring(RingStarters):
         del self._kept[transfer]
         if not self._closed:
             self.words[REQUESTS_READ] = next(iter(self._kept.values()), self._read)
+
+    def add_template(
+        self, description: bytes, size: int, unpack: Unpack, template: Template, about: About
+    ) -> None:
+        if isinstance(template, EarlyTemplate) and template.early:
+            starter = TemplateStarter(self.early, template, template.early, unpack, about)
+            self.add_starter(description, size, starter)
+
+    def remove_template(self, description: bytes, size: int, template: Template) -> None:
+        if isinstance(template, EarlyTemplate):
+            self.remove_starter(description, size)
 
     def wake(self) -> None:
         """The client has been heard from, so poll for its next request."""

@@ -7,10 +7,10 @@ prepared transfers meet the ring, and it goes with either.
 from gpuferry._shared.compact import PREPARED_FIELDS
 from gpuferry._shared.ring import FINISHED, LAUNCHED
 from gpuferryd.api.frame_kinds import Decoded, FrameKind
-from gpuferryd.api.local.early import EarlyLaunches, follow
 from gpuferryd.api.local.news import LocalNews
-from gpuferryd.api.local.ring import Ring
-from gpuferryd.api.local.ring_starters import RingStarters, Starter
+from gpuferryd.api.local.ring.early import EarlyLaunches, follow
+from gpuferryd.api.local.ring.ring import Ring
+from gpuferryd.api.local.ring.starters import RingStarters, Starter
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.memory.device import Replay
 from gpuferryd.core.prepared.prepared import Prepared, PreparedTable
@@ -58,13 +58,12 @@ class Replays:
         return unpack, counted
 
     def _begin_recording(self, client: Client, number: int) -> None:
-        prepared, recorded = (
-            client.state(PreparedTable).planned.get(number),
-            client.state(_Recorded),
-        )
-        assert isinstance(client.outbox, LocalNews)
-        ring = client.outbox.connection.ring
-        if prepared and prepared.is_plain and ring and len(recorded) < _MOST_REPLAYS:
+        prepared = client.state(PreparedTable).planned.get(number)
+        assert isinstance(client.outbox, LocalNews), "only the local socket has compact frames"
+        if not isinstance(ring := client.outbox.connection.bypass, Ring):
+            return
+        recorded = client.state(_Recorded)
+        if prepared and prepared.is_plain and len(recorded) < _MOST_REPLAYS:
             recorded.add(number)
             prepared.running += 1  # So that it stays meanwhile.
             self._poller.spawn(_record(client, number, prepared, ring))
@@ -78,10 +77,7 @@ async def _record(client: Client, number: int, prepared: Prepared, ring: Ring) -
             prepared.held.callback(replay.close)
             prepared.held.callback(ring.remove_replay, number)
             if number in client.state(PreparedTable).planned:
-                assert isinstance(client.outbox, LocalNews)
-                ring.add_replay(
-                    number, _ReplayStarter(client.outbox.early, prepared, replay, value)
-                )
+                ring.add_replay(number, _ReplayStarter(ring.early, prepared, replay, value))
     finally:
         if not replay:
             recorded.discard(number)

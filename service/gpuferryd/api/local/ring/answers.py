@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 
-from gpuferry._shared import compact, ring
+from gpuferry._shared import ring
 from gpuferry._shared.pieces import MEMORY
 from gpuferry._shared.ring import (
     ANSWER_BYTES,
@@ -19,12 +19,10 @@ from gpuferry._shared.ring import (
     NEVER_POLLS,
     SOCKET_WRITES,
 )
+from gpuferryd.api.local.news import COMPACT_ROUTES
 from gpuferryd.core.memory.device import Gpu, Mapping
 from gpuferryd.core.transfers.transfer import Route, Transfer
 from gpuferryd.runtime.poller import Poller
-
-#: The number by which a compact frame names each route.
-COMPACT_ROUTES = {Route(*route): number for number, route in enumerate(compact.ROUTES)}
 
 _pack_answer = ring.ANSWER.pack_into
 
@@ -60,7 +58,6 @@ class RingAnswers:
         mapping.releases[self] = self._pinning_ended
 
     def answer(self, route: Route, number: int, nbytes: int, seconds: float, waited: float) -> bool:
-        """Report a transfer's success, or return False if that has to go by the socket."""
         words, count = self.words, self._answered
         if words[CLIENT_SLEEPS] == NEVER_POLLS or count - words[ANSWERS_READ] >= ANSWERS:
             return False

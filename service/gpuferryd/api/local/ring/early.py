@@ -13,7 +13,7 @@ from typing import Any
 from gpuferry._shared.compact import DESCRIBED
 from gpuferry._shared.ring import FINISHED
 from gpuferryd.api.local.news import LocalNews
-from gpuferryd.api.local.ring_starters import RingStarters, Starter
+from gpuferryd.api.local.ring.starters import RingStarters, Starter
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.memory.device import EarlyLaunch
 from gpuferryd.core.memory.regions import Access

@@ -1,0 +1,1 @@
+"""The ring: shared memory through which a client's frames pass with no system call."""
