@@ -23,8 +23,9 @@ from gpuferry._shared import compact
 from gpuferry._shared.gpu import driver as drivers
 from gpuferry.errors import DeviceError, Error, Unavailable, Unsupported
 from gpuferryd.api import peers
-from gpuferryd.api.dispatch import About, Dispatch
+from gpuferryd.api.dispatch import Dispatch, NodeFacts
 from gpuferryd.api.grpc.server import GrpcServer
+from gpuferryd.api.kept.calls import KeptCalls, tell_name_ended
 from gpuferryd.api.leases.calls import LeaseCalls, tell_owner
 from gpuferryd.api.leases.frames import decode_handoff
 from gpuferryd.api.local.ring.replays import Replays
@@ -49,6 +50,7 @@ from gpuferryd.core.clients.node import Node
 from gpuferryd.core.leases.handoffs import Handoffs
 from gpuferryd.core.leases.holders import Holders
 from gpuferryd.core.leases.owners import LeaseOwners
+from gpuferryd.core.memory.kept import KeptRegions
 from gpuferryd.core.memory.mappings import Mappings
 from gpuferryd.core.memory.registry import Registry
 from gpuferryd.core.memory.tokens import NODE_DIGITS, Tokens
@@ -157,9 +159,7 @@ async def _serve(settings: Settings, dropped_lines: Callable[[], int]) -> int:
         host = HostDevice(poller, host_threads(settings))
         gpus, no_gpu = _find_gpus(settings, poller, on_lost)
         tokens = Tokens(_advertised(settings, listener), _node_name(settings))
-        mappings = Mappings(poller)
-        files = Files(poller, host, mappings, settings.host_threads)
-        registry = Registry(settings, poller, tokens, host, gpus, no_gpu, mappings, files)
+        registry = Registry(settings, poller, tokens, host, gpus, no_gpu, Mappings(poller))
 
         # Transports.
         staging, rdma = Staging(settings, poller, host), RdmaFabric(settings, poller)
@@ -178,9 +178,9 @@ async def _serve(settings: Settings, dropped_lines: Callable[[], int]) -> int:
         # The ways in.
         accepter = Accepter(links, partial(Offers, node, staging))
         report = Status(node, staging, dialer, accepter, rdma)
-        about = About(report.status, Doctor(settings, rdma, dialer).run, rdma.gpudirect)
+        facts = NodeFacts(report.status, Doctor(rdma, dialer).run, rdma.gpudirect)
         owners = Owners(registry, settings)
-        dispatch = Dispatch(node, RegionIo(host), owners, dialer, large_messages, about)
+        dispatch = Dispatch(node, RegionIo(host), owners, dialer, large_messages, facts)
         session_calls: SessionCalls = {}
         _add_features(_Parts(node, dispatch, session_calls, links, dialer, report))
         if settings.eager_contexts:
@@ -255,12 +255,14 @@ def _add_features(parts: _Parts) -> None:
     leases = _add_leases(parts)
     restarts = _add_restarts(parts)
     prepared = _add_prepared(parts)
+    kept = _add_kept_regions(parts)
     _add_ring(parts)
+    _add_files(parts)
     # Where two features meet.
     replays = Replays(parts.node.poller, prepared.decode_frame)
     parts.dispatch.frame_kinds[compact.PREPARED] = replays.decode_frame
     restarts.restore_lease = leases.restore
-    parts.dispatch.kept.once_named = restarts.once_named
+    kept.once_named = restarts.once_named
 
 
 def _add_leases(parts: _Parts) -> LeaseCalls:
@@ -309,9 +311,24 @@ def _add_prepared(parts: _Parts) -> PreparedCalls:
     return prepared
 
 
+def _add_kept_regions(parts: _Parts) -> KeptCalls:
+    node, dispatch = parts.node, parts.dispatch
+    kept = KeptCalls(node, KeptRegions(node.poller, node.registry, tell_name_ended))
+    dispatch.methods.update(keep=kept.keep, kept=kept.kept, drop=kept.drop, regions=kept.regions)
+    dispatch.fetch, dispatch.offered.keeps = kept.descriptors, True
+    return kept
+
+
 def _add_ring(parts: _Parts) -> None:
     parts.session_calls["share_ring"] = partial(share_ring, parts.node)
     parts.dispatch.offered.takes_ring = True
+
+
+def _add_files(parts: _Parts) -> None:
+    node, registry = parts.node, parts.node.registry
+    threads = node.settings.host_threads
+    registry.storage = Files(node.poller, registry.host, registry.mappings, threads)
+    parts.dispatch.offered.files = True
 
 
 def _bind(

@@ -69,12 +69,14 @@ class Daemon(logging.Handler):
         with (
             mock.patch.object(main, "Status", wraps=main.Status) as report,
             mock.patch.object(main, "LeaseCalls", wraps=main.LeaseCalls) as leases,
+            mock.patch.object(main, "KeptCalls", wraps=main.KeptCalls) as kept,
         ):
             self.serving = asyncio.create_task(main._serve(settings, int))
             while not report.called:
                 await asyncio.sleep(0.01)
         self.node, _, _, self.accepter, _ = report.call_args.args
         self.registry, self.leases = self.node.registry, leases.call_args.args[1]
+        self.kept = kept.call_args.args[1]
         self.registry.tokens.boot = "000000000000"
         self.owner = self.node.attach("", b"", self.node.tenants["default"], Outbox())
         self.bystander = (await self.allocate(BYSTANDER)).own.shape.parts[0]
@@ -101,8 +103,8 @@ class Daemon(logging.Handler):
             await conversation
             while len(self.node.clients) > 1:
                 await asyncio.sleep(0)
-            for tenant, name in list(self.node.kept.by_name):
-                self.node.kept.drop(tenant, name)
+            for tenant, name in list(self.kept.by_name):
+                self.kept.drop(tenant, name)
             memory = ctypes.string_at(leased.own.shape.parts[0].address, 480)
             assert not any(memory[:80] + memory[160:320] + memory[400:])
             self.registry.close(self.owner, [3, 4], Unavailable("it is over"))

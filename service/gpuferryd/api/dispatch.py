@@ -5,7 +5,7 @@ import importlib.metadata
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 from google.protobuf.message import Message
 
@@ -14,8 +14,7 @@ from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import local_pb2
 from gpuferryd.api.durations import seconds_in, within
 from gpuferryd.api.frame_kinds import optional_kinds
-from gpuferryd.api.kept import KeptCalls
-from gpuferryd.api.listing import list_regions, list_transfers
+from gpuferryd.api.listing import list_transfers
 from gpuferryd.api.news import write_outcome
 from gpuferryd.api.regions import decode_allocation, decode_registration, encode_parts
 from gpuferryd.api.tokens import TokenCalls
@@ -36,7 +35,7 @@ Result: TypeAlias = Message | None
 Method: TypeAlias = Callable[[Client, Any], Result | Awaitable[Result]]
 
 
-class About(NamedTuple):
+class NodeFacts(NamedTuple):
     """What the daemon tells clients about itself."""
 
     status: Callable[[Tenant], pb.StatusResponse]
@@ -46,7 +45,7 @@ class About(NamedTuple):
 
 
 class Dispatch:
-    """A method for each call in `local.proto`'s `Request`, named after it with an underscore.
+    """A method for each call in `local.proto`'s `Request`: its own `_name`, or a feature's.
 
     Each decodes its request, calls the core and encodes the answer. It takes effect before it
     returns, so a client's calls act in order, though some are answered later. It owns no state.
@@ -59,17 +58,15 @@ class Dispatch:
         owners: Owners,
         dialer: Dialer,
         large_messages: LargeMessages,
-        about: About,
+        facts: NodeFacts,
     ) -> None:
         self.node, self.owners = node, owners
-        self.large_messages, self.about = large_messages, about
+        self.large_messages, self.facts = large_messages, facts
         self.transfers = TransferCalls(node)
         self._registry, self._region_io = node.registry, region_io
         tokens = TokenCalls(node, dialer)
         self._share, self._revoke = tokens.share, tokens.revoke
         self._open, self._notify = tokens.open, tokens.notify
-        self.kept = kept = KeptCalls(node)
-        self._keep, self._kept, self._drop = kept.keep, kept.kept, kept.drop
         self._version = importlib.metadata.version("gpuferry")
         calls = local_pb2.Request.DESCRIPTOR.oneofs_by_name["call"].fields
         #: By the name of their field in the local socket's envelope. Features add theirs.
@@ -81,6 +78,8 @@ class Dispatch:
         }
         #: Reads what an Attach asks of a feature. It may raise, or say how to set the client up.
         self.on_attach: Callable[[pb.AttachRequest], SetUp | None] = lambda request: None
+        #: Gives the descriptors that a Fetch asks for, by a client's secret and its region.
+        self.fetch: Callable[[str, int], list[int]] = _refuse
         #: What each client is told of the features that have been added.
         self.offered = pb.Welcome()
         #: What decodes the compact frames that are not the data path's own.
@@ -106,11 +105,9 @@ class Dispatch:
             version=self._version,
             max_message_bytes=settings.max_message_bytes,
             max_in_flight=settings.max_in_flight,
-            gpudirect=self.about.gpudirect,
+            gpudirect=self.facts.gpudirect,
             allows_pings=True,
             takes_gpu_slots=True,
-            keeps=True,
-            files=True,
             address=self._registry.tokens.address,
         )
         welcome.MergeFrom(self.offered)
@@ -246,19 +243,16 @@ class Dispatch:
         return self._to_the_end(write())
 
     def _status(self, client: Client, _: pb.StatusRequest) -> Result:
-        return self.about.status(client.tenant)
-
-    def _regions(self, client: Client, _: pb.RegionsRequest) -> Result:
-        return list_regions(self.node, client.tenant)
+        return self.facts.status(client.tenant)
 
     def _transfers(self, client: Client, request: pb.TransfersRequest) -> Result:
         return list_transfers(self.node, client.tenant, request)
 
     def _diagnose(self, _: Client, request: pb.DiagnoseRequest) -> Awaitable[Result]:
-        return self._to_the_end(self.about.diagnose(request.peer))
+        return self._to_the_end(self.facts.diagnose(request.peer))
 
 
-def _refuse(client: Client, request: Message) -> None:
+def _refuse(*_: object) -> NoReturn:
     raise Unsupported("this daemon has no such call")
 
 

@@ -1,17 +1,13 @@
-"""The calls that list running and recent transfers, and kept and open regions."""
+"""The call that lists running and recent transfers."""
 
 import heapq
-import math
 import time
-from collections.abc import Iterable
 
 from gpuferry import errors
 from gpuferry.errors import InvalidRequest
 from gpuferry.v1 import ferry_pb2 as pb
-from gpuferryd.core.clients.client import Client, Tenant
+from gpuferryd.core.clients.client import Tenant
 from gpuferryd.core.clients.node import Node
-from gpuferryd.core.memory.kept import Kept
-from gpuferryd.core.memory.regions import RegionShape
 from gpuferryd.core.transfers.history import Entry, History
 
 _STATES = "running", "done", "failed", "refused", "slow"
@@ -75,47 +71,3 @@ def _write(status: pb.TransferStatus, history: History, entry: Entry) -> None:
     status.age = seconds + (ended and time.perf_counter() - ended)
     if error:
         status.error.CopyFrom(errors.encode(error))
-
-
-def list_regions(node: Node, viewer: Tenant) -> pb.RegionsResponse:
-    sees, names = viewer.sees, node.kept.by_name
-    kept = [it for it in names.values() if sees(it.tenant)]
-    named = {region for it in kept for region in it.holders}
-    owners = (it for it in node.clients.values() if sees(it.tenant))
-    others = [
-        (it, region) for it in owners for region in it.regions.values() if region not in named
-    ]
-    answer = pb.RegionsResponse(omitted=max(0, len(kept) + len(others) - _MOST_LISTED))
-    answer.regions.extend(map(_kept_status, heapq.nsmallest(_MOST_LISTED, kept, _by_name)))
-    room, now = _MOST_LISTED - len(answer.regions), time.monotonic()
-    for owner, region in heapq.nlargest(room, others, lambda it: it[1].own.shape.summary[0]):
-        status = _region_status(owner.tenant, region.own.shape, [owner], now - region.opened)
-        answer.regions.append(status)
-    return answer
-
-
-def _by_name(kept: Kept) -> tuple[str, str]:
-    return kept.tenant.name, kept.name
-
-
-def _kept_status(kept: Kept) -> pb.RegionStatus:
-    age = max(0, time.time_ns() - kept.serial) / 1e9
-    status = _region_status(kept.tenant, kept.shape, dict.fromkeys(kept.holders.values()), age)
-    status.name = kept.name
-    if kept.expires < math.inf:
-        status.expires_in = max(0.0, kept.expires - time.monotonic())
-    return status
-
-
-def _region_status(
-    tenant: Tenant, shape: RegionShape, holders: Iterable[Client], age: float
-) -> pb.RegionStatus:
-    nbytes, devices = shape.summary
-    return pb.RegionStatus(
-        tenant=tenant.name,
-        nbytes=nbytes,
-        parts=len(shape.parts),
-        devices=devices,
-        holders=[client.name for client in holders],
-        age=age,
-    )

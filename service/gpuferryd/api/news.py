@@ -32,10 +32,6 @@ class News(Outbox):
     def tell_answer(self, number: int, error: Error | None) -> None:
         self.next_message().answers.add(id=number, error=errors.encode(error) if error else None)
 
-    def tell_name_ended(self, serial: int) -> None:
-        self.next_message().ended_names.append(serial)
-        self.flush()  # At once, so that it holds even if the daemon is killed next.
-
     def tell_farewell(self, reason: Error, exiting: bool) -> None:
         self.next_message().farewell.CopyFrom(errors.encode(reason))
         self.next_message().exiting = exiting and reason.not_started

@@ -9,7 +9,6 @@ from pathlib import Path
 from gpuferry._shared.gpu import driver as drivers
 from gpuferry.errors import Error, Unsupported
 from gpuferry.v1.ferry_pb2 import DiagnoseResponse, Finding
-from gpuferryd.config.settings import Settings
 from gpuferryd.transports.link.dialer import Dialer
 from gpuferryd.transports.rdma import verbs
 from gpuferryd.transports.rdma.fabric import RdmaFabric
@@ -33,8 +32,8 @@ def _bad(subject: str, detail: str, cost: str, fix: str, broken: bool = False) -
 class Doctor:
     """Makes no GPU context and moves no client's bytes, so it is safe on a busy node."""
 
-    def __init__(self, settings: Settings, fabric: RdmaFabric, dialer: Dialer) -> None:
-        self._settings, self._fabric, self._dialer = settings, fabric, dialer
+    def __init__(self, fabric: RdmaFabric, dialer: Dialer) -> None:
+        self._fabric, self._dialer = fabric, dialer
 
     async def run(self, peer: str) -> DiagnoseResponse:
         findings = [*self._gpus(), *self._rdma(), self._memlock()]

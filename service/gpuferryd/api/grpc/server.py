@@ -113,7 +113,7 @@ class GrpcServer:
     ) -> Message | None:
         with reporting(context), ExitStack() as held:
             if name == "status":
-                return self._dispatch.about.status(self._tenant)
+                return self._dispatch.facts.status(self._tenant)
             if name == "transfers":
                 wanted = await self._large_messages.decode(pb.TransfersRequest, data, None, held)
                 return list_transfers(self._node, self._tenant, wanted)

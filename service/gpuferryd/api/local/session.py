@@ -164,7 +164,7 @@ class Session:
             self._take_orders(request)
         elif not self._owner and name == "fetch":
             fetch, done = request.fetch, pb.Response(id=request.id, result=b"")
-            self._send(done, self._dispatch.kept.descriptors(fetch.client, fetch.region))
+            self._send(done, self._dispatch.fetch(fetch.client, fetch.region))
             self.connection.close_soon()
         else:
             raise InvalidRequest("the first call must be attach")

@@ -86,9 +86,6 @@ class Outbox:
     def tell_answer(self, number: int, error: Error | None) -> None:
         """A call has ended, which the client has given this number."""
 
-    def tell_name_ended(self, serial: int) -> None:
-        """The name of memory that the client holds has been dropped or replaced."""
-
     def tell_draining(self) -> None:
         """The daemon has begun to exit."""
 

@@ -20,7 +20,6 @@ from gpuferry.errors import (
 )
 from gpuferryd.config.settings import DEFAULT_TENANT, Settings
 from gpuferryd.core.clients.client import Client, Outbox, Tenant
-from gpuferryd.core.memory.kept import KeptRegions
 from gpuferryd.core.memory.registry import Registry
 from gpuferryd.core.transfers.about import ClientRecord
 from gpuferryd.core.transfers.history import History
@@ -74,7 +73,6 @@ class Node:
     ) -> None:
         self.settings, self.poller = settings, poller
         self.tenants, self.registry, self.transfers = tenants, registry, transfers
-        self.kept = KeptRegions(poller, registry)
         self.history = History(settings, registry.tokens.boot, tenants)
         self.shortcuts = Shortcuts(registry.tokens, transfers)
         #: Each is called as a client ends, with the reason, before its transfers are stopped.

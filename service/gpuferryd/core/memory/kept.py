@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -74,8 +74,13 @@ class Kept:
 class KeptRegions:
     """Owns every tenant's names, until each is dropped, is replaced or expires."""
 
-    def __init__(self, poller: Poller, registry: Registry) -> None:
-        self._poller, self._registry = poller, registry
+    def __init__(
+        self, poller: Poller, registry: Registry, tell_ended: Callable[[Client, int], None]
+    ) -> None:
+        """`tell_ended` takes a holder, and the serial of a name that is dropped or replaced."""
+        self._poller, self._registry, self._tell_ended = poller, registry, tell_ended
+        #: The names that each region's memory has or had, the one that it was taken by first.
+        self.names_of: dict[Region, tuple[Kept, ...]] = {}
         self.by_name: dict[tuple[Tenant, str], Kept] = {}
         #: For the latest names to end, a serial above that of any that they had.
         self._ended_names: OrderedDict[tuple[Tenant, str], int] = OrderedDict()
@@ -186,23 +191,22 @@ class KeptRegions:
         """Its name has ended, and is no longer charged for."""
         for client in set(kept.holders.values()):
             if client.resubmits:
-                client.outbox.tell_name_ended(kept.serial)
-        for region in [it for it in kept.holders if it.kept[0] is not kept]:
-            # Only the name that a region was taken by is of any more use to it; see `Region.kept`.
-            region.kept = tuple(it for it in region.kept if it is not kept)
+                self._tell_ended(client, kept.serial)
+        for region in [it for it in kept.holders if self.names_of[it][0] is not kept]:
+            # Only the name that a region was taken by is of any more use to it.
+            self.names_of[region] = tuple(it for it in self.names_of[region] if it is not kept)
             del kept.holders[region]
         self._review(kept)
 
     def _hold(self, kept: Kept, client: Client, region: Region) -> None:
-        if not region.kept:
+        if not (names := self.names_of.get(region, ())):
             region.held.callback(self._let_go, region)
         if region not in kept.holders:
-            kept.holders[region], region.kept = client, (*region.kept, kept)
+            kept.holders[region], self.names_of[region] = client, (*names, kept)
         self._review(kept)
 
     def _let_go(self, region: Region) -> None:
-        names, region.kept = region.kept, ()
-        for kept in names:
+        for kept in self.names_of.pop(region):
             del kept.holders[region]
             self._review(kept)
 

@@ -16,7 +16,6 @@ from gpuferryd.core.transfers.about import ClientRecord
 from gpuferryd.core.transfers.transfer import Transfer, ended
 
 if TYPE_CHECKING:
-    from gpuferryd.core.memory.kept import Kept
     from gpuferryd.core.planning.expected import Expected
     from gpuferryd.core.planning.indexed import Form, IndexedPlans
     from gpuferryd.core.planning.pairing import Selected
@@ -179,8 +178,6 @@ class Region:
         #: Tokens that have ended while transfers through them had not.
         self.draining: dict[str, Access] = {}
         self.opened = monotonic()
-        #: The names that its memory has or had, the one that it was taken by first.
-        self.kept: tuple[Kept, ...] = ()
 
 
 async def quiet(accesses: list[Access]) -> None:

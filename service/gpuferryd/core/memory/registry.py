@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gpuferry._shared.array_spec import MAX_BYTES, ArraySpec
 from gpuferry._shared.packing import Wanted, pack
-from gpuferry.errors import Error, InvalidRequest, NotFound
+from gpuferry.errors import Error, InvalidRequest, NotFound, Unsupported
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.clients.signals import MAX_PAGE_BYTES, Signals
@@ -58,12 +58,12 @@ class Registry:
         gpus: Sequence[Gpu],
         no_gpu: str,
         mappings: Mappings,
-        storage: Storage,
     ) -> None:
         self._settings, self._poller = settings, poller
         self.host, self.gpus, self.no_gpu = host, gpus, no_gpu
-        self.mappings, self._storage = mappings, storage
-        self.tokens = tokens
+        self.mappings, self.tokens = mappings, tokens
+        #: Opens regions of files, if a feature has set it.
+        self.storage: Storage | None = None
         self._numbers = itertools.count(1)
 
     def _device(self, name: str) -> MappingDevice:
@@ -111,7 +111,9 @@ class Registry:
             return [await self._map(client, handle, held) for handle in handles]
         if not all(handle.file for handle in handles):
             raise InvalidRequest("memories: if one is a file, all must be")
-        return [(it, it.address) for it in await self._storage.open(handles, client.budgets, held)]
+        if not self.storage:
+            raise Unsupported("memories: this daemon takes no files")
+        return [(it, it.address) for it in await self.storage.open(handles, client.budgets, held)]
 
     async def _map(self, client: Client, handle: Handle, held: ExitStack) -> tuple[Mapping, int]:
         """A handle's mapping, and the alias of its first byte."""

@@ -9,11 +9,13 @@ from typing import Any, TypeAlias, TypeVar
 from gpuferry.errors import InvalidRequest, NotFound
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferryd.api.durations import seconds_in
+from gpuferryd.api.kept.listing import list_regions
+from gpuferryd.api.news import News
 from gpuferryd.api.regions import decode_handle, encode_parts
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.clients.node import Node
 from gpuferryd.core.memory.device import Gpu
-from gpuferryd.core.memory.kept import MOST_MEMORIES
+from gpuferryd.core.memory.kept import MOST_MEMORIES, KeptRegions
 from gpuferryd.runtime.checks import CheckBudget
 
 T = TypeVar("T")
@@ -21,10 +23,10 @@ _OnceNamed: TypeAlias = Callable[[Client, Callable[[], bool], Callable[[], Any]]
 
 
 class KeptCalls:
-    """Keep, Kept and Drop, as `Dispatch` wants them. It owns no state."""
+    """Keep, Kept, Drop and Regions, as `Dispatch` wants them. It owns no state."""
 
-    def __init__(self, node: Node) -> None:
-        self._node, self._kept = node, node.kept
+    def __init__(self, node: Node, kept: KeptRegions) -> None:
+        self._node, self._kept = node, kept
         #: Takes a client, whether a name exists, and what uses it. It may wait for the name first.
         self.once_named: _OnceNamed = lambda client, is_named, use: use()
 
@@ -64,7 +66,7 @@ class KeptCalls:
         """Of a region that Kept has made. They stay ours."""
         if not (client := self._node.clients.get(secret)):
             raise NotFound("fetch: that client has ended, or never attached")
-        if not (names := client.region(number).kept):
+        if not (names := self._kept.names_of.get(client.region(number))):
             raise InvalidRequest(f"region: {number} is not over kept memory")
         return [memory.descriptor for memory in names[0].shared]
 
@@ -73,7 +75,16 @@ class KeptCalls:
         drop = partial(self._kept.drop, client.tenant, request.name)
         return self._once_known(client, request.name, drop)
 
+    def regions(self, client: Client, _: pb.RegionsRequest) -> pb.RegionsResponse:
+        return list_regions(self._node, self._kept, client.tenant)
+
     def _once_known(self, client: Client, name: str, use: Callable[[], T]) -> T | Awaitable[T]:
         key, names = (client.tenant, name), self._kept.by_name
         result: T | Awaitable[T] = self.once_named(client, lambda: key in names, use)
         return result
+
+
+def tell_name_ended(holder: Client, serial: int) -> None:
+    if isinstance(news := holder.outbox, News):
+        news.next_message().ended_names.append(serial)
+        news.flush()  # At once, so that it holds even if the daemon is killed next.
