@@ -20,7 +20,7 @@ from gpuferry import embedding
 DAEMON = """
 import signal
 from gpuferryd.__main__ import main
-from gpuferryd.core.clients.client import Counters
+from gpuferryd.core.transfers.counters import Counters
 ways = [Counters.count, lambda *_: None]
 signal.signal(signal.SIGUSR1, lambda *_: (ways.reverse(), setattr(Counters, "count", ways[0])))
 main()

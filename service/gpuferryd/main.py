@@ -45,8 +45,8 @@ from gpuferryd.config.settings import (
     split_address,
 )
 from gpuferryd.config.tls import Credentials
-from gpuferryd.core.clients.client import Tenant, configured
 from gpuferryd.core.clients.node import Node
+from gpuferryd.core.clients.tenant import Tenant, configured
 from gpuferryd.core.leases.handoffs import Handoffs
 from gpuferryd.core.leases.holders import Holders
 from gpuferryd.core.leases.owners import LeaseOwners
@@ -193,9 +193,7 @@ async def _serve(settings: Settings, dropped_lines: Callable[[], int]) -> int:
                 sick=lambda: str(lost[0]) if lost else "",
                 unready=lambda: str(transfers.refusal or ""),
             ).url
-        bound = [
-            _bind(dispatch, session_calls, tenant, *paths) for tenant, paths in sockets.items()
-        ]
+        bound = [_bind(dispatch, session_calls, it, *paths) for it, paths in sockets.items()]
         servers = [server for _, server in bound]
         if settings.api_listen:
             servers.append(GrpcServer(dispatch, operator, on_this_machine=False))

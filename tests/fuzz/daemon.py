@@ -28,7 +28,7 @@ from gpuferry.v1 import ferry_pb2, peer_pb2
 from gpuferry.v1.local_pb2 import Request
 from gpuferryd import main
 from gpuferryd.config.settings import Settings
-from gpuferryd.core.clients.client import Outbox
+from gpuferryd.core.clients.outbox import Outbox
 from gpuferryd.core.leases.lease import LeaseTerms
 from gpuferryd.core.leases.owners import _Owned, checked
 from gpuferryd.core.memory.tokens import Rights

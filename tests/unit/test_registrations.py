@@ -11,7 +11,7 @@ import pytest
 from gpuferry.v1.ferry_pb2 import NicStatus
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.memory.device import Mapping
-from gpuferryd.runtime.poller import Workers
+from gpuferryd.runtime.workers import Workers
 from gpuferryd.transports.rdma import registrations
 from gpuferryd.transports.rdma.nic import Nic
 from gpuferryd.transports.rdma.registration_methods import RegistrationMethods

@@ -19,8 +19,10 @@ from gpuferryd.api.news import write_outcome
 from gpuferryd.api.regions import decode_allocation, decode_registration, encode_parts
 from gpuferryd.api.tokens import TokenCalls
 from gpuferryd.api.transfers import TransferCalls, fingerprint_of
-from gpuferryd.core.clients.client import Client, Outbox, Tenant
+from gpuferryd.core.clients.client import Client
 from gpuferryd.core.clients.node import Node, SetUp
+from gpuferryd.core.clients.outbox import Outbox
+from gpuferryd.core.clients.tenant import Tenant
 from gpuferryd.core.memory.device import Handle
 from gpuferryd.core.transfers.region_io import RegionIo
 from gpuferryd.core.transfers.transfer import Outcome

@@ -6,8 +6,8 @@ import time
 from gpuferry import errors
 from gpuferry.errors import InvalidRequest
 from gpuferry.v1 import ferry_pb2 as pb
-from gpuferryd.core.clients.client import Tenant
 from gpuferryd.core.clients.node import Node
+from gpuferryd.core.clients.tenant import Tenant
 from gpuferryd.core.transfers.history import Entry, History
 
 _STATES = "running", "done", "failed", "refused", "slow"

@@ -6,7 +6,7 @@ from gpuferry import errors
 from gpuferry.errors import Error
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1.local_pb2 import Response
-from gpuferryd.core.clients.client import Outbox
+from gpuferryd.core.clients.outbox import Outbox
 from gpuferryd.core.transfers.transfer import Outcome
 from gpuferryd.runtime.poller import Poller
 

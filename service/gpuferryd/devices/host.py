@@ -29,7 +29,8 @@ from gpuferryd.core.planning.strided import grids_of
 from gpuferryd.core.transfers.pools import Pool
 from gpuferryd.core.transfers.transfer import MEMCPY, Transfer
 from gpuferryd.runtime.failures import EXHAUSTED
-from gpuferryd.runtime.poller import Poller, Workers
+from gpuferryd.runtime.poller import Poller
+from gpuferryd.runtime.workers import Workers
 
 
 class HostDevice(Host):

@@ -6,7 +6,8 @@ from functools import partial
 from typing import TypeVar
 
 from gpuferryd.runtime.failures import drop_frames
-from gpuferryd.runtime.poller import Poller, Workers
+from gpuferryd.runtime.poller import Poller
+from gpuferryd.runtime.workers import Workers
 
 T = TypeVar("T")
 

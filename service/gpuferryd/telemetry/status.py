@@ -9,8 +9,9 @@ from typing import Any
 
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferryd.config.settings import DEFAULT_TENANT
-from gpuferryd.core.clients.client import Client, Tenant
+from gpuferryd.core.clients.client import Client
 from gpuferryd.core.clients.node import Node
+from gpuferryd.core.clients.tenant import Tenant
 from gpuferryd.core.memory.device import GpuState
 from gpuferryd.core.transfers.about import ClientRecord
 from gpuferryd.transports.link.accepter import Accepter

@@ -28,7 +28,8 @@ from gpuferryd.api.grpc.reads import GuardedReads, server_options
 from gpuferryd.api.grpc.written import WrittenRanges
 from gpuferryd.api.listing import list_transfers
 from gpuferryd.api.news import News
-from gpuferryd.core.clients.client import Client, Tenant
+from gpuferryd.core.clients.client import Client
+from gpuferryd.core.clients.tenant import Tenant
 from gpuferryd.runtime.failures import as_error
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"

@@ -6,8 +6,9 @@ import time
 from collections.abc import Iterable
 
 from gpuferry.v1 import ferry_pb2 as pb
-from gpuferryd.core.clients.client import Client, Tenant
+from gpuferryd.core.clients.client import Client
 from gpuferryd.core.clients.node import Node
+from gpuferryd.core.clients.tenant import Tenant
 from gpuferryd.core.memory.kept import Kept, KeptRegions
 from gpuferryd.core.memory.regions import RegionShape
 

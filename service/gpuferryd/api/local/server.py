@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gpuferryd.api.dispatch import Dispatch
 from gpuferryd.api.local.session import Session, SessionCalls
-from gpuferryd.core.clients.client import Tenant
+from gpuferryd.core.clients.tenant import Tenant
 
 log = logging.getLogger(__name__)
 

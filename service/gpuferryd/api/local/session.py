@@ -21,7 +21,8 @@ from gpuferryd.api.local.bypass import Bypass, Reader
 from gpuferryd.api.local.compact import GARBAGE, CompactFrames
 from gpuferryd.api.local.connection import NO_MEMORY_TO_ENCODE, Connection
 from gpuferryd.api.local.news import LocalNews
-from gpuferryd.core.clients.client import Client, Tenant
+from gpuferryd.core.clients.client import Client
+from gpuferryd.core.clients.tenant import Tenant
 from gpuferryd.devices.owner import Owner
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.large_messages import LargeMessage

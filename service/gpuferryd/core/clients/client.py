@@ -1,99 +1,33 @@
-"""A client with all that the daemon holds for it, and the tenant that it is counted under."""
+"""A client, with all that the daemon holds for it."""
 
 import asyncio
 import secrets
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from gpuferry._shared.framing import close_all
 from gpuferry.errors import Error, InvalidRequest, NotFound, again
-from gpuferryd.config.settings import DEFAULT_TENANT, Settings, TenantSettings
+from gpuferryd.config.settings import Settings
+from gpuferryd.core.clients.outbox import Outbox
 from gpuferryd.core.clients.signals import Signals
+from gpuferryd.core.clients.tenant import Tenant
 from gpuferryd.core.memory.device import Device
 from gpuferryd.core.memory.naming import Naming
 from gpuferryd.core.memory.regions import Region
 from gpuferryd.core.transfers.about import About, ClientRecord
-from gpuferryd.core.transfers.counters import Counters
 from gpuferryd.core.transfers.history import Entry, History
-from gpuferryd.core.transfers.pools import FairShare, Flow, Pool
+from gpuferryd.core.transfers.pools import Flow, Pool
 from gpuferryd.core.transfers.request import WEIGHTS
 from gpuferryd.core.transfers.transfer import UNREPORTED, Outcome, Route, Transfer
-from gpuferryd.runtime.budgets import Budget, Budgets
+from gpuferryd.runtime.budgets import Budgets
 
 if TYPE_CHECKING:
     from gpuferryd.core.memory.regions import RegionShape
 
 T = TypeVar("T")
-
-_MOST_SKIPPED_NAMES = 1 << 18
-
-
-class Tenant(FairShare):
-    """A team's weight, budgets and counters. It lasts as long as the daemon.
-
-    A client belongs to the tenant whose socket it came through.
-    """
-
-    def __init__(self, name: str, own: TenantSettings, settings: Settings) -> None:
-        super().__init__(own.weight)
-        self.name, self.run_dir = name, own.run_dir or settings.run_dir
-        #: What other nodes are told that its transfers belong to.
-        self.remote_name = "" if name == DEFAULT_TENANT else name
-        self.socket_mode = int(own.socket_mode or settings.socket_mode, 8)
-        limits = own.model_dump(exclude={"run_dir", "weight", "socket_mode"}, exclude_none=True)
-        #: For all its clients together. It has only those that are set.
-        self.budgets = {key: Budget(f"tenants.{name}.{key}", most) for key, most in limits.items()}
-        #: Its names count as one more client.
-        self.kept_budgets = Budgets(settings, self.budgets)
-        #: Of its own transfers, and of those that tenants of its name on other nodes have started.
-        self.counters, self.served = Counters(), Counters()
-
-    def sees(self, other: "Tenant") -> bool:
-        return self is other or self.name == DEFAULT_TENANT
-
-
-def configured(settings: Settings) -> dict[str, Tenant]:
-    given = {DEFAULT_TENANT: TenantSettings.model_validate({}), **settings.tenants}
-    return {name: Tenant(name, own, settings) for name, own in given.items()}
-
-
-class Outbox:
-    """Takes what a client is told unasked. This base drops it all; `api/news.py` sends it."""
-
-    #: The client wants outcomes and notifications as they come, instead of asking for each.
-    pushes = False
-    #: By the numbers of its latest transfers that have left parts out: those parts' names.
-    skipped: OrderedDict[int, Sequence[str]] | None = None
-    _skipped_names = 0
-
-    def note_skipped(self, number: int, names: Sequence[str]) -> None:
-        """Before that transfer's outcome. They are no part of it, since those are kept longer."""
-        kept = self.skipped = self.skipped or OrderedDict()
-        self._skipped_names -= len(kept.pop(number, ()))
-        while kept and (self.pushes or self._skipped_names >= _MOST_SKIPPED_NAMES):
-            self._skipped_names -= len(kept.popitem(last=False)[1])
-        kept[number] = names
-        self._skipped_names += len(names)
-
-    def tell_outcome(self, number: int, outcome: Outcome, alone: bool) -> None:
-        """With `alone`, the client has no other transfer whose outcome could share a message."""
-
-    def tell_notification(self, region: int, payload: bytes) -> None: ...
-
-    def tell_answer(self, number: int, error: Error | None) -> None:
-        """A call has ended, which the client has given this number."""
-
-    def tell_draining(self) -> None:
-        """The daemon has begun to exit."""
-
-    def tell_farewell(self, reason: Error, exiting: bool) -> None:
-        """The last word. All of the client's memory is quiet."""
-
-    def flush(self) -> None:
-        """Send now what was being held back to share a message."""
 
 
 class Client:

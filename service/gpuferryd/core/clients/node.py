@@ -19,7 +19,9 @@ from gpuferry.errors import (
     before_start,
 )
 from gpuferryd.config.settings import DEFAULT_TENANT, Settings
-from gpuferryd.core.clients.client import Client, Outbox, Tenant
+from gpuferryd.core.clients.client import Client
+from gpuferryd.core.clients.outbox import Outbox
+from gpuferryd.core.clients.tenant import Tenant
 from gpuferryd.core.memory.registry import Registry
 from gpuferryd.core.transfers.about import ClientRecord
 from gpuferryd.core.transfers.history import History

@@ -15,8 +15,9 @@ from typing import NamedTuple
 
 from gpuferry._shared.tokens import is_lease
 from gpuferry.errors import Cancelled, Error, Unavailable, again
-from gpuferryd.core.clients.client import Client, Tenant
+from gpuferryd.core.clients.client import Client
 from gpuferryd.core.clients.node import Node
+from gpuferryd.core.clients.tenant import Tenant
 from gpuferryd.core.leases.lease import Lease, dead_token, failure_of_transfer
 from gpuferryd.core.leases.tokens import is_for_one_transfer
 from gpuferryd.core.memory.guard import Guard

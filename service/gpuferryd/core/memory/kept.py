@@ -10,7 +10,8 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from gpuferry.errors import InvalidRequest, NotFound, Unsupported
-from gpuferryd.core.clients.client import Client, Tenant
+from gpuferryd.core.clients.client import Client
+from gpuferryd.core.clients.tenant import Tenant
 from gpuferryd.core.memory.device import Handle, Mapping
 from gpuferryd.core.memory.regions import Region, RegionShape
 from gpuferryd.core.memory.registry import Registry

@@ -15,8 +15,9 @@ from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 
 from gpuferry.errors import InvalidRequest, LimitExceeded, Unavailable
-from gpuferryd.core.clients.client import Client, Tenant
+from gpuferryd.core.clients.client import Client
 from gpuferryd.core.clients.node import Node
+from gpuferryd.core.clients.tenant import Tenant
 from gpuferryd.core.memory.naming import Naming
 from gpuferryd.core.memory.tokens import parse
 

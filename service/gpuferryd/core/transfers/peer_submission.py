@@ -8,8 +8,9 @@ from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias
 
 from gpuferry.errors import InvalidRequest, LimitExceeded, NotFound, Unavailable
-from gpuferryd.core.clients.client import Client, Outbox
+from gpuferryd.core.clients.client import Client
 from gpuferryd.core.clients.node import Node
+from gpuferryd.core.clients.outbox import Outbox
 from gpuferryd.core.memory.device import INLINE_PAYLOAD_PIECES, Device
 from gpuferryd.core.memory.regions import Access
 from gpuferryd.core.planning.expected import Expected, paired_step

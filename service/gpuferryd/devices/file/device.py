@@ -23,7 +23,8 @@ from gpuferryd.devices.file import access
 from gpuferryd.devices.file.access import OpenFile
 from gpuferryd.devices.file.spares import BUFFER_BYTES, SpareBuffers
 from gpuferryd.runtime.budgets import Budget, Budgets
-from gpuferryd.runtime.poller import Poller, Workers
+from gpuferryd.runtime.poller import Poller
+from gpuferryd.runtime.workers import Workers
 
 # A disk needs several requests at once, even on a machine with few cores.
 _FEWEST_THREADS, _MOST_THREADS = 4, 16

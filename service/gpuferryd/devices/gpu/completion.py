@@ -12,7 +12,8 @@ from gpuferry.errors import DeviceError, Error
 from gpuferryd.config.settings import Settings
 from gpuferryd.core.memory.device import Done
 from gpuferryd.runtime.failures import as_error
-from gpuferryd.runtime.poller import Poller, Workers
+from gpuferryd.runtime.poller import Poller
+from gpuferryd.runtime.workers import Workers
 
 _SLOW_SECONDS = 0.001
 #: Twice as long as the largest copy that the loop waits for takes on a GPU with nothing else to do.

@@ -9,7 +9,7 @@ from typing import Any
 
 from gpuferry.errors import Cancelled, Error, encode
 from gpuferry.v1 import peer_pb2 as pb
-from gpuferryd.core.clients.client import Outbox
+from gpuferryd.core.clients.outbox import Outbox
 from gpuferryd.core.planning.plan import TransferSide
 from gpuferryd.core.transfers.transfer import Outcome, Transfer
 from gpuferryd.core.transfers.transport import Transport

@@ -7,7 +7,7 @@ cache, so that is done first.
 
 from functools import cache, partial
 
-from gpuferryd.runtime.poller import Workers
+from gpuferryd.runtime.workers import Workers
 from gpuferryd.transports.rdma.nic import Nic
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from gpuferry.v1.ferry_pb2 import NicStatus
 from gpuferryd.config.settings import GIB, Settings
-from gpuferryd.runtime.poller import Workers
+from gpuferryd.runtime.workers import Workers
 from gpuferryd.transports.rdma import verbs
 from gpuferryd.transports.rdma.chain import Chain
 from gpuferryd.transports.rdma.libibverbs import Domain

@@ -13,7 +13,7 @@ import numpy as np
 from gpuferryd.core.memory.device import Gpu, Mapping
 from gpuferryd.core.planning.plan import TransferSide
 from gpuferryd.core.transfers.transfer import Route, Transfer
-from gpuferryd.runtime.poller import Workers
+from gpuferryd.runtime.workers import Workers
 from gpuferryd.transports.channel import Addressing
 from gpuferryd.transports.rdma.affinity import Affinity
 from gpuferryd.transports.rdma.libibverbs import Region

@@ -17,7 +17,8 @@ from gpuferryd.core.planning.plan import Piece, ScatterList, TransferSide
 from gpuferryd.core.transfers.pools import Pool
 from gpuferryd.core.transfers.transfer import Route, Transfer
 from gpuferryd.runtime.failures import drop_frames
-from gpuferryd.runtime.poller import Poller, Workers
+from gpuferryd.runtime.poller import Poller
+from gpuferryd.runtime.workers import Workers
 from gpuferryd.transports.channel import (
     SETUP_SECONDS,
     Addressing,
