@@ -14,18 +14,28 @@ from collections.abc import Callable
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote
 
 import uvloop
 
+from gpuferry._shared import compact
 from gpuferry._shared.gpu import driver as drivers
 from gpuferry.errors import DeviceError, Error, Unavailable, Unsupported
 from gpuferryd.api import peers
-from gpuferryd.api.dispatch import About, Dispatch
+from gpuferryd.api.dispatch import Dispatch, NodeFacts
 from gpuferryd.api.grpc.server import GrpcServer
+from gpuferryd.api.kept.calls import KeptCalls, tell_name_ended
+from gpuferryd.api.leases.calls import LeaseCalls, tell_owner
+from gpuferryd.api.leases.frames import decode_handoff
+from gpuferryd.api.local.ring.replays import Replays
+from gpuferryd.api.local.ring.sharing import share_ring
 from gpuferryd.api.local.run_dir import claimed
 from gpuferryd.api.local.server import LocalServer
+from gpuferryd.api.local.session import SessionCalls
 from gpuferryd.api.offers import Offers
+from gpuferryd.api.prepared.calls import PreparedCalls
+from gpuferryd.api.restarts.calls import RestartCalls
 from gpuferryd.config import loading
 from gpuferryd.config.settings import (
     DEFAULT_TENANT,
@@ -35,12 +45,22 @@ from gpuferryd.config.settings import (
     split_address,
 )
 from gpuferryd.config.tls import Credentials
-from gpuferryd.core.clients.client import Tenant, configured
 from gpuferryd.core.clients.node import Node
+from gpuferryd.core.clients.tenant import Tenant, configured
+from gpuferryd.core.leases.handoffs import Handoffs
+from gpuferryd.core.leases.holders import Holders
+from gpuferryd.core.leases.owners import LeaseOwners
+from gpuferryd.core.memory.kept import KeptRegions
 from gpuferryd.core.memory.mappings import Mappings
 from gpuferryd.core.memory.registry import Registry
 from gpuferryd.core.memory.tokens import NODE_DIGITS, Tokens
-from gpuferryd.core.transfers.owner_waits import OwnerWaits
+from gpuferryd.core.prepared.peer_plans import PeerPlans
+from gpuferryd.core.prepared.prepared import release_all
+from gpuferryd.core.prepared.transfers import PreparedTransfers
+from gpuferryd.core.restarts.draining import hand_back
+from gpuferryd.core.restarts.identities import Identities
+from gpuferryd.core.restarts.owner_waits import OwnerWaits
+from gpuferryd.core.restarts.tokens import LastingTokens
 from gpuferryd.core.transfers.region_io import RegionIo
 from gpuferryd.core.transfers.remote_regions import RemoteRegions
 from gpuferryd.core.transfers.submission import Transfers
@@ -58,7 +78,10 @@ from gpuferryd.telemetry.metrics import NodeCollector
 from gpuferryd.telemetry.status import Status
 from gpuferryd.transports.link.accepter import Accepter
 from gpuferryd.transports.link.dialer import Dialer
+from gpuferryd.transports.link.leases.holding import LinkHolds
+from gpuferryd.transports.link.leases.owning import follow_holders
 from gpuferryd.transports.link.link import LinkContext
+from gpuferryd.transports.link.restarts.returns import Returns
 from gpuferryd.transports.local.transport import LocalTransport
 from gpuferryd.transports.rdma.fabric import RdmaFabric
 from gpuferryd.transports.staging.windows import Staging
@@ -136,9 +159,7 @@ async def _serve(settings: Settings, dropped_lines: Callable[[], int]) -> int:
         host = HostDevice(poller, host_threads(settings))
         gpus, no_gpu = _find_gpus(settings, poller, on_lost)
         tokens = Tokens(_advertised(settings, listener), _node_name(settings))
-        mappings = Mappings(poller)
-        files = Files(poller, host, mappings, settings.host_threads)
-        registry = Registry(settings, poller, tokens, host, gpus, no_gpu, mappings, files)
+        registry = Registry(settings, poller, tokens, host, gpus, no_gpu, Mappings(poller))
 
         # Transports.
         staging, rdma = Staging(settings, poller, host), RdmaFabric(settings, poller)
@@ -146,23 +167,22 @@ async def _serve(settings: Settings, dropped_lines: Callable[[], int]) -> int:
             raise Unsupported(f"require_rdma is set: {rdma.absent}")
         fabrics = rdma, TcpFabric(settings, poller, tls)  # The fastest first.
         names, room_for = (tokens.boot, tokens.address), staging.eager.room_for
-        links = LinkContext(settings, poller, large_messages, tls, *names, fabrics, room_for)
-        owner_waits = OwnerWaits(tokens)
-        within_node, dialer = LocalTransport(settings, staging), Dialer(links, staging, owner_waits)
+        links = LinkContext(settings, poller, large_messages, tls, *names, fabrics, room_for, [])
+        within_node, dialer = LocalTransport(settings, staging), Dialer(links, staging)
 
         # The core.
         remote_regions = RemoteRegions(settings, host, dialer)
-        transfers = Transfers(
-            settings, poller, checks, tokens, within_node, dialer, remote_regions, owner_waits
-        )
+        transfers = Transfers(settings, poller, checks, tokens, within_node, dialer, remote_regions)
         node = Node(settings, poller, tenants, registry, transfers)
 
         # The ways in.
         accepter = Accepter(links, partial(Offers, node, staging))
         report = Status(node, staging, dialer, accepter, rdma)
-        about = About(report.status, Doctor(settings, rdma, dialer).run, rdma.gpudirect)
+        facts = NodeFacts(report.status, Doctor(rdma, dialer).run, rdma.gpudirect)
         owners = Owners(registry, settings)
-        dispatch = Dispatch(node, RegionIo(host), owners, dialer, large_messages, about)
+        dispatch = Dispatch(node, RegionIo(host), owners, dialer, large_messages, facts)
+        session_calls: SessionCalls = {}
+        _add_features(_Parts(node, dispatch, session_calls, links, dialer, report))
         if settings.eager_contexts:
             await asyncio.gather(*(gpu.start() for gpu in gpus))
 
@@ -173,7 +193,7 @@ async def _serve(settings: Settings, dropped_lines: Callable[[], int]) -> int:
                 sick=lambda: str(lost[0]) if lost else "",
                 unready=lambda: str(transfers.refusal or ""),
             ).url
-        bound = [_bind(dispatch, tenant, *paths) for tenant, paths in sockets.items()]
+        bound = [_bind(dispatch, session_calls, it, *paths) for it, paths in sockets.items()]
         servers = [server for _, server in bound]
         if settings.api_listen:
             servers.append(GrpcServer(dispatch, operator, on_this_machine=False))
@@ -195,7 +215,7 @@ async def _serve(settings: Settings, dropped_lines: Callable[[], int]) -> int:
             stack.push_async_callback(port_server.close)
             log.info("other daemons reach this one at %s", tokens.address)
         _stop_when_asked(settings, stopping)
-        tokens.identities.serving_since = loop.time()
+        node.serving_since = loop.time()
         for local, _ in bound:
             local.start()
             stack.callback(local.close)
@@ -217,12 +237,104 @@ async def _serve(settings: Settings, dropped_lines: Callable[[], int]) -> int:
     return os.EX_SOFTWARE if lost else os.EX_OK
 
 
+class _Parts(NamedTuple):
+    """What features are plugged into."""
+
+    node: Node
+    dispatch: Dispatch
+    session_calls: SessionCalls
+    links: LinkContext
+    dialer: Dialer
+    report: Status
+
+
+def _add_features(parts: _Parts) -> None:
+    """All that a put or a get can do without. Nothing but this file imports these features."""
+    leases = _add_leases(parts)
+    restarts = _add_restarts(parts)
+    prepared = _add_prepared(parts)
+    kept = _add_kept_regions(parts)
+    _add_ring(parts)
+    _add_files(parts)
+    # Where two features meet.
+    replays = Replays(parts.node.poller, prepared.decode_frame)
+    parts.dispatch.frame_kinds[compact.PREPARED] = replays.decode_frame
+    restarts.restore_lease = leases.restore
+    kept.once_named = restarts.once_named
+
+
+def _add_leases(parts: _Parts) -> LeaseCalls:
+    node, dispatch, _, links, dialer, report = parts
+    tokens, transfers = node.registry.tokens, node.transfers
+    link_holds, lease_owners = LinkHolds(dialer), LeaseOwners(tokens, transfers, tell_owner)
+    tokens.guard = holders = Holders(node, link_holds)
+    node.on_detach.append(holders.client_ended)
+    links.on_link.extend([partial(link_holds.watch, holders.forget), partial(follow_holders, node)])
+    leases = LeaseCalls(node, lease_owners, holders)
+    dispatch.methods.update(lease=leases.lease, hold=leases.hold)
+    dispatch.divert("wait", "lease", leases.wait)
+    dispatch.divert("cancel", "lease", leases.cancel)
+    hand_off = partial(decode_handoff, Handoffs(tokens, transfers))
+    dispatch.frame_kinds.update({compact.UNOPENED: hand_off, compact.UNOPENED + 1: hand_off})
+    dispatch.offered.leases = True
+    report.client_counts["leases"] = lease_owners.count
+    return leases
+
+
+def _add_restarts(parts: _Parts) -> RestartCalls:
+    node, dispatch, _, _, dialer, report = parts
+    tokens, waits = node.registry.tokens, OwnerWaits(identities := Identities(node))
+    tokens.issuers = lasting_tokens = LastingTokens(tokens, identities, waits)
+    node.on_refusal.append(waits.refuse)
+    node.on_drain.append(hand_back)
+    dialer.gate = Returns(node.poller, waits, dialer.peer_at)
+    restarts = RestartCalls(node, identities, waits, lasting_tokens)
+    dispatch.on_attach, dispatch.methods["restore"] = restarts.identify, restarts.restore
+    dispatch.offered.restores = True
+    report.node_counts["awaiting_owners"] = partial(len, waits)
+    report.tenant_counts["reconnects"] = lambda tenant: identities.reconnects[tenant]
+    return restarts
+
+
+def _add_prepared(parts: _Parts) -> PreparedCalls:
+    node, dispatch = parts.node, parts.dispatch
+    node.transfers.new_plan_store = partial(PeerPlans, node.settings)
+    node.on_quiet.append(release_all)
+    core = PreparedTransfers(node.poller, node.registry.tokens, node.transfers)
+    prepared = PreparedCalls(node, core, dispatch.transfers)
+    dispatch.methods.update(prepare=prepared.prepare, release=prepared.release)
+    dispatch.transfers.start_numbered = prepared.start
+    dispatch.frame_kinds[compact.PREPARED] = prepared.decode_frame
+    dispatch.offered.prepares = True
+    return prepared
+
+
+def _add_kept_regions(parts: _Parts) -> KeptCalls:
+    node, dispatch = parts.node, parts.dispatch
+    kept = KeptCalls(node, KeptRegions(node.poller, node.registry, tell_name_ended))
+    dispatch.methods.update(keep=kept.keep, kept=kept.kept, drop=kept.drop, regions=kept.regions)
+    dispatch.fetch, dispatch.offered.keeps = kept.descriptors, True
+    return kept
+
+
+def _add_ring(parts: _Parts) -> None:
+    parts.session_calls["share_ring"] = partial(share_ring, parts.node)
+    parts.dispatch.offered.takes_ring = True
+
+
+def _add_files(parts: _Parts) -> None:
+    node, registry = parts.node, parts.node.registry
+    threads = node.settings.host_threads
+    registry.storage = Files(node.poller, registry.host, registry.mappings, threads)
+    parts.dispatch.offered.files = True
+
+
 def _bind(
-    dispatch: Dispatch, tenant: Tenant, local: Path, grpc: Path
+    dispatch: Dispatch, calls: SessionCalls, tenant: Tenant, local: Path, grpc: Path
 ) -> tuple[LocalServer, GrpcServer]:
     # With a chmod afterwards, anybody could connect in between.
     umask = os.umask(0o777 & ~tenant.socket_mode)
-    servers = LocalServer(dispatch, local, tenant), GrpcServer(dispatch, tenant, True)
+    servers = LocalServer(dispatch, calls, local, tenant), GrpcServer(dispatch, tenant, True)
     servers[1].bind(f"unix:{quote(str(grpc))}")
     os.umask(umask)
     return servers

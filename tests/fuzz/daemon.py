@@ -28,9 +28,9 @@ from gpuferry.v1 import ferry_pb2, peer_pb2
 from gpuferry.v1.local_pb2 import Request
 from gpuferryd import main
 from gpuferryd.config.settings import Settings
-from gpuferryd.core.clients.client import Outbox
+from gpuferryd.core.clients.outbox import Outbox
 from gpuferryd.core.leases.lease import LeaseTerms
-from gpuferryd.core.leases.owners import checked
+from gpuferryd.core.leases.owners import _Owned, checked
 from gpuferryd.core.memory.tokens import Rights
 from gpuferryd.core.planning.selection import Selection
 from gpuferryd.core.planning.views import Positions
@@ -64,14 +64,19 @@ class Daemon(logging.Handler):
             import tests.conftest  # noqa: F401  It installs the stand-in, if there is no real one.
         else:
             main._find_gpus = mock.Mock(return_value=([], "this daemon uses none"))
-        main.Dialer._peer = mock.Mock(side_effect=Unavailable("this daemon does not dial"))
+        main.Dialer.peer_at = mock.Mock(side_effect=Unavailable("this daemon does not dial"))
         main.Doctor.run = mock.AsyncMock(return_value=ferry_pb2.DiagnoseResponse())
-        with mock.patch.object(main, "Status", wraps=main.Status) as report:
+        with (
+            mock.patch.object(main, "Status", wraps=main.Status) as report,
+            mock.patch.object(main, "LeaseCalls", wraps=main.LeaseCalls) as leases,
+            mock.patch.object(main, "KeptCalls", wraps=main.KeptCalls) as kept,
+        ):
             self.serving = asyncio.create_task(main._serve(settings, int))
             while not report.called:
                 await asyncio.sleep(0.01)
         self.node, _, _, self.accepter, _ = report.call_args.args
-        self.registry = self.node.registry
+        self.registry, self.leases = self.node.registry, leases.call_args.args[1]
+        self.kept = kept.call_args.args[1]
         self.registry.tokens.boot = "000000000000"
         self.owner = self.node.attach("", b"", self.node.tenants["default"], Outbox())
         self.bystander = (await self.allocate(BYSTANDER)).own.shape.parts[0]
@@ -86,20 +91,20 @@ class Daemon(logging.Handler):
         region, leased = await self.allocate(3), await self.allocate(4)
         rows = Selection(4, "", None, [Positions(np.array([4, 1]))])
         terms = checked(leased.own.shape, LeaseTerms(rows, True, 2, 60), CheckBudget())
-        self.registry.tokens._lease_numbers = itertools.count(1)
-        self.owner.lease_ends.clear()
+        self.leases._lease_tokens._serials = itertools.count(1)
+        self.owner.state(_Owned).ends.clear()
         with mock.patch("secrets.token_urlsafe", return_value="t" * 24):
             self.registry.tokens.share(
-                region, self.owner.budgets.tokens, Rights(True, True, 60), None
+                region, self.owner.budgets.tokens, Rights(True, True, 60), self.owner.naming
             )
-            assert self.node.leases.grant(self.owner, 1, terms, b"") == LEASE
+            assert self.leases.grant(self.owner, 1, terms, b"") == LEASE
         self.registry._numbers = (number for number in itertools.count(1) if number not in (3, 4))
         async with asyncio.timeout(20):
             await conversation
             while len(self.node.clients) > 1:
                 await asyncio.sleep(0)
-            for tenant, name in list(self.node.kept.by_name):
-                self.node.kept.drop(tenant, name)
+            for tenant, name in list(self.kept.by_name):
+                self.kept.drop(tenant, name)
             memory = ctypes.string_at(leased.own.shape.parts[0].address, 480)
             assert not any(memory[:80] + memory[160:320] + memory[400:])
             self.registry.close(self.owner, [3, 4], Unavailable("it is over"))

@@ -2,29 +2,28 @@
 
 import asyncio
 import importlib.metadata
-import math
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 from google.protobuf.message import Message
 
-from gpuferry.errors import AccessDenied, Cancelled, InvalidRequest, NotFound
+from gpuferry.errors import AccessDenied, Cancelled, InvalidRequest, NotFound, Unsupported
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferry.v1 import local_pb2
-from gpuferryd.api.durations import seconds_in
-from gpuferryd.api.kept import KeptCalls
-from gpuferryd.api.leases import LeaseCalls
-from gpuferryd.api.listing import list_regions, list_transfers
+from gpuferryd.api.durations import seconds_in, within
+from gpuferryd.api.frame_kinds import optional_kinds
+from gpuferryd.api.listing import list_transfers
 from gpuferryd.api.news import write_outcome
 from gpuferryd.api.regions import decode_allocation, decode_registration, encode_parts
 from gpuferryd.api.tokens import TokenCalls
 from gpuferryd.api.transfers import TransferCalls, fingerprint_of
-from gpuferryd.core.clients.client import Client, Outbox, Tenant
-from gpuferryd.core.clients.node import Node
+from gpuferryd.core.clients.client import Client
+from gpuferryd.core.clients.node import Node, SetUp
+from gpuferryd.core.clients.outbox import Outbox
+from gpuferryd.core.clients.tenant import Tenant
 from gpuferryd.core.memory.device import Handle
-from gpuferryd.core.memory.identities import Identity
 from gpuferryd.core.transfers.region_io import RegionIo
 from gpuferryd.core.transfers.transfer import Outcome
 from gpuferryd.devices.owner import Owners
@@ -38,7 +37,7 @@ Result: TypeAlias = Message | None
 Method: TypeAlias = Callable[[Client, Any], Result | Awaitable[Result]]
 
 
-class About(NamedTuple):
+class NodeFacts(NamedTuple):
     """What the daemon tells clients about itself."""
 
     status: Callable[[Tenant], pb.StatusResponse]
@@ -48,7 +47,7 @@ class About(NamedTuple):
 
 
 class Dispatch:
-    """A method for each call in `local.proto`'s `Request`, named after it with an underscore.
+    """A method for each call in `local.proto`'s `Request`: its own `_name`, or a feature's.
 
     Each decodes its request, calls the core and encodes the answer. It takes effect before it
     returns, so a client's calls act in order, though some are answered later. It owns no state.
@@ -61,39 +60,44 @@ class Dispatch:
         owners: Owners,
         dialer: Dialer,
         large_messages: LargeMessages,
-        about: About,
+        facts: NodeFacts,
     ) -> None:
         self.node, self.owners = node, owners
-        self.large_messages, self.about = large_messages, about
+        self.large_messages, self.facts = large_messages, facts
         self.transfers = TransferCalls(node)
         self._registry, self._region_io = node.registry, region_io
-        self._leases = leases = LeaseCalls(node)
-        self._lease, self._hold = leases.lease, leases.hold
-        tokens = TokenCalls(node, dialer, leases)
-        self._share, self._revoke, self._restore = tokens.share, tokens.revoke, tokens.restore
+        tokens = TokenCalls(node, dialer)
+        self._share, self._revoke = tokens.share, tokens.revoke
         self._open, self._notify = tokens.open, tokens.notify
-        self.kept = kept = KeptCalls(node)
-        self._keep, self._kept, self._drop = kept.keep, kept.kept, kept.drop
         self._version = importlib.metadata.version("gpuferry")
         calls = local_pb2.Request.DESCRIPTOR.oneofs_by_name["call"].fields
-        #: By the name of their field in the local socket's envelope.
+        #: By the name of their field in the local socket's envelope. Features add theirs.
         self.methods: dict[str, Method] = {
-            call.name: getattr(self, f"_{call.name}")
+            call.name: getattr(self, f"_{call.name}", _refuse)
             for call in calls
             # These concern the connection itself, so the carrier handles them.
             if call.name not in ("attach", "deposit", "serve", "served", "share_ring", "fetch")
         }
+        #: Reads what an Attach asks of a feature. It may raise, or say how to set the client up.
+        self.on_attach: Callable[[pb.AttachRequest], SetUp | None] = lambda request: None
+        #: Gives the descriptors that a Fetch asks for, by a client's secret and its region.
+        self.fetch: Callable[[str, int], list[int]] = _refuse
+        #: What each client is told of the features that have been added.
+        self.offered = pb.Welcome()
+        #: What decodes the compact frames that are not the data path's own.
+        self.frame_kinds = optional_kinds()
+
+    def divert(self, name: str, field: str, method: Method) -> None:
+        """Have `method` serve those requests of one call in which that field is set."""
+        usual = self.methods[name]
+        self.methods[name] = lambda client, it: (method if getattr(it, field) else usual)(
+            client, it
+        )
 
     def attach(self, request: pb.AttachRequest, tenant: Tenant, outbox: Outbox) -> Client:
-        given, identity = request.identity, None
-        call_timeout = seconds_in(request, "call_timeout", 10)
-        former = given.former_addresses
-        if request.HasField("identity"):
-            if not request.push or len(former) > 16 or any(len(it) > 260 for it in former):
-                raise InvalidRequest("identity: needs push, and has at most 16 former addresses")
-            identity = Identity(given.key, given.seconds, given.returning)
-        client = self.node.attach(request.name, request.process, tenant, outbox, identity)
-        client.call_timeout, client.former_addresses = call_timeout, frozenset(former)
+        call_timeout, set_up = seconds_in(request, "call_timeout", 10), self.on_attach(request)
+        client = self.node.attach(request.name, request.process, tenant, outbox, set_up)
+        client.call_timeout = call_timeout
         return client
 
     def welcome(self, client: Client) -> pb.AttachResponse:
@@ -103,17 +107,12 @@ class Dispatch:
             version=self._version,
             max_message_bytes=settings.max_message_bytes,
             max_in_flight=settings.max_in_flight,
-            gpudirect=self.about.gpudirect,
+            gpudirect=self.facts.gpudirect,
             allows_pings=True,
-            prepares=True,
-            takes_ring=True,
             takes_gpu_slots=True,
-            restores=True,
-            keeps=True,
-            leases=True,
-            files=True,
             address=self._registry.tokens.address,
         )
+        welcome.MergeFrom(self.offered)
         return pb.AttachResponse(welcome=welcome)
 
     def _to_the_end(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
@@ -179,25 +178,13 @@ class Dispatch:
     def _get(self, client: Client, request: pb.GetRequest) -> Awaitable[None] | None:
         return self.transfers.submit(client, request.transfer, False, fingerprint_of(request))
 
-    def _prepare(self, client: Client, request: pb.PrepareRequest) -> Result | Awaitable[Result]:
-        self.node.transfers.check_open()
-        if request.prepared:
-            return self.transfers.restore_prepared(client, request)
-        return self._to_the_end(self.transfers.prepare(client, request))
-
-    def _release(self, client: Client, request: pb.ReleaseRequest) -> None:
-        self.node.prepared.release(client, request.prepared)
-
     def _start(self, client: Client, request: pb.StartRequest) -> None:
         if (transfer := client.running(request.id)) and transfer.preconditions:
             transfer.preconditions.start()
 
-    def _cancel(self, client: Client, request: pb.CancelRequest) -> Awaitable[None] | None:
-        if request.lease:
-            return self._leases.cancel(client, request.lease)
+    def _cancel(self, client: Client, request: pb.CancelRequest) -> None:
         if transfer := client.running(request.id):
             transfer.stop(Cancelled("the transfer was cancelled"))
-        return None
 
     def _signal_end(self, client: Client, request: local_pb2.SignalEndRequest) -> None:
         client.check_alive()
@@ -206,13 +193,13 @@ class Dispatch:
         # A transfer that is handed back has not ended: its client will start it again after the
         # restart. If this one has really ended, the client's own thread gives the signal.
         if request.id not in client.transfers:
-            if not (client.identity and self.node.transfers.refusal):
+            if not (client.resubmits and self.node.transfers.refusal):
                 page.give(*signal)
             return
         client.budgets.queued_bytes.take(WAIT_BYTES)
 
         def give(outcome: Outcome) -> None:
-            if not (client.identity and outcome.error and outcome.error.not_started):
+            if not (client.resubmits and outcome.error and outcome.error.not_started):
                 page.give(*signal)
             client.budgets.queued_bytes.give(WAIT_BYTES)
 
@@ -221,13 +208,10 @@ class Dispatch:
     async def _wait(self, client: Client, request: pb.WaitRequest) -> Result:
         response = pb.WaitResponse()
         with suppress(TimeoutError):
-            async with _within(request):
-                if request.lease:
-                    response.outcome.CopyFrom(await self._leases.outcome(client, request.lease))
-                else:
-                    outcome = await client.ended(request.id)
-                    write_outcome(response.outcome, request.id, outcome, client.outbox)
-        if not request.lease and (running := client.transfers.get(request.id)):
+            async with within(request):
+                outcome = await client.ended(request.id)
+                write_outcome(response.outcome, request.id, outcome, client.outbox)
+        if running := client.transfers.get(request.id):
             response.moved, response.nbytes = min(running.moved, running.nbytes), running.nbytes
         return response
 
@@ -236,7 +220,7 @@ class Dispatch:
             raise InvalidRequest("this client's notifications come on its attach stream")
         response = pb.ReceiveResponse()
         with suppress(TimeoutError):
-            async with _within(request):
+            async with within(request):
                 response.payload = await client.region(request.region).mailbox.receive()
         return response
 
@@ -261,16 +245,17 @@ class Dispatch:
         return self._to_the_end(write())
 
     def _status(self, client: Client, _: pb.StatusRequest) -> Result:
-        return self.about.status(client.tenant)
-
-    def _regions(self, client: Client, _: pb.RegionsRequest) -> Result:
-        return list_regions(self.node, client.tenant)
+        return self.facts.status(client.tenant)
 
     def _transfers(self, client: Client, request: pb.TransfersRequest) -> Result:
         return list_transfers(self.node, client.tenant, request)
 
     def _diagnose(self, _: Client, request: pb.DiagnoseRequest) -> Awaitable[Result]:
-        return self._to_the_end(self.about.diagnose(request.peer))
+        return self._to_the_end(self.facts.diagnose(request.peer))
+
+
+def _refuse(*_: object) -> NoReturn:
+    raise Unsupported("this daemon has no such call")
 
 
 async def _with_bundle(
@@ -278,8 +263,3 @@ async def _with_bundle(
 ) -> None:
     with ExitStack() as stack:
         await take(client, client.take_bundle(bundle, stack))
-
-
-def _within(request: pb.WaitRequest | pb.ReceiveRequest) -> asyncio.Timeout:
-    seconds = seconds_in(request, "timeout")
-    return asyncio.timeout(seconds if seconds < math.inf else None)

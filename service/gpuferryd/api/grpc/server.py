@@ -28,7 +28,8 @@ from gpuferryd.api.grpc.reads import GuardedReads, server_options
 from gpuferryd.api.grpc.written import WrittenRanges
 from gpuferryd.api.listing import list_transfers
 from gpuferryd.api.news import News
-from gpuferryd.core.clients.client import Client, Tenant
+from gpuferryd.core.clients.client import Client
+from gpuferryd.core.clients.tenant import Tenant
 from gpuferryd.runtime.failures import as_error
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
@@ -113,7 +114,7 @@ class GrpcServer:
     ) -> Message | None:
         with reporting(context), ExitStack() as held:
             if name == "status":
-                return self._dispatch.about.status(self._tenant)
+                return self._dispatch.facts.status(self._tenant)
             if name == "transfers":
                 wanted = await self._large_messages.decode(pb.TransfersRequest, data, None, held)
                 return list_transfers(self._node, self._tenant, wanted)
@@ -223,7 +224,7 @@ def _answered_on_stream(client: Client, context: Context) -> Iterator[None]:
 
     A call that fails as the daemon exits does not show whether it has had its effect.
     """
-    number = _header(context, _CALL_HEADER) if client.identity else None
+    number = _header(context, _CALL_HEADER) if client.resubmits else None
     if number is None:
         yield
         return

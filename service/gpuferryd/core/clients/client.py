@@ -1,110 +1,33 @@
-"""A client with all that the daemon holds for it, and the tenant that it is counted under."""
+"""A client, with all that the daemon holds for it."""
 
 import asyncio
 import secrets
 from collections import OrderedDict, deque
-from collections.abc import Callable, Collection, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from gpuferry._shared.framing import close_all
 from gpuferry.errors import Error, InvalidRequest, NotFound, again
-from gpuferryd.config.settings import DEFAULT_TENANT, Settings, TenantSettings
+from gpuferryd.config.settings import Settings
+from gpuferryd.core.clients.outbox import Outbox
 from gpuferryd.core.clients.signals import Signals
+from gpuferryd.core.clients.tenant import Tenant
 from gpuferryd.core.memory.device import Device
-from gpuferryd.core.memory.identities import Identity
+from gpuferryd.core.memory.naming import Naming
 from gpuferryd.core.memory.regions import Region
 from gpuferryd.core.transfers.about import About, ClientRecord
-from gpuferryd.core.transfers.counters import Counters
 from gpuferryd.core.transfers.history import Entry, History
-from gpuferryd.core.transfers.pools import FairShare, Flow, Pool
+from gpuferryd.core.transfers.pools import Flow, Pool
 from gpuferryd.core.transfers.request import WEIGHTS
 from gpuferryd.core.transfers.transfer import UNREPORTED, Outcome, Route, Transfer
-from gpuferryd.runtime.budgets import Budget, Budgets
+from gpuferryd.runtime.budgets import Budgets
 
 if TYPE_CHECKING:
-    from gpuferryd.core.leases.holders import Hold
-    from gpuferryd.core.leases.lease import Lease
     from gpuferryd.core.memory.regions import RegionShape
-    from gpuferryd.core.transfers.prepared import Prepared, Unplanned
 
-# A client with an identity gets random numbers for its regions and prepared transfers. It keeps
-# them across restarts, and no daemon gives it one of them again, even long after it was closed.
-_LASTING_NUMBERS = range(1 << 59, 1 << 60)
-_MOST_SKIPPED_NAMES = 1 << 18
-
-
-class Tenant(FairShare):
-    """A team's weight, budgets and counters. It lasts as long as the daemon.
-
-    A client belongs to the tenant whose socket it came through.
-    """
-
-    def __init__(self, name: str, own: TenantSettings, settings: Settings) -> None:
-        super().__init__(own.weight)
-        self.name, self.run_dir = name, own.run_dir or settings.run_dir
-        #: What other nodes are told that its transfers belong to.
-        self.remote_name = "" if name == DEFAULT_TENANT else name
-        self.socket_mode = int(own.socket_mode or settings.socket_mode, 8)
-        limits = own.model_dump(exclude={"run_dir", "weight", "socket_mode"}, exclude_none=True)
-        #: For all its clients together. It has only those that are set.
-        self.budgets = {key: Budget(f"tenants.{name}.{key}", most) for key, most in limits.items()}
-        #: Its names count as one more client.
-        self.kept_budgets = Budgets(settings, self.budgets)
-        #: Of its own transfers, and of those that tenants of its name on other nodes have started.
-        self.counters, self.served = Counters(), Counters()
-        self.reconnects = 0
-
-    def sees(self, other: "Tenant") -> bool:
-        return self is other or self.name == DEFAULT_TENANT
-
-
-def configured(settings: Settings) -> dict[str, Tenant]:
-    given = {DEFAULT_TENANT: TenantSettings.model_validate({}), **settings.tenants}
-    return {name: Tenant(name, own, settings) for name, own in given.items()}
-
-
-class Outbox:
-    """Takes what a client is told unasked. This base drops it all; `api/news.py` sends it."""
-
-    #: The client wants outcomes and notifications as they come, instead of asking for each.
-    pushes = False
-    #: By the numbers of its latest transfers that have left parts out: those parts' names.
-    skipped: OrderedDict[int, Sequence[str]] | None = None
-    _skipped_names = 0
-
-    def note_skipped(self, number: int, names: Sequence[str]) -> None:
-        """Before that transfer's outcome. They are no part of it, since those are kept longer."""
-        kept = self.skipped = self.skipped or OrderedDict()
-        self._skipped_names -= len(kept.pop(number, ()))
-        while kept and (self.pushes or self._skipped_names >= _MOST_SKIPPED_NAMES):
-            self._skipped_names -= len(kept.popitem(last=False)[1])
-        kept[number] = names
-        self._skipped_names += len(names)
-
-    def tell_outcome(self, number: int, outcome: Outcome, alone: bool) -> None:
-        """With `alone`, the client has no other transfer whose outcome could share a message."""
-
-    def tell_notification(self, region: int, payload: bytes) -> None: ...
-
-    def tell_lease(self, number: int, succeeded: int, ended: bool, error: Error | None) -> None:
-        """One of its leases has ended, or has had another success."""
-
-    def tell_answer(self, number: int, error: Error | None) -> None:
-        """A call has ended, which the client has given this number."""
-
-    def tell_name_ended(self, serial: int) -> None:
-        """The name of memory that the client holds has been dropped or replaced."""
-
-    def tell_draining(self) -> None:
-        """The daemon has begun to exit."""
-
-    def tell_farewell(self, reason: Error, exiting: bool) -> None:
-        """The last word. All of the client's memory is quiet."""
-
-    def flush(self) -> None:
-        """Send now what was being held back to share a message."""
+T = TypeVar("T")
 
 
 class Client:
@@ -116,12 +39,11 @@ class Client:
     # Without slots, Python is slower to reach the fields of an object that has over thirty.
     __slots__ = (
         "__weakref__", "_bundles", "_history", "_list_ordinary", "_max_in_flight",
-        "_most_remembered", "_remembered", "_slow_seconds", "_waiting_for_room", "alias", "budgets",
-        "call_timeout", "calls", "check_turn", "closing", "counters", "ending", "farewell",
-        "fingerprints", "flows", "former_addresses", "heard", "held", "holds", "identity",
-        "lease_ends", "leases", "moved", "name", "number", "on_this_machine", "outbox", "outcomes",
-        "prepared", "record", "regions", "remote_parts", "remote_shapes", "secret", "served_device",
-        "signals", "tenant", "transfers", "unplanned",
+        "_most_remembered", "_remembered", "_slow_seconds", "_states", "_waiting_for_room", "alias",
+        "budgets", "call_timeout", "calls", "check_turn", "closing", "counters", "ending",
+        "farewell", "fingerprints", "flows", "heard", "held", "moved", "name", "naming", "number",
+        "on_this_machine", "outbox", "outcomes", "record", "regions", "remote_parts",
+        "remote_shapes", "resubmits", "secret", "served_device", "signals", "tenant", "transfers",
     )  # fmt: skip
 
     def __init__(
@@ -144,9 +66,9 @@ class Client:
         self.secret = secrets.token_urlsafe(18)
         #: It may name handles only if it is known to be on this machine.
         self.on_this_machine = True
-        #: Set if it comes back after a restart, with the addresses of its earlier daemons.
-        self.identity: Identity | None = None
-        self.former_addresses: Collection[str] = ()
+        self.naming = Naming()
+        #: It asks again for whatever is refused before it has begun, so that is no failure.
+        self.resubmits = False
         #: How long it waits for the answer to a call.
         self.call_timeout = 10.0
         self.tenant, self.moved = tenant, 0
@@ -160,17 +82,9 @@ class Client:
         #: Of regions on other nodes that it has opened, oldest first.
         self.remote_shapes: OrderedDict[str, RegionShape] = OrderedDict()
         self.remote_parts = 0
-        #: Its leases that have not ended, and how the latest others have, by their ids.
-        self.leases: dict[int, Lease] = {}
-        self.lease_ends: OrderedDict[int, Error | None] = OrderedDict()
-        #: By token, the leases that it has opened or used, oldest first.
-        self.holds: OrderedDict[str, Hold] = OrderedDict()
         #: Those that are running, and the outcomes of the latest that have ended.
         self.transfers: dict[int, Transfer] = {}
         self.outcomes: dict[int, Outcome] = {}
-        self.prepared: dict[int, Prepared] = {}
-        #: Those that it has brought back from an earlier daemon, and that have no plan yet.
-        self.unplanned: dict[int, Unplanned] = {}
         #: Its calls that may wait for another process; see `stoppable_call`.
         self.calls: set[Transfer] = set()
         #: For transfers that may be retried: a hash of the request, which a retry repeats.
@@ -193,6 +107,14 @@ class Client:
         # A remote client's outcomes go to its own daemon, so nobody can ask for them here.
         self._most_remembered = 2 * settings.max_in_flight if number else 0
         self._bundles: dict[int, list[int]] = {}
+        self._states: dict[object, Any] = {}
+
+    def state(self, kind: Callable[[], T]) -> T:
+        """What a feature keeps for this client. It is made at its first use."""
+        found: T | None = self._states.get(kind)
+        if found is None:
+            found = self._states[kind] = kind()
+        return found
 
     def check_alive(self) -> None:
         if self.farewell:
@@ -204,24 +126,13 @@ class Client:
             raise NotFound(f"region: {number} is closed, or not this client's")
         return self.regions[number]
 
-    def new_number(self, counter: Iterator[int]) -> int:
-        """For a region or a prepared transfer."""
-        return secrets.choice(_LASTING_NUMBERS) if self.identity else next(counter)
-
-    def check_old_number(self, number: int, what: str, *in_use: Container[int]) -> None:
-        """Raise unless it may bring something back under this number."""
-        if not (self.identity and self.identity.has_returned and number in _LASTING_NUMBERS):
-            raise InvalidRequest(f"{what}: only a client that has returned may give its old number")
-        if any(number in numbers for numbers in in_use):
-            raise InvalidRequest(f"{what}: {number} is in use")
-
     @contextmanager
     def stoppable_call(self) -> Iterator[Transfer]:
         """Stands for a call within the block. The client's end stops it, and waits for it."""
         self.check_alive()
         call = Transfer(self.flows)
         # A little less than the client waits, so that it learns the cause.
-        call.client, call.longest_owner_wait = self, 0.9 * self.call_timeout
+        call.client, call.patience = self, 0.9 * self.call_timeout
         self.calls.add(call)
         try:
             yield call

@@ -5,12 +5,13 @@ import math
 import os
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
 from gpuferry.errors import InvalidRequest, NotFound, Unsupported
-from gpuferryd.core.clients.client import Client, Tenant
+from gpuferryd.core.clients.client import Client
+from gpuferryd.core.clients.tenant import Tenant
 from gpuferryd.core.memory.device import Handle, Mapping
 from gpuferryd.core.memory.regions import Region, RegionShape
 from gpuferryd.core.memory.registry import Registry
@@ -74,8 +75,13 @@ class Kept:
 class KeptRegions:
     """Owns every tenant's names, until each is dropped, is replaced or expires."""
 
-    def __init__(self, poller: Poller, registry: Registry) -> None:
-        self._poller, self._registry = poller, registry
+    def __init__(
+        self, poller: Poller, registry: Registry, tell_ended: Callable[[Client, int], None]
+    ) -> None:
+        """`tell_ended` takes a holder, and the serial of a name that is dropped or replaced."""
+        self._poller, self._registry, self._tell_ended = poller, registry, tell_ended
+        #: The names that each region's memory has or had, the one that it was taken by first.
+        self.names_of: dict[Region, tuple[Kept, ...]] = {}
         self.by_name: dict[tuple[Tenant, str], Kept] = {}
         #: For the latest names to end, a serial above that of any that they had.
         self._ended_names: OrderedDict[tuple[Tenant, str], int] = OrderedDict()
@@ -105,9 +111,7 @@ class KeptRegions:
         """
         key = client.tenant, checked_name(name)
         earlier, latest = self.by_name.get(key), self._latest_serial(key)
-        if old_serial and not (
-            client.identity and client.identity.restoring and old_serial < 1 << 63
-        ):
+        if old_serial and not (client.naming.restoring and old_serial < 1 << 63):
             raise InvalidRequest("serial: only a client that is returning may give its old one")
         if earlier and old_serial == latest:  # Another holder has been quicker.
             self._hold(earlier, client, region)
@@ -187,24 +191,23 @@ class KeptRegions:
     def _unname(self, kept: Kept) -> None:
         """Its name has ended, and is no longer charged for."""
         for client in set(kept.holders.values()):
-            if client.identity:
-                client.outbox.tell_name_ended(kept.serial)
-        for region in [it for it in kept.holders if it.kept[0] is not kept]:
-            # Only the name that a region was taken by is of any more use to it; see `Region.kept`.
-            region.kept = tuple(it for it in region.kept if it is not kept)
+            if client.resubmits:
+                self._tell_ended(client, kept.serial)
+        for region in [it for it in kept.holders if self.names_of[it][0] is not kept]:
+            # Only the name that a region was taken by is of any more use to it.
+            self.names_of[region] = tuple(it for it in self.names_of[region] if it is not kept)
             del kept.holders[region]
         self._review(kept)
 
     def _hold(self, kept: Kept, client: Client, region: Region) -> None:
-        if not region.kept:
+        if not (names := self.names_of.get(region, ())):
             region.held.callback(self._let_go, region)
         if region not in kept.holders:
-            kept.holders[region], region.kept = client, (*region.kept, kept)
+            kept.holders[region], self.names_of[region] = client, (*names, kept)
         self._review(kept)
 
     def _let_go(self, region: Region) -> None:
-        names, region.kept = region.kept, ()
-        for kept in names:
+        for kept in self.names_of.pop(region):
             del kept.holders[region]
             self._review(kept)
 

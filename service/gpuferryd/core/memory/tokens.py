@@ -1,43 +1,30 @@
 """Make, look up and end tokens."""
 
 import asyncio
-import itertools
 import math
 import re
 import secrets
 from collections import OrderedDict
-from collections.abc import Awaitable, Container
+from collections.abc import Awaitable
 from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
-from gpuferry._shared.tokens import is_lease as is_lease
-from gpuferry.errors import AccessDenied, Error, InvalidRequest, NotFound, Unavailable, again
-from gpuferryd.core.memory.identities import Identities, Identity, reconnect_seconds
+from gpuferry.errors import AccessDenied, Error, InvalidRequest, NotFound, again
+from gpuferryd.core.clients.client import Client
+from gpuferryd.core.memory.guard import Guard
+from gpuferryd.core.memory.naming import Naming
 from gpuferryd.core.memory.regions import Access, Region, quiet
 from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.budgets import Budget
 
 _FORMAT = re.compile(r"gf1\.([0-9a-f]{12})\.([0-9a-f]{0,520})\.(\d{1,20})\.[\w-]{24}", re.ASCII)
 _NONCE_BYTES = 16
-# The sixth of REGION's twenty digits, counted from the token's end, past a dot and the secret.
-_IS_SINGLE_AT = 5 - 20 - 1 - 24
 # The causes of so many ends are remembered. A token that ended earlier gets a less exact error.
 _MOST_CAUSES = 16_384
 #: So many digits of a boot id are the same for each run of the daemon on one node.
 NODE_DIGITS = 4
-
-
-class OwnerAway(Unavailable):
-    """A token's owner has yet to come back from a restart. `OwnerWaits` can wait for that."""
-
-    token = ""
-
-    @classmethod
-    def of(cls, token: str) -> "OwnerAway":
-        error = cls("token: its owner has not come back since its daemon restarted")
-        error.token = token
-        return error
+NO_LISTEN = "another daemon made it, and that one has no --listen for others to reach it"
 
 
 class Rights(NamedTuple):
@@ -46,24 +33,17 @@ class Rights(NamedTuple):
     read: bool
     write: bool
     ttl: float
-    #: Tells apart the tokens of a client that has an identity. Empty for a random one.
+    #: For `Naming.secret`. Empty for a random token.
     nonce: bytes = b""
 
 
 @lru_cache(maxsize=4096)
-def _parse(token: str) -> tuple[str, str, str]:
-    """A token's boot id or identity, its address and its region's name."""
+def parse(token: str) -> tuple[str, str, str]:
+    """A token's issuer, its address and its region's name."""
     if match := _FORMAT.fullmatch(token):
         with suppress(ValueError):
             return match[1], bytes.fromhex(match[2]).decode(), match[3]
     raise InvalidRequest("token: not a gpuferry token, or not all of one")
-
-
-@lru_cache(maxsize=4096)
-def owner_of(token: str) -> tuple[str, int]:
-    """The identity that made a token and how long to wait for it, or "" and 0 if none did."""
-    maker, _, region = _parse(token)
-    return (maker, seconds) if (seconds := reconnect_seconds(region)) else ("", 0)
 
 
 def region_key(token: str) -> str:
@@ -71,59 +51,60 @@ def region_key(token: str) -> str:
     return token.rpartition(".")[0]
 
 
-def is_for_one_transfer(token: str) -> bool:
-    """For a lease's token. Another node then knows, unasked, that a success has ended the lease."""
-    return token[_IS_SINGLE_AT] == "1"
-
-
-def _check_nonce(nonce: bytes) -> None:
+def check_nonce(nonce: bytes) -> None:
     if len(nonce) not in (0, _NONCE_BYTES):
         raise InvalidRequest(f"nonce: must have {_NONCE_BYTES} bytes")
 
 
-def lacks_right(writing: bool, token: str) -> AccessDenied:
-    side, right = ("destination", "write") if writing else ("source", "read")
-    if is_lease(token):
-        return AccessDenied(f"{side}: the lease was made with write={not writing}")
-    return AccessDenied(f"{side}: the token was shared without {right}=True")
+class Issuers:
+    """Knows who has issued this node's tokens. This base knows only this run of the daemon."""
+
+    def claims(self, token: str, address: str, region_name: str, asker: Client) -> bool:
+        """Whether a token is this node's, though it has another issuer and another address."""
+        return False
+
+    def check_pending(self, token: str) -> None:
+        """For a token that is not live. Raises `NotYet` if it may become so."""
+
+    def why_gone(self, token: str, boot: str) -> Error | None:
+        """None if the token's issuer is known here. `boot` is this run's."""
+        issuer, address, _ = parse(token)
+        if issuer == boot:
+            return None
+        is_ours = address or issuer[:NODE_DIGITS] == boot[:NODE_DIGITS]
+        return NotFound(f"token: {'its daemon has restarted' if is_ours else NO_LISTEN}")
 
 
 class Tokens:
     """Owns the access behind each of this daemon's tokens, until it is revoked, expires or closes.
 
-    A token reads `gf1.BOOT.ADDRESS.REGION.SECRET`, so it says which daemon to ask. For an owner
-    that has an `Identity`, that gives BOOT, REGION and SECRET, so the token is good for later
-    daemons too. A lease has a REGION of its own, since other nodes remember shapes by that.
+    A token reads `gf1.BOOT.ADDRESS.REGION.SECRET`, so it says which daemon to ask. Its owner's
+    `Naming` may choose BOOT, REGION and SECRET. A guarded token has a REGION of its own, since
+    other nodes remember shapes by that.
     """
 
     def __init__(self, address: str, node: str) -> None:
         """`node` has `NODE_DIGITS` hexadecimal digits."""
         self._loop = asyncio.get_running_loop()
         self.boot, self.address = node + secrets.token_hex(6)[NODE_DIGITS:], address
-        #: Leases are apart, since the fast paths look only in `live`, and could not count for them.
         self.live: dict[str, Access] = {}
-        self.leases: dict[str, Access] = {}
-        self._lease_numbers = itertools.count(1)
+        #: Those that `guard` covers are apart, since the fast paths look only in `live`.
+        self.guarded: dict[str, Access] = {}
+        self.guard = Guard()
         #: Why the latest tokens, and regions by their `region_key`, have ended.
         self._causes: OrderedDict[str, Error] = OrderedDict()
-        self.identities = Identities()
+        self.issuers = Issuers()
         #: Regions that have had a token, by `region_key`, each with the budget for its tokens.
         self._shared: dict[str, tuple[Region, Budget]] = {}
 
-    def remote_address(self, token: str, former: Container[str] = ()) -> str:
-        """The address of the other daemon that made a token, or "" if it would be ours.
-
-        `former` are those that the caller knows earlier daemons of this node to have had.
-        """
-        if token in self.leases:  # Each is new, and so would have to be parsed.
+    def remote_address(self, token: str, asker: Client) -> str:
+        """The address of the other daemon that made a token, or "" if it would be ours."""
+        if token in self.guarded:  # Each is new, and so would have to be parsed.
             return ""
-        boot, address, region = _parse(token)
+        boot, address, region = parse(token)
         if boot == self.boot or address == self.address:
             return ""
-        moved = reconnect_seconds(region) and (
-            address in former or region_key(token) in self._shared
-        )
-        return "" if moved else address
+        return "" if self.issuers.claims(token, address, region, asker) else address
 
     def allowing(self, token: str, writing: bool, transfer: Transfer) -> Access:
         """A token's access, if it lets this transfer write, or else read."""
@@ -131,87 +112,49 @@ class Tokens:
         if access is None or access.expires:
             (access := self.find(token)).count(transfer)
         if not (access.write if writing else access.read):
-            raise lacks_right(writing, token)
+            raise self.lacks_right(writing, token)
         return access
 
-    def share(
-        self, region: Region, budget: Budget, rights: Rights, identity: Identity | None
-    ) -> str:
-        _check_nonce(rights.nonce)
-        prefix, secret = self._prefix(region, identity, self.address), secrets.token_urlsafe(18)
-        if identity and rights.nonce:
-            secret = identity.secret(prefix, rights.read, rights.write, rights.nonce)
-        self._add(token := f"{prefix}.{secret}", region, budget, rights)
+    def lacks_right(self, writing: bool, token: str) -> AccessDenied:
+        side, right = ("destination", "write") if writing else ("source", "read")
+        if self.guard.covers(token):
+            return AccessDenied(f"{side}: the {self.guard.noun} was made with write={not writing}")
+        return AccessDenied(f"{side}: the token was shared without {right}=True")
+
+    def share(self, region: Region, budget: Budget, rights: Rights, naming: Naming) -> str:
+        check_nonce(rights.nonce)
+        prefix = self.prefix(naming, self.address, naming.region_name(region.number))
+        token = f"{prefix}.{naming.secret(prefix, rights.read, rights.write, rights.nonce)}"
+        self.add(token, region, budget, rights)
         return token
 
-    def restore(
-        self, token: str, region: Region, budget: Budget, rights: Rights, identity: Identity
-    ) -> None:
-        """Make a token of an earlier daemon work again, if `identity` made it with these rights."""
-        prefix = self._prefix(region, identity, _parse(token)[1])
-        secret = identity.secret(prefix, rights.read, rights.write, rights.nonce)
-        if not secrets.compare_digest(token, f"{prefix}.{secret}"):
-            raise AccessDenied("token: this client did not make it, for this region and rights")
-        if token not in identity.revoked:
-            self._add(token, region, budget, rights)
-
-    def add_lease(
-        self,
-        lease: Access,
-        region: Region,
-        budget: Budget,
-        identity: Identity | None,
-        nonce: bytes,
-        old_token: str,
-        is_single: bool,
-    ) -> str:
-        """Give a lease a token: a new one, or one of an earlier daemon that `identity` has made."""
-        _check_nonce(nonce)
-        address = (_parse(old_token)[1] if old_token else self.address).encode().hex()
-        if identity and nonce:
-            is_single = is_for_one_transfer(old_token) if old_token else is_single
-            name = identity.lease_name(region.number, nonce, is_single)
-            prefix = f"gf1.{identity.name}.{address}.{name}"
-            token = f"{prefix}.{identity.secret(prefix, lease.read, lease.write, nonce)}"
-        else:
-            # As `Identity.lease_name`, with no seconds to wait, and a count in place of the hash.
-            name = f"20000{is_single:d}{next(self._lease_numbers):014}"
-            prefix = f"gf1.{self.boot}.{address}.{name}"
-            token = f"{prefix}.{secrets.token_urlsafe(18)}"
-        if old_token and not secrets.compare_digest(token, old_token):
-            raise AccessDenied("token: this client did not make it, for this region and rights")
-        if prefix in self._shared:
-            raise InvalidRequest("nonce: another lease has it")
+    def add_guarded(self, token: str, access: Access, region: Region, budget: Budget) -> None:
+        """For a token that `guard` covers, and whose REGION is its own."""
+        if (prefix := region_key(token)) in self._shared:
+            raise InvalidRequest(f"nonce: another {self.guard.noun} has it")
         budget.take()
-        self._list(prefix, region, budget)
-        self.leases[token] = region.tokens[token] = lease
-        return token
+        self.list_region(prefix, region, budget)
+        self.guarded[token] = region.tokens[token] = access
 
-    def note_restored(self, region: Region, budget: Budget, identity: Identity) -> None:
-        """From now on, a token of this region that has not come back counts as revoked."""
-        self._list(self._prefix(region, identity, self.address), region, budget)
+    def prefix(self, naming: Naming, address: str, region_name: str) -> str:
+        """All of a token but its secret."""
+        return f"gf1.{naming.issuer or self.boot}.{address.encode().hex()}.{region_name}"
 
-    @staticmethod
-    def _made_by(token: str, region: Region, identity: Identity) -> bool:
-        name, _, region_name = _parse(token)
-        return (name, region_name) == (identity.name, identity.region_name(region.number))
+    def is_listed(self, prefix: str) -> bool:
+        return prefix in self._shared
 
-    def _prefix(self, region: Region, identity: Identity | None, address: str) -> str:
-        maker = identity.name if identity else self.boot
-        name = identity.region_name(region.number) if identity else region.number
-        return f"gf1.{maker}.{address.encode().hex()}.{name}"
-
-    def _list(self, prefix: str, region: Region, budget: Budget) -> None:
+    def list_region(self, prefix: str, region: Region, budget: Budget) -> None:
+        """From now on, a token with this prefix that is not live counts as revoked."""
         if self._shared.setdefault(prefix, (region, budget))[0] is not region:
             raise AccessDenied("token: another region has its name")
         region.prefixes.add(prefix)
 
-    def _add(self, token: str, region: Region, budget: Budget, rights: Rights) -> None:
+    def add(self, token: str, region: Region, budget: Budget, rights: Rights) -> None:
         if not rights.ttl > 0:
             raise InvalidRequest(f"ttl: must be a positive number of seconds, not {rights.ttl}")
         if token in self.live:  # The same request has been made before.
             return
-        self._list(region_key(token), region, budget)
+        self.list_region(region_key(token), region, budget)
         budget.take()
         access = Access(region.number, region.own.shape, region.mailbox, rights.read, rights.write)
         self.live[token] = region.tokens[token] = access
@@ -221,13 +164,12 @@ class Tokens:
             access.expiry = self._loop.call_later(rights.ttl, self._expire, token)
 
     def find(self, token: str) -> Access:
-        access = self.live.get(token) or self.leases.get(token)
+        access = self.live.get(token) or self.guarded.get(token)
         if access is not None:
             if not access.has_expired():
                 return access
             self._expire(token)
-        if self.identities.seconds_left(*owner_of(token)):
-            raise OwnerAway.of(token)
+        self.issuers.check_pending(token)
         if cause := self._causes.get(token):
             raise again(cause)
         self._region_of(token)  # It raises if there is a more exact cause.
@@ -241,32 +183,25 @@ class Tokens:
 
     def _unknown(self, token: str) -> Error:
         """For a token whose region is not open, and whose end is not remembered."""
-        maker, address, region = _parse(token)
-        no_listen = "another daemon made it, and that one has no --listen for others to reach it"
-        if reconnect_seconds(region) and not self.identities.knows(maker):
-            return NotFound("token: its owner has gone" + f", or {no_listen}" * (not address))
-        if not reconnect_seconds(region) and maker != self.boot:
-            is_ours = address or maker[:NODE_DIGITS] == self.boot[:NODE_DIGITS]
-            return NotFound(f"token: {'its daemon has restarted' if is_ours else no_listen}")
-        if is_lease(token):
-            return AccessDenied("token: its lease has ended")
+        if error := self.issuers.why_gone(token, self.boot):
+            return error
+        if self.guard.covers(token):
+            return AccessDenied(f"token: its {self.guard.noun} has ended")
         return NotFound("token: its region has been closed")
 
-    def revoke(
-        self, region: Region, token: str, identity: Identity | None
-    ) -> Awaitable[None] | None:
+    def revoke(self, region: Region, token: str, naming: Naming) -> Awaitable[None] | None:
         """Takes effect at once. The result, if any, ends when the token's transfers have."""
-        if identity and self._made_by(token, region, identity):
-            identity.note_revoked(token)
-        elif (token in self.leases or not is_lease(token)) and self._region_of(token) is not region:
+        has_ended = self.guard.covers(token) and token not in self.guarded
+        is_of_region = naming.revoking(token, region.number)
+        if not (is_of_region or has_ended) and self._region_of(token) is not region:
             raise InvalidRequest("token: it was made for another region")
         self.end(token, AccessDenied("token: it has been revoked"))
         return quiet([region.draining[token]]) if token in region.draining else None
 
     def close(self, region: Region, error: Error) -> None:
         for token in list(region.tokens):
-            # One cause will do for all of its tokens, except for leases, which have other keys.
-            self.end(token, error, remember=token in self.leases)
+            # One cause will do for all of its tokens, except for guarded ones, with other keys.
+            self.end(token, error, remember=token in self.guarded)
         # A holder that comes later must learn which of its arguments is at fault.
         cause = type(error)("token: " + str(error).removeprefix("token: "))
         while region.prefixes:
@@ -283,11 +218,11 @@ class Tokens:
 
     def end(self, token: str, error: Error, remember: bool = True) -> None:
         """Stop its transfers with this error, and refuse new ones."""
-        lease = self.leases.pop(token, None)
-        if (access := lease or self.live.pop(token, None)) is None:
+        guarded = self.guarded.pop(token, None)
+        if (access := guarded or self.live.pop(token, None)) is None:
             return
         region, budget = self._shared[key := region_key(token)]
-        if lease:
+        if guarded:
             del self._shared[key]
             region.prefixes.remove(key)
         del region.tokens[token]

@@ -8,18 +8,18 @@ from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias
 
 from gpuferry.errors import InvalidRequest, LimitExceeded, NotFound, Unavailable
-from gpuferryd.core.clients.client import Client, Outbox
+from gpuferryd.core.clients.client import Client
 from gpuferryd.core.clients.node import Node
-from gpuferryd.core.leases.lease import Lease
+from gpuferryd.core.clients.outbox import Outbox
 from gpuferryd.core.memory.device import INLINE_PAYLOAD_PIECES, Device
 from gpuferryd.core.memory.regions import Access
-from gpuferryd.core.memory.tokens import is_lease
-from gpuferryd.core.planning.expected import Expected, names_of, paired_step
+from gpuferryd.core.planning.expected import Expected, paired_step
 from gpuferryd.core.planning.indexed import LARGEST_INDEXED, Indexed
 from gpuferryd.core.planning.plan import Runs, TransferSide, checked_piece
 from gpuferryd.core.planning.planner import plan_target
 from gpuferryd.core.planning.selection import Step, one_span
 from gpuferryd.core.transfers.about import About
+from gpuferryd.core.transfers.plan_store import KeptPlan
 from gpuferryd.core.transfers.submission import Ran
 from gpuferryd.core.transfers.transfer import Outcome, Route, Transfer
 from gpuferryd.core.transfers.transport import Transport
@@ -28,8 +28,6 @@ from gpuferryd.runtime.checks import CheckBudget, TooLong
 
 # How many busy clients a newcomer steps over while it looks for idle ones to forget.
 _MOST_SKIPPED = 4
-# What a kept plan costs beside its tables, so that small ones count too.
-_KEPT_OVERHEAD = 4 << 10
 
 #: The number under which to keep a plan, and what is called if that is done.
 Keep: TypeAlias = tuple[int, Callable[[], None]]
@@ -46,15 +44,6 @@ class OfferTemplate(NamedTuple):
     #: them, and gives None if anything is unusual or wrong.
     runs: Callable[[Any, int], Runs | None]
     pieces: int = 1
-
-
-class _Kept(NamedTuple):
-    """Our side of a transfer that the peer has prepared. It is good for as long as its tokens."""
-
-    side: TransferSide
-    putting: bool
-    tokens: Sequence[str]
-    cost: int
 
 
 class PeerTransfers:
@@ -78,8 +67,8 @@ class PeerTransfers:
         # All of a link's clients together may queue as much as one local client.
         queued = Budget("client_queued_bytes", self._settings.client_queued_bytes)
         self._shared_budgets = {"queued_bytes": queued}
-        self._kept: dict[int, _Kept] = {}
-        self._room_to_keep = self._settings.client_queued_bytes // 4
+        self._store = node.transfers.new_plan_store()
+        self._kept = self._store.plans
 
     def accept(self, number: int, client_number: int, tenant: str, about: About) -> Transfer:
         client = self._heard_from(client_number, tenant)
@@ -134,11 +123,10 @@ class PeerTransfers:
 
     def close(self) -> None:
         self._node.forget_remote_clients(self._clients.values())
-        self._kept, self._room_to_keep = {}, 0
+        self._store.close()
 
     def forget(self, number: int) -> None:
-        if kept := self._kept.pop(number, None):
-            self._room_to_keep += kept.cost
+        self._store.forget(number)
 
     def check_room(self, transfer: Transfer) -> None:
         if refusal := self._transfers.stopped if self._hears_leaving else self._transfers.refusal:
@@ -194,7 +182,7 @@ class PeerTransfers:
     ) -> None:
         """`where` is a token, a part and an offset. The size is of bytes that travel eagerly."""
         token, part, offset = where
-        if is_lease(token):
+        if token in self._tokens.guarded:
             steps = [Step(one_span(0, token, part, offset, transfer.nbytes))]
             self.start_steps(transfer, target, putting, token, lambda _: steps, payload_size)
             return
@@ -232,9 +220,10 @@ class PeerTransfers:
     ) -> None:
         """For an initiator that does not know our shape. The offer has `size` bytes."""
         access = self._allowing(transfer, token, putting)
-        if isinstance(access, Lease) and transfer.nbytes <= LARGEST_INDEXED:
+        if token in self._tokens.guarded and transfer.nbytes <= LARGEST_INDEXED:
             with suppress(TooLong):
-                if side := self._indexed_side(access, decode(CheckBudget()), putting):
+                expected = decode(CheckBudget())
+                if side := access.side_for(expected, putting, self._transfers.indexed):
                     self._check_rights(transfer, (token,), putting)
                     self._run(transfer, target, side, size)
                     return
@@ -244,23 +233,6 @@ class PeerTransfers:
             return [paired_step(shape, decode(budget), putting, budget)]
 
         self.start_steps(transfer, target, putting, None, pair, size)
-
-    def _indexed_side(self, lease: Lease, expected: Expected, putting: bool) -> TransferSide | None:
-        """For the usual hand-off: some blocks of a cache, whose two sides match part for part."""
-        shape, selection = selected = lease.select(expected.theirs)
-        is_of_one_part = lease.terms.selection.part is not None
-        names = names_of((lease.shown, expected.theirs) if is_of_one_part else selected)
-        kinds = lease.terms.kinds
-        if expected.theirs.part is not None and len(kinds) == 1:
-            kinds = [kinds[0]._replace(parts=1)]
-        elif expected.theirs.part is not None:
-            return None
-        if kinds != expected.kinds or (names and expected.names and names != expected.names):
-            return None
-        if lease.terms.side and expected.theirs.part is None:
-            return lease.terms.side
-        indexed = Indexed.of(selection)
-        return indexed and self._transfers.indexed.for_target(shape, indexed, putting)
 
     def start_kept(
         self,
@@ -320,18 +292,10 @@ class PeerTransfers:
         side = await self._transfers.run_check(transfer, planning)
         _check_size(transfer, side)
         if keep:
-            self._keep_if_room(keep, side, putting, list(set(tokens)))
+            number, on_kept = keep
+            if self._store.keep(number, KeptPlan(side, putting, list(set(tokens)))):
+                on_kept()
         return await self._transfers.run_when_ready(transfer, target, side)
-
-    def _keep_if_room(
-        self, keep: Keep, side: TransferSide, putting: bool, tokens: list[str]
-    ) -> None:
-        number, on_kept = keep
-        cost = side.footprint + _KEPT_OVERHEAD + sum(map(len, tokens))
-        if number not in self._kept and cost <= self._room_to_keep:
-            self._room_to_keep -= cost
-            self._kept[number] = _Kept(side.simplified(), putting, tokens, cost)
-            on_kept()
 
     def _check_rights(
         self, transfer: Transfer, tokens: Sequence[str], putting: bool
@@ -343,7 +307,7 @@ class PeerTransfers:
 
     def _allowing(self, transfer: Transfer, token: str, putting: bool) -> Access:
         # First, so that the owner's tenant sees even a transfer that lacks the right.
-        if known := self._tokens.live.get(token) or self._tokens.leases.get(token):
+        if known := self._tokens.live.get(token) or self._tokens.guarded.get(token):
             transfer.about.owner = transfer.about.owner or known.owner
         return self._tokens.allowing(token, putting, transfer)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from time import perf_counter
-from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar, cast
 
 from gpuferry._shared.defaults import DEFAULT_TIMEOUT
 from gpuferry._shared.pieces import MEMORY
@@ -16,11 +16,9 @@ from gpuferryd.core.transfers.request import NORMAL
 
 if TYPE_CHECKING:
     from gpuferryd.core.clients.client import Client
-    from gpuferryd.core.leases.lease import Lease
     from gpuferryd.core.memory.regions import Access
     from gpuferryd.core.transfers.pools import Flow, StallTracker
     from gpuferryd.core.transfers.preconditions import Preconditions
-    from gpuferryd.core.transfers.prepared import Prepared
 
 T = TypeVar("T")
 Child = TypeVar("Child", bound="Transfer")
@@ -82,6 +80,20 @@ UNREPORTED = Outcome(None, 0, 0.0, _NOTHING_MOVED)
 _NO_CLIENT, _NOT_DESCRIBED = cast("Client", None), About()
 
 
+class Observer(Protocol):
+    """One of `Transfer.observers`."""
+
+    def settle(self, transfer: "Transfer", error: Error | None) -> None:
+        """The transfer's memory is quiet, and its outcome is about to be reported."""
+
+
+class PlanOwner(Protocol):
+    """Keeps a plan for many transfers, and pays for its memory."""
+
+    def transfer_ended(self) -> None:
+        """One of them needs it no more."""
+
+
 # Without slots, Python would give each instance a dict, which makes a small transfer 10% slower.
 @dataclass(slots=True, eq=False, repr=False)
 class Transfer:
@@ -115,8 +127,8 @@ class Transfer:
     #: The only transport that it may use, or "" for any.
     transport: str = ""
     timeout: float = DEFAULT_TIMEOUT
-    #: The most seconds that it waits for a token's owner, if that is less than its timeout.
-    longest_owner_wait: float = math.inf
+    #: The most seconds that `NotYet` or a gate may put it off, if that is less than its timeout.
+    patience: float = math.inf
     #: For the owner of its other side, once the bytes have arrived.
     notification: bytes | None = None
     #: What must happen before it may move a byte. None once nothing is left to wait for.
@@ -125,8 +137,8 @@ class Transfer:
     indices_are_pinned: bool = False
     #: Set by a GPU that reads them there. They must then stay until its end.
     reads_pinned_indices: bool = False
-    #: The prepared transfer whose plan it runs. That pays for the plan's memory.
-    prepared: "Prepared | None" = None
+    #: Set if its plan outlasts it.
+    plan_owner: PlanOwner | None = None
     #: The forms whose rows its kernel reads. Those stay on the GPU only while the forms live.
     forms: object = None
     #: Seconds from arrival until its first byte could move. 0 until then, or if it never waited.
@@ -148,9 +160,9 @@ class Transfer:
     offer: int = 0
     #: What the other node's end was waiting for when it was told to stop, if that has answered.
     peer_waited_for: str | None = None
-    #: The leases on this node that count it.
-    leases: "tuple[Lease, ...]" = ()
-    #: Another node has taken its offer back, and tells its leases itself if that was a failure.
+    #: Those of its accesses that must learn of its end before its client does.
+    observers: tuple[Observer, ...] = ()
+    #: Another node has taken its offer back, and will say so itself if that was a failure.
     may_come_again: bool = False
     _accesses: "Sequence[Access]" = ()
     _expired: bool = False
@@ -355,8 +367,8 @@ class Transfer:
         if (access := self._notifies) and self.notification is not None:
             settle = access.mailbox.release if error else access.mailbox.deliver
             settle(access, self.notification)
-        for lease in self.leases:
-            lease.settle(self, error)
+        for observer in self.observers:
+            observer.settle(self, error)
         if error is None:
             if self.skipped:
                 self.client.outbox.note_skipped(self.number, self.skipped)
@@ -378,7 +390,7 @@ class Transfer:
                 )
             error = DeadlineExceeded(f"{error}. The peer {there}", error.outcome_unknown)
         outcome = self.outcome(error)
-        if not (error.not_started and client.identity):  # That client will start it again.
+        if not (error.not_started and client.resubmits):  # That client will start it again.
             transport = "unknown" if self.about.peer and not self.route else outcome.route.transport
             client.counters.errors[transport, error.code] += 1
             client.add_to_history(self.number, self.offer, self.about, outcome)
@@ -389,8 +401,8 @@ class Transfer:
         """Let go of all that it holds, and wake whoever waits for its end."""
         for access in self._accesses:
             access.transfers.discard(self)
-        if self.prepared:
-            self.prepared.transfer_ended()
+        if self.plan_owner:
+            self.plan_owner.transfer_ended()
         if self._timer:
             self._timer.cancel()
         if self._resources:

@@ -9,7 +9,7 @@ from typing import Any
 
 from gpuferry.errors import Cancelled, Error, encode
 from gpuferry.v1 import peer_pb2 as pb
-from gpuferryd.core.clients.client import Outbox
+from gpuferryd.core.clients.outbox import Outbox
 from gpuferryd.core.planning.plan import TransferSide
 from gpuferryd.core.transfers.transfer import Outcome, Transfer
 from gpuferryd.core.transfers.transport import Transport
@@ -48,7 +48,7 @@ class Target(Transport[TransferSide]):
         else:
             self._waited_for = text.replace("this node", "its node")
             stopped += f", while it was waiting for {text}"
-        transfer.may_come_again = self._link.takes_leases
+        transfer.may_come_again = self._link.reports_failures
         transfer.stop(Cancelled(stopped))
 
     async def prepare(self, transfer: Transfer, plan: TransferSide) -> None:

@@ -1,33 +1,34 @@
 """The calls that give memory a name, take it by that name, and drop the name."""
 
-import asyncio
 import math
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from gpuferry.errors import InvalidRequest, NotFound
 from gpuferry.v1 import ferry_pb2 as pb
 from gpuferryd.api.durations import seconds_in
+from gpuferryd.api.kept.listing import list_regions
+from gpuferryd.api.news import News
 from gpuferryd.api.regions import decode_handle, encode_parts
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.clients.node import Node
 from gpuferryd.core.memory.device import Gpu
-from gpuferryd.core.memory.kept import MOST_MEMORIES
+from gpuferryd.core.memory.kept import MOST_MEMORIES, KeptRegions
 from gpuferryd.runtime.checks import CheckBudget
 
 T = TypeVar("T")
-
-# For so long after a restart, a name's holder may be a little behind whoever asks for that name.
-_RETURNING_SECONDS, _RETURNING_PERIOD = 5, 0.02
+_OnceNamed: TypeAlias = Callable[[Client, Callable[[], bool], Callable[[], Any]], Any]
 
 
 class KeptCalls:
-    """Keep, Kept and Drop, as `Dispatch` wants them. It owns no state."""
+    """Keep, Kept, Drop and Regions, as `Dispatch` wants them. It owns no state."""
 
-    def __init__(self, node: Node) -> None:
-        self._node, self._kept = node, node.kept
+    def __init__(self, node: Node, kept: KeptRegions) -> None:
+        self._node, self._kept = node, kept
+        #: Takes a client, whether a name exists, and what uses it. It may wait for the name first.
+        self.once_named: _OnceNamed = lambda client, is_named, use: use()
 
     def keep(self, client: Client, request: pb.KeepRequest) -> pb.KeepResponse:
         with ExitStack() as stack:
@@ -65,7 +66,7 @@ class KeptCalls:
         """Of a region that Kept has made. They stay ours."""
         if not (client := self._node.clients.get(secret)):
             raise NotFound("fetch: that client has ended, or never attached")
-        if not (names := client.region(number).kept):
+        if not (names := self._kept.names_of.get(client.region(number))):
             raise InvalidRequest(f"region: {number} is not over kept memory")
         return [memory.descriptor for memory in names[0].shared]
 
@@ -74,23 +75,16 @@ class KeptCalls:
         drop = partial(self._kept.drop, client.tenant, request.name)
         return self._once_known(client, request.name, drop)
 
+    def regions(self, client: Client, _: pb.RegionsRequest) -> pb.RegionsResponse:
+        return list_regions(self._node, self._kept, client.tenant)
+
     def _once_known(self, client: Client, name: str, use: Callable[[], T]) -> T | Awaitable[T]:
-        """A client that has just come back may ask for a name before its holder has."""
-        loop, identities = self._node.poller.loop, self._node.registry.tokens.identities
+        key, names = (client.tenant, name), self._kept.by_name
+        result: T | Awaitable[T] = self.once_named(client, lambda: key in names, use)
+        return result
 
-        def may_yet_come() -> bool:
-            recent = loop.time() < identities.serving_since + _RETURNING_SECONDS
-            return recent and (client.tenant, name) not in self._kept.by_name
 
-        async def wait_and_use() -> T:
-            with client.stoppable_call() as call:
-                # If the caller's time is up, the answer is that nothing is kept.
-                until, call.longest_owner_wait = loop.time() + call.longest_owner_wait, math.inf
-                with self._node.transfers.owner_waits.waiting(call, lambda: "name: it is not back"):
-                    while may_yet_come() and loop.time() < until:
-                        pause = asyncio.create_task(asyncio.sleep(_RETURNING_PERIOD))
-                        await call.unless_stopped(pause)
-            return use()
-
-        has_returned = client.identity and client.identity.has_returned
-        return wait_and_use() if has_returned and may_yet_come() else use()
+def tell_name_ended(holder: Client, serial: int) -> None:
+    if isinstance(news := holder.outbox, News):
+        news.next_message().ended_names.append(serial)
+        news.flush()  # At once, so that it holds even if the daemon is killed next.
