@@ -49,7 +49,8 @@ class Replays:
         def counted(transfer: Transfer, _: object) -> bool:
             nonlocal starts, needed
             start(transfer, ())
-            starts += len(running) == 1 and transfer.flag != 0  # A replay could have started it.
+            # A replay could have started it. The one before may have finished and not been retired.
+            starts += len(running) <= 2 and transfer.flag != 0
             if starts >= needed and number not in recorded:
                 needed = 2 * starts  # If that fails, it is tried ever more rarely.
                 self._begin_recording(transfer.client, number)

@@ -71,7 +71,7 @@ class Ring(RingStarters):
         try:
             if served := self._start_early():
                 self._start_those_that_follow()
-            elif was_idle:
+            elif was_idle or self._waits_for_retiring():
                 # Either only a preview has come, or the last transfer is to be retired first, since
                 # this one may need its stream.
                 return True

@@ -52,8 +52,8 @@ class RingStarters(RingAnswers):
     """The part of `Ring` that makes early launches. It holds their starters until `close`."""
 
     __slots__ = (
-        "_closed", "_last", "_preview", "_previewed", "_read", "_replays", "_report", "_requests",
-        "_seen", "_sleeps", "_starters", "_time_to_spare", "socket_frames",
+        "_closed", "_declined", "_last", "_preview", "_previewed", "_put_off", "_read", "_replays",
+        "_report", "_requests", "_seen", "_sleeps", "_starters", "_time_to_spare", "socket_frames",
     )  # fmt: skip
 
     def __init__(
@@ -75,6 +75,8 @@ class RingStarters(RingAnswers):
         #: Odd while we sleep.
         self._sleeps = 1
         self.words[DAEMON_SLEEPS] = self._sleeps
+        #: The ids of the last request that its starter has declined, and of the last one put off.
+        self._declined = self._put_off = 0
         #: From `prefer_next_request`.
         self._last = 0
         self._report: Callable[[], object] | None = None
@@ -144,18 +146,30 @@ class RingStarters(RingAnswers):
     ) -> bool:
         """Check a request, and launch it if it is in the ring, or comes within `patience`."""
         if number == self._last or not starter.check(self, number, values):
+            self._declined = number
             return False
-        words, read, work = self.words, self._read, starter.work
+        words, read, launch = self.words, self._read, starter.work.launch
         at, end = read % REQUEST_BYTES, read + len(request)
         in_ring, until = self._requests[at : at + len(request)], (now := perf_counter()) + patience
         while (written := words[REQUESTS_WRITTEN]) == read and now < until:
             now = perf_counter()
-        if not (written == end and in_ring.tobytes() == request and work.launch()):
+        if not (written == end and in_ring.tobytes() == request and launch()):
             return False
         # No frame is being kept, since nothing else runs but perhaps an early launch.
         words[REQUESTS_READ] = self._read = self._seen = end
         starter.launched(self, number, now)
         return True
+
+    def _waits_for_retiring(self) -> bool:
+        """Once for a declined request, if the client has seen the last transfer's flag.
+
+        That transfer is then all that is in the way. A client that is quicker than the general way
+        would otherwise find one there each time, and never get an early launch again.
+        """
+        if self._declined == self._put_off:
+            return False
+        self._put_off = self._declined
+        return self.words[FINISHED] == self.words[LAUNCHED_VALUE]
 
     def _start_those_that_follow(self) -> None:
         """After a small copy the next request is so close that the poller would delay it."""
