@@ -267,5 +267,6 @@ void ibv_ack_cq_events(struct ibv_cq *cq, unsigned count) {}
 __be64 ibv_get_device_guid(struct ibv_device *device) { return 0; }
 int ibv_get_device_index(struct ibv_device *device) { return 0; }
 int ibv_close_device(struct ibv_context *context) { return close(context->async_fd); }
+int ibv_dealloc_pd(struct ibv_pd *pd) { return 0; }
 int ibv_dereg_mr(struct ibv_mr *region) { return 0; }
 int ibv_destroy_cq(struct ibv_cq *cq) { return 0; }
