@@ -24,8 +24,8 @@ from gpuferryd.runtime.failures import drop_frames
 
 T = TypeVar("T")
 
-# Tenants that have asked within this time count as sharing.
-_SHARING_SECONDS = 0.05
+#: Those that have asked a pool within this time count as sharing it.
+SHARING_SECONDS = 0.05
 #: A pool that has had nothing back for this long recalls what stalled windows hold.
 STALL_SECONDS = 0.25
 _LONGEST_PAUSE = 2.0
@@ -123,8 +123,8 @@ class Pool(Generic[T]):
         """Whether a tenant may have an item now. It also notices when tenants begin to compete."""
         if self._reserve:
             now = perf_counter()
-            if share is not self._last and now < self._asked_at + _SHARING_SECONDS:
-                self._shared_until = now + _SHARING_SECONDS
+            if share is not self._last and now < self._asked_at + SHARING_SECONDS:
+                self._shared_until = now + SHARING_SECONDS
             self._last, self._asked_at = share, now
         return len(self._free) > self._reserve or self._has_room()
 
@@ -196,7 +196,7 @@ class Pool(Generic[T]):
             if not ready:
                 return
             if len(ready) > 1:
-                self._shared_until = perf_counter() + _SHARING_SECONDS
+                self._shared_until = perf_counter() + SHARING_SECONDS
             used, queue = min(ready, key=lambda candidate: candidate[0])
             self._clock = min(other.used for _, other in ready)
             queue.used, (queue.clock, _, _, turn) = used, heapq.heappop(queue.waiting)

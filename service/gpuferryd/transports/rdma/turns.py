@@ -7,13 +7,11 @@ none while flows that are owed different shares use it. Short ones never wait fo
 
 from time import perf_counter
 
-from gpuferryd.core.transfers.pools import STALL_SECONDS, Flow, Pool
+from gpuferryd.core.transfers.pools import SHARING_SECONDS, STALL_SECONDS, Flow, Pool
 from gpuferryd.core.transfers.transfer import Transfer
 
 #: A long window is as large as so many short ones.
 SHORT_PER_LONG = 8
-# Flows that have asked within this time count as sharing a rail.
-_SHARING_SECONDS = 0.05
 
 
 class _LongTurns(Pool[bool]):
@@ -42,11 +40,11 @@ class Turns(Pool[bool]):
         self._noted_at = self._unequal_until = 0.0
 
     def note(self, flow: Flow) -> None:
-        """A flow wants the rail."""
+        """A flow wants the rail. Unlike for a pool's reserve, priorities count as rivals too."""
         last, now = self._last_flow or flow, perf_counter()
         unequal = last.share is not flow.share or last.weight != flow.weight
-        if unequal and (self.lent or now < self._noted_at + _SHARING_SECONDS):
-            self._unequal_until = now + _SHARING_SECONDS
+        if unequal and (self.lent or now < self._noted_at + SHARING_SECONDS):
+            self._unequal_until = now + SHARING_SECONDS
         self._last_flow, self._noted_at = flow, now
 
     @property
