@@ -227,6 +227,9 @@ class Settings(BaseSettings):
     rdma_min_piece: Size = _count(
         16 << 10, "Pieces that are smaller on average are gathered, not posted one by one."
     )
+    rdma_standing_bytes: Size = _count(
+        128 * MIB, "Buffers for the first windows of all peers' prepared puts.", least=0
+    )
     rdma_processing_hint: int | None = Field(
         None, ge=0, le=3, description="A PCIe TLP hint for dma-bufs. Needs rdma-core 60."
     )
