@@ -639,6 +639,8 @@ class Offer(google.protobuf.message.Message):
     WANTS_STANDING_FIELD_NUMBER: builtins.int
     PREPARED_FIELD_NUMBER: builtins.int
     STANDING_FIELD_NUMBER: builtins.int
+    CLOCK_FIELD_NUMBER: builtins.int
+    EARLY_GRANTS_FIELD_NUMBER: builtins.int
     put: builtins.bool
     """Whether bytes go to the owner."""
     nbytes: builtins.int
@@ -683,6 +685,12 @@ class Offer(google.protobuf.message.Message):
     """The put is being written to the start of the Standing on this channel, with the offer's id as
     its serial. If that channel has been closed, the owner grants the put as any other.
     """
+    clock: builtins.float
+    """With `prepared` and `wants_standing`: the dialer's clock, in seconds. A dialer that gives it takes
+    a Standing that is shorter than its put, or that has `good_until`.
+    """
+    early_grants: builtins.bool
+    """With a get, if an acceptance has had `takes_early_grants`: grants may come before CUE_ACCEPT."""
     @property
     def steps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Step]:
         """The owner's side."""
@@ -728,9 +736,14 @@ class Offer(google.protobuf.message.Message):
         wants_standing: builtins.int = ...,
         prepared: builtins.bool = ...,
         standing: builtins.int = ...,
+        clock: builtins.float | None = ...,
+        early_grants: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_notify", b"_notify", "expected", b"expected", "grant", b"grant", "indexed", b"indexed", "notify", b"notify"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_notify", b"_notify", "client", b"client", "direct", b"direct", "eager", b"eager", "expected", b"expected", "grant", b"grant", "held", b"held", "indexed", b"indexed", "label", b"label", "nbytes", b"nbytes", "notify", b"notify", "offset", b"offset", "part", b"part", "plan", b"plan", "prepared", b"prepared", "priority", b"priority", "put", b"put", "staged", b"staged", "standing", b"standing", "steps", b"steps", "tenant", b"tenant", "token", b"token", "transport", b"transport", "wants_standing", b"wants_standing"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_clock", b"_clock", "_notify", b"_notify", "clock", b"clock", "expected", b"expected", "grant", b"grant", "indexed", b"indexed", "notify", b"notify"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_clock", b"_clock", "_notify", b"_notify", "client", b"client", "clock", b"clock", "direct", b"direct", "eager", b"eager", "early_grants", b"early_grants", "expected", b"expected", "grant", b"grant", "held", b"held", "indexed", b"indexed", "label", b"label", "nbytes", b"nbytes", "notify", b"notify", "offset", b"offset", "part", b"part", "plan", b"plan", "prepared", b"prepared", "priority", b"priority", "put", b"put", "staged", b"staged", "standing", b"standing", "steps", b"steps", "tenant", b"tenant", "token", b"token", "transport", b"transport", "wants_standing", b"wants_standing"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_clock", b"_clock"]) -> typing.Literal["clock"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_notify", b"_notify"]) -> typing.Literal["notify"] | None: ...
 
 global___Offer = Offer
@@ -789,15 +802,18 @@ class Standing(google.protobuf.message.Message):
     GRANT_FIELD_NUMBER: builtins.int
     BUFFERED_FIELD_NUMBER: builtins.int
     NOTIFY_BYTES_FIELD_NUMBER: builtins.int
+    GOOD_UNTIL_FIELD_NUMBER: builtins.int
     purpose: builtins.int
     """As in Offer.wants_standing."""
     buffered: builtins.bool
-    """It is a buffer, for any put that fits. Otherwise it is the side of a prepared put."""
+    """It is a buffer, so each put is checked on arrival. Otherwise it is the side of a prepared put."""
     notify_bytes: builtins.int
     """For such a side: the longest notification that a put may have. Left out: none."""
+    good_until: builtins.float
+    """For such a side: no put may start to use it after this time on Offer.clock, since a token expires."""
     @property
     def grant(self) -> global___Grant:
-        """It begins at 0, and has no serial."""
+        """It begins at 0, and has no serial. The owner grants the rest of a longer put as usual."""
 
     def __init__(
         self,
@@ -806,9 +822,13 @@ class Standing(google.protobuf.message.Message):
         grant: global___Grant | None = ...,
         buffered: builtins.bool = ...,
         notify_bytes: builtins.int | None = ...,
+        good_until: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_notify_bytes", b"_notify_bytes", "grant", b"grant", "notify_bytes", b"notify_bytes"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_notify_bytes", b"_notify_bytes", "buffered", b"buffered", "grant", b"grant", "notify_bytes", b"notify_bytes", "purpose", b"purpose"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_good_until", b"_good_until", "_notify_bytes", b"_notify_bytes", "good_until", b"good_until", "grant", b"grant", "notify_bytes", b"notify_bytes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_good_until", b"_good_until", "_notify_bytes", b"_notify_bytes", "buffered", b"buffered", "good_until", b"good_until", "grant", b"grant", "notify_bytes", b"notify_bytes", "purpose", b"purpose"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_good_until", b"_good_until"]) -> typing.Literal["good_until"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_notify_bytes", b"_notify_bytes"]) -> typing.Literal["notify_bytes"] | None: ...
 
 global___Standing = Standing
@@ -909,6 +929,7 @@ class PeerMessage(google.protobuf.message.Message):
     DISTANCES_FIELD_NUMBER: builtins.int
     SERVED_FIELD_NUMBER: builtins.int
     STAGED_FIELD_NUMBER: builtins.int
+    TAKES_EARLY_GRANTS_FIELD_NUMBER: builtins.int
     id: builtins.int
     """The dialer's number for the transfer. Its upper half is random for each link, so that it can
     name the transfer in both nodes' listings.
@@ -934,6 +955,8 @@ class PeerMessage(google.protobuf.message.Message):
     """Likewise: the sender's bytes come from a client's thread, which may stall. Grant sparingly."""
     staged: builtins.bool
     """Likewise: by RDMA the sender's bytes pass through its buffers, so short windows suit it."""
+    takes_early_grants: builtins.bool
+    """With a get's acceptance: the owner takes offers with `early_grants`."""
     @property
     def offer(self) -> global___Offer:
         """From the dialer."""
@@ -981,9 +1004,10 @@ class PeerMessage(google.protobuf.message.Message):
         distances: builtins.bytes = ...,
         served: builtins.bool = ...,
         staged: builtins.bool = ...,
+        takes_early_grants: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["broken", b"broken", "content", b"content", "cue", b"cue", "forget", b"forget", "grant", b"grant", "lease", b"lease", "leaving", b"leaving", "offer", b"offer", "pairing", b"pairing", "standing", b"standing", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["broken", b"broken", "content", b"content", "cue", b"cue", "distances", b"distances", "failure", b"failure", "forget", b"forget", "grant", b"grant", "id", b"id", "lease", b"lease", "leaving", b"leaving", "offer", b"offer", "pairing", b"pairing", "segments", b"segments", "served", b"served", "staged", b"staged", "standing", b"standing", "verdict", b"verdict"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["broken", b"broken", "content", b"content", "cue", b"cue", "distances", b"distances", "failure", b"failure", "forget", b"forget", "grant", b"grant", "id", b"id", "lease", b"lease", "leaving", b"leaving", "offer", b"offer", "pairing", b"pairing", "segments", b"segments", "served", b"served", "staged", b"staged", "standing", b"standing", "takes_early_grants", b"takes_early_grants", "verdict", b"verdict"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["content", b"content"]) -> typing.Literal["offer", "grant", "cue", "verdict", "broken", "pairing", "forget", "leaving", "lease", "standing"] | None: ...
 
 global___PeerMessage = PeerMessage
