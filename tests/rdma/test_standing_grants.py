@@ -144,7 +144,7 @@ def test_no_prepared_put_lands_after_expiry_even_if_the_target_stands_still(pair
     with pytest.raises(gpuferry.AccessDenied):
         transfer.wait()
     assert not world.destination.read().any()
-    assert any(unasked) == (count == 2)  # A small one still has a buffer.
+    assert any(unasked)
 
 
 @pytest.mark.parametrize("device", ["cuda:0"])
@@ -173,7 +173,13 @@ def test_a_prepared_put_whose_notification_is_refused_touches_nothing(pair, worl
 def test_a_lease_counts_each_prepared_put_before_it_lands(pair, world):
     lease = world.owned[WRITES].lease(write=True, transfers=6)
     prepared = world.ferry.prepare_put(world.mine[READS], world.ferry.open(lease.token))
-    assert not any(writes_unasked(pair, prepared.start) for _ in range(6))
+    for _ in range(6):
+        clear(world.destination)
+        with partition(pair):
+            transfer = prepared.start()
+            time.sleep(0.05)
+            assert not world.destination.read().any()
+        transfer.wait(10)
     lease.wait(5)
 
 

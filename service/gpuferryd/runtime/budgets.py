@@ -34,6 +34,10 @@ class Budget:
         if self._parent:
             self._parent.give(amount)
 
+    @property
+    def left(self) -> int:
+        return self._limit - self.used
+
     def tightest(self) -> tuple[str, int]:
         """The name and the limit of this budget or its parent, whichever is lower."""
         least = self._parent if self._parent and self._parent._limit < self._limit else self

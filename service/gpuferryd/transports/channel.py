@@ -17,9 +17,11 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from gpuferry.v1 import peer_pb2 as pb
+from gpuferryd.core.memory.device import Device
 from gpuferryd.core.planning.plan import Piece, ScatterList, TransferSide
 from gpuferryd.core.transfers.pools import Pool, StallTracker
 from gpuferryd.core.transfers.transfer import Route, Transfer
+from gpuferryd.runtime.budgets import Budget
 from gpuferryd.transports.records import Ciphers
 
 #: How long dialling and handshakes may take, unless peer_timeout is shorter.
@@ -37,6 +39,12 @@ class Addressing(NamedTuple):
     route: Route
     #: Whatever the fabric needs to name that memory.
     keys: Any = None
+
+
+def on_device(side: TransferSide, device: Device) -> TransferSide:
+    """A side with one device's mappings only, for the windows that lie on that device."""
+    mappings = [it for it in side.mappings if it.device is device]
+    return TransferSide(side.layout, [(0, device)], mappings)
 
 
 class Channel(Protocol):
@@ -195,12 +203,19 @@ class StandingChannel(ABC):
     on_closed: Callable[[], None]
 
     @abstractmethod
-    async def grant(self, holder: Transfer, side: TransferSide, grant: pb.Grant) -> bool:
-        """Complete a grant of a side, unless it cannot reach that, and await the first write."""
+    async def route_to(self, holder: Transfer, side: TransferSide) -> Route:
+        """It is staged if the channel cannot reach that side."""
 
     @abstractmethod
-    def follow(self, transfer: Transfer, serial: int, moved: Moved) -> None:
-        """The sender says that it has made a write with this serial."""
+    async def grant(self, holder: Transfer, side: TransferSide, grant: pb.Grant) -> bool:
+        """Complete a grant of the start of a side, unless it cannot reach that, and await a write.
+
+        It may lower the grant's `end`.
+        """
+
+    @abstractmethod
+    def follow(self, transfer: Transfer, nbytes: int, moved: Moved) -> None:
+        """The sender says that it writes so many bytes, with the transfer's number as serial."""
 
     @abstractmethod
     def renew(self) -> None:
@@ -223,6 +238,12 @@ class OneWindowChannels(ABC):
     #: Its fabric's, and the size of the largest such transfer.
     name: str
     largest: int
+    #: For the buffers of standing grants to prepared puts. All links share it.
+    standing_bytes: Budget
+
+    @abstractmethod
+    def distances(self, side: TransferSide) -> bytes:
+        """As in `PeerMessage`."""
 
     @abstractmethod
     def introduce(self, transfer: Transfer, side: TransferSide, receiving: bool) -> bytes | None:

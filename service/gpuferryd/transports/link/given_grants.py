@@ -1,174 +1,210 @@
-"""The standing grants that a target has given: room into which a peer may put without asking.
-
-A grant for small puts is a buffer, so each put is still checked before it touches its destination.
-A grant for a prepared put is the destination itself. All that could refuse that put is checked in
-advance, and the grant uses its tokens as a running transfer does, so revoking one fences it.
-"""
+"""Decide which standing grants a target gives on one link, and make them."""
 
 from contextlib import suppress
 
-from gpuferry._shared.pieces import MEMORY
-from gpuferry.errors import Error
+from gpuferry.errors import Error, LimitExceeded
 from gpuferry.v1 import peer_pb2 as pb
-from gpuferryd.core.memory.device import INLINE_BYTES, Mapping
+from gpuferryd.config.settings import MIB
+from gpuferryd.core.memory.device import INLINE_BYTES, Gpu, Mapping
+from gpuferryd.core.planning.indexed import IndexedSide
 from gpuferryd.core.planning.plan import Piece, TransferSide
-from gpuferryd.core.transfers.transfer import UNREPORTED, Transfer
-from gpuferryd.transports.channel import MOST_STANDING, OneWindowChannels, StandingChannel
+from gpuferryd.core.transfers.transfer import UNREPORTED, Route, Transfer
+from gpuferryd.transports.channel import MOST_STANDING, OneWindowChannels, on_device
 from gpuferryd.transports.link.link import Link
-from gpuferryd.transports.staging.eager import Payload
+from gpuferryd.transports.link.standing_grant import StandingGrant
+from gpuferryd.transports.link.window_buffers import gathered
 from gpuferryd.transports.staging.numa import NodeBuffer
 from gpuferryd.transports.staging.windows import Staging
 
-_MOST_BUFFERS = 16
-
-
-class StandingGrant:
-    """Owns a channel, and a buffer or its use of some tokens, until it is closed and not in use."""
-
-    channel: StandingChannel
-
-    def __init__(self, given: "GivenGrants", like: Transfer, side: TransferSide | None) -> None:
-        """With no `side`, it is of a buffer."""
-        self._given, self.side, self.berth = given, side, 0
-        #: What revoking and closing stop, and wait for.
-        self.holder = holder = Transfer({like.priority: like.flow()})
-        holder.priority, holder.direct = like.priority, like.direct
-        self.buffer: Mapping | None = None
-        #: By a transfer, or by whoever is making it.
-        self.in_use, self.closed = True, False
-        #: Stands in the owner's mailbox for the next put's notification.
-        self._reserved: bytes | None = None
-        if side:
-            holder.use(like.accesses)
-            holder.notification = like.notification
-        # Deferred, since whoever stops it may be going through the set that its end changes.
-        holder.on_stop = lambda _: given.link.poller.defer(self.close)
-
-    def payload(self, size: int) -> Payload:
-        assert self.buffer is not None
-        payload = Payload(MEMORY[self.buffer.address : self.buffer.address + size])
-        payload.lie_in(self.buffer, lambda: None)
-        return payload
-
-    def claim(self) -> None:
-        self.in_use = True
-        self._unreserve()
-
-    def _unreserve(self) -> None:
-        if self._reserved is not None:
-            access = self.holder.accesses[0]
-            access.mailbox.release(access, self._reserved)
-            self._reserved = None
-
-    def _reserve(self) -> None:
-        if (notification := self.holder.notification) is not None:
-            access = self.holder.accesses[0]
-            access.mailbox.reserve(access, notification)
-            self._reserved = notification
-            # It must not take the last room from notifications that are really sent.
-            access.mailbox.reserve(access, notification)
-            access.mailbox.release(access, notification)
-
-    def stand_again(self) -> bool:
-        """Its user has succeeded. Call this before the peer hears so. False if it has closed."""
-        self.in_use = False
-        if not (self.closed or self.holder.failure or (self.side and self.channel.is_contended())):
-            with suppress(Error):
-                self._reserve()
-                self.channel.renew()
-                return True
-        self.close()
-        return False
-
-    def give_up(self) -> None:
-        """Its user no longer touches it, and has not succeeded by it."""
-        self.in_use = False
-        self.close()
-
-    def close(self) -> None:
-        self.closed, given = True, self._given
-        given.by_berth.pop(self.berth, None)
-        if hasattr(self, "channel"):
-            self.channel.close()
-        if not self.in_use and self in given.all:
-            given.all.remove(self)
-            self._unreserve()
-            self.holder.on_stop = None
-            for gpu in self.side.gpus if self.side else ():
-                with suppress(Error):  # Or a write whose offer never came could surface later.
-                    gpu.flush_remote_writes()
-            self.holder.release(UNREPORTED)
-            if self.buffer:
-                given.link.poller.spawn(self._free(self.buffer))
-
-    async def _free(self, buffer: Mapping) -> None:
-        while buffer.releases:
-            await buffer.releases.popitem()[1]()
-        await self._given.link.poller.in_thread(buffer.undo.close)
+_MOST_SMALL_BUFFERS = 16
+# A first window that passes through a buffer at either end, as the later ones will. A 400 Gb/s NIC
+# takes 84 us for it, which is about as long as their grants take.
+_BUFFERED_BYTES = 4 * MIB
+# One that is copied once more than the later ones. That must take less than the round trip that it
+# saves. So it has no more pieces than a GPU copies with no kernel, which may wait for a time slice.
+_COPIED_BYTES, _COPIED_PIECES = MIB, 4
+# A GPU's smaller allocations share a page with others, and a NIC is given whole pages.
+_GPU_PAGE = 2 * MIB
+_SMALL = "a small put goes through a buffer that was granted in advance"
+_CHECKED_FIRST = "its first window waits in a buffer until the put has been counted and checked"
 
 
 class GivenGrants:
     """Those of one link. Each ends with its channel, at the latest when the link does."""
 
     def __init__(self, link: Link, staging: Staging) -> None:
-        self.link, self._staging = link, staging
-        self.all: set[StandingGrant] = set()
-        self.by_berth: dict[int, StandingGrant] = {}
+        self._link, self._staging = link, staging
+        self._all: set[StandingGrant] = set()
+        self._by_berth: dict[int, StandingGrant] = {}
+        #: This link's part of `standing_bytes`.
+        self._buffered = 0
 
     def claim(self, berth: int) -> StandingGrant | None:
         """For the offer that names it. None if it has been closed meanwhile."""
-        if (found := self.by_berth.get(berth)) and not found.in_use:
+        if (found := self._by_berth.get(berth)) and not found.in_use:
             found.claim()
             return found
         return None
 
+    def _forget(self, grant: StandingGrant) -> None:
+        self._all.remove(grant)
+        self._by_berth.pop(grant.berth, None)
+
     def consider(self, transfer: Transfer, side: TransferSide, message: pb.PeerMessage) -> None:
-        """A put whose offer has asked for one has passed its checks."""
-        if not (channels := self.link.one_window) or len(self.all) >= MOST_STANDING:
+        """A put whose offer has asked for one has passed its checks, and has not been stopped."""
+        link, offer = self._link, message.offer
+        if not (channels := link.one_window) or len(self._all) >= MOST_STANDING or not side.nbytes:
             return
-        # A lease must count each transfer before a byte of it moves. And a NIC would go on taking
-        # writes after a token's expiry for as long as this daemon is late with its timer.
-        expires = any(access.expires for access in transfer.accesses)
-        repeats = message.offer.prepared and not (transfer.leases or expires)
-        if not (ours := (repeats and channels.introduce(transfer, side, True)) or b""):
-            buffers = sum(not grant.side for grant in self.all)
-            if side.nbytes > INLINE_BYTES or transfer.direct or buffers >= _MOST_BUFFERS:
+        may_land = offer.prepared and _can_be_checked_in_advance(transfer, side, offer)
+        if may_land and channels.introduce(transfer, side, True):
+            is_small = False
+        else:
+            has_room = sum(not it.side for it in self._all) < _MOST_SMALL_BUFFERS
+            is_small = side.nbytes <= INLINE_BYTES and has_room and not transfer.direct
+            if not (is_small or (offer.prepared and offer.HasField("clock"))):
                 return
-        self.all.add(grant := StandingGrant(self, transfer, side if ours else None))
-        distances, purpose = (ours, message.distances), message.offer.wants_standing
-        self.link.poller.spawn(self._make(grant, channels, distances, side, purpose))
+            # Its other devices may yet have it refused, after the first had been written.
+            if transfer.direct and not (may_land and side.device):
+                return
+        own = None if is_small else side
+        self._all.add(
+            grant := StandingGrant(link.poller, self._staging, transfer, own, self._forget)
+        )
+        link.poller.spawn(
+            self._make(grant, channels, side, message, offer.wants_standing, may_land)
+        )
 
     async def _make(
         self,
         grant: StandingGrant,
         channels: OneWindowChannels,
-        distances: tuple[bytes, bytes],
-        like: TransferSide,
+        side: TransferSide,
+        asked: pb.PeerMessage,
         purpose: int,
+        may_land: bool,
     ) -> None:
-        message, holder, link = pb.PeerMessage(), grant.holder, self.link
+        message, holder = pb.PeerMessage(), grant.holder
         standing, made = message.standing, False
+        room: TransferSide | None
+        first = side if side.device else on_device(side, side.devices[0][1])
+        theirs = asked.segments[0].distances if asked.segments else asked.distances
         try:
-            if channel := await channels.stand(holder, *distances):
+            ours = channels.distances(first) if grant.side else b""
+            if channel := await channels.stand(holder, ours, theirs):
                 grant.channel, channel.on_closed = channel, grant.close
-                side = grant.side or await self._new_buffer(grant, like)
-                made = await channel.grant(holder, side, standing.grant)
+                if not grant.side:
+                    room = await self._small_buffer(grant, channels, side)
+                else:
+                    grant.end = side.device_at(0, _longest(channels, asked))[1]
+                    room = await self._first_window(grant, channels, first, asked, may_land)
+                standing.grant.end = grant.end
+                made = room is not None and await channel.grant(holder, room, standing.grant)
         except Error:
             pass  # Its puts go on as they have done.
         finally:
             if not made:
                 grant.give_up()
         if made and grant.stand_again():
-            standing.purpose, standing.buffered = purpose, not grant.side
-            if holder.notification is not None:
-                standing.notify_bytes = len(holder.notification)
-            grant.berth = standing.grant.berth
-            self.by_berth[grant.berth] = grant
-            link.send(message)
+            grant.end, grant.berth = standing.grant.end, standing.grant.berth
+            self._by_berth[grant.berth], standing.purpose = grant, purpose
+            _state_terms(standing, grant, asked.offer, self._link.poller.loop.time())
+            self._link.send(message)
 
-    async def _new_buffer(self, grant: StandingGrant, like: TransferSide) -> Piece:
-        where = self.link.poller, self._staging.host, INLINE_BYTES, grant.channel.numa_node
-        grant.buffer = buffer = await NodeBuffer(*where).mapping()
+    async def _small_buffer(
+        self, grant: StandingGrant, channels: OneWindowChannels, like: TransferSide
+    ) -> Piece:
+        grant.end, grant.route = INLINE_BYTES, Route(channels.name, "eager", True, _SMALL)
+        return await self._host_buffer(grant, like)
+
+    async def _first_window(
+        self,
+        grant: StandingGrant,
+        channels: OneWindowChannels,
+        side: TransferSide,
+        asked: pb.PeerMessage,
+        may_land: bool,
+    ) -> TransferSide | None:
+        """Find its memory, and settle the grant's route and end. The `side` is on one device."""
+        holder, device = grant.holder, side.device
+        grant.route = route = await grant.channel.route_to(holder, side)
+        if may_land and not route.staged:
+            return side
+        if holder.direct or not asked.offer.HasField("clock") or grant.channel.is_contended():
+            return None
+        grant.end = min(grant.end, _COPIED_BYTES if side.unaddressable else _BUFFERED_BYTES)
+        if not route.staged:
+            grant.route = Route(channels.name, "eager", True, _CHECKED_FIRST)
+            end = side.window_end(0, _COPIED_PIECES) if side.gpus else grant.end
+            grant.end = min(grant.end, end, _COPIED_BYTES)
+        gpu = device if isinstance(device, Gpu) and "small_pieces" in route.causes else None
+        self._charge(grant, channels, size := grant.end + -grant.end % (_GPU_PAGE if gpu else 1))
+        buffer = await self._gpu_buffer(grant, gpu, size) if gpu else None
+        buffer = buffer or await self._host_buffer(grant, side)
+        if not may_land:  # A lease would take the holder for one of its running transfers.
+            holder.release(UNREPORTED)
+        return buffer
+
+    def _charge(self, grant: StandingGrant, channels: OneWindowChannels, size: int) -> None:
+        """A link may have as much as it leaves free, so whoever comes later finds room too."""
+        budget = channels.standing_bytes
+        if self._buffered + size > budget.left - size:
+            raise LimitExceeded("this link has its share of the buffers for standing grants")
+        grant.charges.enter_context(budget.held(size))
+        grant.charges.callback(self._count_buffered, -size)
+        self._count_buffered(size)
+
+    def _count_buffered(self, size: int) -> None:
+        self._buffered += size
+
+    @staticmethod
+    async def _gpu_buffer(grant: StandingGrant, gpu: Gpu, size: int) -> Piece | None:
+        """None if there is no room for one, or the channel cannot reach it."""
+        with suppress(LimitExceeded):
+            piece = _own(grant, await gpu.allocate(size))
+            if not (route := await grant.channel.route_to(grant.holder, piece)).staged:
+                grant.route = gathered(grant.route, route)
+                return piece
+            grant.route = grant.route.joined(route)
+            await grant.free_buffer()
+        return None
+
+    async def _host_buffer(self, grant: StandingGrant, like: TransferSide) -> Piece:
+        where = self._link.poller, self._staging.host, grant.end, grant.channel.numa_node
+        piece = _own(grant, await NodeBuffer(*where).mapping())
         for gpu in like.gpus:
-            await gpu.admit(buffer)
-        return Piece(buffer, buffer.address, buffer.size)
+            await gpu.admit(piece.mapping)
+        return piece
+
+
+def _own(grant: StandingGrant, buffer: Mapping) -> Piece:
+    grant.buffer = buffer
+    return Piece(buffer, buffer.address, grant.end)
+
+
+def _can_be_checked_in_advance(transfer: Transfer, side: TransferSide, offer: pb.Offer) -> bool:
+    """Whether nothing would be left that could refuse the next put like this one."""
+    if transfer.leases:  # Another holder's transfer may take a lease's last count at any time.
+        return False
+    if offer.HasField("indexed") and not isinstance(side, IndexedSide):
+        return False  # It is planned anew each time, for which there may be no room.
+    return offer.HasField("clock") or not any(access.expires for access in transfer.accesses)
+
+
+def _longest(channels: OneWindowChannels, asked: pb.PeerMessage) -> int:
+    """How far a first window may go, for all that the sender has said."""
+    end = min(asked.offer.nbytes, channels.largest)
+    if len(asked.segments) > 1:
+        end = min(end, asked.segments[1].begin or end)
+    return min(end, _BUFFERED_BYTES) if asked.staged or asked.served else end
+
+
+def _state_terms(standing: pb.Standing, grant: StandingGrant, offer: pb.Offer, now: float) -> None:
+    standing.buffered, holder = not grant.is_destination, grant.holder
+    if standing.buffered:
+        return
+    if holder.notification is not None:
+        standing.notify_bytes = len(holder.notification)
+    # Our timer fences it at expiry, but may be late. So the sender stops by itself: early by the
+    # time since its offer, and by more than two clocks drift apart.
+    if expires := [access.expires for access in holder.accesses if access.expires]:
+        standing.good_until = offer.clock + 0.999 * (min(expires) - now)

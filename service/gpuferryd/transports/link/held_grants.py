@@ -1,20 +1,43 @@
 """What an initiator knows in advance, so that its transfers need not wait for a grant.
 
-For a put that is a standing grant: a channel and memory that it may write to again and again. For a
-get it is which NICs suit the other side, so that its own grant can go with the offer.
+For a put that is a standing grant: a channel and memory that it may write its first window to,
+again and again. For a get it is how the other side has introduced itself before, so that its own
+grants can go with the offer.
 """
 
+import struct
 from collections.abc import Hashable
 
 from gpuferry.v1 import peer_pb2 as pb
+from gpuferryd.core.memory.device import INLINE_BYTES
+from gpuferryd.core.planning.plan import RemotePlan
+from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.poller import Poller
 from gpuferryd.transports.channel import MOST_STANDING, OneWindowChannels
 
 #: A grant that has not been used for this long is closed within as long again.
 IDLE_SECONDS = 15.0
-_MOST_KNOWN = 4096
+_MOST_KNOWN, _LONGEST_ACCEPTANCE = 4096, 4096
 # So many puts in a row must lack a grant before a declined one is asked for again.
 _MISSES_BETWEEN_ASKS = 16
+# Small puts from one device that may be under way at once with no grant of their own.
+_BUFFERS_EACH = 4
+
+
+def shortened(grant: pb.Grant, end: int) -> pb.Grant:
+    """A copy that ends there at the latest, since a channel must fill all that it is granted."""
+    copy = pb.Grant()
+    copy.CopyFrom(grant)
+    if end < grant.end:
+        sizes, copy.end = list[int](), end
+        for (size,) in struct.iter_unpack("<I", grant.sizes[: len(grant.sizes) & ~3]):
+            sizes.append(min(size, end))
+            if not (end := end - sizes[-1]):
+                break
+        count = len(sizes)
+        copy.addresses, copy.keys = grant.addresses[: 8 * count], grant.keys[: 4 * count]
+        copy.sizes = struct.pack(f"<{count}I", *sizes)
+    return copy
 
 
 class _Purpose:
@@ -38,6 +61,19 @@ class HeldGrants:
         self._count, self._sweeping = 0, False
         #: By the other side of a get: its `PeerMessage.distances`.
         self.distances: dict[Hashable, bytes] = {}
+        #: Likewise: its last acceptance, if its owner takes grants before the next.
+        self.acceptances: dict[Hashable, pb.PeerMessage] = {}
+
+    def note_acceptance(self, key: Hashable, message: pb.PeerMessage) -> None:
+        if len(self.acceptances) >= _MOST_KNOWN:
+            self.acceptances.clear()
+        if message.takes_early_grants:
+            self.acceptances[key] = kept = pb.PeerMessage()
+            kept.cue, kept.served, kept.staged = message.cue, message.served, message.staged
+            kept.distances = message.distances[:256]
+            # Without them, the first windows of a side on several devices may take a farther rail.
+            if message.ByteSize() <= _LONGEST_ACCEPTANCE:
+                kept.segments.extend(message.segments)
 
     def note_distances(self, key: Hashable, distances: bytes) -> None:
         if len(self.distances) >= _MOST_KNOWN:
@@ -47,8 +83,43 @@ class HeldGrants:
         else:
             self.distances.pop(key, None)
 
-    def take(self, key: Hashable, most: int, offer: pb.Offer) -> pb.Standing | None:
-        """A free grant. If there is none, the offer may ask for one, up to `most` for this key."""
+    def take(
+        self, transfer: Transfer, plan: RemotePlan, ours: bytes, offer: pb.Offer
+    ) -> pb.Standing | None:
+        """A free grant that suits a put, whose side has the distances `ours`.
+
+        If there is none, the offer may ask for one. The caller must `add` or `close` the result.
+        """
+        if plan.number:
+            standing = self._take_free(plan.number, 1, offer)
+            offer.prepared = True
+            if offer.wants_standing:
+                offer.clock = self._loop.time()
+        elif transfer.direct or transfer.nbytes > INLINE_BYTES:
+            return None
+        else:
+            standing = self._take_free(ours, _BUFFERS_EACH, offer)
+        if not standing:
+            return None
+        if standing.buffered:
+            suits = not transfer.direct
+        else:  # The target must have nothing left to check that could refuse this put.
+            notification, suits = transfer.notification, not (offer.steps or plan.is_unopened)
+            has_room = notification is None or (
+                standing.HasField("notify_bytes") and len(notification) <= standing.notify_bytes
+            )
+            if not (has_room and self.is_still_good(standing)):
+                self.close(standing)  # The next will have room for a notification like this.
+                return None
+        if not suits:
+            self.add(standing)
+        return standing if suits else None
+
+    def is_still_good(self, standing: pb.Standing) -> bool:
+        return not standing.HasField("good_until") or self._loop.time() < standing.good_until
+
+    def _take_free(self, key: Hashable, most: int, offer: pb.Offer) -> pb.Standing | None:
+        """The offer may ask for up to `most` for this key."""
         if not (purpose := self._by_key.get(key)):
             if len(self._by_key) >= _MOST_KNOWN:
                 return None

@@ -7,14 +7,16 @@ from contextlib import suppress
 from gpuferry import errors
 from gpuferry.errors import Error, Unavailable
 from gpuferry.v1 import peer_pb2 as pb
+from gpuferryd.core.memory.device import INLINE_BYTES
 from gpuferryd.core.memory.tokens import owner_of, region_key
 from gpuferryd.core.planning.plan import RemotePlan
 from gpuferryd.core.transfers.transfer import Route, Transfer
 from gpuferryd.runtime.failures import as_error
+from gpuferryd.transports.link.held_grants import HeldGrants, shortened
 from gpuferryd.transports.link.link import GRACE_SECONDS, Link
 from gpuferryd.transports.link.pipeline import Pipeline
 from gpuferryd.transports.link.target import LONGEST_REASON
-from gpuferryd.transports.staging.eager import Payload
+from gpuferryd.transports.staging.eager import NO_PAYLOAD, Payload
 from gpuferryd.transports.staging.windows import Staging
 
 
@@ -25,6 +27,11 @@ def other_side(plan: RemotePlan) -> Hashable:
 
 class WindowedInitiator:
     """One run of one plan. It is among its link's exchanges for the length of `run`."""
+
+    #: What a put writes its first window to.
+    _standing: pb.Standing | None = None
+    #: An earlier get's acceptance, by which this one grants without waiting for its own.
+    _known: pb.PeerMessage | None = None
 
     def __init__(
         self, link: Link, staging: Staging, transfer: Transfer, plan: RemotePlan, number: int
@@ -84,7 +91,7 @@ class WindowedInitiator:
         link, transfer, pipeline = self._link, self._transfer, self._pipeline
         try:
             if offer:
-                link.send(pipeline.with_our_side(offer))
+                self._offer(pipeline.with_our_side(offer))
             if await self._must_withdraw():
                 await self._abort()
                 return False
@@ -100,7 +107,10 @@ class WindowedInitiator:
         all_bytes_moved = self._awaiting_verdict and (
             not self._plan.putting or pipeline.pushed >= transfer.nbytes
         )
-        if verdict is None or verdict.HasField("error") or not all_bytes_moved:
+        has_failed = verdict is None or verdict.HasField("error") or not all_bytes_moved
+        if self._standing and (held := link.standing):
+            (held.close if has_failed else held.add)(self._standing)
+        if has_failed:
             transfer.route = pipeline.route()
             failure = transfer.failure or Unavailable(f"peer {link.name}: it committed too early")
             raise (
@@ -110,6 +120,37 @@ class WindowedInitiator:
             )
         transfer.route = pipeline.route(verdict)
         return True
+
+    def _offer(self, message: pb.PeerMessage) -> None:
+        link, transfer, plan, offer = self._link, self._transfer, self._plan, message.offer
+        if held := self._held():
+            if plan.putting:
+                self._standing = held.take(transfer, plan, message.distances, offer)
+                offer.standing = self._standing.grant.berth if self._standing else 0
+            else:
+                self._known = held.acceptances.get(other_side(plan))
+                offer.early_grants = self._known is not None
+        if offer.early_grants and not offer.held:
+            link.send_soon(message)  # In one write with the first grant.
+        else:
+            link.send(message)
+
+    def _held(self) -> HeldGrants | None:
+        """If this is a transfer that may do without a round trip."""
+        channels, transfer = self._link.one_window, self._transfer
+        if not (channels and transfer.nbytes and transfer.transport in ("", channels.name)):
+            return None
+        return self._link.standing if self._plan.number or transfer.nbytes <= INLINE_BYTES else None
+
+    def _write_ahead(self) -> None:
+        if not ((standing := self._standing) and (held := self._link.standing)):
+            return
+        if not held.is_still_good(standing):  # The target will then grant that window anew.
+            held.close(standing)
+            return
+        grant = shortened(standing.grant, self._transfer.nbytes)
+        grant.serial = self._number
+        self.hear("grant", pb.PeerMessage(grant=grant), NO_PAYLOAD)
 
     async def _must_withdraw(self) -> bool:
         """Wait for its turn, unless the link ends first.
@@ -136,8 +177,10 @@ class WindowedInitiator:
             link.cue(self._number, pb.CUE_GO)
         if putting:
             self._pipeline.sending = True
+            self._write_ahead()
         elif not self._awaiting_verdict:
-            accepted = await transfer.unless_stopped(self._accepted)
+            known = None if self._accepted.done() else self._known
+            accepted = known or await transfer.unless_stopped(self._accepted)
             await self._pipeline.receive(accepted)
             link.cue(self._number, pb.CUE_COMMIT)
         self._awaiting_verdict = True
@@ -158,6 +201,10 @@ class WindowedInitiator:
                 self._transfer.stop(errors.decode(message.verdict.error))
         elif message.cue in (pb.CUE_ACCEPT, pb.CUE_ACCEPT_STAGED) and not self._accepted.done():
             self._accepted.set_result(message)
+            if self._known:
+                self._pipeline.learn(message)
+            if held := self._held():
+                held.note_acceptance(other_side(self._plan), message)
 
     def lose(self, error: Error) -> None:
         if not self._verdict.done():

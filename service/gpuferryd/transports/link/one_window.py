@@ -5,15 +5,13 @@ tasks and a pipeline take. So this is a fast path, on callbacks. It speaks the p
 and at anything unusual either end fences its window and goes on in a pipeline.
 """
 
-from collections.abc import Hashable
-
 from gpuferry import errors
 from gpuferry.errors import Error
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.core.memory.device import INLINE_BYTES
 from gpuferryd.core.memory.tokens import region_key
 from gpuferryd.core.planning.plan import RemotePlan, TransferSide
-from gpuferryd.core.transfers.transfer import Outcome, Route, Transfer
+from gpuferryd.core.transfers.transfer import Outcome, Transfer
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.transports.channel import OneWindowChannels, Window
 from gpuferryd.transports.link.given_grants import GivenGrants
@@ -24,10 +22,6 @@ from gpuferryd.transports.link.receipts import route_of
 from gpuferryd.transports.link.target import WindowedTarget, write_verdict
 from gpuferryd.transports.staging.eager import Payload
 from gpuferryd.transports.staging.windows import Staging
-
-# Small puts from one device that may be under way at once with no grant of their own.
-_BUFFERS_EACH = 4
-_COPIED = "a small put goes through a buffer that was granted in advance"
 
 
 def _make_visible(side: TransferSide) -> Error | None:
@@ -74,8 +68,8 @@ class OneWindowInitiator:
             for name, endpoint in link.endpoints.items() if transfer.direct else ():
                 if name != channels.name:
                     endpoint.for_transfer(transfer, plan.ours, False).introduce(message)
-            if plan.number or transfer.nbytes <= INLINE_BYTES:
-                self._write_ahead()
+            if (plan.number or transfer.nbytes <= INLINE_BYTES) and not self._write_ahead():
+                return False
             self._offer()
         else:
             grant, stalls = message.offer.grant, link.stalls(region_key(plan.token))
@@ -93,30 +87,17 @@ class OneWindowInitiator:
         self._offered, self._transfer.offer = True, self._number
         self._link.send_with_others(self._message)
 
-    def _write_ahead(self) -> None:
-        """Into a standing grant, if one suits."""
-        transfer, plan, offer = self._transfer, self._plan, self._message.offer
-        if transfer.direct and not plan.number:
-            return
-        key: Hashable = plan.number or self._ours
-        standing = self._held.take(key, 1 if plan.number else _BUFFERS_EACH, offer)
-        offer.prepared = bool(plan.number)
-        if not standing:
-            return
-        if standing.buffered:
-            suits = not transfer.direct
-        else:  # The target must have nothing left to check that could refuse this put.
-            notification, suits = transfer.notification, not (offer.steps or plan.is_unopened)
-            if notification is not None and not (
-                standing.HasField("notify_bytes") and len(notification) <= standing.notify_bytes
-            ):
-                self._held.close(standing)  # The next will have room for a notification like this.
-                return
+    def _write_ahead(self) -> bool:
+        """Into a standing grant, if one suits. False if only a pipeline can use that."""
+        offer, held = self._message.offer, self._held
+        if not (standing := held.take(self._transfer, self._plan, self._ours, offer)):
+            return True
         standing.grant.serial = self._number
-        if suits and self._write(standing.grant):
-            self._standing, offer.standing = standing, standing.grant.berth
-        else:
-            self._held.add(standing)
+        if not self._write(standing.grant):
+            held.add(standing)
+            return False
+        self._standing, offer.standing = standing, standing.grant.berth
+        return True
 
     def _write(self, grant: pb.Grant) -> bool:
         transfer = self._transfer
@@ -236,21 +217,32 @@ class OneWindowTarget(WindowedTarget):
         WindowedTarget.__init__(self, link, staging, transfer, message)
         berth, self._given = message.offer.standing, given
         self._standing = given.claim(berth) if berth else None
-        self.was_checked_in_advance = bool(self._standing and self._standing.side)
+        self.was_checked_in_advance = bool(self._standing and self._standing.is_destination)
 
     def start(self, transfer: Transfer, plan: TransferSide) -> bool:
         link, message, self._side = self._link, self._message, plan
         offer, channels = message.offer, link.one_window
-        if not channels or offer.held or transfer.transport not in ("", channels.name):
+        if not channels or transfer.failure or transfer.transport not in ("", channels.name):
+            self._give_up_standing()
             return False
-        if transfer.failure or transfer.nbytes > channels.largest:
+        if offer.put and offer.wants_standing:
+            plan.check_writable()
+            self._given.consider(transfer, plan, message)
+            offer.wants_standing = 0  # This is called again if it returns False.
+        if self._standing and not (offer.put and self._standing.suits(plan)):
+            self._give_up_standing()
+        standing = self._standing
+        if offer.held or (standing and not standing.takes_all_at_once(plan)):
+            if not (standing and standing.is_destination):
+                return False
+            # The usual way to a pipeline has a budget, which must not refuse what has landed.
+            link.poller.spawn(self._run_to_the_end())
+            return True
+        if transfer.nbytes > channels.largest:
             return False
         if offer.put:
             plan.check_writable()
-            if offer.wants_standing:
-                self._given.consider(transfer, plan, message)
-                offer.wants_standing = 0  # This is called again if it returns False.
-            self._fast = self._follow_standing(channels) or self._grant(channels)
+            self._fast = self._follow_standing() or self._grant(channels)
         elif offer.HasField("grant") and (ours := channels.introduce(transfer, plan, False)):
             if offer.grant.end == transfer.nbytes:
                 self._window = channels.send(transfer, plan, ours, offer.grant, self._left)
@@ -261,20 +253,12 @@ class OneWindowTarget(WindowedTarget):
             transfer.on_stop = self._stopped
         return self._fast
 
-    def _follow_standing(self, channels: OneWindowChannels) -> bool:
-        standing, transfer = self._standing, self._transfer
-        if not standing:
-            return False
-        side = standing.side
-        if not (transfer.nbytes == side.nbytes if side else 0 < transfer.nbytes <= INLINE_BYTES):
-            self._give_up_standing()
-            return False
-        transfer.note_turn()
-        self._route = (
-            standing.channel.route if side else Route(channels.name, "eager", True, _COPIED)
-        )
-        standing.channel.follow(transfer, transfer.number, self._arrived)
-        return True
+    def _follow_standing(self) -> bool:
+        if standing := self._standing:
+            self._transfer.note_turn()
+            self._route = standing.route
+            standing.channel.follow(self._transfer, self._transfer.nbytes, self._arrived)
+        return standing is not None
 
     def _grant(self, channels: OneWindowChannels) -> bool:
         link, transfer, message, side = self._link, self._transfer, self._message, self._side
@@ -365,7 +349,6 @@ class OneWindowTarget(WindowedTarget):
         self._transfer.end(failure)
 
     async def run(self, transfer: Transfer, plan: TransferSide) -> None:
-        self._give_up_standing()
         await super().run(transfer, plan)
         if (channels := self._link.one_window) and not self._message.offer.put:
             self._ours = channels.introduce(transfer, plan, False) or b""

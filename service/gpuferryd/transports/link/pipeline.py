@@ -20,6 +20,7 @@ from gpuferryd.transports.channel import Channel, TransferChannels
 from gpuferryd.transports.link.link import Link
 from gpuferryd.transports.link.ranges import Ranges
 from gpuferryd.transports.link.receipts import route_of
+from gpuferryd.transports.link.standing_grant import StandingGrant
 from gpuferryd.transports.link.window_buffers import Lent, WindowBuffers, addressing, borrow
 from gpuferryd.transports.staging.windows import BUFFER_BYTES, Staging, even_size, run_windows
 
@@ -142,22 +143,46 @@ class Pipeline:
 
     # The receiver.
 
-    async def receive(self, introduction: pb.PeerMessage) -> None:
-        """Returns once every byte is visible."""
+    def learn(self, introduction: pb.PeerMessage) -> None:
         for fabric in self._fabrics:
             fabric.learn(introduction)
+
+    async def receive(
+        self, introduction: pb.PeerMessage, standing: StandingGrant | None = None
+    ) -> None:
+        """Returns once every byte is visible. The first window may come by a `standing` grant."""
+        self.learn(introduction)
         choices = [fabric.windows() for fabric in self._fabrics]
         size = next((size for size, width in choices if width), choices[-1][0])
         # One more than the channels, so that a window is being unpacked while all of them carry.
         width = max(width for _, width in choices) + 1
         edges = [edge for fabric in self._fabrics for edge in fabric.edges()]
+        nbytes = self._side.nbytes
+        begin = min(standing.end, nbytes) if standing else 0
+        first = standing and asyncio.create_task(self._receive_first(standing, begin))
         try:
-            await run_windows(
-                self._transfer, Ranges(self._side.nbytes, edges), self._receive, size, width
-            )
-        finally:  # After a failure too, or a late write could surface later.
-            for fabric in self._fabrics:
+            rest = Ranges(nbytes, edges, begin)
+            await run_windows(self._transfer, rest, self._receive, size, width)
+        finally:
+            has_first = await first if first else True
+            for fabric in self._fabrics:  # After a failure too, or a late write could surface.
                 fabric.make_visible()
+        if not has_first:
+            self._transfer.raise_if_stopped()
+
+    async def _receive_first(self, standing: StandingGrant, end: int) -> bool:
+        """False if it has failed, and the transfer has been stopped."""
+        transfer = self._transfer
+        try:
+            if await standing.receive(transfer, self._side, end):
+                self.routes[standing.route] = None
+            else:
+                await self._receive(0, end)
+        except Exception as error:
+            transfer.stop(as_error(error))
+            return False
+        transfer.moved += end
+        return True
 
     async def _receive(self, begin: int, end: int) -> None:
         failures = 0

@@ -12,9 +12,9 @@ class Ranges:
     they would keep only one of those busy at a time.
     """
 
-    def __init__(self, size: int, edges: Iterable[int]) -> None:
-        self.left = size
-        self._ranges = deque(pairwise(sorted({0, *edges, size})))
+    def __init__(self, end: int, edges: Iterable[int], begin: int = 0) -> None:
+        self.left = end - begin
+        self._ranges = deque(pairwise(sorted({begin, *(it for it in edges if it > begin), end})))
 
     def take(self, size: int, expanded: bool) -> tuple[int, int]:
         begin, end = self._ranges.popleft()

@@ -13,9 +13,11 @@ from gpuferryd.core.clients.client import Outbox
 from gpuferryd.core.planning.plan import TransferSide
 from gpuferryd.core.transfers.transfer import Outcome, Transfer
 from gpuferryd.core.transfers.transport import Transport
+from gpuferryd.runtime.budgets import WAIT_BYTES
 from gpuferryd.transports.link.link import Link
 from gpuferryd.transports.link.pipeline import Pipeline
-from gpuferryd.transports.staging.eager import Payload
+from gpuferryd.transports.link.standing_grant import StandingGrant
+from gpuferryd.transports.staging.eager import NO_PAYLOAD, Payload
 from gpuferryd.transports.staging.windows import Staging
 
 #: Of what a peer says that it was waiting for.
@@ -97,6 +99,12 @@ def write_verdict(verdict: pb.Verdict, outcome: Outcome) -> None:
 class WindowedTarget(Target):
     """Receives a put's windows, or pushes a get's."""
 
+    #: What a put's first window is being written to.
+    _standing: StandingGrant | None = None
+    #: A get's grants that have come before it could be accepted.
+    _early_grants: tuple[pb.PeerMessage, ...] = ()
+    _has_accepted = False
+
     def __init__(
         self, link: Link, staging: Staging, transfer: Transfer, message: pb.PeerMessage
     ) -> None:
@@ -116,20 +124,35 @@ class WindowedTarget(Target):
             if offer.held:
                 await transfer.unless_stopped(self._cues[pb.CUE_GO])
             if offer.put:
-                await pipeline.receive(self._message)
+                await pipeline.receive(self._message, self._standing)
             else:
                 pipeline.sending = True
-                link.send(pipeline.with_our_side(pb.PeerMessage(cue=pb.CUE_ACCEPT)))
+                accept = pb.PeerMessage(cue=pb.CUE_ACCEPT, takes_early_grants=True)
+                link.send(pipeline.with_our_side(accept))
+                self._has_accepted, early, self._early_grants = True, self._early_grants, ()
+                for grant in early:
+                    self.hear("grant", grant, NO_PAYLOAD)
                 await transfer.unless_stopped(self._cues[pb.CUE_COMMIT])
         finally:
             await pipeline.quiet()
         transfer.route = pipeline.route()
 
     def hear(self, kind: str, message: pb.PeerMessage, payload: Payload) -> None:
-        if self._pipeline and (kind == "grant" or message.cue == pb.CUE_OUT_OF_REACH):
+        pipeline = self._pipeline
+        if kind == "grant" and self._message.offer.early_grants and not self._has_accepted:
+            self._keep_early(message)
+        elif pipeline and (kind == "grant" or message.cue == pb.CUE_OUT_OF_REACH):
             self._transfer.note_turn()
-            self._pipeline.hear(message)
+            pipeline.hear(message)
         elif message.cue in (pb.CUE_GO, pb.CUE_COMMIT) and not self._cues[message.cue].done():
             self._cues[message.cue].set_result(None)
         else:
             super().hear(kind, message, payload)
+
+    def _keep_early(self, grant: pb.PeerMessage) -> None:
+        try:
+            self._transfer.charge(WAIT_BYTES + grant.ByteSize())
+        except Error as error:
+            self._transfer.stop(error)
+        else:
+            self._early_grants += (grant,)

@@ -55,12 +55,16 @@ class WindowBuffers:
                     found = Addressing(Route("", "", True, str(error)))
                 if not found.route.staged:
                     held.push(trying.pop_all())
-                    gathered = route._replace(path="gather", staged=False)
-                    return Lent(buffer, [pool], found, gathered.joined(found.route))
+                    return Lent(buffer, [pool], found, gathered(route, found.route))
             route = route.joined(found.route)
         lent, pools = await self._on_host.borrow(attempt, end - begin, channel.numa_node, held)
         buffer = lent.made or await lent.mapping()
         return Lent(buffer, pools, await addressing(fabric, channel, buffer, held), route)
+
+
+def gathered(route: Route, to_buffer: Route) -> Route:
+    """What becomes of a staged route if its buffer is on the GPU."""
+    return route._replace(path="gather", staged=False).joined(to_buffer)
 
 
 async def borrow(

@@ -10,6 +10,7 @@ from gpuferry.errors import Unsupported
 from gpuferry.v1 import peer_pb2 as pb
 from gpuferry.v1.ferry_pb2 import NicStatus
 from gpuferryd.config.settings import Settings
+from gpuferryd.runtime.budgets import Budget
 from gpuferryd.runtime.poller import Poller
 from gpuferryd.transports.channel import SETUP_SECONDS, Fabric, LinkControl
 from gpuferryd.transports.rdma.affinity import Affinity
@@ -46,6 +47,7 @@ class RdmaFabric(Fabric):
         self._registrations, self._affinity = Registrations(), Affinity(settings, self.nics)
         self._memories = [self._watched(*numbered) for numbered in enumerate(self.nics)]
         self._links: WeakSet[Rails] = WeakSet()
+        self._standing_bytes = Budget("rdma_standing_bytes", settings.rdma_standing_bytes)
         for nic in self.nics:
             try:
                 nic.address()
@@ -126,6 +128,7 @@ class RdmaFabric(Fabric):
         rails = Rails(
             link.name, self._memories, ports, link.dialled, self._settings, self._poller, link.send
         )
+        rails.one_window.standing_bytes = self._standing_bytes
         self._links.add(rails)
         return rails
 

@@ -14,7 +14,7 @@ from gpuferryd.config.settings import Settings
 from gpuferryd.core.memory.device import INLINE_BYTES, INLINE_PIECES, Device, Mapping
 from gpuferryd.core.planning.plan import Layout, Piece, ScatterList, TransferSide
 from gpuferryd.core.transfers.pools import Loan, StallTracker
-from gpuferryd.core.transfers.transfer import Transfer
+from gpuferryd.core.transfers.transfer import Route, Transfer
 from gpuferryd.transports.channel import (
     Addressing,
     Moved,
@@ -107,9 +107,7 @@ class RdmaOneWindow(OneWindowChannels):
         if not (device and device.addressable and 0 < side.nbytes <= self.largest):
             return None
         if pieces > 1:
-            # A small transfer's pieces are posted sooner than a GPU or a thread would gather them.
-            few = side.nbytes <= INLINE_BYTES and pieces <= INLINE_PIECES
-            fine = side.finer_than(self._min_piece) and not (few or transfer.direct)
+            fine = side.finer_than(self._min_piece) and not (_is_small(side) or transfer.direct)
             if fine or pieces > _MOST_PIECES:
                 return None
         ours = self._distances.get(device) or self.distances(side)
@@ -217,6 +215,11 @@ class RdmaOneWindow(OneWindowChannels):
 
     def sending_channel(self, number: int) -> QueuePairChannel | None:
         return self._rails.outward(number)
+
+
+def _is_small(side: TransferSide) -> bool:
+    """Its pieces are posted sooner than a GPU or a thread would gather them."""
+    return side.nbytes <= INLINE_BYTES and side.pieces <= INLINE_PIECES
 
 
 def _as_one_piece(side: TransferSide) -> TransferSide:
@@ -367,15 +370,26 @@ class _Standing(StandingChannel):
         asyncio.get_running_loop().call_soon(self.on_closed)
         self.on_closed = _nobody
 
+    async def _addressing(
+        self, holder: Transfer, side: TransferSide, held: ExitStack
+    ) -> Addressing:
+        asked = _as_one_piece(side) if _is_small(side) else side
+        return await self._channel.memory.addressing(holder, asked, True, held)
+
+    async def route_to(self, holder: Transfer, side: TransferSide) -> Route:
+        with ExitStack() as held:
+            return (await self._addressing(holder, side, held)).route
+
     async def grant(self, holder: Transfer, side: TransferSide, grant: pb.Grant) -> bool:
         channel = self._channel
         with ExitStack() as held:
-            found = await channel.memory.addressing(holder, _as_one_piece(side), True, held)
+            found = await self._addressing(holder, side, held)
             if found.route.staged or channel.closed:
                 return False
             self._held, self.route = held.pop_all(), found.route
-        grant.end, grant.berth = side.nbytes, channel.number
-        work.write_grant(grant, found.keys, (_whole(side),))
+        grant.end = min(grant.end, side.window_end(0, work.GRANT_PIECES))
+        grant.berth = channel.number
+        work.write_grant(grant, found.keys, [it for _, it in side.scatter_lists(0, grant.end)])
         self.renew()
         return not channel.closed
 
@@ -386,9 +400,9 @@ class _Standing(StandingChannel):
         except OSError as error:
             self._channel.close(str(error.strerror))
 
-    def follow(self, transfer: Transfer, serial: int, moved: Moved) -> None:
+    def follow(self, transfer: Transfer, nbytes: int, moved: Moved) -> None:
         def completed(marked: "asyncio.Future[int | None]") -> None:
-            moved(self._channel.has_received(marked.result(), serial, transfer.nbytes))
+            moved(self._channel.has_received(marked.result(), transfer.number, nbytes))
 
         self._rail.turns.note(transfer.flow())
         self._marked.add_done_callback(completed)

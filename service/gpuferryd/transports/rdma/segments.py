@@ -13,6 +13,7 @@ from gpuferry.v1 import peer_pb2 as pb
 from gpuferryd.core.memory.device import Device
 from gpuferryd.core.planning.plan import TransferSide
 from gpuferryd.core.transfers.transfer import Route, Transfer
+from gpuferryd.transports.channel import on_device
 from gpuferryd.transports.rdma.topology import OUT_OF_REACH
 from gpuferryd.transports.rdma.transfer_channels import RdmaChannels
 
@@ -123,12 +124,7 @@ def _views(rails: "Rails", side: TransferSide) -> dict[Device, TransferSide]:
     """For each device, the side with that one's mappings only. Empty if that gains nothing."""
     if side.unaddressable or len(side.devices) > min(_MOST_SEGMENTS, side.nbytes // _LEAST_BYTES):
         return {}
-    views = {
-        device: TransferSide(
-            side.layout, [(0, device)], [it for it in side.mappings if it.device is device]
-        )
-        for device in dict.fromkeys(device for _, device in side.devices)
-    }
+    views = {it: on_device(side, it) for it in dict.fromkeys(it for _, it in side.devices)}
     return views if len(set(map(rails.distances, views.values()))) > 1 else {}
 
 
