@@ -26,6 +26,7 @@ SHUFFLED = np.random.default_rng(1).permutation(ROWS)
 #: The source's memory and rows, and then the destination's.
 CASES = {
     "large": ("cuda:0", np.s_[:], "cuda:0", np.s_[:]),
+    "one window": ("cuda:0", np.s_[:300], "cuda:0", np.s_[9:309]),
     "gathered": ("cuda:0", SHUFFLED, "cuda:0", SHUFFLED[::-1]),
     "gathered in one window": ("cuda:0", SHUFFLED[:400], "cuda:0", SHUFFLED[400:800]),
     "gathered by the sender": ("cuda:0", SHUFFLED[:400], "cuda:0", np.s_[7:407]),
@@ -42,7 +43,7 @@ def pair(request):
     if IN_GUEST:
         yield request.getfixturevalue("pair")
     else:
-        with null_nodes(rdma_window_bytes=8 * SHORT) as made:
+        with null_nodes(rdma_window_bytes=8 * SHORT, rdma_retry_seconds=0.1) as made:
             yield made
 
 
@@ -163,7 +164,7 @@ def test_no_first_window_lands_after_expiry_even_if_the_target_stands_still(pair
         assert not world.destination.read().any()
 
 
-@main_cases
+@pytest.mark.parametrize("case", ["large", "one window", "gathered"])
 def test_a_lease_counts_a_put_before_its_first_window_leaves_the_buffer(pair, case):
     with sides(pair, case) as world:
         lease, starts = world.lease(transfers=12), []
@@ -175,12 +176,13 @@ def test_a_lease_counts_a_put_before_its_first_window_leaves_the_buffer(pair, ca
             with partition(pair):
                 transfer = prepared.start()
                 eventually(lambda before=before: sent(pair.here) > before, PATIENCE)
-                assert not (world.destination.read().any() or lease.done())
+                assert not (world.destination.read().any())
+                assert not (lease.done())
             receipt = transfer.wait(PATIENCE)
             world.check()
         lease.wait(PATIENCE)
         # Memory that the NIC reaches has had its first window bounced, and the receipt says so.
-        assert receipt.staged == ("in a buffer" in receipt.reason) == (case == "large")
+        assert receipt.staged == ("in a buffer" in receipt.reason) == (case != "gathered")
 
 
 @not_in_guest
@@ -320,6 +322,51 @@ def test_a_link_leaves_as_much_room_for_buffers_as_it_takes():
         assert [gets_a_grant(pair, it.start) for it in several] == [True, True, False]
         several[0].close()
         eventually(lambda: gets_a_grant(pair, world.prepare().start))
+
+
+@not_in_guest
+@pytest.mark.parametrize("devices", [("cpu", "cuda:0"), ("cuda:0", "cpu"), ("cuda:0", "cuda:0")])
+def test_many_at_once_while_some_are_cancelled_and_queue_pairs_break(pair, ends, devices):
+    """Each moves rows of its own lane. A lane whose transfer is cancelled may hold anything."""
+    shape, random = (12, 800, WIDTH), np.random.default_rng(1)
+    world = ends(int(np.prod(shape)), devices, shape=shape)
+    ferry, memories, lanes = world.ferry, (world.source, world.destination), []
+    for lane in range(shape[0]):
+        count, putting = int(random.choice([100, 300, 800])), lane % 4 > 0
+        near, far = (
+            (lane, np.s_[:count] if random.random() < 0.5 else random.permutation(800)[:count])
+            for _ in range(2)
+        )
+        theirs = world.theirs[far]
+        if lane % 3 == 0:
+            theirs = ferry.open(world.owned[far].lease(write=putting, transfers=99).token)
+        two = world.mine[near], theirs
+        prepared = ferry.prepare_put(*two) if putting else ferry.prepare_get(*two[::-1])
+        lanes.append((near, far, putting, prepared))
+    for round_ in range(12):
+        for at, memory in enumerate(memories):
+            memory.write(np.resize(noise(WIDTH + 1, 2 * round_ + at), memory.size))
+        here, there = (memory.read().reshape(shape).copy() for memory in memories)
+        running, stopped = [], []
+        for lane, (near, far, putting, prepared) in enumerate(lanes):
+            running.append(prepared.start())
+            if putting:
+                there[far] = here[near]
+            else:
+                here[near] = there[far]
+            if lane % 3 and random.random() < 0.1:  # It would end a lease.
+                running[-1].cancel()
+                stopped.append(lane)
+            if random.random() < 0.02:
+                pair.break_queue_pairs()
+        for lane, transfer in enumerate(running):
+            try:
+                transfer.wait(PATIENCE)
+            except gpuferry.Cancelled:
+                assert lane in stopped
+                here[lane], there[lane] = (it.read().reshape(shape)[lane] for it in memories)
+        assert np.array_equal(world.source.read(), here.ravel())
+        assert np.array_equal(world.destination.read(), there.ravel())
 
 
 @pytest.mark.parametrize(

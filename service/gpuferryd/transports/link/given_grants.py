@@ -11,7 +11,7 @@ from gpuferryd.core.planning.plan import Piece, TransferSide
 from gpuferryd.core.transfers.transfer import UNREPORTED, Route, Transfer
 from gpuferryd.transports.channel import MOST_STANDING, OneWindowChannels, on_device
 from gpuferryd.transports.link.link import Link
-from gpuferryd.transports.link.standing_grant import StandingGrant
+from gpuferryd.transports.link.standing_grant import EAGER_PATH, StandingGrant
 from gpuferryd.transports.link.window_buffers import gathered
 from gpuferryd.transports.staging.numa import NodeBuffer
 from gpuferryd.transports.staging.windows import Staging
@@ -113,7 +113,7 @@ class GivenGrants:
     async def _small_buffer(
         self, grant: StandingGrant, channels: OneWindowChannels, like: TransferSide
     ) -> Piece:
-        grant.end, grant.route = INLINE_BYTES, Route(channels.name, "eager", True, _SMALL)
+        grant.end, grant.route = INLINE_BYTES, Route(channels.name, EAGER_PATH, True, _SMALL)
         return await self._host_buffer(grant, like)
 
     async def _first_window(
@@ -133,9 +133,11 @@ class GivenGrants:
             return None
         grant.end = min(grant.end, _COPIED_BYTES if side.unaddressable else _BUFFERED_BYTES)
         if not route.staged:
-            grant.route = Route(channels.name, "eager", True, _CHECKED_FIRST)
+            grant.route = Route(channels.name, EAGER_PATH, True, _CHECKED_FIRST)
             end = side.window_end(0, _COPIED_PIECES) if side.gpus else grant.end
             grant.end = min(grant.end, end, _COPIED_BYTES)
+            if grant.end < side.nbytes:  # It saves little then, so it is not worth a thread.
+                grant.end = min(grant.end, INLINE_BYTES)
         gpu = device if isinstance(device, Gpu) and "small_pieces" in route.causes else None
         self._charge(grant, channels, size := grant.end + -grant.end % (_GPU_PAGE if gpu else 1))
         buffer = await self._gpu_buffer(grant, gpu, size) if gpu else None

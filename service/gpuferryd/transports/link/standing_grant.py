@@ -20,6 +20,9 @@ from gpuferryd.transports.link.window_buffers import borrow
 from gpuferryd.transports.staging.eager import Payload
 from gpuferryd.transports.staging.windows import Staging
 
+#: A receipt's word for a buffer that only the grant has made necessary.
+EAGER_PATH = "eager"
+
 
 class StandingGrant:
     """Owns a channel, a buffer and its use of some tokens, until it is closed and not in use."""
@@ -71,7 +74,7 @@ class StandingGrant:
 
     def takes_all_at_once(self, side: TransferSide) -> bool:
         """Whether a put that it suits needs no other window, and no task to unpack this one."""
-        return not self.side or (self.is_destination and self.end == side.nbytes)
+        return side.nbytes <= self.end and (self.is_destination or self.route.path == EAGER_PATH)
 
     def _written_gpu(self) -> Gpu | None:
         device = self.buffer.device if self.buffer else self.side and self.side.devices[0][1]
