@@ -91,7 +91,7 @@ test-cluster: .venv/has-schemas image
 # In a virtual machine with Soft-RoCE. `.ci/run` lists the Debian packages that it needs.
 test-rdma: .venv/has-pyverbs build/dma_buf.so build/release-$(RELEASE) test-null-nic
 	tests/rdma/guest/build-guest
-	$(MAKE) --jobs 2 --output-sync guest-faults guest-conformance guest-released
+	$(MAKE) --jobs 2 --output-sync guest-faults guest-conformance guest-released guest-grants
 
 guest-conformance:
 	$(GUEST_PYTEST) --rdma rxe0,rxe2/rxe1,rxe3 $(BETWEEN_NODES) \
@@ -101,6 +101,9 @@ guest-faults:
 	$(GUEST_PYTEST) tests/rdma/test_ladder.py tests/rdma/test_rails.py \
 		tests/rdma/test_nic_events.py tests/rdma/test_gpu_rails.py tests/rdma/test_check_fabric.py
 
+guest-grants:
+	$(GUEST_PYTEST) tests/rdma/test_first_windows.py
+
 guest-released:
 	RELEASE_PATH=$(CURDIR)/build/release-$(RELEASE) GUEST_ENV=RELEASE_PATH \
 		$(GUEST_PYTEST) tests/rdma/test_released_peer.py
@@ -108,7 +111,8 @@ guest-released:
 # With real pyverbs, on a stand-in for libibverbs. It needs no virtual machine.
 test-null-nic: .venv/has-pyverbs build/null_nic.so
 	MUST_RUN=1 $(BIN)/pytest -q tests/rdma/test_windows.py tests/rdma/test_standing_grants.py \
-		tests/rdma/test_buffers.py tests/rdma/test_resets.py tests/rdma/test_libibverbs.py
+		tests/rdma/test_buffers.py tests/rdma/test_resets.py tests/rdma/test_libibverbs.py \
+		tests/rdma/test_first_windows.py
 
 # On real NICs and GPUs: make check-rdma RDMA=mlx5_0/mlx5_1
 check-rdma: .venv/has-pyverbs
