@@ -91,18 +91,15 @@ test-cluster: .venv/has-schemas image
 # In a virtual machine with Soft-RoCE. `.ci/run` lists the Debian packages that it needs.
 test-rdma: .venv/has-pyverbs build/dma_buf.so build/release-$(RELEASE) test-null-nic
 	tests/rdma/guest/build-guest
-	$(MAKE) --jobs 2 --output-sync guest-faults guest-conformance guest-released guest-grants
+	$(MAKE) --jobs 2 --output-sync guest-faults guest-conformance guest-released
 
 guest-conformance:
 	$(GUEST_PYTEST) --rdma rxe0,rxe2/rxe1,rxe3 $(BETWEEN_NODES) \
 		-k '$(ACROSS) and not cuda:1 and not cuda:2'
 
 guest-faults:
-	$(GUEST_PYTEST) tests/rdma/test_ladder.py tests/rdma/test_rails.py \
+	$(GUEST_PYTEST) tests/rdma/test_first_windows.py tests/rdma/test_ladder.py tests/rdma/test_rails.py \
 		tests/rdma/test_nic_events.py tests/rdma/test_gpu_rails.py tests/rdma/test_check_fabric.py
-
-guest-grants:
-	$(GUEST_PYTEST) tests/rdma/test_first_windows.py
 
 guest-released:
 	RELEASE_PATH=$(CURDIR)/build/release-$(RELEASE) GUEST_ENV=RELEASE_PATH \
