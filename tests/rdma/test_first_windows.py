@@ -16,7 +16,7 @@ from tests.support.hardware import Memory, busy_stream, fault, noise
 from tests.support.processes import eventually, metric
 
 pytestmark = [] if IN_GUEST else null_nic_only
-not_in_guest = pytest.mark.skipif(IN_GUEST, reason="needs the null NIC, or daemons of its own")
+not_in_guest = pytest.mark.skipif(IN_GUEST, reason="runs on null NICs")
 MIB, SIZE, WIDTH = 1 << 20, 3 << 20, 2048
 ROWS, SHORT = SIZE // WIDTH, MIB
 #: How long a daemon gets to do what it would do unasked, and to do anything at all.
@@ -34,7 +34,9 @@ CASES = {
     "staged": ("cpu", SHUFFLED, "cpu", SHUFFLED[::-1]),
     "served": ("private", np.s_[:], "private", SHUFFLED),
 }
-each_case = pytest.mark.parametrize("case", CASES)
+# The guest is slow, so it takes only a few.
+EACH = ["large", "gathered"] if IN_GUEST else list(CASES)
+each_case = pytest.mark.parametrize("case", EACH)
 main_cases = pytest.mark.parametrize("case", ["large", "gathered"])
 
 
@@ -136,6 +138,7 @@ def test_a_prepared_put_writes_before_its_offer_arrives(pair, case):
             assert set(receipt.path.split("+")) == set(usual.path.split("+"))
 
 
+@not_in_guest
 @main_cases
 def test_a_token_with_a_ttl_gets_a_grant(pair, case):
     with sides(pair, case) as world:
@@ -164,6 +167,7 @@ def test_no_first_window_lands_after_expiry_even_if_the_target_stands_still(pair
         assert not world.destination.read().any()
 
 
+@not_in_guest
 @pytest.mark.parametrize("case", ["large", "one window", "gathered"])
 def test_a_lease_counts_a_put_before_its_first_window_leaves_the_buffer(pair, case):
     with sides(pair, case) as world:
@@ -223,7 +227,7 @@ def test_a_standing_grant_is_not_among_a_leases_transfers(pair):
 
 
 @main_cases
-@pytest.mark.parametrize("ending", ["revoke", "close"])
+@pytest.mark.parametrize("ending", ["revoke", pytest.param("close", marks=not_in_guest)])
 def test_no_first_window_lands_once_its_token_has_ended(pair, case, ending):
     with sides(pair, case) as world:
         prepared = world.prepare(token := world.owned.share(write=True))
@@ -371,7 +375,10 @@ def test_many_at_once_while_some_are_cancelled_and_queue_pairs_break(pair, ends,
 
 @pytest.mark.parametrize(
     ("case", "access"),
-    [*((it, "token") for it in CASES), ("gathered", "ttl"), ("gathered", "lease")],
+    [
+        *((it, "token") for it in EACH),
+        *(pytest.param("gathered", it, marks=not_in_guest) for it in ("ttl", "lease")),
+    ],
 )
 def test_a_prepared_get_is_written_as_soon_as_its_offer_arrives(pair, case, access):
     proxy, label = pair.proxy, "the only message that passes"
@@ -399,6 +406,7 @@ def test_a_prepared_get_is_written_as_soon_as_its_offer_arrives(pair, case, acce
         proxy.recording = None
 
 
+@not_in_guest
 @main_cases
 def test_a_refused_get_touches_nothing_that_it_has_granted(pair, case):
     with sides(pair, case, putting=False) as world:

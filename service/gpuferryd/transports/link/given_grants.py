@@ -55,9 +55,10 @@ class GivenGrants:
         link, offer = self._link, message.offer
         if not (channels := link.one_window) or len(self._all) >= MOST_STANDING or not side.nbytes:
             return
+        # Whether its bytes may land in the destination before its offer has come.
         may_land = offer.prepared and _can_be_checked_in_advance(transfer, side, offer)
         if may_land and channels.introduce(transfer, side, True):
-            is_small = False
+            is_small = False  # All of the destination will do, which older peers take too.
         else:
             has_room = sum(not it.side for it in self._all) < _MOST_SMALL_BUFFERS
             is_small = side.nbytes <= INLINE_BYTES and has_room and not transfer.direct
@@ -66,13 +67,10 @@ class GivenGrants:
             # Its other devices may yet have it refused, after the first had been written.
             if transfer.direct and not (may_land and side.device):
                 return
-        own = None if is_small else side
-        self._all.add(
-            grant := StandingGrant(link.poller, self._staging, transfer, own, self._forget)
-        )
-        link.poller.spawn(
-            self._make(grant, channels, side, message, offer.wants_standing, may_land)
-        )
+        own, purpose = None if is_small else side, offer.wants_standing
+        grant = StandingGrant(link.poller, self._staging, transfer, own, self._forget)
+        self._all.add(grant)
+        link.poller.spawn(self._make(grant, channels, side, message, purpose, may_land))
 
     async def _make(
         self,
