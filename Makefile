@@ -98,7 +98,7 @@ guest-conformance:
 		-k '$(ACROSS) and not cuda:1 and not cuda:2'
 
 guest-faults:
-	$(GUEST_PYTEST) tests/rdma/test_ladder.py tests/rdma/test_rails.py \
+	$(GUEST_PYTEST) tests/rdma/test_first_windows.py tests/rdma/test_ladder.py tests/rdma/test_rails.py \
 		tests/rdma/test_nic_events.py tests/rdma/test_gpu_rails.py tests/rdma/test_check_fabric.py
 
 guest-released:
@@ -108,8 +108,8 @@ guest-released:
 # With real pyverbs, on a stand-in for libibverbs. It needs no virtual machine.
 test-null-nic: .venv/has-pyverbs build/null_nic.so build/null_nic_cuda.so
 	MUST_RUN=1 $(BIN)/pytest -q tests/rdma/test_windows.py tests/rdma/test_standing_grants.py \
-		tests/rdma/test_gathered_bytes.py \
-		tests/rdma/test_buffers.py tests/rdma/test_resets.py tests/rdma/test_libibverbs.py
+		tests/rdma/test_buffers.py tests/rdma/test_resets.py tests/rdma/test_libibverbs.py \
+		tests/rdma/test_first_windows.py tests/rdma/test_gathered_bytes.py
 
 # On real NICs and GPUs: make check-rdma RDMA=mlx5_0/mlx5_1
 check-rdma: .venv/has-pyverbs
