@@ -6,6 +6,8 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
+from gpuferryd.config.settings import Settings
+from gpuferryd.transports.staging.windows import host_buffer_bytes
 from tests.conftest import checked_daemon
 from tests.peers.test_peer_security import ask, connect, prove
 from tests.support.hardware import Memory
@@ -40,6 +42,11 @@ def test_a_grant_fits_the_buffers_of_both_ends(staging_bytes, theirs, window):
         payloads.sendall(b"\1")  # It is ready.
         offer = {"put": True, "nbytes": size, "token": token, "staged": True}
         assert ask(messages, id=1, offer=offer).grant.end == window
+
+
+def test_buffers_stay_small_where_no_socket_could_fill_them():
+    assert host_buffer_bytes(Settings(transports="local,tcp")) == 28 * MIB
+    assert host_buffer_bytes(Settings(transports="local,rdma")) == 14 * MIB
 
 
 @pytest.mark.slow

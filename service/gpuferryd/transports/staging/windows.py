@@ -25,12 +25,12 @@ BUFFER_BYTES = 14 * MIB
 
 
 def host_buffer_bytes(settings: Settings) -> int:
-    """Twice the least, if each TCP socket can then still have a buffer.
+    """Twice the least, if there are TCP sockets and each can then still have a buffer.
 
     A window costs the loop the same at any size, and threads that encrypt wait while the loop runs.
     """
     large = 2 * BUFFER_BYTES
-    return large if _count(settings, large) >= settings.tcp_sockets else BUFFER_BYTES
+    return large if 0 < settings.payload_sockets <= _count(settings, large) else BUFFER_BYTES
 
 
 def _count(settings: Settings, size: int) -> int:
