@@ -10,10 +10,11 @@ from gpuferry._shared import compact, ring
 from gpuferry._shared.framing import framed
 from gpuferry.errors import decode
 from gpuferry.v1 import ferry_pb2 as pb
-from gpuferry.v1.local_pb2 import Response
+from gpuferry.v1.local_pb2 import Request, Response
 from tests.conftest import checked_daemon
 from tests.structure.removal import FEATURES, copy_without
 from tests.support.hardware import noise
+from tests.support.nodes import Restartable
 from tests.support.raw import Raw, memfd
 
 SHAPE = 64, 16 << 10
@@ -129,6 +130,44 @@ def test_without_one_feature(removed, remove, tmp_path):
                     use(here, ferry, owner, tmp_path)
             else:
                 use(here, ferry, owner, tmp_path)
+
+
+@pytest.mark.parametrize("removed", [it for it in FEATURES if it != "restarts"])
+def test_the_other_features_outlast_a_restart(removed, remove):
+    remove([removed])
+    with Restartable() as node, node.connect() as ferry, node.connect() as owner:
+        mine, owned, rows = filled(ferry, 1), filled(owner, 2), np.array([5, 1])
+        theirs = ferry.open(owned.share(write=True))
+        # Without that feature, the client library makes each start a plain put.
+        repeated = ferry.prepare_put(mine[8::2], theirs[8::2])
+        lease = None if removed == "leases" else owned[rows].lease(write=True)
+        if removed != "kept_regions":
+            owned.keep("model")
+
+        node.restart()
+
+        repeated.start().wait(10)
+        assert np.array_equal(contents(owned)[8::2], contents(mine)[8::2])
+        if lease:
+            ferry.put(mine[rows], lease.token).wait(10)
+            lease.wait(10)
+            assert np.array_equal(contents(owned)[rows], contents(mine)[rows])
+        if removed != "kept_regions":
+            assert np.array_equal(contents(ferry.kept("model")), contents(owned))
+
+
+def test_with_all_features_no_call_is_left_unserved(daemon):
+    """A call that nothing has plugged in is refused, and so would not stop the daemon's start."""
+    calls = {it.name for it in Request.DESCRIPTOR.oneofs_by_name["call"].fields}
+    refusals = {}
+    # These only ever come on a connection that has no client.
+    for call in sorted(calls - {"attach", "serve", "served", "fetch"}):
+        with Raw(daemon, push=True) as raw:
+            try:
+                raw.call(**{call: {}})
+            except gpuferry.Error as error:
+                refusals[call] = str(error)
+    assert not [call for call, words in refusals.items() if "no such call" in words]
 
 
 def test_without_any_the_daemon_offers_none_and_refuses_each_itself(remove):
