@@ -28,12 +28,9 @@ class TransferCalls:
     """Put and Get, for every carrier. A refusal is raised, and is a transfer's outcome."""
 
     def __init__(self, node: Node) -> None:
-        self._settings, self._poller, self._tokens = (
-            node.settings,
-            node.poller,
-            node.registry.tokens,
-        )
-        self._transfers, self._max_in_flight = node.transfers, node.settings.max_in_flight
+        self._settings, self._poller = node.settings, node.poller
+        self._transfers, self._tokens = node.transfers, node.registry.tokens
+        self._max_in_flight = node.settings.max_in_flight
         #: Starts a transfer whose request gives a number in place of its sides, or raises.
         self.start_numbered: Callable[[Transfer, pb.Transfer, bool], None] = _refuse_numbered
 
