@@ -20,13 +20,13 @@ _MOST_SMALL_BUFFERS = 16
 # A first window that passes through a buffer at either end, as the later ones will. A 400 Gb/s NIC
 # takes 84 us for it, which is about as long as their grants take.
 _BUFFERED_BYTES = 4 * MIB
-# One that is copied once more than the later ones. That must take less than the round trip that it
-# saves. So it has no more pieces than a GPU copies with no kernel, which may wait for a time slice.
+# One that is copied once more than it would otherwise be. That must take less than the round trip
+# that it saves. So it has no more pieces than a GPU copies with no kernel, which may have to wait.
 _COPIED_BYTES, _COPIED_PIECES = MIB, 4
 # A GPU's smaller allocations share a page with others, and a NIC is given whole pages.
 _GPU_PAGE = 2 * MIB
 _SMALL = "a small put goes through a buffer that was granted in advance"
-_CHECKED_FIRST = "its first window waits in a buffer until the put has been counted and checked"
+_CHECKED_FIRST = "the put waits in a buffer until it has been counted and checked"
 
 
 class GivenGrants:
@@ -134,8 +134,8 @@ class GivenGrants:
             grant.route = Route(channels.name, EAGER_PATH, True, _CHECKED_FIRST)
             end = side.window_end(0, _COPIED_PIECES) if side.gpus else grant.end
             grant.end = min(grant.end, end, _COPIED_BYTES)
-            if grant.end < side.nbytes:  # It saves little then, so it is not worth a thread.
-                grant.end = min(grant.end, INLINE_BYTES)
+            if grant.end < side.nbytes:  # So small a head start is not worth a copy.
+                return None
         gpu = device if isinstance(device, Gpu) and "small_pieces" in route.causes else None
         self._charge(grant, channels, size := grant.end + -grant.end % (_GPU_PAGE if gpu else 1))
         buffer = await self._gpu_buffer(grant, gpu, size) if gpu else None
