@@ -168,7 +168,7 @@ def test_no_first_window_lands_after_expiry_even_if_the_target_stands_still(pair
 
 
 @not_in_guest
-@pytest.mark.parametrize("case", ["large", "one window", "gathered"])
+@pytest.mark.parametrize("case", ["one window", "gathered"])
 def test_a_lease_counts_a_put_before_its_first_window_leaves_the_buffer(pair, case):
     with sides(pair, case) as world:
         lease, starts = world.lease(transfers=12), []
@@ -191,20 +191,44 @@ def test_a_lease_counts_a_put_before_its_first_window_leaves_the_buffer(pair, ca
 
 @not_in_guest
 def test_a_direct_put_through_a_lease_takes_no_buffer(pair):
-    with sides(pair, "large") as world:
+    with sides(pair, "one window") as world:
         prepared = world.prepare(lease=world.lease(transfers=100), direct=True)
         assert not gets_a_grant(pair, prepared.start)
         assert not prepared.start().wait().staged
         assert gets_a_grant(pair, world.prepare(direct=True).start)
 
 
-@main_cases
+@not_in_guest
+def test_a_put_through_a_lease_that_fits_no_buffer_is_not_bounced(pair):
+    with sides(pair, "large") as world:
+        prepared = world.prepare(lease=world.lease(transfers=100))
+        assert not gets_a_grant(pair, prepared.start)
+        world.refill()
+        assert not prepared.start().wait().staged
+        world.check()
+
+
+@not_in_guest
+@pytest.mark.parametrize("case", ["large", "gathered"], ids=["it does not fit", "no budget"])
+def test_asking_in_vain_costs_no_queue_pair(case):
+    settings = {"rdma_standing_bytes": 0, "rdma_queue_pairs": 2}
+    with null_nodes(nics=1, **settings) as pair, sides(pair, case) as world:
+        prepared = world.prepare(lease=world.lease(transfers=100))
+        seen = set()
+        for _ in range(60):
+            prepared.start().wait(PATIENCE)
+            seen |= set(pair.folder.glob("queue-*"))
+        assert len(seen) <= 2 * 2  # Both ends of as many as the rail has.
+        world.check()
+
+
+@pytest.mark.parametrize("case", ["one window", "gathered"])
 def test_a_first_window_that_is_one_too_many_for_its_lease_touches_nothing(pair, case):
     with sides(pair, case) as world, pair.there.connect() as rival:
         lease, starts = world.lease(transfers=9), []
         prepared = world.prepare(lease=lease)
         assert gets_a_grant(pair, lambda: starts.append(prepared.start()) or starts[-1])
-        zeros, before = rival.allocate((ROWS, WIDTH)), sent(pair.here)
+        zeros, before = rival.allocate(world.mine.shape), sent(pair.here)
         world.refill()
         with partition(pair):
             transfer = prepared.start()
@@ -219,8 +243,8 @@ def test_a_first_window_that_is_one_too_many_for_its_lease_touches_nothing(pair,
 
 @not_in_guest
 def test_a_standing_grant_is_not_among_a_leases_transfers(pair):
-    with sides(pair, "large") as world:
-        lease = world.owned.lease(write=True, transfers=100, timeout=2)
+    with sides(pair, "gathered") as world:
+        lease = world.owned[world.far_rows].lease(write=True, transfers=100, timeout=2)
         assert gets_a_grant(pair, world.prepare(lease=lease).start)
         with pytest.raises(gpuferry.DeadlineExceeded, match="had started no other"):
             lease.wait(PATIENCE)

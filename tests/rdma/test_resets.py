@@ -1,11 +1,13 @@
 """A null NIC is reset under every kind of transfer."""
 
+import time
 from contextlib import contextmanager
 from unittest import mock
 
 import numpy as np
 import pytest
 
+import gpuferry
 from gpuferry import embedding
 from tests.conftest import checked_daemon
 from tests.rdma.null_nodes import null_nic_only, null_nodes
@@ -18,16 +20,22 @@ MIB, DEVICE_FATAL = 1 << 20, 8
 LONG = 8 * MIB
 
 
-@pytest.fixture(scope="module")
-def pair():
+@contextmanager
+def eventful_nodes(**settings):
     def eventful_daemon(**settings):
         embedding.COMMAND[-1] = "tests.rdma.eventful_daemon"
         return checked_daemon(**settings)
 
     with (
         mock.patch("tests.rdma.null_nodes.checked_daemon", eventful_daemon),
-        null_nodes(rdma_retry_seconds=0.1, rdma_window_bytes=LONG) as made,
+        null_nodes(rdma_retry_seconds=0.1, rdma_window_bytes=LONG, **settings) as made,
     ):
+        yield made
+
+
+@pytest.fixture(scope="module")
+def pair():
+    with eventful_nodes() as made:
         yield made
 
 
@@ -86,3 +94,29 @@ def test_a_nic_that_stays_away_does_not_shorten_the_windows_of_the_others(pair, 
         world.put()
         assert windows(pair.posted()) == [LONG] * 2
     eventually(lambda: world.put() and "null0" in {it.nic for it in pair.posted() if it.size})
+
+
+def test_a_prepared_get_works_again_once_its_sources_only_nic_is_back():
+    with (
+        eventful_nodes(nics=1) as pair,
+        pair.here.connect() as ferry,
+        pair.there.connect() as owner,
+    ):
+        source, destination = owner.allocate(LONG), ferry.allocate(LONG)
+        source.arrays()[0][:] = sent = noise(LONG, 1)
+        prepared = ferry.prepare_get(ferry.open(source.share()), destination, transport="rdma")
+
+        def succeeds():
+            try:
+                return prepared.start().wait(30)
+            except gpuferry.Unavailable:
+                return None
+
+        assert succeeds()
+        with removed(pair, pair.there):
+            await_deregistration(pair.there)
+            time.sleep(0.3)  # A get then waits for a test of its rail, and hears its acceptance.
+            assert not any(succeeds() for _ in range(3))
+        destination.arrays()[0][:] = 0
+        eventually(succeeds)
+        assert np.array_equal(destination.arrays()[0], sent)

@@ -249,6 +249,10 @@ class OneWindowChannels(ABC):
         """As in `PeerMessage`."""
 
     @abstractmethod
+    def connects(self, ours: bytes, theirs: bytes) -> bool:
+        """Whether the best way between memory at these distances is known to work."""
+
+    @abstractmethod
     def introduce(self, transfer: Transfer, side: TransferSide, receiving: bool) -> bytes | None:
         """A side's `PeerMessage.distances`, if it suits this path."""
 

@@ -62,18 +62,26 @@ class HeldGrants:
         #: By the other side of a get: its `PeerMessage.distances`.
         self.distances: dict[Hashable, bytes] = {}
         #: Likewise: its last acceptance, if its owner takes grants before the next.
-        self.acceptances: dict[Hashable, pb.PeerMessage] = {}
+        self._acceptances: dict[Hashable, pb.PeerMessage] = {}
 
     def note_acceptance(self, key: Hashable, message: pb.PeerMessage) -> None:
-        if len(self.acceptances) >= _MOST_KNOWN:
-            self.acceptances.clear()
+        if len(self._acceptances) >= _MOST_KNOWN:
+            self._acceptances.clear()
         if message.takes_early_grants:
-            self.acceptances[key] = kept = pb.PeerMessage()
+            self._acceptances[key] = kept = pb.PeerMessage()
             kept.cue, kept.served, kept.staged = message.cue, message.served, message.staged
             kept.distances = message.distances[:256]
             # Without them, the first windows of a side on several devices may take a farther rail.
             if message.ByteSize() <= _LONGEST_ACCEPTANCE:
                 kept.segments.extend(message.segments)
+
+    def acceptance(self, key: Hashable, ours: bytes) -> pb.PeerMessage | None:
+        """The last one for that other side, if a get to the distances `ours` can go by it.
+
+        One that leaves no way may be out of date, and a get that failed by it would fetch no other.
+        """
+        known = self._acceptances.get(key)
+        return known if known and self._channels.connects(ours, known.distances) else None
 
     def note_distances(self, key: Hashable, distances: bytes) -> None:
         if len(self.distances) >= _MOST_KNOWN:

@@ -129,7 +129,7 @@ class WindowedInitiator:
                 self._standing = held.take(transfer, plan, message.distances, offer)
                 offer.standing = self._standing.grant.berth if self._standing else 0
             else:
-                self._known = held.acceptances.get(other_side(plan))
+                self._known = held.acceptance(other_side(plan), message.distances)
                 offer.early_grants = self._known is not None
         if offer.early_grants and not offer.held:
             link.send_soon(message)  # In one write with the first grant.

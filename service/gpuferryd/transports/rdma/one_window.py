@@ -102,6 +102,9 @@ class RdmaOneWindow(OneWindowChannels):
     def forget_distances(self) -> None:
         self._distances.clear()
 
+    def connects(self, ours: bytes, theirs: bytes) -> bool:
+        return bool(self._rails.nearest(ours, theirs))
+
     def introduce(self, transfer: Transfer, side: TransferSide, receiving: bool) -> bytes | None:
         device, pieces = side.device, side.pieces
         if not (device and device.addressable and 0 < side.nbytes <= self.largest):
@@ -364,6 +367,7 @@ class _Standing(StandingChannel):
         self._channel, self._rail, self._held = channel, rail, ExitStack()
         self.numa_node, self.on_closed = channel.numa_node, _nobody
         channel.on_closed = self._closed
+        self._is_granted = self._is_given_back = False
 
     def _closed(self) -> None:
         self._held.close()
@@ -384,9 +388,9 @@ class _Standing(StandingChannel):
         channel = self._channel
         with ExitStack() as held:
             found = await self._addressing(holder, side, held)
-            if found.route.staged or channel.closed:
+            if found.route.staged or channel.closed or self._is_given_back:
                 return False
-            self._held, self.route = held.pop_all(), found.route
+            self._held, self.route, self._is_granted = held.pop_all(), found.route, True
         grant.end = min(grant.end, side.window_end(0, work.GRANT_PIECES))
         grant.berth = channel.number
         work.write_grant(grant, found.keys, [it for _, it in side.scatter_lists(0, grant.end)])
@@ -411,7 +415,16 @@ class _Standing(StandingChannel):
         return self._rail.turns.is_shared
 
     def close(self) -> None:
-        self._channel.close()
+        channel = self._channel
+        if self._is_granted:
+            channel.close()
+        elif not self._is_given_back:
+            # Nobody writes to it, so it needs no fence. A peer that is declined keeps asking, and
+            # the rail would have to open a new queue pair each time.
+            self._is_given_back, channel.on_closed = True, None
+            self._rail.standing.discard(channel)
+            self._rail.keep(channel)
+            self._closed()
 
 
 def _nobody(*_: object) -> None:
