@@ -229,7 +229,7 @@ class OneWindowTarget(WindowedTarget):
             plan.check_writable()
             self._given.consider(transfer, plan, message)
             offer.wants_standing = 0  # This is called again if it returns False.
-        if self._standing and not (offer.put and self._standing.suits(plan)):
+        if self._standing and not (offer.put and self._standing.suits(transfer, plan)):
             self._give_up_standing()
         standing = self._standing
         if offer.held or (standing and not standing.takes_all_at_once(plan)):

@@ -63,11 +63,12 @@ class StandingGrant:
     def is_destination(self) -> bool:
         return self.buffer is None
 
-    def suits(self, side: TransferSide) -> bool:
+    def suits(self, transfer: Transfer, side: TransferSide) -> bool:
         """A peer may name it in any offer."""
         if not self.side:
             return 0 < side.nbytes <= self.end
-        if side.nbytes != self.side.nbytes:
+        # Revoking waits for its user, so that must be a transfer which the same revoking stops.
+        if side.nbytes != self.side.nbytes or set(transfer.accesses) != set(self.holder.accesses):
             return False
         gpu = self._written_gpu() if self.buffer else None
         return not gpu or side.device_at(0, self.end) == (gpu, self.end)
