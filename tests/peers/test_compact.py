@@ -79,6 +79,21 @@ def test_an_offer_to_a_lease_must_match_its_selection(daemon, ferry):
     assert region.read() == 2 * (bytes(8) + b"y" * 8)
 
 
+@pytest.mark.parametrize("compact", [True, False], ids=["compact", "protobuf"])
+def test_an_offer_with_no_id_cannot_use_a_lease_uncounted(daemon, ferry, compact):
+    region = ferry.allocate(16)
+    token = region.lease(write=True).token
+    with raw_link(daemon) as (messages, eager):
+        if compact:
+            frame = unopened(token, 16, (16,))
+            send(eager, frame[:2] + bytes(8) + frame[10:], b"x" * 16)
+        else:
+            offer = {"put": True, "nbytes": 16, "token": token, "eager": True}
+            send(messages, pb.PeerMessage(offer=offer).SerializeToString(), b"x" * 16)
+        assert hung_up(messages)
+    assert region.read() == bytes(16)
+
+
 def test_the_owner_checks_a_compact_offer_for_itself(daemon, ferry, device):
     region = ferry.allocate((4, 8), device=device)
     token, read_only, revoked = region.share(write=True), region.share(), region.share(write=True)

@@ -169,7 +169,7 @@ class Offers:
         """`offered` for a compact frame."""
         link, transfers, data = self._link, self._transfers, payload.data
         putting, number, client, nbytes, where, token, tenant = _decode_compact(frame)
-        if number in link.exchanges:
+        if not number or number in link.exchanges:
             link.close("it made an offer out of turn")
             return
         transfer = transfers.accept(number, client, tenant, self._about(putting))

@@ -938,7 +938,7 @@ class PeerMessage(google.protobuf.message.Message):
     TAKES_EARLY_GRANTS_FIELD_NUMBER: builtins.int
     id: builtins.int
     """The dialer's number for the transfer. Its upper half is random for each link, so that it can
-    name the transfer in both nodes' listings.
+    name the transfer in both nodes' listings. An offer's is never 0.
     """
     cue: global___Cue.ValueType
     """From either."""

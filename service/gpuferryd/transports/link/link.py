@@ -452,7 +452,7 @@ class Link(asyncio.Protocol):
     def _hear(self, message: pb.PeerMessage, payload: Payload) -> None:
         kind, number = message.WhichOneof("content"), message.id
         if kind == "offer":
-            if self.offers is None or number in self.exchanges:
+            if self.offers is None or not number or number in self.exchanges:
                 return self.close("it made an offer out of turn")
             self.offers.offered(message, payload)
         elif kind in self.handlers:
