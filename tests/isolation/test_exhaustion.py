@@ -10,9 +10,11 @@ from contextlib import suppress
 import numpy as np
 import psutil
 import pytest
+from google import protobuf
 
 import gpuferry
 from gpuferry import embedding
+from gpuferry.v1.local_pb2 import Request
 from tests.conftest import checked_daemon
 from tests.support.faults import limited, short_of
 from tests.support.hardware import Memory, noise, standin_only
@@ -172,6 +174,24 @@ def test_a_call_whose_answer_finds_no_memory_is_still_answered(monkeypatch):
         assert set(outcomes) == {True, "the daemon is out of memory"}
 
 
+def test_a_request_that_finds_no_memory_to_be_decoded_is_not_called_garbage(monkeypatch):
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "1")
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(MIB // 8))
+    with checked_daemon() as daemon, daemon.connect() as ferry:
+        region, used = ferry.allocate(8), psutil.Process(daemon.pid).memory_info().vms
+        request = Request(notify={"token": region.share(), "payload": bytes(16 * MIB)})
+        # There is room for its bytes, but not for their decoded copy too.
+        with (
+            limited(daemon, resource.RLIMIT_AS, used + 28 * MIB),
+            pytest.raises(gpuferry.LimitExceeded, match="out of memory"),
+        ):
+            region.session.ask(request)
+
+
+@pytest.mark.skipif(
+    tuple(map(int, protobuf.__version__.split(".")[:2])) < (7, 37),
+    reason="this protobuf crashes if it has no memory to set a field",
+)
 def test_a_client_whose_news_finds_no_memory_is_ended_and_not_left_waiting(monkeypatch):
     monkeypatch.setenv("MALLOC_ARENA_MAX", "1")
     # Otherwise malloc would keep what the earlier rounds have freed, and never run short again.

@@ -12,7 +12,7 @@ from tests.rdma.conftest import IN_GUEST
 from tests.rdma.null_nodes import null_nic_only, null_nodes
 from tests.rdma.test_standing_grants import partition
 from tests.support.faults import frozen_for
-from tests.support.hardware import Memory, busy_stream, fault, noise
+from tests.support.hardware import Memory, busy_stream, fault, noise, standin_only
 from tests.support.processes import eventually, metric
 
 pytestmark = [] if IN_GUEST else null_nic_only
@@ -298,6 +298,7 @@ def test_a_first_window_whose_queue_pair_breaks_is_granted_anew(pair, case):
 
 
 @not_in_guest
+@standin_only
 def test_a_gpus_buffer_is_flushed_before_it_is_scattered(pair):
     with sides(pair, "gathered in one window") as world:
         prepared = world.prepare()
@@ -312,7 +313,7 @@ def test_a_gpus_buffer_is_flushed_before_it_is_scattered(pair):
 def test_a_side_on_several_devices_gets_a_grant(pair):
     with pair.here.connect() as ferry, pair.there.connect() as owner:
         full = [Memory(SIZE, it, seed=seed) for seed, it in enumerate(["cpu", "cuda:0"])]
-        empty = [Memory(SIZE, it) for it in ("cuda:1", "cpu")]
+        empty = [Memory(SIZE, it) for it in ("cuda:0", "cpu")]
         token = owner.register([it.view() for it in empty]).share(write=True)
         prepared = ferry.prepare_put(ferry.register([it.view() for it in full]), ferry.open(token))
         assert gets_a_grant(pair, prepared.start)

@@ -128,7 +128,13 @@ class LargeMessage(LargeFrame):
         size = await self._large_messages.checks.run_on_loop_or_thread(scan, self._check)
         self.charge(size)
         self._check()
-        message = kind.FromString(self.data)  # type: ignore[arg-type]
+        try:
+            message = kind.FromString(self.data)  # type: ignore[arg-type]
+        except DecodeError as error:
+            # Before release 7.37, protobuf blames the message for that, and only its words tell.
+            if "Arena alloc failed" in str(error):
+                raise MemoryError from None
+            raise
         self._give(len(self.data))
         self.data = bytearray()
         return message

@@ -65,7 +65,7 @@ class TcpFabric(Fabric):
         tls = self._tls if theirs.encrypt_payloads and not sealed else None
         staged = min(host_buffer_bytes(self._settings), max(BUFFER_BYTES, theirs.buffer_bytes))
         timeout = self._settings.peer_timeout
-        return TcpEndpoint(link, self._poller, width, staged, timeout, tls, sealed)
+        return TcpEndpoint(link, self._poller, width, timeout, tls, sealed, staged)
 
 
 class TcpEndpoint(Endpoint):
@@ -76,10 +76,10 @@ class TcpEndpoint(Endpoint):
         link: LinkControl,
         poller: Poller,
         width: int,
-        largest_staged: int,
         timeout: float,
         tls: Credentials | None,
         sealed: bool,
+        largest_staged: int = BUFFER_BYTES,
     ) -> None:
         """`width` sockets go in each direction, and both ends' buffers hold `largest_staged`.
 
