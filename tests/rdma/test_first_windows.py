@@ -222,7 +222,8 @@ def test_asking_in_vain_costs_no_queue_pair(case):
         world.check()
 
 
-@pytest.mark.parametrize("case", ["one window", "gathered"])
+# The guest's windows are so short that "one window" is several there, and so gets no grant.
+@pytest.mark.parametrize("case", [pytest.param("one window", marks=not_in_guest), "gathered"])
 def test_a_first_window_that_is_one_too_many_for_its_lease_touches_nothing(pair, case):
     with sides(pair, case) as world, pair.there.connect() as rival:
         lease, starts = world.lease(transfers=9), []
