@@ -217,8 +217,8 @@ class Dialer(Network):
         return True
 
     def _start_one_window(self, link: Link, transfer: Transfer, plan: RemotePlan) -> bool:
-        channels, held, receiving = link.one_window, link.standing, not plan.putting
-        if not (channels and held and transfer.transport in ("", channels.name)):
+        channels, held, receiving = link.one_window_for(transfer), link.standing, not plan.putting
+        if not (channels and held):
             return False
         if transfer.failure or not (ours := channels.introduce(transfer, plan.ours, receiving)):
             return False
@@ -322,8 +322,7 @@ def _suits_eager(link: Link, transfer: Transfer, plan: RemotePlan) -> bool:
 
 def _needs_no_grant(link: Link, transfer: Transfer, plan: RemotePlan) -> bool:
     """Whether it may, once it has nothing else to wait for; see `held_grants.py`."""
-    channels = link.one_window
-    if not (channels and transfer.transport in ("", channels.name)):
+    if not (channels := link.one_window_for(transfer)):
         return False
     return 0 < transfer.nbytes <= (channels.largest if plan.number else INLINE_BYTES)
 

@@ -138,8 +138,8 @@ class WindowedInitiator:
 
     def _held(self) -> HeldGrants | None:
         """If this is a transfer that may do without a round trip."""
-        channels, transfer = self._link.one_window, self._transfer
-        if not (channels and transfer.nbytes and transfer.transport in ("", channels.name)):
+        transfer = self._transfer
+        if not (transfer.nbytes and self._link.one_window_for(transfer)):
             return None
         return self._link.standing if self._plan.number or transfer.nbytes <= INLINE_BYTES else None
 

@@ -24,11 +24,12 @@ from gpuferryd.config.tls import Credentials
 from gpuferryd.core.memory.device import INLINE_BYTES, SMALL_COPY_BYTES
 from gpuferryd.core.transfers.about import Wait
 from gpuferryd.core.transfers.pools import StallTracker
+from gpuferryd.core.transfers.transfer import Transfer
 from gpuferryd.runtime.failures import as_error
 from gpuferryd.runtime.large_messages import LargeMessage, LargeMessages
 from gpuferryd.runtime.poller import Poller, Spin
 from gpuferryd.runtime.scanning import leading_number
-from gpuferryd.transports.channel import Endpoint, Fabric
+from gpuferryd.transports.channel import Endpoint, Fabric, OneWindowChannels
 from gpuferryd.transports.link import compact
 from gpuferryd.transports.link.eager_socket import HEADER, HEARTBEAT, EagerSocket, Listener
 from gpuferryd.transports.link.held_grants import HeldGrants
@@ -209,6 +210,11 @@ class Link(asyncio.Protocol):
         self._timer = poller.loop.call_later(self._period, self._beat)
         for observer in context.on_link:
             observer(self)
+
+    def one_window_for(self, transfer: Transfer) -> OneWindowChannels | None:
+        """`one_window`, unless the transfer names another fabric."""
+        channels = self.one_window
+        return channels if channels and transfer.transport in ("", channels.name) else None
 
     def stalls(self, key: object) -> StallTracker:
         """One for each of the peer's clients or regions, for as long as a transfer uses it."""

@@ -221,8 +221,8 @@ class OneWindowTarget(WindowedTarget):
 
     def start(self, transfer: Transfer, plan: TransferSide) -> bool:
         link, message, self._side = self._link, self._message, plan
-        offer, channels = message.offer, link.one_window
-        if not channels or transfer.failure or transfer.transport not in ("", channels.name):
+        offer, channels = message.offer, link.one_window_for(transfer)
+        if not channels or transfer.failure:
             self._give_up_standing()
             return False
         if offer.put and offer.wants_standing:
