@@ -200,7 +200,6 @@ class Window(ABC):
 class StandingChannel(ABC):
     """A channel that belongs to one standing grant, at its receiver, until `close`."""
 
-    route: Route
     numa_node: int | None
     #: Called soon after it has closed, for whatever reason.
     on_closed: Callable[[], None]

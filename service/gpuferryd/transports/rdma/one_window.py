@@ -390,7 +390,7 @@ class _Standing(StandingChannel):
             found = await self._addressing(holder, side, held)
             if found.route.staged or channel.closed or self._is_given_back:
                 return False
-            self._held, self.route, self._is_granted = held.pop_all(), found.route, True
+            self._held, self._is_granted = held.pop_all(), True
         grant.end = min(grant.end, side.window_end(0, work.GRANT_PIECES))
         grant.berth = channel.number
         work.write_grant(grant, found.keys, [it for _, it in side.scatter_lists(0, grant.end)])
