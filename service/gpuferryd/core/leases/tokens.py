@@ -1,14 +1,12 @@
 """Make a lease's token. Its REGION is 2, the seconds to wait, `is_single` and a serial."""
 
 import itertools
-import secrets
 
-from gpuferry.errors import AccessDenied
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.leases.lease import Lease
 from gpuferryd.core.memory.naming import Naming
 from gpuferryd.core.memory.regions import Region
-from gpuferryd.core.memory.tokens import Tokens, check_nonce, parse
+from gpuferryd.core.memory.tokens import Tokens, check_nonce, check_same, parse
 
 # The sixth of REGION's twenty digits, counted from the token's end, past a dot and the secret.
 _IS_SINGLE_AT = 5 - 20 - 1 - 24
@@ -35,7 +33,7 @@ class LeaseTokens:
         name = f"2{naming.seconds:04}{is_single:d}{serial:014}"
         prefix = tokens.prefix(naming, address, name)
         token = f"{prefix}.{naming.secret(prefix, lease.read, lease.write, nonce)}"
-        if old and not secrets.compare_digest(token, old):
-            raise AccessDenied("token: this client did not make it, for this region and rights")
+        if old:
+            check_same(old, token)
         tokens.add_guarded(token, lease, region, client.budgets.tokens)
         return token

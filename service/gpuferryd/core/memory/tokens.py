@@ -51,6 +51,12 @@ def region_key(token: str) -> str:
     return token.rpartition(".")[0]
 
 
+def check_same(given: str, derived: str) -> None:
+    """A client may bring back only a token that can be derived from its own key."""
+    if not secrets.compare_digest(given, derived):
+        raise AccessDenied("token: this client did not make it, for this region and rights")
+
+
 def check_nonce(nonce: bytes) -> None:
     if len(nonce) not in (0, _NONCE_BYTES):
         raise InvalidRequest(f"nonce: must have {_NONCE_BYTES} bytes")

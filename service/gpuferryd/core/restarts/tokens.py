@@ -1,12 +1,19 @@
 """Recognize the tokens that identities have made, and bring those of an earlier daemon back."""
 
-import secrets
 from functools import partial
 
-from gpuferry.errors import AccessDenied, Error, NotFound
+from gpuferry.errors import Error, NotFound
 from gpuferryd.core.clients.client import Client
 from gpuferryd.core.memory.regions import Region
-from gpuferryd.core.memory.tokens import NO_LISTEN, Issuers, Rights, Tokens, parse, region_key
+from gpuferryd.core.memory.tokens import (
+    NO_LISTEN,
+    Issuers,
+    Rights,
+    Tokens,
+    check_same,
+    parse,
+    region_key,
+)
 from gpuferryd.core.restarts.identities import Identities, Identity, owner_of, reconnect_seconds
 from gpuferryd.core.restarts.owner_waits import OWNER_AWAY, OwnerWaits
 from gpuferryd.core.transfers.not_yet import NotYet
@@ -48,8 +55,7 @@ class LastingTokens(Issuers):
         """Make a token of an earlier daemon work again, if `identity` made it with these rights."""
         prefix = self._tokens.prefix(identity, parse(token)[1], identity.region_name(region.number))
         secret = identity.secret(prefix, rights.read, rights.write, rights.nonce)
-        if not secrets.compare_digest(token, f"{prefix}.{secret}"):
-            raise AccessDenied("token: this client did not make it, for this region and rights")
+        check_same(token, f"{prefix}.{secret}")
         if token not in identity.revoked:
             self._tokens.add(token, region, client.budgets.tokens, rights)
 
