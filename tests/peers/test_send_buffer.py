@@ -1,6 +1,7 @@
 """A socket reads a link's send buffer after `sendfile` has returned, and that must do no harm."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,10 @@ from tests.support.processes import eventually
 
 
 def send_buffers(daemon):
-    links = map(os.path.realpath, Path(f"/proc/{daemon.pid}/fd").iterdir())
+    links = []
+    for descriptor in Path(f"/proc/{daemon.pid}/fd").iterdir():
+        with suppress(FileNotFoundError):  # It has just been closed.
+            links.append(os.readlink(descriptor))
     return sum("gpuferry-send" in link for link in links)
 
 
